@@ -1,0 +1,53 @@
+"""Prepare data for offline reinforcement learning and imitation learning.
+
+The names in `__all__`, and `offlinekit.training`, are the public API; all else is private. Each is
+imported on first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from offlinekit.core.version import __version__
+
+if TYPE_CHECKING:
+    from offlinekit.api.analysis import info, stats
+    from offlinekit.api.files import convert, export, load, open, save, workers
+    from offlinekit.core.dataset import Dataset
+    from offlinekit.core.errors import DataError, OfflinekitError, UsageError
+
+_HOMES = {
+    "api.files": ("open", "load", "save", "convert", "export", "workers"),
+    "api.analysis": ("info", "stats"),
+    "api.stages": ("normalize", "absorb", "mix", "mask", "select", "edit", "derive"),
+    "api.verify": ("check", "diff", "report"),
+    "recipes.run": ("run",),
+    "core.dataset": ("Dataset",),
+    "core.errors": ("OfflinekitError", "DataError", "UsageError"),
+}
+
+__all__ = [
+    "DataError",
+    "Dataset",
+    "OfflinekitError",
+    "UsageError",
+    "__version__",
+    "convert",
+    "export",
+    "info",
+    "load",
+    "open",
+    "save",
+    "stats",
+    "workers",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"offlinekit.{home}"), name)
+        raise AttributeError(f"module 'offlinekit' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

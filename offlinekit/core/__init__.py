@@ -1,0 +1,1 @@
+"""The lazy dataset and its views. NumPy only: nothing here opens a file."""

@@ -1,0 +1,39 @@
+"""What code outside the `absorb` stage needs to know of absorbing states."""
+
+import numpy as np
+
+from offlinekit.core import views
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
+from offlinekit.core.transforms import absorbing_style
+from offlinekit.core.types import Array, BoolArray
+
+
+def ends_in_loop(dataset: Dataset) -> BoolArray:
+    """Per episode: whether its last row is a self-loop, the only place where one can be."""
+    if "absorbing" not in dataset:
+        return np.zeros(dataset.episodes, bool)
+    return dataset["absorbing"].take(dataset.last_rows)
+
+
+def real_fields(dataset: Dataset) -> dict[str, Field]:
+    """Return the fields without their self-loop rows and the indicator column."""
+    if absorbing_style(dataset.manifest) is None:
+        return dict(dataset.fields)
+    rows = views.Runs(dataset.first_rows, dataset.lengths - ends_in_loop(dataset))
+    fields = {path: views.take(field, rows) for path, field in dataset.fields.items()}
+    fields.pop("absorbing", None)
+    return {**fields, "observations": views.Mapped(_without_indicator, fields["observations"])}
+
+
+def _without_indicator(observations: Array) -> Array:
+    return observations[:, :-1]
+
+
+def refuse_if_absorbed(dataset: Dataset, action: str) -> None:
+    if style := absorbing_style(dataset.manifest):
+        raise DataError(
+            f"{dataset.name}: cannot {action}, as it already has absorbing states ({style} style). "
+            "Absorbing comes last: do this before `absorb`."
+        )

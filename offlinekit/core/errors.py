@@ -1,0 +1,58 @@
+"""Errors meant for users. Each message names the file, the place, the cause and the fix."""
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class OfflinekitError(Exception):
+    """Base of every error that offlinekit raises on purpose."""
+
+
+class DataError(OfflinekitError):
+    """The data is unreadable, or cannot give what was asked of it. Exit status 1."""
+
+
+class UsageError(OfflinekitError):
+    """An option is wrong whatever the data. Exit status 2."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Join names for a message, cutting a long list short."""
+    texts = [str(name) for name in names]
+    if len(texts) > most:
+        return f"{', '.join(texts[:most])} and {len(texts) - most:,} more"
+    return ", ".join(texts) or "none"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 episode" or "2,000 episodes"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest of the `known` names, or else lists them."""
+    from difflib import get_close_matches
+
+    names = list(known)
+    if near := get_close_matches(name, names, n=3):
+        return f"Did you mean {' or '.join(near)}?"
+    return f"Available: {listing(names)}."
+
+
+def require_choice(option: str, value: str, choices: Iterable[str]) -> None:
+    """Refuse a value that is not one of an option's choices."""
+    known = list(choices)
+    if value not in known:
+        raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(known)}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise OfflinekitError(
+            f"{purpose} needs {module}, which does not import ({error}).\n"
+            f'Install it from a clone of offlinekit with: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,77 @@
+"""Field paths such as `observations/robot_state/joint_positions`, and patterns over them."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from offlinekit.core.errors import DataError, UsageError, suggestion
+
+FLAGS = ("terminals", "timeouts")
+DERIVED = ("returns_to_go", "sample_weights", "timesteps", "next_actions")
+# Every per-step field lives at or under one of these, and fields are listed in this order.
+ROOTS = ("observations", "actions", "rewards", *FLAGS, "absorbing", *DERIVED, "infos")
+
+
+def root_of(path: str) -> str:
+    return path.partition("/")[0]
+
+
+def is_under(path: str, group: str) -> bool:
+    """Whether `path` is `group` itself or lies inside it."""
+    return path == group or path.startswith(group + "/")
+
+
+def under(paths: Iterable[str], group: str) -> list[str]:
+    return [path for path in paths if is_under(path, group)]
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether a name, group or glob covers `path`. A `*` also matches slashes."""
+    pattern = pattern.strip("/")
+    return is_under(path, pattern) or any(
+        fnmatchcase(path, glob) for glob in (pattern, f"{pattern}/*")
+    )
+
+
+def matching(paths: Iterable[str], pattern: str, where: str) -> list[str]:
+    """Return the paths that `pattern` covers. Covering none is an error: it is surely a typo."""
+    known = list(paths)
+    if found := [path for path in known if matches(path, pattern)]:
+        return found
+    raise DataError(f"{where}: no field matches {pattern!r}. {suggestion(pattern, known)}")
+
+
+def escape(key: object) -> str:
+    """Turn any key of a source into one path component, one that cannot climb out of its group."""
+    text = re.sub(r"%(?=2F|2E|25|00|$)", "%25", str(key))
+    if text in ("", ".", ".."):
+        return "%2E" * len(text) or "%"
+    return text.replace("/", "%2F").replace("\0", "%00")
+
+
+def unescape(component: str) -> str:
+    if component == "%":
+        return ""
+    return re.sub(r"%(2F|2E|25|00)", lambda match: chr(int(match[1], 16)), component)
+
+
+def natural_key(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts `episode_2` before `episode_10`."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d{0,18})", name)]
+
+
+def require_plain_name(name: str, what: str) -> None:
+    """Refuse a user's name for a mask or the like that is not a single path component."""
+    if name in ("", ".", "..") or "/" in name or not name.isprintable():
+        raise UsageError(f"{name!r} cannot name a {what}. Use printable text with no slash.")
+
+
+def clash(paths: Iterable[str]) -> str | None:
+    """Return a path that is both an array and a group of others, if there is one."""
+    known = set(paths)
+    for path in sorted(known):
+        parts = path.split("/")
+        for depth in range(1, len(parts)):
+            if (group := "/".join(parts[:depth])) in known:
+                return group
+    return None

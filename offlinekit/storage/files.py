@@ -1,0 +1,145 @@
+"""Input files: opened on demand, a bounded number at a time, and noticed if they change."""
+
+import json
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from offlinekit.core import limits
+from offlinekit.core.errors import DataError, OfflinekitError
+from offlinekit.core.types import PathLike
+from offlinekit.storage.cache import Recent
+
+Handle = TypeVar("Handle")
+
+_MOST_OPEN_FILES = 64
+# Per file, its handles by the function that opened them. Dropping them closes the file.
+_open_files: Recent[dict[Any, Any]] = Recent(_MOST_OPEN_FILES)
+
+
+class InputFile:
+    """A file to read. It can be pickled, and reopens itself in a new process."""
+
+    def __init__(self, path: PathLike, name: str | None = None) -> None:
+        self.path = Path(path).absolute()
+        # How messages refer to it.
+        self.name = name or os.fspath(path)
+        with reading(self.name):
+            status = self.path.stat()
+        self.size = status.st_size
+        self.stamp = stamp_of(status)
+        self._register()
+
+    def _register(self) -> None:
+        self._key = object()
+        weakref.finalize(self, _open_files.discard, self._key)
+
+    @property
+    def files(self) -> tuple[Path]:
+        return (self.path,)
+
+    def handle(self, opener: Callable[[Path], Handle]) -> Handle:
+        """Return what `opener` makes of this file, opening it if it is not open."""
+        handles = _open_files.get(self._key, dict)
+        if opener not in handles:
+            with reading(self.name):
+                opened = opener(self.path)
+                if stamp_of(self.path.stat()) != self.stamp:
+                    raise DataError(
+                        f"{self.name}: the file changed while it was being read. Run this again."
+                    )
+            handles.setdefault(opener, opened)
+        return cast(Handle, handles[opener])
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill `buffer` from `offset`, without the GIL."""
+        descriptor = self.handle(_Descriptor)
+        while len(buffer):
+            with reading(self.name):
+                count = os.preadv(descriptor.number, [buffer], offset) if offset < self.size else 0
+            if count == 0:
+                raise DataError(
+                    f"{self.name}: the file ends before its data does. Copy or download it again."
+                )
+            buffer, offset = buffer[count:], offset + count
+
+    def close(self) -> None:
+        _open_files.discard(self._key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not key.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+
+class _Descriptor:
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+
+
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+@contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Turn whatever a library raises on a damaged input into one message about `where`."""
+    try:
+        yield
+    except OfflinekitError:
+        raise
+    except Exception as error:
+        raise unreadable(where, error) from error
+
+
+def unreadable(where: str, error: Exception) -> DataError:
+    if isinstance(error, FileNotFoundError):
+        return DataError(f"{where}: there is no such file or folder. Check the path.")
+    if isinstance(error, PermissionError):
+        return DataError(f"{where}: permission to read it is denied. Check who owns it.")
+    if "truncated file" in str(error):
+        return DataError(f"{where}: the file is cut short. Copy or download it again.")
+    detail = " ".join(str(error).split())[:200] or type(error).__name__
+    return DataError(
+        f"{where}: cannot be read ({detail}). It seems damaged: copy or download it again."
+    )
+
+
+def decode_text(data: bytes) -> str:
+    """Decode text as editors save it: UTF-8, -16 or -32, with or without a BOM, or Windows-1252."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: PathLike) -> str:
+    with reading(os.fspath(path)), open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > limits.MAX_LOADED_BYTES:
+            raise DataError(
+                f"{path}: at over 1 GiB this is too large for a text file. Check the path."
+            )
+        return decode_text(file.read())
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"{where}: line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}). "
+            "Correct it, or make the file again."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise unreadable(where, error) from error
+
+
+def read_json(path: PathLike) -> Any:
+    return parse_json(read_text(path), os.fspath(path))

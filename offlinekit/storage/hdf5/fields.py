@@ -1,0 +1,210 @@
+"""HDF5 arrays as fields, read around h5py wherever the layout allows.
+
+h5py holds one lock for all threads and inflates with zlib. So contiguous and gzip arrays are
+located through it once, then read with `pread` and inflated with libdeflate, in any thread.
+"""
+
+import math
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import deflate
+import numpy as np
+from h5py import h5d, h5f, h5i, h5t, h5z
+
+from offlinekit.core import limits
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.storage.cache import Recent
+from offlinekit.storage.digests import raw_bytes
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.tree import Leaf
+
+_GZIP = ((h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
+# h5py is faster on smaller chunks, and uses less memory on larger bands.
+_SMALLEST_CHUNK_BYTES = 256
+_LARGEST_BAND_BYTES = 128 << 20
+
+# Bands of which a read wanted only a part: the next read is likely to want the rest.
+_bands: Recent[Array] = Recent(32 << 20)
+
+
+def field_of(leaf: Leaf) -> "Hdf5Field":
+    """Return the fastest field that can read this array."""
+    if not leaf.shape:
+        raise DataError(
+            f"{leaf.where} is a single value, where one per step belongs. Check the file's format."
+        )
+    row_bytes = math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
+    if leaf.shape[0] > limits.MAX_STEPS or row_bytes > limits.MAX_ROW_BYTES:
+        raise DataError(
+            f"{leaf.where} has shape {leaf.shape}; the limits are {limits.MAX_STEPS:,} rows and "
+            "256 MiB a row. Split the file, or leave the field out with --drop."
+        )
+    with reading(leaf.where):
+        if row_bytes and _bytes_are_values(leaf):
+            if leaf.plist.get_layout() == h5d.CONTIGUOUS and leaf.id.get_offset() is not None:
+                return ContiguousField(leaf)
+            if leaf.filters in _GZIP and _chunks_suit(leaf, row_bytes):
+                return GzipField(leaf)
+        return Hdf5Field(leaf)
+
+
+def _bytes_are_values(leaf: Leaf) -> bool:
+    """Whether the array lies in this very file, in a type that NumPy reads as it is."""
+    file = h5i.get_file_id(leaf.id)
+    return (
+        leaf.dtype != TEXT
+        and leaf.id.get_type() == h5t.py_create(leaf.stored_dtype, logical=True)
+        and not leaf.plist.get_external_count()
+        and h5f.get_name(file) == h5f.get_name(leaf.file.root.id)
+        and file.get_create_plist().get_userblock() == 0
+    )
+
+
+def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
+    chunk = leaf.plist.get_chunk()
+    chunk_bytes = math.prod(chunk) * leaf.dtype.itemsize
+    largest = max(chunk_bytes, chunk[0] * row_bytes)
+    return chunk_bytes >= _SMALLEST_CHUNK_BYTES and largest <= _LARGEST_BAND_BYTES
+
+
+class Hdf5Field(Field):
+    """Any array, through h5py."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.file, self.path, self.where = leaf.file, leaf.path, leaf.where
+        self.shape, self.dtype, self.stored_dtype = leaf.shape, leaf.dtype, leaf.stored_dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._leaf()[start:stop]
+
+    def _leaf(self) -> Leaf:
+        return self.file.root.leaf(self.path)
+
+
+class ContiguousField(Hdf5Field):
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.offset: int = leaf.id.get_offset()
+
+    def read(self, start: int, stop: int) -> Array:
+        values = np.empty((stop - start, *self.row_shape), self.stored_dtype)
+        self.file.read_into(raw_bytes(values), self.offset + start * self.row_bytes)
+        return values.astype(self.dtype, copy=False)
+
+    def memory_map(self) -> Array:
+        """Map the array, for random access. What is touched counts as the process's memory."""
+        self.read(max(0, len(self) - 1), len(self))  # Fails if the file is cut short or changed.
+        with reading(self.where):
+            mapped = np.memmap(self.file.path, self.stored_dtype, "r", self.offset, self.shape)
+        return np.asarray(mapped)
+
+
+class GzipField(Hdf5Field):
+    """Read by bands: all the chunks that hold the same rows.
+
+    D4RL's chunks are strips one column wide. Inflating a whole band and transposing it once is much
+    faster than scattering each strip into the rows.
+    """
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.chunk: tuple[int, ...] = leaf.plist.get_chunk()
+        self.shuffled = h5z.FILTER_SHUFFLE in leaf.filters
+        self.grid = tuple(
+            -(-size // side) for size, side in zip(self.shape, self.chunk, strict=True)
+        )
+        self._key = self.file.path, self.file.stamp, self.path, object()
+
+    @cached_property
+    def _table(self) -> IndexArray:
+        """(offset, size) for each chunk. The size is 0 if it is absent or skipped a filter."""
+        found: list[Any] = []
+        with reading(self.where):
+            self._leaf().id.chunk_iter(found.append)
+            table = np.zeros((*self.grid, 2), np.int64)
+            if plain := [chunk for chunk in found if not chunk.filter_mask]:
+                places = np.array([chunk.chunk_offset for chunk in plain]) // self.chunk
+                table[tuple(places.T)] = [(chunk.byte_offset, chunk.size) for chunk in plain]
+        return table
+
+    def read(self, start: int, stop: int) -> Array:
+        values, rows = self.empty(stop - start), self.chunk[0]
+        for band in range(start // rows, -(-stop // rows) if stop > start else 0):
+            first, last = band * rows, min((band + 1) * rows, len(self))
+            low, high = max(first, start), min(last, stop)
+            if (low, high) == (first, last):
+                self._inflate_band(band, values[low - start : high - start])
+            else:
+                values[low - start : high - start] = self._band(band)[low - first : high - first]
+        return values
+
+    def _band(self, band: int) -> Array:
+        rows = min(self.chunk[0], len(self) - band * self.chunk[0])
+        return _bands.get(
+            (self._key, band),
+            lambda: self._inflate_band(band, self.empty(rows)),
+            rows * self.row_bytes,
+        )
+
+    def _inflate_band(self, band: int, out: Array) -> Array:
+        places = self._table[band].reshape(-1, 2)
+        if not places[:, 1].all():
+            out[:] = super().read(band * self.chunk[0], band * self.chunk[0] + len(out))
+            return out
+        chunks = [self._inflate(stream, band) for stream in self._streams(places)]
+        data = np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
+        if self.shuffled:
+            data = data.reshape(len(chunks), self.dtype.itemsize, -1).transpose(0, 2, 1).ravel()
+        tiles = data.view(self.stored_dtype).reshape(*self.grid[1:], *self.chunk)
+        if all(size % side == 0 for size, side in zip(self.shape[1:], self.chunk[1:], strict=True)):
+            # From (tiles..., rows, sides...) to (rows, tile, side, tile, side, ...).
+            rank = len(self.row_shape)
+            order = [rank, *(i + shift for i in range(rank) for shift in (0, rank + 1))]
+            arranged = tiles.transpose(order)[: len(out)]
+            out.reshape(arranged.shape)[:] = arranged
+        else:
+            for tile in product(*map(range, self.grid[1:])):
+                sides = zip(tile, self.chunk[1:], strict=True)
+                part = out[(slice(None), *(slice(i * side, (i + 1) * side) for i, side in sides))]
+                part[:] = tiles[tile][tuple(slice(size) for size in part.shape)]
+        return out
+
+    def _streams(self, places: IndexArray) -> list[memoryview]:
+        """Read chunks as they are stored: in one call, if they lie together."""
+        offsets, sizes = places.T.tolist()
+        if max(sizes) > self.file.size:
+            raise self._damaged("its chunk index")
+        first, span = min(offsets), int(places.sum(axis=1).max()) - min(offsets)
+        if span <= 2 * sum(sizes):
+            data = self._bytes(first, span)
+            return [data[at - first : at - first + n] for at, n in zip(offsets, sizes, strict=True)]
+        return [self._bytes(at, size) for at, size in zip(offsets, sizes, strict=True)]
+
+    def _bytes(self, offset: int, size: int) -> memoryview:
+        data = np.empty(size, np.uint8).data
+        self.file.read_into(data, offset)
+        return data
+
+    def _inflate(self, stream: memoryview, band: int) -> bytearray:
+        size = math.prod(self.chunk) * self.dtype.itemsize
+        try:
+            data = deflate.zlib_decompress(stream, size)
+        except deflate.DeflateError:
+            data = bytearray()
+        if len(data) != size:
+            raise self._damaged(f"the compressed data from row {band * self.chunk[0]:,}")
+        return data
+
+    def _damaged(self, part: str) -> DataError:
+        return DataError(f"{self.where}: {part} is damaged. Copy or download the file again.")
+
+    def stored_frames(self, start: int, stop: int) -> list[bytes] | None:
+        by_frame = self.chunk == (1, *self.row_shape) and self.stored_dtype.isnative
+        if self.shuffled or not by_frame or start == stop:
+            return None
+        places = self._table[start:stop].reshape(-1, 2)
+        return [bytes(stream) for stream in self._streams(places)] if places[:, 1].all() else None

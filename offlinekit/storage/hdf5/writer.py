@@ -1,0 +1,187 @@
+"""Writes fields to an HDF5 file in bounded memory. The same arrays always give the same bytes."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+from h5py import h5d, h5p
+
+from offlinekit.core.errors import require_choice
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array
+from offlinekit.storage import runner
+from offlinekit.storage.digests import raw_bytes
+from offlinekit.storage.pieces import Span, pieces_of
+
+COMPRESSIONS = ("auto", "none", "gzip", "lzf")
+_GZIP_LEVEL = 4
+_CHUNK_BYTES = 256 << 10
+
+# Called with (array's name, first row, rows) for each block, in order within each array.
+Observer = Callable[[str, int, Array], None]
+
+
+class _Sink:
+    """The file as HDF5 sees it: one whose writes never fail.
+
+    After a failed write, as on a full disk, HDF5 cannot close the file and may crash. So the first
+    error is kept here, for `check` to raise, and later writes go to memory, where HDF5 finds them.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.position = descriptor, 0
+        self.error: OSError | None = None
+        self.unwritten: list[tuple[int, bytes]] = []
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def write_at(self, data: memoryview, offset: int) -> None:
+        while len(data):
+            count = os.pwrite(self.descriptor, data, offset)
+            data, offset = data[count:], offset + count
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        try:
+            self.check()
+            self.write_at(view, self.position)
+        except OSError as error:
+            self.error = error
+            self.unwritten.append((self.position, bytes(view)))
+        self.position += len(view)
+        return len(view)
+
+    def read(self, size: int) -> bytes:
+        start, self.position = self.position, self.position + size
+        data = bytearray(os.pread(self.descriptor, size, start).ljust(size, b"\0"))
+        for offset, written in self.unwritten:
+            low, high = max(start, offset), min(start + size, offset + len(written))
+            if low < high:
+                data[low - start : high - start] = written[low - offset : high - offset]
+        return bytes(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        end = os.fstat(self.descriptor).st_size if whence == os.SEEK_END else 0
+        self.position = end + offset
+        return self.position
+
+    def tell(self) -> int:
+        return self.position
+
+    def truncate(self, size: int) -> None:
+        try:
+            os.ftruncate(self.descriptor, size)
+        except OSError as error:
+            self.error = self.error or error
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+
+class Hdf5Writer:
+    """An output file. `file` is the h5py file, for groups and attributes."""
+
+    def __init__(self, file: Any, sink: _Sink, compression: str) -> None:
+        self.file, self._sink, self._compression = file, sink, compression
+
+    def write_array(self, path: str, values: Any) -> None:
+        """Write a small array or a scalar that is in memory."""
+        array = np.asarray(values)
+        is_text = array.dtype.kind in "OU"
+        data = array.astype(TEXT) if is_text else array
+        self.file.create_dataset(path, data=data, dtype=h5py.string_dtype() if is_text else None)
+        self._sink.check()
+
+    def write_fields(self, arrays: Mapping[str, Field], observer: Observer | None = None) -> None:
+        """Write fields, reading and compressing their blocks in threads."""
+        targets = {path: _Target(self, path, field) for path, field in arrays.items()}
+        pieces = pieces_of(arrays, {path: target.chunk_rows for path, target in targets.items()})
+        prepared = runner.in_threads(partial(_prepare, targets), pieces, "Writing")
+        for piece, blocks in zip(pieces, prepared, strict=True):
+            for (path, start, _), (values, streams) in zip(piece, blocks, strict=True):
+                targets[path].finish(start, values, streams)
+                self._sink.check()
+                if observer:
+                    observer(path, start, values)
+
+
+def _prepare(targets: dict[str, "_Target"], piece: list[Span]) -> list[tuple[Array, list[Any]]]:
+    return [targets[path].prepare(start, stop) for path, start, stop in piece]
+
+
+class _Target:
+    """One array of the output. `prepare` runs in any thread; `finish` runs in order."""
+
+    def __init__(self, writer: Hdf5Writer, path: str, field: Field) -> None:
+        self.field, self.sink = field, writer._sink
+        self.filter = _filter_for(field, writer._compression)
+        self.chunk_rows, self.offset = 1, None
+        options: dict[str, Any] = {"dtype": field.dtype}
+        if field.dtype == TEXT:
+            options["dtype"] = h5py.string_dtype()
+        elif self.filter:
+            if field.kind != "image":
+                self.chunk_rows = max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
+            options |= {"chunks": (self.chunk_rows, *field.row_shape), "compression": self.filter}
+        else:
+            # With its place fixed now, any thread can write the array without HDF5.
+            options |= {"dcpl": h5p.create(h5p.DATASET_CREATE), "fill_time": "never"}
+            options["dcpl"].set_alloc_time(h5d.ALLOC_TIME_EARLY)
+        self.dataset = writer.file.create_dataset(path, field.shape, **options)
+        if "dcpl" in options:
+            self.offset = self.dataset.id.get_offset()
+
+    def prepare(self, start: int, stop: int) -> tuple[Array, list[Any]]:
+        values = np.ascontiguousarray(self.field.read(start, stop))
+        if (
+            values.shape != (stop - start, *self.field.row_shape)
+            or values.dtype != self.field.dtype
+        ):
+            raise AssertionError(f"{self.field} gave a block of {values.shape} {values.dtype}")
+        if self.offset is not None:
+            self.sink.write_at(raw_bytes(values), self.offset + start * self.field.row_bytes)
+        if self.filter != "gzip":
+            return values, []
+        stored = self.field.stored_frames(start, stop) if self.field.kind == "image" else None
+        rows = range(0, len(values), self.chunk_rows)
+        return values, stored or [self._deflate(values[i : i + self.chunk_rows]) for i in rows]
+
+    def _deflate(self, rows: Array) -> bytearray:
+        if len(rows) < self.chunk_rows:
+            padding = np.zeros((self.chunk_rows - len(rows), *rows.shape[1:]), rows.dtype)
+            rows = np.concatenate([rows, padding])
+        return deflate.zlib_compress(raw_bytes(rows), _GZIP_LEVEL)
+
+    def finish(self, start: int, values: Array, streams: list[Any]) -> None:
+        corner = (0,) * len(self.field.row_shape)
+        for index, stream in enumerate(streams):
+            self.dataset.id.write_direct_chunk((start + index * self.chunk_rows, *corner), stream)
+        if not streams and self.offset is None and values.size:
+            self.dataset[start : start + len(values)] = values
+
+
+def _filter_for(field: Field, compression: str) -> str | None:
+    if field.dtype == TEXT or 0 in field.shape or compression == "none":
+        return None
+    if compression == "auto":
+        return "gzip" if field.kind == "image" else None
+    return compression
+
+
+@contextmanager
+def hdf5_output(path: Path, compression: str = "auto") -> Iterator[Hdf5Writer]:
+    """Write a file that HDF5 1.10 can open. `path` is inside an atomic output, or is one."""
+    require_choice("--compression", compression, COMPRESSIONS)
+    with open(path, "w+b", buffering=0) as raw:
+        sink = _Sink(raw.fileno())
+        with h5py.File(sink, "w", libver=("earliest", "v110")) as file:
+            yield Hdf5Writer(file, sink, compression)
+        sink.check()

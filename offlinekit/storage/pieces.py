@@ -1,0 +1,38 @@
+"""Splits a set of arrays into pieces of bounded size, in an order that reads each source once."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import TypeAlias
+
+from offlinekit.core.fields import Field
+
+# (name of the array, start, stop)
+Span: TypeAlias = tuple[str, int, int]
+
+PIECE_BYTES = 8 << 20
+
+
+def pieces_of(
+    arrays: Mapping[str, Field], multiples: Mapping[str, int] | None = None
+) -> list[list[Span]]:
+    """Return lists of spans that cover every array, each array's in order.
+
+    A piece takes the same stretch of all the small arrays, so an episode is opened once for them
+    all. Images go in pieces of their own, in step with the rest. Spans of an array start at
+    multiples of its entry in `multiples`. Only shapes and dtypes decide any of this.
+    """
+    images = [[name] for name, field in arrays.items() if field.kind == "image"]
+    others = [name for name, field in arrays.items() if field.kind != "image"]
+    placed = []
+    for names in (others, *images):
+        size = sum(len(arrays[name]) * arrays[name].row_bytes for name in names)
+        count = -(-size // PIECE_BYTES)
+        pieces: list[list[Span]] = [[] for _ in range(count)]
+        for name in names:
+            rows, multiple = len(arrays[name]), (multiples or {}).get(name, 1)
+            cuts = [rows * index // count // multiple * multiple for index in range(count)]
+            for piece, (start, stop) in zip(pieces, pairwise([*cuts, rows]), strict=True):
+                if stop > start:
+                    piece.append((name, start, stop))
+        placed += [(index / count, piece) for index, piece in enumerate(pieces) if piece]
+    return [piece for _, piece in sorted(placed, key=lambda entry: entry[0])]
