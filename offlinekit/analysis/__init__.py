@@ -1,0 +1,1 @@
+"""Figures computed from datasets: statistics, checks, differences and reports."""

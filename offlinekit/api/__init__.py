@@ -1,0 +1,1 @@
+"""The public functions: they join the formats to the stages and the analyses."""

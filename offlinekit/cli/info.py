@@ -1,0 +1,107 @@
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import offlinekit
+from offlinekit.cli.reading import Read, reads
+from offlinekit.cli.shared import json_option, subcommand
+
+_CAUSES = {
+    "unflagged": "at an unflagged tail",
+    "jump": "at a state jump",
+    "step_limit": "at the step limit",
+    "cut": "cut by a stage",
+}
+_BAR_WIDTH = 30
+
+
+@subcommand("info")
+@click.argument("source", metavar="IN")
+@json_option
+@reads()
+def command(source: str, read: Read, as_json: bool) -> None:
+    """Summarize a dataset: fields, episodes, returns, masks and history.
+
+    \b
+    offlinekit info hopper.hdf5
+    offlinekit info hopper.hdf5 --json | jq .returns.mean
+    """
+    from offlinekit.cli.terminal import print_json
+
+    summary = offlinekit.info(read(source))
+    if as_json:
+        print_json(summary)
+    else:
+        _print(source, summary)
+
+
+def _print(name: str, summary: dict[str, Any]) -> None:
+    from offlinekit.cli.tables import heading, number, print_table
+    from offlinekit.core.errors import counted, listing
+
+    episodes = summary["episodes"]
+    heading(name, f": {counted(summary['steps'], 'step')} in {counted(episodes, 'episode')}")
+    fields = [
+        (
+            path,
+            tuple(field["shape"]),
+            field["dtype"],
+            f"{field['finals']:,}" if field["finals"] else "",
+        )
+        for path, field in summary["fields"].items()
+    ]
+    print_table("Fields", fields, ("path", "row shape", "type", "final values"), right=[3])
+
+    ends = summary["ends"]
+    counts = [(ends["terminal"], "end in a terminal state"), (ends["timeout"], "end in a timeout")]
+    counts += [(ends["causes"][cause], f"  {text}") for cause, text in _CAUSES.items()]
+    counts += [(episodes - ends["final_known"], "have no known final observation")]
+    counts += [(summary["experts"], "are labelled expert")]
+    print_table("Episodes", [(f"{count:,}", text) for count, text in counts if count], right=[0])
+
+    spreads = {"length": "lengths", "return": "returns", "D4RL score": "normalized_scores"}
+    rows = [
+        (label, *map(number, summary[key].values()))
+        for label, key in spreads.items()
+        if summary[key]
+    ]
+    print_table("Per episode", rows, ("", "mean", "std", "min", "max"), right=range(1, 5))
+    if histogram := summary["returns_histogram"]:
+        edges, most = [number(edge) for edge in histogram["edges"]], max(histogram["counts"])
+        bars = [
+            (low, "to", high, f"{count:,}", _block() * -(-count * _BAR_WIDTH // most))
+            for low, high, count in zip(edges, edges[1:], histogram["counts"], strict=False)
+        ]
+        print_table("Returns", bars, right=[0, 2, 3])
+
+    masks = [
+        (mask, f"{sizes['episodes']:,}" if kind == "episodes" else "", f"{sizes['steps']:,}")
+        for kind, named in summary["masks"].items()
+        for mask, sizes in named.items()
+    ]
+    print_table("Masks", masks, ("name", "episodes", "steps"), right=[1, 2])
+    extras = {"episode columns": summary["columns"], "metadata": summary["metadata"]}
+    extras["tags"] = [f"{key}={value}" for key, value in summary["tags"].items()]
+    print_table("Also", [(kind, listing(names, 20)) for kind, names in extras.items() if names])
+    sources = [
+        (s["name"], s["format"], s["env_id"] or "", f"{s['episodes']:,}", len(s["skipped"]) or "")
+        for s in summary["sources"]
+    ]
+    print_table("Sources", sources, ("name", "format", "env", "episodes", "skipped"), right=[3, 4])
+    print_table("History", _history(summary["history"], ""))
+
+
+def _block() -> str:
+    from offlinekit.cli.tables import console
+
+    return "█" if console().encoding.startswith("utf") else "#"
+
+
+def _history(entries: list[dict[str, Any]], indent: str) -> Iterator[tuple[str, str]]:
+    for entry in entries:
+        for number, history in enumerate(entry.get("inputs", ())):
+            yield from _history(history, f"{indent}input {number}: ")
+        options = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in entry["options"].items())
+        yield indent + entry["stage"], " ".join(options)

@@ -1,0 +1,57 @@
+"""Wires the commands together."""
+
+import os
+from importlib import import_module
+
+import click
+
+from offlinekit.core.version import __version__
+
+# Each is `command` in the module of that name. They are in the order that help lists them.
+COMMANDS: tuple[str, ...] = (
+    "convert",
+    "list",
+    "info",
+    "stats",
+    "select",
+    "mask",
+    "mix",
+    "edit",
+    "derive",
+)
+COMMANDS += ("normalize", "absorb", "export", "run", "check", "diff", "report")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"offlinekit.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="offlinekit")
+@click.option("--debug", is_flag=True, hidden=True)
+@click.option("-q", "--quiet", is_flag=True, hidden=True)
+def cli(debug: bool, quiet: bool) -> None:
+    """Prepare data for offline reinforcement learning and imitation learning.
+
+    Every command reads every supported format, and writes its output whole or not at all.
+
+    \b
+    offlinekit convert hopper-medium-v2 -o hopper.hdf5
+    offlinekit info hopper.hdf5
+    """
+
+
+def main() -> None:
+    from offlinekit.cli.signals import exit_cleanly_on_signals
+
+    exit_cleanly_on_signals()
+    # Nothing here multiplies large matrices, and BLAS's idle threads slow NumPy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    cli(prog_name="offlinekit")

@@ -1,0 +1,73 @@
+"""Messages, progress bars and JSON on the terminal. Text from the data stays text."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from offlinekit.core.feedback import Advance, log, showing_progress
+
+# Control characters, lone surrogates, and the marks that reverse the direction of text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """Return one line of text, with whatever a terminal would act on shown as an escape."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(message: str, label: str = "", color: str | None = None) -> None:
+    """Write a message of one or more lines to standard error."""
+    lines = "\n".join(plain(line) for line in message.split("\n"))
+    click.echo((click.style(f"{label}: ", fg=color, bold=True) if label else "") + lines, err=True)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+class _Messages(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.at_end: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "at_end", False):
+            self.at_end.append(record)
+        else:
+            self.show(record)
+
+    def show(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), "Warning" if record.levelno >= logging.WARNING else "", "yellow")
+
+
+@contextmanager
+def talking(quiet: bool) -> Iterator[None]:
+    """Show the library's warnings inside this block; and its notes and progress, unless quiet."""
+    messages, level = _Messages(), log.level
+    log.addHandler(messages)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    with ExitStack() as stack:
+        stack.callback(log.setLevel, level)
+        stack.callback(log.removeHandler, messages)
+        if sys.stderr.isatty() and not quiet:
+            stack.enter_context(showing_progress(_bar))
+        yield
+    for record in messages.at_end:
+        messages.show(record)
+
+
+@contextmanager
+def _bar(label: str, total: int | None, unit: str) -> Iterator[Advance]:
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # Its thread would be running when the scan forks.
+    with tqdm(
+        desc=plain(label), total=total, unit=unit, unit_scale=unit == "B", leave=False, delay=0.5
+    ) as bar:
+        yield bar.update

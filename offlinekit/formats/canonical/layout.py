@@ -1,0 +1,29 @@
+"""Where each part of a dataset lies in a canonical file."""
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.fields import ArrayField, Field
+
+FORMAT, FORMAT_VERSION = "offlinekit", 1
+
+LENGTH = "episodes/length"
+COLUMNS, FINAL, HAS_FINAL, MISSING = (
+    f"episodes/{part}" for part in ("", "final/", "has_final/", "missing/")
+)
+EPISODE_MASKS, STEP_MASKS, METADATA = "masks/episodes/", "masks/steps/", "metadata/"
+
+
+def side_arrays(dataset: Dataset) -> dict[str, Field]:
+    """Return, by path in the file, every array but the per-step fields and the metadata."""
+    in_memory = {
+        LENGTH: dataset.lengths,
+        **{COLUMNS + name: values for name, values in dataset.columns.items()},
+        **{HAS_FINAL + path: final.known for path, final in dataset.finals.items()},
+        **{MISSING + name: flags for name, flags in dataset.missing.items() if flags.any()},
+        **{EPISODE_MASKS + name: mask for name, mask in dataset.episode_masks.items()},
+    }
+    arrays = {
+        **{path: ArrayField(values) for path, values in in_memory.items()},
+        **{FINAL + path: final.values for path, final in dataset.finals.items()},
+        **{STEP_MASKS + name: mask for name, mask in dataset.step_masks.items()},
+    }
+    return dict(sorted(arrays.items()))

@@ -1,0 +1,36 @@
+"""Writes the per-step fields, next observations and metadata under D4RL's names."""
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.feedback import log
+from offlinekit.core.types import PathLike
+from offlinekit.formats.common import exporting
+from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.hdf5.writer import hdf5_output
+
+
+def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
+    options.allow_only(["compression"], "--to d4rl")
+    arrays = {**dataset.fields, "timeouts": exporting.closing_timeouts(dataset)}
+    followed = [path for path in dataset.paths("observations") if dataset.has_final([path]).any()]
+    arrays |= {f"next_{path}": dataset.successors(path) for path in followed}
+    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, options.compression) as out:
+        out.write_fields(arrays)
+        for key in sorted(dataset.metadata):
+            out.write_array(f"metadata/{key}", dataset.metadata[key])
+
+    exporting.report_padded(int((~dataset.has_final(followed)).sum()))
+    exporting.report_lost(
+        "d4rl",
+        {
+            "the episode columns": exporting.own_columns(dataset),
+            "the masks": [*dataset.episode_masks, *dataset.step_masks],
+            "the last value of": (
+                p for p in dataset.finals if p not in dataset.paths("observations")
+            ),
+        },
+    )
+    if absent := [name for name in ("observations", "actions", "rewards") if name not in dataset]:
+        log.warning(
+            f"D4RL's get_dataset will not load {target}: it needs {' and '.join(absent)} as plain "
+            "arrays. `edit --join` makes one array of a group, and `derive` can add rewards."
+        )

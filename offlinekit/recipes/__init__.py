@@ -1,0 +1,1 @@
+"""Read and run recipes: chains of stages with no files in between."""

@@ -1,0 +1,1 @@
+"""Feed a trainer straight from a file."""
