@@ -1,8 +1,7 @@
-from offlinekit.formats.common.probe import Probe
+"""Minari datasets: every layout and storage in, HDF5 out."""
 
-
-def detect(probe: Probe) -> bool:
-    return False
+from offlinekit.formats.minari.layout import detect
+from offlinekit.formats.minari.reader import read
 
 
 def open_id(text: str, options: object) -> None:
@@ -11,3 +10,6 @@ def open_id(text: str, options: object) -> None:
 
 def known_ids() -> list[str]:
     return []
+
+
+__all__ = ["detect", "known_ids", "open_id", "read"]

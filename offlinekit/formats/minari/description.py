@@ -1,0 +1,113 @@
+"""What a Minari dataset says of itself: metadata.json, or before 0.5 the root attributes."""
+
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import paths
+from offlinekit.core.errors import DataError
+from offlinekit.core.manifest import Source
+from offlinekit.core.types import Array, Json
+from offlinekit.core.values import as_text, held
+from offlinekit.formats.minari.layout import ABSENT
+from offlinekit.formats.minari.spaces import Declared, declared_fields
+from offlinekit.storage.files import parse_json
+
+SPACE_KEYS = {"observations": "observation_space", "actions": "action_space"}
+SCORE_KEYS = ("ref_min_score", "ref_max_score")
+# These describe the files, not the data, so they would be wrong for any copy.
+_STORAGE_KEYS = ("total_episodes", "total_steps", "dataset_size", "data_format", "jpeg_encoding")
+_NOT_METADATA = (*_STORAGE_KEYS, *SPACE_KEYS.values(), *SCORE_KEYS, "minari_version", ABSENT)
+# Ends the name of a value that is no array, and so is held as JSON text.
+JSON_ENDING = ".json"
+
+
+@dataclass(frozen=True)
+class Description:
+    values: Json
+    where: str
+
+    def text(self, key: str) -> str | None:
+        value = self.values.get(key)
+        return as_text(value) if isinstance(value, str) else None
+
+    def nested(self, key: str) -> Any:
+        """Return a value that Minari stores as a string of JSON."""
+        value = self.values.get(key)
+        return parse_json(value, f"{self.where}: {key}") if isinstance(value, str) else value
+
+    @property
+    def total_episodes(self) -> int | None:
+        return _whole(self.values.get("total_episodes"))
+
+    @property
+    def absent(self) -> tuple[str, ...]:
+        listed = self.values.get(ABSENT)
+        return tuple(m for m in ("actions", "rewards") if isinstance(listed, list) and m in listed)
+
+    def declared(self, component: Callable[[str], str]) -> dict[str, Declared]:
+        """Return what the spaces say of each field. `component` names a Dict's member."""
+        fields: dict[str, Declared] = {}
+        for group, key in SPACE_KEYS.items():
+            try:
+                if (space := self.nested(key)) is not None:
+                    fields.update(declared_fields(space, group, component))
+            except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                raise DataError(
+                    f"{self.where}: {key} is not a space as Minari writes them ({error!r}). "
+                    "Correct it, or download the dataset again."
+                ) from error
+        return fields
+
+    def source(self, name: str, size: int, storage: str) -> Source:
+        spec: Any = None
+        with suppress(DataError):  # 0.4 may hold the text "None".
+            spec = self.nested("env_spec")
+        spec = spec if isinstance(spec, dict) else {}
+        details = {key: self.text(key) for key in ("dataset_id", "minari_version")}
+        return Source(
+            name,
+            "minari",
+            size,
+            env_id=as_text(spec["id"]) if isinstance(spec.get("id"), str) else None,
+            step_limit=_whole(spec.get("max_episode_steps")),
+            ref_min_score=_finite(self.values.get("ref_min_score")),
+            ref_max_score=_finite(self.values.get("ref_max_score")),
+            details={"storage": storage} | {key: text for key, text in details.items() if text},
+        )
+
+    def metadata(self) -> dict[str, Array]:
+        """Return the keys that have no other place, as `minari/<key>`."""
+        arrays = {}
+        for key, value in self.values.items():
+            if key not in _NOT_METADATA and value is not None:
+                name, array = f"minari/{paths.escape(as_text(key))}", as_array(value)
+                if array is None or key.endswith(JSON_ENDING):
+                    name, array = name + JSON_ENDING, held(json.dumps(value))
+                arrays[name] = array
+        return arrays
+
+
+def as_array(value: Any) -> Array | None:
+    """Return a JSON value as an array, if one can hold it unchanged."""
+    with suppress(ValueError):
+        array = held(value)
+        if array.tolist() == value or (array.dtype.kind == "f" and np.isnan(array).any()):
+            return array
+    return None
+
+
+def _whole(value: Any) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
+def _finite(value: Any) -> float | None:
+    with suppress(TypeError, OverflowError):
+        if math.isfinite(value):
+            return float(value)
+    return None

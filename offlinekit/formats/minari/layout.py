@@ -1,0 +1,91 @@
+"""Minari's names for things, and where a dataset's files lie."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from offlinekit.core import limits
+from offlinekit.core.errors import DataError
+from offlinekit.formats.common.probe import Probe
+from offlinekit.storage.files import read_json
+from offlinekit.storage.hdf5.tree import Group
+
+MAIN_FILE = "main_data.hdf5"
+METADATA_FILE = "metadata.json"
+NAMESPACE_FILE = "namespace_metadata.json"
+TABLE_STORAGES = ("arrow", "parquet")
+DATASET_ID = re.compile(r"(?:[-\w]+/)*[-\w]+-v\d+")
+EPISODE_GROUP = re.compile(r"episode_(0|[1-9][0-9]{0,17})")
+EPISODE_FOLDER = re.compile(r"(0|[1-9][0-9]{0,17})")
+
+# Our name for each member of an episode -> Minari's.
+MEMBERS = {
+    "observations": "observations",
+    "actions": "actions",
+    "rewards": "rewards",
+    "terminals": "terminations",
+    "timeouts": "truncations",
+    "infos": "infos",
+}
+# Episode attributes that follow from the data. They are computed afresh, never carried.
+REWARD_STATISTICS = ("sum", "mean", "std", "min", "max")
+COMPUTED = ("id", "total_steps", *(f"rewards_{name}" for name in REWARD_STATISTICS))
+# How an export marks what Minari demands and the data lacks: a key of metadata.json that lists
+# whole members, and an episode attribute that lists the observations whose last row is a repeat.
+ABSENT = "offlinekit_absent"
+PADDED = "offlinekit_padded"
+
+
+def root_folder() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def tuple_member(index: int) -> str:
+    return f"_index_{index}"
+
+
+def find(folder: Path, name: str) -> Path | None:
+    """Return a file of a data folder, whatever the case of its ending."""
+    stem, ending = os.path.splitext(name)
+    return next(filter(Path.is_file, (folder / name, folder / (stem + ending.upper()))), None)
+
+
+def data_folder(folder: Path) -> Path | None:
+    """Return the folder that holds the files, given a dataset's folder or that one itself."""
+    return next(filter(_holds_data, (folder / "data", folder)), None)
+
+
+def _holds_data(folder: Path) -> bool:
+    if find(folder, MAIN_FILE) or any(find(folder / "0", f"part-0.{e}") for e in TABLE_STORAGES):
+        return True
+    with suppress(DataError):
+        metadata = read_json(file) if (file := find(folder, METADATA_FILE)) else None
+        return isinstance(metadata, dict) and {"data_format", "total_episodes"} <= metadata.keys()
+    return False
+
+
+def collection(folder: Path, depth: int = 0) -> list[Path]:
+    """Return the datasets in a root or a namespace; none if the folder holds other data too."""
+    found = []
+    for child in sorted(folder.iterdir()) if depth < limits.MAX_NESTING else ():
+        if child.name.startswith(".") or child.suffix.lower() in (".json", ".md", ".txt"):
+            continue
+        if child.is_dir() and data_folder(child):
+            found.append(child)
+        elif (child / NAMESPACE_FILE).is_file():
+            found += collection(child, depth + 1)
+        else:
+            return []
+    return found
+
+
+def detect(probe: Probe) -> bool:
+    if probe.path.is_dir():
+        return bool(data_folder(probe.path) or collection(probe.path))
+    if (root := probe.hdf5) is None:
+        return False
+    first = next(filter(EPISODE_GROUP.fullmatch, root.names()), None)
+    if probe.path.name.lower() == MAIN_FILE:
+        return first is not None or not root.names()
+    return first is not None and isinstance(node := root[first], Group) and "truncations" in node
