@@ -1,5 +1,21 @@
+"""DROID, earlier called R2D2: a folder per episode, with `trajectory.h5` and videos."""
+
+from offlinekit.core.dataset import Dataset
 from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.droid.tree import episode_folders
+from offlinekit.storage.hdf5.tree import Group
 
 
 def detect(probe: Probe) -> bool:
-    return False
+    if probe.path.is_dir():
+        return any(folder.trajectories for folder in episode_folders(probe.path))
+    if probe.hdf5 is None or "observation" not in probe.hdf5:
+        return False
+    observation = probe.hdf5["observation"]
+    return isinstance(observation, Group) and "robot_state" in observation
+
+
+def read(probe: Probe) -> Dataset:
+    from offlinekit.formats.droid.reader import read_episodes
+
+    return read_episodes(probe)

@@ -1,0 +1,74 @@
+"""Which pictures are read: `--cameras` and its default."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from offlinekit.core.errors import DataError, UsageError, listing
+from offlinekit.core.feedback import log
+from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.droid.names import IMAGES, RIGHT
+
+_NAME = re.compile(r"(wrist\d*|ext\d+)(_right)?")
+
+
+@dataclass(frozen=True)
+class CameraChoice:
+    options: ReadOptions
+
+    def __post_init__(self) -> None:
+        size = self.options.image_size
+        for name in self.names:
+            if not (_NAME.fullmatch(name) or self.names in (["all"], ["none"])):
+                raise UsageError(
+                    f"--cameras cannot take {name!r} here. Give all or none alone, or any of "
+                    "wrist, ext1 and ext2, with _right added for a right eye."
+                )
+        if size is not None and (len(size) != 2 or min(size) < 1):
+            raise UsageError(f"--image-size is a width and a height of at least 1, not {size}.")
+        if size is not None and self.names == ["none"]:
+            raise UsageError("--image-size has nothing to resize with --cameras none.")
+
+    @property
+    def names(self) -> list[str]:
+        given = (name.lower().removesuffix("_left") for name in self.options.cameras)
+        return list(dict.fromkeys(given))
+
+    @property
+    def insists(self) -> bool:
+        """Whether the user asked for pictures, rather than leaving it to the default."""
+        return self.names != ["none"] and bool(self.names or self.options.image_size)
+
+    def considers(self, name: str) -> bool:
+        if self.names:
+            return name in self.names or self.names == ["all"]
+        return not name.endswith(RIGHT)
+
+    def choose(self, present: Sequence[Collection[str]], where: str) -> list[str]:
+        """Return the pictures to read, given those that each episode has.
+
+        Unless named, a picture is read if at least half the episodes have it: counting only
+        those with any, where the user insists on pictures.
+        """
+        counts = Counter(name for names in present for name in names if self.considers(name))
+        is_named = self.names not in ([], ["all"], ["none"])
+        absent = [name for name in self.names if name not in counts] if is_named else []
+        if absent or (self.insists and not counts):
+            raise DataError(
+                f"{where}: no episode has pictures of {listing(absent or ['any camera'])}. "
+                "They are read from recordings/MP4/<serial>.mp4, "
+                "<serial>-stereo.mp4 (for a right eye) or trajectory_im128.h5; SVO files must be "
+                "exported first. Add those, or change --cameras and --image-size."
+            )
+        if is_named:
+            return self.names
+        episodes = sum(1 for names in present if names or not self.insists)
+        found = sorted(counts, key=lambda name: (not name.startswith("wrist"), name))
+        chosen = [name for name in found if 2 * counts[name] >= episodes]
+        if rare := [n for n in found if n not in chosen and self.options.wants(IMAGES + n)]:
+            log.warning(
+                f"{where}: left out the pictures of {listing(rare)}, which most episodes lack. "
+                "Name them with --cameras to read only the episodes that have them."
+            )
+        return chosen

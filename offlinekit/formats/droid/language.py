@@ -1,0 +1,61 @@
+"""Instructions, which DROID keeps in one JSON file for all episodes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.paths import natural_key
+from offlinekit.core.types import TEXT, PathLike
+from offlinekit.core.values import as_text
+from offlinekit.storage.files import InputFile, read_json
+
+_MOST_LISTED = 20
+
+
+def read_annotations(path: PathLike) -> dict[str, list[str]]:
+    """Return the instructions of each uuid."""
+    stored = read_json(path)
+    found = {u: _instructions(e) for u, e in stored.items()} if isinstance(stored, dict) else {}
+    if not any(found.values()):
+        raise DataError(
+            f"{os.fspath(path)}: there are no instructions in it. It should look like "
+            '{"<uuid>": {"language_instruction1": "Open the drawer"}}.'
+        )
+    return found
+
+
+def _instructions(entry: Any) -> list[str]:
+    if isinstance(entry, dict):
+        keys = sorted(entry, key=natural_key)
+        entry = [entry[key] for key in keys if key.startswith("language_instruction")]
+    texts = entry if isinstance(entry, list) else [entry]
+    return [as_text(text) for text in texts if isinstance(text, str) and text.strip()]
+
+
+def with_language(
+    dataset: Dataset, annotations: Mapping[str, list[str]], path: PathLike, labels: Sequence[str]
+) -> Dataset:
+    """Add `language`, and `attrs/language2` and so on. `labels` name the dataset's episodes."""
+    uuids = dataset.columns.get("attrs/uuid", np.full(dataset.episodes, ""))
+    found = [annotations.get(uuid, []) if uuid else [] for uuid in uuids.tolist()]
+    counts = np.array([len(texts) for texts in found])
+    columns, missing = dict(dataset.columns), dict(dataset.missing)
+    for n in range(max(1, counts.max())):
+        name = f"attrs/language{n + 1}" if n else "language"
+        columns[name] = np.array([texts[n] if n < len(texts) else "" for texts in found], TEXT)
+        if (counts <= n).any():
+            missing[name] = counts <= n
+    if gaps := [label for label, texts in zip(labels, found, strict=True) if not texts]:
+        log.warning(
+            f"{os.fspath(path)} has no instruction for {counted(len(gaps), 'episode')}, marked in "
+            f"episodes/missing/language: {listing(gaps, _MOST_LISTED)}.",
+            extra={"at_end": True},
+        )
+    inputs = (*dataset.inputs, InputFile(path))
+    return replace(dataset, columns=columns, missing=missing, inputs=inputs)

@@ -1,0 +1,60 @@
+"""Our names for DROID's cameras and arrays."""
+
+import re
+from collections.abc import Mapping
+
+from offlinekit.core import paths
+
+IMAGES = "observations/images/"
+RIGHT = "_right"
+
+_WRIST_TYPE = 0
+_BY_SERIAL = re.compile(
+    r"((?:camera_(?:type|extrinsics|intrinsics)|timestamp/cameras)/)([^_/]+)(.*)"
+)
+# What convert_droid.py adds.
+_ADDED = re.compile(r"camera/(\w+)/(?:hand_camera|varied_camera_(\d))_(left|right)(?:_image)?")
+
+
+def roles_of(camera_types: Mapping[str, int]) -> dict[str, str]:
+    """Return each serial's role. As in DROID's metadata, serials are sorted as text."""
+    wrists = sorted(serial for serial, kind in camera_types.items() if kind == _WRIST_TYPE)
+    others = sorted(camera_types.keys() - wrists)
+    return {
+        **{serial: f"wrist{n if n > 1 else ''}" for n, serial in enumerate(wrists, 1)},
+        **{serial: f"ext{n}" for n, serial in enumerate(others, 1)},
+    }
+
+
+def our_path(stored: str, roles: Mapping[str, str]) -> str | None:
+    """Return the path of a stored array, or None if it is about a camera that did not record."""
+    root, _, inner = stored.partition("/")
+    if root == "action" and not paths.is_under(inner, "robot_state"):
+        return f"actions/{inner}".rstrip("/")
+    if root != "observation":
+        return f"infos/{stored}"
+    if paths.is_under(inner, "robot_state"):
+        return f"observations/{inner}"
+    if match := _BY_SERIAL.fullmatch(inner):
+        group, serial, rest = match.groups()
+        return f"infos/{group}{roles[serial]}{rest}" if serial in roles else None
+    if match := _ADDED.fullmatch(inner):
+        group, number, eye = match.groups()
+        role = f"ext{number}" if number else "wrist"
+        if group == "image":
+            return IMAGES + role + (RIGHT if eye == "right" else "")
+        return f"infos/camera/{group}/{role}_{eye}"
+    return f"infos/{inner}"
+
+
+def stored_paths(path: str, roles: Mapping[str, str]) -> list[str]:
+    """Return where the array that we call `path` may be stored: the inverse of `our_path`."""
+    root, slash, inner = path.partition("/")
+    if root == "actions":
+        return [f"action{slash}{inner}"]
+    if match := _BY_SERIAL.fullmatch(inner):
+        serials = {role: serial for serial, role in roles.items()}
+        return [f"observation/{match[1]}{serials[match[2]]}{match[3]}"]
+    added = re.sub(r"/ext(?=\d_)", "/varied_camera_", inner).replace("/wrist_", "/hand_camera_")
+    candidates = (f"observation/{inner}", inner, f"observation/{added}")
+    return [stored for stored in candidates if our_path(stored, roles) == path]

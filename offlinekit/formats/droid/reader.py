@@ -1,0 +1,108 @@
+"""Reads one DROID trajectory, or a folder tree of them."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import counted, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.manifest import Source
+from offlinekit.core.types import Json
+from offlinekit.core.values import as_text
+from offlinekit.formats.common.episodic import assemble
+from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.droid.cameras import CameraChoice
+from offlinekit.formats.droid.episode import DroidReader
+from offlinekit.formats.droid.language import read_annotations, with_language
+from offlinekit.formats.droid.names import IMAGES
+from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
+from offlinekit.formats.droid.tree import Folder, episode_folders
+from offlinekit.storage import runner
+
+_SURVEY_BATCH = 16
+# Above this, a default conversion is large enough to be a surprise.
+_LARGE_PICTURE_BYTES = 1 << 20
+
+
+def read_episodes(probe: Probe) -> Dataset:
+    options = probe.options
+    options.allow_only(("cameras", "image_size", "language"), probe.name, "DROID")
+    choice = CameraChoice(options)
+    annotations = read_annotations(options.language) if options.language else {}
+    allowed = (*options.allow_links, probe.path.absolute())
+
+    episodes = _episodes(probe, choice)
+    batches = [episodes[i : i + _SURVEY_BATCH] for i in range(0, len(episodes), _SURVEY_BATCH)]
+    surveys = runner.anywhere(Surveyor(choice, allowed), batches, "Finding videos", holds_gil=True)
+    recordings = [recording for batch in surveys for recording in batch]
+    sound = [recording.pictures for recording in recordings if not recording.fault]
+    pictures = choice.choose(sound, probe.name) if sound else []
+
+    dataset = assemble(
+        DroidReader(pictures, options, allowed),
+        recordings,
+        name=probe.name,
+        source=Source(probe.base_name, "droid"),
+        options=options,
+    )
+    kept = [recordings[index] for index in dataset.columns["source_episode"]]
+    dataset = _with_notes(dataset, kept, is_default=not choice.insists)
+    if options.language:
+        dataset = with_language(dataset, annotations, options.language, [r.label for r in kept])
+    return dataset
+
+
+def _episodes(probe: Probe, choice: CameraChoice) -> list[tuple[Recording, Folder]]:
+    root = probe.path.absolute()
+    if not root.is_dir():
+        probe.require_hdf5()
+        folder = Folder.at(root.parent)
+        return [(Recording(probe.base_name, probe.name, root, folder.metadata), folder)]
+    episodes = []
+    for folder in episode_folders(root):
+        trajectory = _trajectory_in(folder, choice)
+        where = os.path.join(probe.name, trajectory.relative_to(root))
+        label = as_text(folder.path.relative_to(root).as_posix())
+        recording = Recording(
+            trajectory.name if folder.path == root else label, where, trajectory, folder.metadata
+        )
+        if not folder.trajectories:
+            recording = replace(recording, fault=Fault(f"{where} is missing. Copy it again."))
+        episodes.append((recording, folder))
+    return episodes
+
+
+def _trajectory_in(folder: Folder, choice: CameraChoice) -> Path:
+    """The original, unless it is gone, or pictures are asked for that only a copy has."""
+    files = folder.trajectories or {0: folder.path / "trajectory.h5"}
+    copy = files[max(files)]
+    needs_copy = choice.insists and not any(name.endswith(".mp4") for name in folder.recordings())
+    return copy if needs_copy else files.get(0, copy)
+
+
+def _with_notes(dataset: Dataset, kept: list[Recording], *, is_default: bool) -> Dataset:
+    """Say what was chosen, and record it in the manifest."""
+    details: Json = {"euler_angles": "xyz, about fixed axes"}
+    if trimmed := int((dataset.lengths < [recording.rows for recording in kept]).sum()):
+        details["episodes_trimmed_to_video"] = trimmed
+        log.info(
+            f"{dataset.name}: a video is one frame short in {counted(trimmed, 'episode')}, whose "
+            "last row is kept in episodes/final and is not a step."
+        )
+    if skewed := [path for path in dataset.paths("actions") if path.endswith("_rot_6d")]:
+        details["rot_6d_euler_angles"] = "XYZ, about moving axes"
+        log.warning(
+            f"{dataset.name}: convert_droid.py made {listing(skewed)} with the Euler angles in "
+            "the wrong order. They are kept as stored; `derive` makes true ones."
+        )
+    images = [dataset[path] for path in dataset.paths(IMAGES.rstrip("/"))]
+    if is_default and images and images[0].row_bytes > _LARGE_PICTURE_BYTES:
+        size = sum(image.row_bytes for image in images) * dataset.steps
+        log.info(
+            f"{dataset.name}: its pictures take {size / 1e9:,.1f} GB before compression. "
+            "--image-size 128x128 shrinks them, and --cameras none leaves them out."
+        )
+    (source,) = dataset.manifest.sources
+    source = replace(source, details={**source.details, **details})
+    return replace(dataset, manifest=replace(dataset.manifest, sources=(source,)))

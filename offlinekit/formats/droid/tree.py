@@ -1,0 +1,81 @@
+"""Finds the episodes in a folder tree, and the files of each."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from offlinekit.core.paths import natural_key
+
+_TRAJECTORY = re.compile(r"trajectory(?:_im(\d{1,5}))?\.(?:h5|hdf5)", re.I)
+_METADATA = re.compile(r"metadata_.+\.json", re.I)
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_START_TIME = re.compile(rf"\w{{3}}_({'|'.join(_MONTHS)})_+(\d\d?)_(\d\d).(\d\d).(\d\d)_(\d{{4}})")
+# The release keeps episodes six deep: droid_raw/1.0.1/<lab>/success/<date>/<start time>.
+_DEEPEST = 8
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    names: tuple[str, ...]
+
+    @classmethod
+    def at(cls, path: Path) -> "Folder":
+        return cls(path, tuple(sorted(name for name in os.listdir(path) if name[0] != ".")))
+
+    @property
+    def trajectories(self) -> dict[int, Path]:
+        """`trajectory.h5` under 0, and each `trajectory_im<size>.h5` under its size."""
+        matches = filter(None, map(_TRAJECTORY.fullmatch, self.names))
+        return {int(match[1] or 0): self.path / match[0] for match in matches}
+
+    @property
+    def metadata(self) -> Path | None:
+        return next((self.path / name for name in self.names if _METADATA.fullmatch(name)), None)
+
+    @property
+    def is_episode(self) -> bool:
+        """One that has lost its trajectory counts too, so that it is reported."""
+        has_remains = bool(self.metadata or self._subfolder("recordings"))
+        return bool(self.trajectories or (has_remains and _START_TIME.fullmatch(self.path.name)))
+
+    def recordings(self) -> dict[str, Path]:
+        """Return the files in `recordings/` and `recordings/MP4/`, by name in lower case."""
+        outer = self._subfolder("recordings")
+        folders = filter(None, (outer, outer and outer._subfolder("mp4")))
+        return {name.lower(): folder.path / name for folder in folders for name in folder.names}
+
+    def _subfolder(self, wanted: str) -> "Folder | None":
+        found = (self.path / name for name in self.names if name.lower() == wanted)
+        return next((Folder.at(path) for path in found if path.is_dir()), None)
+
+
+def episode_folders(root: Path) -> Iterator[Folder]:
+    """Yield them by folder name, and within a day by start time. Each comes once, links or not."""
+    return _walk(root, _DEEPEST, set())
+
+
+def _walk(path: Path, levels: int, seen: set[tuple[int, int]]) -> Iterator[Folder]:
+    status = path.stat()
+    if (status.st_dev, status.st_ino) in seen or path.name == "lost+found":
+        return
+    seen.add((status.st_dev, status.st_ino))
+    folder = Folder.at(path)
+    if folder.is_episode:
+        yield folder
+    if levels:
+        with os.scandir(path) as entries:
+            inner = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
+        for name in sorted(inner, key=_order):
+            if not (folder.trajectories and name.lower() == "recordings"):
+                yield from _walk(path / name, levels - 1, seen)
+
+
+def _order(name: str) -> tuple[list[int], list[tuple[str, int]], str]:
+    time = []
+    if match := _START_TIME.fullmatch(name):
+        month, *day_and_time, year = match.groups()
+        time = [int(year), _MONTHS.index(month), *map(int, day_and_time)]
+    return time, natural_key(name), name
