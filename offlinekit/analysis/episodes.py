@@ -9,7 +9,7 @@ from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
-from offlinekit.core.types import BoolArray, FloatArray, IndexArray
+from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.storage import runner
 
 
@@ -55,6 +55,31 @@ def real_rewards(dataset: Dataset) -> tuple[Field, IndexArray]:
 
 def returns(dataset: Dataset) -> FloatArray:
     return reduce_episodes(*real_rewards(dataset), np.add, 0.0)
+
+
+def discounted_returns(dataset: Dataset, discount: float) -> FloatArray:
+    """Return the sum of discount^t * reward[t] over each episode."""
+    rewards, offsets = real_rewards(dataset)
+    terms = views.Mapped(partial(_discounted, discount), rewards, _steps(offsets))
+    return reduce_episodes(terms, offsets, np.add, 0.0)
+
+
+def _discounted(discount: float, rewards: Array, steps: IndexArray) -> Array:
+    return rewards * np.power(discount, steps)
+
+
+def steps(dataset: Dataset) -> Field:
+    """Return each row's position in its episode."""
+    return _steps(dataset.offsets)
+
+
+def _steps(offsets: IndexArray) -> Field:
+    rows = views.RowNumbers(int(offsets[-1]))
+    return views.Mapped(np.subtract, rows, views.per_step(offsets[:-1], offsets))
+
+
+def any_step(flags: Field, dataset: Dataset) -> BoolArray:
+    return reduce_episodes(flags, dataset.offsets, np.maximum, 0.0) > 0
 
 
 def terminated(dataset: Dataset) -> BoolArray:

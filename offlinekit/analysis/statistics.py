@@ -35,15 +35,13 @@ _MOST_SHARES = 8
 def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
     """Return the content of a statistics file: see docs/statistics.md.
 
-    By default it covers every field but text and the flags. Self-loops and the indicator column are
-    left out.
+    Text, flags, self-loops and the indicator column are left out.
     """
     real = real_fields(dataset)
-    if fields is None:
-        fields = (path for path in real if path not in paths.FLAGS)
-    chosen = {path: real[path] for path in fields if path in real and real[path].kind != "text"}
+    wanted = [path for path in (real if fields is None else fields) if path not in paths.END_MARKS]
+    chosen = {path: real[path] for path in wanted if real[path].kind != "text"}
     described = {path: figures_of(field) for path, field in chosen.items() if 0 not in field.shape}
-    _warn_of_bad_values(described, dataset.name)
+    warn_of_bad_values(described, dataset.name)
     lengths = episodes.real_lengths(dataset)
     result: Json = strict_json(
         {
@@ -66,7 +64,7 @@ def spread(values: Array) -> Json:
     return result
 
 
-def _warn_of_bad_values(described: Mapping[str, Figures], name: str) -> None:
+def warn_of_bad_values(described: Mapping[str, Figures], name: str) -> None:
     for path, figures in described.items():
         if len(columns := np.flatnonzero(figures["nan"] + figures["inf"])):
             log.warning(

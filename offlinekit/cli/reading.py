@@ -1,14 +1,13 @@
 """The options that say how to read an input. `convert` lists them; every command takes them."""
 
 import functools
-import re
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
 
 import offlinekit
-from offlinekit.cli.shared import Callback, Decorator, pairs_option, stacked
+from offlinekit.cli.shared import Callback, Decorator, given, pairs_option, stacked
 
 if TYPE_CHECKING:
     from offlinekit.core.dataset import Dataset
@@ -17,18 +16,6 @@ if TYPE_CHECKING:
 Read: TypeAlias = Callable[[Any], "Dataset"]
 
 FORMATS = ("offlinekit", "d4rl", "minari", "robomimic", "droid", "arrays")
-
-
-def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:[xX]([1-9]\d{0,3}))?", text.strip())):
-        raise click.BadParameter(f"{text!r} is not a size such as 320x180 or 128.", ctx, param)
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _commas(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str]:
-    return [part.strip() for text in texts for part in text.split(",") if part.strip()]
 
 
 def _options(hidden: bool) -> dict[str, Decorator]:
@@ -76,13 +63,10 @@ def _options(hidden: bool) -> dict[str, Decorator]:
         "cameras": option(
             "--cameras",
             multiple=True,
-            callback=_commas,
             metavar="ROLES",
             help="DROID: the videos to read, as wrist,ext1,ext2 or wrist_right; or all, or none.",
         ),
-        "image_size": option(
-            "--image-size", callback=_size, metavar="WxH", help="DROID: resize frames to this."
-        ),
+        "image_size": option("--image-size", metavar="WxH", help="DROID: resize frames to this."),
         "language": option(
             "--language", metavar="FILE", help="DROID: a JSON file of instructions."
         ),
@@ -112,8 +96,7 @@ def reads(*, listed: bool = False, without: Collection[str] = ()) -> Decorator:
         @functools.wraps(callback)
         def run(**arguments: Any) -> Any:
             values = {name: arguments.pop(name) for name in options}
-            given: dict[str, Any] = {n: v for n, v in values.items() if v or isinstance(v, float)}
-            return callback(read=functools.partial(offlinekit.open, **given), **arguments)
+            return callback(read=functools.partial(offlinekit.open, **given(values)), **arguments)
 
         return stacked(*options.values())(run)
 

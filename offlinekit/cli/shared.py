@@ -20,6 +20,12 @@ def stacked(*decorators: Decorator) -> Decorator:
     return lambda callback: functools.reduce(lambda f, add: add(f), reversed(decorators), callback)
 
 
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the options that the user did, so that the library's defaults are the only ones."""
+    unset: tuple[Any, ...] = (None, (), [], {})
+    return {name: v for name, v in options.items() if v is not False and v not in unset}
+
+
 class Pair(click.ParamType[tuple[str, str]]):
     name = "KEY=VALUE"
 
@@ -99,7 +105,7 @@ def _run(
     from offlinekit.cli.terminal import say, talking
 
     try:
-        with talking(quiet), offlinekit.workers(jobs):
+        with talking(quiet), offlinekit.workers(jobs, scheduler):
             work()
     except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
         raise

@@ -154,16 +154,7 @@ class Dataset:
     def with_fields(self, kept: Iterable[str]) -> Self:
         """Return this dataset with only these fields, and what the manifest says of them."""
         fields = {path: self.fields[path] for path in kept}
-        manifest = replace(
-            self.manifest,
-            spaces={path: space for path, space in self.manifest.spaces.items() if path in fields},
-            transforms=tuple(
-                entry
-                for entry in self.manifest.transforms
-                if "field" not in entry or entry["field"] in fields
-            ),
-        )
-        return replace(self, fields=fields, manifest=manifest)
+        return replace(self, fields=fields, manifest=self.manifest.about(fields))
 
     def close(self) -> None:
         """Close the files behind this dataset. Reading from it opens them again."""

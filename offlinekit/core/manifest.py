@@ -1,8 +1,8 @@
 """What a dataset says of itself: where it came from and what was done to it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -27,15 +27,17 @@ class Source:
     skipped: tuple[Json, ...] = ()
     # Set when the source's rows are first written to a canonical file.
     digest: str | None = None
-    # A number per episode of the source that changes when its files do. Not stored.
+    # Not stored: text that changes when the files that it is now read from do; and, where its
+    # episodes have files of their own, a number for each that does.
+    stamp: str | None = field(default=None, compare=False, repr=False)
     stamps: Array | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> Json:
-        return {key: strict_json(value) for key, value in vars(self).items() if key != "stamps"}
+        return {f.name: strict_json(getattr(self, f.name)) for f in fields(self) if f.compare}
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        known = {key: stored[key] for key in cls.__dataclass_fields__ if key in stored}
+        known = {f.name: stored[f.name] for f in fields(cls) if f.compare and f.name in stored}
         return cls(**{**known, "skipped": tuple(stored.get("skipped", ()))})
 
 
@@ -59,6 +61,16 @@ class Manifest:
             if value is not None and value is not False and value != [] and value != {}
         }
         return replace(self, history=(*self.history, {"stage": stage, "options": given}))
+
+    def about(self, fields: Container[str]) -> Self:
+        """Return this manifest without the spaces and transforms of any other fields."""
+        return replace(
+            self,
+            spaces={path: space for path, space in self.spaces.items() if path in fields},
+            transforms=tuple(
+                t for t in self.transforms if "field" not in t or t["field"] in fields
+            ),
+        )
 
     @property
     def rewards_are_original(self) -> bool:

@@ -1,15 +1,16 @@
 """Field paths such as `observations/robot_state/joint_positions`, and patterns over them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from offlinekit.core.errors import DataError, UsageError, suggestion
 
 FLAGS = ("terminals", "timeouts")
+END_MARKS = (*FLAGS, "absorbing")
 DERIVED = ("returns_to_go", "sample_weights", "timesteps", "next_actions")
 # Every per-step field lives at or under one of these, and fields are listed in this order.
-ROOTS = ("observations", "actions", "rewards", *FLAGS, "absorbing", *DERIVED, "infos")
+ROOTS = ("observations", "actions", "rewards", *END_MARKS, *DERIVED, "infos")
 
 
 def root_of(path: str) -> str:
@@ -41,6 +42,20 @@ def matching(paths: Iterable[str], pattern: str, where: str) -> list[str]:
     raise DataError(f"{where}: no field matches {pattern!r}. {suggestion(pattern, known)}")
 
 
+def is_kept(path: str, keep: Sequence[str], drop: Sequence[str]) -> bool:
+    """Whether a field passes `--keep` and `--drop`. The marks of episode ends always do."""
+    kept = not keep or any(matches(path, pattern) for pattern in keep)
+    return path in END_MARKS or (kept and not any(matches(path, pattern) for pattern in drop))
+
+
+def choose(paths: Iterable[str], keep: Sequence[str], drop: Sequence[str], where: str) -> list[str]:
+    """Return the fields that are kept, having checked that each pattern matches something."""
+    known = list(paths)
+    for pattern in (*keep, *drop):
+        matching(known, pattern, where)
+    return [path for path in known if is_kept(path, keep, drop)]
+
+
 def escape(key: object) -> str:
     """Turn any key of a source into one path component, one that cannot climb out of its group."""
     text = re.sub(r"%(?=2F|2E|25|00|$)", "%25", str(key))
@@ -64,6 +79,19 @@ def require_plain_name(name: str, what: str) -> None:
     """Refuse a user's name for a mask or the like that is not a single path component."""
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
         raise UsageError(f"{name!r} cannot name a {what}. Use printable text with no slash.")
+
+
+def require_field_name(path: str) -> None:
+    """Refuse a user's name for a field that the canonical file has no place for."""
+    root, *inner = path.split("/")
+    groups = ("observations", "actions", "next_actions", "infos")
+    if root not in ROOTS or root in END_MARKS or (inner and root not in groups):
+        raise UsageError(
+            f"{path!r} cannot name a field. Use rewards, or a name at or under observations, "
+            f"actions or infos, such as infos/{escape(path)}."
+        )
+    for name in inner:
+        require_plain_name(name, "field")
 
 
 def clash(paths: Iterable[str]) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from offlinekit.core import views
+from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset, End, Final
 from offlinekit.core.types import IndexArray
 
@@ -61,11 +62,17 @@ def take_pieces(dataset: Dataset, starts: IndexArray, stops: IndexArray) -> Data
     timeouts = views.filled(pieces["timeouts"], pieces.last_rows[truncated], True)
 
     is_first = np.diff(episodes, prepend=-1) > 0
+    skipped = starts - dataset.first_rows[episodes]
+    is_only_loop = ends_in_loop(pieces) & (pieces.lengths == 1)
     columns = {
         **pieces.columns,
-        "initial": pieces.columns["initial"] & is_first,
+        "initial": pieces.columns["initial"] & is_first & ~is_only_loop,
         "end": np.where(is_cut, End.CUT, pieces.columns["end"]).astype(np.uint8),
-        "first_step": pieces.columns["first_step"] + starts - dataset.first_rows[episodes],
+        "first_step": pieces.columns["first_step"] + skipped,
     }
+    if "segments" in columns:
+        columns["segments"] = (columns["segments"] - skipped[:, None]).clip(
+            0, pieces.lengths[:, None]
+        )
     fields = {**pieces.fields, "timeouts": timeouts}
     return replace(pieces, fields=fields, finals=finals, columns=columns)

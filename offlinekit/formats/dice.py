@@ -101,7 +101,7 @@ def _rows(dataset: Dataset) -> tuple[views.Runs, int]:
 
 def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Array]:
     """With these, `(x - mean) / (std + eps)` repeats the normalization, if there was one."""
-    if steps := affines(dataset.manifest, path):
+    if steps := [step for step in affines(dataset.manifest, path) if step.method != "clip"]:
         mean, scale = composed(steps)
         std = scale - steps[-1].eps
     else:

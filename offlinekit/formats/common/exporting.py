@@ -8,13 +8,14 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
+from offlinekit.core.options import Options, flag
 
 # Every dataset has these, and an export has no use for them.
 _BOOKKEEPING = ("initial", "end", "source", "source_episode", "first_step")
 
 
 @dataclass(frozen=True)
-class WriteOptions:
+class WriteOptions(Options):
     """The options of `export`."""
 
     compression: str = "auto"
@@ -22,10 +23,8 @@ class WriteOptions:
     dataset_id: str | None = None
 
     def allow_only(self, applicable: Iterable[str], target: str) -> None:
-        default = vars(WriteOptions())
-        for name, value in vars(self).items():
-            if value != default[name] and name not in applicable:
-                raise UsageError(f"--{name.replace('_', '-')} does not apply to {target}.")
+        for name in self.given().keys() - {*applicable}:
+            raise UsageError(f"{flag(name)} does not apply to {target}.")
 
 
 def own_columns(dataset: Dataset) -> list[str]:

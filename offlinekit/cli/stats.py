@@ -1,0 +1,91 @@
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import offlinekit
+from offlinekit.cli.reading import Read, reads
+from offlinekit.cli.shared import given, json_option, subcommand
+
+_FIGURES = ("mean", "std", "min", "max", "q01", "q99")
+_MOST_COLUMNS = 128
+
+
+@subcommand("stats", cluster=True)
+@click.argument("sources", nargs=-1, required=True, metavar="IN...")
+@click.option(
+    "-o", "--output", metavar="FILE", help="Write the figures here as JSON; - for standard output."
+)
+@click.option("--mask", multiple=True, metavar="NAME", help="Cover only this mask.")
+@click.option(
+    "--layout",
+    type=click.Choice(["offlinekit", "robomimic"]),
+    help="robomimic: offsets and scales as that trainer keeps them.",
+)
+@click.option(
+    "--action-method",
+    type=click.Choice(["min-max", "standard", "none"]),
+    help="With that layout: how actions are scaled. Default min-max.",
+)
+@json_option
+@reads()
+def command(
+    sources: tuple[str, ...], read: Read, output: str | None, as_json: bool, **options: Any
+) -> None:
+    """Compute each column's mean, std, range and 1% and 99% quantiles.
+
+    Several inputs are pooled. Sums are in float64, std has ddof 0, and NaN and infinity are counted
+    and left out.
+
+    \b
+    offlinekit stats mixed.hdf5 --mask train -o stats.json
+    offlinekit stats a.hdf5 b.hdf5 --json | offlinekit normalize a.hdf5 --stats - -o out.hdf5
+    """
+    from offlinekit.cli.terminal import print_json
+    from offlinekit.core.feedback import log
+
+    file = None if output == "-" else output
+    figures = offlinekit.stats([read(path) for path in sources], output=file, **given(options))
+    if file:
+        log.info(f"Wrote {file}.")
+    if as_json or output == "-" or not (file or "fields" in figures):
+        print_json(figures)
+    elif not file:
+        _print(", ".join(sources), figures)
+
+
+def _print(name: str, figures: dict[str, Any]) -> None:
+    from offlinekit.cli.tables import heading, number, print_table
+    from offlinekit.core.errors import counted
+
+    heading(
+        name, f": {counted(figures['steps'], 'step')} in {counted(figures['episodes'], 'episode')}"
+    )
+    rows = [row for path, field in figures["fields"].items() for row in _rows(path, field)]
+    print_table("Fields", rows, ("path", "column", *_FIGURES, ""), right=range(1, 8))
+    spreads = [
+        (key, *map(number, figures[key].values())) for key in ("returns", "lengths") if figures[key]
+    ]
+    print_table("Per episode", spreads, ("", *_FIGURES[:4]), right=range(1, 5))
+
+
+def _rows(path: str, field: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+    import numpy as np
+
+    from offlinekit.analysis.scaling import CONSTANT_STD
+    from offlinekit.cli.tables import number
+
+    flat = {name: np.array(values, object).ravel() for name, values in field.items()}
+    count = len(flat["mean"])
+    for column in range(min(count, _MOST_COLUMNS)):
+        notes = [f"{flat[kind][column]:,} {kind}" for kind in ("nan", "inf") if flat[kind][column]]
+        notes += (
+            ["constant"]
+            if flat["count"][column] and (flat["std"][column] or 0) < CONSTANT_STD
+            else []
+        )
+        notes += ["sampled quantiles"] if "quantile_stride" in field else []
+        values = (number(flat[name][column]) for name in _FIGURES)
+        yield "" if column else path, column, *values, ", ".join(notes)
+    if count > _MOST_COLUMNS:
+        yield "", "...", *[""] * len(_FIGURES), f"{count - _MOST_COLUMNS:,} more: see --json"

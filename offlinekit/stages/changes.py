@@ -1,0 +1,77 @@
+"""Changes to one field that keep its final values, its space and its transforms true."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from offlinekit.core import paths, spaces, views
+from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.errors import DataError
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
+from offlinekit.core.transforms import Affine
+from offlinekit.core.types import Array, Json
+
+# What each derived field was computed from.
+_DERIVED_FROM = {"returns_to_go": "rewards", "sample_weights": "rewards", "next_actions": "actions"}
+
+
+def mapped(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
+    """Apply a function of rows to a field and to its final values."""
+    finals = dict(dataset.finals)
+    if path in finals:
+        finals[path] = Final(views.Mapped(function, finals[path].values), finals[path].known)
+    fields = {**dataset.fields, path: views.Mapped(function, dataset[path])}
+    return replace(dataset, fields=fields, finals=finals)
+
+
+def with_field(dataset: Dataset, path: str, field: Field) -> Dataset:
+    """Add a field, or put new values in the place of one, forgetting all about the old."""
+    if taken := paths.clash([*dataset.fields, path]):
+        raise DataError(
+            f"{dataset.name}: {path} does not fit, as {taken} would be both an array and a group. "
+            "Choose another name, or drop what is there."
+        )
+    manifest = dataset.manifest.about({*dataset.fields} - {path})
+    return replace(
+        dataset,
+        fields={**dataset.fields, path: field},
+        finals={name: final for name, final in dataset.finals.items() if name != path},
+        manifest=manifest.with_rewards_changed() if path == "rewards" else manifest,
+    )
+
+
+def with_space(dataset: Dataset, path: str, space: Json | None) -> Dataset:
+    others = {name: each for name, each in dataset.manifest.spaces.items() if name != path}
+    manifest = replace(dataset.manifest, spaces=others | ({path: space} if space else {}))
+    return replace(dataset, manifest=manifest)
+
+
+def mapped_monotonic(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
+    """As `mapped`, for a function that keeps or reverses each column's order: bounds map too."""
+    space, field = dataset.manifest.spaces.get(path), dataset[path]
+    if space is not None:
+        ends = np.stack(spaces.bounds(space, field.row_shape))
+        with np.errstate(over="ignore"):
+            ends = function(ends.astype(np.result_type(field.dtype, np.float32)))
+        space = spaces.box(ends.min(axis=0), ends.max(axis=0))
+    return with_space(mapped(dataset, path, function), path, space)
+
+
+def with_transforms(dataset: Dataset, *added: Affine, without: str | None = None) -> Dataset:
+    """Record transforms, after dropping those of the field `without`. Absorbing stays last."""
+    kept = [t for t in dataset.manifest.transforms if without is None or t.get("field") != without]
+    transforms = sorted([*kept, *(a.to_json() for a in added)], key=lambda t: t["type"] == "absorb")
+    return replace(dataset, manifest=replace(dataset.manifest, transforms=tuple(transforms)))
+
+
+def warn_if_stale(before: Dataset, after: Dataset) -> None:
+    """Warn of a derived field that was computed from values which have now changed."""
+    for derived, root in _DERIVED_FROM.items():
+        changed = {paths.root_of(p) for p in after.fields if after[p] is not before.fields.get(p)}
+        if root in changed and derived not in changed and after.paths(derived):
+            log.warning(
+                f"{after.name}: {derived} was derived from the {root} as they were before this "
+                "stage. Derive it again if it should follow them."
+            )
