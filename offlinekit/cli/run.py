@@ -1,0 +1,103 @@
+import json
+from typing import Any
+
+import click
+
+import offlinekit
+from offlinekit.cli.shared import Pair, given, json_option, seed_option, subcommand
+from offlinekit.cli.writing import shard_options, tag_option
+
+
+@subcommand("run", cluster=True)
+@click.argument("recipe", required=False, metavar="RECIPE")
+@click.option("-o", "--output", metavar="DIR", help="The folder to write into.")
+@click.option(
+    "--set",
+    "settings",
+    type=Pair(),
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set a parameter, or STEP.OPTION. Repeat a key to give a list.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the same pipeline as shell commands.")
+@click.option("--list", "describe", is_flag=True, help="Describe the shipped recipes, or RECIPE.")
+@seed_option
+@tag_option
+@shard_options
+@json_option
+def command(
+    recipe: str | None,
+    output: str | None,
+    settings: tuple[tuple[str, str], ...],
+    dry_run: bool,
+    describe: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Run a recipe: a whole preparation, with no files in between.
+
+    RECIPE is a TOML file, or the name of one that ships with offlinekit.
+
+    \b
+    offlinekit run --list
+    offlinekit run smodice --set expert=hopper-expert-v2 --set offline=hopper-random-v2 -o out
+    """
+    from offlinekit.cli.terminal import plain, print_json
+
+    if describe:
+        _describe(recipe, as_json)
+        return
+    if recipe is None or output is None:
+        raise click.UsageError("Give a RECIPE and -o DIR, or --list to see the recipes.")
+    lists = {key: [value for other, value in settings if other == key] for key, _ in settings}
+    parameters = {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
+    if not dry_run:
+        written = offlinekit.run(recipe, output, parameters, **given(options))
+        if as_json:
+            print_json({"outputs": [str(path) for path in written]})
+        return
+
+    from offlinekit.recipes.file import read_recipe
+    from offlinekit.recipes.plan import plan
+    from offlinekit.recipes.shell import commands
+
+    lines = commands(
+        plan(read_recipe(recipe), parameters, options["seed"]), output, options["tags"]
+    )
+    if as_json:
+        print_json({"commands": lines})
+    else:
+        click.echo("\n".join(map(plain, lines)))
+
+
+def _describe(recipe: str | None, as_json: bool) -> None:
+    from offlinekit.cli.tables import heading, print_table
+    from offlinekit.cli.terminal import print_json
+    from offlinekit.recipes.file import read_recipe, shipped
+
+    paths = shipped() if recipe is None else {recipe: recipe}
+    recipes = {name: read_recipe(path) for name, path in paths.items()}
+    if as_json:
+        print_json(
+            {
+                name: {
+                    "description": each.description,
+                    "parameters": {key: vars(value) for key, value in each.parameters.items()},
+                }
+                for name, each in recipes.items()
+            }
+        )
+    elif recipe is None:
+        print_table("", [(name, each.description) for name, each in recipes.items()])
+        click.echo("\nFor one recipe's parameters: offlinekit run --list RECIPE")
+    else:
+        heading(recipe, f": {recipes[recipe].description}")
+        rows = [
+            (
+                key,
+                "(required)" if each.default is None else json.dumps(each.default, default=str),
+                each.help,
+            )
+            for key, each in recipes[recipe].parameters.items()
+        ]
+        print_table("Parameters", rows, ("name", "default", ""))

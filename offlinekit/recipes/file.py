@@ -1,0 +1,98 @@
+"""Reads a recipe file, and gives its parameters their values."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offlinekit.core.errors import DataError, UsageError, suggestion
+from offlinekit.core.options import converted
+from offlinekit.core.types import Json, PathLike
+from offlinekit.storage.files import read_text
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package when it is installed from a wheel; beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_SECTIONS = ("format_version", "description", "parameters", "steps")
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Parameter:
+    help: str = ""
+    # None if it must be set.
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    description: str
+    parameters: Mapping[str, Parameter]
+    steps: Mapping[str, Json]
+
+    def values(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return every parameter's value. Text is read as the type of the parameter's default."""
+        for name in settings:
+            if name not in self.parameters and name.partition(".")[0] not in self.steps.keys() - {
+                name
+            }:
+                raise UsageError(
+                    f"{self.name} has no parameter {name!r}. {suggestion(name, self.parameters)}"
+                )
+        values = {}
+        for name, parameter in self.parameters.items():
+            value = settings.get(name, parameter.default)
+            if value is None or (value == "" and parameter.default is None):
+                raise UsageError(f"{self.name} needs --set {name}=... {parameter.help}".strip())
+            kind = type(parameter.default)
+            values[name] = (
+                converted(value, kind, f"--set {name}") if kind in (bool, int, float) else value
+            )
+        return values
+
+
+def shipped() -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in CONFIGS.glob("*.toml")))
+
+
+def read_recipe(recipe: PathLike) -> Recipe:
+    """Read a file, or the recipe of that name that ships with offlinekit."""
+    name = os.fspath(recipe)
+    path = Path(name) if os.path.isfile(name) else shipped().get(name)
+    if path is None:
+        raise DataError(f"{name}: there is no such recipe or file. {suggestion(name, shipped())}")
+    try:
+        content = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise DataError(
+            f"{name}: this is not valid TOML: {error}. Text needs straight quotes, and a backslash "
+            "needs 'single' ones."
+        ) from error
+    version = content.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise DataError(
+            f"{name}: this is recipe version {version}, and this offlinekit reads version "
+            f"{FORMAT_VERSION}. Upgrade offlinekit to run it."
+        )
+    for key in content.keys() - {*_SECTIONS}:
+        raise DataError(f"{name}: {key} is no part of a recipe. {suggestion(key, _SECTIONS)}")
+    steps, parameters = content.get("steps"), content.get("parameters", {})
+    if not (steps and isinstance(steps, dict) and all(isinstance(s, dict) for s in steps.values())):
+        raise DataError(f"{name}: it has no steps of the right form. Start each with [steps.NAME].")
+    if not isinstance(parameters, dict):
+        raise DataError(f"{name}: parameters must be a table. Start it with [parameters].")
+    known = {
+        key: _parameter(value, f"{name}: parameter {key}") for key, value in parameters.items()
+    }
+    return Recipe(name, str(content.get("description", "")), known, steps)
+
+
+def _parameter(value: Any, where: str) -> Parameter:
+    if not isinstance(value, dict):
+        return Parameter(default=value)
+    for key in value.keys() - {"help", "default"}:
+        raise DataError(f"{where}: {key} is not known. A parameter has only help and default.")
+    return Parameter(str(value.get("help", "")), value.get("default"))

@@ -1,0 +1,96 @@
+"""Runs a recipe: the same stages as the commands, with no files in between."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from offlinekit.analysis.statistics_file import write_json
+from offlinekit.api import files
+from offlinekit.api.analysis import Stats
+from offlinekit.core.dataset import Dataset, Input
+from offlinekit.core.errors import OfflinekitError
+from offlinekit.core.feedback import log
+from offlinekit.core.types import PathLike
+from offlinekit.formats.common.options import ReadOptions
+from offlinekit.recipes.file import read_recipe
+from offlinekit.recipes.plan import Export, Step, plan
+from offlinekit.stages.mix import Mix
+from offlinekit.stages.normalize import Normalize
+from offlinekit.storage.atomic import require_not_input
+
+
+def run(
+    recipe: PathLike,
+    output: PathLike,
+    parameters: Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+    tags: Mapping[str, str] | None = None,
+    shard_size: str | None = None,
+    resume: bool = False,
+) -> list[Path]:
+    """Run a recipe file, or a shipped one by name, into the folder `output`. Returns what it wrote.
+
+    Every step is set up before anything is written. The keywords are as for `save`.
+    """
+    loaded = read_recipe(recipe)
+    steps = plan(loaded, parameters or {}, seed)
+    results: dict[str, Any] = {}
+    for step in steps:
+        try:
+            results[step.name] = _result(step, results, steps)
+        except OfflinekitError as error:
+            raise type(error)(f"{loaded.name}: step {step.name}: {error}") from error
+
+    inputs: list[Input] = [i for r in results.values() if isinstance(r, Dataset) for i in r.inputs]
+    targets = {step.name: Path(output, step.output) for step in steps if step.output}
+    for target in targets.values():
+        require_not_input(target, inputs)
+    for step in (step for step in steps if step.output):
+        result, target = results[step.name], targets[step.name]
+        if isinstance(step.options, Export):
+            files.export(result, target, **vars(step.options))
+        elif isinstance(step.options, Stats):
+            write_json(result, target)
+        else:
+            all_tags = {**step.saving.tag, **(tags or {})}
+            files.save(
+                result,
+                target,
+                compression=step.saving.compression,
+                tags=all_tags,
+                shard_size=shard_size,
+                resume=resume,
+            )
+        log.info(f"Wrote {target}.")
+    return list(targets.values())
+
+
+def _result(step: Step, results: Mapping[str, Any], steps: list[Step]) -> Any:
+    """Return a step's dataset, or its statistics. An export's is the dataset that it will write."""
+
+    def given(key: str) -> list[Any]:
+        return [results[x.name] if isinstance(x, Step) else x for x in step.inputs.get(key, ())]
+
+    def opened(key: str) -> list[Dataset]:
+        return [files.open(each) for each in given(key)]
+
+    options = step.options
+    if isinstance(options, ReadOptions):
+        return files.open(given("input"), **({} if step.needs else vars(options)))
+    if isinstance(options, Mix):
+        return options(opened("input"), opened("expert"), opened("offline"))
+    if isinstance(options, Stats):
+        return options(opened("input"), only=() if step.output else _normalized_with(step, steps))
+    if isinstance(options, Normalize) and given("stats"):
+        options = replace(options, stats=given("stats")[0])
+    return options(*opened("input")) if callable(options) else opened("input")[0]
+
+
+def _normalized_with(statistics: Step, steps: list[Step]) -> list[str]:
+    """Return the patterns of the fields whose statistics are used, so that no others are read."""
+    users = (step.options for step in steps if any(need is statistics for need in step.needs))
+    return [
+        p for user in users if isinstance(user, Normalize) for p in user.field or ["observations"]
+    ]
