@@ -11,14 +11,19 @@ from offlinekit.core.version import __version__
 
 if TYPE_CHECKING:
     from offlinekit.api.analysis import info, stats
+    from offlinekit.api.catalogue import list_datasets
     from offlinekit.api.files import convert, export, load, open, save, workers
+    from offlinekit.api.stages import absorb, derive, edit, mask, mix, normalize, select
+    from offlinekit.api.verify import check, diff, report
     from offlinekit.core.dataset import Dataset
     from offlinekit.core.errors import DataError, OfflinekitError, UsageError
+    from offlinekit.recipes.run import run
 
 _HOMES = {
     "api.files": ("open", "load", "save", "convert", "export", "workers"),
     "api.analysis": ("info", "stats"),
     "api.stages": ("normalize", "absorb", "mix", "mask", "select", "edit", "derive"),
+    "api.catalogue": ("list_datasets",),
     "api.verify": ("check", "diff", "report"),
     "recipes.run": ("run",),
     "core.dataset": ("Dataset",),
@@ -31,12 +36,24 @@ __all__ = [
     "OfflinekitError",
     "UsageError",
     "__version__",
+    "absorb",
+    "check",
     "convert",
+    "derive",
+    "diff",
+    "edit",
     "export",
     "info",
+    "list_datasets",
     "load",
+    "mask",
+    "mix",
+    "normalize",
     "open",
+    "report",
+    "run",
     "save",
+    "select",
     "stats",
     "workers",
 ]

@@ -27,6 +27,7 @@ def private_caches(tmp_path_factory, monkeypatch):
     root = tmp_path_factory.mktemp("caches")
     monkeypatch.setenv("D4RL_DATASET_DIR", str(root / "d4rl"))
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(root / "minari"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("D4RL_SUPPRESS_IMPORT_ERROR", "1")
 
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields as dataclass_fields
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,18 +14,23 @@ from offlinekit.core import paths
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import UsageError, suggestion
-from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, PathLike
 from offlinekit.formats import table
+from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, write_shards
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.common.exporting import WriteOptions
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.storage import runner
 from offlinekit.storage.atomic import atomic_file
-from offlinekit.storage.pieces import Span, pieces_of
+from offlinekit.storage.cluster import connected
+from offlinekit.storage.pieces import read_whole
 
 # A dataset, or the path or id of one.
 Data: TypeAlias = Dataset | PathLike
+
+
+def as_list(data: Data | Sequence[Data]) -> list[Data]:
+    return [data] if isinstance(data, Dataset | str | os.PathLike) else list(data)
 
 
 def open(source: Data | Sequence[Data], **options: Any) -> Dataset:
@@ -36,7 +42,7 @@ def open(source: Data | Sequence[Data], **options: Any) -> Dataset:
     known = [option.name for option in dataclass_fields(ReadOptions)]
     for name in options.keys() - known:
         raise UsageError(f"{name} is not a reading option. {suggestion(name, known)}")
-    sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
+    sources = as_list(source)
     if not sources:
         raise UsageError("Name at least one input.")
     if options and any(isinstance(each, Dataset) for each in sources):
@@ -55,7 +61,7 @@ def load(source: Data, *, fields: Iterable[str] | None = None, **options: Any) -
     patterns = ["*"] if fields is None else [fields] if isinstance(fields, str) else fields
     chosen = [p for each in patterns for p in paths.matching(dataset.fields, each, dataset.name)]
     observations = paths.under(chosen, "observations")
-    arrays = _read_whole(
+    arrays = read_whole(
         {path: dataset[path] for path in chosen}
         | {f"next_{path}": dataset.successors(path) for path in observations}
     )
@@ -64,30 +70,27 @@ def load(source: Data, *, fields: Iterable[str] | None = None, **options: Any) -
     return {**arrays, "has_next": has_next}
 
 
-def _read_whole(fields: Mapping[str, Field]) -> dict[str, Array]:
-    arrays = {path: field.empty(len(field)) for path, field in fields.items()}
-
-    def fill(piece: list[Span]) -> None:
-        for path, start, stop in piece:
-            arrays[path][start:stop] = fields[path].read(start, stop)
-
-    list(runner.in_threads(fill, pieces_of(fields), "Loading"))
-    return arrays
-
-
 def save(
     dataset: Data,
     output: PathLike,
     *,
     compression: str = "auto",
     tags: Mapping[str, str] | None = None,
+    shard_size: str | None = None,
+    resume: bool = False,
 ) -> None:
-    """Write a canonical file. It replaces `output` only once it is whole."""
+    """Write a canonical file. It replaces `output` only once it is whole.
+
+    With `shard_size` (such as "512MB"), `resume`, or a scheduler, it is a folder of shards.
+    """
     dataset = open(dataset)
     all_tags = {**dataset.manifest.tags, **{str(k): str(v) for k, v in (tags or {}).items()}}
     dataset = replace(dataset, manifest=replace(dataset.manifest, tags=all_tags))
-    with atomic_file(output, dataset.inputs) as path:
-        write_file(dataset, path, compression)
+    if shard_size or resume or runner.current().cluster:
+        write_shards(dataset, output, compression, str(shard_size or DEFAULT_SIZE), resume=resume)
+    else:
+        with atomic_file(output, dataset.inputs) as path:
+            write_file(dataset, path, compression)
 
 
 def convert(source: Data | Sequence[Data], output: PathLike, **options: Any) -> None:
@@ -105,11 +108,21 @@ def export(
     dataset_id: str | None = None,
 ) -> None:
     """Write another tool's format: `dice`, `d4rl`, `minari`, `robomimic` or `ted`."""
-    table.write(open(dataset), output, to, WriteOptions(compression, split_trajs, dataset_id))
+    options = WriteOptions(compression, split_trajs, dataset_id)
+    write = partial(table.write, open(dataset), to=to, options=options)
+    if cluster := runner.current().cluster:
+        # One worker writes it all, so that the data does not pass through this process.
+        list(cluster.map(write, [os.path.abspath(output)]))
+    else:
+        write(output)
 
 
 @contextmanager
-def workers(jobs: int | None = None) -> Iterator[None]:
-    """Do the work inside this block on `jobs` cores. The default is all; results are the same."""
-    with runner.running(jobs):
+def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[None]:
+    """Do the work inside this block on `jobs` cores (default: all), or through a Dask scheduler.
+
+    `scheduler` is an address, a scheduler file or "local". Results are the same either way.
+    """
+    connection = connected(scheduler, jobs) if scheduler else nullcontext()
+    with connection as cluster, runner.running(jobs, cluster):
         yield

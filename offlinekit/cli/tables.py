@@ -43,7 +43,11 @@ def print_table(
     if title:
         console().print()
         heading(title)
-    console().print(Padding.indent(table, 2 if title else 0))
+    terminal = console()
+    for segments in terminal.render_lines(Padding.indent(table, 2 if title else 0), pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        terminal.print(line, soft_wrap=True)
 
 
 def number(value: float | None) -> str:

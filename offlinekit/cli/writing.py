@@ -20,6 +20,12 @@ compression_option = click.option(
     help="Default auto: gzip for images, none for the rest.",
 )
 tag_option = pairs_option("--tag", "tags", metavar="KEY=VALUE", help="Record this in the manifest.")
+shard_options = stacked(
+    click.option(
+        "--shard-size", metavar="SIZE", help="Write a folder of shards, each of about 512MB, say."
+    ),
+    click.option("--resume", is_flag=True, help="Write shards, keeping those of an earlier run."),
+)
 
 
 def writes(callback: Callable[..., "Dataset"]) -> Callback:
@@ -28,12 +34,12 @@ def writes(callback: Callable[..., "Dataset"]) -> Callback:
     @functools.wraps(callback)
     def run(output: str, as_json: bool, **arguments: Any) -> None:
         names = ("compression", "tags", "shard_size", "resume")
-        options = {name: arguments.pop(name) for name in names if name in arguments}
+        options = {name: arguments.pop(name) for name in names}
         dataset = callback(**arguments)
         offlinekit.save(dataset, output, **options)
         report_written(dataset, output, as_json)
 
-    return stacked(output_option, compression_option, tag_option, json_option)(run)
+    return stacked(output_option, compression_option, tag_option, shard_options, json_option)(run)
 
 
 def report_written(dataset: "Dataset", output: str, as_json: bool) -> None:

@@ -6,6 +6,7 @@ gives None for text that is not one of its ids, and `known_ids()`.
 """
 
 import os
+from dataclasses import replace
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
@@ -39,6 +40,9 @@ def read(source: PathLike, options: ReadOptions) -> Dataset:
     name = os.fspath(source)
     with reading(name):
         dataset = _read_path(name, options) if os.path.exists(name) else _read_id(name, options)
+    stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
+    sources = tuple(replace(each, stamp=stamp) for each in dataset.manifest.sources)
+    dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
     is_canonical = bool(dataset.manifest.history)
     if not is_canonical:
         _report_skipped(dataset)

@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_unfinished.clear)
 def atomic_file(target: PathLike, inputs: Iterable[Input] = ()) -> Iterator[Path]:
     """Yield the path of an empty file, which becomes `target` if the block ends well."""
     with output_errors(target):
-        place = _resolve(target, inputs)
+        place = require_not_input(target, inputs)
         if place.exists() and not place.is_file():
             kind = "a folder" if place.is_dir() else "not a regular file"
             raise DataError(f"{target}: this is {kind}. Name a file as the output.")
@@ -56,7 +56,7 @@ def checked_folder(
     target: PathLike, inputs: Iterable[Input], kind: str, is_kind: Callable[[Path], bool]
 ) -> Path:
     """Return where a folder output goes, having made sure that nothing else would be lost."""
-    place = _resolve(target, inputs)
+    place = require_not_input(target, inputs)
     if place.exists() and not (place.is_dir() and (not any(place.iterdir()) or is_kind(place))):
         raise DataError(
             f"{target}: this exists and is not {kind}, so it is not replaced. "
@@ -104,7 +104,8 @@ def output_errors(target: PathLike) -> Iterator[None]:
         ) from error
 
 
-def _resolve(target: PathLike, inputs: Iterable[Input]) -> Path:
+def require_not_input(target: PathLike, inputs: Iterable[Input]) -> Path:
+    """Return where an output really goes, having made sure that no input is there."""
     place = Path(os.path.realpath(target))
     if place.exists():
         for file in (file for source in inputs for file in source.files):

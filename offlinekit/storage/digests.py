@@ -1,6 +1,7 @@
 """xxh3-128 digests of array content. Chunking, compression and byte order do not change them."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -44,6 +45,15 @@ def digest_of(field: Field) -> str:
 def digest_of_array(values: Array) -> str:
     """For metadata. A single value counts as one row, and fixed-length bytes as text."""
     return digest_of(ArrayField(np.atleast_1d(held(values))))
+
+
+def digest_of_file(path: Path) -> str:
+    """Of the bytes themselves, as `xxhsum -H2` gives it."""
+    state = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
 
 
 def digest_of_lines(lines: Iterable[str]) -> str:

@@ -15,7 +15,7 @@ from offlinekit.storage.cache import Recent
 
 Handle = TypeVar("Handle")
 
-_MOST_OPEN_FILES = 64
+_MOST_OPEN_FILES = 16
 # Per file, its handles by the function that opened them. Dropping them closes the file.
 _open_files: Recent[dict[Any, Any]] = Recent(_MOST_OPEN_FILES)
 

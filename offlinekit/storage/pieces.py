@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from offlinekit.core.fields import Field
+from offlinekit.core.types import Array
+from offlinekit.storage import runner
 
 # (name of the array, start, stop)
 Span: TypeAlias = tuple[str, int, int]
@@ -36,3 +38,15 @@ def pieces_of(
                     piece.append((name, start, stop))
         placed += [(index / count, piece) for index, piece in enumerate(pieces) if piece]
     return [piece for _, piece in sorted(placed, key=lambda entry: entry[0])]
+
+
+def read_whole(fields: Mapping[str, Field]) -> dict[str, Array]:
+    """Read fields into memory, in threads."""
+    arrays = {path: field.empty(len(field)) for path, field in fields.items()}
+
+    def fill(piece: list[Span]) -> None:
+        for path, start, stop in piece:
+            arrays[path][start:stop] = fields[path].read(start, stop)
+
+    list(runner.in_threads(fill, pieces_of(fields), "Loading"))
+    return arrays

@@ -5,8 +5,10 @@ located through it once, then read with `pread` and inflated with libdeflate, in
 """
 
 import math
+import mmap
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import deflate
@@ -97,10 +99,13 @@ class ContiguousField(Hdf5Field):
 
     def memory_map(self) -> Array:
         """Map the array, for random access. What is touched counts as the process's memory."""
-        self.read(max(0, len(self) - 1), len(self))  # Fails if the file is cut short or changed.
         with reading(self.where):
-            mapped = np.memmap(self.file.path, self.stored_dtype, "r", self.offset, self.shape)
-        return np.asarray(mapped)
+            return np.ndarray(self.shape, self.stored_dtype, self.file.handle(_mapped), self.offset)
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class GzipField(Hdf5Field):

@@ -20,22 +20,26 @@ def require_permitted(
     holder: Any, target: bytes | str, allowed: Sequence[Path], where: str
 ) -> Path:
     """Return the file that an object of `holder`'s file names, if it may be read."""
-    folder = Path(os.fsdecode(h5f.get_name(holder))).parent
-    named = folder / os.fsdecode(target)
-    # Like HDF5, look beside the holder for a file whose absolute path has gone stale.
-    return _permitted(named if named.exists() else folder / named.name, target, allowed, where)
+    own = Path(os.fsdecode(h5f.get_name(holder)))
+    named = own.parent / os.fsdecode(target)
+    if not named.exists():
+        # An absolute path goes stale when its tree is moved, so look for its tails.
+        tails = (Path(*named.parts[start:]) for start in range(1, len(named.parts)))
+        moved = (folder / tail for tail in tails for folder in (own.parent, *allowed))
+        named = next((path for path in moved if path.is_file() and not path.samefile(own)), named)
+    return _permitted(named, target, allowed, where)
 
 
 def _permitted(named: Path, target: bytes | str, allowed: Sequence[Path], where: str) -> Path:
     path = Path(os.path.realpath(named))
-    if not any(path.is_relative_to(folder) for folder in allowed):
+    if not path.exists():
+        raise DataError(
+            f"{where} leads to {os.fsdecode(target)}, which is missing. Put that file back."
+        )
+    if not path.is_file() or not any(path.is_relative_to(folder) for folder in allowed):
         raise DataError(
             f"{where} leads to {os.fsdecode(target)}, outside the input's own folder. "
             f"If you trust the file, allow that with --allow-links {path.parent}"
-        )
-    if not path.is_file():
-        raise DataError(
-            f"{where} leads to {os.fsdecode(target)}, which is missing. Put that file back."
         )
     return path
 
@@ -57,7 +61,9 @@ def require_sources_permitted(
     for index in range(plist.get_virtual_count()):
         target = plist.get_virtual_filename(index)
         own_file = Path(os.fsdecode(h5f.get_name(dataset)))
-        path = own_file if target == "." else require_permitted(dataset, target, allowed, where)
+        # HDF5 finds these files itself, so one that has moved would read as zeros.
+        named = own_file if target == "." else own_file.parent / target
+        path = _permitted(named, target, allowed, where)
         _require_stored(path, plist.get_virtual_dsetname(index), allowed, where, level)
 
 

@@ -92,6 +92,10 @@ class Hdf5Writer:
     def __init__(self, file: Any, sink: _Sink, compression: str) -> None:
         self.file, self._sink, self._compression = file, sink, compression
 
+    def check(self) -> None:
+        """Raise the first failed write. For callers that write through `file` themselves."""
+        self._sink.check()
+
     def write_array(self, path: str, values: Any) -> None:
         """Write a small array or a scalar that is in memory."""
         array = np.asarray(values)

@@ -1,0 +1,131 @@
+"""Runs tasks on the workers of a Dask scheduler. They must share a file system with the client."""
+
+import logging
+import os
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from offlinekit.core.errors import DataError, OfflinekitError, import_extra
+from offlinekit.core.feedback import log
+from offlinekit.core.version import __version__
+from offlinekit.storage import runner
+from offlinekit.storage.cache import Recent
+from offlinekit.storage.runner import Result, Task
+
+_CONNECT_SECONDS = 10
+# Up to this much in all, a function travels with each task, which leaves Dask free to place them.
+_INLINE_BYTES = 4 << 20
+
+
+class DaskCluster:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    @property
+    def workers(self) -> int:
+        return max(1, sum(self._client.nthreads().values()))
+
+    def map(self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
+        import cloudpickle
+        from distributed import KilledWorker
+
+        # As bytes, so that Dask does not search them for tasks. As the result of a task, and not
+        # scattered, so that it can be made again when a worker dies.
+        payload, key = cloudpickle.dumps(function), os.urandom(16).hex()
+        if len(payload) * len(tasks) > _INLINE_BYTES:
+            payload = self._client.submit(bytes, payload, key=f"offlinekit-function-{key}")
+        futures = [
+            self._client.submit(
+                _work,
+                __version__,
+                key,
+                payload,
+                cloudpickle.dumps(task),
+                key=(f"offlinekit-{key}", i),
+            )
+            for i, task in enumerate(tasks)
+        ][::-1]
+        while futures:
+            try:
+                result, messages = futures.pop().result()
+            except KilledWorker as error:
+                raise DataError(
+                    "Several workers died on the same task, from lack of memory or on a badly "
+                    "damaged file. See their logs, then run again with --resume."
+                ) from error
+            except (OSError, CancelledError) as error:
+                raise OfflinekitError(
+                    f"The cluster failed: {error}. Check the scheduler, then run again with "
+                    "--resume."
+                ) from error
+            for level, message in messages:
+                log.log(level, message)
+            yield result
+
+
+@contextmanager
+def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
+    """Connect to a scheduler, by address or scheduler file; or start one, if it is `local`."""
+    distributed = import_extra("distributed", "dask", "--scheduler")
+    with ExitStack() as stack:
+        where: dict[str, Any] = {
+            "scheduler_file" if os.path.isfile(address) else "address": address
+        }
+        if address == "local":
+            cluster = distributed.LocalCluster(
+                n_workers=jobs or runner.available_cores(),
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+            )
+            where = {"address": stack.enter_context(cluster)}
+        try:
+            client = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise OfflinekitError(
+                f"{address}: no Dask scheduler answers there ({error}). "
+                "Start one with `dask scheduler`, or use --scheduler local."
+            ) from error
+        stack.callback(client.close)
+        if not client.nthreads():
+            log.warning(f"{address} has no workers yet. Waiting for one.")
+            client.wait_for_workers(1)
+        yield DaskCluster(client)
+
+
+_functions: Recent[Callable[[Any], Any]] = Recent(2)
+
+
+class _Messages(logging.Handler):
+    """Collects what one task logs, for the client to show."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread = threading.get_ident()
+        self.collected: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self.thread:
+            self.collected.append((record.levelno, record.getMessage()))
+
+
+def _work(version: str, key: str, payload: bytes, task: bytes) -> tuple[Any, list[tuple[int, str]]]:
+    if version != __version__:
+        raise OfflinekitError(
+            f"A worker has offlinekit {__version__}, and the client {version}. Install the same on "
+            "all."
+        )
+    messages = _Messages()
+    log.addHandler(messages)
+    try:
+        with runner.running(jobs=1):
+            function = _functions.get(key, lambda: pickle.loads(payload))
+            return function(pickle.loads(task)), messages.collected
+    finally:
+        log.removeHandler(messages)
