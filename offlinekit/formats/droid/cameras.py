@@ -18,16 +18,13 @@ class CameraChoice:
     options: ReadOptions
 
     def __post_init__(self) -> None:
-        size = self.options.image_size
         for name in self.names:
             if not (_NAME.fullmatch(name) or self.names in (["all"], ["none"])):
                 raise UsageError(
                     f"--cameras cannot take {name!r} here. Give all or none alone, or any of "
                     "wrist, ext1 and ext2, with _right added for a right eye."
                 )
-        if size is not None and (len(size) != 2 or min(size) < 1):
-            raise UsageError(f"--image-size is a width and a height of at least 1, not {size}.")
-        if size is not None and self.names == ["none"]:
+        if self.options.image_size and self.names == ["none"]:
             raise UsageError("--image-size has nothing to resize with --cameras none.")
 
     @property

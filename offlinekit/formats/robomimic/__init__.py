@@ -1,5 +1,28 @@
+"""robomimic and its relatives: one HDF5 file with a group per demonstration under `data`."""
+
+import re
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.types import PathLike
+from offlinekit.formats.common.exporting import WriteOptions
 from offlinekit.formats.common.probe import Probe
+from offlinekit.storage.hdf5.tree import Group
 
 
 def detect(probe: Probe) -> bool:
-    return False
+    if not probe.has("data") or not isinstance(data := probe.require_hdf5()["data"], Group):
+        return False
+    has_demos = any(re.fullmatch(r"demo_?\d+", name) for name in data.names())
+    return has_demos or bool(data.attrs(lambda name: name in ("env_args", "env_info")))
+
+
+def read(probe: Probe) -> Dataset:
+    from offlinekit.formats.robomimic.reader import read_file
+
+    return read_file(probe)
+
+
+def write(dataset: Dataset, target: PathLike, options: WriteOptions) -> None:
+    from offlinekit.formats.robomimic.writer import write_file
+
+    write_file(dataset, target, options)
