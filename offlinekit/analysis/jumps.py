@@ -1,5 +1,6 @@
-"""Tells a reset from an ordinary step, by how far the state moves."""
+"""Tells a reset from an ordinary step, by how the state moves."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +12,19 @@ from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.core.views import Mapped
 from offlinekit.storage import runner
 
-# A leap moves some column this many times as far as its usual step, and as the steps beside it.
+# A column leaps when its step departs from the steps beside it by this many times its roughness.
 _LEAP = 10.0
+# It also has to cross this much of its spread.
+_LEAST_SPREAD = 0.5
+# A collision or a glitch upsets a few columns. A reset upsets this share of them, by this much.
+_QUORUM, _UPSET = 0.33, 4.0
+# A leap that upsets more than this share is a reset, however small it is beside the others.
+_MAJORITY = 0.65
+# Two columns that leap this far need no quorum.
+_TELEPORT = 100.0
 _SAMPLE_ROWS = 16_384
+_SHUFFLES = 16
+_MOST_SHUFFLED = 512
 
 
 def state_of(observations: Iterable[Field]) -> Field | None:
@@ -23,64 +34,127 @@ def state_of(observations: Iterable[Field]) -> Field | None:
 
 
 def _side_by_side(*blocks: Array) -> Array:
-    columns = [block.reshape(len(block), int(np.prod(block.shape[1:]))) for block in blocks]
+    columns = [block.reshape(len(block), math.prod(block.shape[1:])) for block in blocks]
     return np.concatenate(columns, axis=1, dtype=np.float64)
 
 
 @dataclass(frozen=True, eq=False)
 class Motion:
-    """How far each column of a state usually moves in one step, judged from the first rows."""
+    """How each column of a state usually moves, judged from the first rows."""
 
     state: Field
     # The 90th percentile of each column's steps. Columns that mostly stand still have infinity.
     usual: FloatArray
+    # How much a column's step usually differs from the one before; infinity as above.
+    roughness: FloatArray
+    spread: FloatArray
     # The median of `sizes` over ordinary steps.
     ordinary: float
-    # Whether some column's steps are small beside its spread, so that a reset would show.
-    is_smooth: bool
 
     @classmethod
     def of(cls, state: Field, ends: IndexArray) -> "Motion":
         """`ends` are rows after which a reset is expected; their steps are left out."""
         sample = state.read(0, min(len(state), _SAMPLE_ROWS, state.block_rows + 2))
-        steps = np.delete(_moves(sample[:-1], sample[1:]), ends[ends < len(sample) - 1], axis=0)
+        steps = np.delete(_steps(sample[:-1], sample[1:]), ends[ends < len(sample) - 1], axis=0)
         if len(steps) == 0:
-            return cls(state, np.full(state.row_shape, np.inf), 0.0, False)
-        usual = np.quantile(steps, 0.9, axis=0, method="lower")
+            still = np.full(state.row_shape, np.inf)
+            return cls(state, still, still, np.zeros(state.row_shape), 0.0)
+        usual = np.quantile(np.abs(steps), 0.9, axis=0, method="lower")
         usual[usual == 0] = np.inf
-        ordinary = float(np.median((steps / usual).max(axis=1, initial=0.0)))
-        spread = np.nan_to_num(sample, posinf=0.0, neginf=0.0).std(axis=0)
-        return cls(state, usual, ordinary, bool((usual < 0.25 * spread).any()))
+        changes = np.abs(np.diff(steps, axis=0, prepend=steps[:1]))
+        roughness = np.quantile(changes, 0.8, axis=0, method="lower").clip(usual / 8, usual)
+        ordinary = float(np.median((np.abs(steps) / usual).max(axis=1, initial=0.0)))
+        with np.errstate(over="ignore"):
+            spread = np.nan_to_num(sample, posinf=0.0, neginf=0.0).std(axis=0)
+        return cls(state, usual, roughness, spread, ordinary)
+
+    @property
+    def smooth(self) -> BoolArray:
+        """The columns that move evenly enough for a reset to show."""
+        return _UPSET * self.roughness < self.spread
 
     def sizes(self, rows: IndexArray) -> FloatArray:
         """Return the step after each row, in usual steps of the column that moves furthest."""
+        return self._distances(*self._pairs(rows))
+
+    def _pairs(self, rows: IndexArray) -> tuple[Array, Array]:
         pairs = self.state.take(np.stack([rows, rows + 1], axis=1).ravel())
-        sizes: FloatArray = (_moves(pairs[::2], pairs[1::2]) / self.usual).max(axis=1, initial=0.0)
+        return pairs[::2], pairs[1::2]
+
+    def _distances(self, before: Array, after: Array) -> FloatArray:
+        sizes: FloatArray = (np.abs(_steps(before, after)) / self.usual).max(axis=1, initial=0.0)
         return sizes
 
     def continues_after(self, rows: IndexArray) -> BoolArray:
-        """Whether the state plainly goes on from each row to the next, with no reset."""
-        return (self.sizes(rows) <= 2 * self.ordinary) & self.is_smooth
+        """Whether the state plainly goes on from each row to the next, with no reset.
+
+        An episode can end near the next one's start by chance. So none counts unless that happens
+        far more often here than when ends are paired with other episodes' starts.
+        """
+        if len(rows) == 0 or not (4 * self.usual < self.spread).any():
+            return np.zeros(len(rows), bool)
+        reach, few = 2 * self.ordinary, rows[:_MOST_SHUFFLED]
+        ends, starts = self._pairs(few)
+        # An episode that goes nowhere ends near its own start, so that pairing is left out too.
+        shifts = [shift for shift in range(2, len(few)) if shift <= _SHUFFLES + 1]
+        shuffled = [self._distances(ends, np.roll(starts, shift, 0)) <= reach for shift in shifts]
+        blocks = np.array_split(rows, -(-len(rows) // self.state.block_rows))
+        near = np.concatenate([self.sizes(block) for block in blocks]) <= reach
+        chance = float(np.mean(shuffled)) * len(rows) if shuffled else 0.0
+        least = min(3 * chance + 10 * math.sqrt(chance), (len(rows) + chance) / 2)
+        return near if near.sum() >= least else np.zeros(len(rows), bool)
 
     def jumps(self) -> IndexArray:
         """Return the rows after which the state leaps."""
+        if not self.smooth.any():
+            return np.empty(0, np.int64)
         found = runner.anywhere(self._jumps_in, self.state.spans(), "Looking for jumps")
-        return np.concatenate(list(found))
+        rows, sizes, upset = (np.concatenate(parts) for parts in zip(*found, strict=True))
+        if len(rows) == 0:
+            return rows
+        # Resets set the scale: a much smaller leap, in only some columns, is a collision.
+        kept: IndexArray = rows[(upset > _MAJORITY) | (sizes >= np.median(sizes) / 2)]
+        return kept
 
-    def _jumps_in(self, span: tuple[int, int]) -> IndexArray:
+    def _jumps_in(self, span: tuple[int, int]) -> tuple[IndexArray, FloatArray, FloatArray]:
+        """Return each leap's row, its mean size in spreads, and the share of columns it upsets."""
         start, stop = max(0, span[0] - 1), min(len(self.state), span[1] + 2)
-        block = self.state.read(start, stop)
-        steps = _moves(block[:-1], block[1:])
-        padded = np.pad(steps, ((1, 1), (0, 0)))
-        nearby = np.maximum(np.maximum(padded[:-2], padded[2:]), self.usual)
-        rows = start + np.flatnonzero((steps > _LEAP * nearby).any(axis=1))
-        return rows[(rows >= span[0]) & (rows < span[1])]
+        smooth = self.smooth
+        block = self.state.read(start, stop)[:, smooth]
+        roughness, spread = self.roughness[smooth], self.spread[smooth]
+        far = np.maximum(_LEAP * roughness, _LEAST_SPREAD * spread)
+        with np.errstate(invalid="ignore", over="ignore"):
+            rows = np.flatnonzero((np.abs(np.diff(block, axis=0)) > far).any(axis=1))
+        rows = rows[(start + rows >= span[0]) & (start + rows < span[1])]
+
+        # At either end of the data, the step that is missing counts as no move.
+        around = [block[(rows + shift).clip(0, len(block) - 1)] for shift in (-1, 0, 1, 2)]
+        before, step, after = (_steps(*around[index : index + 2]) for index in range(3))
+        departure = np.abs(step - step.clip(np.minimum(before, after), np.maximum(before, after)))
+        nearby = np.maximum(np.abs(before), np.abs(after))
+        surprise = departure / np.maximum(roughness, np.abs(after - before) / 3)
+        surprise[_wraps(around[1], around[2], 2 * np.maximum(nearby, self.usual[smooth]))] = 0
+
+        leaps = (surprise > _LEAP) & (np.abs(step) > far)
+        upset = (surprise > _UPSET).mean(axis=1)
+        teleports = (leaps & (surprise > _TELEPORT)).sum(axis=1) >= 2
+        found = leaps.any(axis=1) & ((upset >= _QUORUM) | teleports)
+        return start + rows[found], (np.abs(step[found]) / spread).mean(axis=1), upset[found]
 
 
-def _moves(before: Array, after: Array) -> FloatArray:
+def _wraps(before: Array, after: Array, slack: Array) -> BoolArray:
+    """Where a move is an angle going round or past a pole, or a quaternion changing sign."""
+    moved = np.abs(_steps(before, after))
+    turned = np.minimum(np.abs(moved - np.pi), np.abs(moved - 2 * np.pi))
+    wraps: BoolArray = np.minimum(turned, np.abs(_steps(-before, after))) <= slack
+    return wraps
+
+
+def _steps(before: Array, after: Array) -> FloatArray:
+    """NaN and infinity count as no move."""
     with np.errstate(invalid="ignore", over="ignore"):
-        moves: FloatArray = np.nan_to_num(np.abs(after - before), posinf=0.0)
-    return moves
+        steps: FloatArray = np.nan_to_num(after - before, copy=False, posinf=0.0, neginf=0.0)
+    return steps
 
 
 def jumps_over(state: Field, distance: float, columns: slice = slice(None)) -> IndexArray:
@@ -91,5 +165,5 @@ def jumps_over(state: Field, distance: float, columns: slice = slice(None)) -> I
 
 def _jumps_over(state: Field, distance: float, columns: slice, span: tuple[int, int]) -> IndexArray:
     block = state.read(span[0], min(len(state), span[1] + 1))[:, columns]
-    moved = np.linalg.norm(_moves(block[:-1], block[1:]), axis=1)
+    moved = np.linalg.norm(_steps(block[:-1], block[1:]), axis=1)
     return span[0] + np.flatnonzero(moved > distance)

@@ -50,12 +50,12 @@ def command(
 
 def _print(first: str, second: str, result: dict[str, Any]) -> None:
     from offlinekit.cli.terminal import plain
-    from offlinekit.core.errors import counted, listing
+    from offlinekit.core.errors import counted
 
     for entry in result["differences"]:
         click.echo(f"{click.style(plain(entry['path']), bold=True)}: {plain(entry['message'])}")
-    if skipped := result["not_compared"]:
-        click.echo(plain(f"Not compared, as only one format has a place: {listing(skipped)}."))
+    for note in result["notes"]:
+        click.echo(click.style(f"Note: {plain(note)}", dim=True))
     compared = counted(result["compared"], "array")
     if result["same"]:
         largest = result["largest_tolerated"]

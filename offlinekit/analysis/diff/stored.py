@@ -1,0 +1,45 @@
+"""Files taken as the arrays they store, with no episodes: HDF5, `.npz`, `.npy` and pickles."""
+
+import zipfile
+from pathlib import Path
+
+from offlinekit.core.feedback import log
+from offlinekit.core.values import held
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.fields import field_of
+from offlinekit.storage.hdf5.tree import Group
+from offlinekit.storage.npy_reading import container_of, open_arrays
+from offlinekit.storage.trees import Arrays
+
+
+def is_dice(path: Path, root: Group | None) -> bool:
+    """Whether a file, whose HDF5 root is given if it has one, is laid out as a dice export is."""
+    if root is not None:
+        return "initial_observations" in root
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return "initial_observations.npy" in archive.namelist()
+
+
+def stored_arrays(name: str, root: Group | None) -> Arrays | None:
+    """Return every array in a file, by path; None if it is no plain file of arrays."""
+    if root is not None:
+        return _hdf5_arrays(root)
+    with reading(name):
+        container = container_of(name) if Path(name).is_file() else None
+    if container is None:
+        return None
+    arrays, stem = open_arrays(name), Path(name).stem
+    # A lone array is named after its file, and two files have different names.
+    return {"array": arrays[stem]} if [*arrays] == [stem] and container != "npz" else arrays
+
+
+def _hdf5_arrays(root: Group) -> Arrays:
+    arrays: Arrays = {}
+    for path, leaf in root.leaves().items():
+        if not leaf.is_plain:
+            log.warning(f"{root.where}: left out {path}, of type {leaf.stored_dtype}.")
+        else:
+            arrays[path] = field_of(leaf) if leaf.shape else held(leaf.load())
+    return arrays

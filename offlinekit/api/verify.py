@@ -1,0 +1,171 @@
+"""Ways to know that data is right: `check`, `diff` and `report`."""
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from offlinekit.analysis.check import findings_of
+from offlinekit.analysis.check.findings import CODES, Finding, verdict
+from offlinekit.analysis.diff import differences
+from offlinekit.analysis.diff.sides import Side
+from offlinekit.analysis.diff.stored import is_dice, stored_arrays
+from offlinekit.analysis.diff.values import Tolerance
+from offlinekit.analysis.report import page
+from offlinekit.api import files
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, UsageError, require_choice
+from offlinekit.core.feedback import log
+from offlinekit.core.types import Json, PathLike
+from offlinekit.formats import canonical
+from offlinekit.formats.canonical.verify import file_findings
+from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.common.probe import Probe
+from offlinekit.storage import runner
+from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.tree import Hdf5File
+
+
+def check(
+    dataset: files.Data, *, strict: bool = False, ignore: Collection[str] = (), **options: Any
+) -> Json:
+    """Return what `offlinekit check --json` prints: `ok`, the counts, and the `findings`.
+
+    A file that is too damaged to open gives a finding, not an exception. `ok` is false on an error
+    or, if `strict`, on a warning. The other options are those of `open`.
+    """
+    ignored = _listed(ignore)
+    for code in ignored:
+        require_choice("--ignore", code, CODES)
+    try:
+        opened = files.open(dataset, **options)
+    except DataError as error:
+        if isinstance(dataset, Dataset) or not os.path.exists(dataset):
+            raise
+        # No verdict is given on a file that was not read, so this cannot be ignored.
+        return verdict(_why_unopened(_probe(dataset, options), error))
+    found = _of_files(_canonical_inputs(opened)) + findings_of(opened, ignored)
+    return verdict(found, strict=strict, ignore=ignored)
+
+
+def _listed(names: Collection[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _probe(path: PathLike, options: dict[str, Any]) -> Probe:
+    return Probe(path, ReadOptions(allow_links=options.get("allow_links", ())))
+
+
+def _is_canonical(probe: Probe) -> bool:
+    with suppress(DataError, OSError):
+        return canonical.detect(probe)
+    return False
+
+
+def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
+    if not _is_canonical(probe):
+        return [Finding.of_error("unreadable", error)]
+    found = []
+    try:
+        # If it opens with no options, then one of those was at fault, and not the file.
+        canonical.read(probe)
+    except DataError as fault:
+        found.append(Finding.of_error("broken-format", fault))
+        with suppress(DataError):
+            found += _of_files(canonical.files_of(probe))
+        return found
+    raise error
+
+
+def _canonical_inputs(dataset: Dataset) -> list[Hdf5File]:
+    """Return the canonical files, shards included, from which a dataset reads."""
+    hdf5 = {file.path: file for file in dataset.inputs if isinstance(file, Hdf5File)}
+    return [file for path, file in hdf5.items() if _is_canonical(_probe(path, {}))]
+
+
+def _of_files(stored: Sequence[Hdf5File]) -> list[Finding]:
+    label = "Checking files" if len(stored) > 1 else ""
+    return [finding for found in runner.anywhere(file_findings, stored, label) for finding in found]
+
+
+def diff(
+    first: files.Data,
+    second: files.Data,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    arrays: bool = False,
+    keep: Collection[str] = (),
+    drop: Collection[str] = (),
+    **options: Any,
+) -> Json:
+    """Return what `offlinekit diff --json` prints: `same`, and the `differences`.
+
+    With `arrays`, or if either is a dice export, files are compared as the arrays they store. The
+    other options are those of `open`, for whichever inputs are in a foreign format.
+    """
+    tolerance = Tolerance(atol, rtol)
+    inputs = [_Compared(each, options) for each in (first, second)]
+    if arrays or any(each.is_dice for each in inputs):
+        stored = [each.stored() if arrays or not each.is_ours else None for each in inputs]
+        if all(stored) and (unused := sorted(options.keys() - {"allow_links"})):
+            raise UsageError(f"The reading option {unused[0]} does not apply to stored arrays.")
+        a, b = (
+            side or Side.of_transitions(each.open())
+            for side, each in zip(stored, inputs, strict=True)
+        )
+    else:
+        # Where neither is foreign, opening them with the options refuses those.
+        opened = [each.open(always=all(each.is_ours for each in inputs)) for each in inputs]
+        formats = {
+            None if each.is_ours else dataset.manifest.sources[0].format
+            for each, dataset in zip(inputs, opened, strict=True)
+        }
+        a, b = (Side.of_dataset(dataset, whole=len(formats) == 1) for dataset in opened)
+    return differences(a, b, tolerance, _listed(keep), _listed(drop))
+
+
+class _Compared:
+    """One input of `diff`."""
+
+    def __init__(self, data: files.Data, options: dict[str, Any]) -> None:
+        self.data, self.options = data, options
+        self.probe = None if isinstance(data, Dataset) else _probe(data, options)
+        self.is_ours = self.probe is None or _is_canonical(self.probe)
+
+    @property
+    def is_dice(self) -> bool:
+        if self.probe is None:
+            return False
+        with reading(self.probe.name):
+            return is_dice(self.probe.path, self.probe.hdf5)
+
+    def stored(self) -> Side | None:
+        if self.probe is None or (found := stored_arrays(self.probe.name, self.probe.hdf5)) is None:
+            return None
+        return Side(self.probe.name, found)
+
+    def open(self, *, always: bool = False) -> Dataset:
+        return files.open(self.data, **(self.options if always or not self.is_ours else {}))
+
+
+def report(dataset: files.Data | Sequence[files.Data], output: PathLike, **options: Any) -> None:
+    """Write one self-contained web page. The options are those of `open`.
+
+    Several datasets are shown as one mixture or, if they cannot be joined, one after another.
+    """
+    parts = [files.open(each, **options) for each in files.as_list(dataset)]
+    with atomic_file(output, [source for part in parts for source in part.inputs]) as path:
+        parts = [replace(part, name=_without_folders(part.name)) for part in parts]
+        try:
+            parts = [files.open(parts)]
+        except DataError as error:
+            log.info(f"The inputs are shown apart, as they cannot be joined: {error}")
+        path.write_bytes(page([(part, check(part)) for part in parts]).encode())
+
+
+def _without_folders(name: str) -> str:
+    """A page gets passed around, so like a manifest it keeps only a path's last part."""
+    return os.path.basename(os.path.abspath(name)) if os.path.exists(name) else name

@@ -1,0 +1,162 @@
+"""What `check` asks of a canonical file beyond what opening it does: the layout and the digests."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5l
+
+from offlinekit.analysis.check.findings import Finding, attempt
+from offlinekit.core import paths, spaces
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field, kind_of
+from offlinekit.core.types import TEXT, Array, Json
+from offlinekit.core.values import as_text
+from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.reader import broken, stored_manifest
+from offlinekit.storage import runner
+from offlinekit.storage.digests import Digest, digest_of_array
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.fields import field_of
+from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.pieces import Span, pieces_of
+
+# The names that each of these groups may hold.
+_NAMES = {
+    "": (*paths.ROOTS, "episodes", "masks", "metadata"),
+    "masks/": ("episodes", "steps"),
+    "episodes/": (
+        *("length", "final", "has_final", "initial", "end", "source", "source_episode"),
+        *("first_step", "expert", "label", "source_weight", "success", "seed", "task"),
+        *("language", "segments", "attrs", "missing"),
+    ),
+}
+_COLUMN_TYPES = {"episodes/expert": np.dtype(bool), "episodes/seed": np.dtype(np.uint64)}
+
+
+def file_findings(file: Hdf5File) -> list[Finding]:
+    """Check one file, alone or a shard, whether or not it opens as a dataset."""
+    return attempt(partial(_findings, file), "broken-format")
+
+
+def _findings(file: Hdf5File) -> Iterator[Finding]:
+    root = file.root
+    for path in _links(root):
+        yield _broken(root, path, "is a link")
+    manifest, leaves = stored_manifest(root), root.leaves()
+    with reading(f"{root.where}: manifest"):
+        recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]}
+        recorded |= manifest["arrays"]
+        faults = [*_layout_faults(leaves), *_manifest_faults(manifest, leaves)]
+    yield from (_broken(root, path, fault) for path, fault in faults)
+    reserved = {path for path, _ in faults}
+    for path in (path for path in leaves if path not in recorded and path not in reserved):
+        message = (
+            f"{file.name}: {path} was added after the file was written, and has no digest. "
+            "`convert` makes a copy in which it has one."
+        )
+        yield Finding("no-digest", message, path)
+    yield from _changes({path: leaves[path] for path in recorded if path in leaves}, recorded)
+
+
+def _broken(root: Group, path: str, fault: str) -> Finding:
+    return Finding.of_error("broken-format", broken(root.where, f"{path} {fault}"), path)
+
+
+def _links(root: Group) -> list[str]:
+    found: list[str] = []
+
+    def note(name: bytes, info: Any) -> None:
+        if info.type != h5l.TYPE_HARD:
+            found.append(as_text(name))
+
+    with reading(root.where):
+        root.id.links.visit(note, info=True)
+    return found
+
+
+def _layout_faults(leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
+    for path, leaf in leaves.items():
+        for group, names in _NAMES.items():
+            if path.startswith(group) and paths.root_of(path.removeprefix(group)) not in names:
+                yield path, "has a name that is reserved (your own go under infos or metadata)"
+        if leaf.plist.get_external_count() or leaf.plist.get_layout() == h5d.VIRTUAL:
+            yield path, "is virtual or stored outside the file"
+        if paths.root_of(path) in ("rewards", "absorbing") and ("/" in path or leaf.dtype == TEXT):
+            yield path, "is not one number per step"
+        if path in _COLUMN_TYPES and leaf.dtype != _COLUMN_TYPES[path]:
+            yield path, f"is {leaf.dtype}, not {_COLUMN_TYPES[path]}"
+        if path.startswith(layout.MISSING):
+            column = layout.COLUMNS + path.removeprefix(layout.MISSING)
+            if column not in leaves:
+                yield path, f"needs {column} beside it"
+        if path in ("episodes/first_step", "episodes/source_episode") and (leaf.load() < 0).any():
+            yield path, "is negative"
+
+
+def _manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
+    try:
+        json.dumps(manifest, allow_nan=False)
+    except ValueError:
+        yield "manifest", "holds NaN or Infinity, which strict JSON does not have"
+    for entry in manifest["fields"]:
+        leaf = leaves.get(entry["path"])
+        if leaf and (kind := kind_of(leaf.shape[1:], leaf.dtype)) != entry["kind"]:
+            yield leaf.path, f"is of the kind {kind}, but the manifest says {entry['kind']}"
+    for path, space in manifest["spaces"].items():
+        try:
+            spaces.bounds(space, leaves[path].shape[1:])
+        except (KeyError, TypeError, ValueError):
+            yield "manifest", f"has a space for {path} that fits no such field"
+    for path in (
+        transform["field"] for transform in manifest["transforms"] if "field" in transform
+    ):
+        if path not in leaves:
+            yield "manifest", f"has a transform of {path}, which is missing"
+
+
+def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterator[Finding]:
+    for path, digest in _digests(leaves).items():
+        if isinstance(digest, DataError):
+            yield Finding.of_error("digest-mismatch", digest, path)
+        elif digest != recorded[path]:
+            message = (
+                f"{leaves[path].where} no longer matches its digest: it was edited or damaged "
+                "after it was written. Copy the file again, or make it again from its source."
+            )
+            yield Finding("digest-mismatch", message, path)
+
+
+def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | DataError]:
+    """Return each array's digest, or why it could not be read."""
+    results: dict[str, str | DataError] = {}
+    fields: dict[str, Field] = {}
+    for path, leaf in leaves.items():
+        try:
+            if path.startswith(layout.METADATA):
+                with reading(leaf.where):
+                    results[path] = digest_of_array(leaf.load())
+            else:
+                fields[path] = field_of(leaf)
+        except DataError as error:
+            results[path] = error
+    digests = {path: Digest(field) for path, field in fields.items()}
+    for piece in runner.in_threads(partial(_read, fields), pieces_of(fields), "Checking digests"):
+        for path, block in piece:
+            if isinstance(block, DataError):
+                results.setdefault(path, block)
+            else:
+                digests[path].update(block)
+    return {path: results[path] if path in results else digests[path].hex() for path in leaves}
+
+
+def _read(fields: Mapping[str, Field], piece: list[Span]) -> list[tuple[str, Array | DataError]]:
+    blocks: list[tuple[str, Array | DataError]] = []
+    for path, start, stop in piece:
+        try:
+            blocks.append((path, fields[path].read(start, stop)))
+        except DataError as error:
+            blocks.append((path, error))
+    return blocks
