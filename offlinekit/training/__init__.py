@@ -1,1 +1,25 @@
-"""Feed a trainer straight from a file."""
+"""Batches for a trainer, straight from a file, and the same transform at evaluation.
+
+It needs NumPy only, and works as it is in a PyTorch `DataLoader`. See docs/training.md.
+"""
+
+from offlinekit.training.normalizer import Normalizer
+from offlinekit.training.prioritized import PrioritizedSampler
+from offlinekit.training.samplers import DiceSampler, UniformSampler
+from offlinekit.training.scores import normalized_score
+from offlinekit.training.sum_tree import SumTree
+from offlinekit.training.transitions import Transitions
+from offlinekit.training.weighted import WeightedSampler
+from offlinekit.training.windows import Windows
+
+__all__ = [
+    "DiceSampler",
+    "Normalizer",
+    "PrioritizedSampler",
+    "SumTree",
+    "Transitions",
+    "UniformSampler",
+    "WeightedSampler",
+    "Windows",
+    "normalized_score",
+]

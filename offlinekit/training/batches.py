@@ -1,0 +1,86 @@
+"""The form in which a policy sees data: the same in training and at evaluation."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from offlinekit.core import paths
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, UsageError
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array, Shape
+
+# Arrays in dicts, nested as the file's groups are.
+Batch: TypeAlias = dict[str, Any]
+Keys: TypeAlias = str | Sequence[str] | None
+
+
+def as_list(keys: str | Sequence[str], option: str) -> list[str]:
+    names = [keys] if isinstance(keys, str) else keys
+    if isinstance(names, Mapping | set) or not np.iterable(names):
+        raise UsageError(f"{option} takes a name or a list of names, not {keys!r}.")
+    return [str(name) for name in names]
+
+
+def chosen_paths(dataset: Dataset, root: str, keys: Keys) -> list[str]:
+    """Return the fields under `root` that the keys name, in their order; by default all but text.
+
+    A key is a path, group or glob, with or without the root.
+    """
+    members = dataset.paths(root)
+    if keys is None:
+        return [path for path in members if dataset[path].kind != "text"]
+    chosen = []
+    for key in as_list(keys, root):
+        is_whole = paths.root_of(key) == root and not paths.under(members, f"{root}/{key}")
+        chosen += paths.matching(members, key if is_whole else f"{root}/{key}", dataset.name)
+    return list(dict.fromkeys(chosen))
+
+
+def action_paths(dataset: Dataset, keys: Keys) -> list[str]:
+    chosen = chosen_paths(dataset, "actions", keys)
+    for path in chosen:
+        if path != "actions" and dataset[path].kind == "text":
+            raise DataError(
+                f"{dataset.name}: {path} is text, so it cannot be joined with other actions. "
+                "Leave it out of `actions`."
+            )
+    return chosen
+
+
+def nested(arrays: Mapping[str, Any]) -> Batch:
+    """Turn `{"a/b": x}` into `{"a": {"b": x}}`."""
+    batch: Batch = {}
+    for path, values in arrays.items():
+        *groups, name = map(paths.unescape, path.split("/")) if "%" in path else path.split("/")
+        inner = batch
+        for group in groups:
+            inner = inner.setdefault(group, {})
+        inner[name] = values
+    return batch
+
+
+def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return {name: map_arrays(function, values) for name, values in batch.items()}
+    return function(batch)
+
+
+def holds_pixels(field: Field) -> bool:
+    return field.kind == "image" and field.dtype == np.uint8
+
+
+def as_observation(values: Array, row_shape: Shape, scaled: bool) -> Array:
+    """Give a scalar observation a last axis, and bring pixels onto 0-1 if they are to be scaled."""
+    if scaled:
+        return np.divide(values, 255, dtype=np.float32)
+    return values if row_shape else values[..., None]
+
+
+def joined(parts: Sequence[Array], leading: Shape) -> Array:
+    """Put arrays side by side, each flattened past the `leading` axes that they share."""
+    widths = (math.prod(part.shape[len(leading) :]) for part in parts)
+    columns = [part.reshape(*leading, width) for part, width in zip(parts, widths, strict=True)]
+    return np.concatenate(columns, axis=-1)

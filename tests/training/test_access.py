@@ -1,0 +1,67 @@
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_equal
+
+import offlinekit
+from offlinekit import DataError
+from offlinekit.training import Transitions, Windows
+from tests.support.data import rollouts
+
+ARRAYS = rollouts([3000, 1000, 2000], width=8)
+
+
+@pytest.fixture
+def canonical(flat, tmp_path):
+    offlinekit.convert(flat(ARRAYS), tmp_path / "canonical.hdf5")
+    return tmp_path / "canonical.hdf5"
+
+
+def test_a_cache_that_can_be_mapped_is_not_pickled(canonical):
+    chosen = offlinekit.select(offlinekit.mix(canonical, canonical), episodes="1:5")
+    windows = Windows(chosen, next_observations=True, normalize={"observations": "standard"})
+    pickled = pickle.dumps(windows)
+    assert len(pickled) < ARRAYS["observations"].nbytes / 10
+    assert_equal(pickle.loads(pickled)[:], windows[:])
+
+
+def test_a_cache_of_compressed_data_travels_so_that_no_worker_reads_it_again(flat):
+    path = flat(ARRAYS, compression="gzip")
+    data = Transitions(path)
+    pickled = pickle.dumps(data)
+    path.unlink()
+    assert_equal(pickle.loads(pickled)[:], data[:])
+
+
+def test_each_cache_holds_what_it_says(robot):
+    everything, low_dim = Windows(robot, cache="all"), Windows(robot, cache="low_dim")
+    no_camera = Windows(robot, cache="low_dim", observations="arm")
+    uncached = Windows(robot, cache="none", observations="arm")
+    expected = everything[:]
+    robot.write_bytes(b"")
+    assert_equal(everything[:], expected)
+    assert_equal(no_camera[:]["actions"], expected["actions"])
+    for windows in (low_dim, uncached):
+        with pytest.raises(DataError, match=robot.name):
+            windows[:]
+
+
+def test_a_file_replaced_during_training_is_never_read_in_its_place(canonical, flat):
+    data = Transitions(canonical, cache="none")
+    offlinekit.convert(flat(rollouts([3000, 1000, 2000], width=8, seed=1)), canonical)
+    with pytest.raises(DataError, match="changed while it was being read"):
+        data[:]
+
+
+def test_big_endian_and_unaligned_arrays_are_mapped_rightly(tmp_path):
+    with h5py.File(tmp_path / "odd.hdf5", "w") as file:
+        file["padding"] = np.zeros(1, np.uint8)
+        for name, values in ARRAYS.items():
+            file[name] = values.astype(">f4") if name == "actions" else values
+        assert file["observations"].id.get_offset() % 4
+    batch = Transitions(tmp_path / "odd.hdf5", cache="none")[::-1]
+    for name in ("observations", "next_observations", "actions"):
+        assert_equal(batch[name][::-1], ARRAYS[name])
+        assert batch[name].dtype == np.float32

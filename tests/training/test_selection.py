@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import offlinekit
+from offlinekit import DataError, UsageError
+from offlinekit.training import Transitions, Windows
+
+
+def test_several_datasets_are_one_with_default_labels(make):
+    windows = Windows([make([2]), make([1]), make([1])], seq_length=2)
+    assert windows[:]["rewards"].tolist() == [[0, 1], [1, 1], [0, 0], [0, 0]]
+    assert windows.labels == ("0", "1", "2")
+    assert windows[:]["label_id"].tolist() == [[1, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
+
+
+def test_datasets_with_one_label_share_an_id(make):
+    data = Transitions([make([1]), make([1]), make([1])], labels=["sim", "real", "sim"])
+    assert data.labels == ("sim", "real")
+    assert data[:]["label_id"].tolist() == [[1, 0], [0, 1], [1, 0]]
+
+
+def test_a_files_own_labels_keep_their_ids_under_any_mask(make):
+    parts = make([1], masks={"valid": [0]}), make([1], masks={"valid": [1]})
+    windows = Windows(offlinekit.mix(*parts, label=["a", "b"]), mask="valid")
+    assert (windows.labels, windows[0]["label_id"].tolist()) == (("a", "b"), [0, 1])
+
+
+def test_one_unlabelled_dataset_has_no_label_id(make):
+    assert list(Windows(make([1]))[0]) == [
+        "observations",
+        "actions",
+        "rewards",
+        "terminals",
+        "timeouts",
+    ]
+
+
+def test_action_statistics_are_pooled_by_rows(make):
+    windows = Windows([make([4]), make([1])], normalize={"actions": "standard"})
+    pooled = np.array([0, 1, 2, 3, 0])
+    assert_allclose(windows.stats["fields"]["actions"]["mean"], [1.2])
+    assert_allclose(windows[:]["actions"].ravel(), (pooled - 1.2) / pooled.std(), rtol=1e-6)
+
+
+def test_datasets_need_agree_only_in_what_is_read(make):
+    first, second = (
+        make([2], arrays={"observations/x": np.ones((2, 1)), "observations/y": np.ones((2, width))})
+        for width in (1, 2)
+    )
+    assert len(Windows([first, second], observations="x")) == 4
+    with pytest.raises(DataError, match="observations/y is"):
+        Windows([first, second])
+
+
+def test_datasets_normalized_differently_are_refused(make):
+    with pytest.raises(DataError, match="normalized differently"):
+        Windows([offlinekit.normalize(make([2])), offlinekit.normalize(make([3]))])
+
+
+def test_a_mask_must_hold_episodes_of_every_dataset(make):
+    masked = make([2], masks={"train": [1], "valid": [0]})
+    with pytest.raises(DataError, match=r"canonical1\.hdf5: there is no episode mask 'train'"):
+        Windows([masked, make([2])], mask="train")
+    with pytest.raises(DataError, match="holds none of its 1 episode"):
+        Windows(masked, mask="valid")
+
+
+def test_labels_come_one_for_each_dataset(make):
+    with pytest.raises(UsageError, match="labels has 1 value for 2 datasets"):
+        Windows([make([1]), make([1])], labels=["only"])
