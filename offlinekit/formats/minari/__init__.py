@@ -1,15 +1,8 @@
 """Minari datasets: every layout and storage in, HDF5 out."""
 
+from offlinekit.formats.minari.ids import known_ids, listed_ids, open_id
 from offlinekit.formats.minari.layout import detect
 from offlinekit.formats.minari.reader import read
+from offlinekit.formats.minari.writer import write
 
-
-def open_id(text: str, options: object) -> None:
-    return None
-
-
-def known_ids() -> list[str]:
-    return []
-
-
-__all__ = ["detect", "known_ids", "open_id", "read"]
+__all__ = ["detect", "known_ids", "listed_ids", "open_id", "read", "write"]

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core import paths
+from offlinekit.core.combine import source_metadata
+from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, Json
@@ -91,6 +93,47 @@ class Description:
                     name, array = name + JSON_ENDING, held(json.dumps(value))
                 arrays[name] = array
         return arrays
+
+
+def carried_values(dataset: Dataset) -> tuple[Json, list[str]]:
+    """Return the keys of metadata.json on which all sources agree, and the metadata left over."""
+    used = np.unique(dataset.columns["source"]).tolist()
+    stated = [_stated_values(dataset, index) for index in used]
+    agreed = {
+        key: value
+        for key, value in stated[0].items()
+        if all(key in other and json.dumps(other[key]) == json.dumps(value) for other in stated)
+    }
+    carried = [f"minari/{paths.escape(key)}" for key in (*agreed, "dataset_id")]
+    lost = dict.fromkeys(
+        name
+        for index in used
+        for name in source_metadata(dataset, index)
+        if name.removesuffix(JSON_ENDING) not in carried
+    )
+    return agreed, list(lost)
+
+
+def _stated_values(dataset: Dataset, index: int) -> Json:
+    values = {}
+    for name, array in source_metadata(dataset, index).items():
+        group, _, key = name.partition("/")
+        if group == "minari" and key not in _NOT_METADATA and array.dtype.kind != "S":
+            is_json = key.endswith(JSON_ENDING)
+            value = (
+                parse_json(array.item(), f"{dataset.name}: {name}") if is_json else array.tolist()
+            )
+            values[paths.unescape(key.removesuffix(JSON_ENDING))] = value
+    for key in ("author", "author_email"):
+        if isinstance(values.get(key), str):  # As before 0.5, which would split it into letters.
+            values[key] = [values[key]]
+    for key in ("env_spec", "eval_env_spec"):
+        if values.get(key) == "None":
+            del values[key]
+    if dataset.manifest.rewards_are_original:
+        scores = {key: getattr(dataset.manifest.sources[index], key) for key in SCORE_KEYS}
+        values |= {key: score for key, score in scores.items() if score is not None}
+    return values
 
 
 def as_array(value: Any) -> Array | None:

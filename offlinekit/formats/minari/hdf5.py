@@ -1,5 +1,6 @@
 """Episodes in main_data.hdf5: a group each."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -154,16 +155,21 @@ class _Episode:
 
     def _decoded(self, path: str, leaf: Leaf) -> Rows:
         """Frames are rows of varying length, or a matrix if they all came to the same size."""
-        if leaf.stored_dtype == np.uint8 and len(leaf.shape) == 2:
-            if declared := self._source.declared.get(path):
-                suspect = declared.row_shape != leaf.shape[1:]
-            else:
-                suspect = self._source.infos_may_be_jpeg or paths.root_of(path) != "infos"
+        is_matrix = len(leaf.shape) == 2 and leaf.stored_dtype == np.uint8
+        is_ragged = len(leaf.shape) == 1 and h5py.check_vlen_dtype(leaf.stored_dtype) == np.uint8
+        if not (is_matrix or is_ragged) or not leaf.shape[0]:
+            return leaf
+        declared = self._source.declared.get(path)
+        stated = declared.row_shape if declared else None
+        if stated is None:
+            may_be = is_ragged or self._source.infos_may_be_jpeg or paths.root_of(path) != "infos"
+            is_frames = may_be and is_jpeg(leaf.stored(slice(1))[0])
+        elif leaf.shape[1:] == (math.prod(stated),):
+            # A file can chance to be as long as the frame that it holds.
+            is_frames = len(stated) > 1 and is_jpeg(leaf.stored(slice(1))[0])
         else:
-            suspect = len(leaf.shape) == 1 and h5py.check_vlen_dtype(leaf.stored_dtype) == np.uint8
-        if suspect and leaf.shape[0] and is_jpeg(leaf.stored(slice(1))[0]):
-            return JpegFrames(leaf.stored, leaf.shape[0], leaf.where)
-        return leaf
+            is_frames = len(stated) > 1 or is_jpeg(leaf.stored(slice(1))[0])
+        return JpegFrames(leaf.stored, leaf.shape[0], stated, leaf.where) if is_frames else leaf
 
     def columns(self) -> dict[str, Array]:
         return episode.columns_of(self._attributes | self._constants)

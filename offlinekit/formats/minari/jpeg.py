@@ -8,6 +8,7 @@ import numpy as np
 
 from offlinekit.core.errors import DataError, import_extra
 from offlinekit.core.types import Array, Shape
+from offlinekit.formats.minari.episode import fitting_shape
 
 # Gives the files of some rows, as bytes or as arrays of them.
 Files = Callable[[slice], Sequence[Any] | Array]
@@ -23,23 +24,24 @@ class JpegFrames:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, files: Files, rows: int, where: str) -> None:
+    def __init__(self, files: Files, rows: int, stated: Shape | None, where: str) -> None:
         self._files, self._where = files, where
         self._pillow = import_extra("PIL.Image", "images", f"{where}: decoding its JPEG frames")
-        self.shape: Shape = (rows, *_shape_of(self._open(files(slice(0, 1))[0], 0)))
+        self._frame = _shape_of(self._open(files(slice(0, 1))[0], 0))
+        self.shape = (rows, *fitting_shape(self._frame, stated))
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
-        frames = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        frames = np.empty((stop - start, *self._frame), self.dtype)
         for at, file in enumerate(self._files(slice(start, stop))):
             image = self._open(file, start + at)
-            if _shape_of(image) != self.shape[1:]:
+            if _shape_of(image) != self._frame:
                 raise self._damaged(start + at, "is not of the size of the first")
             try:
                 frames[at] = np.asarray(image)
             except OSError as error:
                 raise self._damaged(start + at, "is cut short or damaged") from error
-        return frames
+        return frames.reshape(len(frames), *self.shape[1:])
 
     def _open(self, file: Any, row: int) -> Any:
         try:

@@ -15,9 +15,11 @@ MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
 NAMESPACE_FILE = "namespace_metadata.json"
 TABLE_STORAGES = ("arrow", "parquet")
-DATASET_ID = re.compile(r"(?:[-\w]+/)*[-\w]+-v\d+")
+# A namespace has at least two characters.
+DATASET_ID = re.compile(r"(?:[-\w]{2,}/|(?:[-\w]+/){2,})?[-\w]+-v\d+")
 EPISODE_GROUP = re.compile(r"episode_(0|[1-9][0-9]{0,17})")
 EPISODE_FOLDER = re.compile(r"(0|[1-9][0-9]{0,17})")
+_OWN = re.compile(r"(main_data|additional_data_\d+)\.hdf5|metadata\.json|\d+")
 
 # Our name for each member of an episode -> Minari's.
 MEMBERS = {
@@ -63,6 +65,16 @@ def _holds_data(folder: Path) -> bool:
         metadata = read_json(file) if (file := find(folder, METADATA_FILE)) else None
         return isinstance(metadata, dict) and {"data_format", "total_episodes"} <= metadata.keys()
     return False
+
+
+def is_replaceable(folder: Path) -> bool:
+    """Whether a folder is a Minari dataset, and holds nothing else that would go with it."""
+
+    def names(place: Path) -> set[str]:
+        return set(os.listdir(place)) - {".DS_Store"}
+
+    data = folder / "data"
+    return names(folder) == {"data"} and _holds_data(data) and all(map(_OWN.fullmatch, names(data)))
 
 
 def collection(folder: Path, depth: int = 0) -> list[Path]:

@@ -15,10 +15,11 @@ from offlinekit.formats.common.episodic import assemble
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.minari import layout
-from offlinekit.formats.minari.arrow import BATCH_ROWS, TableEpisodes
+from offlinekit.formats.minari.arrow import TableEpisodes
 from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.hdf5 import Hdf5Episodes, OpenFile
 from offlinekit.formats.minari.spaces import Declared
+from offlinekit.formats.minari.tables import BATCH_ROWS, library
 from offlinekit.storage.files import InputFile, read_json
 from offlinekit.storage.hdf5.tree import Hdf5File, is_hdf5
 
@@ -43,7 +44,7 @@ def read(probe: Probe) -> Dataset:
         declared = description.declared(lambda key: paths.escape(as_text(key)))
         name = os.fspath(folder)
         episodes = TableEpisodes(folder.absolute(), name, storage, declared, description.absent)
-        episodes.library()
+        library(storage, name)  # Imported once, before the scan forks.
         inputs: tuple[Input, ...] = tuple(shared)
     else:
         file = _main_file(main_file, folder, storage, home, options)

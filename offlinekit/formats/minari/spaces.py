@@ -58,7 +58,7 @@ def _bound(space: Json, end: str) -> Any:
 def nested_space(group: str, fields: Mapping[str, Field], known: Mapping[str, Json]) -> Json:
     """Return Minari's space for the fields at or under `group`."""
     if group in fields:
-        return _leaf_space(fields[group], known.get(group))
+        return _leaf_space(fields[group], known.get(group, {}))
     below = (path.removeprefix(f"{group}/") for path in fields if path.startswith(f"{group}/"))
     names = dict.fromkeys(path.partition("/")[0] for path in below)
     members = {name: nested_space(f"{group}/{name}", fields, known) for name in names}
@@ -68,7 +68,7 @@ def nested_space(group: str, fields: Mapping[str, Field], known: Mapping[str, Js
     return {"type": "Dict", "subspaces": members}
 
 
-def _leaf_space(field: Field, space: Json | None) -> Json:
+def _leaf_space(field: Field, space: Json) -> Json:
     shape, is_whole = field.row_shape, field.dtype.kind in "iu"
     match space:
         case {"type": "Text"} if field.dtype == TEXT:
@@ -85,8 +85,8 @@ def _leaf_space(field: Field, space: Json | None) -> Json:
     return {"type": "Box", "dtype": field.dtype.name, "shape": shape, "low": low, "high": high}
 
 
-def _box_bounds(space: Json | None, field: Field) -> list[Any]:
-    if space and space["type"] == "Box" and field.dtype.kind in "iu":
+def _box_bounds(space: Json, field: Field) -> list[Any]:
+    if space.get("type") == "Box" and field.dtype.kind in "iu":
         stated = [np.array(space[end]) for end in ("low", "high")]
         if all(bound.dtype.kind in "iu" for bound in stated):  # Floats would round the largest.
             return [np.broadcast_to(bound, field.row_shape) for bound in stated]
