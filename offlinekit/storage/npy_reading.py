@@ -57,17 +57,18 @@ def open_arrays(source: PathLike | InputFile) -> Arrays:
     return arrays
 
 
-def open_tree(file: InputFile, skip: Callable[[str], bool] = lambda name: False) -> Any:
+def open_tree(file: InputFile, is_dropped: Callable[[str], bool] = lambda name: False) -> Any:
     """Return what was saved in a file, with a `Field` for each plain array that has rows.
 
-    A pickled member of an `.npz` that `skip` names is not loaded, and comes as None.
+    A member of an `.npz` that cannot be loaded is an error, unless it `is_dropped`: then it comes
+    as `...`.
     """
     with reading(file.name), open(file.path, "rb") as stream:
         match container_of(file.path):
             case "npy":
                 return _member(stream, Stretch(file, 0, file.size), file.name)
             case "npz":
-                return _members(stream, file, skip)
+                return _members(stream, file, is_dropped)
             case "pickle":
                 return unwrapped(_only_pickle(stream, file.name))
             case "gzip":
@@ -89,7 +90,9 @@ def _require_end(has_more: bool, where: str) -> None:
         )
 
 
-def _members(stream: IO[bytes], file: InputFile, skip: Callable[[str], bool]) -> dict[str, Any]:
+def _members(
+    stream: IO[bytes], file: InputFile, is_dropped: Callable[[str], bool]
+) -> dict[str, Any]:
     try:
         archive = zipfile.ZipFile(stream)
     except zipfile.BadZipFile as error:
@@ -106,17 +109,19 @@ def _members(stream: IO[bytes], file: InputFile, skip: Callable[[str], bool]) ->
     for entry in entries:
         name = entry.filename.removesuffix(".npy")
         where = f"{file.name}: {name}"
-        with reading(where), archive.open(entry) as member:
-            if cast(zipfile.ZipExtFile, member).peek(len(_NPY)).startswith(_NPY):
-                members[name] = _member(member, member_of(file, entry, where), where, skip(name))
-            elif name == entry.filename:
-                raise DataError(f"{where} is not an array, so this is no .npz. Unpack it first.")
-            else:
-                raise ValueError("it does not start as an array does")
+        if name == entry.filename:
+            raise DataError(f"{where} is not an array, so this is no .npz. Unpack it first.")
+        try:
+            with reading(where), archive.open(entry) as member:
+                members[name] = _member(member, member_of(file, entry, where), where)
+        except DataError:
+            if not is_dropped(name):
+                raise
+            members[name] = ...
     return members
 
 
-def _member(stream: IO[bytes], content: Stretch, where: str, skip: bool = False) -> Any:
+def _member(stream: IO[bytes], content: Stretch, where: str) -> Any:
     npy = np.lib.format
     is_first_version = npy.read_magic(stream) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -124,7 +129,7 @@ def _member(stream: IO[bytes], content: Stretch, where: str, skip: bool = False)
     if dtype.hasobject:
         # The buffer spares a zip member a call for each opcode.
         buffered = io.BufferedReader(cast(io.RawIOBase, stream))
-        return None if skip else unwrapped(_only_pickle(buffered, where))
+        return unwrapped(_only_pickle(buffered, where))
 
     offset, size = stream.tell(), math.prod(shape) * dtype.itemsize
     if offset + size > content.size or min(shape, default=0) < 0:

@@ -42,42 +42,60 @@ def flatten(tree: Mapping[Any, Any], where: str) -> tuple[Arrays, dict[str, str]
     """
     arrays: Arrays = {}
     faults = {}
-    for count, (path, value) in enumerate(_leaves(tree, "", where, 0)):
-        if count >= limits.MAX_FIELDS:
-            raise DataError(
-                f"{where} has over {limits.MAX_FIELDS:,} arrays, the most that are read. "
-                "Check that it holds a dataset."
-            )
-        while path in arrays:
-            path += "_"
+    for name, value in leaves(tree, where, stacking=True).items():
         try:
-            arrays[path] = _as_array(value)
+            arrays[_escaped(name)] = _as_array(value)
         except (ValueError, TypeError, OverflowError) as error:
             is_ragged = "inhomogeneous" in str(error) or "broadcast" in str(error)
-            faults[path] = "its rows differ in shape" if is_ragged else str(error)
+            faults[_escaped(name)] = "its rows differ in shape" if is_ragged else str(error)
     return arrays, faults
 
 
-def _leaves(value: Any, path: str, where: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > limits.MAX_NESTING:
+def _escaped(name: str) -> str:
+    """Slashes in a key make groups, as in `infos/qpos`, but nothing can climb out of one."""
+    return "/".join(map(paths.escape, name.split("/")))
+
+
+def leaves(tree: Mapping[Any, Any], where: str, *, stacking: bool = False) -> dict[str, Any]:
+    """Return the values in nested dicts, by their keys joined with slashes."""
+    found: dict[str, Any] = {}
+    for count, (name, value) in enumerate(_walk(tree, (), where, stacking)):
+        if count >= limits.MAX_FIELDS:
+            raise DataError(
+                f"{where} has over {limits.MAX_FIELDS:,} arrays and groups, the most that are "
+                "read. Check that it holds a dataset."
+            )
+        while name in found:
+            name += "_"
+        if value is not None:
+            found[name] = value
+    return found
+
+
+def _walk(
+    value: Any, keys: tuple[str, ...], where: str, stacking: bool
+) -> Iterator[tuple[str, Any]]:
+    name = "/".join(keys)
+    if len(keys) > limits.MAX_NESTING:
         raise DataError(
-            f"{where}: {path[:60]}... is nested over {limits.MAX_NESTING} deep, the most that is "
+            f"{where}: {name[:60]}... is nested over {limits.MAX_NESTING} deep, the most that is "
             "read. Check it for a dict that holds itself."
         )
     value = unwrapped(value)
-    rows = items_of(value)
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        keys = dict.fromkeys(key for row in rows for key in row)
-        value = {
-            key: [row.get(key, False if key == TIME_LIMIT_KEY else None) for row in rows]
-            for key in keys
-        }
+    if stacking and (rows := items_of(value)) and all(isinstance(row, Mapping) for row in rows):
+        value = stacked(rows)
+    yield name, None if isinstance(value, Mapping) else value
     if isinstance(value, Mapping):
         for key, member in value.items():
-            inner = f"{path}/{path_of(key)}" if path else path_of(key)
-            yield from _leaves(member, inner, where, depth + 1)
-    elif value is not None:
-        yield path, value
+            yield from _walk(member, (*keys, as_text(key)), where, stacking)
+
+
+def stacked(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """Turn a list of dicts into a dict of lists, with None where a dict lacks a key."""
+    return {
+        key: [row.get(key, False if key == TIME_LIMIT_KEY else None) for row in rows]
+        for key in dict.fromkeys(key for row in rows for key in row)
+    }
 
 
 def _as_array(value: Any) -> Field | Array:

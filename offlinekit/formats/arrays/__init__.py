@@ -1,5 +1,5 @@
-from offlinekit.formats.common.probe import Probe
+"""Home-made arrays: `.npz`, `.npy`, pickles, HDF5 with other names, and folders of them."""
 
+from offlinekit.formats.arrays.reader import detect, read
 
-def detect(probe: Probe) -> bool:
-    return False
+__all__ = ["detect", "read"]

@@ -1,14 +1,7 @@
-"""D4RL: one HDF5 file of flat arrays."""
+"""D4RL: one HDF5 file of flat arrays, by its path or by its id."""
 
+from offlinekit.formats.d4rl.ids import known_ids, listed_ids, open_id
 from offlinekit.formats.d4rl.reader import detect, read
 from offlinekit.formats.d4rl.writer import write
 
-__all__ = ["detect", "read", "write"]
-
-
-def open_id(text: str, options: object) -> None:
-    return None
-
-
-def known_ids() -> list[str]:
-    return []
+__all__ = ["detect", "known_ids", "listed_ids", "open_id", "read", "write"]

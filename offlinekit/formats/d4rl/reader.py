@@ -1,14 +1,77 @@
 """Reads a flat HDF5 file that uses D4RL's names."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
+from offlinekit.core.types import Shape
+from offlinekit.formats.common import aliases
+from offlinekit.formats.common.boundaries import Known
 from offlinekit.formats.common.flat_hdf5 import read_flat_hdf5
+from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
+from offlinekit.storage.hdf5.tree import Leaf
 
 
 def detect(probe: Probe) -> bool:
-    return probe.has("observations", "terminals")
+    """What needs more than other names to be read right is left to the `arrays` format."""
+    if not probe.has("observations", "terminals"):
+        return False
+    if any(map(probe.has, (aliases.DICE_MARK, *aliases.EPISODE_MARKS))):
+        return False
+    shapes = _shapes(probe)
+    observed, flags = shapes.get("observations"), shapes.get("terminals")
+    if not (observed and flags):
+        return True
+    return observed[0] <= flags[0] and (len(observed) < 3 or flags[1:] in ((), (1,)))
 
 
-def read(probe: Probe) -> Dataset:
-    return read_flat_hdf5(probe, Source(probe.base_name, "d4rl"), probe.options.map)
+def read(probe: Probe, entry: Entry | None = None) -> Dataset:
+    """`entry` is that of the id which led to this file; otherwise its name is looked up."""
+    root, options, shapes = probe.require_hdf5(), probe.options, _shapes(probe)
+    names = [name for name in root.names() if shapes.get(name) != ()]
+    mapping = aliases.with_aliases(names, options.map)
+    aliases.report_aliases(probe.name, mapping, options.map)
+
+    source, known = Source(probe.base_name, "d4rl"), None
+    entry = entry or entry_for_file(probe.base_name)
+    if entry and _fits(entry, {ours: shapes.get(name) for ours, name in mapping.items()}, probe):
+        source, known = described(source, entry), boundaries_of(entry, options)
+    return read_flat_hdf5(probe, source, mapping, known)
+
+
+def described(source: Source, entry: Entry) -> Source:
+    low, high = entry.scores
+    return replace(
+        source, env_id=entry.id, step_limit=entry.step_limit, ref_min_score=low, ref_max_score=high
+    )
+
+
+def boundaries_of(entry: Entry, options: ReadOptions) -> Known:
+    # `qlearning_dataset` counts to the registered limit in every family.
+    known = entry.boundaries
+    return replace(known, step_limit=entry.step_limit) if options.qlearning else known
+
+
+def _shapes(probe: Probe) -> dict[str, Shape]:
+    """Return the shapes of those arrays at the root whose names could be ours."""
+    root = probe.require_hdf5()
+    wanted = {name for names in aliases.ALIASES.values() for name in names}
+    names = (n for n in root.names() if n.lower() in wanted or n in probe.options.map.values())
+    return {name: node.shape for name in names if isinstance(node := root[name], Leaf)}
+
+
+def _fits(entry: Entry, shapes: Mapping[str, Shape | None], probe: Probe) -> bool:
+    for name, width in zip(("observations", "actions"), entry.widths or (), strict=False):
+        shape = shapes.get(name)
+        if shape is None or shape[1:] != (width,):
+            found = "no such array" if shape is None else f"rows of shape {shape[1:]}"
+            log.warning(
+                f"{probe.name}: not read as D4RL's {entry.id}, whose {name} have {width} columns: "
+                f"it has {found}."
+            )
+            return False
+    return True

@@ -1,0 +1,105 @@
+"""What the files of a folder stand for: a field each, an episode each, or both."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from offlinekit.core import paths
+from offlinekit.core.errors import DataError
+from offlinekit.core.values import as_text
+from offlinekit.formats.arrays import loading
+from offlinekit.formats.arrays.naming import has_observations
+from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.common.probe import Probe
+from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.hdf5.tree import Hdf5File, is_hdf5
+
+_ENDINGS = (".npy", ".npz", ".pkl", ".pickle", ".pkl.gz", ".h5", ".hdf5")
+_NUMBERED = re.compile(r"(?P<before>\D*?)[-_. ]*(?P<number>\d+)[-_. ]*(?P<after>\D*)")
+
+
+def is_numbered(name: str) -> bool:
+    return any(character.isdigit() for character in name)
+
+
+def _listing(folder: Path) -> list[Path]:
+    # Hidden files include the `._name.npy` that macOS leaves beside each file.
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(visible, key=lambda path: (paths.natural_key(path.name.lower()), path.name))
+
+
+def array_files(folder: Path) -> list[Path]:
+    return [p for p in _listing(folder) if p.name.lower().endswith(_ENDINGS) and not p.is_dir()]
+
+
+def field_files(folder: Path) -> dict[str, Path]:
+    """Return the `.npy` files, by stem."""
+    return {path.stem: path for path in array_files(folder) if path.suffix.lower() == ".npy"}
+
+
+def episode_folders(folder: Path) -> list[Path]:
+    """Return the numbered folders in this one, if any of them holds `.npy` files."""
+    found = [path for path in _listing(folder) if is_numbered(path.name) and path.is_dir()]
+    return found if any(map(field_files, found)) else []
+
+
+@dataclass(frozen=True, eq=False)
+class FileEpisodes:
+    labels: Sequence[str]
+    # Each episode's one file, or its files by the field that they hold.
+    places: Sequence[Path | Mapping[str, Path]]
+    options: ReadOptions
+    shared: Mapping[str, Any] = field(default_factory=dict)
+
+    def tree(self, index: int) -> Any:
+        place = self.places[index]
+        if not isinstance(place, Path):
+            return loading.open_files(place, self.options)[1]
+        with reading(str(place)):
+            if is_hdf5(place):
+                return loading.hdf5_tree(Hdf5File(place, self.options.allow_links).root)
+        return loading.file_tree(InputFile(place), _split(place.stem)[0], self.options)
+
+    def files(self, index: int) -> Iterable[Path]:
+        place = self.places[index]
+        return [place] if isinstance(place, Path) else place.values()
+
+
+def episodes_in(probe: Probe) -> FileEpisodes | None:
+    """Return the episodes of a folder in natural order; None if it has a file per field."""
+    folder, given = probe.path.absolute(), probe.options.map
+    files, fields = array_files(folder), field_files(folder)
+    if has_observations(fields, given):
+        return None
+    places: Mapping[str, Path | Mapping[str, Path]]
+    if numbered := _by_number(fields, given):
+        places = numbered
+    elif files:
+        places = {path.name: path for path in files}
+    elif folders := episode_folders(folder):
+        places = {path.name: field_files(path) for path in folders}
+    else:
+        raise DataError(f"{probe.name}: it holds no .npy, .npz or pickle files. Check the path.")
+    return FileEpisodes([as_text(label) for label in places], [*places.values()], probe.options)
+
+
+def _split(stem: str) -> tuple[str, str | None]:
+    """Return ("obs", "12") for `obs_12` or `12_obs`."""
+    if match := _NUMBERED.fullmatch(stem):
+        return match["after"] or match["before"] or "array", match["number"]
+    return stem, None
+
+
+def _by_number(fields: Mapping[str, Path], given: Mapping[str, str]) -> dict[str, dict[str, Path]]:
+    """Group `obs_1.npy` with `act_1.npy`, if the files are so named."""
+    episodes: dict[str, dict[str, Path]] = {}
+    for stem, path in fields.items():
+        name, number = _split(stem)
+        if number is not None:
+            episodes.setdefault(number, {})[name] = path
+    names = {name for episode in episodes.values() for name in episode}
+    if len(names) < 2 or not has_observations(names, given):
+        return {}
+    return {f"episode {number}": episodes[number] for number in sorted(episodes, key=int)}

@@ -1,0 +1,179 @@
+"""Gives a tree's arrays our names, and their flags our meaning."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.core.values import as_flags
+from offlinekit.formats.common import aliases
+from offlinekit.formats.common.flat import FLAT_ROOTS
+from offlinekit.formats.common.names import renamed
+from offlinekit.formats.common.options import ReadOptions
+from offlinekit.storage.trees import Arrays, flatten
+
+_ENDS = (*paths.FLAGS, "episode_terminals")
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """Arrays under our names where we have one for them, and under the source's otherwise."""
+
+    fields: dict[str, Field]
+    singles: dict[str, Array]
+    # Ours -> the source's.
+    mapping: dict[str, str]
+    # What is wrong with each value that is left out.
+    faults: dict[str, str]
+
+    @property
+    def arrays(self) -> Arrays:
+        return {**self.fields, **self.singles}
+
+    @property
+    def steps(self) -> int:
+        """The rows of an array that has none for the state after the last step."""
+        names = (
+            *(path for root in ("actions", "rewards") for path in paths.under(self.fields, root)),
+            *paths.under(self.fields, "next_observations"),
+        )
+        observed = len(self.fields[paths.under(self.fields, "observations")[0]])
+        flags = (len(self.fields[flag]) for flag in paths.FLAGS if flag in self.fields)
+        one_fewer = next((rows for rows in flags if rows == observed - 1), observed)
+        return len(self.fields[names[0]]) if names else one_fewer
+
+    def report(self, where: str, options: ReadOptions) -> None:
+        aliases.report_aliases(where, self.mapping, options.map)
+        for name, fault in self.faults.items():
+            log.warning(f"{where}: left out {name}: {fault}.")
+
+
+def has_observations(names: Iterable[str], given: Mapping[str, str]) -> bool:
+    """Whether these top-level names include that of the observations."""
+    present = set(names)
+    return any(
+        paths.root_of(ours) == "observations" and paths.root_of(theirs) in present
+        for ours, theirs in aliases.with_aliases(present, given).items()
+    )
+
+
+def name_arrays(tree: Mapping[Any, Any], options: ReadOptions, where: str) -> Named:
+    arrays, faults = flatten(tree, where)
+    # A single `reward` is a total, but a single `terminal` says how the episode ends.
+    flag_names = aliases.ALIASES["terminals"] + aliases.ALIASES["timeouts"]
+    candidates = [name for name, array in arrays.items() if array.shape or name in flag_names]
+    mapping = aliases.with_aliases([*candidates, *faults], options.map)
+    names = renamed({**arrays, **faults}, mapping, where)
+    for name in (names[path] for path in faults if path in names):
+        if paths.root_of(name) in set(FLAT_ROOTS) - {"infos"} and options.wants(name):
+            fault = next(fault for path, fault in faults.items() if names.get(path) == name)
+            raise DataError(f"{where}: {name} makes no array: {fault}. Save it as one array.")
+
+    named = Named({}, {}, mapping, {})
+    for path, name in names.items():
+        if (array := arrays.get(path)) is None:
+            continue
+        while name in named.fields or name in named.singles:
+            name += "_"
+        if isinstance(array, Field) or array.shape:
+            named.fields[name] = array if isinstance(array, Field) else ArrayField(array)
+        else:
+            named.singles[name] = array
+    if not paths.under(named.fields, "observations"):
+        raise DataError(
+            f"{where}: there are no observations among {listing(names)}. "
+            "Name them with --map observations=NAME."
+        )
+    for path in (path for path in faults if path in names):
+        name = names[path] if paths.root_of(names[path]) in FLAT_ROOTS else f"infos/{names[path]}"
+        if options.wants(name):
+            named.faults[path] = faults[path]
+        else:  # Never read: it is there for `--drop` to match.
+            named.fields[name] = views.Constant((named.steps,), 0, np.uint8)
+    return named
+
+
+def settle_flags(
+    named: Named, lengths: IndexArray | None, given: Mapping[str, str], where: str
+) -> None:
+    """Make `terminals` mean a terminal state, and move flags given per episode to last rows."""
+    fields, steps = named.fields, named.steps
+    for flag in paths.FLAGS:
+        values: Array | None = None
+        if flag in named.singles:
+            values, lengths = named.singles.pop(flag)[None], np.array([steps])
+        elif flag in fields and lengths is not None and len(fields[flag]) == len(lengths) != steps:
+            values = fields[flag][:]
+        if values is not None and lengths is not None:
+            ended = as_flags(values, f"{where}: {flag}")
+            fields[flag] = views.flags_at((lengths.cumsum() - 1)[ended], steps)
+
+    theirs = "" if "terminals" in given else named.mapping.get("terminals", "").lower()
+    if "terminals" not in fields or theirs not in aliases.DONE + aliases.NOT_DONE:
+        return
+    done = flags_of(fields["terminals"], f"{where}: {theirs}")
+    if theirs in aliases.NOT_DONE:
+        done = views.Mapped(np.logical_not, done)
+    if "timeouts" in fields and len(fields["timeouts"]) == len(done):
+        done = views.Mapped(np.greater, done, flags_of(fields["timeouts"], f"{where}: timeouts"))
+    fields["terminals"] = done
+
+
+def flags_of(field: Field, where: str) -> Field:
+    return views.Mapped(partial(as_flags, where=where), field)
+
+
+def drop_placeholders(named: Named, lengths: IndexArray, given: Mapping[str, str]) -> bool:
+    """Align episodes as Dreamer, DrQ and ExORL save them. Returns whether these are such.
+
+    There a row holds the action that led to its observation, so each episode starts with an action
+    and a reward of zero. Without those rows, it has T actions for T+1 observations.
+    """
+    fields, starts = named.fields, lengths.cumsum() - lengths
+    actions, rewards = fields.get("actions"), fields.get("rewards")
+    if (
+        actions is None
+        or rewards is None
+        or "actions" in given
+        or not {"discount", "is_first"} & fields.keys()
+        or paths.under(fields, "next_observations")
+        or (actions.kind, len(actions.row_shape)) != ("float", 1)
+        or {len(fields[p]) for p in (*paths.under(fields, "observations"), "actions", "rewards")}
+        != {lengths.sum()}
+        or actions.take(starts).any()
+        or rewards.take(starts).any()
+    ):
+        return False
+    if "terminals" not in fields and "discount" in fields:
+        fields["terminals"] = views.Mapped(np.logical_not, fields["discount"])
+    later = views.Runs(starts + 1, lengths - 1)
+    for name in ("actions", "rewards", "discount", *_ENDS):
+        if name in fields and len(fields[name]) == lengths.sum():
+            fields[name] = views.take(fields[name], later)
+    return True
+
+
+def report_placeholders(where: str) -> None:
+    log.info(
+        f"{where}: each episode starts with a zero action and reward, as Dreamer's and ExORL's do, "
+        "so those are left out and the rest move up a row. To keep them, --map the actions."
+    )
+
+
+def as_column(name: str, values: Array) -> tuple[str, Array]:
+    """Return the episode column for values that have a row per episode."""
+    if values.ndim == 1:
+        if name == "success" and values.dtype != TEXT and np.isin(values, (0, 1)).all():
+            return name, values.astype(bool)
+        if name == "seed" and values.dtype.kind in "iu" and (values >= 0).all():
+            return name, values.astype(np.uint64)
+        if name in ("task", "language") and values.dtype == TEXT:
+            return name, values
+    return f"attrs/{name.removeprefix('attrs/')}", values

@@ -1,0 +1,134 @@
+"""Reads a registered gym environment that has `get_dataset()`, as D4RL's and its imitators' do."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import paths, spaces
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, OfflinekitError, UsageError, import_extra
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import ArrayField
+from offlinekit.core.manifest import Source
+from offlinekit.core.types import Json
+from offlinekit.formats.common import aliases
+from offlinekit.formats.common.boundaries import Known
+from offlinekit.formats.common.flat import flat_dataset
+from offlinekit.formats.common.names import sort_arrays
+from offlinekit.formats.common.options import FLAT_OPTIONS, ReadOptions
+from offlinekit.formats.d4rl import catalogue, reader
+from offlinekit.storage.trees import flatten
+
+
+def read_env(env_id: str, options: ReadOptions) -> Dataset:
+    where = f"gym:{env_id}"
+    options.allow_only((*FLAT_OPTIONS, "map"), where, "a gym environment")
+    # Environments print as they load, and standard output is for results.
+    with redirect_stdout(sys.stderr):
+        env = _make(env_id, options, where)
+        try:
+            tree, source = _get_dataset(env, where), _source(env, env_id)
+            declared = {"observations": env.observation_space, "actions": env.action_space}
+        finally:
+            env.close()
+
+    known = Known(step_limit=source.step_limit)
+    if entry := catalogue.entries().get(env_id):
+        known = reader.boundaries_of(entry, options)
+    loaded, faults = flatten(tree, where)
+    arrays = {path: np.asarray(array) for path, array in loaded.items()}
+    for path, fault in faults.items():
+        if paths.root_of(path) in set(aliases.ALIASES) - {"infos"}:
+            raise DataError(f"{where}: {path} makes no array: {fault}. Mend get_dataset().")
+        log.warning(f"{where}: left out {path}: {fault}.")
+    mapping = aliases.with_aliases((p for p, array in arrays.items() if array.shape), options.map)
+    aliases.report_aliases(where, mapping, options.map)
+    fields, metadata = sort_arrays({p: array.shape for p, array in arrays.items()}, mapping, where)
+    dataset = flat_dataset(
+        {name: ArrayField(np.atleast_1d(arrays[path])) for name, path in fields.items()},
+        name=where,
+        source=replace(source, size=sum(array.nbytes for array in arrays.values())),
+        options=options,
+        metadata={name: arrays[path] for name, path in metadata.items()},
+        known=known,
+    )
+    found = {path: _space(space, dataset, path) for path, space in declared.items()}
+    kept = {path: space for path, space in found.items() if space and path not in options.map}
+    return replace(dataset, manifest=replace(dataset.manifest, spaces=kept))
+
+
+def _make(env_id: str, options: ReadOptions, where: str) -> Any:
+    for module in options.imports:
+        try:
+            import_module(module)
+        except Exception as error:
+            raise UsageError(
+                f"--import {module} failed: {type(error).__name__}: {error}. "
+                "Install it, or put its folder on PYTHONPATH."
+            ) from error
+    # An environment registers with one of the two; gymnasium is tried if something imported it.
+    gym = sys.modules.get("gymnasium")
+    if gym is None or env_id not in gym.registry:
+        gym = import_extra("gym", "gym", "Reading gym:ENV_ID")
+    try:
+        return gym.make(env_id)
+    except Exception as error:
+        raise DataError(
+            f"{where}: gym cannot make it ({str(error).strip() or type(error).__name__}). "
+            "Check the id, and name the module that registers it with --import MODULE."
+        ) from error
+
+
+def _attribute(env: Any, name: str) -> Any:
+    """Return an attribute of the outermost wrapper that has it, or None."""
+    while env is not None and not hasattr(env, name):
+        env = vars(env).get("env")
+    return getattr(env, name, None)
+
+
+def _get_dataset(env: Any, where: str) -> Mapping[Any, Any]:
+    if (get_dataset := _attribute(env, "get_dataset")) is None:
+        raise DataError(f"{where}: this environment has no get_dataset(). Name an offline one.")
+    try:
+        tree = get_dataset()
+    except (OfflinekitError, MemoryError):
+        raise
+    except Exception as error:
+        raise DataError(
+            f"{where}: its get_dataset() failed with {type(error).__name__}: {error}. "
+            "Run again with --debug to see where."
+        ) from error
+    if not isinstance(tree, Mapping):
+        raise DataError(
+            f"{where}: its get_dataset() gave a {type(tree).__name__}, not a dict of arrays. "
+            "Pickle that, and name the file."
+        )
+    return tree
+
+
+def _source(env: Any, env_id: str) -> Source:
+    low, high = (_attribute(env, f"ref_{end}_score") for end in ("min", "max"))
+    return Source(
+        env_id,
+        "gym",
+        env_id=env_id,
+        step_limit=getattr(env.spec, "max_episode_steps", None),
+        ref_min_score=None if low is None else float(low),
+        ref_max_score=None if high is None else float(high),
+    )
+
+
+def _space(space: Any, dataset: Dataset, path: str) -> Json | None:
+    if path not in dataset or getattr(space, "shape", None) != dataset[path].row_shape:
+        return None
+    match type(space).__name__:
+        case "Box":
+            return spaces.box(space.low, space.high)
+        case "Discrete" if dataset[path].kind == "integer":
+            return {"type": "Discrete", "n": int(space.n), "start": int(getattr(space, "start", 0))}
+    return None
