@@ -67,14 +67,13 @@ def _is_canonical(probe: Probe) -> bool:
 def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
     if not _is_canonical(probe):
         return [Finding.of_error("unreadable", error)]
-    found = []
     try:
         # If it opens with no options, then one of those was at fault, and not the file.
         canonical.read(probe)
     except DataError as fault:
-        found.append(Finding.of_error("broken-format", fault))
+        found = [Finding.of_error("broken-format", fault)]
         with suppress(DataError):
-            found += _of_files(canonical.files_of(probe))
+            found = _of_files(canonical.files_of(probe)) + found
         return found
     raise error
 

@@ -142,12 +142,13 @@ def time_limit_terminals(dataset: Dataset) -> Iterator[Finding]:
         stated = limit == source.step_limit
         by_chance = 2 * terminal[members][short == 1].sum()
         least = 1 if stated else _LEAST_PILE
-        if limit > 1 and len(found) >= least and len(found) > max(flagged, by_chance):
+        pile = len(np.unique(dataset.columns["source_episode"][found]))
+        if limit > 1 and pile >= least and pile > max(flagged, by_chance):
             fault = (
                 f"{source.name} ends {named(found)} with a terminal after exactly {limit:,} "
                 f"steps, {'its step limit' if stated else 'the greatest length'}"
             )
-            advice = "If those are timeouts, learners will stop bootstrapping where they must not."
+            advice = f"If that is a timeout, mark it as one with `derive --time-limit {limit}`."
             yield _at_ends(dataset, "time-limit-terminal", found, fault, advice, "terminals")
 
 

@@ -38,8 +38,8 @@ class _Hits:
         return f", column {', '.join(map(str, self.index))}" if self.index else ""
 
 
-def _search(arrays: Mapping[str, Field], test: Test) -> dict[str, _Hits | DataError]:
-    found: dict[str, _Hits | DataError] = {}
+def _search(arrays: Mapping[str, Field], test: Test) -> dict[str, _Hits | Finding]:
+    found: dict[str, _Hits | Finding] = {}
     work = partial(_search_piece, arrays, test)
     for piece in runner.anywhere(work, pieces_of(arrays), "Checking values"):
         for path, hits in piece:
@@ -51,13 +51,13 @@ def _search(arrays: Mapping[str, Field], test: Test) -> dict[str, _Hits | DataEr
 
 def _search_piece(
     arrays: Mapping[str, Field], test: Test, piece: list[Span]
-) -> list[tuple[str, _Hits | DataError]]:
-    found: list[tuple[str, _Hits | DataError]] = []
+) -> list[tuple[str, _Hits | Finding]]:
+    found: list[tuple[str, _Hits | Finding]] = []
     for path, start, stop in piece:
         try:
             block = arrays[path].read(start, stop)
         except DataError as error:
-            found.append((path, error))
+            found.append((path, Finding.of_error("unreadable", error, path)))
             continue
         if (faults := test(path, block)).any():
             row, *index = map(int, np.unravel_index(faults.argmax(), faults.shape))
@@ -84,8 +84,8 @@ def bad_values(dataset: Dataset) -> Iterator[Finding]:
         # One that has a digest has been read to check that, and need not be inflated again.
         unread = {p: f for p, f in arrays.items() if f.dtype.kind == "f" or not f.recorded_digest}
         for path, hits in _search(unread, _not_finite).items():
-            if isinstance(hits, DataError):
-                yield Finding.of_error("unreadable", hits, path)
+            if isinstance(hits, Finding):
+                yield hits
                 continue
             if arrays is finals:
                 name, episode = f"episodes/final/{path}", int(known[path][hits.row])
@@ -125,8 +125,9 @@ def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
         for path, field in actions.items()
     }
     for path, hits in _search(actions, partial(_outside, bounds)).items():
-        if isinstance(hits, DataError):
-            raise hits
+        if isinstance(hits, Finding):
+            yield hits
+            continue
         episode, step = place_of(views.offsets_of(real_lengths(dataset)), hits.row)
         low, high = (bound[hits.index] for bound in bounds[path][:2])
         message = (

@@ -25,8 +25,8 @@ def totals(dataset: Dataset, verdict: Json) -> Html:
     tiles = [
         ("div", counted(steps, "step")),
         ("div", counted(dataset.episodes, "episode")),
-        ("div", f"{terminated:,} ending in a terminal"),
-        ("div", f"{dataset.episodes - terminated:,} ending in a timeout"),
+        ("div", f"{terminated:,} terminated"),
+        ("div", f"{dataset.episodes - terminated:,} timed out"),
         ("div.error" if errors else "div", counted(errors, "error")),
         ("div.warning" if warnings else "div", counted(warnings, "warning")),
     ]
@@ -56,7 +56,8 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
     spans = {name: charts.extent([values]) for name, values in measures.items()}
     rows: list[list[object]] = []
     for group in groups[:_MOST_GROUPS]:
-        members, colour = group.episodes, compared.index(group) if group in compared else None
+        members = group.episodes
+        colour = compared.index(group) if group in compared and len(compared) > 1 else None
         row: list[object] = [
             group.kind,
             group.name,

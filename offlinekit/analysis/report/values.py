@@ -61,16 +61,17 @@ def _draw(field: Field, rows: IndexArray) -> FloatArray:
 
 
 def _labels(path: str, field: Field) -> list[str]:
+    name = path.rpartition("/")[2]
     if not field.row_shape:
-        return [path]
+        return [name]
     columns = np.arange(min(math.prod(field.row_shape), _MOST_COLUMNS))
     indices = np.stack(np.unravel_index(columns, field.row_shape), axis=1)
-    return [f"{path}{index}" for index in indices.tolist()]
+    return [f"{name}{index}" for index in indices.tolist()]
 
 
 def _grid(path: str, field: Field, samples: Sequence[FloatArray]) -> Html:
     figures = [
-        charts.histogram(label.rpartition("/")[2], [sample[:, column] for sample in samples])
+        charts.histogram(label, [sample[:, column] for sample in samples])
         for column, label in enumerate(_labels(path, field))
     ]
     width = math.prod(field.row_shape)

@@ -49,6 +49,8 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
     with reading(f"{root.where}: manifest"):
         recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]}
         recorded |= manifest["arrays"]
+    yield from _changes({path: leaves[path] for path in recorded if path in leaves}, recorded)
+    with reading(root.where):
         faults = [*_layout_faults(leaves), *_manifest_faults(manifest, leaves)]
     yield from (_broken(root, path, fault) for path, fault in faults)
     reserved = {path for path, _ in faults}
@@ -58,7 +60,6 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
             "`convert` makes a copy in which it has one."
         )
         yield Finding("no-digest", message, path)
-    yield from _changes({path: leaves[path] for path in recorded if path in leaves}, recorded)
 
 
 def _broken(root: Group, path: str, fault: str) -> Finding:
@@ -119,8 +120,8 @@ def _manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tup
 
 def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterator[Finding]:
     for path, digest in _digests(leaves).items():
-        if isinstance(digest, DataError):
-            yield Finding.of_error("digest-mismatch", digest, path)
+        if isinstance(digest, Finding):
+            yield digest
         elif digest != recorded[path]:
             message = (
                 f"{leaves[path].where} no longer matches its digest: it was edited or damaged "
@@ -129,9 +130,9 @@ def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterato
             yield Finding("digest-mismatch", message, path)
 
 
-def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | DataError]:
+def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | Finding]:
     """Return each array's digest, or why it could not be read."""
-    results: dict[str, str | DataError] = {}
+    results: dict[str, str | Finding] = {}
     fields: dict[str, Field] = {}
     for path, leaf in leaves.items():
         try:
@@ -141,22 +142,22 @@ def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | DataError]:
             else:
                 fields[path] = field_of(leaf)
         except DataError as error:
-            results[path] = error
+            results[path] = Finding.of_error("digest-mismatch", error, path)
     digests = {path: Digest(field) for path, field in fields.items()}
     for piece in runner.in_threads(partial(_read, fields), pieces_of(fields), "Checking digests"):
         for path, block in piece:
-            if isinstance(block, DataError):
+            if isinstance(block, Finding):
                 results.setdefault(path, block)
             else:
                 digests[path].update(block)
     return {path: results[path] if path in results else digests[path].hex() for path in leaves}
 
 
-def _read(fields: Mapping[str, Field], piece: list[Span]) -> list[tuple[str, Array | DataError]]:
-    blocks: list[tuple[str, Array | DataError]] = []
+def _read(fields: Mapping[str, Field], piece: list[Span]) -> list[tuple[str, Array | Finding]]:
+    blocks: list[tuple[str, Array | Finding]] = []
     for path, start, stop in piece:
         try:
             blocks.append((path, fields[path].read(start, stop)))
         except DataError as error:
-            blocks.append((path, error))
+            blocks.append((path, Finding.of_error("digest-mismatch", error, path)))
     return blocks
