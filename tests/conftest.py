@@ -2,12 +2,14 @@ import itertools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
+import offlinekit
 from offlinekit.cli.main import cli
-from tests.support.data import write_hdf5
+from tests.support.data import counting, write_hdf5
 
 pytest.register_assert_rewrite("tests.support.rules")
 settings.register_profile(
@@ -61,3 +63,28 @@ def flat(tmp_path):
     return lambda arrays, **options: write_hdf5(
         tmp_path / f"in{next(numbers)}.hdf5", arrays, **options
     )
+
+
+@pytest.fixture
+def episodes(flat):
+    """Open episodes of these lengths, whose observation, action and reward are the row's number.
+
+    The final observation of each is its last plus 0.5. `terminated` lists those that end in a
+    terminal; other keywords add or replace arrays.
+    """
+
+    def make(lengths, terminated=(), **arrays):
+        last = np.cumsum(lengths) - 1
+        ends = last[list(terminated)]
+        steps = counting(sum(lengths), ends, np.setdiff1d(last, ends))
+        if "observations" not in arrays:
+            steps["next_observations"] = steps["observations"] + 1
+            steps["next_observations"][last] -= 0.5
+        given = {
+            name: np.asarray(values)
+            for name, values in (steps | arrays).items()
+            if values is not None
+        }
+        return offlinekit.open(flat(given))
+
+    return make

@@ -22,7 +22,7 @@ from offlinekit.stages.mask import Mask
 from offlinekit.stages.mix import Mix
 from offlinekit.stages.normalize import Normalize
 from offlinekit.stages.select import Select
-from offlinekit.storage.hdf5.writer import COMPRESSIONS
+from offlinekit.storage.hdf5.compression import COMPRESSIONS
 
 
 @dataclass(frozen=True)

@@ -70,3 +70,22 @@ def rollouts(lengths, terminated=None, *, seed=0, width=3, next_observations=Tru
     if next_observations:
         arrays["next_observations"] = np.concatenate([walk[1:] for walk in walks])
     return arrays
+
+
+def rows_of(dataset):
+    """Return the row numbers in each episode of a dataset made from `counting` arrays."""
+    rows = dataset["observations"][:, 0].astype(int)
+    return [part.tolist() for part in np.split(rows, np.cumsum(dataset.lengths)[:-1])]
+
+
+def set_rows(field):
+    return np.flatnonzero(field[:]).tolist()
+
+
+def assert_golden(arrays, name):
+    """Compare with SMODICE's arrays, whose `experts` stops before the self-loops."""
+    golden = dict(np.load(GOLDEN / name))
+    assert arrays.keys() == golden.keys()
+    assert len(arrays["experts"]) == len(arrays["observations"])
+    for key, values in (arrays | {"experts": arrays["experts"][: golden["N"]]}).items():
+        np.testing.assert_allclose(values, golden[key], 0, 1e-4, err_msg=key, strict=True)

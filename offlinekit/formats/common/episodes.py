@@ -6,9 +6,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from offlinekit.core.errors import DataError
 from offlinekit.core.types import Array, Shape
 
 Key = TypeVar("Key", contravariant=True)
+
+
+class Gap(DataError):
+    """An episode lacks what it need not have, such as a video. It is left out and listed."""
 
 
 class Rows(Protocol):

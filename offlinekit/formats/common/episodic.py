@@ -21,13 +21,12 @@ from offlinekit.core.values import promote
 from offlinekit.formats.common.episode_fields import EpisodeStore, FinalsField, StepsField
 from offlinekit.formats.common.episodes import EpisodeReader
 from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.scan import Batch, Scan, Spec, scan_episodes
+from offlinekit.formats.common.scan import SKIP_ADVICE, Batch, Scan, Spec, scan_episodes
 from offlinekit.storage import runner
 
 # How much of a source's small arrays is kept from the scan, to spare opening them again.
 _KEPT_BYTES = 48 << 20
 _ESSENTIAL = ("observations", "actions", "rewards")
-_SKIP = "Use --on-error skip to leave such episodes out."
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,12 +105,7 @@ def _scan_all(reader: EpisodeReader[Any], keys: Sequence[Any], options: ReadOpti
     size = reader.batch_size
     tasks = [(first, keys[first : first + size]) for first in range(0, len(keys), size)]
     work = partial(scan_episodes, reader, options, allowance)
-    scans = []
-    for scan in runner.anywhere(work, tasks, "Scanning episodes", holds_gil=True):
-        if scan.bad and options.on_error == "stop":
-            raise DataError(f"{scan.bad[min(scan.bad)]}\n{_SKIP}")
-        scans.append(scan)
-    return scans
+    return list(runner.anywhere(work, tasks, "Scanning episodes", holds_gil=True))
 
 
 def _skipped(reader: EpisodeReader[Any], key: Any, message: str) -> Json:
@@ -149,7 +143,7 @@ def _without_misfits(
         for index in batch.indices.tolist():
             bad[index] = f"{reader.where(keys[index])} {fault}"
             if options.on_error == "stop":
-                raise DataError(f"{bad[index]}\n{_SKIP}")
+                raise DataError(f"{bad[index]}\n{SKIP_ADVICE}")
     return fitting
 
 

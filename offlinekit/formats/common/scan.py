@@ -12,16 +12,18 @@ import xxhash
 
 from offlinekit.core import limits, paths
 from offlinekit.core.columns import join_columns
-from offlinekit.core.errors import DataError, OfflinekitError
+from offlinekit.core.errors import DataError
 from offlinekit.core.fields import BLOCK_BYTES, kind_of
 from offlinekit.core.types import TEXT, Array, BoolArray, IndexArray, Shape
 from offlinekit.core.values import as_flags, differing_rows, held
-from offlinekit.formats.common.episodes import Episode, EpisodeReader, Rows
+from offlinekit.formats.common.episodes import Episode, EpisodeReader, Gap, Rows
 from offlinekit.formats.common.options import ReadOptions
-from offlinekit.storage.files import stamp_of, unreadable
+from offlinekit.storage.files import reading, stamp_of
 
+SKIP_ADVICE = "Use --on-error skip to leave such episodes out."
 # Opening an array costs more than reading one this small, so the scan keeps it.
 _SMALL_BYTES = 32 << 10
+_SMALL_FINAL_BYTES = 4 << 10
 
 
 class Spec(NamedTuple):
@@ -44,6 +46,7 @@ class _Scanned:
     flags: dict[str, Array] = field(default_factory=dict)
     columns: dict[str, Array] = field(default_factory=dict)
     tolerated: float = 0.0
+    keeps_rows: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,16 +91,12 @@ def scan_episodes(
     files: list[str] = []
     for index, key in enumerate(keys, first):
         try:
-            scanned = _scan(index, reader.open(key), reader.where(key), options, allowance)
-            sound.append(scanned)
+            with reading(where := reader.where(key)):
+                sound.append(_scan(index, reader.open(key), where, options, allowance))
         except DataError as error:
+            if options.on_error == "stop" and not isinstance(error, Gap):
+                raise DataError(f"{error}\n{SKIP_ADVICE}") from error
             bad[index] = str(error)
-        except OfflinekitError:
-            raise
-        except Exception as error:
-            bad[index] = str(unreadable(reader.where(key), error))
-        if bad and options.on_error == "stop":
-            break
         found = {str(path): os.stat(path) for path in reader.files(key) if os.path.isfile(path)}
         files += found
         size += sum(status.st_size for status in found.values())
@@ -121,8 +120,8 @@ def _scan(
         if flag in arrays:
             values = arrays.pop(flag)[0 : scanned.length]
             scanned.flags[flag] = as_flags(values, f"{where}: {flag}")
-    if any(kind_of(array.shape[1:], array.dtype) == "image" for array in arrays.values()):
-        allowance = 0  # Beside decoding pictures, opening an episode again costs nothing.
+    # Beside decoding pictures, opening an episode again for its rows costs nothing.
+    scanned.keeps_rows = all(kind_of(a.shape[1:], a.dtype) != "image" for a in arrays.values())
 
     for path, array in arrays.items():
         if paths.root_of(path) == "next_observations":
@@ -171,11 +170,11 @@ def _keep(scanned: _Scanned, path: str, array: Rows, final: Rows | None, allowan
     """Keep a small array, or at least its small final value. Returns the bytes kept."""
     room, row_bytes, length = min(allowance, _SMALL_BYTES), _row_bytes(array), scanned.length
     kept = 0
-    if (length + 1) * row_bytes <= room:
+    if scanned.keeps_rows and (length + 1) * row_bytes <= room:
         values = array[0 : array.shape[0]]
         scanned.rows[path], kept = values[:length], length * row_bytes
         final = values if final is array else final
-    if final is not None and row_bytes <= room:
+    if final is not None and row_bytes <= min(room, _SMALL_FINAL_BYTES):
         scanned.finals[path] = final[final.shape[0] - 1 : final.shape[0]]
         kept += row_bytes
     return kept

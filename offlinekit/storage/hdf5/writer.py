@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import deflate
 import h5py
 import numpy as np
 from h5py import h5d, h5p
@@ -17,11 +16,8 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array
 from offlinekit.storage import runner
 from offlinekit.storage.digests import raw_bytes
+from offlinekit.storage.hdf5.compression import COMPRESSIONS, chunk_rows_for, deflated, filter_for
 from offlinekit.storage.pieces import Span, pieces_of
-
-COMPRESSIONS = ("auto", "none", "gzip", "lzf")
-_GZIP_LEVEL = 4
-_CHUNK_BYTES = 256 << 10
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
 Observer = Callable[[str, int, Array], None]
@@ -126,14 +122,13 @@ class _Target:
 
     def __init__(self, writer: Hdf5Writer, path: str, field: Field) -> None:
         self.field, self.sink = field, writer._sink
-        self.filter = _filter_for(field, writer._compression)
+        self.filter = filter_for(field, writer._compression)
         self.chunk_rows, self.offset = 1, None
         options: dict[str, Any] = {"dtype": field.dtype}
         if field.dtype == TEXT:
             options["dtype"] = h5py.string_dtype()
         elif self.filter:
-            if field.kind != "image":
-                self.chunk_rows = max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
+            self.chunk_rows = chunk_rows_for(field)
             options |= {"chunks": (self.chunk_rows, *field.row_shape), "compression": self.filter}
         else:
             # With its place fixed now, any thread can write the array without HDF5.
@@ -162,7 +157,7 @@ class _Target:
         if len(rows) < self.chunk_rows:
             padding = np.zeros((self.chunk_rows - len(rows), *rows.shape[1:]), rows.dtype)
             rows = np.concatenate([rows, padding])
-        return deflate.zlib_compress(raw_bytes(rows), _GZIP_LEVEL)
+        return deflated(rows)
 
     def finish(self, start: int, values: Array, streams: list[Any]) -> None:
         corner = (0,) * len(self.field.row_shape)
@@ -170,14 +165,6 @@ class _Target:
             self.dataset.id.write_direct_chunk((start + index * self.chunk_rows, *corner), stream)
         if not streams and self.offset is None and values.size:
             self.dataset[start : start + len(values)] = values
-
-
-def _filter_for(field: Field, compression: str) -> str | None:
-    if field.dtype == TEXT or 0 in field.shape or compression == "none":
-        return None
-    if compression == "auto":
-        return "gzip" if field.kind == "image" else None
-    return compression
 
 
 @contextmanager

@@ -1,0 +1,128 @@
+"""Makes many small HDF5 objects with h5py's low-level calls: the cost is per object made."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5g, h5p, h5s, h5t
+
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array, Shape
+from offlinekit.storage.hdf5.compression import GZIP_LEVEL, chunk_rows_for, deflated, filter_for
+
+
+class Storage:
+    """How the arrays made of one field are stored."""
+
+    def __init__(self, field: Field, compression: str) -> None:
+        self.row_shape, self.dtype = field.row_shape, field.dtype
+        self.filter, self.chunk_rows = filter_for(field, compression), chunk_rows_for(field)
+        self._by_frame = field.kind == "image" and self.filter == "gzip"
+
+    def prepare(self, rows: Array) -> Array | list[bytearray]:
+        """Do, in any thread, what can be done without HDF5: deflate each frame of an image."""
+        if self._by_frame:
+            return [deflated(frame) for frame in rows]
+        return np.ascontiguousarray(rows)
+
+
+class NewGroup:
+    """A group being written. Groups on the way to a member are made as they are needed."""
+
+    def __init__(self, parent: Any, name: str) -> None:
+        self._groups = {"": h5g.create(parent, name.encode(), _link_list(), _group_list())}
+        self._arrays: dict[str, tuple[Any, Shape]] = {}
+
+    def group(self, path: str) -> Any:
+        if path not in self._groups:
+            parent, _, name = path.rpartition("/")
+            made = h5g.create(self.group(parent), name.encode(), _link_list(), _group_list())
+            self._groups[path] = made
+        return self._groups[path]
+
+    def create(self, path: str, rows: int, storage: Storage) -> None:
+        shape = (rows, *storage.row_shape)
+        chunk = (min(storage.chunk_rows, rows), *shape[1:]) if storage.filter else None
+        self._create(path, shape, storage.dtype, _array_list(chunk, storage.filter))
+
+    def _create(self, path: str, shape: Shape, dtype: np.dtype[Any], properties: Any) -> None:
+        parent, _, name = path.rpartition("/")
+        stored, space = _types(dtype)[0], _space(shape)
+        made = h5d.create(
+            self.group(parent), name.encode(), stored, space, properties, _link_list()
+        )
+        self._arrays[path] = made, shape
+
+    def write(self, path: str, start: int, rows: Array | list[bytearray]) -> None:
+        """Write what `Storage.prepare` gave, from row `start` on."""
+        array, shape = self._arrays[path]
+        corner = (0,) * (len(shape) - 1)
+        if isinstance(rows, list):
+            for row, stream in enumerate(rows, start):
+                array.write_direct_chunk((row, *corner), stream)
+        elif rows.size:
+            memory = space = h5s.ALL
+            if rows.shape != shape:
+                memory, space = _space(rows.shape), array.get_space()
+                space.select_hyperslab((start, *corner), rows.shape)
+            array.write(memory, space, rows, _types(rows.dtype)[1])
+
+    def set_array(self, path: str, value: Any) -> None:
+        values = _as_array(value)
+        self._create(path, values.shape, values.dtype, _array_list(None, None))
+        self.write(path, 0, values)
+
+    def set_attribute(self, name: str, value: Any, of: str = "") -> None:
+        values = _as_array(value)
+        stored, memory = _types(values.dtype)
+        attribute = h5a.create(self.group(of), name.encode(), stored, _space(values.shape))
+        if values.size:
+            attribute.write(values, memory)
+
+
+def _as_array(value: Any) -> Array:
+    values = np.asarray(value, order="C")
+    return values.astype(TEXT) if values.dtype.kind == "U" else values
+
+
+@lru_cache(256)
+def _space(shape: Shape) -> Any:
+    return h5s.create_simple(shape)
+
+
+@cache
+def _types(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Return HDF5's types for values in the file and in memory."""
+    dtype = h5py.string_dtype() if dtype == TEXT else dtype
+    return h5t.py_create(dtype, logical=True), h5t.py_create(dtype)
+
+
+@cache
+def _link_list() -> Any:
+    properties = h5p.create(h5p.LINK_CREATE)
+    properties.set_char_encoding(h5t.CSET_UTF8)
+    return properties
+
+
+@cache
+def _group_list() -> Any:
+    properties = h5p.create(h5p.GROUP_CREATE)
+    properties.set_obj_track_times(False)
+    # These choose the newer kind of group, which is smaller and holds attributes past 64 KiB.
+    properties.set_link_creation_order(h5p.CRT_ORDER_TRACKED)
+    properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
+    return properties
+
+
+@lru_cache(64)
+def _array_list(chunk: Shape | None, filter: str | None) -> Any:
+    properties = h5p.create(h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    if chunk:
+        properties.set_chunk(chunk)
+    if filter == "gzip":
+        properties.set_deflate(GZIP_LEVEL)
+    elif filter:
+        properties.set_filter(h5py.h5z.FILTER_LZF, h5py.h5z.FLAG_OPTIONAL)
+    return properties

@@ -1,0 +1,184 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit import DataError, UsageError, mask, select
+from tests.support.data import flags, rows_of, set_rows
+
+
+@pytest.fixture
+def five(episodes):
+    """Returns 4, 9, 1, 9, 6; lengths 2, 3, 1, 3, 2; the first and last terminate."""
+    return episodes([2, 3, 1, 3, 2], [0, 4], rewards=[4.0, 0, 0, 0, 9, 1, 3, 3, 3, 5, 1])
+
+
+@pytest.mark.parametrize(
+    ("criteria", "chosen"),
+    [
+        ({"episodes": "1:3"}, [1, 2]),
+        ({"episodes": [4, 0]}, [0, 4]),
+        ({"episodes": -1}, [4]),
+        ({"where": "return > 4 and length >= 3"}, [1, 3]),
+        ({"where": "terminated"}, [0, 4]),
+        ({"where": "max_reward == 9 or min_reward == 3"}, [1, 3]),
+        ({"top": 1}, [1]),
+        ({"top": "60%"}, [1, 3, 4]),
+        ({"top": "1%"}, [1]),
+        ({"top": 0.5}, [1, 3]),
+        ({"top": 1, "by": "-return"}, [2]),
+        ({"top": 2, "by": "discounted_return", "discount": 0.5}, [3, 4]),
+        ({"top": "7steps"}, [1, 3]),
+        ({"top": "1steps"}, [1]),
+        ({"top": "80%steps"}, [1, 3, 4]),
+        ({"episodes": "2:", "where": "length > 1", "top": 1, "by": "episode"}, [4]),
+        ({"top": 2, "invert": True}, [0, 2, 4]),
+    ],
+    ids=str,
+)
+def test_choosing_episodes(five, criteria, chosen):
+    result = select(five, **criteria)
+    assert result.columns["source_episode"].tolist() == chosen
+    assert rows_of(result) == [rows_of(five)[episode] for episode in chosen]
+    assert set_rows(mask(five, name="m", **criteria).episode_masks["m"]) == chosen
+
+
+def test_criteria_act_within_a_mask(five):
+    dataset = mask(five, name="late", episodes="2:")
+    for criteria, chosen in [
+        ({"episodes": "0"}, [2]),
+        ({"top": 1}, [3]),
+        ({"top": 1, "invert": True}, [2, 4]),
+        ({"invert": True}, [0, 1]),
+    ]:
+        assert select(dataset, mask="late", **criteria).columns["source_episode"].tolist() == chosen
+
+
+def test_shares_are_exact_and_samples_follow_the_seed(episodes):
+    dataset = episodes([1] * 100)
+    first, again, other = (rows_of(select(dataset, sample="29%", seed=seed)) for seed in (0, 0, 1))
+    assert len(first) == 29 and first == again != other and first == sorted(first)
+
+
+def test_nan_returns_rank_last(episodes):
+    assert rows_of(select(episodes([1, 1, 1], rewards=[np.nan, -5, -7]), top=2)) == [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("criteria", "message"),
+    [
+        ({"top": 6}, "asks for 6 episodes, but there are 5"),
+        ({"episodes": "0:2000"}, "asks for 0:2000, but there are 5 episodes"),
+        ({"sample": "12steps"}, "asks for 12 steps, but there are 11"),
+        ({"where": "return > 99"}, "none of its 5 episodes"),
+        ({"where_step": "reward > 99"}, "none of its 11 steps"),
+        ({"mask": "train"}, "no mask 'train'. Its masks: none"),
+        ({"where": "expert"}, "uses expert"),
+        ({"drop_idle": True}, "needs infos/controller_info/movement_enabled"),
+    ],
+    ids=str,
+)
+def test_impossible_requests_give_the_counts(five, criteria, message):
+    with pytest.raises(DataError, match=message):
+        select(five, **criteria)
+
+
+@pytest.mark.parametrize(
+    "criteria",
+    [
+        {},
+        {"top": 0},
+        {"top": "150%"},
+        {"top": 2.5},
+        {"episodes": "a"},
+        {"stride": 0},
+        {"by": "length"},
+    ],
+    ids=str,
+)
+def test_bad_options_fail_before_any_file_is_opened(criteria):
+    with pytest.raises(UsageError):
+        select("no such file", **criteria)
+
+
+@pytest.mark.parametrize(
+    ("criteria", "rows"),
+    [
+        ({"where_step": "reward != 2"}, [[0, 1], [3, 4], [5, 6, 7]]),
+        ({"where_step": "step > 2 or (terminated and observations[0] > 6)"}, [[3, 4], [7]]),
+        ({"first": 4}, [[0, 1, 2, 3], [5, 6, 7]]),
+        ({"last": 2}, [[3, 4], [6, 7]]),
+        ({"stride": 2}, [[0], [2], [4], [5], [7]]),
+        ({"where_step": "step != 1", "first": 3}, [[0], [2, 3], [5], [7]]),
+        ({"where_step": "step != 3", "last": 2}, [[2], [4], [6, 7]]),
+        ({"where_step": "step != 1", "stride": 2}, [[0], [3], [5]]),
+        ({"episodes": 1, "first": 1, "invert": True}, [[0, 1, 2, 3, 4], [6, 7]]),
+    ],
+    ids=str,
+)
+def test_choosing_steps(episodes, criteria, rows):
+    dataset = episodes([5, 3], [1])
+    assert rows_of(select(dataset, **criteria)) == rows
+    assert rows_of(select(mask(dataset, name="m", **criteria), mask="m")) == rows
+
+
+def test_each_run_is_an_episode_with_its_true_final_observation(episodes):
+    result = select(episodes([5, 3], [1]), where_step="reward not in [0, 2, 5]")
+    assert rows_of(result) == [[1], [3, 4], [6, 7]]
+    assert result.finals["observations"].values[:, 0].tolist() == [2, 4.5, 7.5]
+    assert (set_rows(result["timeouts"]), set_rows(result["terminals"])) == ([0, 2], [4])
+    columns = {name: result.columns[name].tolist() for name in ("initial", "end", "first_step")}
+    assert columns == {"initial": [True, False, True], "end": [4, 0, 0], "first_step": [1, 3, 1]}
+
+
+def test_a_cut_makes_a_final_where_the_source_had_none(episodes):
+    result = select(episodes([3, 1], next_observations=None), first=2)
+    assert result.has_final().tolist() == [True, False]
+
+
+def test_a_random_offset_is_drawn_per_episode(episodes):
+    result = select(episodes([12] * 30), stride=4, random_offset=True)
+    steps = result.columns["first_step"].reshape(30, 3)
+    assert (np.diff(steps) == 4).all() and set(steps[:, 0]) == {0, 1, 2, 3}
+
+
+def test_self_loops_survive_a_stride_but_follow_a_cut(episodes):
+    dataset = offlinekit.absorb(episodes([4, 2], [0, 1]))
+    thinned = select(dataset, stride=3)
+    assert thinned["absorbing"][:].tolist() == [False, False, True, False, True]
+    assert thinned.columns["initial"].tolist() == [True, False, True, False]
+    assert select(dataset, first=2)["absorbing"][:].tolist() == [False] * 4 + [True]
+
+
+def test_stopping_at_the_first_success(episodes):
+    dataset = episodes([4, 3], **{"infos/success": flags(7, [1, 3])})
+    assert rows_of(select(dataset, stop_at_success=True)) == [[0, 1], [4, 5, 6]]
+    assert rows_of(select(dataset, where="success")) == [[0, 1, 2, 3]]
+
+
+def test_idle_steps_go_and_the_episode_stays(episodes):
+    commands = np.concatenate([np.zeros(20), np.arange(1, 41) / 50])[:, None] * np.ones(7)
+    arrays = {"actions/joint_velocity": commands, "actions": None}
+    dataset = episodes(
+        [60], **arrays, **{"infos/controller_info/movement_enabled": np.arange(60) >= 20}
+    )
+    assert rows_of(select(dataset, drop_idle=True)) == [list(range(20, 60))]
+    # Step 0 is never idle but is too short a run to stay, and the run that stays loses 10 steps.
+    assert rows_of(select(dataset, drop_idle="openpi")) == [list(range(20, 50))]
+
+
+@pytest.mark.parametrize(("pause", "lengths"), [(6, [36]), (7, [10, 10])])
+def test_openpis_rule_keeps_pauses_under_seven_steps(episodes, pause, lengths):
+    commands = np.concatenate([np.arange(20), np.full(pause, 19), np.arange(20)])[:, None] / 10
+    dataset = episodes([len(commands)], actions=None, **{"actions/joint_velocity": commands})
+    assert select(dataset, drop_idle="openpi").lengths.tolist() == lengths
+
+
+def test_masks_and_columns_follow_their_rows(five):
+    dataset = mask(mask(five, name="good", top=2), name="high", where_step="reward > 3")
+    dataset = replace(dataset, columns={**dataset.columns, "seed": np.arange(5, dtype=np.uint64)})
+    result = select(dataset, episodes="1,4", last=2)
+    assert result.episode_masks["good"].tolist() == [True, False]
+    assert set_rows(result.step_masks["high"]) == [1, 2]
+    assert result.columns["seed"].tolist() == [1, 4]
