@@ -15,6 +15,7 @@ import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import counted
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, IndexArray, Json, PathLike, Shape
@@ -163,6 +164,6 @@ def _report(dataset: Dataset) -> None:
             log.warning(f"Wrote {path} as {'/'.join(_key(path))}: tensordict reserves that name.")
     if inner := len(np.setdiff1d(views.true_rows(dataset["terminals"]), dataset.last_rows)):
         log.warning(
-            f"done is also set on {inner:,} terminal rows inside episodes. "
+            f"done is also set on {counted(inner, 'terminal row')} inside episodes. "
             "Have TorchRL's samplers tell episodes by `episode`."
         )

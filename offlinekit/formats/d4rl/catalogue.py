@@ -19,7 +19,7 @@ class Entry:
     path: str
     step_limit: int
     # The returns of a random and of an expert policy.
-    scores: tuple[float, float] | tuple[None, None]
+    scores: tuple[float, float]
     # The columns of observations and of actions, where they are known.
     widths: tuple[int, int] | None
     boundaries: Known
@@ -89,24 +89,17 @@ _KITCHEN = {
     "mixed": "kitchen_microwave_kettle_bottomburner_light",
 }
 _RING, _MERGE, _ROOMS = (-165.22, 24.42), (118.67993, 330.03179), (0.01442, 2.89685)
-_OTHERS: dict[str, tuple[str, int, tuple[float, float] | tuple[None, None]]] = {
+_LANE, _TOWN = (-0.8503839912088142, 1023.5784385429523), (-114.81579500772153, 2440.1772022247314)
+_OTHERS = {
     "minigrid-fourrooms-v0": ("minigrid/minigrid4rooms", 50, _ROOMS),
     "minigrid-fourrooms-random-v0": ("minigrid/minigrid4rooms_random", 50, _ROOMS),
     "flow-ring-random-v0": ("flow/flow-ring-v0-random", 500, _RING),
     "flow-ring-controller-v0": ("flow/flow-ring-v0-idm", 500, _RING),
     "flow-merge-random-v0": ("flow/flow-merge-v0-random", 750, _MERGE),
     "flow-merge-controller-v0": ("flow/flow-merge-v0-idm", 750, _MERGE),
-    "carla-lane-v0": (
-        "carla/carla_lane_follow_flat-v0",
-        250,
-        (-0.8503839912088142, 1023.5784385429523),
-    ),
-    "carla-town-v0": (
-        "carla/carla_town_subsamp_flat-v0",
-        1000,
-        (-114.81579500772153, 2440.1772022247314),
-    ),
-    "carla-town-full-v0": ("carla/carla_town_flat-v0", 1000, (None, None)),
+    "carla-lane-v0": ("carla/carla_lane_follow_flat-v0", 250, _LANE),
+    "carla-town-v0": ("carla/carla_town_subsamp_flat-v0", 1000, _TOWN),
+    "carla-town-full-v0": ("carla/carla_town_flat-v0", 1000, _TOWN),
 }
 
 

@@ -4,11 +4,15 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
+import h5py
+
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.d4rl import catalogue, reader
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.tree import is_hdf5
 
 HOST = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 MIRROR_VARIABLE = "OFFLINEKIT_D4RL_MIRROR"
@@ -36,7 +40,7 @@ def open_id(text: str, options: ReadOptions) -> Dataset | None:
     if options.refresh or not path.exists():
         _download(entry, path, options)
     try:
-        _require_dataset(path, os.fspath(path))
+        Probe(path, options).require_hdf5()
     except DataError as error:
         # D4RL downloads straight to the final name, so its cache can hold half a file.
         raise DataError(f"{error}\nTo download {text} again, add --refresh.") from error
@@ -65,11 +69,10 @@ def _download(entry: catalogue.Entry, path: Path, options: ReadOptions) -> None:
     download(urls, path, _require_dataset, advice)
 
 
-def _require_dataset(path: Path, name: str) -> None:
-    probe = Probe(path, ReadOptions(), name)
-    if probe.hdf5 is None:
-        raise DataError(f"{name}: this is not an HDF5 file.")
-    is_dataset = probe.has("observations", "actions")
-    probe.hdf5.file.close()
-    if not is_dataset:
-        raise DataError(f"{name}: this HDF5 file has no observations and actions.")
+def _require_dataset(path: Path, url: str) -> None:
+    if not is_hdf5(path):
+        raise DataError(f"{url}: the server sent something that is not an HDF5 file.")
+    # The download holds this file's lock.
+    with reading(url), h5py.File(path, locking=False) as file:
+        if "observations" not in file:
+            raise DataError(f"{url}: the server sent an HDF5 file with no observations.")

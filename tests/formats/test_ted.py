@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import offlinekit
+from offlinekit.storage import pieces
+from tests.support.data import counting, rollouts
+
+
+def read_ted(folder, prefix=""):
+    """Return every tensor by path, with NumPy alone."""
+    tensors = {}
+    for key, entry in json.loads((Path(folder) / "meta.json").read_text()).items():
+        if isinstance(entry, dict) and "type" in entry:
+            tensors |= read_ted(Path(folder) / key, f"{prefix}{key}/")
+        elif isinstance(entry, dict):
+            dtype = entry["dtype"].removeprefix("torch.")
+            values = np.fromfile(Path(folder) / f"{key}.memmap", dtype)
+            tensors[prefix + key] = values.reshape(entry["shape"])
+    return tensors
+
+
+@pytest.fixture
+def five_steps(flat):
+    following = np.float32([[1], [-1], [3], [4], [-2]])
+    return flat(counting(5, terminals=[1], timeouts=[4], next_observations=following))
+
+
+def test_what_a_step_leads_to_lies_under_next(run, five_steps):
+    assert "Warning" not in run("export", five_steps, "-o", "ted", "--to", "ted").stderr
+    tensors = read_ted("ted")
+    assert {key: values.ravel().tolist() for key, values in tensors.items()} == {
+        "observation": [0, 1, 2, 3, 4],
+        "action": [0, 1, 2, 3, 4],
+        "episode": [0, 0, 1, 1, 1],
+        **{flag: [0, 0, 0, 0, 0] for flag in ("done", "terminated", "truncated")},
+        "next/observation": [1, -1, 3, 4, -2],
+        "next/reward": [0, 1, 2, 3, 4],
+        "next/terminated": [0, 1, 0, 0, 0],
+        "next/truncated": [0, 0, 0, 0, 1],
+        "next/done": [0, 1, 0, 0, 1],
+    }
+    assert tensors["next/reward"].shape == tensors["next/done"].shape == (5, 1)
+    assert (tensors["next/done"].dtype, tensors["episode"].shape) == (bool, (5,))
+
+
+def test_split_trajs_pads_with_zeros_under_a_mask(run, five_steps):
+    run("export", five_steps, "-o", "ted", "--to", "ted", "--split-trajs")
+    tensors = read_ted("ted")
+    assert tensors["mask"].tolist() == [[True, True, False], [True, True, True]]
+    assert tensors["next/observation"][..., 0].tolist() == [[1, -1, 0], [3, 4, -2]]
+    assert tensors["next/done"][..., 0].tolist() == [[0, 1, 0], [0, 0, 1]]
+    assert json.loads(Path("ted/next/meta.json").read_text())["shape"] == [2, 3]
+
+
+def test_small_pieces_give_the_same_values(flat, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 300)
+    path = flat(arrays := rollouts([40, 1, 2, 33]))
+    offlinekit.export(path, tmp_path / "flat", to="ted")
+    offlinekit.export(path, tmp_path / "split", to="ted", split_trajs=True)
+    tensors, padded = read_ted(tmp_path / "flat"), read_ted(tmp_path / "split")
+    assert_array_equal(tensors["next/observation"], arrays["next_observations"], strict=True)
+    for key, values in tensors.items():
+        assert_array_equal(padded[key][padded["mask"]], values, strict=True)
+        assert not padded[key][~padded["mask"]].any()
+
+
+def test_what_is_lost_or_padded_is_said(run, flat):
+    extras = {"infos/note": [b"a"] * 4, "infos/shape": np.arange(4), "metadata/policy": 1}
+    path = flat(counting(4, terminals=[1], timeouts=[3], **extras))
+    said = run("export", path, "-o", "ted", "--to", "ted", "--boundaries", "timeouts").stderr
+    assert "no place for: the text fields infos/note; the metadata policy" in said
+    assert "Padded 1 row with no known successor" in said
+    assert "Wrote infos/shape as info/shape_" in said
+    assert "1 terminal row inside episodes" in said
+    tensors = read_ted("ted")
+    assert tensors["next/observation"].ravel().tolist() == [1, 2, 3, 3]
+    assert tensors["terminated"].ravel().tolist() == [0, 0, 1, 0]
+    assert tensors["info/shape_"].tolist() == [0, 1, 2, 3]
+
+
+def test_only_a_ted_folder_is_replaced(run, five_steps):
+    command = ("export", five_steps, "-o", "ted", "--to", "ted")
+    run(*command, "--split-trajs")
+    run(*command)
+    assert not Path("ted/mask.memmap").exists()
+    Path("ted/notes.txt").write_text("mine")
+    assert "is not a TED dataset" in run(*command, status=1).stderr
+    assert Path("ted/notes.txt").read_text() == "mine"
+
+
+def test_compression_does_not_apply(run, five_steps):
+    run("export", five_steps, "-o", "ted", "--to", "ted", "--compression", "gzip", status=2)
+    assert not Path("ted").exists()
