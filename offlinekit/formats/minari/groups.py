@@ -22,6 +22,7 @@ from offlinekit.storage.pieces import PIECE_BYTES
 _GZIP_LEVEL = 4
 _CHUNK_BYTES = 256 << 10
 _EPISODES_PER_PIECE = 500
+_SMALL_ATTRIBUTE_BYTES = 30_000
 
 
 class Member(NamedTuple):
@@ -60,11 +61,13 @@ def write_episodes(
     rows = max(1, PIECE_BYTES // sum(member.steps.row_bytes for member in members.values()))
     cuts = np.union1d(np.arange(0, offsets[-1], rows), offsets[::_EPISODES_PER_PIECE])
     pieces = list(pairwise(np.union1d(cuts, offsets[-1]).tolist()))
+    is_large = any(a.values[:1].nbytes > _SMALL_ATTRIBUTE_BYTES for a in attributes.values())
     root, lengths = out.file["/"].id, np.diff(offsets).tolist()
     for parts in runner.in_threads(partial(_read, offsets, members, by_frame), pieces, "Writing"):
         for episode, start, is_last, arrays in parts:
             if start == 0:
-                group = _EpisodeGroup(root, episode, lengths[episode], members, filters)
+                made = h5g.create(root, f"episode_{episode}".encode(), gcpl=_group_list(is_large))
+                group = _EpisodeGroup(made, episode, lengths[episode], members, filters)
             group.write(start, arrays)
             if is_last:
                 given = {
@@ -109,14 +112,14 @@ def _deflated(frame: Array) -> bytearray:
 class _EpisodeGroup:
     def __init__(
         self,
-        root: Any,
+        group: Any,
         episode: int,
         length: int,
         members: Mapping[str, Member],
         filters: Mapping[str, str | None],
     ) -> None:
         self._own = {"id": episode, "total_steps": length}
-        self._groups = {"": h5g.create(root, f"episode_{episode}".encode(), gcpl=_group_list())}
+        self._groups = {"": group}
         self._group("infos")  # Minari expects it, even if empty.
         self._arrays, self._shapes = {}, {}
         self._rewards: list[Array] = []
@@ -130,16 +133,16 @@ class _EpisodeGroup:
                 self._group(parent),
                 name.encode(),
                 _types(field.dtype)[0],
-                h5s.create_simple(shape),
+                _space(shape),
                 _array_list(chunk, filters[path]),
-                _link_list(),
+                _link_list(name.isascii()),
             )
 
     def _group(self, path: str) -> Any:
         if path not in self._groups:
             parent, _, name = path.rpartition("/")
-            group = h5g.create(self._group(parent), name.encode(), _link_list(), _group_list())
-            self._groups[path] = group
+            lists = _link_list(name.isascii()), _group_list(False)
+            self._groups[path] = h5g.create(self._group(parent), name.encode(), *lists)
         return self._groups[path]
 
     def write(self, start: int, arrays: Mapping[str, Array | list[bytearray]]) -> None:
@@ -161,8 +164,7 @@ class _EpisodeGroup:
         for name, value in {**self._own, **self._statistics(), **attributes}.items():
             values = np.asarray(value, TEXT if isinstance(value, str | list) else None, order="C")
             stored, memory = _types(values.dtype)
-            space = h5s.create_simple(values.shape)
-            attribute = h5a.create(self._groups[""], name.encode(), stored, space)
+            attribute = h5a.create(self._groups[""], name.encode(), stored, _space(values.shape))
             if values.size:
                 attribute.write(values, memory)
 
@@ -180,20 +182,25 @@ def _types(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return h5t.py_create(dtype, logical=True), h5t.py_create(dtype)
 
 
+@lru_cache(256)
+def _space(shape: Shape) -> Any:
+    return h5s.create_simple(shape)
+
+
 @cache
-def _link_list() -> Any:
+def _link_list(is_ascii: bool) -> Any:
     properties = h5p.create(h5p.LINK_CREATE)
-    properties.set_char_encoding(h5t.CSET_UTF8)
+    properties.set_char_encoding(h5t.CSET_ASCII if is_ascii else h5t.CSET_UTF8)
     return properties
 
 
 @cache
-def _group_list() -> Any:
+def _group_list(has_large_attributes: bool) -> Any:
     properties = h5p.create(h5p.GROUP_CREATE)
     properties.set_obj_track_times(False)
-    # These choose the newer kind of group, which is smaller and holds attributes past 64 KiB.
-    properties.set_link_creation_order(h5p.CRT_ORDER_TRACKED)
-    properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
+    if has_large_attributes:
+        # This chooses the newer kind of header: the older holds no attribute past 64 KiB.
+        properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
     return properties
 
 

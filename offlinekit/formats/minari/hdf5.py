@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +20,7 @@ from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.minari import episode
 from offlinekit.formats.minari.jpeg import JpegFrames, is_jpeg
 from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS
+from offlinekit.formats.minari.quick import AnyGroup, AnyLeaf, QuickLeaf, QuickRoot
 from offlinekit.formats.minari.spaces import Declared
 from offlinekit.storage.cache import Recent
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
@@ -36,14 +37,18 @@ class Hdf5Episodes:
     # Minari 0.5.3 encoded any array that looked like frames, whatever its space.
     infos_may_be_jpeg: bool
     # Listing the root costs as much as reading hundreds of episodes, so it is done once.
-    _root: Recent[Group] = field(default_factory=lambda: Recent(1))
+    _root: Recent[QuickRoot] = field(default_factory=lambda: Recent(1))
 
     batch_size = 100
     most_open = 8
 
     @property
     def root(self) -> Group:
-        return self._root.get(None, lambda: self.file.root)
+        return self._quick_root.group
+
+    @property
+    def _quick_root(self) -> QuickRoot:
+        return self._root.get(None, lambda: QuickRoot(self.file.root))
 
     def numbers(self) -> list[int]:
         return [int(m[1]) for m in map(EPISODE_GROUP.fullmatch, self.root.names()) if m]
@@ -58,9 +63,10 @@ class Hdf5Episodes:
         return sorted(found)
 
     def open(self, key: int) -> "_Episode":
-        if self.label(key) not in self.root:
-            raise DataError(f"{self.where(key)} is missing. Copy or download the dataset again.")
-        return _Episode(self, self.root.group(self.label(key)), self.where(key))
+        root, name, where = self._quick_root, self.label(key), self.where(key)
+        if name not in root.group or isinstance(group := root.member(name), Leaf | QuickLeaf):
+            raise DataError(f"{where} is missing. Copy or download the dataset again.")
+        return _Episode(self, group, where)
 
     def where(self, key: int) -> str:
         return f"{self.file.name}: {self.label(key)}"
@@ -92,9 +98,11 @@ class OpenFile:
 
 
 class _Episode:
-    def __init__(self, source: Hdf5Episodes, group: Group, where: str) -> None:
+    def __init__(self, source: Hdf5Episodes, group: AnyGroup, where: str) -> None:
         self._source, self._group, self._where = source, group, where
         self._arrays: dict[str, Rows] = {}
+        self._found: list[str] = []
+        self._visits = 0
         # Infos that hold one value for the whole episode.
         self._constants: dict[str, Array] = {}
 
@@ -102,61 +110,62 @@ class _Episode:
     def _attributes(self) -> dict[str, Array]:
         found = self._group.attrs(lambda name: name not in COMPUTED)
         # Reset options are flattened into names such as `options/goal/x`.
-        return {"/".join(map(_component, name.split("/"))): found[name] for name in found}
+        return {"/".join(map(_component, name.split("/"))): found[name] for name in sorted(found)}
 
-    def length(self) -> int:
+    @cached_property
+    def _steps(self) -> int:
         episode.require_members(self._group.names(), self._where)
         return (*self.array("terminals").shape, 0)[0]
 
+    def length(self) -> int:
+        return self._steps
+
     def paths(self) -> list[str]:
-        found: list[str] = []
-        steps, padded = self.length(), episode.padded_paths(self._attributes)
-        for path, leaf in self._members():
-            if len(found) + len(self._constants) >= limits.MAX_FIELDS:
-                raise DataError(f"{self._where} has over {limits.MAX_FIELDS:,} arrays, the limit.")
-            if isinstance(leaf, Leaf) and self._source.options.wants(path):
-                if not leaf.shape and paths.root_of(path) == "infos":
-                    self._constants[path] = leaf.load()
-                    continue
-                episode.require_rows(path, leaf.shape, steps, self._where)
-                rows = self._decoded(path, leaf)
-                self._arrays[path] = episode.Unpadded(rows) if path in padded else rows
-            found.append(path)
-        return found
-
-    def _members(self) -> Iterator[tuple[str, Leaf | None]]:
-        """Yield each array, with None for one that need not be opened now."""
         for path, member in MEMBERS.items():
-            if member not in self._group or path in self._source.absent:
-                continue
-            if path in (*paths.FLAGS, "rewards") or _is_ignored(path, self._source.options):
-                yield path, None
-            elif isinstance(node := self._group[member], Leaf):
-                yield path, node
-            else:
-                yield from self._below(path, node)
+            if member in self._group and path not in self._source.absent:
+                self._visit(path, self._group, member)
+        for path in self._arrays.keys() & episode.padded_paths(self._attributes):
+            self._arrays[path] = episode.Unpadded(self._arrays[path])
+        return self._found
 
-    def _below(self, prefix: str, group: Group) -> list[tuple[str, Leaf | None]]:
-        found: dict[str, Leaf | None] = {}
-
-        def skip(name: str) -> bool:
-            if ignored := _is_ignored(f"{prefix}/{name}", self._source.options):
-                found[name] = None
-            return ignored
-
-        found |= group.leaves(skip)
-        return [(f"{prefix}/{name}", found[name]) for name in sorted(found, key=paths.natural_key)]
+    def _visit(self, path: str, group: AnyGroup, name: str) -> None:
+        """Find and check the arrays at or under `path`, opening no more than the scan will read."""
+        self._visits += 1
+        if self._visits > limits.MAX_FIELDS or path.count("/") > limits.MAX_NESTING:
+            raise DataError(
+                f"{self._where} has over {limits.MAX_FIELDS:,} arrays, or is nested over "
+                f"{limits.MAX_NESTING} deep. Check it for a link that leads in a circle."
+            )
+        is_wanted = self._source.options.wants(path)
+        if path in self._arrays or not (is_wanted or _is_named_inside(path, self._source.options)):
+            self._found.append(path)
+        elif not isinstance(node := group[name], Leaf | QuickLeaf):
+            for member in sorted(node.names(), key=paths.natural_key):
+                self._visit(f"{path}/{member}", node, member)
+        elif isinstance(node, Leaf) and not node.shape and path.startswith("infos/"):
+            self._constants |= {path: node.load()} if is_wanted else {}
+        else:
+            self._found.append(path)
+            if is_wanted:
+                episode.require_rows(path, node.shape, self._steps, self._where)
+                self._arrays[path] = self._decoded(path, node)
 
     def array(self, path: str) -> Rows:
         if path not in self._arrays:
-            root, slash, rest = path.partition("/")
-            self._arrays[path] = self._decoded(path, self._group.leaf(MEMBERS[root] + slash + rest))
+            root, *below = path.split("/")
+            node: AnyGroup | AnyLeaf = self._group[MEMBERS[root]]
+            while below and not isinstance(node, Leaf | QuickLeaf):
+                node = node[below.pop(0)]
+            if below or not isinstance(node, Leaf | QuickLeaf):
+                raise DataError(f"{self._where}: {path} is not an array. Check the file's format.")
+            self._arrays[path] = self._decoded(path, node)
         return self._arrays[path]
 
-    def _decoded(self, path: str, leaf: Leaf) -> Rows:
+    def _decoded(self, path: str, leaf: AnyLeaf) -> Rows:
         """Frames are rows of varying length, or a matrix if they all came to the same size."""
-        is_matrix = len(leaf.shape) == 2 and leaf.stored_dtype == np.uint8
-        is_ragged = len(leaf.shape) == 1 and h5py.check_vlen_dtype(leaf.stored_dtype) == np.uint8
+        dtype, rank = leaf.stored_dtype, len(leaf.shape)
+        is_matrix = rank == 2 and dtype.char == "B"
+        is_ragged = rank == 1 and dtype.hasobject and h5py.check_vlen_dtype(dtype) == np.uint8
         if not (is_matrix or is_ragged) or not leaf.shape[0]:
             return leaf
         declared = self._source.declared.get(path)
@@ -179,13 +188,11 @@ def _component(name: str) -> str:
     return paths.escape(name) if name in ("", ".", "..") else name
 
 
-def _is_ignored(path: str, options: ReadOptions) -> bool:
-    """Whether `--keep` and `--drop` leave out all at or under `path`, and name nothing inside."""
-    if options.wants(path):
-        return False
+def _is_named_inside(path: str, options: ReadOptions) -> bool:
+    """Whether a pattern of `--keep` or `--drop` may match some, but not all, of a group."""
     for pattern in (*options.keep, *options.drop):
         start, *glob = re.split(r"[*?[]", pattern.strip("/"), maxsplit=1)
         reaches = start.startswith(f"{path}/") or (glob and f"{path}/".startswith(start))
         if reaches and not paths.matches(path, pattern):
-            return False
-    return True
+            return True
+    return False

@@ -54,7 +54,8 @@ def read(probe: Probe) -> Dataset:
         declared = description.declared(as_text)
         may_be_jpeg = description.text("minari_version") in (None, "0.5.3")
         episodes = Hdf5Episodes(file, declared, description.absent, options, may_be_jpeg)
-        shared += map(InputFile, episodes.linked_files())
+        if metadata_file is None or description.values.get("combined_datasets"):
+            shared += map(InputFile, episodes.linked_files())
         inputs = (OpenFile(episodes), *shared)
         shared.append(file)
 

@@ -186,3 +186,22 @@ def test_names_cannot_leave_their_group(create, tmp_path):
 def test_options_for_flat_files_are_refused(recorded):
     with pytest.raises(DataError, match="--qlearning does not apply to a Minari dataset"):
         offlinekit.open(recorded("0.5.3/hdf5-v0"), qlearning=True)
+
+
+@pytest.mark.parametrize("link", ["hard", "soft"])
+def test_a_group_that_holds_itself(create, link):
+    folder = create({"infos": {"x": [1, 2, 3]}})
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        infos = file["episode_0/infos"]
+        infos["again"] = infos if link == "hard" else h5py.SoftLink(infos.name)
+    with pytest.raises(DataError, match="circle"):
+        offlinekit.open(folder)
+
+
+def test_an_array_that_declares_more_than_the_file_could_hold(create):
+    folder = create({})
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        del file["episode_0/observations"]
+        file["episode_0"].create_dataset("observations", (4, 10**12), "f4", chunks=(1, 100))
+    with pytest.raises(DataError, match="observations declares 16,000,000,000,000 bytes"):
+        offlinekit.open(folder)
