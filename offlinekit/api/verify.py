@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from offlinekit.analysis.check import findings_of
+from offlinekit.analysis.check.exports import export_findings
 from offlinekit.analysis.check.findings import CODES, Finding, verdict
 from offlinekit.analysis.diff import differences
 from offlinekit.analysis.diff.sides import Side
-from offlinekit.analysis.diff.stored import is_dice, stored_arrays
+from offlinekit.analysis.diff.stored import is_export, stored_arrays
 from offlinekit.analysis.diff.values import Tolerance
 from offlinekit.analysis.report import page
 from offlinekit.api import files
@@ -39,15 +40,22 @@ def check(
     ignored = _listed(ignore)
     for code in ignored:
         require_choice("--ignore", code, CODES)
+    source = _Input(dataset, options)
     try:
+        if source.is_export and (side := source.stored()):
+            side = side.only(*(_listed(options.get(name, ())) for name in ("keep", "drop")))
+            return verdict(export_findings(side.arrays), strict=strict, ignore=ignored)
         opened = files.open(dataset, **options)
     except DataError as error:
         if isinstance(dataset, Dataset) or not os.path.exists(dataset):
             raise
         # No verdict is given on a file that was not read, so this cannot be ignored.
         return verdict(_why_unopened(_probe(dataset, options), error))
-    found = _of_files(_canonical_inputs(opened)) + findings_of(opened, ignored)
-    return verdict(found, strict=strict, ignore=ignored)
+    found = _of_files(_canonical_inputs(opened))
+    # The other searches rely on what the manifest says.
+    if any(finding.field == "manifest" for finding in found):
+        return verdict(found)
+    return verdict(found + findings_of(opened, ignored), strict=strict, ignore=ignored)
 
 
 def _listed(names: Collection[str]) -> list[str]:
@@ -102,12 +110,12 @@ def diff(
 ) -> Json:
     """Return what `offlinekit diff --json` prints: `same`, and the `differences`.
 
-    With `arrays`, or if either is a dice export, files are compared as the arrays they store. The
+    With `arrays`, or if either is a dice or ted export, the stored arrays are compared. The
     other options are those of `open`, for whichever inputs are in a foreign format.
     """
     tolerance = Tolerance(atol, rtol)
-    inputs = [_Compared(each, options) for each in (first, second)]
-    if arrays or any(each.is_dice for each in inputs):
+    inputs = [_Input(each, options) for each in (first, second)]
+    if arrays or any(each.is_export for each in inputs):
         stored = [each.stored() if arrays or not each.is_ours else None for each in inputs]
         if all(stored) and (unused := sorted(options.keys() - {"allow_links"})):
             raise UsageError(f"The reading option {unused[0]} does not apply to stored arrays.")
@@ -126,8 +134,8 @@ def diff(
     return differences(a, b, tolerance, _listed(keep), _listed(drop))
 
 
-class _Compared:
-    """One input of `diff`."""
+class _Input:
+    """An input that may be taken as a dataset, or as the arrays it stores."""
 
     def __init__(self, data: files.Data, options: dict[str, Any]) -> None:
         self.data, self.options = data, options
@@ -135,11 +143,12 @@ class _Compared:
         self.is_ours = self.probe is None or _is_canonical(self.probe)
 
     @property
-    def is_dice(self) -> bool:
-        if self.probe is None:
+    def is_export(self) -> bool:
+        """Whether it is a dice or ted export, and no option says to read it as a dataset."""
+        if self.probe is None or self.options.get("format"):
             return False
         with reading(self.probe.name):
-            return is_dice(self.probe.path, self.probe.hdf5)
+            return is_export(self.probe.path, self.probe.hdf5)
 
     def stored(self) -> Side | None:
         if self.probe is None or (found := stored_arrays(self.probe.name, self.probe.hdf5)) is None:
@@ -162,7 +171,11 @@ def report(dataset: files.Data | Sequence[files.Data], output: PathLike, **optio
             parts = [files.open(parts)]
         except DataError as error:
             log.info(f"The inputs are shown apart, as they cannot be joined: {error}")
-        path.write_bytes(page([(part, check(part)) for part in parts]).encode())
+        checked = [(part, check(part)) for part in parts]
+        for finding in (each for _, result in checked for each in result["findings"]):
+            if finding["field"] == "manifest":
+                raise DataError(finding["message"])
+        path.write_bytes(page(checked).encode())
 
 
 def _without_folders(name: str) -> str:

@@ -116,6 +116,8 @@ def virtual(file):
     file.create_virtual_dataset("infos/twin", layout)
 
 
+TOO_WIDE = {"type": "normalize", "field": "actions", "method": "standard", "eps": 0}
+TOO_WIDE |= {"offset": [0, 0, 0], "scale": 1}
 BREAKS = {
     "before an episode's end": flipped("timeouts", 2),
     "absorbing is set on": flipped("absorbing", 2),
@@ -134,6 +136,9 @@ BREAKS = {
     "strict JSON": in_manifest(lambda m: m["tags"].update(x=float("nan"))),
     "manifest says text": in_manifest(lambda m: m["fields"][0].update(kind="text")),
     "space for nothing": in_manifest(lambda m: m["spaces"].update(nothing={"type": "Box"})),
+    "transform, number 0": in_manifest(lambda m: m["transforms"][0].pop("style")),
+    "transform, number 1": in_manifest(lambda m: m["transforms"].append(TOO_WIDE)),
+    "no options": in_manifest(lambda m: m["history"][-2].pop("options")),
     "not valid JSON": lambda file: file.attrs.modify("manifest", "{"),
 }
 
@@ -179,7 +184,8 @@ def test_a_wrong_option_is_not_a_fault_of_the_file(path):
         "derive --returns-to-go --timesteps --next-actions --sample-weights return",
         "derive --attach episodes/score=score.npy --time-limit 30",
         "convert --shard-size 16KB",
-        "export --to d4rl",
+        *(f"export --to {name}" for name in ("d4rl", "dice", "robomimic", "ted")),
+        "export --to ted --split-trajs",
         "export --to minari --dataset-id mine/hopper-v0",
     ],
 )
@@ -191,3 +197,34 @@ def test_what_the_tool_writes_is_clean(run, command, reading):
     name, *options = command.split()
     run(name, "mixture.hdf5", *options, "-o", "out")
     run("check", "out", "--strict", "--ignore", "unflagged-tail")
+
+
+@pytest.mark.parametrize(
+    ("name", "to", "array"),
+    [
+        ("out.npz", "dice", "rewards"),
+        ("out.hdf5", "dice", "rewards"),
+        ("out", "ted", "next/reward"),
+    ],
+)
+def test_nan_in_an_export_with_no_episodes(flat, tmp_path, name, to, array):
+    arrays = rollouts([9, 14])
+    offlinekit.export(flat(arrays), tmp_path / name, to=to)
+    assert errors(tmp_path / name) == []
+    arrays["rewards"][11] = np.nan
+    offlinekit.export(flat(arrays), tmp_path / name, to=to)
+    assert errors(tmp_path / name) == [("not-finite", array)]
+    assert "nan in row 11" in offlinekit.check(tmp_path / name)["findings"][0]["message"]
+
+
+def test_dice_arrays_of_unequal_length():
+    assert errors(GOLDEN / "single-raw.npz") == []
+    assert errors(GOLDEN / "mixture.npz") == [("broken-format", "experts")]
+
+
+def test_a_ted_file_that_is_cut_short_or_missing(flat, tmp_path):
+    offlinekit.export(flat(rollouts([9, 14])), tmp_path / "out", to="ted")
+    (tmp_path / "out/action.memmap").write_bytes(bytes(8))
+    assert errors(tmp_path / "out") == [("unreadable", None)]
+    (tmp_path / "out/action.memmap").unlink()
+    assert errors(tmp_path / "out") == [("unreadable", None)]

@@ -192,3 +192,11 @@ def test_real_recordings_agree_with_their_conversions(real, tmp_path):
         offlinekit.convert(real / name, tmp_path / "out.hdf5")
         result = offlinekit.diff(real / name, tmp_path / "out.hdf5")
         assert (result["same"], result["notes"]) == (True, [])
+
+
+def test_two_ted_exports(flat, tmp_path):
+    arrays = counting(4, [3])
+    offlinekit.export(flat(arrays), tmp_path / "a", to="ted")
+    arrays["rewards"][2] = 9
+    offlinekit.export(flat(arrays), tmp_path / "b", to="ted")
+    assert kinds(tmp_path / "a", tmp_path / "b") == {("next/reward", "values")}

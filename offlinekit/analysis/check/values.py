@@ -25,7 +25,7 @@ Test = Callable[[str, Array], BoolArray]
 
 
 @dataclass(frozen=True)
-class _Hits:
+class Hits:
     """How many values of an array are at fault, and the first of them."""
 
     count: int
@@ -38,21 +38,22 @@ class _Hits:
         return f", column {', '.join(map(str, self.index))}" if self.index else ""
 
 
-def _search(arrays: Mapping[str, Field], test: Test) -> dict[str, _Hits | Finding]:
-    found: dict[str, _Hits | Finding] = {}
+def search(arrays: Mapping[str, Field], test: Test) -> dict[str, Hits | Finding]:
+    """Return the hits in each array that has any, or why it could not be read."""
+    found: dict[str, Hits | Finding] = {}
     work = partial(_search_piece, arrays, test)
     for piece in runner.anywhere(work, pieces_of(arrays), "Checking values"):
         for path, hits in piece:
             first = found.setdefault(path, hits)
-            if first is not hits and isinstance(first, _Hits) and isinstance(hits, _Hits):
-                found[path] = _Hits(first.count + hits.count, first.row, first.index, first.value)
+            if first is not hits and isinstance(first, Hits) and isinstance(hits, Hits):
+                found[path] = Hits(first.count + hits.count, first.row, first.index, first.value)
     return {path: found[path] for path in arrays if path in found}
 
 
 def _search_piece(
     arrays: Mapping[str, Field], test: Test, piece: list[Span]
-) -> list[tuple[str, _Hits | Finding]]:
-    found: list[tuple[str, _Hits | Finding]] = []
+) -> list[tuple[str, Hits | Finding]]:
+    found: list[tuple[str, Hits | Finding]] = []
     for path, start, stop in piece:
         try:
             block = arrays[path].read(start, stop)
@@ -62,7 +63,7 @@ def _search_piece(
         if (faults := test(path, block)).any():
             row, *index = map(int, np.unravel_index(faults.argmax(), faults.shape))
             value = f"{block[row, *index]!s}"
-            found.append((path, _Hits(int(faults.sum()), start + row, tuple(index), value)))
+            found.append((path, Hits(int(faults.sum()), start + row, tuple(index), value)))
     return found
 
 
@@ -72,7 +73,7 @@ def place_of(offsets: IndexArray, row: int) -> tuple[int, int]:
     return episode, row - int(offsets[episode])
 
 
-def _not_finite(path: str, block: Array) -> BoolArray:
+def not_finite(path: str, block: Array) -> BoolArray:
     return ~np.isfinite(block) if block.dtype.kind == "f" else np.zeros(0, bool)
 
 
@@ -83,7 +84,7 @@ def bad_values(dataset: Dataset) -> Iterator[Finding]:
     for arrays in (dataset.fields, finals):
         # One that has a digest has been read to check that, and need not be inflated again.
         unread = {p: f for p, f in arrays.items() if f.dtype.kind == "f" or not f.recorded_digest}
-        for path, hits in _search(unread, _not_finite).items():
+        for path, hits in search(unread, not_finite).items():
             if isinstance(hits, Finding):
                 yield hits
                 continue
@@ -124,7 +125,7 @@ def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
         path: (*spaces.bounds(declared[path], field.row_shape), declared[path]["type"] != "Box")
         for path, field in actions.items()
     }
-    for path, hits in _search(actions, partial(_outside, bounds)).items():
+    for path, hits in search(actions, partial(_outside, bounds)).items():
         if isinstance(hits, Finding):
             yield hits
             continue

@@ -1,8 +1,9 @@
-"""Files taken as the arrays they store, with no episodes: HDF5, `.npz`, `.npy` and pickles."""
+"""Files taken as the arrays they store, with no episodes: HDF5, NumPy's, pickles and TED."""
 
 import zipfile
 from pathlib import Path
 
+from offlinekit.analysis.diff.tensors import is_ted, ted_arrays
 from offlinekit.core.feedback import log
 from offlinekit.core.values import held
 from offlinekit.storage.files import reading
@@ -12,10 +13,12 @@ from offlinekit.storage.npy_reading import container_of, open_arrays
 from offlinekit.storage.trees import Arrays
 
 
-def is_dice(path: Path, root: Group | None) -> bool:
-    """Whether a file, whose HDF5 root is given if it has one, is laid out as a dice export is."""
+def is_export(path: Path, root: Group | None) -> bool:
+    """Whether a file, whose HDF5 root is given if it has one, is laid out as dice or ted is."""
     if root is not None:
         return "initial_observations" in root
+    if path.is_dir():
+        return is_ted(path)
     if not (path.is_file() and zipfile.is_zipfile(path)):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -27,6 +30,8 @@ def stored_arrays(name: str, root: Group | None) -> Arrays | None:
     if root is not None:
         return _hdf5_arrays(root)
     with reading(name):
+        if is_ted(Path(name)):
+            return ted_arrays(Path(name))
         container = container_of(name) if Path(name).is_file() else None
     if container is None:
         return None

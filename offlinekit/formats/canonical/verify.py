@@ -12,6 +12,7 @@ from offlinekit.analysis.check.findings import Finding, attempt
 from offlinekit.core import paths, spaces
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field, kind_of
+from offlinekit.core.transforms import Affine
 from offlinekit.core.types import TEXT, Array, Json
 from offlinekit.core.values import as_text
 from offlinekit.formats.canonical import layout
@@ -108,14 +109,41 @@ def _manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tup
             yield leaf.path, f"is of the kind {kind}, but the manifest says {entry['kind']}"
     for path, space in manifest["spaces"].items():
         try:
-            spaces.bounds(space, leaves[path].shape[1:])
+            if space["type"] != "Text":
+                spaces.bounds(space, leaves[path].shape[1:])
         except (KeyError, TypeError, ValueError):
             yield "manifest", f"has a space for {path} that fits no such field"
-    for path in (
-        transform["field"] for transform in manifest["transforms"] if "field" in transform
-    ):
-        if path not in leaves:
-            yield "manifest", f"has a transform of {path}, which is missing"
+    for number, transform in enumerate(manifest["transforms"]):
+        if not _fits(transform, leaves, manifest):
+            yield "manifest", f"has a transform, number {number}, that does not fit the file"
+    if not _is_history(manifest["history"]):
+        yield "manifest", "has a history entry with no stage or no options"
+
+
+def _fits(transform: Json, leaves: Mapping[str, Leaf], manifest: Json) -> bool:
+    if transform["type"] != "normalize":
+        return transform["type"] == "absorb" and isinstance(transform.get("style"), str)
+    try:
+        affine = Affine.from_json(transform)
+        shape = leaves[affine.field].shape[1:]
+        absorbed = any(each["type"] == "absorb" for each in manifest["transforms"])
+        if absorbed and affine.field == "observations":
+            shape = (shape[0] - 1,)
+        for values in (affine.offset, affine.scale, *(affine.clip or ())):
+            np.broadcast_to(values, shape)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _is_history(entries: Any) -> bool:
+    return isinstance(entries, list) and all(
+        isinstance(entry, dict)
+        and isinstance(entry.get("stage"), str)
+        and isinstance(entry.get("options"), dict)
+        and all(map(_is_history, entry.get("inputs", ())))
+        for entry in entries
+    )
 
 
 def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterator[Finding]:
