@@ -109,7 +109,7 @@ class Items(ABC):
         """Return the fields at rows of any shape. `episodes` broadcasts against them."""
         if successors:
             # One gather for both, so that a compressed frame is decoded once.
-            both = self._observe(np.stack([rows, rows + 1]), episodes)
+            both = self._observe(np.array([rows, rows + 1]), episodes)
             batch = {
                 name: batches.map_arrays(itemgetter(half), both)
                 for half, name in enumerate(("observations", "next_observations"))
@@ -125,17 +125,16 @@ class Items(ABC):
     def _observe(self, rows: IndexArray, episodes: IndexArray) -> Any:
         """The row past an episode's end stands for its final value, or else its last row again."""
         is_final = rows == self._end_of(episodes)
-        inside, ended = rows - is_final, np.broadcast_to(episodes, rows.shape)[is_final]
+        inside, places = rows - is_final, np.flatnonzero(is_final)
+        ended = self._dataset.episode_of(inside.take(places))
         arrays = {}
         for path in self._observations:
             field = self._fields[path]
             values = _take(field, inside)
             if len(ended) and path in self._finals:
                 known = self._dataset.finals[path].known[ended]
-                places = np.flatnonzero(is_final)[known]
-                values.reshape(rows.size, *field.row_shape)[places] = self._finals[path].take(
-                    ended[known]
-                )
+                finals = self._finals[path].take(ended[known])
+                values.reshape(rows.size, *field.row_shape)[places[known]] = finals
             arrays[path] = batches.as_observation(values, field.row_shape, path in self._scaled)
         return batches.nested(arrays)["observations"]
 
@@ -158,8 +157,10 @@ class Items(ABC):
 
 
 def _take(field: Field, rows: IndexArray) -> Array:
-    values = np.require(field.take(rows.ravel()), requirements=["C", "W"])
-    return values.reshape(rows.shape + field.row_shape)
+    """Return rows of any shape, in an array that is the caller's own."""
+    values = field.take(rows.ravel())
+    is_own = values.flags.writeable and values.flags.c_contiguous
+    return (values if is_own else values.copy()).reshape(rows.shape + field.row_shape)
 
 
 def _collatable(values: Array) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from offlinekit.analysis.scaling import METHODS
 from offlinekit.api import files
 from offlinekit.core import paths, subsets
 from offlinekit.core.combine import combine
@@ -53,8 +54,13 @@ class Selection:
 
     def __post_init__(self) -> None:
         require_choice("cache", self.cache or "none", CACHES)
+        example = 'as in normalize={"actions": "min-max"}'
         if self.stats is not None and not self.normalize:
-            raise UsageError('stats goes with normalize, as in normalize={"actions": "min-max"}.')
+            raise UsageError(f"stats goes with normalize, {example}.")
+        if self.normalize and not isinstance(self.normalize, Mapping):
+            raise UsageError(f"normalize takes a method for each field or group, {example}.")
+        for pattern, method in (self.normalize or {}).items():
+            require_choice(f"normalize[{pattern!r}]", method, (*METHODS, "none"))
 
     @classmethod
     def of(cls, options: Mapping[str, Any], others: Sequence[str] = ()) -> Self:

@@ -7,7 +7,7 @@ from numpy.testing import assert_equal
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.training import Transitions, Windows
+from offlinekit.training import Normalizer, Transitions, Windows
 from tests.support.data import rollouts
 
 ARRAYS = rollouts([3000, 1000, 2000], width=8)
@@ -65,3 +65,16 @@ def test_big_endian_and_unaligned_arrays_are_mapped_rightly(tmp_path):
     for name in ("observations", "next_observations", "actions"):
         assert_equal(batch[name][::-1], ARRAYS[name])
         assert batch[name].dtype == np.float32
+
+
+@pytest.mark.parametrize("cache", ["low_dim", "none"])
+def test_a_folder_of_shards_gives_what_one_file_does(canonical, tmp_path, cache):
+    offlinekit.save(offlinekit.normalize(canonical), tmp_path / "shards", shard_size="50KB")
+    assert len(list((tmp_path / "shards").glob("*.hdf5"))) > 1
+    options = {"seq_length": 3, "next_observations": True, "goal": True}
+    pickled = pickle.dumps(Windows(tmp_path / "shards", cache=cache, **options))
+    whole = Windows(offlinekit.normalize(canonical), **options)[::-7]
+    assert_equal(pickle.loads(pickled)[::-7], whole)
+    assert len(pickled) < ARRAYS["observations"].nbytes / 10
+    live = Normalizer.from_file(tmp_path / "shards").observation(ARRAYS["observations"][-1])
+    assert_equal(live, whole["observations"][0, 0])

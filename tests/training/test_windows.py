@@ -180,6 +180,8 @@ def test_text_comes_only_when_named(make):
         ({"seq_len": 2}, UsageError, "Did you mean seq_length"),
         ({"cache": "some"}, UsageError, "Choose from all, low_dim, none"),
         ({"actions": {"grip": "min-max"}}, UsageError, "a name or a list of names"),
+        ({"normalize": True}, UsageError, "a method for each field or group"),
+        ({"normalize": {"actions": None}}, UsageError, "cannot be None. Choose from standard"),
         ({"stats": {}}, UsageError, "stats goes with normalize"),
         ({"mask": "test"}, DataError, "no episode mask 'test'. Available: train, valid"),
         ({"step_mask": "train"}, DataError, "Give it as mask='train'"),
