@@ -21,6 +21,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.types import Json, PathLike
 from offlinekit.formats import canonical
 from offlinekit.formats.canonical.verify import file_findings
+from offlinekit.formats.common.aliases import DICE_MARK
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.storage import runner
@@ -148,7 +149,7 @@ class _Input:
         if self.probe is None or self.options.get("format"):
             return False
         with reading(self.probe.name):
-            return is_export(self.probe.path, self.probe.hdf5)
+            return is_export(self.probe.path, self.probe.hdf5, DICE_MARK)
 
     def stored(self) -> Side | None:
         if self.probe is None or (found := stored_arrays(self.probe.name, self.probe.hdf5)) is None:

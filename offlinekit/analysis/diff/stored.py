@@ -13,16 +13,16 @@ from offlinekit.storage.npy_reading import container_of, open_arrays
 from offlinekit.storage.trees import Arrays
 
 
-def is_export(path: Path, root: Group | None) -> bool:
+def is_export(path: Path, root: Group | None, dice_mark: str) -> bool:
     """Whether a file, whose HDF5 root is given if it has one, is laid out as dice or ted is."""
     if root is not None:
-        return "initial_observations" in root
+        return dice_mark in root
     if path.is_dir():
         return is_ted(path)
     if not (path.is_file() and zipfile.is_zipfile(path)):
         return False
     with zipfile.ZipFile(path) as archive:
-        return "initial_observations.npy" in archive.namelist()
+        return f"{dice_mark}.npy" in archive.namelist()
 
 
 def stored_arrays(name: str, root: Group | None) -> Arrays | None:
