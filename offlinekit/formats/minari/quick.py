@@ -15,6 +15,7 @@ from typing import TypeAlias
 import numpy as np
 from h5py import h5i, h5l
 
+from offlinekit.core.fields import BLOCK_BYTES
 from offlinekit.core.types import Array, Shape
 from offlinekit.formats.minari import headers
 from offlinekit.formats.minari.headers import UNUSUAL, Bytes, Messages, require
@@ -123,6 +124,7 @@ class QuickLeaf:
         axes, tree, *lengths, item_bytes = struct.unpack_from(f"<2xBQ{rank + 1}I", self._layout)
         require((axes, item_bytes) == (rank + 1, self.dtype.itemsize))
         sides, size = tuple(lengths), math.prod(lengths) * item_bytes
+        require(size <= BLOCK_BYTES)  # The library can read a part of a chunk.
         chunks = list(islice(self._file.chunks(tree, rank), _MOST_CHUNKS + 1))
         # Every chunk must be there: one that was never written stands for the fill value.
         require([chunk[:-1] for chunk in chunks] == _whole_index(self.shape, sides, size))

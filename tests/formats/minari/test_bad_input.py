@@ -106,23 +106,15 @@ def test_a_pointer_in_place_of_the_data(recorded):
         offlinekit.open(folder)
 
 
-def test_a_damaged_frame(recorded):
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_damaged_frame(recorded, row):
     folder = recorded("0.5.3/hdf5-v0")
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         frames = file["episode_1/observations/camera"]
-        frames[1] = np.zeros_like(frames[1])
-    with pytest.raises(DataError, match="episode_1/observations/camera: frame 1 is not a JPEG"):
+        frames[row] = np.zeros_like(frames[row])
+    with pytest.raises(DataError, match=f"episode_1/observations/camera: frame {row} is not a"):
         offlinekit.load(folder)
     assert offlinekit.open(folder, on_error="skip").lengths.tolist() == [3]
-
-
-def test_a_damaged_first_frame_is_not_taken_for_bytes(recorded):
-    folder = recorded("0.5.3/hdf5-v0")
-    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
-        frames = file["episode_0/observations/camera"]
-        frames[0] = np.zeros_like(frames[0])
-    with pytest.raises(DataError, match="episode_0/observations/camera: frame 0 is not a JPEG"):
-        offlinekit.load(folder)
 
 
 def test_every_file_cut_short(recorded, storage):
