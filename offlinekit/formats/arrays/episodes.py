@@ -18,6 +18,7 @@ from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array
 from offlinekit.formats.arrays import layouts, naming
 from offlinekit.formats.arrays.loading import Episodes
+from offlinekit.formats.common import aliases
 from offlinekit.formats.common.episodic import assemble
 from offlinekit.formats.common.flat import FLAT_ROOTS
 from offlinekit.formats.common.names import sort_arrays
@@ -57,6 +58,21 @@ def _falls(flags: Field) -> Array:
     """Return the rows on which a flag is set, and is not on the next."""
     rows = views.true_rows(flags)
     return np.setdiff1d(rows, rows - 1, assume_unique=True)
+
+
+def _marks_several(named: naming.Named, where: str) -> bool:
+    """Whether a file that should be one episode says that it is more."""
+    for name, field in named.fields.items():
+        if name in ("timeouts", "episode_terminals"):
+            is_several = any(_falls(naming.flags_of(field, f"{where}: {name}")) < len(field) - 1)
+        elif name in aliases.EPISODE_STARTS:
+            is_several = field[1:].any()
+        else:
+            lists_episodes = name in ("episodes/length", *aliases.EPISODE_MARKS)
+            is_several = lists_episodes and len(field) not in (1, named.steps, named.steps + 1)
+        if is_several:
+            return True
+    return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,10 +127,8 @@ class _Reader:
         if "episode_terminals" in fields:
             name = named.mapping["episode_terminals"]
             fields[f"infos/{name}"] = fields.pop("episode_terminals")
-        if "timeouts" in fields and any(self.files(key)):
-            timeouts = naming.flags_of(fields["timeouts"], f"{where}: timeouts")
-            if (_falls(timeouts) < len(timeouts) - 1).any():
-                raise DataError(f"{where} holds several episodes. Instead, {_AS_INPUTS}")
+        if any(self.files(key)) and _marks_several(named, where):
+            raise DataError(f"{where} holds several episodes. Instead, {_AS_INPUTS}")
         arrays: Arrays = {**fields, **named.singles}
         shapes = {n: (1,) if n in fields and n not in self.constant else () for n in arrays}
         per_step, others = sort_arrays(shapes, {}, where)

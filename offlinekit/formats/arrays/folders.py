@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from offlinekit.core import paths
-from offlinekit.core.errors import DataError
+from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
 from offlinekit.core.values import as_text
 from offlinekit.formats.arrays import loading
 from offlinekit.formats.arrays.naming import has_observations
@@ -72,9 +73,11 @@ def episodes_in(probe: Probe) -> FileEpisodes | None:
     folder, given = probe.path.absolute(), probe.options.map
     files, fields = array_files(folder), field_files(folder)
     if has_observations(fields, given):
+        _report_ignored(probe, files, [fields])
         return None
     places: Mapping[str, Path | Mapping[str, Path]]
     if numbered := _by_number(fields, given):
+        _report_ignored(probe, files, numbered.values())
         places = numbered
     elif files:
         places = {path.name: path for path in files}
@@ -85,21 +88,29 @@ def episodes_in(probe: Probe) -> FileEpisodes | None:
     return FileEpisodes([as_text(label) for label in places], [*places.values()], probe.options)
 
 
+def _report_ignored(probe: Probe, files: list[Path], used: Iterable[Mapping[str, Path]]) -> None:
+    read = {path for group in used for path in group.values()}
+    if ignored := [path.name for path in files if path not in read]:
+        log.warning(f"{probe.name}: read a .npy file per field, and ignored {listing(ignored)}.")
+
+
 def _split(stem: str) -> tuple[str, str | None]:
-    """Return ("obs", "12") for `obs_12` or `12_obs`."""
-    if match := _NUMBERED.fullmatch(stem):
-        return match["after"] or match["before"] or "array", match["number"]
-    return stem, None
+    """Return the field and the episode that `obs_12` or `ep12_obs` names."""
+    if not (match := _NUMBERED.fullmatch(stem)):
+        return stem, None
+    if match["after"]:
+        return match["after"], match["before"] + match["number"]
+    return match["before"] or "array", match["number"]
 
 
 def _by_number(fields: Mapping[str, Path], given: Mapping[str, str]) -> dict[str, dict[str, Path]]:
     """Group `obs_1.npy` with `act_1.npy`, if the files are so named."""
     episodes: dict[str, dict[str, Path]] = {}
     for stem, path in fields.items():
-        name, number = _split(stem)
-        if number is not None:
-            episodes.setdefault(number, {})[name] = path
+        name, episode = _split(stem)
+        if episode is not None:
+            episodes.setdefault(episode, {})[name] = path
     names = {name for episode in episodes.values() for name in episode}
     if len(names) < 2 or not has_observations(names, given):
         return {}
-    return {f"episode {number}": episodes[number] for number in sorted(episodes, key=int)}
+    return {f"episode {name}": episodes[name] for name in sorted(episodes, key=paths.natural_key)}

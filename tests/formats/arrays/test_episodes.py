@@ -66,6 +66,15 @@ def test_a_file_per_episode_and_field(save, tmp_path, pattern):
     assert_is_episodes(tmp_path / "run")
 
 
+def test_episodes_with_one_number_stay_apart_and_stray_files_are_named(save, tmp_path, caplog):
+    for prefix, arrays in zip(["test1", "train1", "train2"], episodes(), strict=True):
+        for name, values in arrays.items():
+            save(values, f"run/{prefix}_{name}.npy")
+    save(np.zeros(2), "run/mean.npy")
+    assert_is_episodes(tmp_path / "run")
+    assert "ignored mean.npy" in caplog.text
+
+
 def test_a_folder_of_bare_arrays_needs_their_name(run, save):
     save(np.zeros((3, 2)), "run/walk_1.npy")
     save(np.ones((4, 2)), "run/walk_2.npy")
@@ -206,7 +215,9 @@ def test_bad_episodes_stop_the_run_or_are_listed(run, save, tmp_path):
 def test_files_of_several_episodes_are_not_merged_silently(run, save):
     save(episode(0, 4, timeouts=flags(4, [1, 3])), "timed/0.npz")
     save(episodes(), "listed/0.pkl")
-    for folder in ("timed", "listed"):
+    save(episode(0, 4, episode_lengths=[1, 3]), "counted/0.npz")
+    save(episode(0, 4, episode_starts=flags(4, [0, 2])), "started/0.npz")
+    for folder in ("timed", "listed", "counted", "started"):
         assert "holds several episodes" in run("info", folder, status=1).stderr
     save(episode(0, 4, dones=flags(4, [1, 3])), "ended/0.npz")
     assert "1 terminal inside episodes" in run("info", "ended").stderr
