@@ -139,7 +139,7 @@ class _Episode:
 
 
 def _flattened(values: Json, prefix: str) -> Iterator[tuple[str, Array]]:
-    for key, value in values.items():
+    for key, value in sorted(values.items()):
         name = prefix + paths.escape(as_text(key))
         if isinstance(value, dict) and name.count("/") < limits.MAX_NESTING:
             yield from _flattened(value, f"{name}/")

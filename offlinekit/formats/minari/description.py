@@ -86,7 +86,7 @@ class Description:
     def metadata(self) -> dict[str, Array]:
         """Return the keys that have no other place, as `minari/<key>`."""
         arrays = {}
-        for key, value in self.values.items():
+        for key, value in sorted(self.values.items()):
             if key not in _NOT_METADATA and value is not None:
                 name, array = f"minari/{paths.escape(as_text(key))}", as_array(value)
                 if array is None or key.endswith(JSON_ENDING):
