@@ -1,7 +1,7 @@
 """Reads one DROID trajectory, or a folder tree of them."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from offlinekit.core.dataset import Dataset
@@ -19,10 +19,23 @@ from offlinekit.formats.droid.names import IMAGES
 from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
 from offlinekit.formats.droid.tree import Folder, episode_folders
 from offlinekit.storage import runner
+from offlinekit.storage.files import unreadable
 
 _SURVEY_BATCH = 16
 # Above this, a default conversion is large enough to be a surprise.
 _LARGE_PICTURE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class _OpenVideos:
+    """Closes the videos with the dataset. Their files and stamps are those of the episodes."""
+
+    reader: DroidReader
+    files: tuple[Path, ...] = ()
+    stamp: str = ""
+
+    def close(self) -> None:
+        self.reader.videos.clear()
 
 
 def read_episodes(probe: Probe) -> Dataset:
@@ -39,12 +52,17 @@ def read_episodes(probe: Probe) -> Dataset:
     sound = [recording.pictures for recording in recordings if not recording.fault]
     pictures = choice.choose(sound, probe.name) if sound else []
 
+    if not pictures and not options.cameras and any(len(f.trajectories) > 1 for _, f in episodes):
+        log.info(f"{probe.name}: its trajectory_im files have pictures. --cameras all reads those.")
+
+    reader = DroidReader(pictures, options, allowed)
     dataset = assemble(
-        DroidReader(pictures, options, allowed),
+        reader,
         recordings,
         name=probe.name,
         source=Source(probe.base_name, "droid"),
         options=options,
+        inputs=(_OpenVideos(reader),),
     )
     kept = [recordings[index] for index in dataset.columns["source_episode"]]
     dataset = _with_notes(dataset, kept, is_default=not choice.insists)
@@ -58,7 +76,9 @@ def _episodes(probe: Probe, choice: CameraChoice) -> list[tuple[Recording, Folde
     if not root.is_dir():
         probe.require_hdf5()
         folder = Folder.at(root.parent)
-        return [(Recording(probe.base_name, probe.name, root, folder.metadata), folder)]
+        # A file under another name may lie among those of other episodes.
+        metadata = folder.metadata if root in folder.trajectories.values() else None
+        return [(Recording(probe.base_name, probe.name, root, metadata), folder)]
     episodes = []
     for folder in episode_folders(root):
         trajectory = _trajectory_in(folder, choice)
@@ -67,7 +87,9 @@ def _episodes(probe: Probe, choice: CameraChoice) -> list[tuple[Recording, Folde
         recording = Recording(
             trajectory.name if folder.path == root else label, where, trajectory, folder.metadata
         )
-        if not folder.trajectories:
+        if folder.error:
+            recording = replace(recording, fault=Fault(str(unreadable(where, folder.error))))
+        elif not folder.trajectories:
             recording = replace(recording, fault=Fault(f"{where} is missing. Copy it again."))
         episodes.append((recording, folder))
     return episodes
@@ -88,7 +110,7 @@ def _with_notes(dataset: Dataset, kept: list[Recording], *, is_default: bool) ->
         details["episodes_trimmed_to_video"] = trimmed
         log.info(
             f"{dataset.name}: a video is one frame short in {counted(trimmed, 'episode')}, whose "
-            "last row is kept in episodes/final and is not a step."
+            "last row is therefore no step: its robot state is the final observation."
         )
     if skewed := [path for path in dataset.paths("actions") if path.endswith("_rot_6d")]:
         details["rot_6d_euler_angles"] = "XYZ, about moving axes"

@@ -11,7 +11,7 @@ from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.tree import Folder
 from offlinekit.formats.droid.video import Video, read_header
 from offlinekit.storage.files import read_json, reading
-from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.hdf5.tree import Group, Hdf5File
 
 # Some exports have both eyes in `<serial>.mp4`. One eye is 16:9, so two are over 3:1.
 _STEREO_ASPECT = 3
@@ -84,23 +84,18 @@ class Surveyor:
         return replace(recording, pictures=pictures, video_files=tuple(dict.fromkeys(used)))
 
 
-def find(root: Group, path: str) -> Group | Leaf | None:
-    node: Group | Leaf = root
+def _optional(group: Group, path: str) -> Group | None:
     for name in path.split("/"):
-        if not isinstance(node, Group) or name not in node:
+        if name not in group:
             return None
-        node = node[name]
-    return node
-
-
-def _optional(root: Group, path: str) -> Group | None:
-    return node if isinstance(node := find(root, path), Group) else None
+        group = group.group(name)
+    return group
 
 
 def _rows(root: Group) -> int:
     state = _optional(root, "observation/robot_state")
     if state is None or not state.names():
-        raise DataError(f"{root.where} has no robot state: the recording was aborted at its start.")
+        raise DataError(f"{root.where} has no robot state: it was aborted, or is not DROID's.")
     first = state.leaf(state.names()[0])
     return first.shape[0] if first.shape else 0
 

@@ -20,6 +20,8 @@ _DEEPEST = 8
 class Folder:
     path: Path
     names: tuple[str, ...]
+    # Why it cannot be listed, if it cannot.
+    error: OSError | None = None
 
     @classmethod
     def at(cls, path: Path) -> "Folder":
@@ -62,7 +64,11 @@ def _walk(path: Path, levels: int, seen: set[tuple[int, int]]) -> Iterator[Folde
     if (status.st_dev, status.st_ino) in seen or path.name == "lost+found":
         return
     seen.add((status.st_dev, status.st_ino))
-    folder = Folder.at(path)
+    try:
+        folder = Folder.at(path)
+    except OSError as error:
+        yield Folder(path, (), error)
+        return
     if folder.is_episode:
         yield folder
     if levels:

@@ -39,7 +39,10 @@ class Video:
 
 def _open(path: Path) -> Any:
     # Left to guess the format, FFmpeg would also follow playlists to other files.
-    return pyav().open(str(path.absolute()), format="mp4", metadata_errors="replace")
+    # It would also decode a frame, to learn what the header says anyway.
+    return pyav().open(
+        str(path.absolute()), format="mp4", options={"skip_frame": "all"}, metadata_errors="replace"
+    )
 
 
 def read_header(path: Path, where: str) -> Video:
@@ -108,9 +111,21 @@ class _Decoder:
     def _seek(self, key_frame: int) -> None:
         self.container.seek(self.stamps[key_frame], stream=self.stream)
         self._frames: Iterator[Any] = self.container.decode(self.stream)
-        self.position = key_frame
+        self.position = self._started_at = key_frame
 
     def next_frame(self) -> Any:
+        try:
+            return self._next_frame()
+        except (DataError, pyav().FFmpegError):
+            if self._started_at == 0:
+                raise
+        # In some videos the frames after a key frame still lean on those before it.
+        self.key_frames, position = [0], self.position
+        self._seek(0)
+        self.position = position
+        return self._next_frame()
+
+    def _next_frame(self) -> Any:
         stamp = self.stamps[self.position]
         frame = next((frame for frame in self._frames if frame.pts >= stamp), None)
         if frame is None or frame.pts != stamp or frame.is_corrupt:
@@ -150,9 +165,9 @@ class Frames:
             for image, number in zip(images, numbers, strict=True):
                 ready = self._waiting.pop(number, self._given.get(number))
                 image[:] = self._decode(number) if ready is None else ready
-            self._given = dict(zip(numbers, images, strict=True))
             if numbers.stop == self.shape[0]:
-                self._decoder, self._given = None, {}
+                self._decoder = None
+            self._given = dict(zip(numbers, images, strict=True)) if self._decoder else {}
         return images
 
     def _decode(self, number: int) -> Array:

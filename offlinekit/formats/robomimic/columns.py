@@ -44,16 +44,17 @@ def columns_of(values: Mapping[str, Array]) -> dict[str, Any]:
     return columns
 
 
-def demo_values(dataset: Dataset, *, is_native: bool) -> tuple[dict[str, str], list[str]]:
+def demo_values(dataset: Dataset) -> tuple[dict[str, str], list[str]]:
     """Return the column for each attribute name, and the columns whose name is taken.
 
-    The instruction of a native dataset is still in the attribute that it came from.
+    The instructions of a single robomimic file are still in the attribute that they came from.
     """
+    is_one_native_file = [source.format for source in dataset.manifest.sources] == ["robomimic"]
     chosen: dict[str, str] = {}
     lost = []
     for column in sorted(own_columns(dataset), key=lambda name: paths.is_under(name, "attrs")):
         name = column.removeprefix("attrs/")
-        if column == DEMO_NAME or (column == "language" and is_native):
+        if column == DEMO_NAME or (column == "language" and is_one_native_file):
             continue
         if column == "language" and "attrs/ep_meta" not in dataset.columns:
             name = "ep_meta"

@@ -85,7 +85,8 @@ class Demo:
     def _is_dropped(self, stored: str) -> bool:
         """An array that `--drop` names is not even opened, so that it cannot be in the way."""
         path = self.layout.our_path(stored)
-        if stored in ("obs", "next_obs") and stored != self.layout.stored_path(path):
+        holds_flat = stored in ("obs", "next_obs") and paths.root_of(path) == "infos"
+        if holds_flat or paths.root_of(stored) in _PER_DEMO:
             return False
         dropping = [pattern for pattern in self.options.drop if paths.matches(path, pattern)]
         names_inside = any(

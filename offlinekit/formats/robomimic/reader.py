@@ -61,6 +61,11 @@ def read_file(probe: Probe) -> Dataset:
         episode_masks={name: mask[kept] for name, mask in _masks(root, demos.names).items()},
         metadata=metadata,
     )
+    if {"problem_info", "macros_image_convention"} <= metadata.keys():
+        log.warning(
+            f"{probe.name}: LIBERO records each obs after the action of its row, not before it. "
+            "They are paired as stored, which is how LIBERO trains."
+        )
     return _with_shared_instruction(dataset)
 
 

@@ -18,9 +18,9 @@ from offlinekit.formats.robomimic.columns import demo_values, stored_value
 from offlinekit.formats.robomimic.layout import DEMO_NAME
 from offlinekit.formats.robomimic.members import Member, members_of, native_details
 from offlinekit.formats.robomimic.metadata import write_metadata
-from offlinekit.formats.robomimic.objects import NewGroup, Storage
 from offlinekit.storage import runner
 from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.hdf5.objects import NewGroup, Storage
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
 from offlinekit.storage.pieces import PIECE_BYTES
 
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 def write_file(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
     options.allow_only(["compression"], "--to robomimic")
     members, names = members_of(dataset), _demo_names(dataset)
-    columns, lost_columns = demo_values(dataset, is_native=native_details(dataset) is not None)
+    columns, lost_columns = demo_values(dataset)
     with atomic_file(target, dataset.inputs) as path, hdf5_output(path, options.compression) as out:
         storages = {member: Storage(member.field, options.compression) for member in members}
         _write_demos(out, dataset, names, storages, columns)

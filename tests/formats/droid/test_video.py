@@ -1,0 +1,105 @@
+"""Any slice of a video equals the same frames of one plain pass through PyAV."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import av
+import numpy as np
+import pytest
+
+from offlinekit.core.errors import DataError
+from offlinekit.formats.droid import video
+from tests.support.droid import write_video
+
+FRAMES = 40
+ENCODINGS = {
+    "one key frame": {},
+    "B-frames": {"g": 7, "bf": 3},
+    "open groups": {"g": 8, "bf": 3, "x264-params": "open-gop=1:b-adapt=0:scenecut=0"},
+    "OpenCV's codec": {"codec": "mpeg4", "g": 12},
+}
+
+
+def frames_of(path):
+    header = video.read_header(path, "video")
+    return video.Frames(header, header.frames)
+
+
+def decoded(path):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+@pytest.fixture(scope="module", params=ENCODINGS.values(), ids=ENCODINGS.keys())
+def path(request, tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("video") / "a.mp4", FRAMES, **request.param)
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The number of each frame that is decoded."""
+    numbers, original = [], video._Decoder.next_frame
+
+    def next_frame(decoder):
+        numbers.append(decoder.position)
+        return original(decoder)
+
+    monkeypatch.setattr(video._Decoder, "next_frame", next_frame)
+    return numbers
+
+
+@pytest.mark.parametrize("waiting_bytes", [0, 1 << 20])
+def test_slices_in_any_order_and_thread(path, monkeypatch, waiting_bytes):
+    monkeypatch.setattr(video, "_WAITING_BYTES", waiting_bytes)
+    frames, expected = frames_of(path), decoded(path)
+    starts = np.random.default_rng(0).permutation(FRAMES).tolist()
+    slices = [slice(start, start + start % 4) for start in starts]
+    with ThreadPoolExecutor(3) as pool:
+        for rows, images in zip(slices, pool.map(frames.__getitem__, slices), strict=True):
+            np.testing.assert_array_equal(images, expected[rows])
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [(0, 10), (10, 20), (20, 40)],
+        [(10, 20), (0, 10), (30, 40), (20, 30)],
+        [(0, 20), (1, 21), (20, 40)],
+    ],
+    ids=["in turn", "out of turn", "overlapping"],
+)
+def test_each_frame_is_decoded_once_and_nothing_is_held_after(tmp_path, decodes, spans):
+    frames = frames_of(write_video(tmp_path / "a.mp4", FRAMES, sc_threshold=0))
+    for start, stop in spans:
+        frames[start:stop]
+    assert decodes == list(range(FRAMES))
+    assert (frames._decoder, frames._waiting, frames._given) == (None, {}, {})
+
+
+def test_a_far_frame_is_reached_from_its_key_frame(tmp_path, decodes):
+    frames_of(write_video(tmp_path / "a.mp4", FRAMES, g=10, sc_threshold=0))[32:33]
+    assert decodes == [30, 31, 32]
+
+
+def test_a_cut_video_is_never_padded(tmp_path):
+    path = tmp_path / "front.mp4"
+    # With its index at the front, half a file still opens.
+    with (
+        av.open(str(write_video(tmp_path / "a.mp4", FRAMES))) as source,
+        av.open(str(path), "w", options={"movflags": "faststart"}) as target,
+    ):
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            packet.stream = stream
+            target.mux(packet)
+    whole = path.read_bytes()
+    for size in np.random.default_rng(0).integers(0, len(whole) - 8, 20):
+        path.write_bytes(whole[:size])
+        with pytest.raises(DataError, match="video"):
+            frames_of(path)[:][FRAMES - 1]
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    write_video(tmp_path / "other.mp4", 3)
+    (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with pytest.raises(DataError, match="cannot be read"):
+        frames_of(tmp_path / "a.mp4")

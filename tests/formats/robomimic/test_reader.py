@@ -1,0 +1,217 @@
+import json
+import pickle
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit.core.errors import DataError
+from offlinekit.formats.common import episodic
+from offlinekit.formats.robomimic import demos
+from tests.support import robomimic
+from tests.support.data import read_hdf5
+from tests.support.robomimic import counting_demo, counting_demos
+from tests.support.rules import assert_canonical, manifest_of
+
+
+@pytest.fixture
+def write(tmp_path):
+    return lambda *given, **options: robomimic.write_demos(tmp_path / "in.hdf5", *given, **options)
+
+
+def test_the_real_robosuite_recording(real, run):
+    source = real / "robosuite" / "lift-panda.hdf5"
+    assert "states are the observations" in run("convert", source, "-o", "out.hdf5").stderr
+    arrays, stored = assert_canonical("out.hdf5"), read_hdf5(source)
+    assert arrays["episodes/length"].tolist() == [412]
+    np.testing.assert_array_equal(arrays["observations"], stored["data/demo_1/states"], strict=True)
+    np.testing.assert_array_equal(arrays["actions"], stored["data/demo_1/actions"], strict=True)
+    assert "rewards" not in arrays
+    assert manifest_of("out.hdf5")["sources"][0]["env_id"] == "Lift"
+
+
+def test_what_maps_to_what(write):
+    dataset = offlinekit.open(write(counting_demos([2, 3])))
+    assert dataset["observations/gripper"][:, 0].tolist() == [0, 1, 100, 101, 102]
+    assert dataset.successors("observations/gripper")[:, 0].tolist() == [1, 2, 101, 102, 103]
+    assert dataset.has_final().all()
+    assert dataset["rewards"][:].tolist() == [0, 0.5, 50, 50.5, 51]
+    assert dataset["terminals"][:].tolist() == [False, True, False, False, True]
+    assert not dataset["timeouts"][:].any()
+    assert dataset["infos/states"][:, 0].tolist() == [0.5, 1.5, 100.5, 101.5, 102.5]
+    assert dataset.columns["attrs/model_file"][1] == "<mujoco model='100'/>"
+    assert dataset.metadata["env_args"].item() == robomimic.ENV_ARGS
+
+
+def test_demos_are_in_numeric_order_and_masks_follow_their_names(write, caplog):
+    path = write(
+        {f"demo_{n}": counting_demo(1, n) for n in (10, 2, 1)},
+        {"train": ["demo_10", "demo_1", "demo_7"], "valid": ["demo_2"], "none": []},
+    )
+    dataset = offlinekit.open(path)
+    assert dataset["observations/gripper"][:, 0].tolist() == [1, 2, 10]
+    assert {name: mask.tolist() for name, mask in dataset.episode_masks.items()} == {
+        "train": [True, False, True],
+        "valid": [False, True, False],
+        "none": [False, False, False],
+    }
+    assert "not in the file: demo_7" in caplog.text
+
+
+def test_a_missing_mask_gets_the_available_ones(write, run):
+    path = write(counting_demos([1, 1]), {"20_percent": ["demo_0"]})
+    said = run("select", path, "--mask", "train", "-o", "out.hdf5", status=1).stderr
+    assert "train" in said and "20_percent" in said
+
+
+def test_dones_may_repeat_or_be_absent_without_cutting_a_demo(write):
+    demo = counting_demo(4)
+    dones = {"demo_0": [0, 1, 1, 1], "demo_1": [0, 1, 0, 0]}
+    dataset = offlinekit.open(write({name: demo | {"dones": d} for name, d in dones.items()}))
+    assert dataset.lengths.tolist() == [4, 4]
+    assert np.flatnonzero(dataset["terminals"][:]).tolist() == [1, 2, 3, 5]
+    assert np.flatnonzero(dataset["timeouts"][:]).tolist() == [7]
+
+
+def test_mimicgen_invents_nothing(write):
+    # The first demo has as many steps as `src_demo_inds` has entries.
+    dataset = offlinekit.open(write({f"demo_{n}": robomimic.mimicgen_demo(n) for n in (2, 5)}))
+    assert "rewards" not in dataset
+    assert not dataset.has_final().any()
+    assert dataset["infos/datagen_info/object_poses/cube"].shape == (7, 4, 4)
+    assert dataset.columns["attrs/src_demo_inds"].tolist() == [[4, 2], [4, 2]]
+    assert dataset.columns["attrs/datagen_info/env_interface_name"][0] == "MG_Stack"
+
+
+def test_isaac_lab(write):
+    dataset = offlinekit.open(write({f"demo_{n}": robomimic.isaac_demo(n) for n in (1, 2)}))
+    assert dataset["observations/joint_pos"][:, 0].tolist() == [0, 0, 1]
+    assert dataset["observations/datagen_info/eef_pose/franka"].shape == (3, 4, 4)
+    assert dataset["infos/states/articulation/robot/joint_position"][:, 0].tolist() == [1, 1, 2]
+    assert dataset.columns["attrs/initial_state/articulation/robot/joint_position"].shape[0] == 2
+    assert dataset.columns["success"].tolist() == [True, True]
+    assert dataset.columns["seed"].dtype == np.uint64
+
+
+def test_states_recorded_after_each_step_are_moved_before_it(write):
+    loaded = offlinekit.load(write({"demo_0": robomimic.isaac_demo(3, obs=False)}))
+    assert loaded["observations/articulation/robot/joint_position"][:, 0].tolist() == [0, 1, 2]
+    assert loaded["next_observations/articulation/robot/joint_position"][:, 0].tolist() == [1, 2, 3]
+
+
+def test_instructions_of_libero_and_robocasa(write, caplog):
+    info = {"problem_info": json.dumps({"language_instruction": '"open the drawer"'})}
+    info["macros_image_convention"] = "opengl"
+    with offlinekit.open(write({"demo_0": robomimic.libero_demo(3)}, data_attrs=info)) as dataset:
+        assert dataset.columns["language"].tolist() == ["open the drawer"]
+    assert "after the action of its row" in caplog.text
+    both = counting_demos([1, 1])
+    both["demo_1"]["@ep_meta"] = json.dumps({"lang": "pick up the mug"})
+    dataset = offlinekit.open(write(both))
+    assert dataset.columns["language"].tolist() == ["", "pick up the mug"]
+    assert dataset.missing["language"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("members", "fields"),
+    [
+        ({"obs": [[1], [2]], "actions": [[0], [0]]}, ["observations", "actions"]),
+        ({"obs/flat": [[1], [2]], "states": []}, ["observations"]),
+        ({"states": [[1], [2]], "obs@note": "empty", "@num_samples": 0}, ["observations"]),
+        ({"obs/a": [1, 2], "action_dict/x": [0, 0]}, ["observations/a", "actions/x"]),
+        (
+            {"obs/a": [1, 2], "actions": [0, 0], "action_dict/x": [0, 0]},
+            ["observations/a", "actions", "infos/action_dict/x"],
+        ),
+    ],
+)
+def test_other_layouts(write, members, fields):
+    dataset = offlinekit.open(write({"demo_0": members}))
+    assert [path for path in dataset.fields if path not in ("terminals", "timeouts")] == fields
+    assert dataset[fields[0]][:].ravel().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (counting_demo(3) | {"@num_samples": 2}, "3 rows of actions.*num_samples"),
+        (counting_demo(3) | {"states": np.zeros((2, 5))}, "2 rows of infos/states for 3 steps"),
+        (counting_demo(3) | {"next_obs/gripper": np.ones((3, 1))}, "--drop next_observations"),
+        (counting_demo(3) | {"next_obs/odd": np.ones(3)}, "no such observation"),
+        (counting_demo(3) | {"dones": [0, 0.5, 1]}, "must be 0 or 1"),
+        (counting_demo(3, without=["obs", "next_obs"]), "has no observations"),
+        ({"@num_samples": 0}, "no steps"),
+    ],
+)
+def test_a_bad_demo_stops_the_run_or_is_listed(write, bad, message):
+    path = write(counting_demos([2, 3, 4]) | {"demo_1": bad}, {"valid": ["demo_1", "demo_2"]})
+    with pytest.raises(DataError, match=f"in.hdf5: data/demo_1.*{message}"):
+        offlinekit.open(path)
+    dataset = offlinekit.open(path, on_error="skip")
+    assert dataset.lengths.tolist() == [2, 4]
+    assert dataset.episode_masks["valid"].tolist() == [False, True]
+    assert [entry["episode"] for entry in dataset.manifest.sources[0].skipped] == ["demo_1"]
+
+
+def test_what_is_dropped_is_not_opened(write):
+    path = write({"demo_0": counting_demo(3) | {"next_obs/gripper": np.ones((3, 1))}})
+    with h5py.File(path, "r+") as file:
+        file["data/demo_0/obs/lost"] = h5py.ExternalLink("gone.hdf5", "/")
+    dataset = offlinekit.open(path, drop=["observations/lost", "next_observations", "infos"])
+    assert dataset.paths("observations") == ["observations/eef_pos", "observations/gripper"]
+    assert not dataset.paths("infos") and not dataset.has_final().any()
+
+
+def test_dropping_infos_leaves_flat_observations_and_the_values_of_a_demo(write):
+    demo = {"obs/flat": [[1], [2]], "states": [3, 4], "src_demo_inds": [5]}
+    dataset = offlinekit.open(write({"demo_0": demo}), drop="infos")
+    assert dataset["observations"][:].tolist() == [[1], [2]]
+    assert dataset.columns["attrs/src_demo_inds"].tolist() == [[5]]
+
+
+def test_a_link_out_of_the_folder_is_refused(tmp_path, write):
+    other = write(counting_demos([2]))
+    (tmp_path / "inner").mkdir()
+    with h5py.File(tmp_path / "inner" / "in.hdf5", "w") as file:
+        file["data/demo_0"] = h5py.ExternalLink(str(other), "data/demo_0")
+    with pytest.raises(DataError, match="--allow-links"):
+        offlinekit.open(tmp_path / "inner" / "in.hdf5")
+    assert offlinekit.open(tmp_path / "inner" / "in.hdf5", allow_links=tmp_path).steps == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"compression": "gzip", "shuffle": True}, {"compression": "lzf"}, hdf5plugin.Zstd()]
+)
+def test_storage_does_not_change_the_result(tmp_path, write, monkeypatch, options):
+    clean = counting_demos([5, 40], images=True)
+    expected = offlinekit.load(robomimic.write_demos(tmp_path / "clean.hdf5", clean))
+    for members in clean.values():
+        members["actions"] = members["actions"].astype(">f8")
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(demos, "_LARGE_BYTES", 1000)
+    found = offlinekit.load(pickle.loads(pickle.dumps(offlinekit.open(write(clean, **options)))))
+    assert found.keys() == expected.keys()
+    for path, values in expected.items():
+        np.testing.assert_array_equal(found[path], values, strict=True)
+
+
+def test_a_file_without_demos(write):
+    with pytest.raises(DataError, match="no episodes"):
+        offlinekit.open(write({}))
+
+
+def test_damage_gives_a_message_or_a_result(write):
+    path = write(counting_demos([2, 3]), {"train": ["demo_0"]})
+    whole, refused = path.read_bytes(), 0
+    for at in np.random.default_rng(0).integers(0, len(whole), 30):
+        for data in (whole[:at], whole[:at] + bytes(64) + whole[at + 64 :]):
+            path.write_bytes(data)
+            try:
+                with offlinekit.open(path) as dataset:
+                    assert len(offlinekit.load(dataset)["timeouts"]) == 5
+            except DataError as error:
+                assert "in.hdf5" in str(error)
+                refused += 1
+    assert refused > 30

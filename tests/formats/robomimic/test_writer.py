@@ -1,0 +1,164 @@
+import json
+
+import h5py
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit.formats.robomimic import writer
+from tests.support import droid, robomimic
+from tests.support.data import counting, rollouts
+from tests.support.robomimic import contents, counting_demo, counting_demos
+
+NESTED = {
+    "obs/arm/joints": np.ones((3, 2), np.float16),
+    "next_obs/arm/joints": np.ones((3, 2), "f2"),
+}
+EXTRAS = {"action_dict/gripper": np.ones((3, 1), np.float32), "states": np.ones((4, 5))}
+FILES = {
+    "robomimic": counting_demos([3, 1, 4], images=True),
+    "gaps in the names": {f"demo_{n}": counting_demo(2, n) for n in (1, 2, 10)},
+    "nested, with extras": {"demo_0": counting_demo(3) | NESTED | EXTRAS | {"dones": [0, 1, 0]}},
+    "MimicGen": {f"demo_{n}": robomimic.mimicgen_demo(n + 2) for n in range(2)},
+    "Isaac Lab": {f"demo_{n}": robomimic.isaac_demo(n + 1) for n in range(2)},
+    "LIBERO": {f"demo_{n}": robomimic.libero_demo(n + 2) for n in range(2)},
+    "raw robosuite": counting_demos([3, 2], without=["obs", "next_obs"]),
+    "raw Isaac Lab": {"demo_0": robomimic.isaac_demo(3, obs=False)},
+}
+
+
+@pytest.fixture
+def export(tmp_path):
+    def exported(dataset, **options):
+        offlinekit.export(dataset, tmp_path / "out.hdf5", to="robomimic", **options)
+        return contents(tmp_path / "out.hdf5")
+
+    return exported
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_round_trip_through_a_canonical_file(tmp_path, export, name):
+    masks = {"train": list(FILES[name])[:1], "empty": []}
+    before = contents(robomimic.write_demos(tmp_path / "in.hdf5", FILES[name], masks))
+    offlinekit.convert(tmp_path / "in.hdf5", tmp_path / "canonical.hdf5")
+    after = export(tmp_path / "canonical.hdf5")
+    for key, value in before.items():
+        same_type = not key.endswith("/dones") and not key.startswith("mask/")
+        np.testing.assert_array_equal(after[key], value, key, strict=same_type)
+    added = {key.split("/")[2] for key in after.keys() - before.keys()}
+    assert added <= ({"dones", "obs", "next_obs"} if name.startswith("raw") else {"dones"})
+
+
+def test_the_real_robosuite_recording_gains_what_robomimic_needs(real, export):
+    source = real / "robosuite" / "lift-panda.hdf5"
+    before, after = contents(source), export(source)
+    for key, value in before.items():
+        np.testing.assert_array_equal(after[key], value, key, strict=True)
+    env_args = json.loads(after["data@env_args"])
+    assert (env_args["env_name"], env_args["type"]) == ("Lift", 1)
+    assert env_args["env_kwargs"]["robots"] == "Panda"
+    assert after["data@total"] == after["data/demo_1@num_samples"] == 412
+
+
+def test_flat_data(flat, export, caplog):
+    caplog.set_level("INFO", "offlinekit")
+    after = export(flat(counting(5, [1], [4], **{"metadata/policy/weight": np.eye(2)})))
+    assert after["data/demo_1/obs/flat"].tolist() == [[2], [3], [4]]
+    assert after["data/demo_1/next_obs/flat"].tolist() == [[3], [4], [4]]
+    assert after["data/demo_0/dones"].tolist() == [0, 1]
+    assert after["data/demo_1/dones"].tolist() == [0, 0, 0]
+    assert after["metadata/policy/weight"].shape == (2, 2)
+    assert json.loads(after["data@env_args"]).keys() == {"env_name", "type", "env_kwargs"}
+    assert "Padded 2 rows" in caplog.text and "end of 1 episode" in caplog.text
+
+
+@pytest.mark.parametrize("compression", ["auto", "none", "gzip", "lzf"])
+@pytest.mark.parametrize("piece_bytes", [1, 1000, 1 << 20])
+def test_any_pieces_give_the_same_values(tmp_path, flat, monkeypatch, compression, piece_bytes):
+    arrays = rollouts([4, 1, 7])
+    frames = np.random.default_rng(0).integers(0, 255, (12, 8, 8, 3), np.uint8)
+    arrays |= {"infos/camera": frames, "infos/word": np.array(list("abcdefghijkl"), "S")}
+    source = flat(arrays)
+    monkeypatch.setattr(writer, "PIECE_BYTES", piece_bytes)
+    offlinekit.export(source, tmp_path / "out.hdf5", to="robomimic", compression=compression)
+    expected, found = offlinekit.load(source), offlinekit.load(tmp_path / "out.hdf5")
+    assert found.keys() == expected.keys()
+    for path, values in expected.items():
+        np.testing.assert_array_equal(found[path], values, path, strict=True)
+
+
+def test_masks_are_renumbered_with_their_demos(tmp_path, export):
+    masks = {"train": ["demo_0", "demo_2"], "valid": ["demo_1"]}
+    source = robomimic.write_demos(tmp_path / "in.hdf5", counting_demos([1, 2, 3]), masks)
+    after = export(offlinekit.select(source, episodes="1:3"))
+    assert (after["mask/valid"].tolist(), after["mask/train"].tolist()) == (
+        [b"demo_0"],
+        [b"demo_1"],
+    )
+    assert after["data/demo_1/obs/gripper"][0] == 200
+    assert after["data@total"] == 5
+
+
+def test_droid_gets_flat_names_and_columns(tmp_path, export, caplog):
+    droid.write_episode(tmp_path / "one", 4, frames=3)
+    (tmp_path / "words.json").write_text(json.dumps({droid.uuid_of(0): "Wipe it"}))
+    keep = ["observations", "actions/gripper_position", "actions/joint_velocity"]
+    after = export(offlinekit.open(tmp_path / "one", keep=keep, language=tmp_path / "words.json"))
+    assert after["data/demo_0/obs/robot_state_gripper_position"].tolist() == [[0], [1], [2]]
+    assert after["data/demo_0/next_obs/robot_state_gripper_position"].tolist() == [[1], [2], [3]]
+    assert droid.frame_numbers(after["data/demo_0/next_obs/images_wrist"]) == [1, 2, 2]
+    assert after["data/demo_0/action_dict/gripper_position"].shape == (3, 1)
+    assert after["data/demo_0/actions"].shape == (3, 1 + 7)
+    assert json.loads(after["data/demo_0@ep_meta"]) == {"lang": "Wipe it"}
+    assert after["data/demo_0@success"]
+    assert "data/demo_0/rewards" not in after and "no rewards" in caplog.text
+
+
+def test_names_that_would_clash_are_kept_apart(flat, export):
+    arrays = counting(2, [1], **{"infos/dones": [7, 7], "infos/obs/x": [8, 8]})
+    del arrays["observations"]
+    after = export(flat(arrays | {"observations/a/b": [1, 1], "observations/a_b": [2, 2]}))
+    demo = {key.removeprefix("data/demo_0/"): np.ravel(value)[0] for key, value in after.items()}
+    assert {demo["obs/a_b"], demo["obs/a_b_"]} == {1, 2}
+    assert (demo["dones"], demo["infos/dones"], demo["infos/obs/x"]) == (0, 7, 8)
+
+
+def test_changed_observations_do_not_pass_for_simulator_states(tmp_path, export):
+    source = robomimic.write_demos(tmp_path / "in.hdf5", FILES["raw robosuite"])
+    after = export(offlinekit.normalize(source))
+    assert "data/demo_0/obs/flat" in after and "data/demo_0/states" not in after
+
+
+def test_what_is_lost_is_said(flat, export, caplog):
+    export(flat(counting(2, [1], [1])))
+    assert "no place for: the timeout of 1 episode that also terminated" in caplog.text
+
+
+def test_sources_of_two_environments(tmp_path, flat, export, caplog):
+    first = robomimic.write_demos(tmp_path / "in.hdf5", {"demo_0": {"obs/flat": [[1.0]]}})
+    after = export(offlinekit.open([first, flat(counting(2, [1]))]))
+    assert after["data@env_args"] == robomimic.ENV_ARGS
+    assert "one env_args" in caplog.text
+
+
+def test_the_bytes_repeat_and_images_are_compressed(tmp_path, run):
+    robomimic.write_demos(tmp_path / "in.hdf5", FILES["robomimic"])
+    for jobs in (1, 3):
+        run("export", "in.hdf5", "-o", f"{jobs}.hdf5", "--to", "robomimic", "--jobs", jobs)
+    assert (tmp_path / "1.hdf5").read_bytes() == (tmp_path / "3.hdf5").read_bytes()
+    with h5py.File(tmp_path / "1.hdf5") as file:
+        assert file["data/demo_0/obs/camera_image"].compression == "gzip"
+        assert file["data/demo_0/obs/eef_pos"].compression is None
+
+
+def test_joined_libero_files_keep_their_instructions(tmp_path, export):
+    sources = [
+        robomimic.write_demos(
+            tmp_path / f"{text}.hdf5",
+            {"demo_0": robomimic.libero_demo(2)},
+            data_attrs={"problem_info": json.dumps({"language_instruction": text})},
+        )
+        for text in ("open", "close")
+    ]
+    export(offlinekit.open(sources))
+    assert offlinekit.open(tmp_path / "out.hdf5").columns["language"].tolist() == ["open", "close"]
