@@ -51,12 +51,14 @@ class CameraChoice:
         counts = Counter(name for names in present for name in names if self.considers(name))
         is_named = self.names not in ([], ["all"], ["none"])
         absent = [name for name in self.names if name not in counts] if is_named else []
-        if absent or (self.insists and not counts):
+        if self.options.image_size and not self.names and not counts:
+            log.warning(f"{where}: no episode has pictures, so --image-size resizes nothing.")
+        elif absent or (self.insists and not counts):
             raise DataError(
                 f"{where}: no episode has pictures of {listing(absent or ['any camera'])}. "
                 "They are read from recordings/MP4/<serial>.mp4, "
                 "<serial>-stereo.mp4 (for a right eye) or trajectory_im128.h5; SVO files must be "
-                "exported first. Add those, or change --cameras and --image-size."
+                "exported first. Add those, or change --cameras."
             )
         if is_named:
             return self.names

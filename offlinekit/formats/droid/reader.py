@@ -92,6 +92,12 @@ def _episodes(probe: Probe, choice: CameraChoice) -> list[tuple[Recording, Folde
         elif not folder.trajectories:
             recording = replace(recording, fault=Fault(f"{where} is missing. Copy it again."))
         episodes.append((recording, folder))
+    if episodes and episodes[0][1].path != root:
+        top = Path(os.path.commonpath([folder.path for _, folder in episodes])).relative_to(root)
+        log.info(
+            f"{probe.name}: found {counted(len(episodes), 'DROID episode')}"
+            f"{f' under {top}' if top.parts else ''}. Nothing else in it is read."
+        )
     return episodes
 
 
@@ -116,7 +122,7 @@ def _with_notes(dataset: Dataset, kept: list[Recording], *, is_default: bool) ->
         details["rot_6d_euler_angles"] = "XYZ, about moving axes"
         log.warning(
             f"{dataset.name}: convert_droid.py made {listing(skewed)} with the Euler angles in "
-            "the wrong order. They are kept as stored; `derive` makes true ones."
+            "the wrong order. They are kept as stored; `edit --rot6d` makes true ones."
         )
     images = [dataset[path] for path in dataset.paths(IMAGES.rstrip("/"))]
     if is_default and images and images[0].row_bytes > _LARGE_PICTURE_BYTES:

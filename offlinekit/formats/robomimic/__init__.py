@@ -22,6 +22,13 @@ def read(probe: Probe) -> Dataset:
     return read_file(probe)
 
 
+def exported_keys(dataset: Dataset) -> dict[str, str]:
+    """Return the key by which a robomimic config names each observation and action of an export."""
+    from offlinekit.formats.robomimic.members import action_keys, observation_keys
+
+    return observation_keys(dataset) | action_keys(dataset)
+
+
 def write(dataset: Dataset, target: PathLike, options: WriteOptions) -> None:
     from offlinekit.formats.robomimic.writer import write_file
 

@@ -67,30 +67,41 @@ def _free(name: str, taken: list[str]) -> str:
     return name
 
 
-def _observations(dataset: Dataset, native: Json | None) -> list[Member]:
-    observed = dataset.paths("observations")
-    were_states = native is not None and native.get("observations") == "states"
-    has_any_final = any(dataset.has_final([path]).any() for path in observed)
-    has_next = native is None or native.get("has_next_obs") or were_states or has_any_final
-    edited = any(entry["stage"] == "edit" for entry in dataset.manifest.history)
-    is_unchanged = not (edited or dataset.manifest.transforms)
-    members, renamed = [], []
+def _were_states(native: Json | None) -> bool:
+    return native is not None and native.get("observations") == "states"
+
+
+def observation_keys(dataset: Dataset) -> dict[str, str]:
+    """Return each observation's key in `obs`. SequenceDataset cannot cache one with a slash."""
+    native = native_details(dataset)
+    separator = "_" if native is None or _were_states(native) else "/"
     taken: list[str] = []
-    for path in observed:
-        inner = path.partition("/")[2]
-        # SequenceDataset cannot cache a key with a slash in it.
-        is_kept = native is not None and not were_states
-        key = _free(inner if is_kept and inner else inner.replace("/", "_") or FLAT, taken)
-        renamed += [f"obs/{key}"] if inner and key != inner else []
+    return {
+        path: _free(separator.join(path.split("/")[1:]) or FLAT, taken)
+        for path in dataset.paths("observations")
+    }
+
+
+def action_keys(dataset: Dataset) -> dict[str, str]:
+    return {path: path.replace("actions/", "action_dict/", 1) for path in dataset.paths("actions")}
+
+
+def _observations(dataset: Dataset, native: Json | None) -> list[Member]:
+    keys = observation_keys(dataset)
+    has_any_final = any(dataset.has_final([path]).any() for path in keys)
+    has_next = native is None or native.get("has_next_obs") or _were_states(native) or has_any_final
+    edited = any(entry["stage"] == "edit" for entry in dataset.manifest.history)
+    are_states = _were_states(native) and not (edited or dataset.manifest.transforms)
+    members = []
+    for path, key in keys.items():
         field, final = dataset[path], dataset.finals.get(path)
         column = final and Final(_with_column(final.values), final.known)
         after = f"next_obs/{key}" if has_next else None
         members.append(Member(_with_column(field), f"obs/{key}", after, final=column))
-        if native is not None and were_states and is_unchanged:
-            members.append(
-                _states(field, final, "states" + path.removeprefix("observations"), native)
-            )
-    if renamed:
+        if native and are_states:
+            name = path.replace("observations", "states", 1)
+            members.append(_states(field, final, name, native))
+    if renamed := [f"obs/{k}" for path, k in keys.items() if path.partition("/")[2] not in ("", k)]:
         log.info(f"robomimic needs flat observation names: they are {listing(renamed, 4)}.")
     return members
 
@@ -104,11 +115,10 @@ def _states(field: Field, final: Final | None, name: str, native: Json) -> Membe
 
 
 def _actions(dataset: Dataset) -> list[Member]:
-    if "actions" in dataset:
-        return [Member(_with_column(dataset["actions"]), "actions")]
-    parts = {path.removeprefix("actions/"): dataset[path] for path in dataset.paths("actions")}
-    members = [Member(_with_column(field), f"action_dict/{key}") for key, field in parts.items()]
-    if numeric := {key: field for key, field in parts.items() if field.dtype != TEXT}:
+    keys = action_keys(dataset)
+    members = [Member(_with_column(dataset[path]), key) for path, key in keys.items()]
+    numeric = {p.removeprefix("actions/"): dataset[p] for p in keys if dataset[p].dtype != TEXT}
+    if numeric and "actions" not in dataset:
         log.info(
             "The actions are in action_dict, and side by side in `actions`: "
             f"{listing(numeric, len(numeric))}. Choose among them with --keep or --drop."

@@ -202,3 +202,10 @@ def test_the_bytes_do_not_depend_on_the_jobs(tmp_path, run):
     for jobs in (1, 4):
         run("convert", "tree", "-o", f"{jobs}.hdf5", "--jobs", jobs, "--image-size", "320x240")
     assert (tmp_path / "1.hdf5").read_bytes() == (tmp_path / "4.hdf5").read_bytes()
+
+
+def test_a_size_without_pictures_is_only_a_warning(tmp_path, caplog):
+    assert offlinekit.open(droid.write_episode(tmp_path, 2), image_size=128).steps == 2
+    assert "--image-size resizes nothing" in caplog.text
+    with pytest.raises(DataError, match="no episode has pictures of any camera"):
+        offlinekit.open(tmp_path, cameras="all")

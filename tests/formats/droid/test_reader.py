@@ -203,3 +203,8 @@ def test_a_folder_that_cannot_be_listed_is_a_bad_episode(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "listdir", refusing)
     (skipped,) = offlinekit.open(tmp_path, on_error="skip").manifest.sources[0].skipped
     assert "permission" in skipped["reason"]
+
+
+def test_a_tree_among_other_data_says_where_it_is(tmp_path, run):
+    droid.write_tree(tmp_path / "data" / "robot", 2, 2)
+    assert "found 2 DROID episodes under robot/LAB" in run("info", "data").stderr

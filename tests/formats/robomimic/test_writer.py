@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.formats.robomimic import writer
+from offlinekit.formats.robomimic import exported_keys, writer
 from tests.support import droid, robomimic
 from tests.support.data import counting, rollouts
 from tests.support.robomimic import contents, counting_demo, counting_demos
@@ -162,3 +162,17 @@ def test_joined_libero_files_keep_their_instructions(tmp_path, export):
     ]
     export(offlinekit.open(sources))
     assert offlinekit.open(tmp_path / "out.hdf5").columns["language"].tolist() == ["open", "close"]
+
+
+def test_exported_keys_name_the_arrays_of_the_export(tmp_path, flat, export):
+    sources = [
+        flat(counting(2, [1])),
+        droid.write_episode(tmp_path / "one", 2),
+        robomimic.write_demos(tmp_path / "in.hdf5", FILES["nested, with extras"]),
+    ]
+    for dataset in map(offlinekit.open, sources):
+        after, keys = export(dataset), exported_keys(dataset)
+        assert list(keys) == dataset.paths("observations") + dataset.paths("actions")
+        for path, key in keys.items():
+            name = f"obs/{key}" if path.startswith("observations") else key
+            np.testing.assert_array_equal(after[f"data/demo_0/{name}"].flat, dataset[path][:].flat)
