@@ -1,6 +1,8 @@
 """Wires the commands together."""
 
+import io
 import os
+import sys
 from importlib import import_module
 
 import click
@@ -54,4 +56,6 @@ def main() -> None:
     exit_cleanly_on_signals()
     # Nothing here multiplies large matrices, and BLAS's idle threads slow NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     cli(prog_name="offlinekit")

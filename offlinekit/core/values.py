@@ -1,7 +1,7 @@
 """Rules for single arrays: how a source's values are held, compared and promoted."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from offlinekit.core.views import Mapped
 TOLERANCE = 1e-6
 
 
+@cache
 def held_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     """Return the dtype in which values are held: native numbers or text. None if neither fits."""
     if dtype.kind in "OSUT":

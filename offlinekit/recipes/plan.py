@@ -163,7 +163,7 @@ class _Planner:
     def _filled(self, key: str, value: Any) -> Any:
         """Put parameters in for their `{names}`. One that stands alone keeps its type."""
         if isinstance(value, list):
-            return [self._filled(key, item) for item in value]
+            return [each for item in value if (each := self._filled(key, item)) != ""]
         if isinstance(value, dict):
             return {
                 self._filled(key, name): self._filled(key, item) for name, item in value.items()

@@ -1,5 +1,6 @@
 """Runs a recipe: the same stages as the commands, with no files in between."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from offlinekit.recipes.plan import Export, Step, plan
 from offlinekit.stages.mix import Mix
 from offlinekit.stages.normalize import Normalize
 from offlinekit.storage.atomic import require_not_input
+from offlinekit.storage.files import InputFile
 
 
 def run(
@@ -37,13 +39,18 @@ def run(
     loaded = read_recipe(recipe)
     steps = plan(loaded, parameters or {}, seed)
     results: dict[str, Any] = {}
+    inputs: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
     for step in steps:
         try:
-            results[step.name] = _result(step, results, steps)
+            given = _inputs(step, results)
+            results[step.name] = _result(step, given, steps)
         except OfflinekitError as error:
             raise type(error)(f"{loaded.name}: step {step.name}: {error}") from error
+        values = (results[step.name], *(each for group in given.values() for each in group))
+        inputs += [
+            source for value in values if isinstance(value, Dataset) for source in value.inputs
+        ]
 
-    inputs: list[Input] = [i for r in results.values() if isinstance(r, Dataset) for i in r.inputs]
     targets = {step.name: Path(output, step.output) for step in steps if step.output}
     for target in targets.values():
         require_not_input(target, inputs)
@@ -67,25 +74,29 @@ def run(
     return list(targets.values())
 
 
-def _result(step: Step, results: Mapping[str, Any], steps: list[Step]) -> Any:
+def _inputs(step: Step, results: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Return, by key, the step's datasets, opened; and its statistics."""
+    reading = vars(step.options) if isinstance(step.options, ReadOptions) else {}
+
+    def value(key: str, source: Step | str) -> Any:
+        if isinstance(source, Step):
+            return results[source.name]
+        return source if key == "stats" else files.open(source, **reading)
+
+    return {key: [value(key, source) for source in group] for key, group in step.inputs.items()}
+
+
+def _result(step: Step, given: Mapping[str, list[Any]], steps: list[Step]) -> Any:
     """Return a step's dataset, or its statistics. An export's is the dataset that it will write."""
-
-    def given(key: str) -> list[Any]:
-        return [results[x.name] if isinstance(x, Step) else x for x in step.inputs.get(key, ())]
-
-    def opened(key: str) -> list[Dataset]:
-        return [files.open(each) for each in given(key)]
-
     options = step.options
-    if isinstance(options, ReadOptions):
-        return files.open(given("input"), **({} if step.needs else vars(options)))
     if isinstance(options, Mix):
-        return options(opened("input"), opened("expert"), opened("offline"))
+        return options(*(given.get(key, ()) for key in ("input", "expert", "offline")))
     if isinstance(options, Stats):
-        return options(opened("input"), only=() if step.output else _normalized_with(step, steps))
-    if isinstance(options, Normalize) and given("stats"):
-        options = replace(options, stats=given("stats")[0])
-    return options(*opened("input")) if callable(options) else opened("input")[0]
+        return options(given["input"], only=() if step.output else _normalized_with(step, steps))
+    if isinstance(options, Normalize) and given.get("stats"):
+        options = replace(options, stats=given["stats"][0])
+    dataset = files.open(given["input"])
+    return options(dataset) if callable(options) else dataset
 
 
 def _normalized_with(statistics: Step, steps: list[Step]) -> list[str]:

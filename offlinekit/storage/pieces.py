@@ -12,6 +12,8 @@ from offlinekit.storage import runner
 Span: TypeAlias = tuple[str, int, int]
 
 PIECE_BYTES = 8 << 20
+# Decoding makes a piece of images slow however small it is, and several are held at once.
+_PIECE_BYTES_WITH_IMAGES = 1 << 20
 
 
 def pieces_of(
@@ -25,10 +27,11 @@ def pieces_of(
     """
     images = [[name] for name, field in arrays.items() if field.kind == "image"]
     others = [name for name, field in arrays.items() if field.kind != "image"]
+    piece_bytes = min(PIECE_BYTES, _PIECE_BYTES_WITH_IMAGES) if images else PIECE_BYTES
     placed = []
     for names in (others, *images):
         size = sum(len(arrays[name]) * arrays[name].row_bytes for name in names)
-        count = -(-size // PIECE_BYTES)
+        count = -(-size // piece_bytes)
         pieces: list[list[Span]] = [[] for _ in range(count)]
         for name in names:
             rows, multiple = len(arrays[name]), (multiples or {}).get(name, 1)

@@ -8,11 +8,13 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset, End, Final, origin_columns
 from offlinekit.core.errors import DataError
+from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.transforms import affines
 from offlinekit.core.types import Array, Json, Shape
 from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.manifest_rules import manifest_faults
+from offlinekit.storage.digests import digest_of_lines
 from offlinekit.storage.files import parse_json, reading
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Leaf
@@ -30,6 +32,17 @@ def stored_manifest(root: Group) -> Json:
     require_version(attrs["format_version"].tolist(), root.where)
     manifest: Json = parse_json(str(attrs["manifest"]), f"{root.where}: manifest")
     return manifest
+
+
+def manifest_change(root: Group) -> str | None:
+    """Return a message if the manifest is not the one that was written."""
+    attrs = root.attrs(lambda name: name in ("manifest", "manifest_digest"))
+    if str(attrs.get("manifest_digest")) in ("None", digest_of_lines([str(attrs["manifest"])])):
+        return None
+    return (
+        f"{root.where}: the manifest no longer matches its digest, so the normalization that it "
+        "records may be wrong. Unless you edited it, make the file again."
+    )
 
 
 def require_version(version: Any, where: str) -> None:
@@ -52,7 +65,6 @@ def read_file(root: Group) -> Dataset:
     stored = stored_manifest(root)
     with reading(f"{root.where}: manifest"):
         manifest = Manifest.from_json(stored)
-        affines(manifest)
         digests = {entry["path"]: entry["digest"] for entry in stored["fields"]}
         order, recorded = list(digests), {**digests, **stored["arrays"]}
     leaves = root.leaves()
@@ -68,6 +80,11 @@ def read_file(root: Group) -> Dataset:
         path for path in dict.fromkeys([*order, *leaves]) if paths.root_of(path) in paths.ROOTS
     ]
     _require_shapes(leaves, order, int(lengths.sum()), len(lengths))
+    with reading(f"{root.where}: manifest"):
+        for path, fault in manifest_faults(stored, leaves):
+            raise broken(root.where, f"{path} {fault}")
+    if message := manifest_change(root):
+        log.warning(message)
 
     def lazy(path: str) -> Field:
         field = field_of(leaves[path])

@@ -1,6 +1,5 @@
 """What `check` asks of a canonical file beyond what opening it does: the layout and the digests."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -9,14 +8,14 @@ import numpy as np
 from h5py import h5d, h5l
 
 from offlinekit.analysis.check.findings import Finding, attempt
-from offlinekit.core import paths, spaces
+from offlinekit.core import paths
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field, kind_of
-from offlinekit.core.transforms import Affine
-from offlinekit.core.types import TEXT, Array, Json
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array
 from offlinekit.core.values import as_text
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.reader import broken, stored_manifest
+from offlinekit.formats.canonical.manifest_rules import manifest_faults
+from offlinekit.formats.canonical.reader import broken, manifest_change, stored_manifest
 from offlinekit.storage import runner
 from offlinekit.storage.digests import Digest, digest_of_array
 from offlinekit.storage.files import reading
@@ -50,9 +49,11 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
     with reading(f"{root.where}: manifest"):
         recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]}
         recorded |= manifest["arrays"]
+    if message := manifest_change(root):
+        yield Finding("digest-mismatch", message, "manifest")
     yield from _changes({path: leaves[path] for path in recorded if path in leaves}, recorded)
     with reading(root.where):
-        faults = [*_layout_faults(leaves), *_manifest_faults(manifest, leaves)]
+        faults = [*_layout_faults(leaves), *manifest_faults(manifest, leaves)]
     yield from (_broken(root, path, fault) for path, fault in faults)
     reserved = {path for path, _ in faults}
     for path in (path for path in leaves if path not in recorded and path not in reserved):
@@ -96,54 +97,6 @@ def _layout_faults(leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
                 yield path, f"needs {column} beside it"
         if path in ("episodes/first_step", "episodes/source_episode") and (leaf.load() < 0).any():
             yield path, "is negative"
-
-
-def _manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
-    try:
-        json.dumps(manifest, allow_nan=False)
-    except ValueError:
-        yield "manifest", "holds NaN or Infinity, which strict JSON does not have"
-    for entry in manifest["fields"]:
-        leaf = leaves.get(entry["path"])
-        if leaf and (kind := kind_of(leaf.shape[1:], leaf.dtype)) != entry["kind"]:
-            yield leaf.path, f"is of the kind {kind}, but the manifest says {entry['kind']}"
-    for path, space in manifest["spaces"].items():
-        try:
-            if space["type"] != "Text":
-                spaces.bounds(space, leaves[path].shape[1:])
-        except (KeyError, TypeError, ValueError):
-            yield "manifest", f"has a space for {path} that fits no such field"
-    for number, transform in enumerate(manifest["transforms"]):
-        if not _fits(transform, leaves, manifest):
-            yield "manifest", f"has a transform, number {number}, that does not fit the file"
-    if not _is_history(manifest["history"]):
-        yield "manifest", "has a history entry with no stage or no options"
-
-
-def _fits(transform: Json, leaves: Mapping[str, Leaf], manifest: Json) -> bool:
-    if transform["type"] != "normalize":
-        return transform["type"] == "absorb" and isinstance(transform.get("style"), str)
-    try:
-        affine = Affine.from_json(transform)
-        shape = leaves[affine.field].shape[1:]
-        absorbed = any(each["type"] == "absorb" for each in manifest["transforms"])
-        if absorbed and affine.field == "observations":
-            shape = (shape[0] - 1,)
-        for values in (affine.offset, affine.scale, *(affine.clip or ())):
-            np.broadcast_to(values, shape)
-    except (LookupError, TypeError, ValueError):
-        return False
-    return True
-
-
-def _is_history(entries: Any) -> bool:
-    return isinstance(entries, list) and all(
-        isinstance(entry, dict)
-        and isinstance(entry.get("stage"), str)
-        and isinstance(entry.get("options"), dict)
-        and all(map(_is_history, entry.get("inputs", ())))
-        for entry in entries
-    )
 
 
 def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterator[Finding]:

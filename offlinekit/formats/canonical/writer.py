@@ -16,8 +16,8 @@ from offlinekit.storage.digests import Digest, digest_of_array, digest_of_lines
 from offlinekit.storage.hdf5.writer import hdf5_output
 
 
-def write_file(dataset: Dataset, path: Path, compression: str = "auto") -> Json:
-    """Write to `path` as it is, and return the manifest. The caller makes the output atomic."""
+def write_file(dataset: Dataset, path: Path, compression: str = "auto") -> None:
+    """Write to `path` as it is. The caller makes the output atomic."""
     digests = _Digests(dataset)
     with hdf5_output(path, compression) as writer:
         writer.write_fields(digests.arrays, digests.update)
@@ -26,9 +26,9 @@ def write_file(dataset: Dataset, path: Path, compression: str = "auto") -> Json:
         manifest = _manifest(dataset, digests)
         writer.file.attrs["format"] = layout.FORMAT
         writer.file.attrs["format_version"] = layout.FORMAT_VERSION
-        writer.file.attrs["manifest"] = json.dumps(manifest, sort_keys=True, allow_nan=False)
+        writer.file.attrs["manifest"] = text = json.dumps(manifest, sort_keys=True, allow_nan=False)
+        writer.file.attrs["manifest_digest"] = digest_of_lines([text])
     _warn_of_changes(dataset, digests)
-    return manifest
 
 
 class _Digests:

@@ -30,14 +30,16 @@ class Storage:
 class NewGroup:
     """A group being written. Groups on the way to a member are made as they are needed."""
 
-    def __init__(self, parent: Any, name: str) -> None:
-        self._groups = {"": h5g.create(parent, name.encode(), _link_list(), _group_list())}
+    def __init__(self, parent: Any, name: str, *, large_attributes: bool = True) -> None:
+        """`large_attributes` lets attributes pass 64 KiB, but makes the group slower to read."""
+        self._properties = _group_list(large_attributes)
+        self._groups = {"": h5g.create(parent, name.encode(), _link_list(name), self._properties)}
         self._arrays: dict[str, tuple[Any, Shape]] = {}
 
     def group(self, path: str) -> Any:
         if path not in self._groups:
             parent, _, name = path.rpartition("/")
-            made = h5g.create(self.group(parent), name.encode(), _link_list(), _group_list())
+            made = h5g.create(self.group(parent), name.encode(), _link_list(name), self._properties)
             self._groups[path] = made
         return self._groups[path]
 
@@ -50,7 +52,7 @@ class NewGroup:
         parent, _, name = path.rpartition("/")
         stored, space = _types(dtype)[0], _space(shape)
         made = h5d.create(
-            self.group(parent), name.encode(), stored, space, properties, _link_list()
+            self.group(parent), name.encode(), stored, space, properties, _link_list(name)
         )
         self._arrays[path] = made, shape
 
@@ -98,20 +100,24 @@ def _types(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return h5t.py_create(dtype, logical=True), h5t.py_create(dtype)
 
 
+def _link_list(name: str) -> Any:
+    # A link marked as UTF-8 turns its group into the newer kind.
+    return None if name.isascii() else _utf8_link_list()
+
+
 @cache
-def _link_list() -> Any:
+def _utf8_link_list() -> Any:
     properties = h5p.create(h5p.LINK_CREATE)
     properties.set_char_encoding(h5t.CSET_UTF8)
     return properties
 
 
 @cache
-def _group_list() -> Any:
+def _group_list(large_attributes: bool) -> Any:
     properties = h5p.create(h5p.GROUP_CREATE)
     properties.set_obj_track_times(False)
-    # These choose the newer kind of group, which is smaller and holds attributes past 64 KiB.
-    properties.set_link_creation_order(h5p.CRT_ORDER_TRACKED)
-    properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
+    if large_attributes:
+        properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
     return properties
 
 

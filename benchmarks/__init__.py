@@ -1,0 +1,1 @@
+"""`make bench`: offlinekit against the usual ways, as whole processes. See docs/performance.md."""

@@ -1,0 +1,27 @@
+import argparse
+import logging
+
+from benchmarks import data
+from benchmarks.jobs import JOBS
+
+
+def main():
+    jobs = {job.__name__: job for job in JOBS}
+    parser = argparse.ArgumentParser(description="Print the table of docs/performance.md.")
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)}; default: all")
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each command")
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with robomimic")
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(jobs):
+        parser.error(f"no such job: {', '.join(unknown)}")
+    logging.disable(logging.WARNING)
+    data.FOLDER.mkdir(parents=True, exist_ok=True)
+
+    print("| job | offlinekit | against | its cost | result | target |\n" + "|---" * 6 + "|")
+    for name in options.jobs or jobs:
+        for *cells, met in jobs[name](options):
+            print(f"| {' | '.join(map(str, cells))}{'' if met else ' (missed)'} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

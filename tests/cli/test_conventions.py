@@ -1,0 +1,158 @@
+"""What holds for every command."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit.cli.main import COMMANDS, cli
+from offlinekit.formats import table
+from offlinekit.recipes import plan
+from offlinekit.stages.absorb import STYLES
+from tests.support.commands import WRITING
+from tests.support.data import GOLDEN, counting, write_hdf5
+from tests.support.processes import command, finish, start
+
+
+def parameters_of(name):
+    return {p.name: p for p in cli.get_command(click.Context(cli), name).params}
+
+
+def test_help_imports_nothing_but_click():
+    arguments = [sys.executable, "-X", "importtime", "-m", "offlinekit", "--help"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
+    assert "click" in imported and not imported & {"numpy", "h5py", "rich", "tqdm", "xxhash"}
+    assert all(name in result.stdout for name in COMMANDS)
+
+
+def test_the_choices_in_help_are_the_librarys():
+    assert parameters_of("convert")["format"].type.choices == table.READABLE
+    assert parameters_of("export")["to"].type.choices == table.WRITABLE
+    assert parameters_of("absorb")["style"].type.choices == tuple(STYLES)
+
+
+@pytest.mark.parametrize("name", plan.COMMANDS)
+def test_a_recipe_spells_options_as_the_command_does(name):
+    assert {option.name for option in fields(plan.COMMANDS[name])} <= parameters_of(name).keys()
+
+
+def test_the_public_names():
+    public = {"open", "load", "save", "workers", "list_datasets", "__version__", *COMMANDS} - {
+        "list"
+    }
+    assert set(offlinekit.__all__) == public | {
+        "Dataset",
+        "OfflinekitError",
+        "DataError",
+        "UsageError",
+    }
+    assert all(getattr(offlinekit, name).__doc__ for name in offlinekit.__all__)
+
+
+WHOLE = (GOLDEN / "expert.hdf5").read_bytes()
+BAD_INPUTS = {
+    "no such file": lambda path: None,
+    "the file is empty": lambda path: path.touch(),
+    "cut short": lambda path: path.write_bytes(WHOLE[: len(WHOLE) // 2]),
+    "is in no format": lambda path: path.write_text("<html>Not found</html>"),
+    "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+    "no known layout": lambda path: write_hdf5(path, {"temperature": [1, 2]}),
+    "actions has 3 rows but observations has 4": lambda path: write_hdf5(
+        path, counting(4, actions=np.zeros(3))
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_INPUTS)
+def test_bad_input_gives_one_message_and_leaves_an_earlier_output(run, cause):
+    BAD_INPUTS[cause](Path("in.hdf5"))
+    result = run("convert", "in.hdf5", "-o", "out", status=1)
+    assert result.stderr.startswith("Error: in.hdf5: ") and cause in result.stderr
+    assert result.stderr.count("\n") == 1 and not result.stdout and set(os.listdir()) <= {"in.hdf5"}
+    Path("out").write_text("earlier")
+    run("convert", "in.hdf5", "-o", "out", status=1)
+    assert Path("out").read_text() == "earlier"
+
+
+def test_debug_gives_the_traceback(run):
+    for arguments in (["--debug", "info", "x.h5"], ["info", "x.h5", "--debug"]):
+        with pytest.raises(offlinekit.DataError):
+            run(*arguments)
+
+
+def test_bad_usage_is_status_2(run):
+    run("convert", "in.hdf5", status=2)
+    run("select", GOLDEN / "expert.hdf5", "--top", "lots", "-o", "out", status=2)
+
+
+@pytest.mark.parametrize("name", [name for name in WRITING if name != "run"])
+def test_an_input_is_never_the_output(run, name):
+    Path("in.hdf5").write_bytes(WHOLE)
+    Path("alias").symlink_to("in.hdf5")
+    for output in ("./in.hdf5", "alias"):
+        assert "an input is never changed" in run(*WRITING[name], "-o", output, status=1).stderr
+    assert Path("in.hdf5").read_bytes() == WHOLE
+
+
+def test_a_file_never_replaces_a_folder_or_a_device(run):
+    Path("folder").mkdir()
+    os.mkfifo("pipe")
+    for output in ("folder", "pipe"):
+        assert (
+            "Name a file as the output"
+            in run("convert", GOLDEN / "expert.hdf5", "-o", output, status=1).stderr
+        )
+
+
+def test_results_go_to_stdout_and_notes_to_stderr_unless_quiet(run):
+    result = run("convert", GOLDEN / "expert.hdf5", "-o", "a/b/out", "--json")
+    assert json.loads(result.stdout) == {"output": "a/b/out", "steps": 342, "episodes": 8}
+    assert "cut at flags" in result.stderr
+    assert run("convert", GOLDEN / "expert.hdf5", "-o", "out", "-q").output == ""
+
+
+def test_paths_as_people_have_them(run):
+    folder = Path("mes données [v2] 日本")
+    folder.mkdir()
+    (folder / "Hopper Expert.H5").write_bytes(WHOLE)
+    run("convert", folder / "Hopper Expert.H5", "-o", folder / ("ü" * 120 + ".HDF5"))
+    np.testing.assert_equal(
+        offlinekit.load(folder / ("ü" * 120 + ".HDF5")), offlinekit.load(GOLDEN / "expert.hdf5")
+    )
+
+
+def test_info(run):
+    run("mask", GOLDEN / "expert.hdf5", "--name", "best", "--top", 2, "-o", "in.hdf5")
+    lines = [" ".join(line.split()) for line in run("info", "in.hdf5").stdout.splitlines()]
+    expected = ["in.hdf5: 342 steps in 8 episodes", "observations (11,) float32 8", "best 2 100"]
+    expected += ["4 end in a terminal state", "1 at an unflagged tail", 'mask name="best" top="2"']
+    assert set(expected) <= set(lines) and any("█" in line for line in lines)
+    assert json.loads(run("info", "in.hdf5", "--json").stdout) == offlinekit.info("in.hdf5")
+
+
+@pytest.mark.parametrize("name", ["info", "stats"])
+def test_text_from_the_data_stays_text_on_a_terminal(tmp_path, name):
+    write_hdf5(tmp_path / "in.hdf5", counting(2, **{"infos/[red]\x1b]0;x\x07:smile:": [1, 2]}))
+    ours, theirs = pty.openpty()
+    finish(start(name, "in.hdf5", cwd=tmp_path, stdout=theirs, env=os.environ | {"COLUMNS": "200"}))
+    shown = os.read(ours, 1 << 16).decode()
+    os.close(ours), os.close(theirs)
+    assert r"infos/[red]\x1b]0;x\x07:smile:" in shown and "\x07" not in shown
+
+
+def test_a_closed_pipe_and_a_plain_locale_are_no_trouble(tmp_path):
+    process = start("stats", GOLDEN / "expert.hdf5", "--json", "-q")
+    process.stdout.close()
+    assert process.stderr.read() == "" and process.wait() in (0, 1)
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    write_hdf5(tmp_path / "in.hdf5", counting(4, [1], **{"infos/é": [1, 2, 3, 4]}))
+    assert "#" in command("info", tmp_path / "in.hdf5", env=ascii_only).stdout

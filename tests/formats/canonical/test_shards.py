@@ -1,0 +1,143 @@
+import json
+import os
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit.formats.canonical import shards
+from offlinekit.training import Windows
+from tests.support.data import GOLDEN, counting, rollouts, write_hdf5
+from tests.support.processes import command
+from tests.support.rules import assert_canonical
+
+EXPERT = GOLDEN / "expert.hdf5"
+
+
+def inodes(folder):
+    return [path.stat().st_ino for path in sorted(Path(folder).glob("shard-*"))]
+
+
+def kept(before, folder):
+    return [old == new for old, new in zip(before, inodes(folder), strict=False)]
+
+
+def test_shards_are_whole_files_and_join_to_the_same_bytes(run):
+    run("convert", EXPERT, "-o", "shards", "--shard-size", "100steps")
+    index = json.loads(Path("shards/index.json").read_text())
+    steps = [
+        len(assert_canonical(f"shards/{shard['name']}")["rewards"]) for shard in index["shards"]
+    ]
+    assert len(steps) > 2 and sum(steps) == 342 and os.listdir() == ["shards"]
+    run("convert", "shards", "-o", "joined.hdf5")
+    run("convert", EXPERT, "-o", "direct.hdf5")
+    assert Path("joined.hdf5").read_bytes() == Path("direct.hdf5").read_bytes()
+    assert offlinekit.stats("shards") == offlinekit.stats("direct.hdf5")
+    np.testing.assert_equal(
+        Windows("shards", seq_length=3)[49], Windows("direct.hdf5", seq_length=3)[49]
+    )
+    run("check", "shards")
+
+
+def test_more_shards_than_may_be_open_at_once(tmp_path):
+    offlinekit.save(
+        write_hdf5(tmp_path / "in.hdf5", counting(100, range(100))),
+        tmp_path / "shards",
+        shard_size="1steps",
+    )
+    result = command("convert", "shards", "-o", "joined.hdf5", cwd=tmp_path, limits={"NOFILE": 64})
+    assert result.returncode == 0, result.stderr
+    assert offlinekit.load(tmp_path / "joined.hdf5")["rewards"].tolist() == list(range(100))
+
+
+def edit_a_value(path):
+    with h5py.File(path, "r+") as file:
+        file["rewards"][0] += 1
+
+
+@pytest.mark.parametrize("hashed_bytes", [0, 1 << 30])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (Path.unlink, "is missing"),
+        (edit_a_value, "has changed"),
+        (lambda path: path.write_bytes(path.with_stem("shard-00000").read_bytes()), "has changed"),
+    ],
+)
+def test_a_missing_or_changed_shard_is_refused_by_name_and_redone(
+    run, monkeypatch, spoil, message, hashed_bytes
+):
+    monkeypatch.setattr(shards, "_HASHED_BYTES", hashed_bytes)
+    arguments = ["convert", EXPERT, "-o", "shards", "--shard-size", "150steps"]
+    run(*arguments)
+    spoil(Path("shards/shard-00001.hdf5"))
+    assert (
+        f"shards/shard-00001.hdf5: this shard {message}" in run("info", "shards", status=1).stderr
+    )
+    assert "keeping 1 of 2 shards" in run(*arguments, "--resume").stderr
+    np.testing.assert_equal(
+        offlinekit.load("shards")["rewards"], offlinekit.load(EXPERT)["rewards"]
+    )
+
+
+def test_resume_redoes_what_changed_inputs_or_options_touch(run):
+    Path("logs").mkdir()
+    for number in range(3):
+        np.savez(f"logs/{number}.npz", **rollouts([5], seed=number))
+    arguments = ["convert", "logs", "-o", "shards", "--shard-size", "5steps", "--resume"]
+    run(*arguments)
+    before = inodes("shards")
+    np.savez("logs/1.npz", **rollouts([5], seed=9))
+    np.savez("logs/3.npz", **rollouts([5], seed=3))
+    assert "keeping 2 of 4" in run(*arguments).stderr and kept(before, "shards") == [
+        True,
+        False,
+        True,
+    ]
+    np.testing.assert_equal(offlinekit.load("shards"), offlinekit.load("logs"))
+    assert "keeping 0 of 4" in run(*arguments, "--drop", "actions").stderr
+    assert "actions" not in offlinekit.open("shards")
+
+
+def test_after_a_stage_any_changed_input_redoes_every_shard(run):
+    Path("logs").mkdir()
+    for number in range(3):
+        np.savez(f"logs/{number}.npz", **rollouts([5], seed=number))
+    arguments = [
+        "derive",
+        "logs",
+        "--sample-weights",
+        "return",
+        "-o",
+        "shards",
+        "--shard-size",
+        "5steps",
+        "--resume",
+    ]
+    run(*arguments)
+    assert "keeping 3 of 3" in run(*arguments).stderr
+    np.savez("logs/1.npz", **rollouts([5], seed=9))
+    assert "keeping 0 of 3" in run(*arguments).stderr
+
+
+def test_a_failed_run_keeps_its_shards_but_does_not_take_the_name(run):
+    arrays = counting(3000, [999, 1999, 2999]) | {"actions": np.arange(3000.0)}
+    with h5py.File(write_hdf5("in.hdf5", arrays, compression="gzip"), "r+") as file:
+        del file["actions"]
+        file.create_dataset("actions", data=arrays["actions"], chunks=(1000,), compression="gzip")
+        file["actions"].id.write_direct_chunk((2000,), b"damaged")
+    run("convert", "in.hdf5", "-o", "shards", "--shard-size", "1000steps", "--jobs", 1, status=1)
+    assert not Path("shards").exists() and len(list(Path("shards.unfinished").glob("*.hdf5"))) == 2
+
+
+def test_a_folder_of_something_else_is_never_replaced(run):
+    run("convert", EXPERT, "-o", "shards", "--resume")
+    Path("shards/notes.txt").write_text("mine")
+    assert (
+        "is not a folder of shards"
+        in run("convert", EXPERT, "-o", "shards", "--resume", status=1).stderr
+    )
+    Path("shards/notes.txt").unlink()
+    assert "holds an input" in run("convert", "shards", "-o", "shards", "--resume", status=1).stderr

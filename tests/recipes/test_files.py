@@ -1,0 +1,136 @@
+"""Recipes that users write."""
+
+from pathlib import Path
+
+import h5py
+import pytest
+
+import offlinekit
+from tests.support.data import counting, rows_of, write_hdf5
+from tests.support.rules import manifest_of
+
+RECIPE = """\
+[parameters]
+data = { help = "Where the logs are." }
+count = 2
+
+[steps.convert]
+input = "{data}"
+
+[steps.best]
+command = "select"
+top = "{count}"
+
+[steps.edit]
+scale = { rewards = -1 }
+output = "nested/out.hdf5"
+tag = "paper=é"
+"""
+
+
+@pytest.fixture
+def recipe(run):
+    write_hdf5("@in put.hdf5", counting(6, [1, 3, 5]))
+
+    def invoke(text, *arguments, status=0, encoding="utf-8"):
+        Path("mine.toml").write_bytes(text.encode(encoding))
+        return run(
+            "run", "mine.toml", "--set", "data=@in put.hdf5", "-o", "out", *arguments, status=status
+        )
+
+    return invoke
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
+)
+def test_a_recipe_as_people_save_it(recipe, encoding, newline):
+    recipe(RECIPE.replace("\n", newline), "--tag", "commit=abc", encoding=encoding)
+    assert offlinekit.load("out/nested/out.hdf5")["rewards"].tolist() == [-2, -3, -4, -5]
+    assert manifest_of("out/nested/out.hdf5")["tags"] == {"paper": "é", "commit": "abc"}
+
+
+def test_set_reaches_parameters_and_the_options_of_steps(recipe):
+    recipe(RECIPE, "--set", "count=1", "--set", "best.by=-return")
+    assert rows_of(offlinekit.open("out/nested/out.hdf5")) == [[0, 1]]
+
+
+def test_a_repeated_key_gives_a_list(recipe):
+    recipe(RECIPE, "--set", "data=@in put.hdf5")
+    assert rows_of(offlinekit.open("out/nested/out.hdf5")) == [[4, 5], [4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("top =", "tpo =", "step best: tpo is not an option of select. Did you mean top?"),
+        ('"{count}"', '"ten"', "step best: --top takes a count"),
+        ("{count}", "{cuont}", "step best: top: {cuont} is no parameter. Did you mean count?"),
+        ('"select"', '"choose"', "step best: command cannot be 'choose'"),
+        ("top =", 'input = "@edit"\ntop =', "step best: input: @edit is not an earlier step"),
+        ("top =", 'input = "convert"\ntop =', "step best: input: convert is a step, not a file"),
+        ("top =", 'invert = "maybe"\ntop =', "step best: --invert takes true or false"),
+        ("top =", 'where = "return >"\ntop =', "step best: --where: cannot read"),
+        ("rewards = -1", 'rewards = "x"', "step edit: --scale takes a number"),
+        ("nested/", "../", "step edit: output: '../out.hdf5' must be a name inside"),
+        ('output = "nested/out.hdf5"', "", "no step writes anything"),
+        ("[parameters]", "[params]", "params is no part of a recipe"),
+        ("[parameters]", "format_version = 2\n[parameters]", "Upgrade offlinekit"),
+        ('"select"', "select", "line 9"),
+    ],
+)
+def test_a_mistake_is_reported_before_any_input_is_opened(recipe, old, new, message):
+    Path("@in put.hdf5").unlink()
+    said = recipe(RECIPE.replace(old, new), status=1).stderr
+    assert said.startswith("Error: mine.toml: ") and message in said and not Path("out").exists()
+
+
+def test_mistakes_on_the_command_line(recipe, run):
+    assert "Did you mean count?" in recipe(RECIPE, "--set", "cuont=1", status=2).stderr
+    assert "--set count takes a number" in recipe(RECIPE, "--set", "count=x", status=2).stderr
+    assert (
+        "needs --set data=... Where the logs are."
+        in run("run", "mine.toml", "-o", "out", status=2).stderr
+    )
+    assert "Did you mean smodice" in run("run", "smodise", "-o", "out", status=1).stderr
+
+
+def test_a_fault_in_the_data_names_the_step(recipe):
+    assert (
+        "step best: @in put.hdf5: --top asks for 9"
+        in recipe(RECIPE, "--set", "count=9", status=1).stderr
+    )
+
+
+def test_only_the_fields_and_rows_that_reach_an_output_are_read(run):
+    arrays = counting(3000, [999, 1999, 2999], **{"infos/x": [0.0] * 3000})
+    for key in ("observations", "actions"):
+        arrays[key] = arrays[key][:, 0]
+    with h5py.File(write_hdf5("in.hdf5", arrays, chunks=(1000,), compression="gzip"), "r+") as file:
+        for key, row in (("infos/x", 0), ("actions", 2000)):
+            file[key].id.write_direct_chunk((row,), b"reading this would fail")
+    Path("mine.toml").write_text("""
+        [steps.stats]
+        input = "in.hdf5"
+        [steps.normalize]
+        input = "in.hdf5"
+        stats = "@stats"
+        [steps.select]
+        episodes = 0
+        [steps.export]
+        to = "dice"
+        output = "dice.hdf5"
+    """)
+    assert offlinekit.run("mine.toml", "out") == [Path("out/dice.hdf5")]
+    assert "is damaged" in run("convert", "in.hdf5", "-o", "all.hdf5", status=1).stderr
+
+
+def test_no_output_replaces_the_input_of_another_step(run):
+    write_hdf5("in.hdf5", counting(2))
+    write_hdf5("other.hdf5", counting(2))
+    Path("mine.toml").write_text(
+        '[steps.convert]\ninput = "other.hdf5"\noutput = "in.hdf5"\n'
+        '[steps.stats]\ninput = "in.hdf5"\noutput = "stats.json"'
+    )
+    assert "an input is never changed" in run("run", "mine.toml", "-o", ".", status=1).stderr
