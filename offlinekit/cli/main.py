@@ -1,5 +1,6 @@
 """Wires the commands together."""
 
+import gc
 import io
 import os
 import sys
@@ -58,4 +59,9 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    cli(prog_name="offlinekit")
+    # Imports make many objects that live to the end; searching them for cycles is wasted time.
+    gc.set_threshold(100_000)
+    try:
+        cli(prog_name="offlinekit")
+    finally:
+        gc.freeze()

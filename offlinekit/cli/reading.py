@@ -29,6 +29,9 @@ def _options(hidden: bool) -> dict[str, Decorator]:
         ),
         "keep": option("--keep", multiple=True, metavar="GLOB", help="Read only these fields."),
         "drop": option("--drop", multiple=True, metavar="GLOB", help="Do not read these fields."),
+        "limit": option(
+            "--limit", type=int, metavar="N", help="Read at most the first N episodes."
+        ),
         "on_error": option(
             "--on-error",
             type=click.Choice(["stop", "skip"]),

@@ -30,6 +30,8 @@ class Field(ABC):
     dtype: np.dtype[Any]
     # Set on a field that is read straight from a canonical file: what the manifest records.
     recorded_digest: str | None = None
+    # Whether reading is mostly Python, or calls into h5py, so that threads do not speed it up.
+    holds_gil = False
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:

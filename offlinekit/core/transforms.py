@@ -18,6 +18,8 @@ import numpy as np
 from offlinekit.core.manifest import Manifest, strict_json
 from offlinekit.core.types import Array, FloatArray, Json
 
+_TILE_VALUES = 1 << 14
+
 
 @dataclass(frozen=True, eq=False)
 class Affine:
@@ -32,8 +34,27 @@ class Affine:
 
     def apply(self, values: Array) -> Array:
         """Compute in float64; give float32, or float64 if the values were."""
-        result = np.subtract(values, self.offset, dtype=np.float64)
-        result /= self.scale
+        rows = np.broadcast_shapes(self.offset.shape, self.scale.shape)
+        if values.ndim != len(rows) + 1 or values.shape[1:] != rows or values.size < _TILE_VALUES:
+            return self._applied(values, self.offset, self.scale)
+        # NumPy is slow to broadcast along short rows, and a tile's float64 copy stays in the cache.
+        result, step = (
+            np.empty(values.shape, _result_dtype(values)),
+            _TILE_VALUES // values[0].size + 1,
+        )
+        offset, scale = (
+            np.broadcast_to(x, (step, *rows)).copy() for x in (self.offset, self.scale)
+        )
+        for start in range(0, len(values), step):
+            tile = values[start : start + step]
+            result[start : start + step] = self._applied(
+                tile, offset[: len(tile)], scale[: len(tile)]
+            )
+        return result
+
+    def _applied(self, values: Array, offset: FloatArray, scale: FloatArray) -> Array:
+        result = np.subtract(values, offset, dtype=np.float64)
+        result /= scale
         if self.clip is not None:
             result = result.clip(*self.clip)
         return np.asarray(result, _result_dtype(values))

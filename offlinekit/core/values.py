@@ -1,5 +1,6 @@
 """Rules for single arrays: how a source's values are held, compared and promoted."""
 
+import math
 from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
@@ -58,17 +59,31 @@ def differing_rows(first: Array, second: Array) -> tuple[IndexArray, float]:
     Floats differ when over 1e-6 apart (relative and absolute), other types when unequal, and NaN
     equals NaN.
     """
-    unequal = np.flatnonzero(first != second)
-    if len(unequal) == 0:
-        return unequal, 0.0
-    rows = np.unique(unequal // (first.size // len(first)))
+    unequal = (first != second).reshape(len(first), math.prod(first.shape[1:]))
+    if np.count_nonzero(unequal) > len(unequal):
+        rows = np.flatnonzero(unequal.any(axis=1))
+    else:
+        rows = np.flatnonzero(unequal) // max(1, unequal.shape[1])
+        rows = rows[np.diff(rows, prepend=-1) > 0]
+    if len(rows) == 0:
+        return rows, 0.0
     if first.dtype.kind != "f" and second.dtype.kind != "f":
         return rows, 0.0
-    left, right = (a[rows].reshape(len(rows), -1).astype(np.float64) for a in (first, second))
-    close = np.isclose(left, right, TOLERANCE, TOLERANCE, equal_nan=True).all(axis=1)
+    # One clear difference settles a row, and the first unequal column usually has it.
+    first, second = first.reshape(unequal.shape), second.reshape(unequal.shape)
+    columns = unequal[rows].argmax(axis=1)
+    differs = ~_close(first[rows, columns], second[rows, columns])
+    left, right = first[rows[~differs]].astype(np.float64), second[rows[~differs]]
+    close = _close(left, right).all(axis=1)
+    differs[~differs] = ~close
     with np.errstate(invalid="ignore"):
         gaps = np.abs(left[close] - right[close])
-    return rows[~close], float(gaps[np.isfinite(gaps)].max(initial=0.0))
+    return rows[differs], float(gaps[np.isfinite(gaps)].max(initial=0.0))
+
+
+def _close(first: Array, second: Array) -> Array:
+    left, right = first.astype(np.float64), second.astype(np.float64)
+    return np.isclose(left, right, TOLERANCE, TOLERANCE, equal_nan=True)
 
 
 def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any] | None:

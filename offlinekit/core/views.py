@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray, Shape
+from offlinekit.core.types import Array, BoolArray, IndexArray, Shape
 
 # Up to this many runs are read one by one; more are gathered in one vectorised step.
 _FEW_RUNS = 8
+_MANY_ROWS = 2048
 
 
 def offsets_of(lengths: Sequence[int] | Array) -> IndexArray:
@@ -36,6 +37,25 @@ def part_range(offsets: IndexArray, start: int, stop: int) -> tuple[int, int]:
     return first, int(offsets.searchsorted(stop, "left")) if stop > start else first
 
 
+def spread(values: Array, offsets: IndexArray, rows: IndexArray) -> Array:
+    """Return, for each row, the value of the part in which it lies."""
+    if np.ndim(rows) == 1 and len(rows) > _MANY_ROWS and not (rows[1:] < rows[:-1]).any():
+        # For rows in order it is much faster to find the parts among the rows.
+        first, last = part_range(offsets, rows[0], rows[-1] + 1)
+        if last - first < len(rows):
+            counts = np.diff(rows.searchsorted(offsets[first : last + 1]))
+            return np.repeat(values[first:last], counts, axis=0)
+    return values[offsets.searchsorted(rows, "right") - 1]
+
+
+def positions(ordered: IndexArray, wanted: IndexArray) -> tuple[IndexArray, BoolArray]:
+    """Return where each wanted number is among distinct ordered ones, and whether it is there."""
+    if len(ordered) == 0:
+        return np.zeros_like(wanted), np.zeros(len(wanted), bool)
+    places = ordered.searchsorted(wanted).clip(max=len(ordered) - 1)
+    return places, ordered[places] == wanted
+
+
 class Runs:
     """A list of row numbers, kept as runs of consecutive rows."""
 
@@ -43,8 +63,9 @@ class Runs:
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         begins = np.ones(len(starts), bool)
         begins[1:] = starts[1:] != (starts + lengths)[:-1]
-        self.starts = starts[begins]
         self.offsets = offsets_of(lengths)[np.append(begins, True)]
+        self.starts = starts[begins]
+        self._shifts = self.starts - self.offsets[:-1]
 
     @classmethod
     def of_rows(cls, rows: IndexArray) -> "Runs":
@@ -53,17 +74,11 @@ class Runs:
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
-    def at(self, positions: IndexArray) -> IndexArray:
-        run = self.offsets.searchsorted(positions, "right") - 1
-        rows: IndexArray = self.starts[run] + positions - self.offsets[run]
-        return rows
+    def at(self, places: IndexArray) -> IndexArray:
+        return places + spread(self._shifts, self.offsets, places)
 
     def between(self, start: int, stop: int) -> IndexArray:
-        first, last = part_range(self.offsets, start, stop)
-        shifts = self.starts[first:last] - self.offsets[first:last]
-        counts = np.diff(self.offsets[first : last + 1].clip(start, stop))
-        rows: IndexArray = np.arange(start, stop) + np.repeat(shifts, counts)
-        return rows
+        return self.at(np.arange(start, stop))
 
     def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
         return [
@@ -76,13 +91,13 @@ class Taken(Field):
     """Some rows of another field."""
 
     def __init__(self, base: Field, runs: Runs) -> None:
-        self.base, self.runs = base, runs
+        self.base, self.runs, self.holds_gil = base, runs, base.holds_gil
         self.shape, self.dtype = (len(runs), *base.row_shape), base.dtype
 
     def read(self, start: int, stop: int) -> Array:
         first, last = part_range(self.runs.offsets, start, stop)
         if last - first > _FEW_RUNS:
-            return self.base.take(self.runs.between(start, stop))
+            return self.take(np.arange(start, stop))
         return _joined([self.base.read(*span) for span in self.runs.spans(start, stop)], self)
 
     def take(self, rows: IndexArray) -> Array:
@@ -94,15 +109,19 @@ class Taken(Field):
 
 def take(base: Field, rows: Runs | IndexArray) -> Field:
     runs = rows if isinstance(rows, Runs) else Runs.of_rows(rows)
-    whole = len(runs) == len(base) and runs.starts.tolist()[:2] == [0]
+    whole = len(runs) == len(base) and runs.starts[:2].tolist() == [0]
     return base if whole else Taken(base, runs)
+
+
+def first_rows(base: Field, count: int) -> Field:
+    return take(base, Runs(np.array([0]), np.array([count])))
 
 
 class Concatenated(Field):
     """Fields of one row shape and dtype, end to end."""
 
     def __init__(self, parts: Sequence[Field]) -> None:
-        self.parts = list(parts)
+        self.parts, self.holds_gil = list(parts), any(part.holds_gil for part in parts)
         self.offsets = offsets_of([len(part) for part in parts])
         self.shape, self.dtype = (int(self.offsets[-1]), *parts[0].row_shape), parts[0].dtype
 
@@ -111,7 +130,7 @@ class Concatenated(Field):
         return _joined([self.parts[part].read(low, high) for part, low, high in touched], self)
 
     def take(self, rows: IndexArray) -> Array:
-        parts = self.offsets.searchsorted(rows, "right") - 1
+        parts = spread(np.arange(len(self.parts)), self.offsets, rows)
         present = np.flatnonzero(np.bincount(parts))
         if len(present) == 1:
             only = int(present[0])
@@ -139,6 +158,7 @@ class Mapped(Field):
 
     def __init__(self, function: Callable[..., Array], *inputs: Field) -> None:
         self.function, self.inputs = function, inputs
+        self.holds_gil = any(field.holds_gil for field in inputs)
         sample = function(*(field.empty(0) for field in inputs))
         self.shape, self.dtype = (len(inputs[0]), *sample.shape[1:]), sample.dtype
 
@@ -154,7 +174,7 @@ class Patched(Field):
 
     def __init__(self, base: Field, rows: IndexArray, patches: Field) -> None:
         self.base, self.rows, self.patches = base, rows, patches
-        self.shape, self.dtype = base.shape, base.dtype
+        self.shape, self.dtype, self.holds_gil = base.shape, base.dtype, base.holds_gil
 
     def read(self, start: int, stop: int) -> Array:
         values = self.base.read(start, stop)
@@ -165,15 +185,19 @@ class Patched(Field):
         return values
 
     def take(self, rows: IndexArray) -> Array:
-        if len(self.rows) == 0:
-            return self.base.take(rows)
-        nearest = self.rows.searchsorted(rows).clip(max=len(self.rows) - 1)
-        patched = self.rows[nearest] == rows
-        if not patched.any():
-            return self.base.take(rows)
-        values = self.empty(len(rows))
-        values[~patched] = self.base.take(rows[~patched])
-        values[patched] = self.patches.take(nearest[patched])
+        if (rows[1:] > rows[:-1]).all() and len(rows):
+            first, last = self.rows.searchsorted([rows[0], rows[-1] + 1])
+            places, wanted = positions(rows, self.rows[first:last])
+            places, patches = places[wanted], first + np.flatnonzero(wanted)
+        else:
+            patches, patched = positions(self.rows, rows)
+            places, patches = np.flatnonzero(patched), patches[patched]
+        if len(places) == len(rows):
+            return self.patches.take(patches)
+        values = self.base.take(rows)
+        if len(places):
+            values = values.copy()
+            values[places] = self.patches.take(patches)
         return values
 
 
@@ -218,11 +242,7 @@ def flags_at(rows: IndexArray, length: int) -> Field:
 
 def per_step(values: Array, offsets: IndexArray) -> Field:
     """Return a field that repeats each episode's value on all its rows."""
-    return Mapped(partial(_of_episode, values, offsets), RowNumbers(int(offsets[-1])))
-
-
-def _of_episode(values: Array, offsets: IndexArray, rows: IndexArray) -> Array:
-    return values[offsets.searchsorted(rows, "right") - 1]
+    return Mapped(partial(spread, values, offsets), RowNumbers(int(offsets[-1])))
 
 
 def true_rows(flags: Field) -> IndexArray:

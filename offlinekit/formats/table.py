@@ -12,9 +12,12 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, counted, listing, require_choice
 from offlinekit.core.feedback import log
+from offlinekit.core.subsets import take_episodes
 from offlinekit.core.types import PathLike
 from offlinekit.formats.common.exporting import WriteOptions
 from offlinekit.formats.common.options import ReadOptions
@@ -40,13 +43,15 @@ def read(source: PathLike, options: ReadOptions) -> Dataset:
     name = os.fspath(source)
     with reading(name):
         dataset = _read_path(name, options) if os.path.exists(name) else _read_id(name, options)
+    if options.limit and options.limit < dataset.episodes:
+        dataset = take_episodes(dataset, np.arange(options.limit))
     stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
     sources = tuple(replace(each, stamp=stamp) for each in dataset.manifest.sources)
     dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
     is_canonical = bool(dataset.manifest.history)
     if not is_canonical:
         _report_skipped(dataset)
-    elif not (options.keep or options.drop):
+    elif not (options.keep or options.drop or options.limit):
         return dataset
     return dataset.recording("convert", **options.given())
 

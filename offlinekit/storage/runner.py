@@ -67,6 +67,16 @@ def running(jobs: int | None = None, cluster: Cluster | None = None) -> Iterator
         _runner.reset(token)
 
 
+def in_processes(
+    function: Callable[[Task], Result], tasks: Sequence[Task], label: str = ""
+) -> Iterator[Result]:
+    """Run tasks in forks of this process, if it can have them. For work that holds the GIL."""
+    jobs = min(current().jobs, len(tasks))
+    if jobs > 1 and _can_fork():
+        return _counted(_in_forks(function, tasks, jobs), label, len(tasks))
+    return in_threads(function, tasks, label)
+
+
 def in_threads(
     function: Callable[[Task], Result], tasks: Sequence[Task], label: str = ""
 ) -> Iterator[Result]:
@@ -89,12 +99,9 @@ def anywhere(
 
     There it uses threads, or processes for work that `holds_gil`, as every call into h5py does.
     """
-    runner = current()
-    if runner.cluster:
-        return _counted(runner.cluster.map(function, tasks), label, len(tasks))
-    if holds_gil and runner.jobs > 1 and len(tasks) > 1 and _can_fork():
-        return _counted(_in_processes(function, tasks, runner.jobs), label, len(tasks))
-    return in_threads(function, tasks, label)
+    if cluster := current().cluster:
+        return _counted(cluster.map(function, tasks), label, len(tasks))
+    return (in_processes if holds_gil else in_threads)(function, tasks, label)
 
 
 def _work_alone() -> None:
@@ -131,14 +138,14 @@ def _can_fork() -> bool:
     return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
-def _in_processes(
+def _in_forks(
     function: Callable[[Task], Result], tasks: Sequence[Task], jobs: int
 ) -> Iterator[Result]:
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(
-        min(jobs, len(tasks)), multiprocessing.get_context("fork"), _start_process, (function,)
+        jobs, multiprocessing.get_context("fork"), _start_process, (function,)
     )
     try:
         yield from _ordered(pool, _call_inherited, tasks, ahead=4 * jobs)

@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offlinekit.core import views
@@ -19,8 +19,10 @@ class ReadOnly(Field):
         return self.values[start:stop]
 
 
-@given(st.integers(0, 2**32))
-def test_any_stack_of_views_equals_numpy(seed):
+@settings(max_examples=200)
+@given(st.integers(0, 2**32), st.sampled_from([0, 2048]))
+def test_any_stack_of_views_equals_numpy(monkeypatch, seed, many_rows):
+    monkeypatch.setattr(views, "_MANY_ROWS", many_rows)
     rng = np.random.default_rng(seed)
     expected = rng.integers(100, size=(rng.integers(1, 60), 2))
     field = ReadOnly(expected)
@@ -42,7 +44,8 @@ def test_any_stack_of_views_equals_numpy(seed):
     start, stop = sorted(rng.integers(len(expected) + 1, size=2))
     rows = rng.integers(len(expected), size=rng.integers(30))
     np.testing.assert_array_equal(field.read(start, stop), expected[start:stop], strict=True)
-    np.testing.assert_array_equal(field.take(rows), expected[rows], strict=True)
+    for wanted in (rows, np.sort(rows), np.unique(rows)):
+        np.testing.assert_array_equal(field.take(wanted), expected[wanted], strict=True)
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,10 @@ def test_statistics_that_do_not_fit(episodes, tmp_path, spoil, message):
     (tmp_path / "stats.json").write_text(json.dumps(figures))
     with pytest.raises(DataError, match=rf"stats.json: .*{message}"):
         normalize(dataset, stats=tmp_path / "stats.json")
+
+
+def test_long_blocks_give_what_the_formula_does(episodes):
+    raw = np.random.default_rng(0).normal(5, 3, (7000, 5)).astype(np.float32)
+    expected = (raw - raw.mean(0, np.float64)) / raw.std(0, np.float64)
+    result = normalize(episodes([7000], observations=raw), clip=2)
+    np.testing.assert_allclose(result["observations"][:], expected.clip(-2, 2), atol=1e-6)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,12 +11,15 @@ from offlinekit.core.dataset import End
 from offlinekit.core.errors import DataError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.core.values import differing_rows
+from offlinekit.core.views import first_rows
 from offlinekit.formats.common.options import ReadOptions
 
 NO_ROWS = np.empty(0, np.int64)
 # Guesses about resets look at this many rows, so that they never cost a pass over the file.
 _GLANCE_ROWS = 1 << 16
+_SAMPLED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,21 @@ class Evidence:
     terminals: IndexArray
     timeouts: IndexArray | None
     episode_terminals: IndexArray | None
-    # The rows whose stored next observation is not the following row.
-    breaks: IndexArray | None
+    # The stored next observations, by the path of their observations.
+    following: Mapping[str, Field]
+
+    def until(self, steps: int) -> "Evidence":
+        """Return what the first rows say."""
+        timeouts, ends = (
+            None if rows is None else rows[rows < steps]
+            for rows in (self.timeouts, self.episode_terminals)
+        )
+        observations, following = (
+            {path: first_rows(field, steps) for path, field in fields.items()}
+            for fields in (self.observations, self.following)
+        )
+        terminals = self.terminals[self.terminals < steps]
+        return Evidence(self.where, steps, observations, terminals, timeouts, ends, following)
 
     def motion(self, ends: IndexArray) -> Motion | None:
         state = state_of(self.observations.values())
@@ -54,33 +71,47 @@ class Evidence:
         return rows[rows < min(self.steps - 1, rows[0] + _GLANCE_ROWS)] if len(rows) else rows
 
 
+class Rule(NamedTuple):
+    name: str
+    reason: str
+
+
 @dataclass(frozen=True, eq=False)
 class Boundaries:
-    rule: str
     last_rows: IndexArray
     end: Array
 
 
-def find_boundaries(evidence: Evidence, options: ReadOptions, known: Known) -> Boundaries:
-    """Cut by the rule, then at breaks, then at the step limit; keep an unflagged tail."""
-    rule, reason = _choose_rule(evidence, options, known)
-    flagged = _flagged(evidence, rule)
-    jumps = _jumps(evidence, options, known) if rule == "jumps" else NO_ROWS
-    breaks = NO_ROWS if evidence.breaks is None else evidence.breaks
+def find_boundaries(
+    evidence: Evidence, rule: Rule, breaks: IndexArray, options: ReadOptions, known: Known
+) -> Boundaries:
+    """Cut by the rule, then at breaks, then at the step limit; keep an unflagged tail.
+
+    `breaks` are the rows whose stored next observation is not the following row.
+    """
+    flagged = flagged_by(evidence, rule.name)
+    jumps = _jumps(evidence, options, known) if rule.name == "jumps" else NO_ROWS
     cuts = union(flagged, jumps, breaks, np.array([evidence.steps - 1]))
     at_limit = _limit_cuts(cuts, _step_limit(evidence, options, known))
     last_rows = union(cuts, at_limit)
 
     end = np.full(len(last_rows), End.UNFLAGGED, np.uint8)
-    said = union(flagged, _flagged(evidence, "flags"))
+    said = union(flagged, flagged_by(evidence, "flags"))
     for rows, cause in ((at_limit, End.STEP_LIMIT), (jumps, End.JUMP), (breaks, End.JUMP)):
-        end[np.isin(last_rows, rows)] = cause
-    end[np.isin(last_rows, said)] = End.SOURCE
+        end[among(last_rows, rows)] = cause
+    end[among(last_rows, said)] = End.SOURCE
 
-    _report(evidence, rule, reason, end, last_rows)
+    _report(evidence, *rule, end, last_rows)
     if not known.continuous:
-        _warn_if_no_reset(evidence, flagged, last_rows)
-    return Boundaries(rule, last_rows, end)
+        _warn_if_no_reset(evidence, flagged, breaks, last_rows)
+    return Boundaries(last_rows, end)
+
+
+def among(rows: IndexArray, others: IndexArray) -> BoolArray:
+    """`np.isin` for row numbers in increasing order, without its sorting."""
+    marks = np.zeros(max(rows[-1:].sum(), others[-1:].sum()) + 1, bool)
+    marks[others] = True
+    return marks[rows]
 
 
 def union(*rows: IndexArray) -> IndexArray:
@@ -88,18 +119,18 @@ def union(*rows: IndexArray) -> IndexArray:
     return ordered[np.diff(ordered, prepend=-1) > 0]
 
 
-def _choose_rule(evidence: Evidence, options: ReadOptions, known: Known) -> tuple[str, str]:
+def choose_rule(evidence: Evidence, options: ReadOptions, known: Known) -> Rule:
     if options.qlearning:
-        return "flags", "as qlearning_dataset does"
+        return Rule("flags", "as qlearning_dataset does")
     if options.boundaries != "auto":
-        return options.boundaries, "as asked"
+        return Rule(options.boundaries, "as asked")
     if known.rule:
-        return known.rule, "the D4RL catalogue's rule"
+        return Rule(known.rule, "the D4RL catalogue's rule")
     if evidence.episode_terminals is not None:
-        return "episode_terminals", "the file has them"
+        return Rule("episode_terminals", "the file has them")
     if evidence.timeouts is not None and len(evidence.timeouts) and _terminals_run_on(evidence):
-        return "timeouts", "terminals come in runs, with no reset"
-    return "flags", "each terminal or timeout"
+        return Rule("timeouts", "terminals come in runs, with no reset")
+    return Rule("flags", "each terminal or timeout")
 
 
 def _terminals_run_on(evidence: Evidence) -> bool:
@@ -108,16 +139,19 @@ def _terminals_run_on(evidence: Evidence) -> bool:
     in_run = np.append(adjacent, False) | np.append(False, adjacent)
     if not adjacent.any() or in_run.mean() < 0.5:
         return False
-    inner = evidence.terminals[:-1][adjacent]
-    if evidence.breaks is not None:
-        return bool(np.isin(inner, evidence.breaks).mean() < 0.5)
-    motion = evidence.motion(_flagged(evidence, "flags"))
+    inner = evidence.glance(evidence.terminals[:-1][adjacent])
+    if evidence.following:
+        inner = inner[:_SAMPLED_ROWS]
+        pairs = ((f, evidence.observations[path]) for path, f in evidence.following.items())
+        resets = union(*(differing_rows(a.take(inner), b.take(inner + 1))[0] for a, b in pairs))
+        return len(resets) < len(inner) / 2
+    motion = evidence.motion(flagged_by(evidence, "flags"))
     if motion is None or motion.ordinary == 0:
         return True
-    return bool(np.median(motion.sizes(evidence.glance(inner))) <= 3 * motion.ordinary)
+    return bool(np.median(motion.sizes(inner)) <= 3 * motion.ordinary)
 
 
-def _flagged(evidence: Evidence, rule: str) -> IndexArray:
+def flagged_by(evidence: Evidence, rule: str) -> IndexArray:
     timeouts = NO_ROWS if evidence.timeouts is None else evidence.timeouts
     if rule == "episode_terminals" and evidence.episode_terminals is not None:
         return union(evidence.episode_terminals, timeouts)
@@ -133,7 +167,7 @@ def _jumps(evidence: Evidence, options: ReadOptions, known: Known) -> IndexArray
         )
     distance = known.jump_distance if options.jump_distance is None else options.jump_distance
     if distance is None:
-        return Motion.of(state, _flagged(evidence, "flags")).jumps()
+        return Motion.of(state, flagged_by(evidence, "flags")).jumps()
     return jumps_over(state, distance, slice(*known.jump_columns))
 
 
@@ -175,16 +209,20 @@ def _report(evidence: Evidence, rule: str, reason: str, end: Array, last_rows: I
     if end[-1] == End.UNFLAGGED:
         tail = last_rows[-1] - (last_rows[-2] if len(end) > 1 else -1)
         log.info(f"{where}: kept an unflagged tail of {counted(tail, 'step')}, as a timeout.")
-    if evidence.timeouts is not None and len(inner := np.setdiff1d(evidence.timeouts, last_rows)):
+    if evidence.timeouts is not None and len(
+        inner := evidence.timeouts[~among(evidence.timeouts, last_rows)]
+    ):
         log.warning(
             f"{where}: cleared {counted(len(inner), 'timeout')} where the state does not jump; "
             f"the first is row {inner[0]:,}."
         )
 
 
-def _warn_if_no_reset(evidence: Evidence, flagged: IndexArray, last_rows: IndexArray) -> None:
-    if evidence.breaks is not None:
-        rows = np.setdiff1d(flagged[flagged < evidence.steps - 1], evidence.breaks, True)
+def _warn_if_no_reset(
+    evidence: Evidence, flagged: IndexArray, breaks: IndexArray, last_rows: IndexArray
+) -> None:
+    if evidence.following:
+        rows = flagged[(flagged < evidence.steps - 1) & ~among(flagged, breaks)]
     elif len(rows := evidence.glance(flagged)):
         motion = evidence.motion(last_rows)
         rows = NO_ROWS if motion is None else rows[motion.continues_after(rows)]

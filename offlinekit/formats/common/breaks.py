@@ -30,9 +30,11 @@ class Comparison:
 
     def at(self, path: str, rows: IndexArray) -> Field:
         """Return the stored next observations of one field at `rows`."""
-        if path in self.kept and np.isin(rows, self.kept[path][0]).all():
+        if path in self.kept:
             have, values = self.kept[path]
-            return ArrayField(values[have.searchsorted(rows)])
+            places, found = views.positions(have, rows)
+            if found.all():
+                return ArrayField(values[places])
         return views.take(self.following[path], rows)
 
 

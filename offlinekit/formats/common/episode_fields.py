@@ -42,6 +42,8 @@ class EpisodeStore:
 class StepsField(Field):
     """The first T rows of one array of each episode."""
 
+    holds_gil = True
+
     def __init__(
         self, store: EpisodeStore, path: str, row_shape: Shape, dtype: np.dtype[Any]
     ) -> None:

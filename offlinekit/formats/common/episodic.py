@@ -60,7 +60,7 @@ def assemble(
     """
     if not keys:
         raise DataError(f"{name}: there are no episodes in it. Check the path.")
-    scans = _scan_all(reader, keys, options)
+    scans = _scan_all(reader, keys[: options.limit], options)
     bad = {index: message for scan in scans for index, message in scan.bad.items()}
     batches = [batch for scan in scans for batch in scan.batches]
     if batches:

@@ -14,7 +14,16 @@ from offlinekit.core.manifest import Manifest, Source
 from offlinekit.core.types import TEXT, Array, IndexArray
 from offlinekit.core.values import as_flags, promoted
 from offlinekit.formats.common import breaks
-from offlinekit.formats.common.boundaries import NO_ROWS, Evidence, Known, find_boundaries, union
+from offlinekit.formats.common.boundaries import (
+    NO_ROWS,
+    Evidence,
+    Known,
+    among,
+    choose_rule,
+    find_boundaries,
+    flagged_by,
+    union,
+)
 from offlinekit.formats.common.options import ReadOptions
 
 # Names that `flat_dataset` knows at the top level. Any other array belongs under `infos`.
@@ -38,28 +47,34 @@ def flat_dataset(
     """Find the episodes in `arrays`, whose paths are under `FLAT_ROOTS`, and apply the options."""
     steps = _common_length(arrays, name)
     observations = {path: arrays[path] for path in paths.under(arrays, "observations")}
-    following = {} if options.qlearning else _following(arrays, name)
+    following: Mapping[str, Field] = {} if options.qlearning else _following(arrays, name)
     terminals, timeouts, episode_terminals = (
         _flag_rows(arrays, flag, name) for flag in (*paths.FLAGS, "episode_terminals")
     )
-    stored_flags = [rows for rows in (terminals, timeouts, episode_terminals) if rows is not None]
-    likely_ends = union(np.array([steps - 1]), *stored_flags)
-    comparison = breaks.compare(observations, following, likely_ends)
-    terminals = NO_ROWS if terminals is None else terminals
-    found_breaks = comparison.breaks if following else None
+    terminals, known = NO_ROWS if terminals is None else terminals, known or Known()
     evidence = Evidence(
-        name, steps, observations, terminals, timeouts, episode_terminals, found_breaks
+        name, steps, observations, terminals, timeouts, episode_terminals, following
     )
-    boundaries = find_boundaries(evidence, options, known or Known())
+    rule = choose_rule(evidence, options, known)
+    flagged = flagged_by(evidence, rule.name)
+    if options.limit and options.limit < len(flagged) and not options.qlearning:
+        # Other cuts only add episodes, so the first ones lie within these rows.
+        evidence = evidence.until(steps := int(flagged[options.limit - 1]) + 1)
+        arrays = {path: views.first_rows(field, steps) for path, field in arrays.items()}
+        terminals, timeouts, following = evidence.terminals, evidence.timeouts, evidence.following
+    comparison = breaks.compare(
+        evidence.observations, following, union(flagged, np.array([steps - 1]))
+    )
+    boundaries = find_boundaries(evidence, rule, comparison.breaks, options, known)
     last_rows = boundaries.last_rows
 
     chosen = options.choose(arrays, name)
     fields = {path: arrays[path] for path in chosen if paths.root_of(path) in paths.ROOTS}
     if paths.under(fields, "rewards"):
         fields["rewards"] = _rewards(fields, name)
-    truncated = ~np.isin(last_rows, terminals)
+    truncated = ~among(last_rows, terminals)
     if timeouts is not None:
-        truncated |= np.isin(last_rows, timeouts)
+        truncated |= among(last_rows, timeouts)
     fields["terminals"] = views.flags_at(terminals, steps)
     fields["timeouts"] = views.flags_at(last_rows[truncated], steps)
 
@@ -71,7 +86,7 @@ def flat_dataset(
         finals[path] = Final(values, np.ones(len(last_rows), bool))
 
     columns = origin_columns(boundaries.end)
-    details = {**source.details, "boundaries": boundaries.rule}
+    details = {**source.details, "boundaries": rule.name}
     if following:
         details["largest_next_difference"] = comparison.tolerated
         # A cut at the step limit, where the next observations show no reset.
@@ -150,7 +165,7 @@ def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
         else field
         for path, field in dataset.fields.items()
     }
-    dropped = np.isin(dataset.last_rows, timeouts)
+    dropped = among(dataset.last_rows, timeouts)
     dropped[-1] = True
     stops = dataset.offsets[1:] - dropped
     kept = stops > dataset.first_rows

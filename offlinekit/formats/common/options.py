@@ -22,6 +22,7 @@ class ReadOptions(Options):
     format: str | None = None
     keep: Sequence[str] = ()
     drop: Sequence[str] = ()
+    limit: int | None = None
     on_error: str = "stop"
     allow_links: Sequence[PathLike] = ()
     # Flat files.
@@ -46,7 +47,7 @@ class ReadOptions(Options):
         object.__setattr__(self, "image_size", _size(self.image_size))
         require_choice("--boundaries", self.boundaries, BOUNDARY_RULES)
         require_choice("--on-error", self.on_error, ("stop", "skip"))
-        self.require_at_least(1, "max_episode_steps")
+        self.require_at_least(1, "limit", "max_episode_steps")
         self.require_at_least(0, "jump_distance")
         if self.qlearning and self.boundaries not in ("auto", "flags"):
             raise UsageError("--qlearning always cuts at flags. Leave out --boundaries.")

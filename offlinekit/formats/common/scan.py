@@ -22,8 +22,7 @@ from offlinekit.storage.files import reading, stamp_of
 
 SKIP_ADVICE = "Use --on-error skip to leave such episodes out."
 # Opening an array costs more than reading one this small, so the scan keeps it.
-_SMALL_BYTES = 32 << 10
-_SMALL_FINAL_BYTES = 4 << 10
+_SMALL_BYTES = 8 << 10
 
 
 class Spec(NamedTuple):
@@ -174,7 +173,7 @@ def _keep(scanned: _Scanned, path: str, array: Rows, final: Rows | None, allowan
         values = array[0 : array.shape[0]]
         scanned.rows[path], kept = values[:length], length * row_bytes
         final = values if final is array else final
-    if final is not None and row_bytes <= min(room, _SMALL_FINAL_BYTES):
+    if final is not None and row_bytes <= room:
         scanned.finals[path] = final[final.shape[0] - 1 : final.shape[0]]
         kept += row_bytes
     return kept

@@ -45,7 +45,7 @@ def read_episodes(probe: Probe) -> Dataset:
     annotations = read_annotations(options.language) if options.language else {}
     allowed = (*options.allow_links, probe.path.absolute())
 
-    episodes = _episodes(probe, choice)
+    episodes = _episodes(probe, choice)[: options.limit]
     batches = [episodes[i : i + _SURVEY_BATCH] for i in range(0, len(episodes), _SURVEY_BATCH)]
     surveys = runner.anywhere(Surveyor(choice, allowed), batches, "Finding videos", holds_gil=True)
     recordings = [recording for batch in surveys for recording in batch]

@@ -54,11 +54,12 @@ def write_episodes(
     rows = max(1, PIECE_BYTES // sum(member.steps.row_bytes for member in members.values()))
     cuts = np.union1d(np.arange(0, offsets[-1], rows), offsets[::_EPISODES_PER_PIECE])
     pieces = list(pairwise(np.union1d(cuts, offsets[-1]).tolist()))
+    large = any(attribute.values[:1].nbytes > 30_000 for attribute in attributes.values())
     root, lengths = out.file["/"].id, np.diff(offsets).tolist()
     for parts in runner.in_threads(partial(_read, offsets, members, storages), pieces, "Writing"):
         for episode, start, is_last, arrays in parts:
             if start == 0:
-                group, rewards = NewGroup(root, f"episode_{episode}"), []
+                group, rewards = NewGroup(root, f"episode_{episode}", large_attributes=large), []
                 group.group("infos")  # Minari expects it, even if empty.
                 for name, member in members.items():
                     length = lengths[episode] + int(member.has_final[episode])

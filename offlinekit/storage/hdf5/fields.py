@@ -76,6 +76,8 @@ def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
 class Hdf5Field(Field):
     """Any array, through h5py."""
 
+    holds_gil = True
+
     def __init__(self, leaf: Leaf) -> None:
         self.file, self.path, self.where = leaf.file, leaf.path, leaf.where
         self.shape, self.dtype, self.stored_dtype = leaf.shape, leaf.dtype, leaf.stored_dtype
@@ -88,6 +90,8 @@ class Hdf5Field(Field):
 
 
 class ContiguousField(Hdf5Field):
+    holds_gil = False
+
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
         self.offset: int = leaf.id.get_offset()
@@ -114,6 +118,8 @@ class GzipField(Hdf5Field):
     D4RL's chunks are strips one column wide. Inflating a whole band and transposing it once is much
     faster than scattering each strip into the rows.
     """
+
+    holds_gil = False
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)

@@ -59,12 +59,16 @@ def _open_with(path: Path, *, locking: bool) -> Any:
     access = h5p.create(h5p.FILE_ACCESS)
     if not locking:
         access.set_file_locking(False, True)
-    # A small metadata cache of fixed size: the growing default slows files of many episodes.
-    cache = access.get_mdc_config()
+    limit_metadata_cache(access)
+    return h5o.open(h5f.open(os.fsencode(path), h5f.ACC_RDONLY, access), b"/")
+
+
+def limit_metadata_cache(holder: Any) -> None:
+    """Fix the cache of a file or access list at a small size: growing costs time and memory."""
+    cache = holder.get_mdc_config()
     cache.set_initial_size = True
     cache.initial_size = cache.min_size = cache.max_size = 256 << 10
-    access.set_mdc_config(cache)
-    return h5o.open(h5f.open(os.fsencode(path), h5f.ACC_RDONLY, access), b"/")
+    holder.set_mdc_config(cache)
 
 
 def is_hdf5(path: Path) -> bool:

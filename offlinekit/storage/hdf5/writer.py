@@ -12,11 +12,12 @@ import numpy as np
 from h5py import h5d, h5p
 
 from offlinekit.core.errors import require_choice
-from offlinekit.core.fields import Field
+from offlinekit.core.fields import BLOCK_BYTES, Field
 from offlinekit.core.types import TEXT, Array
 from offlinekit.storage import runner
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.hdf5.compression import COMPRESSIONS, chunk_rows_for, deflated, filter_for
+from offlinekit.storage.hdf5.tree import limit_metadata_cache
 from offlinekit.storage.pieces import Span, pieces_of
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
@@ -104,17 +105,33 @@ class Hdf5Writer:
         """Write fields, reading and compressing their blocks in threads."""
         targets = {path: _Target(self, path, field) for path, field in arrays.items()}
         pieces = pieces_of(arrays, {path: target.chunk_rows for path, target in targets.items()})
-        prepared = runner.in_threads(partial(_prepare, targets), pieces, "Writing")
+        # Processes pay where reading holds the GIL, if nearly nothing need be sent back.
+        bulk = [t for t in targets.values() if len(t.field) * t.field.row_bytes > BLOCK_BYTES]
+        in_place = all(target.offset is not None for target in bulk)
+        forks = in_place and any(target.field.holds_gil for target in bulk)
+        run = runner.in_processes if forks else runner.in_threads
+        prepared = run(partial(_prepare, targets, forks), pieces, "Writing")
         for piece, blocks in zip(pieces, prepared, strict=True):
-            for (path, start, _), (values, streams) in zip(piece, blocks, strict=True):
-                targets[path].finish(start, values, streams)
-                self._sink.check()
+            for (path, start, stop), (values, streams) in zip(piece, blocks, strict=True):
+                if values is not None:
+                    targets[path].finish(start, values, streams)
+                    self.check()
                 if observer:
-                    observer(path, start, values)
+                    observer(
+                        path,
+                        start,
+                        targets[path].written(start, stop) if values is None else values,
+                    )
 
 
-def _prepare(targets: dict[str, "_Target"], piece: list[Span]) -> list[tuple[Array, list[Any]]]:
-    return [targets[path].prepare(start, stop) for path, start, stop in piece]
+def _prepare(
+    targets: dict[str, "_Target"], forks: bool, piece: list[Span]
+) -> list[tuple[Array | None, list[Any]]]:
+    """A fork does not send back what it has already written."""
+    blocks = ((targets[path], *targets[path].prepare(start, stop)) for path, start, stop in piece)
+    return [
+        (None if forks and t.offset is not None else rows, streams) for t, rows, streams in blocks
+    ]
 
 
 class _Target:
@@ -153,6 +170,13 @@ class _Target:
         rows = range(0, len(values), self.chunk_rows)
         return values, stored or [self._deflate(values[i : i + self.chunk_rows]) for i in rows]
 
+    def written(self, start: int, stop: int) -> Array:
+        """Read back rows of a contiguous array."""
+        values = self.field.empty(stop - start)
+        place = (self.offset or 0) + start * self.field.row_bytes
+        os.preadv(self.sink.descriptor, [raw_bytes(values)], place)
+        return values
+
     def _deflate(self, rows: Array) -> bytearray:
         if len(rows) < self.chunk_rows:
             padding = np.zeros((self.chunk_rows - len(rows), *rows.shape[1:]), rows.dtype)
@@ -171,8 +195,11 @@ class _Target:
 def hdf5_output(path: Path, compression: str = "auto") -> Iterator[Hdf5Writer]:
     """Write a file that HDF5 1.10 can open. `path` is inside an atomic output, or is one."""
     require_choice("--compression", compression, COMPRESSIONS)
-    with open(path, "w+b", buffering=0) as raw:
+    # Not "w": ext4 writes a truncated file out to the disk as it is closed, which takes long.
+    path.touch()
+    with open(path, "r+b", buffering=0) as raw:
         sink = _Sink(raw.fileno())
         with h5py.File(sink, "w", libver=("earliest", "v110")) as file:
+            limit_metadata_cache(file.id)
             yield Hdf5Writer(file, sink, compression)
         sink.check()
