@@ -33,7 +33,7 @@ _MOST_SHARES = 8
 
 
 def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
-    """Return the content of a statistics file: see docs/statistics.md.
+    """Return the content of a statistics file: see docs/format.md.
 
     Text, flags, self-loops and the indicator column are left out.
     """

@@ -1,4 +1,4 @@
-"""Limits on what an input may declare. Each is far above real data; see docs/guarantees.md."""
+"""Limits on what an input may declare. Each is far above real data; see docs/checking.md."""
 
 MAX_STEPS = 2_000_000_000
 MAX_ROW_BYTES = 256 << 20

@@ -1,0 +1,97 @@
+"""The docs' examples run, their links lead somewhere, and the generated page is fresh."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import offlinekit
+from tests.support.data import GOLDEN
+from tests.support.rules import manifest_of
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hopper = offlinekit.mask(GOLDEN / "offline.hdf5", split={"train": 0.9, "valid": 0.1})
+    offlinekit.save(hopper, "hopper.hdf5")
+    offlinekit.save(offlinekit.normalize(hopper), "normalized.hdf5")
+    exec(compile("\n".join(blocks(page, "python")), name_of(page), "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        anchors = [re.sub(r"[^\w\- ]", "", text).lower().replace(" ", "-") for text in headings]
+        broken += [] if target.exists() and (not anchor or anchor in anchors) else [link]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
+
+
+def test_the_command_reference_is_fresh():
+    generated = runpy.run_path(str(ROOT / "docs/generate_commands.py"))["reference"]()
+    assert (ROOT / "docs/commands.md").read_text() == generated, "run `make docs`"
+
+
+def test_the_example_manifest_is_a_real_one(run):
+    run("convert", GOLDEN / "expert.hdf5", "--drop", "infos", "-o", "a")
+    run("normalize", "a", "--field", "rewards=standard", "--tag", "commit=4f2a9c1", "-o", "b")
+    shown, real = json.loads(blocks("docs/format.md", "json")[0]), manifest_of("b")
+    assert shown["transforms"][0] == pytest.approx(real["transforms"][0])
+    assert shown | {"transforms": real["transforms"], "version": real["version"]} == real
+
+
+def test_the_example_recipe(tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text(blocks("docs/recipes.md", "toml")[0])
+    offlinekit.run(recipe, tmp_path, {"data": GOLDEN / "expert.hdf5", "absorbing": True})
+    assert np.load(tmp_path / "train.npz")["observations"].shape == (100, 12)
+
+
+def make(*arguments, folder):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "MFLAGS"))}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    result = subprocess.run(["make", *arguments], cwd=folder, env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+def test_the_tutorials_makefile(tmp_path):
+    for name in ("expert.hdf5", "offline.hdf5"):
+        shutil.copy(GOLDEN / name, tmp_path)
+    (tmp_path / "Makefile").write_text(blocks("docs/makefile.md", "make")[0])
+    make("-j", "2", folder=tmp_path)
+    assert np.load(tmp_path / "build/5-experts/train.npz")["N_initial_observations"] == 35
+
+
+def test_the_demo_builds_and_then_has_nothing_to_do(tmp_path):
+    arguments = ["--file", "examples/demo.mk", f"OUT={tmp_path}"]
+    make(*arguments, folder=ROOT)
+    make("--question", *arguments, folder=ROOT)
+    ends = offlinekit.info(tmp_path / "masked.hdf5")["ends"]
+    assert ends["terminal"] and ends["timeout"]
+    assert np.load(tmp_path / "train.npz")["experts"].sum() == 5000
