@@ -52,12 +52,9 @@ class Smallest:
 def _packed(columns: Array, chosen: Array) -> Array:
     """Move each column's chosen values to its front, and pad the shorter ones with infinity."""
     places = np.flatnonzero(chosen)
-    column = places // columns.shape[1]
-    counts = np.bincount(column, minlength=len(columns))
+    counts = np.diff(places.searchsorted(np.arange(len(columns) + 1) * columns.shape[1]))
     packed = np.full((len(columns), counts.max()), np.inf, columns.dtype)
-    packed[column, np.arange(len(places)) - (counts.cumsum() - counts)[column]] = columns.take(
-        places
-    )
+    packed[np.arange(packed.shape[1]) < counts[:, None]] = columns.take(places)
     return packed
 
 

@@ -68,6 +68,9 @@ class Variables:
         stored = {f"masks/{name}": Value(mask) for name, mask in dataset.episode_masks.items()}
         for name, column in dataset.columns.items():
             stored[name] = Value(column, dataset.missing.get(name, False))
+        if "success" in computed and "success" in dataset.missing:
+            own, signalled = stored.pop("success"), computed["success"]
+            computed["success"] = lambda: np.where(own.missing, signalled(), own.values)
         return {
             **{name: partial(_computed, compute) for name, compute in computed.items()},
             **{name: partial(Value, *value) for name, value in stored.items()},

@@ -21,7 +21,7 @@ from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.common.exporting import WriteOptions
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.storage import runner
-from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.atomic import atomic_file, require_not_input
 from offlinekit.storage.cluster import connected
 from offlinekit.storage.pieces import read_whole
 
@@ -84,6 +84,7 @@ def save(
     With `shard_size` (such as "512MB"), `resume`, or a scheduler, it is a folder of shards.
     """
     dataset = open(dataset)
+    _refuse_numpy_name(output, dataset)
     all_tags = {**dataset.manifest.tags, **{str(k): str(v) for k, v in (tags or {}).items()}}
     dataset = replace(dataset, manifest=replace(dataset.manifest, tags=all_tags))
     if shard_size or resume or runner.current().cluster:
@@ -91,6 +92,12 @@ def save(
     else:
         with atomic_file(output, dataset.inputs) as path:
             write_file(dataset, path, compression)
+
+
+def _refuse_numpy_name(output: PathLike, dataset: Dataset) -> None:
+    if os.fspath(output).lower().endswith((".npz", ".npy")):
+        require_not_input(output, dataset.inputs)  # The graver mistake is the one to report.
+        raise UsageError(f"{output}: only `export --to dice` writes NumPy's format. Name it .hdf5.")
 
 
 def convert(source: Data | Sequence[Data], output: PathLike, **options: Any) -> None:
@@ -108,8 +115,11 @@ def export(
     dataset_id: str | None = None,
 ) -> None:
     """Write another tool's format: `dice`, `d4rl`, `minari`, `robomimic` or `ted`."""
+    dataset = open(dataset)
+    if to != "dice":
+        _refuse_numpy_name(output, dataset)
     options = WriteOptions(compression, split_trajs, dataset_id)
-    write = partial(table.write, open(dataset), to=to, options=options)
+    write = partial(table.write, dataset, to=to, options=options)
     if cluster := runner.current().cluster:
         # One worker writes it all, so that the data does not pass through this process.
         list(cluster.map(write, [os.path.abspath(output)]))

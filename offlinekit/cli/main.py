@@ -2,12 +2,13 @@
 
 import gc
 import io
-import os
 import sys
 from importlib import import_module
 
 import click
 
+from offlinekit.cli.signals import exit_cleanly_on_signals
+from offlinekit.cli.tuning import tune_process
 from offlinekit.core.version import __version__
 
 # Each is `command` in the module of that name. They are in the order that help lists them.
@@ -52,16 +53,11 @@ def cli(debug: bool, quiet: bool) -> None:
 
 
 def main() -> None:
-    from offlinekit.cli.signals import exit_cleanly_on_signals
-
     exit_cleanly_on_signals()
-    # Nothing here multiplies large matrices, and BLAS's idle threads slow NumPy's import.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Imports make many objects that live to the end; searching them for cycles is wasted time.
-    gc.set_threshold(100_000)
     try:
         cli(prog_name="offlinekit")
     finally:
-        gc.freeze()
+        gc.freeze()  # Spares the interpreter a last search for cycles.

@@ -13,8 +13,8 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, dtype_name
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.transforms import absorbing_style, affines
-from offlinekit.core.types import Array, Json
+from offlinekit.core.transforms import absorbing_style, affines, from_normalization
+from offlinekit.core.types import Array
 from offlinekit.core.values import common_dtype, promoted
 
 
@@ -29,7 +29,8 @@ def combine(parts: Sequence[Dataset]) -> Dataset:
     _require_same_style(parts)
     shared = _shared_fields(parts)
     parts = [part.with_fields(shared) for part in parts]
-    _require_same_normalization(parts)
+    for path in shared:
+        parts = _with_common_transforms(parts, path)
     first_sources = views.offsets_of([len(part.manifest.sources) for part in parts]).tolist()
     renumbered = [
         replace(part, columns={**part.columns, "source": part.columns["source"] + first})
@@ -136,17 +137,29 @@ def _require_same_style(parts: Sequence[Dataset]) -> None:
             )
 
 
-def _require_same_normalization(parts: Sequence[Dataset]) -> None:
-    def steps(part: Dataset, path: str) -> list[Json]:
-        return [affine.to_json() for affine in affines(part.manifest, path)]
-
-    for part in parts[1:]:
-        for path in part.fields:
-            if steps(part, path) != steps(parts[0], path):
-                raise DataError(
-                    f"{path} is normalized differently in {parts[0].name} and {part.name}. "
-                    "Mix first and normalize the mixture, or give both the same --stats."
-                )
+def _with_common_transforms(parts: list[Dataset], path: str) -> list[Dataset]:
+    """Refuse different normalizations. Different edits before them made the inputs alike."""
+    chains = [affines(part.manifest, path) for part in parts]
+    whole = [[step.to_json() for step in chain] for chain in chains]
+    if all(chain == whole[0] for chain in whole):
+        return parts
+    kept = [[step.to_json() for step in from_normalization(chain)] for chain in chains]
+    for part, chain in zip(parts, kept, strict=True):
+        if chain != kept[0]:
+            raise DataError(
+                f"{path} is normalized differently in {parts[0].name} and {part.name}. "
+                "Mix first and normalize the mixture, or give both the same --stats."
+            )
+    log.warning(
+        f"{path} was scaled or clipped by `edit` in some inputs only. The mixture takes the values "
+        "as they now are, and evaluation will not replay those edits."
+    )
+    result = []
+    for part in parts:
+        others = (entry for entry in part.manifest.transforms if entry.get("field") != path)
+        manifest = part.manifest.with_rewards_changed() if path == "rewards" else part.manifest
+        result.append(replace(part, manifest=replace(manifest, transforms=(*kept[0], *others))))
+    return result
 
 
 def _joint_manifest(parts: Sequence[Dataset]) -> Manifest:

@@ -138,7 +138,14 @@ def _rewritten(match: re.Match[str], known: Collection[str], variables: dict[str
     # The longest known name at the start is the variable, and the rest divides it.
     for cut in (len(name), *reversed([i for i, letter in enumerate(name) if letter == "/"])):
         head = name[:cut].replace(".", "/")
-        if head in known or (call and cut == name.rfind("/")):
+        # Unless what follows is a number or a known name, the whole is a mistyped name.
+        after = re.match(r"/\w*", name[cut:])
+        divides = (
+            not after
+            or after[0][1:2].isdigit()
+            or any(k.partition("/")[0] == after[0][1:] for k in known)
+        )
+        if (head in known and divides) or (call and cut == name.rfind("/")):
             rest = _TOKEN.sub(lambda m: _rewritten(m, known, variables), name[cut:] + call)
             return stand_in(head) + rest
     return stand_in(name) + call

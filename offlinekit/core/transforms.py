@@ -11,6 +11,7 @@ rewrites them to match. A null bound does not clip.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Self
 
 import numpy as np
@@ -31,6 +32,11 @@ class Affine:
     scale: FloatArray
     eps: float = 0.0
     clip: tuple[FloatArray, FloatArray] | None = None
+
+    @property
+    def is_edit(self) -> bool:
+        """Whether it came from `edit`, with the user's own numbers, and not from statistics."""
+        return self.method in ("scale", "clip")
 
     def apply(self, values: Array) -> Array:
         """Compute in float64; give float32, or float64 if the values were."""
@@ -88,6 +94,11 @@ def affines(manifest: Manifest, field: str | None = None) -> list[Affine]:
         for transform in manifest.transforms
         if transform["type"] == "normalize" and field in (None, transform["field"])
     ]
+
+
+def from_normalization(steps: Iterable[Affine]) -> list[Affine]:
+    """Return one field's steps from the first that is no edit."""
+    return list(dropwhile(lambda step: step.is_edit, steps))
 
 
 def composed(steps: Iterable[Affine]) -> tuple[FloatArray, FloatArray]:

@@ -108,6 +108,22 @@ def promote(values: Array, dtype: np.dtype[Any], where: str) -> Array:
     return result
 
 
+def cast_checked(values: Array, dtype: np.dtype[Any], where: str) -> Array:
+    """A float may round to a narrower one. Nothing may overflow, wrap or lose anything else."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = values.astype(dtype)
+        if values.dtype.kind == dtype.kind == "f":
+            spoiled = np.isinf(result) & np.isfinite(values)
+        else:
+            spoiled = (result != values) | (result.astype(values.dtype) != values)
+    if spoiled.any():
+        raise DataError(
+            f"{where} holds {values[spoiled][0]}, which {dtype} cannot. "
+            "Use a wider type, or scale or clip it with `edit` first."
+        )
+    return result
+
+
 def promoted(field: Field, dtype: np.dtype[Any], where: str) -> Field:
     if field.dtype == dtype:
         return field

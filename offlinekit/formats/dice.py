@@ -1,12 +1,13 @@
 """The arrays that OptiDICE, SMODICE and their relatives train on. Write only."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from offlinekit.analysis.statistics import figures_of
-from offlinekit.core import views
+from offlinekit.core import paths, views
 from offlinekit.core.absorbing import ends_in_loop, real_fields
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, counted, listing, require_choice
@@ -14,6 +15,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines, composed
 from offlinekit.core.types import Array, PathLike
+from offlinekit.core.values import cast_checked
 from offlinekit.formats.common import exporting
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
@@ -36,6 +38,14 @@ def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -
                 out.write_fields(arrays)
                 for name, value in figures.items():
                     out.write_array(name, value)
+    exporting.report_lost(
+        "dice",
+        {
+            "the fields": (p for p in dataset.fields if p not in (*arrays, *paths.END_MARKS)),
+            "the masks": [*dataset.episode_masks, *dataset.step_masks],
+            "the episode columns": (c for c in exporting.own_columns(dataset) if c != "expert"),
+        },
+    )
 
 
 def _require_plain_arrays(dataset: Dataset) -> None:
@@ -75,7 +85,15 @@ def _arrays(dataset: Dataset) -> tuple[dict[str, Field], dict[str, Array]]:
             figures[f"{name}_mean"], figures[f"{name}_std"] = _mean_and_std(
                 dataset, real[path], path
             )
-    return {name: views.cast(field, np.float32) for name, field in arrays.items()}, figures
+    return {
+        name: _single(field, f"{dataset.name}: {name}") for name, field in arrays.items()
+    }, figures
+
+
+def _single(field: Field, where: str) -> Field:
+    if np.can_cast(field.dtype, np.float32):
+        return views.cast(field, np.float32)
+    return views.Mapped(partial(cast_checked, dtype=np.dtype(np.float32), where=where), field)
 
 
 def _rows(dataset: Dataset) -> tuple[views.Runs, int]:

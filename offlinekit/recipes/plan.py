@@ -188,9 +188,11 @@ class _Planner:
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
             raise UsageError(f"output: {output!r} must be a name inside the output folder.")
         for step in self.steps:
-            if step.output == str(path):
+            if step.output and (
+                path.is_relative_to(step.output) or PurePath(step.output).is_relative_to(path)
+            ):
                 raise UsageError(
-                    f"output: step {step.name} writes {path} too. Choose another name."
+                    f"output: step {step.name} writes {step.output}. Choose another name."
                 )
         return str(path)
 
@@ -201,7 +203,7 @@ def _option_name(key: str) -> str:
 
 
 def _is_on(when: Any) -> bool:
-    return str(when).strip().lower() not in ("", "false", "0", "[]")
+    return str(when).strip().lower() not in ("", "false", "no", "off", "none", "0", "0.0", "[]")
 
 
 def _require_known(keys: Json, command: str, known: list[str]) -> None:

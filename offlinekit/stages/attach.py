@@ -2,16 +2,24 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.values import cast_checked
 from offlinekit.stages.changes import with_field
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.npy_reading import open_arrays
 
 _COLUMN = "episodes/"
-_NAMED_COLUMNS = {"expert": bool, "success": bool, "source_weight": float}
+_NUMBER_COLUMNS = {
+    "expert": np.dtype(bool),
+    "success": np.dtype(bool),
+    "source_weight": np.dtype(float),
+}
+_TEXT_COLUMNS = ("label", "task", "language")
 
 
 def attached_path(name: str) -> str:
@@ -19,7 +27,7 @@ def attached_path(name: str) -> str:
     if name.startswith(_COLUMN):
         name = name.removeprefix(_COLUMN).removeprefix("attrs/")
         paths.require_plain_name(name, "column")
-        return _COLUMN + (name if name in _NAMED_COLUMNS else f"attrs/{name}")
+        return _COLUMN + (name if name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS) else f"attrs/{name}")
     path = name if paths.root_of(name) in paths.ROOTS else f"infos/{name}"
     paths.require_field_name(path)
     return path
@@ -39,14 +47,20 @@ def attach(dataset: Dataset, name: str, file: str) -> Dataset:
     column = path.removeprefix(_COLUMN)
     if (
         path in ("rewards", "returns_to_go", "sample_weights", "timesteps")
-        or column in _NAMED_COLUMNS
+        or column in _NUMBER_COLUMNS
     ):
         field = _single_numbers(field, file, column)
     if not is_column:
         return with_field(dataset, path, field)
     if taken := paths.clash([*dataset.columns, column]):
         raise DataError(f"{dataset.name}: {taken} is a group of columns. Choose another name.")
-    values = field[:].astype(_NAMED_COLUMNS.get(column, field.dtype))
+    values = field[:]
+    if column in _NUMBER_COLUMNS:
+        values = cast_checked(values, _NUMBER_COLUMNS[column], file)
+    elif column in _TEXT_COLUMNS and (field.kind != "text" or field.row_shape):
+        raise DataError(
+            f"{file} is {field.dtype} {field.shape}, but {column} is one text per episode."
+        )
     missing = {other: flags for other, flags in dataset.missing.items() if other != column}
     return replace(dataset, columns={**dataset.columns, column: values}, missing=missing)
 

@@ -13,17 +13,34 @@ from offlinekit.core.fields import Field
 from offlinekit.core.transforms import Affine
 from offlinekit.core.types import Array, Json
 
-# What each derived field was computed from.
-_DERIVED_FROM = {"returns_to_go": "rewards", "sample_weights": "rewards", "next_actions": "actions"}
+_FROM_REWARDS = ("returns_to_go", "sample_weights")
 
 
 def mapped(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
-    """Apply a function of rows to a field and to its final values."""
+    """Apply a function of rows to a field, its final values, and its twin in `next_actions`."""
     finals = dict(dataset.finals)
     if path in finals:
         finals[path] = Final(views.Mapped(function, finals[path].values), finals[path].known)
-    fields = {**dataset.fields, path: views.Mapped(function, dataset[path])}
+    changed = [path, f"next_{path}"] if follows(dataset, f"next_{path}") else [path]
+    fields = {**dataset.fields, **{each: views.Mapped(function, dataset[each]) for each in changed}}
     return replace(dataset, fields=fields, finals=finals)
+
+
+def follows(dataset: Dataset, path: str) -> bool:
+    """Whether `path` holds next actions, and so changes only as its actions do."""
+    actions = dataset.fields.get(path.removeprefix("next_")) if path.startswith("next_") else None
+    return actions is not None and path in dataset and dataset[path].shape == actions.shape
+
+
+def matching_changeable(dataset: Dataset, pattern: str) -> list[str]:
+    """Return the fields that a pattern covers, of those whose values a stage may change."""
+    found = paths.matching(dataset.fields, pattern, dataset.name)
+    if changeable := [p for p in found if p not in paths.END_MARKS and not follows(dataset, p)]:
+        return changeable
+    raise DataError(
+        f"{dataset.name}: {pattern} cannot be changed by itself: flags never are, and next_actions "
+        "changes with actions. Leave it out."
+    )
 
 
 def with_field(dataset: Dataset, path: str, field: Field) -> Dataset:
@@ -68,9 +85,11 @@ def with_transforms(dataset: Dataset, *added: Affine, without: str | None = None
 
 def warn_if_stale(before: Dataset, after: Dataset) -> None:
     """Warn of a derived field that was computed from values which have now changed."""
-    for derived, root in _DERIVED_FROM.items():
-        changed = {paths.root_of(p) for p in after.fields if after[p] is not before.fields.get(p)}
-        if root in changed and derived not in changed and after.paths(derived):
+    changed = {path for path in after.fields if after[path] is not before.fields.get(path)}
+    sources = {derived: "rewards" for derived in _FROM_REWARDS if derived in after}
+    sources |= {path: path.removeprefix("next_") for path in after.paths("next_actions")}
+    for derived, root in sources.items():
+        if root in changed and derived not in changed:
             log.warning(
                 f"{after.name}: {derived} was derived from the {root} as they were before this "
                 "stage. Derive it again if it should follow them."

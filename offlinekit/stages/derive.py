@@ -10,11 +10,13 @@ from offlinekit.analysis.jumps import state_of
 from offlinekit.analysis.variables import Variables
 from offlinekit.core import paths, views
 from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset
+from offlinekit.core.dataset import Dataset, End
 from offlinekit.core.errors import DataError, UsageError, counted, require_choice
 from offlinekit.core.expressions import Expression
+from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.options import Options
+from offlinekit.core.transforms import affines
 from offlinekit.core.types import BoolArray, FloatArray, IndexArray
 from offlinekit.stages import steps
 from offlinekit.stages.attach import attach, attached_path
@@ -71,6 +73,9 @@ class Derive(Options):
             result = with_field(result, "rewards", _on_last_rows(result, _successes(result)))
         if self.delay_rewards:
             delayed = _on_last_rows(result, episodes.returns(result))
+            # A scale carries over to a sum of rewards, but an offset or a clip does not.
+            if any(step.offset.any() or step.clip for step in affines(result.manifest, "rewards")):
+                result = with_field(result, "rewards", delayed)
             result = replace(result, fields={**result.fields, "rewards": delayed})
         if self.returns_to_go:
             field = ReturnsToGo(*episodes.real_rewards(result), self.discount)
@@ -151,7 +156,19 @@ def _successes(dataset: Dataset) -> FloatArray:
             f"{dataset.name}: success is unknown for {counted(success.missing.sum(), 'episode')}, "
             "so they can be given no reward. Keep the others with: select --where 'success >= 0'"
         )
-    return success.truth().astype(np.float64)
+    # Every piece of a successful episode says so, but only the last can hold the success.
+    source, episode, step = (
+        np.diff(dataset.columns[n]) for n in ("source", "source_episode", "first_step")
+    )
+    rewarded = success.truth()
+    if "success" in dataset.columns:
+        rewarded = rewarded & ~np.append((source == 0) & (episode == 0) & (step > 0), False)
+        if cut := int((rewarded & (dataset.columns["end"] == End.CUT)).sum()):
+            log.warning(
+                f"{dataset.name}: in {counted(cut, 'episode')} the reward is on the last step that "
+                "was kept, which is not the last there was. If it should not be, derive first."
+            )
+    return rewarded.astype(np.float64)
 
 
 def _on_last_rows(dataset: Dataset, values: FloatArray) -> Field:
@@ -164,6 +181,11 @@ def _on_last_rows(dataset: Dataset, values: FloatArray) -> Field:
 def _with_next_actions(dataset: Dataset) -> Dataset:
     """An episode's last action has no successor, and is repeated."""
     actions = paths.matching(dataset.fields, "actions", dataset.name)
+    if count := int((~episodes.terminated(dataset) & ~dataset.has_final(actions)).sum()):
+        log.warning(
+            f"{dataset.name}: next_actions repeats the action on {counted(count, 'last row')} with "
+            "no terminal, where the next is unknown. If steps were cut away, derive it before that."
+        )
     result = dataset.with_fields(p for p in dataset.fields if paths.root_of(p) != "next_actions")
     for path in actions:
         result = with_field(result, f"next_{path}", dataset.successors(path))

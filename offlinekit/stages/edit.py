@@ -14,10 +14,12 @@ from offlinekit.core.errors import DataError, UsageError, require_choice
 from offlinekit.core.options import Options, flag, number, parse_indices
 from offlinekit.core.transforms import Affine
 from offlinekit.core.types import Array
+from offlinekit.core.values import cast_checked
 from offlinekit.stages import rearrange
 from offlinekit.stages.changes import (
     mapped,
     mapped_monotonic,
+    matching_changeable,
     warn_if_stale,
     with_space,
     with_transforms,
@@ -109,13 +111,15 @@ class Edit(Options):
 
 def _each(dataset: Dataset, edits: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Yield each numeric field that an edit covers. A group or glob skips images and bool."""
-    numeric = [
-        p for p, f in dataset.fields.items() if p not in paths.END_MARKS and f.kind != "text"
-    ]
     for pattern, argument in edits.items():
-        among = [p for p in numeric if p == pattern or dataset[p].kind not in ("image", "bool")]
-        for path in paths.matching(among, pattern, dataset.name):
-            yield path, argument
+        kinds = {path: dataset[path].kind for path in matching_changeable(dataset, pattern)}
+        numeric = ("float", "integer", *(("image", "bool") if pattern in kinds else ()))
+        if not (chosen := [path for path, kind in kinds.items() if kind in numeric]):
+            raise DataError(
+                f"{dataset.name}: {pattern} holds no numbers to edit. Text never is, and an image "
+                "or bool field only if it is named exactly."
+            )
+        yield from ((path, argument) for path in chosen)
 
 
 def _clip_bounds(text: str) -> tuple[float, float]:
@@ -150,7 +154,18 @@ def _times_plus(scale: float, shift: float, values: Array) -> Array:
 def _clipped(dataset: Dataset, path: str, low: float, high: float) -> Dataset:
     bounds = np.array(low), np.array(high)
     affine = Affine(path, "clip", np.zeros(()), np.ones(()), clip=bounds)
+    field = dataset[path]
+    if field.dtype.kind in "iu" and all(bound == np.floor(bound) for bound in (low, high)):
+        # As floats, large integers would be rounded.
+        least, most = np.iinfo(field.dtype).min, np.iinfo(field.dtype).max
+        if low <= most and high >= least:
+            whole = partial(_between, int(max(low, least)), int(min(high, most)))
+            return with_transforms(mapped_monotonic(dataset, path, whole), affine)
     return with_transforms(mapped_monotonic(dataset, path, affine.apply), affine)
+
+
+def _between(low: int, high: int, values: Array) -> Array:
+    return np.asarray(values.clip(low, high))
 
 
 def _cast(dataset: Dataset, path: str, dtype: np.dtype[Any]) -> Dataset:
@@ -161,18 +176,5 @@ def _cast(dataset: Dataset, path: str, dtype: np.dtype[Any]) -> Dataset:
         ends = np.stack(spaces.bounds(space, dataset[path].row_shape))
         with np.errstate(over="ignore"):
             space = spaces.box(*ends.astype(dtype if dtype.kind == "f" else ends.dtype))
-    checked = partial(_cast_checked, dtype, f"{dataset.name}: {path}")
+    checked = partial(cast_checked, dtype=dtype, where=f"{dataset.name}: {path}")
     return with_space(mapped(dataset, path, checked), path, space)
-
-
-def _cast_checked(dtype: np.dtype[Any], where: str, values: Array) -> Array:
-    """A float may round to a narrower one. Nothing may overflow, wrap or lose its fraction."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        result = values.astype(dtype)
-    spoiled = np.isinf(result) & np.isfinite(values) if dtype.kind == "f" else result != values
-    if spoiled.any():
-        raise DataError(
-            f"{where} holds {values[spoiled][0]}, which {dtype} cannot. "
-            "Cast to a wider type, or --clip first."
-        )
-    return result

@@ -16,9 +16,14 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, listing, require_choice
 from offlinekit.core.feedback import log
 from offlinekit.core.options import Options, indices, parse_indices
-from offlinekit.core.transforms import Affine, affines
+from offlinekit.core.transforms import Affine, affines, from_normalization
 from offlinekit.core.types import FloatArray
-from offlinekit.stages.changes import mapped_monotonic, warn_if_stale, with_transforms
+from offlinekit.stages.changes import (
+    mapped_monotonic,
+    matching_changeable,
+    warn_if_stale,
+    with_transforms,
+)
 
 _DEFAULT = {"observations": "standard"}
 
@@ -72,9 +77,8 @@ class Normalize(Options):
 
     def _methods(self, dataset: Dataset) -> dict[str, str]:
         methods = {}
-        candidates = [path for path in dataset.fields if path not in paths.FLAGS]
         for pattern, method in (self.field or _DEFAULT).items():
-            for path in paths.matching(candidates, pattern, dataset.name):
+            for path in matching_changeable(dataset, pattern):
                 kind, is_named = dataset[path].kind, bool(self.field) and path == pattern
                 if kind in ("float", "integer") or (is_named and kind != "text"):
                     methods[path] = method or "standard"
@@ -111,17 +115,23 @@ class Normalize(Options):
         return Affine(path, method, offset, scale, self.eps if method == "standard" else 0.0, clip)
 
     def _undo_recorded(self, dataset: Dataset) -> Dataset:
-        recorded = [affine for affine in affines(dataset.manifest) if affine.method != "clip"]
-        if not recorded:
+        """Undo each field's transforms back to its first normalization; all, if it has none."""
+        recorded = affines(dataset.manifest)
+        named = [p for f in self.field for p in paths.matching(dataset.fields, f, dataset.name)]
+        chosen = named or [affine.field for affine in recorded if not affine.is_edit]
+        undone = {path: affines(dataset.manifest, path) for path in chosen}
+        undone = {
+            path: from_normalization(steps) or steps for path, steps in undone.items() if steps
+        }
+        if not undone:
             raise DataError(
                 f"{dataset.name}: it records no normalization to undo. "
                 "Give the statistics that were used with --stats."
             )
-        normalized = dict.fromkeys(affine.field for affine in recorded)
-        chosen = [p for f in self.field or "*" for p in paths.matching(normalized, f, dataset.name)]
-        for affine in reversed(affines(dataset.manifest)):
-            if affine.field in chosen:
+        for steps in undone.values():
+            for affine in reversed(steps):
                 dataset = _undo(dataset, affine)
+        log.info(f"Undid the normalization of {listing(undone)}.")
         return dataset
 
 
@@ -141,15 +151,8 @@ def _figures(
     return lambda name: statistics.broadcastable(figures[name], field)
 
 
-def _with_twin(dataset: Dataset, path: str, function: Callable[[Any], Any]) -> Dataset:
-    """`next_actions` holds the same values as `actions`, so it changes with them."""
-    for each in (path, f"next_{path}"):
-        dataset = mapped_monotonic(dataset, each, function) if each in dataset else dataset
-    return dataset
-
-
 def _apply(dataset: Dataset, affine: Affine) -> Dataset:
-    return with_transforms(_with_twin(dataset, affine.field, affine.apply), affine)
+    return with_transforms(mapped_monotonic(dataset, affine.field, affine.apply), affine)
 
 
 def _undo(dataset: Dataset, affine: Affine) -> Dataset:
@@ -163,4 +166,4 @@ def _undo(dataset: Dataset, affine: Affine) -> Dataset:
         recorded.pop()
     else:
         recorded.append(Affine(path, "inverse", -affine.offset / affine.scale, 1 / affine.scale))
-    return with_transforms(_with_twin(dataset, path, affine.invert), *recorded, without=path)
+    return with_transforms(mapped_monotonic(dataset, path, affine.invert), *recorded, without=path)

@@ -97,7 +97,7 @@ def join(dataset: Dataset, target: str, patterns: Sequence[str]) -> Dataset:
         for path in paths.matching(dataset.fields, pattern, dataset.name)
         if path == pattern or dataset[path].kind not in ("image", "text")
     ]
-    if not parts or any(dataset[path].kind == "text" or path in paths.FLAGS for path in parts):
+    if not parts or any(dataset[path].kind == "text" or path in paths.END_MARKS for path in parts):
         raise DataError(
             f"{dataset.name}: --join takes numeric fields other than the flags, and "
             f"{listing(patterns)} is not that. Name the fields one by one."
@@ -152,7 +152,7 @@ def _joint_affine(target: str, steps: Sequence[Affine | None], shapes: list[Shap
     )
     method, eps = real[0].method, real[0].eps
     if any((step.method, step.eps) != (method, eps) for step in real):
-        method, eps = "joined", 0.0
+        method, eps = "scale" if all(step.is_edit for step in real) else "joined", 0.0
     clip = (low, high) if any(step.clip for step in real) else None
     return Affine(target, method, offset, scale, eps, clip)
 

@@ -15,7 +15,7 @@ from offlinekit.core.views import overlaps
 
 Value = TypeVar("Value")
 
-_RETAINED_BYTES = 96 << 20
+_RETAINED_BYTES = 112 << 20
 
 
 class Recent(Generic[Value]):
@@ -77,10 +77,9 @@ class Retained(Field):
     on repeated passes over more data than fits, that keeps the most.
     """
 
-    def __init__(self, base: Field) -> None:
-        self.base, self.shape, self.dtype = base, base.shape, base.dtype
-        # Narrow fields get short blocks too, so that a few rows never cost a long read.
-        rows = min(base.block_rows, 1 << 16)
+    def __init__(self, base: Field, rows: int) -> None:
+        """`rows` is the length of the blocks that are kept: best, that of the stored chunks."""
+        self.base, self.shape, self.dtype, self._rows = base, base.shape, base.dtype, rows
         self._offsets = np.append(np.arange(0, len(base), rows), len(base))
         self._blocks: dict[int, Array] = {}
         self._locks = [threading.Lock() for _ in self._offsets]
@@ -105,7 +104,7 @@ class Retained(Field):
         return self.base.read(first + low, first + high)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Retained, (self.base,)
+        return Retained, (self.base, self._rows)
 
 
 _retained: weakref.WeakSet[Retained] = weakref.WeakSet()

@@ -11,7 +11,7 @@ from offlinekit.storage import runner
 # (name of the array, start, stop)
 Span: TypeAlias = tuple[str, int, int]
 
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 6 << 20
 # Decoding makes a piece of images slow however small it is, and several are held at once.
 _PIECE_BYTES_WITH_IMAGES = 1 << 20
 

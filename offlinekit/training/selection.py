@@ -55,6 +55,11 @@ class Selection:
     def __post_init__(self) -> None:
         require_choice("cache", self.cache or "none", CACHES)
         example = 'as in normalize={"actions": "min-max"}'
+        for option, name in (("mask", self.mask), ("step_mask", self.step_mask)):
+            if not isinstance(name, str | None):
+                raise UsageError(
+                    f"{option} takes one name. Combine several with offlinekit.select."
+                )
         if self.stats is not None and not self.normalize:
             raise UsageError(f"stats goes with normalize, {example}.")
         if self.normalize and not isinstance(self.normalize, Mapping):

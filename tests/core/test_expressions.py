@@ -69,3 +69,5 @@ def test_anything_else_is_refused(text):
 def test_a_mistyped_name_gets_the_nearest():
     with pytest.raises(DataError, match=r"in.hdf5: --where uses lenght.*Did you mean length"):
         passing("lenght > 3")
+    with pytest.raises(DataError, match="uses actions/arm, which"):
+        passing("actions/arm > 3")

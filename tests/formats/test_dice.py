@@ -60,3 +60,13 @@ def test_grouped_observations_are_refused(episodes, tmp_path):
     dataset = offlinekit.edit(episodes([2]), rename="observations=observations/x")
     with pytest.raises(offlinekit.DataError, match="edit --join"):
         exported(dataset, tmp_path)
+
+
+def test_it_says_what_it_loses_and_refuses_what_float32_cannot_hold(episodes, tmp_path, caplog):
+    dataset = offlinekit.derive(
+        offlinekit.mask(episodes([2, 2]), name="best", top=1), timesteps=True
+    )
+    exported(dataset, tmp_path)
+    assert "no place for: the fields timesteps; the masks best" in caplog.text
+    with pytest.raises(offlinekit.DataError, match=r"actions holds 1e\+300, which float32 cannot"):
+        exported(episodes([1], actions=[1e300]), tmp_path)

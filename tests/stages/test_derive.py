@@ -95,3 +95,20 @@ def test_attaching_arrays(episodes, run):
     )
     said = run("derive", episodes([3]).name, *attach, "-o", "out.h5", status=1).stderr
     assert "my rewards.npy has 2 rows" in said and "has 3 steps" in said
+
+
+def test_only_the_last_piece_of_a_success_is_rewarded(episodes, tmp_path, caplog):
+    np.save(file := tmp_path / "success.npy", [True])
+    pieces = select(derive(episodes([6]), attach={"episodes/success": file}), stride=2)
+    result = derive(pieces, success_reward=True, next_actions=True)
+    assert result["rewards"][:].tolist() == [0, 0, 1]
+    assert (
+        "not the last there was" in caplog.text
+        and "repeats the action on 3 last rows" in caplog.text
+    )
+
+
+def test_attached_flags_are_0_or_1(episodes, tmp_path):
+    np.save(file := tmp_path / "success.npy", [np.nan])
+    with pytest.raises(DataError, match="holds nan, which bool cannot"):
+        derive(episodes([1]), attach={"episodes/success": file})

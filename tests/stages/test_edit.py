@@ -109,3 +109,10 @@ def test_a_derived_field_that_goes_stale_is_warned_of(episodes, caplog):
 def test_refusals(episodes, options, error, message):
     with pytest.raises(error, match=message):
         edit(episodes([2], actions=WIDE), **options)
+
+
+def test_large_integers_survive_a_clip_and_refuse_a_cast_that_rounds(episodes):
+    dataset = episodes([2], **{"infos/time": [-5, 1_700_000_000_001]})
+    assert edit(dataset, clip="infos/time=0:")["infos/time"][:].tolist() == [0, 1_700_000_000_001]
+    with pytest.raises(DataError, match="which float32 cannot"):
+        edit(dataset, cast="infos/time=float32")["infos/time"][:]

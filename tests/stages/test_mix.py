@@ -97,3 +97,16 @@ def test_unlike_inputs_are_refused_with_both_names(episodes, spoil, message):
 def test_bad_options(options):
     with pytest.raises(UsageError):
         mix("a", "b", **options)
+
+
+def test_inputs_that_an_edit_made_alike_can_be_mixed(episodes):
+    result = mix(offlinekit.edit(episodes([2]), scale="actions=100"), episodes([2]))
+    assert result["actions"][:, 0].tolist() == [0, 100, 0, 1] and result.manifest.transforms == ()
+
+
+def test_success_by_the_infos_counts_where_the_column_is_missing(episodes, tmp_path):
+    np.save(file := tmp_path / "success.npy", [True, False])
+    signalled = episodes([1, 1], **{"infos/success": [False, True]})
+    labelled = offlinekit.derive(signalled, attach={"episodes/success": file})
+    chosen = mask(mix(labelled, signalled), name="good", where="success")
+    assert set_rows(chosen.episode_masks["good"]) == [0, 3]

@@ -62,8 +62,28 @@ def test_columns_left_alone_are_not_clipped_either(episodes):
 
 
 def test_next_actions_change_with_actions(episodes):
-    result = normalize(offlinekit.derive(episodes([2]), next_actions=True), field="actions")
-    assert result["next_actions"][:, 0].tolist() == [1, 1]
+    dataset = offlinekit.derive(episodes([2]), next_actions=True)
+    assert normalize(dataset, field="*actions")["next_actions"][:, 0].tolist() == [1, 1]
+    edited = offlinekit.edit(dataset, slice="actions=0,0", scale="actions=2")
+    assert edited["next_actions"][:].tolist() == [[2, 2], [2, 2]]
+    assert normalize(edited, field="actions", inverse=True)["next_actions"][0].tolist() == [1, 1]
+    with pytest.raises(DataError, match="next_actions changes with actions"):
+        normalize(dataset, field="next_actions")
+
+
+def test_inverse_leaves_earlier_edits_alone(episodes):
+    edited = offlinekit.edit(episodes([2]), scale=["rewards=10", "observations=3"])
+    restored = load(normalize(normalize(edited), inverse=True))
+    assert (restored["rewards"].tolist(), restored["observations"].ravel().tolist()) == (
+        [0, 10],
+        [0, 3],
+    )
+
+
+def test_delayed_rewards_cannot_be_unshifted(episodes):
+    delayed = offlinekit.derive(normalize(episodes([2, 2]), field="rewards"), delay_rewards=True)
+    with pytest.raises(DataError, match="records no normalization"):
+        normalize(delayed, inverse=True)
 
 
 def test_inverse_undoes_every_recorded_step(episodes):

@@ -36,7 +36,7 @@ def test_gzip_chunks_of_any_shape(tmp_path, seed, dtype, shuffle):
     start, stop = sorted(rng.integers(len(values) + 1, size=2).tolist())
     assert isinstance(field, GzipField) and field.dtype.isnative
     np.testing.assert_array_equal(field[:], values)
-    np.testing.assert_array_equal(Retained(field)[start:stop], values[start:stop])
+    np.testing.assert_array_equal(Retained(field, 100)[start:stop], values[start:stop])
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def find_boundaries(
     end[among(last_rows, said)] = End.SOURCE
 
     _report(evidence, *rule, end, last_rows)
-    if not known.continuous:
+    if not (known.continuous or options.qlearning):
         _warn_if_no_reset(evidence, flagged, breaks, last_rows)
     return Boundaries(last_rows, end)
 
@@ -145,10 +145,26 @@ def _terminals_run_on(evidence: Evidence) -> bool:
         pairs = ((f, evidence.observations[path]) for path, f in evidence.following.items())
         resets = union(*(differing_rows(a.take(inner), b.take(inner + 1))[0] for a, b in pairs))
         return len(resets) < len(inner) / 2
+    if _timeouts_count_from_terminals(evidence):
+        return False
     motion = evidence.motion(flagged_by(evidence, "flags"))
-    if motion is None or motion.ordinary == 0:
+    if motion is not None and motion.continues_after(inner).mean() >= 0.5:
         return True
-    return bool(np.median(motion.sizes(inner)) <= 3 * motion.ordinary)
+    if motion is not None and 0 < 3 * motion.ordinary < np.median(motion.sizes(inner)):
+        return False
+    log.warning(
+        f"{evidence.where}: terminals come in runs, and the observations do not show whether they "
+        "reset. They are taken not to; if each one ends an episode, use --boundaries flags."
+    )
+    return True
+
+
+def _timeouts_count_from_terminals(evidence: Evidence) -> bool:
+    """Whether timeouts come a fixed time after the last flag, as they do if terminals reset."""
+    ends, timeouts = flagged_by(evidence, "flags"), flagged_by(evidence, "timeouts")
+    timeouts = timeouts[timeouts < evidence.steps - 1]
+    since_flag = np.diff(ends, prepend=-1)[among(ends, timeouts)]
+    return len(timeouts) > 1 and np.ptp(since_flag) == 0 < np.ptp(np.diff(timeouts, prepend=-1))
 
 
 def flagged_by(evidence: Evidence, rule: str) -> IndexArray:

@@ -134,7 +134,18 @@ def _without_misfits(
         for path, spec in batch.schema.items():
             if paths.root_of(path) in _ESSENTIAL:
                 forms.setdefault(path, Counter())[_form(spec)] += len(batch.indices)
-    usual = {path: counts.most_common(1)[0][0] for path, counts in forms.items()}
+    usual = {path: seen.most_common(1)[0][0] for path, seen in forms.items()}
+    # Where most episodes have no actions or rewards, it is the field that goes, with a warning.
+    counts = {
+        root: sum(len(b.indices) for b in batches if paths.under(b.schema, root))
+        for root in _ESSENTIAL
+    }
+    total = sum(len(batch.indices) for batch in batches)
+    usual = {
+        path: form
+        for path, form in usual.items()
+        if (root := paths.root_of(path)) == "observations" or 2 * counts[root] >= total
+    }
     fitting = []
     for batch in batches:
         if (fault := _misfit(batch, usual)) is None:
@@ -176,6 +187,11 @@ def _fields(
         fields[path] = _kept_or(steps, [batch.rows.get(path) for batch in batches], name, path)
         if any(spec.final_in for spec in specs):
             arrays = [batch.schema[path].final_in for batch in batches for _ in batch.indices]
+            if paths.root_of(path) == "infos" and None in arrays:
+                log.warning(
+                    f"{name}: {path} has T+1 rows in some episodes and T in others, so it may "
+                    f"describe the state before the step in some and after it in others."
+                )
             kept = [batch.finals.get(path) for batch in batches]
             values = _kept_or(FinalsField(steps, arrays), kept, name, path)
             finals[path] = Final(values, np.array([array is not None for array in arrays]))

@@ -14,7 +14,10 @@ from offlinekit.formats.common.names import sort_arrays
 from offlinekit.formats.common.options import FLAT_OPTIONS
 from offlinekit.formats.common.probe import Probe
 from offlinekit.storage.cache import Retained
-from offlinekit.storage.hdf5.fields import ContiguousField, field_of
+from offlinekit.storage.hdf5.fields import field_of
+
+# Smaller chunks are kept several together.
+_LEAST_RETAINED_ROWS = 1000
 
 
 def read_flat_hdf5(
@@ -35,9 +38,10 @@ def read_flat_hdf5(
             continue
         arrays[name] = field = field_of(leaves[path])
         # Finding boundaries, statistics and final values each pass over these before the writer.
-        read_again = paths.root_of(name) in ("observations", "rewards")
-        if read_again and field.kind != "image" and not isinstance(field, ContiguousField):
-            arrays[name] = Retained(field)
+        read_again = paths.root_of(name) in ("observations", "actions", "rewards")
+        if read_again and field.kind != "image" and leaves[path].filters:
+            rows = leaves[path].plist.get_chunk()[0]
+            arrays[name] = Retained(field, rows * -(-_LEAST_RETAINED_ROWS // rows))
 
     metadata = {f"attrs/{paths.escape(name)}": value for name, value in root.attrs().items()}
     for name, path in metadata_paths.items():

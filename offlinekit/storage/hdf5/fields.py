@@ -30,7 +30,7 @@ _SMALLEST_CHUNK_BYTES = 256
 _LARGEST_BAND_BYTES = 128 << 20
 
 # Bands of which a read wanted only a part: the next read is likely to want the rest.
-_bands: Recent[Array] = Recent(32 << 20)
+_bands: Recent[Array] = Recent(24 << 20)
 
 
 def field_of(leaf: Leaf) -> "Hdf5Field":

@@ -110,7 +110,7 @@ class Hdf5Writer:
         in_place = all(target.offset is not None for target in bulk)
         forks = in_place and any(target.field.holds_gil for target in bulk)
         run = runner.in_processes if forks else runner.in_threads
-        prepared = run(partial(_prepare, targets, forks), pieces, "Writing")
+        prepared = run(partial(_prepare, targets, forks or observer is None), pieces, "Writing")
         for piece, blocks in zip(pieces, prepared, strict=True):
             for (path, start, stop), (values, streams) in zip(piece, blocks, strict=True):
                 if values is not None:
@@ -125,12 +125,13 @@ class Hdf5Writer:
 
 
 def _prepare(
-    targets: dict[str, "_Target"], forks: bool, piece: list[Span]
+    targets: dict[str, "_Target"], drops_written: bool, piece: list[Span]
 ) -> list[tuple[Array | None, list[Any]]]:
-    """A fork does not send back what it has already written."""
+    """Rows that are already written are not held if no one wants them, or sent back by a fork."""
     blocks = ((targets[path], *targets[path].prepare(start, stop)) for path, start, stop in piece)
     return [
-        (None if forks and t.offset is not None else rows, streams) for t, rows, streams in blocks
+        (None if drops_written and t.offset is not None else rows, streams)
+        for t, rows, streams in blocks
     ]
 
 

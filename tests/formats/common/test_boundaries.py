@@ -131,3 +131,26 @@ def test_the_real_empty_file(real, run):
         "empty.hdf5: the file has no steps"
         in run("convert", real / "flat/empty.hdf5", "-o", "x", status=1).stderr
     )
+
+
+def test_short_games_whose_resets_look_like_steps(flat):
+    import gymnasium
+
+    env, rows, lengths = gymnasium.make("Blackjack-v1", max_episode_steps=3), [], []
+    env.action_space.seed(0)
+    for seed in range(300):
+        (state, _), ended, first = env.reset(seed=seed), False, len(rows)
+        while not ended:
+            following, _, terminal, timeout, _ = env.step(env.action_space.sample())
+            rows.append((state, terminal, timeout))
+            state, ended = following, terminal or timeout
+        lengths.append(len(rows) - first)
+    arrays = dict(
+        zip(("observations", "terminals", "timeouts"), zip(*rows, strict=True), strict=True)
+    )
+    assert offlinekit.open(flat(arrays)).lengths.tolist() == lengths
+
+
+def test_runs_of_terminals_with_no_sign_either_way_are_warned_of(flat, caplog):
+    arrays = counting(12, [3, 4, 5], [11], observations=np.zeros((12, 8, 8, 3), np.uint8))
+    assert offlinekit.open(flat(arrays)).episodes == 1 and "use --boundaries flags" in caplog.text

@@ -99,3 +99,11 @@ def test_an_export_says_what_it_pads_and_loses(flat, run):
     said = run("export", "b.hdf5", "--to", "d4rl", "-o", "c.hdf5").stderr
     assert "Padded 1 row" in said and "the masks first" in said
     assert read_hdf5("c.hdf5")["next_observations"].ravel().tolist() == [1, 2, 2, 4, 5, 7]
+
+
+def test_episodes_with_terminals_inside_survive_the_export(flat, run):
+    ends = {"episode_terminals": np.arange(12) % 4 == 3}
+    run(
+        "export", flat(counting(12, [2, 3, 10, 11], None, **ends)), "--to", "d4rl", "-o", "out.hdf5"
+    )
+    assert offlinekit.open("out.hdf5").lengths.tolist() == [4, 4, 4]
