@@ -1,6 +1,5 @@
 """Reads a source that keeps each episode apart, as a tree of its own."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,28 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
+from offlinekit.core import views
 from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.errors import DataError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array
 from offlinekit.formats.arrays import layouts, naming
+from offlinekit.formats.arrays.conventions import Conventions, NotPerStepError
 from offlinekit.formats.arrays.loading import Episodes
 from offlinekit.formats.common import aliases
 from offlinekit.formats.common.episodic import assemble
-from offlinekit.formats.common.flat import FLAT_ROOTS
 from offlinekit.formats.common.names import sort_arrays
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.storage.files import reading
 from offlinekit.storage.trees import Arrays, flatten
 
-# This many episodes are looked at, to tell the arrays that do not have a row per step.
+# The conventions come from this many episodes. The scan holds all the others to them.
 _SAMPLE = 4
-_LARGEST_COLUMN_BYTES = 64 << 10
 _AS_INPUTS = "name the files themselves as inputs, as in FOLDER/*.npz."
+_AS_FLAT = "save the steps end to end, as one dict of arrays."
 
 
 def read_episodes(
@@ -38,15 +37,23 @@ def read_episodes(
 ) -> Dataset:
     where, options = probe.name, probe.options
     options.allow_only(["map"], where, "arrays that keep each episode apart")
-    reader = _after_a_look(_Reader(episodes, where, options))
-    keys = range(len(episodes.labels))
-    dataset = assemble(reader, keys, name=where, source=source, options=options, inputs=inputs)
+    reader = _Reader(episodes, where, options)
+    sample, keys = reader.sample(), range(len(episodes.labels))
+    conventions, dataset = Conventions.of(sample, options, where), None
+    while dataset is None:
+        reader = replace(reader, conventions=conventions)
+        try:
+            dataset = assemble(
+                reader, keys, name=where, source=source, options=options, inputs=inputs
+            )
+        except NotPerStepError as found:
+            conventions = conventions.with_constant(found.args)
+    conventions.report([*sample[0].fields] if sample else [], where)
 
-    inner = np.setdiff1d(_falls(dataset["terminals"]), dataset.last_rows)
-    if len(inner) and probe.path.is_dir():
+    if len(inner := np.setdiff1d(_falls(dataset["terminals"]), dataset.last_rows)):
         log.warning(
             f"{where}: {counted(len(inner), 'terminal')} inside episodes. "
-            f"If a file holds several episodes, {_AS_INPUTS}"
+            f"If those end episodes too, {reader.advice}"
         )
     shared, faults = flatten(episodes.shared, where)
     for name, fault in faults.items():
@@ -61,7 +68,7 @@ def _falls(flags: Field) -> Array:
 
 
 def _marks_several(named: naming.Named, where: str) -> bool:
-    """Whether a file that should be one episode says that it is more."""
+    """Whether what should be one episode says that it is more."""
     for name, field in named.fields.items():
         if name in ("timeouts", "episode_terminals"):
             is_several = any(_falls(naming.flags_of(field, f"{where}: {name}")) < len(field) - 1)
@@ -100,15 +107,25 @@ class _Reader:
     episodes: Episodes
     name: str
     options: ReadOptions
-    # The arrays that describe a whole episode, and those too large to keep as such.
-    constant: frozenset[str] = frozenset()
-    left_out: frozenset[str] = frozenset()
+    # None while the sample is taken.
+    conventions: Conventions | None = None
     batch_size: int = 32
     # A pickled episode is in memory whole.
     most_open: int = 4
 
-    def named(self, key: int) -> tuple[naming.Named, bool]:
-        """Return an episode's arrays, and whether they started with placeholders."""
+    @property
+    def advice(self) -> str:
+        """What to do where one of the episodes is really several."""
+        return _AS_INPUTS if any(self.files(0)) else _AS_FLAT
+
+    def sample(self) -> list[naming.Named]:
+        count, sample = len(self.episodes.labels), []
+        for key in np.unique(np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)).tolist():
+            with suppress(DataError), reading(self.name):  # The scan reports it.
+                sample.append(self.named(key))
+        return sample
+
+    def named(self, key: int) -> naming.Named:
         where, given = self.where(key), self.options.map
         tree = self.episodes.tree(key)
         is_listing_file = any(self.files(key)) and not isinstance(tree, Mapping)
@@ -117,20 +134,24 @@ class _Reader:
                 raise DataError(f"{where} holds several episodes. Instead, {_AS_INPUTS}")
             tree = inner.tree(0)
         named = naming.name_arrays(layouts.as_dict(tree, where), self.options, where)
-        lengths = np.array([named.steps])
-        naming.settle_flags(named, lengths, given, where)
-        return named, bool(named.steps) and naming.drop_placeholders(named, lengths, given)
+        naming.settle_flags(named, np.array([named.steps]), given, where)
+        if self.conventions:
+            self.conventions.apply(named, given, where)
+        return named
 
     def open(self, key: int) -> _Episode:
-        where, (named, _) = self.where(key), self.named(key)
-        fields = {name: field for name, field in named.fields.items() if name not in self.left_out}
+        where, named = self.where(key), self.named(key)
+        fields, singles = dict(named.fields), dict(named.singles)
+        constant = self.conventions.constant if self.conventions else frozenset()
+        if "rewards" in singles:
+            singles["attrs/rewards"] = singles.pop("rewards")
         if "episode_terminals" in fields:
             name = named.mapping["episode_terminals"]
             fields[f"infos/{name}"] = fields.pop("episode_terminals")
-        if any(self.files(key)) and _marks_several(named, where):
-            raise DataError(f"{where} holds several episodes. Instead, {_AS_INPUTS}")
-        arrays: Arrays = {**fields, **named.singles}
-        shapes = {n: (1,) if n in fields and n not in self.constant else () for n in arrays}
+        if _marks_several(named, where):
+            raise DataError(f"{where} holds several episodes. Instead, {self.advice}")
+        arrays: Arrays = {**fields, **singles}
+        shapes = {n: (1,) if n in fields and n not in constant else () for n in arrays}
         per_step, others = sort_arrays(shapes, {}, where)
         return _Episode(
             {path: arrays[name] for path, name in per_step.items()},
@@ -148,40 +169,3 @@ class _Reader:
 
     def files(self, key: int) -> Iterable[Path]:
         return self.episodes.files(key)
-
-
-def _after_a_look(reader: _Reader) -> _Reader:
-    """Say how the episodes are read, and find the arrays that do not have a row per step.
-
-    One episode cannot tell: a goal of three numbers fits an episode of three steps.
-    """
-    count, where = len(reader.episodes.labels), reader.name
-    sample = []
-    for key in np.unique(np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)).tolist():
-        with suppress(DataError), reading(where):  # The scan reports it.
-            sample.append(reader.named(key))
-    if not sample:
-        return reader
-    first, had_placeholders = sample[0]
-    first.report(where, reader.options)
-    if had_placeholders:
-        naming.report_placeholders(where)
-
-    misfits: Counter[str] = Counter()
-    large = set()
-    for named, _ in sample:
-        for name, field in named.fields.items():
-            is_ours = paths.root_of(name) in set(FLAT_ROOTS) - {"infos"}
-            if not is_ours and len(field) - named.steps not in (0, 1):
-                misfits[name] += 1
-                if len(field) * field.row_bytes > _LARGEST_COLUMN_BYTES:
-                    large.add(name)
-    constant = frozenset(name for name, times in misfits.items() if 2 * times >= len(sample))
-    if left_out := sorted(constant & large):
-        log.warning(f"{where}: left out {listing(left_out)}: too large, with no row per step.")
-    known = (*FLAT_ROOTS, "metadata")
-    if moved := [n for n in first.fields if paths.root_of(n) not in known and n not in constant]:
-        log.info(f"{where}: kept {listing(moved)} under infos.")
-    if kept := sorted(constant - large):
-        log.info(f"{where}: kept {listing(kept)} as episode columns, having no row per step.")
-    return replace(reader, constant=constant, left_out=frozenset(left_out))

@@ -44,7 +44,7 @@ def episodes_in(tree: Any, given: Mapping[str, str], where: str) -> Episodes | N
         return _inside(tree, given, where)
     values = leaves(tree, where)
     fields = shapes.by_our_names(values, given)
-    if not shapes.has_row_per_episode(fields):
+    if not shapes.has_row_per_episode(fields, values, where):
         return None
     count = len(fields["observations"])
     apart = {
@@ -97,7 +97,9 @@ class _Padding:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], lengths: Any, where: str) -> "_Padding | None":
-        counted = next(fields[n] for n in ("actions", "rewards", "observations") if n in fields)
+        # Rewards may be one number per episode.
+        present = (fields[n] for n in ("actions", "rewards", "observations") if n in fields)
+        counted = next(value for value in present if len(shapes.shape_of(value)) > 1)
         rows = items_of(counted) or [counted[0]]
         sizes = {shapes.shape_of(row)[:1] for row in rows}
         if len(sizes) > 1 or sizes == {()}:

@@ -16,9 +16,12 @@ from offlinekit.formats.common.aliases import ALIASES
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.storage.cache import Retained
 from offlinekit.storage.files import InputFile
-from offlinekit.storage.hdf5.fields import ContiguousField, field_of
+from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
 from offlinekit.storage.npy_reading import open_tree
+
+# Smaller chunks are kept several together.
+_LEAST_RETAINED_ROWS = 1000
 
 
 class Episodes(Protocol):
@@ -67,8 +70,9 @@ def hdf5_tree(group: Group, *, retained: bool = False) -> dict[str, Any]:
             tree[path] = leaf.load()
         else:
             tree[path] = rows = field_of(leaf)
-            if retained and rows.kind != "image" and not isinstance(rows, ContiguousField):
-                tree[path] = Retained(rows)
+            if retained and rows.kind != "image" and leaf.filters:
+                chunk = leaf.plist.get_chunk()[0]
+                tree[path] = Retained(rows, chunk * -(-_LEAST_RETAINED_ROWS // chunk))
     return tree | {f"metadata/attrs/{name}": value for name, value in group.attrs().items()}
 
 

@@ -19,7 +19,8 @@ from offlinekit.formats.common.names import renamed
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.storage.trees import Arrays, flatten
 
-_ENDS = (*paths.FLAGS, "episode_terminals")
+# Beside `dones_float`, jaxrl and IQL keep this array, which is 0 at a terminal state alone.
+_MASKS = "masks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +39,17 @@ class Named:
         return {**self.fields, **self.singles}
 
     @property
+    def observed(self) -> int:
+        return len(self.fields[paths.under(self.fields, "observations")[0]])
+
+    @property
     def steps(self) -> int:
         """The rows of an array that has none for the state after the last step."""
         names = (
             *(path for root in ("actions", "rewards") for path in paths.under(self.fields, root)),
             *paths.under(self.fields, "next_observations"),
         )
-        observed = len(self.fields[paths.under(self.fields, "observations")[0]])
+        observed = self.observed
         flags = (len(self.fields[flag]) for flag in paths.FLAGS if flag in self.fields)
         one_fewer = next((rows for rows in flags if rows == observed - 1), observed)
         return len(self.fields[names[0]]) if names else one_fewer
@@ -70,6 +75,8 @@ def name_arrays(tree: Mapping[Any, Any], options: ReadOptions, where: str) -> Na
     flag_names = aliases.ALIASES["terminals"] + aliases.ALIASES["timeouts"]
     candidates = [name for name, array in arrays.items() if array.shape or name in flag_names]
     mapping = aliases.with_aliases([*candidates, *faults], options.map)
+    if {_MASKS, "dones_float"} <= {*candidates} and _MASKS not in mapping.values():
+        mapping.setdefault("terminals", _MASKS)
     names = renamed({**arrays, **faults}, mapping, where)
     for name in (names[path] for path in faults if path in names):
         if paths.root_of(name) in set(FLAT_ROOTS) - {"infos"} and options.wants(name):
@@ -116,6 +123,9 @@ def settle_flags(
             fields[flag] = views.flags_at((lengths.cumsum() - 1)[ended], steps)
 
     theirs = "" if "terminals" in given else named.mapping.get("terminals", "").lower()
+    if theirs == _MASKS:
+        alive = flags_of(fields["terminals"], f"{where}: {theirs}")
+        fields["terminals"] = views.Mapped(np.logical_not, alive)
     if "terminals" not in fields or theirs not in aliases.DONE + aliases.NOT_DONE:
         return
     done = flags_of(fields["terminals"], f"{where}: {theirs}")
@@ -128,43 +138,6 @@ def settle_flags(
 
 def flags_of(field: Field, where: str) -> Field:
     return views.Mapped(partial(as_flags, where=where), field)
-
-
-def drop_placeholders(named: Named, lengths: IndexArray, given: Mapping[str, str]) -> bool:
-    """Align episodes as Dreamer, DrQ and ExORL save them. Returns whether these are such.
-
-    There a row holds the action that led to its observation, so each episode starts with an action
-    and a reward of zero. Without those rows, it has T actions for T+1 observations.
-    """
-    fields, starts = named.fields, lengths.cumsum() - lengths
-    actions, rewards = fields.get("actions"), fields.get("rewards")
-    if (
-        actions is None
-        or rewards is None
-        or "actions" in given
-        or not {"discount", "is_first"} & fields.keys()
-        or paths.under(fields, "next_observations")
-        or (actions.kind, len(actions.row_shape)) != ("float", 1)
-        or {len(fields[p]) for p in (*paths.under(fields, "observations"), "actions", "rewards")}
-        != {lengths.sum()}
-        or actions.take(starts).any()
-        or rewards.take(starts).any()
-    ):
-        return False
-    if "terminals" not in fields and "discount" in fields:
-        fields["terminals"] = views.Mapped(np.logical_not, fields["discount"])
-    later = views.Runs(starts + 1, lengths - 1)
-    for name in ("actions", "rewards", "discount", *_ENDS):
-        if name in fields and len(fields[name]) == lengths.sum():
-            fields[name] = views.take(fields[name], later)
-    return True
-
-
-def report_placeholders(where: str) -> None:
-    log.info(
-        f"{where}: each episode starts with a zero action and reward, as Dreamer's and ExORL's do, "
-        "so those are left out and the rest move up a row. To keep them, --map the actions."
-    )
 
 
 def as_column(name: str, values: Array) -> tuple[str, Array]:

@@ -65,27 +65,68 @@ def _fits(steps: Shape, observed: Shape) -> bool:
     return bool(steps and observed) and observed[0] - steps[0] in (0, 1)
 
 
-def has_row_per_episode(fields: Mapping[str, Any]) -> bool:
-    """Whether the fields are indexed by episode and then by step."""
+def has_row_per_episode(fields: Mapping[str, Any], values: Mapping[str, Any], where: str) -> bool:
+    """Whether the fields are indexed by episode and then by step. `values` has all the arrays."""
     observed = shape_of(fields.get("observations"))
     if len(observed) < 2:
         return False
+    acts_along = "actions" not in fields or _fits(shape_of(fields["actions"])[1:], observed[1:])
+    if acts_along and any(_pads(values.get(name), observed) for name in aliases.EPISODE_LENGTHS):
+        return True
     for name in (name for name in _ONE_PER_STEP if name in fields):
         shape = shape_of(fields[name])
+        # Rows of one number each may be steps, however the observations are shaped.
         if len(shape) > 1 and shape[0] == observed[0]:
-            # Rows of one number each are steps, however the observations are shaped.
-            longest = max(shape_of(item)[:1] for item in _glance(fields[name]))
-            return longest > (1,) and _fits(shape[1:], observed[1:])
-        if name == "rewards":
-            return False
-    # With nothing else to go by, a list of arrays is episodes unless they are pictures.
+            if max(shape_of(item)[:1] for item in _glance(fields[name])) > (1,):
+                return _fits(shape[1:], observed[1:])
+            break
+        if name == "rewards" and not _is_ragged(fields["observations"]):
+            break
+    else:
+        if acts_along and _lists_episodes(fields, observed):
+            return True
+    is_cut = not values.keys().isdisjoint(aliases.EPISODE_MARKS)
+    return acts_along and not is_cut and _stacks_episodes(fields, observed, where)
+
+
+def _pads(lengths: Any, observed: Shape) -> bool:
+    """Whether there is a length for each row, and so more steps than rows."""
+    if len(observed) < 3 or shape_of(lengths) not in (observed[:1], (observed[0], 1)):
+        return False
+    counts = np.asarray(lengths)
+    return counts.dtype.kind in "iuf" and bool(counts.sum() > observed[0])
+
+
+def _is_picture(observed: Shape) -> bool:
+    return len(observed) == 4 and kind_of(observed[1:], np.dtype(np.uint8)) == "image"
+
+
+def _lists_episodes(fields: Mapping[str, Any], observed: Shape) -> bool:
+    """With nothing else to go by, a list of arrays is episodes unless they are pictures."""
     if not isinstance(fields["observations"], list | tuple):
         return False
-    if "actions" in fields and not _fits(shape_of(fields["actions"])[1:], observed[1:]):
+    return _is_ragged(fields["observations"]) or (len(observed) > 2 and not _is_picture(observed))
+
+
+def _is_ragged(rows: Any) -> bool:
+    return isinstance(rows, list | tuple) and len({shape_of(r)[:1] for r in _glance(rows)}) > 1
+
+
+def _stacks_episodes(fields: Mapping[str, Any], observed: Shape, where: str) -> bool:
+    """Go by the actions, where no reward or flag has two axes. Warns if they leave it open."""
+    actions = shape_of(fields.get("actions"))
+    if len(observed) < 3 or observed[1] < 2 or actions[1:2] == (1,):
         return False
-    varies = len({shape_of(item)[:1] for item in _glance(fields["observations"])}) > 1
-    is_picture = len(observed) == 4 and kind_of(observed[1:], np.dtype(np.uint8)) == "image"
-    return varies or (len(observed) > 2 and not is_picture)
+    # A reward or a flag for each row suits steps of several agents, as well as whole episodes.
+    has_one_per_row = not fields.keys().isdisjoint((*_ONE_PER_STEP, "episode_terminals"))
+    if len(actions) > 2 and (not has_one_per_row or observed[1] > actions[1]):
+        return True
+    if len(actions) > 2 or not (has_one_per_row or _is_picture(observed)):
+        log.warning(
+            f"{where}: read observations of shape {observed} as {observed[0]:,} steps. If they are "
+            f"{observed[0]:,} episodes, save the steps of each in an array named `lengths`."
+        )
+    return False
 
 
 def _glance(rows: Any) -> list[Any]:
@@ -107,7 +148,11 @@ def require_episodes_first(fields: Mapping[str, Any], where: str) -> None:
         )
     episodes, steps = shape_of(fields["observations"])[:2]
     note = f"{where}: read the first axis as {episodes:,} episodes and the second as {steps:,} rows"
-    if any(end.any() for end in ends):
+    # A few flags in the last column are also what the last of several environments leaves.
+    if ends and np.any([end[:, -1].reshape(len(end), -1).any(1) for end in ends], axis=0).all():
         log.info(f"{note}.")
     else:
-        log.warning(f"{note}; no flag confirms that.")
+        log.warning(
+            f"{note}; no flags confirm that. If it is right, save their `lengths` too; if these "
+            "are steps of several environments or agents, save each apart."
+        )

@@ -13,7 +13,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, IndexArray
-from offlinekit.formats.arrays import naming
+from offlinekit.formats.arrays import naming, placeholders
 from offlinekit.formats.common import aliases
 from offlinekit.formats.common.boundaries import union
 from offlinekit.formats.common.flat import FLAT_ROOTS, flat_dataset
@@ -33,8 +33,8 @@ def read_transitions(
     stated = None if "episode_terminals" in options.map else _stated_lengths(named, where)
     naming.settle_flags(named, stated, options.map, where)
     lengths = _flagged_lengths(named, where) if stated is None else stated
-    if naming.drop_placeholders(named, lengths, options.map):
-        naming.report_placeholders(where)
+    if placeholders.are_present([placeholders.signs_of(named, lengths, options.map)], named, where):
+        placeholders.drop(named, lengths)
         stated = lengths = lengths - 1
     if stated is not None:
         fields["episode_terminals"] = views.flags_at(stated.cumsum()[stated > 0] - 1, named.steps)
@@ -113,8 +113,7 @@ def _stops(name: str, values: Array, named: naming.Named) -> Array | None:
         return None
     if name == "indices":
         # The imitation library's split points. So common a name needs its T+1 observations too.
-        observed = len(named.fields[paths.under(named.fields, "observations")[0]])
-        return np.append(values, steps) if observed == steps + len(values) + 1 else None
+        return np.append(values, steps) if named.observed == steps + len(values) + 1 else None
     if len(values) == 0:
         return None
     if name in aliases.EPISODE_LENGTHS:

@@ -30,7 +30,7 @@ ALIASES: Mapping[str, tuple[str, ...]] = {
 
 # Arrays that say where episodes end, and are not flags on the last rows.
 EPISODE_STARTS = ("episode_starts", "episode_start", "is_first")
-EPISODE_ENDS = ("episode_ends",)
+EPISODE_ENDS = ("episode_ends", "meta/episode_ends")
 EPISODE_LENGTHS = ("episode_lengths", "traj_lengths", "ep_lens", "lengths")
 EPISODE_IDS = ("episode_ids", "episode_id", "episode_index", "traj_ids", "episode")
 EPISODE_MARKS = (*EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS)
@@ -55,23 +55,31 @@ def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, st
         if any(paths.root_of(name) == ours for name in given):
             continue
         if ours == "next_observations":
-            aliases = _successors(free, grouped="observations" not in {**found, **given})
+            aliases = _successors({**found, **given}.get("observations"), names)
         elif ours == "episode_terminals" and "timeouts" in {**found, **given}:
             aliases = (ours,)
         if alias := next((alias for alias in aliases if alias in free), None):
             found[ours] = free.pop(alias)
+    if not any(paths.root_of(name) == "next_observations" for name in (*found, *given)):
+        # Left under their name, these would pass for the successors of other observations.
+        replaced = (o for o in given if paths.root_of(o) == "observations" and given[o] != o)
+        for orphan in (f"next_{ours}" for ours in replaced):
+            if any(paths.is_under(name, orphan) for name in free.values()):
+                found[f"infos/{orphan}"] = orphan
     return {**found, **given}
 
 
-def _successors(unused: Mapping[str, str], *, grouped: bool) -> tuple[str, ...]:
-    """Return the names of next observations, but for those that follow an array left unused."""
-    if grouped:
+def _successors(observed: str | None, names: Iterable[str]) -> tuple[str, ...]:
+    """Return the names that may follow `observed`: its own, and those no other array claims."""
+    if not observed:
         return ()
-    if not unused.keys().isdisjoint(_STATES):
-        return _NEXT_OBSERVED
-    if not unused.keys().isdisjoint(_OBSERVED):
-        return (*_NEXT_STATES, "next_observations")
-    return ALIASES["next_observations"]
+    observed = observed.lower()
+    others = {paths.root_of(name).lower() for name in names} - {observed}
+    families = {_OBSERVED: _NEXT_OBSERVED, _STATES: _NEXT_STATES}
+    if observed not in _OBSERVED + _STATES and not others.isdisjoint(_OBSERVED + _STATES):
+        families = {}
+    unclaimed = (n for kind, after in families.items() if others.isdisjoint(kind) for n in after)
+    return (f"next_{observed}", *unclaimed)
 
 
 def report_aliases(where: str, mapping: Mapping[str, str], given: Mapping[str, str]) -> None:

@@ -1,0 +1,166 @@
+"""Sources that could be read in two ways."""
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import offlinekit
+from offlinekit import DataError
+from tests.support.data import counting, flags
+
+ROWS = np.arange(5.0)
+LATE = [0.0, 1, 2, 3, 4]
+
+
+def warnings_in(caplog):
+    return " ".join(r.getMessage() for r in caplog.records if r.levelname == "WARNING")
+
+
+def rlds(actions):
+    column = np.array(actions)[:, None] if isinstance(actions[0], float) else actions
+    marks = {"discount": np.ones(5), "is_first": flags(5, [0])}
+    return {"observation": ROWS, "action": column, "reward": ROWS, **marks}
+
+
+@pytest.fixture(params=["apart", "end to end"])
+def save_episodes(request, save):
+    def invoke(dicts):
+        if request.param == "apart":
+            return save(dicts, "a.pkl")
+        return save({name: np.concatenate([each[name] for each in dicts]) for name in dicts[0]})
+
+    return invoke
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [
+        [[1.0, 2, 3, 4, 5], LATE, [1.0, 2, 3, 4, 5]],
+        [LATE, [1.0, 2, 3, 4, 5]],
+        [[0.0, 0, 2, 3, 4]] * 2,
+        [[0.0, 1, 2, 3, 0]] * 2,
+        [[0, 1, 2, 3, 4]] * 2,
+    ],
+)
+def test_zeros_that_may_be_chance_move_no_row(save_episodes, caplog, actions):
+    path = save_episodes([rlds(each) for each in actions])
+    assert_array_equal(offlinekit.open(path)["actions"][:].ravel(), np.ravel(actions))
+    assert "one row late" in warnings_in(caplog)
+    caplog.clear()
+    offlinekit.open(path, map={"actions": "action"})
+    assert "one row late" not in warnings_in(caplog)
+
+
+def test_placeholders_leave_every_episode(save_episodes):
+    dataset = offlinekit.open(save_episodes([rlds(LATE)] * 6))
+    assert dataset["actions"][:].ravel().tolist() == [1, 2, 3, 4] * 6
+
+
+def test_an_episode_without_the_placeholders_of_the_others_is_named(save):
+    dicts = [rlds([9.0, 1, 2, 3, 4] if number == 1 else LATE) for number in range(7)]
+    with pytest.raises(DataError, match=r"episode 1 does not start .* --map actions=action\."):
+        offlinekit.open(save(dicts, "a.pkl"))
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.hdf5"])
+@pytest.mark.parametrize(
+    ("observed", "others", "lengths", "warning"),
+    [
+        (5, {}, [5, 5, 5], "as 3 episodes"),
+        (6, {}, [5, 5, 5], "as 3 episodes"),
+        (6, {"rewards": [1.0, 2, 3]}, [5, 5, 5], "as 3 episodes"),
+        (5, {"lengths": [5, 3, 2]}, [5, 3, 2], ""),
+        (5, {"lengths": [5, 3, 2], "rewards": [1.0, 2, 3]}, [5, 3, 2], ""),
+        (5, {"lengths": [5, 3, 2], "actions": np.zeros((3, 5), int)}, [5, 3, 2], ""),
+        (5, {"rewards": [1.0, 2, 3]}, [3], "as 3 steps"),
+        (5, {"actions": np.zeros((3, 5), int)}, [3], "as 3 steps"),
+        (5, {"episode_ends": [1, 3]}, [1, 2], ""),
+        (5, {"dones": flags(15, [14]).reshape(3, 5)}, [5, 5, 5], "several environments"),
+        (5, {"dones": flags(15, [4, 9, 14]).reshape(3, 5)}, [5, 5, 5], ""),
+    ],
+)
+def test_two_leading_axes(save, caplog, name, observed, others, lengths, warning):
+    rows = np.random.default_rng(0).random((3, observed, 4))
+    dataset = offlinekit.open(save({"obs": rows, "actions": rows[:, :5, :2]} | others, name))
+    assert dataset.lengths.tolist() == lengths
+    assert warning in warnings_in(caplog) if warning else "`lengths`" not in warnings_in(caplog)
+    if len(lengths) == 3:
+        expected = np.concatenate([each[:n] for each, n in zip(rows, lengths, strict=True)])
+        assert_array_equal(dataset["observations"][:], expected)
+        if "rewards" in others:
+            assert dataset.columns["attrs/rewards"].tolist() == [1, 2, 3]
+
+
+def test_ragged_lists_are_episodes_even_with_one_reward_each(save):
+    dataset = offlinekit.open(save({"obs": [ROWS, ROWS[:3]], "rewards": [7.0, 8.0]}, "a.pkl"))
+    assert (dataset.lengths.tolist(), dataset.columns["attrs/rewards"].tolist()) == ([5, 3], [7, 8])
+
+
+def test_every_episode_takes_a_field_from_the_same_array(save):
+    save({"obs": ROWS, "state": -ROWS}, "run/0.npz")
+    folder = save({"state": -ROWS}, "run/1.npz").parent
+    with pytest.raises(DataError, match=r"1\.npz would take its observations from state"):
+        offlinekit.open(folder)
+    dataset = offlinekit.open(folder, map={"observations": "state"})
+    assert dataset["observations"][:].tolist() == [*-ROWS] * 2
+
+
+def test_listed_chunks_are_not_merged_silently(save, caplog):
+    offlinekit.open(save([{"obs": ROWS, "rews": ROWS, "dones": flags(5, [1, 4])}] * 2, "a.pkl"))
+    assert "2 terminals inside episodes" in warnings_in(caplog)
+    chunk = {"obs": ROWS, "rews": ROWS, "episode_starts": flags(5, [0, 2])}
+    with pytest.raises(DataError, match="episode 0 holds several episodes"):
+        offlinekit.open(save([chunk] * 2, "b.pkl"))
+
+
+def test_masks_are_terminals_only_beside_dones_float(save):
+    arrays = {"observations": ROWS, "masks": [1.0, 0, 1, 1, 1]}
+    dataset = offlinekit.open(save(arrays | {"dones_float": [0.0, 1, 0, 1, 1]}))
+    assert [np.flatnonzero(dataset[f]).tolist() for f in ("terminals", "timeouts")] == [[1], [3, 4]]
+    assert offlinekit.open(save(arrays)).paths("infos") == ["infos/masks"]
+
+
+def test_diffusion_policy_episode_ends(tmp_path):
+    with h5py.File(path := tmp_path / "a.hdf5", "w") as file:
+        file.create_dataset("state", data=ROWS, compression="gzip", chunks=(2,))
+        file["meta/episode_ends"] = [2, 5]
+    assert_array_equal(offlinekit.open(path)["observations"][:], ROWS)
+    assert offlinekit.open(path).lengths.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.hdf5"])
+@pytest.mark.parametrize("theirs", ["feat", "states", "infos/qpos"])
+def test_next_observations_stay_with_their_observations(save, name, theirs):
+    arrays = counting(5, [4], observations=ROWS, next_observations=ROWS + 1) | {theirs: ROWS * 10}
+    dataset = offlinekit.open(save(arrays, name), map={"observations": theirs})
+    assert (dataset.lengths.tolist(), dataset.has_final(["observations"]).any()) == ([5], False)
+    assert_array_equal(dataset["infos/next_observations"][:], ROWS + 1)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"next_obs": ROWS + 1},
+        {"next_observations": ROWS + 1},
+        {"next_x": ROWS + 1, "observations": -ROWS, "next_observations": -ROWS - 1},
+    ],
+)
+def test_mapped_observations_keep_their_own_successors(save, others):
+    loaded = offlinekit.load(save({"x": ROWS, **others}), map={"observations": "x"})
+    assert_array_equal(loaded["next_observations"], ROWS + 1)
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize(
+    "lengths", [[3, 9, 2, 9, 3, 9, 2], [3, 9, 3, 9, 3, 9, 3], [3] * 40 + [2, 3]]
+)
+def test_a_goal_that_fits_short_episodes_is_no_field(run, save, lengths, jobs):
+    dicts = [
+        {"obs": np.zeros((n, 2)), "rews": np.ones(n), "x": np.ones(n), "goal": [1, 2, 3]}
+        for n in lengths
+    ]
+    run("convert", save(dicts, "a.pkl"), "-o", "a.hdf5", "--on-error", "skip", "--jobs", jobs)
+    dataset = offlinekit.open("a.hdf5")
+    assert (dataset.lengths.tolist(), dataset.paths("infos")) == (lengths, ["infos/x"])
+    assert dataset.columns["attrs/goal"].tolist() == [[1, 2, 3]] * len(lengths)
