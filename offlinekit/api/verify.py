@@ -12,14 +12,16 @@ from offlinekit.analysis.check.findings import CODES, Finding, verdict
 from offlinekit.analysis.diff import differences
 from offlinekit.analysis.diff.sides import Side
 from offlinekit.analysis.diff.stored import is_export, stored_arrays
+from offlinekit.analysis.diff.tensors import is_ted
 from offlinekit.analysis.diff.values import Tolerance
 from offlinekit.analysis.report import page
 from offlinekit.api import files
+from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, require_choice
 from offlinekit.core.feedback import log
 from offlinekit.core.types import Json, PathLike
-from offlinekit.formats import canonical
+from offlinekit.formats import canonical, robomimic
 from offlinekit.formats.canonical.verify import file_findings
 from offlinekit.formats.common.aliases import DICE_MARK
 from offlinekit.formats.common.options import ReadOptions
@@ -116,23 +118,53 @@ def diff(
     """
     tolerance = Tolerance(atol, rtol)
     inputs = [_Input(each, options) for each in (first, second)]
-    if arrays or any(each.is_export for each in inputs):
-        stored = [each.stored() if arrays or not each.is_ours else None for each in inputs]
-        if all(stored) and (unused := sorted(options.keys() - {"allow_links"})):
-            raise UsageError(f"The reading option {unused[0]} does not apply to stored arrays.")
-        a, b = (
-            side or Side.of_transitions(each.open())
-            for side, each in zip(stored, inputs, strict=True)
+    as_stored = arrays or any(each.is_export for each in inputs)
+    a, b = _stored_sides(inputs, options, arrays=arrays) if as_stored else _read_sides(inputs)
+    result = differences(a, b, tolerance, _listed(keep), _listed(drop))
+    if result["same"] and not as_stored and all(each.is_foreign_file for each in inputs):
+        result["notes"].append(
+            "compared as read, with flags completed and next observations merged, so the files "
+            "may store them differently. To compare the stored arrays, use --arrays."
         )
-    else:
-        # Where neither is foreign, opening them with the options refuses those.
-        opened = [each.open(always=all(each.is_ours for each in inputs)) for each in inputs]
-        formats = {
-            None if each.is_ours else dataset.manifest.sources[0].format
-            for each, dataset in zip(inputs, opened, strict=True)
-        }
-        a, b = (Side.of_dataset(dataset, whole=len(formats) == 1) for dataset in opened)
-    return differences(a, b, tolerance, _listed(keep), _listed(drop))
+    return result
+
+
+def _stored_sides(inputs: list["_Input"], options: dict[str, Any], *, arrays: bool) -> list[Side]:
+    ted = [each.probe.name for each in inputs if each.probe and is_ted(each.probe.path)]
+    if len(ted) == 1:
+        raise DataError(
+            f"{ted[0]}: a ted export has names and shapes of its own, so it compares only with "
+            "another. Export the other input --to ted, and compare the two."
+        )
+    stored = [each.stored() if arrays or not each.is_ours else None for each in inputs]
+    if all(stored) and (unused := sorted(options.keys() - {"allow_links"})):
+        raise UsageError(f"The reading option {unused[0]} does not apply to stored arrays.")
+    return [
+        side or Side.of_transitions(each.open()) for side, each in zip(stored, inputs, strict=True)
+    ]
+
+
+def _read_sides(inputs: list["_Input"]) -> list[Side]:
+    # Where neither is foreign, opening them with the options refuses those.
+    opened = [each.open(always=all(each.is_ours for each in inputs)) for each in inputs]
+    formats = [
+        None if each.is_ours else dataset.manifest.sources[0].format
+        for each, dataset in zip(inputs, opened, strict=True)
+    ]
+    sides = [Side.of_dataset(dataset, whole=formats[0] == formats[1]) for dataset in opened]
+    if formats.count("robomimic") == 1:
+        export = formats.index("robomimic")
+        names = _read_back_from_robomimic(opened[1 - export])
+        sides[export] = sides[export].named_like(sides[1 - export], names)
+    return sides
+
+
+def _read_back_from_robomimic(dataset: Dataset) -> dict[str, str]:
+    """Return the path under which each observation and action comes back from an export."""
+    return {
+        path: f"{'observations' if paths.is_under(path, 'observations') else 'infos'}/{key}"
+        for path, key in robomimic.exported_keys(dataset).items()
+    }
 
 
 class _Input:
@@ -150,6 +182,10 @@ class _Input:
             return False
         with reading(self.probe.name):
             return is_export(self.probe.path, self.probe.hdf5, DICE_MARK)
+
+    @property
+    def is_foreign_file(self) -> bool:
+        return self.probe is not None and not self.is_ours and self.probe.path.is_file()
 
     def stored(self) -> Side | None:
         if self.probe is None or (found := stored_arrays(self.probe.name, self.probe.hdf5)) is None:

@@ -200,3 +200,37 @@ def test_two_ted_exports(flat, tmp_path):
     arrays["rewards"][2] = 9
     offlinekit.export(flat(arrays), tmp_path / "b", to="ted")
     assert kinds(tmp_path / "a", tmp_path / "b") == {("next/reward", "values")}
+
+
+def test_a_ted_export_compares_only_with_another(run, flat):
+    run("export", path := flat(counting(4, [3])), "--to", "ted", "-o", "a")
+    assert "Export the other input --to ted" in run("diff", path, "a", status=1).stderr
+
+
+def test_a_robomimic_export_is_compared_under_the_names_of_its_source(tmp_path):
+    def dataset(grip):
+        rows = np.arange(8.0).reshape(4, 2)
+        arrays = {"obs/arm/q": rows, "obs/grip": grip, "acts/move": rows, "acts/grip": grip}
+        np.savez(tmp_path / "a.npz", rewards=np.ones(4), **arrays)
+        offlinekit.convert(tmp_path / "a.npz", tmp_path / "a.hdf5")
+        return tmp_path / "a.hdf5"
+
+    offlinekit.export(same := dataset(np.ones(4)), export := tmp_path / "b.hdf5", to="robomimic")
+    assert kinds(same, export) == kinds(export, same) == set()
+    found = kinds(dataset(np.array([0.0, 1, 1, 1])), export)
+    assert found == {("observations/grip", "values"), ("actions/grip", "values")}
+
+
+def test_the_id_of_a_minari_export_is_no_difference(flat, tmp_path):
+    path = flat(rollouts([3, 4]))
+    for name in ("a-v0", "b-v0"):
+        offlinekit.export(path, tmp_path / name, to="minari")
+    assert kinds(tmp_path / "a-v0", tmp_path / "b-v0") == set()
+    assert "dataset_id" not in str(offlinekit.diff(path, tmp_path / "a-v0"))
+
+
+def test_files_that_agree_only_as_read_get_a_note(run):
+    np.savez("a.npz", obs=np.arange(3.0), timeouts=[0, 0, 0])
+    np.savez("b.npz", obs=np.arange(3.0), timeouts=[0, 0, 1])
+    assert "use --arrays" in run("diff", "a.npz", "b.npz").stdout
+    assert "timeouts: 1 of 3" in run("diff", "a.npz", "b.npz", "--arrays", status=1).stdout

@@ -15,6 +15,8 @@ from offlinekit.core.values import held
 _FINAL = "episodes/final/"
 # These say where rows came from, which differs between a file and its export by design.
 _PROVENANCE = ("end", "source", "source_episode", "first_step")
+# An export is named after its folder.
+_EXPORT_NAME = "minari/dataset_id"
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,11 @@ class Side:
                     extras[f"episodes/missing/{name}"] = np.asarray(missing)
         extras |= {f"masks/episodes/{name}": mask for name, mask in dataset.episode_masks.items()}
         extras |= {f"masks/steps/{name}": mask for name, mask in dataset.step_masks.items()}
-        extras |= {f"metadata/{key}": held(value) for key, value in dataset.metadata.items()}
+        extras |= {
+            f"metadata/{key}": held(value)
+            for key, value in dataset.metadata.items()
+            if key != _EXPORT_NAME
+        }
         if whole:
             arrays, extras = arrays | extras, {}
         return cls(dataset.name, arrays, extras, dataset.offsets)
@@ -65,6 +71,25 @@ class Side:
     @property
     def everything(self) -> dict[str, Field | Array]:
         return {**self.arrays, **self.extras}
+
+    def named_like(self, source: "Side", names: Mapping[str, str]) -> Self:
+        """Give an export's fields the paths they have in its source. `names` maps those to its own.
+
+        A single number regains its shape, and an array that joins a group's members is an extra.
+        """
+        arrays, extras = dict(self.arrays), dict(self.extras)
+        for prefix in ("", _FINAL):
+            for path, own in ((prefix + path, prefix + own) for path, own in names.items()):
+                if path not in source.arrays or not (path in arrays or own in arrays):
+                    continue
+                values = arrays.pop(path if path in arrays else own)
+                if isinstance(values, Field) and values.shape[1:] == (1,):
+                    is_single = not source.arrays[path].shape[1:]
+                    values = views.reshape_rows(values, ()) if is_single else values
+                arrays[path] = values
+        if "actions" in arrays and len(paths.under(arrays, "actions")) > 1:
+            extras["actions"] = arrays.pop("actions")
+        return replace(self, arrays=arrays, extras=extras)
 
     def only(self, keep: Sequence[str], drop: Sequence[str]) -> Self:
         def wanted(arrays: Mapping[str, Field | Array]) -> dict[str, Field | Array]:
