@@ -1,10 +1,10 @@
 """Per-column statistics of a dataset's fields, in bounded memory."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -40,7 +40,8 @@ def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
     real = real_fields(dataset)
     wanted = [path for path in (real if fields is None else fields) if path not in paths.END_MARKS]
     chosen = {path: real[path] for path in wanted if real[path].kind != "text"}
-    described = {path: figures_of(field) for path, field in chosen.items() if 0 not in field.shape}
+    numeric = {path: field for path, field in chosen.items() if 0 not in field.shape}
+    described = dict(zip(numeric, _figures(list(numeric.values()), quantiles=True), strict=True))
     warn_of_bad_values(described, dataset.name)
     lengths = episodes.real_lengths(dataset)
     result: Json = strict_json(
@@ -78,19 +79,34 @@ def figures_of(field: Field, *, quantiles: bool = True) -> Figures:
 
     Each has the shape of a row, (1,) for a scalar, or one entry per channel for an image.
     """
-    if field.kind == "image" and field.dtype == np.uint8:
-        return _pixel_figures(field)
-    stride = math.ceil(2 * TAIL * len(field) * field.row_bytes / _TAIL_BYTES)
-    moments, low, high = _summarize(field, tails=quantiles and stride <= 1)
-    figures = moments.figures()
-    if quantiles:
+    return next(_figures([field], quantiles=quantiles))
+
+
+def _figures(fields: list[Field], *, quantiles: bool) -> Iterator[Figures]:
+    summed = [field for field in fields if not _holds_pixels(field)]
+    summaries = _summaries([(field, quantiles and _stride(field) == 1) for field in summed])
+    for field in fields:
+        if _holds_pixels(field):
+            yield _pixel_figures(field)
+            continue
+        moments, low, high = next(summaries)
+        figures, stride = moments.figures(), _stride(field) if quantiles else 1
         if stride > 1:
             sample = views.take(field, np.arange(0, len(field), stride))
-            moments, low, high = _summarize(sample, tails=True)
-        figures |= {"q01": low.quantile(moments.count), "q99": 0 - high.quantile(moments.count)}
-    shape = (-1,) if field.kind == "image" else field.row_shape or (1,)
-    figures = {name: values.reshape(shape) for name, values in figures.items()}
-    return figures | ({"quantile_stride": np.array(stride)} if quantiles and stride > 1 else {})
+            moments, low, high = next(_summaries([(sample, True)]))
+        if quantiles:
+            figures |= {"q01": low.quantile(moments.count), "q99": 0 - high.quantile(moments.count)}
+        shape = (-1,) if field.kind == "image" else field.row_shape or (1,)
+        figures = {name: values.reshape(shape) for name, values in figures.items()}
+        yield figures | ({"quantile_stride": np.array(stride)} if stride > 1 else {})
+
+
+def _holds_pixels(field: Field) -> bool:
+    return field.kind == "image" and field.dtype == np.uint8
+
+
+def _stride(field: Field) -> int:
+    return max(1, math.ceil(2 * TAIL * len(field) * field.row_bytes / _TAIL_BYTES))
 
 
 def _columns(block: Array) -> Array:
@@ -114,26 +130,34 @@ class _Share:
     # Holds the negated values.
     high: Smallest
     # One per block, so that the order of merging does not depend on the number of shares.
-    moments: list[Moments] = field(default_factory=list)
+    moments: list[Moments]
 
 
-def _summarize(field: Field, *, tails: bool) -> tuple[Moments, Smallest, Smallest]:
+def _summaries(jobs: list[tuple[Field, bool]]) -> Iterator[tuple[Moments, Smallest, Smallest]]:
+    """Summarize each field, with its tails if asked. Workers go on to the next without waiting."""
+    workers = runner.current().workers
+    shares = [
+        _shares(f, min(workers, _MOST_SHARES) if tails else 16 * workers) for f, tails in jobs
+    ]
+    tasks = [(number, spans) for number, each in enumerate(shares) for spans in each]
+    results = runner.anywhere(partial(_summarize_share, jobs), tasks, "Statistics")
+    for (_, tails), each in zip(jobs, shares, strict=True):
+        total = next(results)
+        for share in islice(results, len(each) - 1):
+            total.moments = [reduce(Moments.merge, total.moments + share.moments)]
+            if tails:
+                total.low.add(share.low.values())
+                total.high.add(share.high.values())
+        yield reduce(Moments.merge, total.moments), total.low, total.high
+
+
+def _summarize_share(
+    jobs: list[tuple[Field, bool]], task: tuple[int, list[tuple[int, int]]]
+) -> _Share:
+    (field, tail), spans = jobs[task[0]], task[1]
     width, per_row = _columns(np.zeros((1, *field.row_shape), field.dtype)).shape
     size = tail_size(len(field) * per_row)
-    workers = runner.current().workers
-    shares = _shares(field, min(workers, _MOST_SHARES) if tails else 16 * workers)
-    work = partial(_summarize_share, field, size if tails else 0, width)
-    total = _Share(Smallest(size), Smallest(size))
-    for share in runner.anywhere(work, shares, "Statistics"):
-        total.moments = [reduce(Moments.merge, total.moments + share.moments)]
-        if tails:
-            total.low.add(share.low.values())
-            total.high.add(share.high.values())
-    return total.moments[0], total.low, total.high
-
-
-def _summarize_share(field: Field, tail: int, width: int, spans: list[tuple[int, int]]) -> _Share:
-    share = _Share(Smallest(tail), Smallest(tail))
+    share = _Share(Smallest(size), Smallest(size), [])
     step = max(_CACHE_VALUES // width, 256)
     for span in spans:
         block, parts = _columns(field.read(*span)), []
@@ -163,11 +187,9 @@ def _pixel_figures(field: Field) -> Figures:
 
 
 def _pixel_counts(field: Field, spans: list[tuple[int, int]]) -> IndexArray:
-    counts: IndexArray = sum(
-        np.stack([np.bincount(channel, minlength=256) for channel in _columns(field.read(*span))])
-        for span in spans
-    )  # type: ignore[assignment]
-    return counts
+    blocks = (_columns(field.read(*span)) for span in spans)
+    counts = (np.stack([np.bincount(channel, minlength=256) for channel in b]) for b in blocks)
+    return reduce(np.add, counts)
 
 
 def broadcastable(figure: Array, field: Field) -> FloatArray:

@@ -111,7 +111,7 @@ def split_counts(shares: Mapping[str, Fraction], total: int, where: str) -> dict
     return dict(sorted(counts.items(), key=lambda item: item[1]))
 
 
-def evenly_spread(count: int, total: int, rng: np.random.Generator) -> IndexArray:
+def evenly_spread(count: int, total: int, rng: "np.random.Generator") -> IndexArray:
     """Pick `count` of `total` places at equal steps, so that every stretch gets its share."""
     picks: IndexArray = (np.arange(count) * total + rng.integers(total)) // count
     return picks

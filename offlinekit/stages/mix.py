@@ -118,7 +118,7 @@ class Mix(Options):
         return np.concatenate([experts, others])
 
     def _until(
-        self, steps: int, pool: IndexArray, mixture: Dataset, kind: str, rng: np.random.Generator
+        self, steps: int, pool: IndexArray, mixture: Dataset, kind: str, rng: "np.random.Generator"
     ) -> IndexArray:
         if steps <= 0:
             return pool[:0]

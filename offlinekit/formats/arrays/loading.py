@@ -14,14 +14,10 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import Array
 from offlinekit.formats.common.aliases import ALIASES
 from offlinekit.formats.common.options import ReadOptions
-from offlinekit.storage.cache import Retained
 from offlinekit.storage.files import InputFile
-from offlinekit.storage.hdf5.fields import field_of
+from offlinekit.storage.hdf5.fields import field_of, retained_field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
 from offlinekit.storage.npy_reading import open_tree
-
-# Smaller chunks are kept several together.
-_LEAST_RETAINED_ROWS = 1000
 
 
 class Episodes(Protocol):
@@ -69,10 +65,7 @@ def hdf5_tree(group: Group, *, retained: bool = False) -> dict[str, Any]:
         elif not leaf.shape:
             tree[path] = leaf.load()
         else:
-            tree[path] = rows = field_of(leaf)
-            if retained and rows.kind != "image" and leaf.filters:
-                chunk = leaf.plist.get_chunk()[0]
-                tree[path] = Retained(rows, chunk * -(-_LEAST_RETAINED_ROWS // chunk))
+            tree[path] = (retained_field_of if retained else field_of)(leaf)
     return tree | {f"metadata/attrs/{name}": value for name, value in group.attrs().items()}
 
 

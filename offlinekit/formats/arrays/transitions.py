@@ -55,15 +55,16 @@ def read_transitions(
     )
 
     values = {path: _loaded(named, name, where) for path, name in others.items()}
-    if not np.array_equal(dataset.lengths, lengths):
+    count = dataset.episodes  # With `--limit`, only the first ones.
+    if not np.array_equal(dataset.lengths, lengths[:count]):
         return replace(dataset, metadata=values)
     finals = {
-        path: Final(last_values[name], np.ones(len(lengths), bool))
+        path: Final(views.first_rows(last_values[name], count), np.ones(count, bool))
         for path, name in per_step.items()
         if name in last_values and path in dataset
     }
     columns = dict(
-        naming.as_column(path, values.pop(path))
+        naming.as_column(path, values.pop(path)[:count])
         for path, name in others.items()
         if stated is not None and path == name and shapes[name][:1] == (len(lengths),)
     )
@@ -92,7 +93,7 @@ def _stated_lengths(named: naming.Named, where: str) -> IndexArray | None:
     for name in ("indices", *aliases.EPISODE_MARKS):
         if name not in fields or fields[name].row_shape not in ((), (1,)):
             continue
-        stops = _stops(name, np.asarray(fields[name]).ravel(), named)
+        stops = _stops(name, np.asarray(fields[name]).ravel(), named, where)
         if stops is not None and stops[-1] == steps and (np.diff(stops, prepend=0) > 0).all():
             log.info(f"{where}: {name} says where the episodes end.")
             if name not in aliases.EPISODE_IDS and name != "is_first":
@@ -103,11 +104,16 @@ def _stated_lengths(named: naming.Named, where: str) -> IndexArray | None:
     return None
 
 
-def _stops(name: str, values: Array, named: naming.Named) -> Array | None:
+def _stops(name: str, values: Array, named: naming.Named, where: str) -> Array | None:
     """Return the row after each episode's last, by what an array of this name holds."""
     steps = named.steps
     if name in aliases.EPISODE_IDS:
         changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+        if len(values) == steps and 2 * len(np.unique(values)) <= len(changes):
+            log.warning(
+                f"{where}: {name} keeps coming back to earlier episodes, and each run of rows is "
+                "read as one. If the rows of several environments alternate, sort them by it."
+            )
         return np.append(changes, steps) if len(values) == steps else None
     if values.dtype.kind not in "biuf":
         return None

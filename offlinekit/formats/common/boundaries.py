@@ -115,8 +115,15 @@ def among(rows: IndexArray, others: IndexArray) -> BoolArray:
 
 
 def union(*rows: IndexArray) -> IndexArray:
-    ordered = np.sort(np.concatenate(rows), kind="stable")
-    return ordered[np.diff(ordered, prepend=-1) > 0]
+    """Return all the distinct row numbers, in order. Each array is in order already."""
+    filled = [each for each in rows if len(each)]
+    if not filled:
+        return NO_ROWS
+    first = min(each[0] for each in filled)
+    marks = np.zeros(max(each[-1] for each in filled) - first + 1, bool)
+    for each in filled:
+        marks[each - first] = True
+    return np.flatnonzero(marks) + int(first)
 
 
 def choose_rule(evidence: Evidence, options: ReadOptions, known: Known) -> Rule:

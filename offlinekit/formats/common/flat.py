@@ -9,6 +9,7 @@ import numpy as np
 from offlinekit.core import paths, subsets, views
 from offlinekit.core.dataset import Dataset, End, Final, Input, origin_columns
 from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Manifest, Source
 from offlinekit.core.types import TEXT, Array, IndexArray
@@ -67,6 +68,8 @@ def flat_dataset(
     )
     boundaries = find_boundaries(evidence, rule, comparison.breaks, options, known)
     last_rows = boundaries.last_rows
+
+    _warn_of_unused_ends(arrays, last_rows, name)
 
     chosen = options.choose(arrays, name)
     fields = {path: arrays[path] for path in chosen if paths.root_of(path) in paths.ROOTS}
@@ -144,6 +147,19 @@ def _flag_rows(arrays: Mapping[str, Field], flag: str, name: str) -> IndexArray 
     if flag not in arrays:
         raise DataError(f"{name}: {flag} is a group, not an array of flags. Name them with --map.")
     return views.true_rows(views.Mapped(partial(as_flags, where=f"{name}: {flag}"), arrays[flag]))
+
+
+def _warn_of_unused_ends(arrays: Mapping[str, Field], last_rows: IndexArray, name: str) -> None:
+    """Done flags beside terminals and timeouts are only infos, but may know of more ends."""
+    for done in ("dones", "done"):
+        flags = arrays.get(f"infos/{done}")
+        if flags is not None and flags.row_shape in ((), (1,)) and flags.dtype != TEXT:
+            rows = views.true_rows(flags)
+            if len(inner := rows[~among(rows, last_rows)]):
+                log.warning(
+                    f"{name}: {done} is set inside an episode, first at row {inner[0]:,}. "
+                    f"If it ends episodes, use --map episode_terminals={done}"
+                )
 
 
 def _rewards(fields: Mapping[str, Field], name: str) -> Field:

@@ -13,11 +13,7 @@ from offlinekit.formats.common.flat import flat_dataset
 from offlinekit.formats.common.names import sort_arrays
 from offlinekit.formats.common.options import FLAT_OPTIONS
 from offlinekit.formats.common.probe import Probe
-from offlinekit.storage.cache import Retained
-from offlinekit.storage.hdf5.fields import field_of
-
-# Smaller chunks are kept several together.
-_LEAST_RETAINED_ROWS = 1000
+from offlinekit.storage.hdf5.fields import field_of, retained_field_of
 
 
 def read_flat_hdf5(
@@ -36,12 +32,9 @@ def read_flat_hdf5(
         if not leaves[path].is_plain and paths.root_of(name) == "infos":
             log.warning(f"{probe.name}: left out {path}, of type {leaves[path].stored_dtype}.")
             continue
-        arrays[name] = field = field_of(leaves[path])
         # Finding boundaries, statistics and final values each pass over these before the writer.
         read_again = paths.root_of(name) in ("observations", "actions", "rewards")
-        if read_again and field.kind != "image" and leaves[path].filters:
-            rows = leaves[path].plist.get_chunk()[0]
-            arrays[name] = Retained(field, rows * -(-_LEAST_RETAINED_ROWS // rows))
+        arrays[name] = (retained_field_of if read_again else field_of)(leaves[path])
 
     metadata = {f"attrs/{paths.escape(name)}": value for name, value in root.attrs().items()}
     for name, path in metadata_paths.items():

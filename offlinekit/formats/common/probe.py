@@ -39,10 +39,17 @@ class Probe:
         return Hdf5File(self.path, self.options.allow_links, self.name).root
 
     def has(self, *names: str) -> bool:
-        """Whether this is an HDF5 file with all of these at its root."""
-        return self.hdf5 is not None and all(name in self.hdf5 for name in names)
+        """Whether this is an HDF5 file with something at each of these paths."""
+        return self.hdf5 is not None and all(_holds(self.hdf5, name) for name in names)
 
     def require_hdf5(self) -> Group:
         if self.hdf5 is None:
             raise DataError(f"{self.name}: this is not an HDF5 file. Check --from and the path.")
         return self.hdf5
+
+
+def _holds(group: Group, path: str) -> bool:
+    name, _, rest = path.partition("/")
+    if name not in group or not rest:
+        return name in group
+    return isinstance(member := group[name], Group) and _holds(member, rest)

@@ -13,7 +13,7 @@ from offlinekit.formats.common.flat_hdf5 import read_flat_hdf5
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
-from offlinekit.storage.hdf5.tree import Leaf
+from offlinekit.storage.hdf5.tree import Group, Leaf
 
 
 def detect(probe: Probe) -> bool:
@@ -33,6 +33,8 @@ def read(probe: Probe, entry: Entry | None = None) -> Dataset:
     """`entry` is that of the id which led to this file; otherwise its name is looked up."""
     root, options, shapes = probe.require_hdf5(), probe.options, _shapes(probe)
     names = [name for name in root.names() if shapes.get(name) != ()]
+    if "next_observations" in root and isinstance(following := root["next_observations"], Group):
+        names += [f"next_observations/{path}" for path in following.leaves()]
     mapping = aliases.with_aliases(names, options.map)
     aliases.report_aliases(probe.name, mapping, options.map)
 

@@ -19,7 +19,7 @@ from offlinekit.core import limits
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.storage.cache import Recent
+from offlinekit.storage.cache import Recent, Retained
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.tree import Leaf
@@ -28,6 +28,8 @@ _GZIP = ((h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
 # h5py is faster on smaller chunks, and uses less memory on larger bands.
 _SMALLEST_CHUNK_BYTES = 256
 _LARGEST_BAND_BYTES = 128 << 20
+# Smaller chunks are retained several together.
+_LEAST_RETAINED_ROWS = 1000
 
 # Bands of which a read wanted only a part: the next read is likely to want the rest.
 _bands: Recent[Array] = Recent(24 << 20)
@@ -52,6 +54,15 @@ def field_of(leaf: Leaf) -> "Hdf5Field":
             if leaf.filters in _GZIP and _chunks_suit(leaf, row_bytes):
                 return GzipField(leaf)
         return Hdf5Field(leaf)
+
+
+def retained_field_of(leaf: Leaf) -> Field:
+    """As `field_of`, for an array that will be read more than once: it is inflated only once."""
+    field = field_of(leaf)
+    if field.kind == "image" or not leaf.filters:
+        return field
+    rows = leaf.plist.get_chunk()[0]
+    return Retained(field, rows * -(-_LEAST_RETAINED_ROWS // rows))
 
 
 def _bytes_are_values(leaf: Leaf) -> bool:

@@ -154,3 +154,26 @@ def test_short_games_whose_resets_look_like_steps(flat):
 def test_runs_of_terminals_with_no_sign_either_way_are_warned_of(flat, caplog):
     arrays = counting(12, [3, 4, 5], [11], observations=np.zeros((12, 8, 8, 3), np.uint8))
     assert offlinekit.open(flat(arrays)).episodes == 1 and "use --boundaries flags" in caplog.text
+
+
+def test_ends_that_other_arrays_state(flat, caplog):
+    assert offlinekit.open(flat(counting(5, **{"meta/episode_ends": [2, 5]}))).lengths.tolist() == [
+        2,
+        3,
+    ]
+    path = flat(counting(4, dones=[0, 1, 0, 1]))
+    assert offlinekit.open(path).episodes == 1 and "--map episode_terminals=dones" in caplog.text
+    assert offlinekit.open(path, map="episode_terminals=dones").lengths.tolist() == [2, 2]
+    offlinekit.open(flat(counting(8, episode_id=[0, 1] * 4)))
+    assert "episode_id keeps coming back" in caplog.text
+
+
+def test_a_mapped_observation_does_not_keep_the_old_ones_successors(flat):
+    arrays = {"observations/x": [0.0, 1], "next_observations/x": [1.0, 2], "feature": [7.0, 8]}
+    dataset = offlinekit.open(flat(arrays | {"terminals": [0, 1]}), map="observations/x=feature")
+    assert dataset.lengths.tolist() == [2] and not dataset.finals
+
+
+def test_limit_keeps_the_columns_of_the_first_episodes(flat):
+    path = flat(counting(5, episode_ends=[1, 3, 5], success=[True, False, True]))
+    assert offlinekit.open(path, limit=2).columns["success"].tolist() == [True, False]
