@@ -4,8 +4,8 @@ import gc
 import os
 import sys
 
-# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
-_TRIM, _MMAP = -1, -3
+# glibc's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
+_TRIM, _MMAP, _ARENAS = -1, -3, -8
 
 
 def tune_process() -> None:
@@ -21,3 +21,5 @@ def tune_process() -> None:
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(_TRIM, 64 << 20)
             mallopt(_MMAP, 16 << 20)
+            # With a heap per thread, each keeps its own peak, and memory creeps up.
+            mallopt(_ARENAS, 1)

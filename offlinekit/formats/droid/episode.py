@@ -25,7 +25,7 @@ from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 
 # Per thread: more rows than a writer takes of the small arrays at a time.
-_REVISITED_ROWS = 20_000
+_REVISITED_ROWS = 6000
 _LARGEST_AHEAD_BYTES = 1 << 20
 
 
