@@ -124,6 +124,12 @@ def droid(options):
     job = "`convert`, 4 DROID episodes, 3 x 250 frames of 720p to 128 px"
     yield speed_row(job, ours, "an h5py and PyAV loop", theirs, 1.8)
 
+    (alone,) = timing.in_turn(
+        [[OFFLINEKIT, *arguments, "--on-error", "skip", "--jobs", 1, "-o", OUT]], 3
+    )
+    job, each = "the same, with `--on-error skip --jobs 1`", f"{alone.seconds / 4:.1f} s an episode"
+    yield Row(job, alone, "", "", each, "", True)
+
     trees = [data.droid(f"droid-small-{count}", count, 100, (320, 180)) for count in (10, 200)]
     few, many = timing.in_turn(
         [[OFFLINEKIT, "convert", t, *arguments[2:], "-o", OUT] for t in trees], 1

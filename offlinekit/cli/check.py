@@ -17,7 +17,7 @@ from offlinekit.cli.shared import json_option, subcommand
 def command(
     source: str, read: "partial[Any]", strict: bool, ignore: tuple[str, ...], as_json: bool
 ) -> None:
-    """Look for damage, NaN, hidden resets, duplicates and other faults.
+    """Look for damage, NaN, hidden resets, duplicates and more.
 
     Errors are broken format rules, arrays that no longer match their digests, and NaN or infinity.
     Warnings are things that are legal but usually a mistake. The exit status is 1 on an error.

@@ -27,7 +27,7 @@ def command(
     arrays: bool,
     as_json: bool,
 ) -> None:
-    """Say what differs between two datasets, where first, and by how much.
+    """Say what differs, where first, and by how much.
 
     Numbers agree when |a - b| <= atol + rtol * |b|, whatever their types. A dice export is compared
     with the other file array by array. --keep and --drop choose what to compare. The exit status is

@@ -27,7 +27,7 @@ def command(
     compression: str,
     as_json: bool,
 ) -> None:
-    """Write a dataset in another tool's format, and say what that loses.
+    """Write another tool's format, and say what that loses.
 
     dice is HDF5, or NumPy's format if OUT ends in .npz. minari and ted are folders.
 

@@ -22,7 +22,7 @@ _BAR_WIDTH = 30
 @json_option
 @reads()
 def command(source: str, read: Read, as_json: bool) -> None:
-    """Summarize a dataset: fields, episodes, returns, masks and history.
+    """Show the fields, episodes, returns, masks and history.
 
     \b
     offlinekit info hopper.hdf5

@@ -10,7 +10,7 @@ from offlinekit.cli.shared import json_option, subcommand
 @click.option("--remote", is_flag=True, help="Also ask Minari's server for its ids.")
 @json_option
 def command(pattern: str | None, local: bool, remote: bool, as_json: bool) -> None:
-    """List the D4RL and Minari dataset ids, and where the local ones are.
+    """List the D4RL and Minari ids, and where the local ones are.
 
     PATTERN keeps the ids that hold this text, or match this glob.
 

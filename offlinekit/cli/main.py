@@ -9,6 +9,7 @@ import click
 
 from offlinekit.cli.signals import exit_cleanly_on_signals
 from offlinekit.cli.tuning import tune_process
+from offlinekit.core.errors import suggestion
 from offlinekit.core.version import __version__
 
 # Each is `command` in the module of that name. They are in the order that help lists them.
@@ -35,6 +36,13 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"offlinekit.cli.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. {suggestion(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -14,7 +14,7 @@ from offlinekit.cli.writing import output_option
 @output_option
 @reads()
 def command(sources: tuple[str, ...], read: "partial[Any]", output: str) -> None:
-    """Write one web page that shows a dataset, and needs no network.
+    """Write a self-contained web page that shows a dataset.
 
     It has the findings of `check`, returns and lengths by source and mask, each dimension's
     distribution, state coverage, sample frames and the history. Several inputs are shown together.

@@ -94,6 +94,12 @@ def subcommand(name: str, *, cluster: bool = False) -> Callable[[Callback], clic
             click.Option(["-q", "--quiet"], is_flag=True, help="Show only warnings and errors."),
             click.Option(["--debug"], is_flag=True, help="Show the traceback of an error."),
         ]
+        # So that one set of flags serves a whole Makefile, these pass where they have no effect.
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        for flag in sorted({"--seed", "--tag"} - flags):
+            command.params.append(
+                click.Option([flag], multiple=True, hidden=True, expose_value=False)
+            )
         return command
 
     return decorate

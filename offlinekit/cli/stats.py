@@ -32,7 +32,7 @@ _MOST_COLUMNS = 128
 def command(
     sources: tuple[str, ...], read: Read, output: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Compute each column's mean, std, range and 1% and 99% quantiles.
+    """Compute each column's mean, std, range and quantiles.
 
     Several inputs are pooled. Sums are in float64, std has ddof 0, and NaN and infinity are counted
     and left out.

@@ -22,7 +22,9 @@ compression_option = click.option(
 tag_option = pairs_option("--tag", "tags", metavar="KEY=VALUE", help="Record this in the manifest.")
 shard_options = stacked(
     click.option(
-        "--shard-size", metavar="SIZE", help="Write a folder of shards, each of about 512MB, say."
+        "--shard-size",
+        metavar="SIZE",
+        help="Write a folder of shards of this size: 512MB, or 10000steps.",
     ),
     click.option("--resume", is_flag=True, help="Write shards, keeping those of an earlier run."),
 )

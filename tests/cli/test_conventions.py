@@ -91,6 +91,7 @@ def test_debug_gives_the_traceback(run):
 
 def test_bad_usage_is_status_2(run):
     run("convert", "in.hdf5", status=2)
+    assert "Did you mean convert?" in run("convrt", status=2).stderr
     run("select", GOLDEN / "expert.hdf5", "--top", "lots", "-o", "out", status=2)
 
 
@@ -101,6 +102,19 @@ def test_an_input_is_never_the_output(run, name):
     for output in ("./in.hdf5", "alias"):
         assert "an input is never changed" in run(*WRITING[name], "-o", output, status=1).stderr
     assert Path("in.hdf5").read_bytes() == WHOLE
+
+
+@pytest.mark.parametrize("name", ["convert", "stats", "dice"])
+def test_the_shared_options_pass_everywhere(run, name):
+    Path("in.hdf5").write_bytes(WHOLE)
+    result = run(
+        *WRITING[name], "-o", "out", "-q", "--jobs", 1, "--tag", "a=b", "--seed", 3, "--json"
+    )
+    assert json.loads(result.stdout)["steps"] == 342
+
+
+def test_hdf5_is_not_written_under_numpys_name(run):
+    assert "--to dice" in run("convert", GOLDEN / "expert.hdf5", "-o", "out.npz", status=2).stderr
 
 
 def test_a_file_never_replaces_a_folder_or_a_device(run):

@@ -131,3 +131,15 @@ def test_past_a_limit_the_refusal_needs_little_memory(tmp_path, spoil, message):
         spoil(file)
     result = command("convert", "in.hdf5", "-o", "out.hdf5", cwd=tmp_path, limits={"AS": 1 << 30})
     assert result.returncode == 1 and message in result.stderr
+
+
+def test_damage_on_which_hdf5_would_loop_for_ever(tmp_path):
+    offlinekit.convert(
+        write_hdf5(tmp_path / "in.hdf5", counting(4, [3])), path := tmp_path / "a.hdf5"
+    )
+    data = bytearray(path.read_bytes())
+    first_object = data.index(b"GCOL") + 16
+    data[first_object : first_object + 16] = bytes(16)
+    path.write_bytes(data)
+    result = command("info", path)
+    assert result.returncode == 1 and "is damaged" in result.stderr

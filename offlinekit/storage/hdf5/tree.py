@@ -20,6 +20,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.types import TEXT, Array, PathLike, Shape
 from offlinekit.core.values import as_text, held, held_dtype
 from offlinekit.storage.files import InputFile, reading, unreadable
+from offlinekit.storage.hdf5.heaps import require_sound_heaps
 from offlinekit.storage.hdf5.links import require_permitted, require_sources_permitted
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -99,12 +100,17 @@ class Node:
             values = {as_text(name): self._attr(name) for name in names if wanted(as_text(name))}
         return {name: value for name, value in values.items() if value is not None}
 
+    def _prepare_for(self, dtype: np.dtype[Any]) -> None:
+        if dtype.hasobject:
+            self.file.handle(require_sound_heaps)
+
     def _attr(self, name: bytes) -> Array | None:
         attribute = h5a.open(self.id, name)
         shape, dtype = attribute.shape, attribute.dtype
         if shape is None:
             return None
         if _is_plain(dtype):
+            self._prepare_for(dtype)
             values = np.zeros(shape, dtype)
             if values.size:
                 attribute.read(values, _memory_type(dtype))
@@ -177,6 +183,7 @@ class Leaf(Node):
         """Read rows in the file's own type, which may be a variable-length one."""
         start, stop, _ = rows.indices(self.shape[0]) if self.shape else (0, 0, 1)
         shape = (stop - start, *self.shape[1:]) if self.shape else ()
+        self._prepare_for(self.stored_dtype)
         try:
             values = np.empty(shape, self.stored_dtype)
             memory = space = h5s.ALL
