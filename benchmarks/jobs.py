@@ -113,21 +113,21 @@ def stats(options):
 
 
 def droid(options):
-    tree, copy = data.droid("droid-4", 4), data.FOLDER / "peer.hdf5"
+    tree, copy = data.droid("droid-8", 8), data.FOLDER / "peer.hdf5"
     arguments = ["convert", tree, "--image-size", "128x128"]
     ours, theirs, _ = against_peer(arguments, "droid", [tree, copy], options.rounds)
     with h5py.File(copy) as expected, offlinekit.open(OUT) as dataset:
         for role, serial in zip(ROLES, SERIALS, strict=True):
-            frames = np.concatenate([expected[f"{number}/images/{serial}"] for number in range(4)])
+            frames = np.concatenate([expected[f"{number}/images/{serial}"] for number in range(8)])
             gaps = np.abs(dataset[f"observations/images/{role}"][:].astype(np.int16) - frames)
             assert gaps.mean(axis=(1, 2, 3)).max() < 2, role  # Scalers round differently.
-    job = "`convert`, 4 DROID episodes, 3 x 250 frames of 720p to 128 px"
+    job = "`convert`, 8 DROID episodes, 3 x 250 frames of 720p to 128 px"
     yield speed_row(job, ours, "an h5py and PyAV loop", theirs, 1.8)
 
     (alone,) = timing.in_turn(
         [[OFFLINEKIT, *arguments, "--on-error", "skip", "--jobs", 1, "-o", OUT]], 3
     )
-    job, each = "the same, with `--on-error skip --jobs 1`", f"{alone.seconds / 4:.1f} s an episode"
+    job, each = "the same, with `--on-error skip --jobs 1`", f"{alone.seconds / 8:.1f} s an episode"
     yield Row(job, alone, "", "", each, "", True)
 
     trees = [data.droid(f"droid-small-{count}", count, 100, (320, 180)) for count in (10, 200)]

@@ -11,8 +11,8 @@ This page is generated from `--help` by `make docs`.
 
 `IN` is a file or folder of any supported format, recognised by its content, or a dataset id.
 Results go to standard output; notes, warnings and progress go to standard error. The exit status is
-0 when done, 1 for bad data or a failed check, and 2 for bad usage. `--seed` and `--tag` are accepted
-by every command, and ignored by those that draw nothing or write no manifest.
+0 when done, 1 for bad data or a failed check, and 2 for bad usage. `--seed` and `--tag` are
+accepted by every command, and ignored by those that draw nothing or write no manifest.
 """
 
 

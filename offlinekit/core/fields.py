@@ -45,10 +45,12 @@ class Field(ABC):
         if (gaps < 0).any():
             ordered, positions = np.unique(rows, return_inverse=True)
             return self.take(ordered)[positions]
-        far = gaps > max(1, _GAP_BYTES // self.row_bytes)
-        cuts = np.flatnonzero(far | (np.diff(rows // self.block_rows) > 0)) + 1
+        far = np.flatnonzero(gaps > max(1, _GAP_BYTES // self.row_bytes)) + 1
+        step = self.gathered_rows
+        edges = np.arange(rows[0] // step + 1, rows[-1] // step + 1) * step
+        cuts = sorted({*far.tolist(), *rows.searchsorted(edges).tolist()})
         result = self.empty(len(rows))
-        for first, last in pairwise([0, *cuts.tolist(), len(rows)]):
+        for first, last in pairwise([0, *cuts, len(rows)]):
             start = int(rows[first])
             span = self.read(start, int(rows[last - 1]) + 1)
             # The indices are in range; "clip" spares NumPy a buffered copy.
@@ -75,6 +77,11 @@ class Field(ABC):
     def block_rows(self) -> int:
         """Rows per block. It depends on shape and dtype alone, so results never vary with it."""
         return max(1, BLOCK_BYTES // self.row_bytes)
+
+    @property
+    def gathered_rows(self) -> int:
+        """`take` reads within one such stretch of rows at a time."""
+        return self.block_rows
 
     @property
     def kind(self) -> Kind:

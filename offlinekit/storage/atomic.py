@@ -24,14 +24,19 @@ os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 @contextmanager
-def atomic_file(target: PathLike, inputs: Iterable[Input] = ()) -> Iterator[Path]:
-    """Yield the path of an empty file, which becomes `target` if the block ends well."""
+def atomic_file(
+    target: PathLike, inputs: Iterable[Input] = (), *, sweep: bool = True
+) -> Iterator[Path]:
+    """Yield the path of an empty file, which becomes `target` if the block ends well.
+
+    Do not `sweep` a folder that several machines write to: their locks may not be shared.
+    """
     with output_errors(target):
         place = require_not_input(target, inputs)
         if place.exists() and not place.is_file():
             kind = "a folder" if place.is_dir() else "not a regular file"
             raise DataError(f"{target}: this is {kind}. Name a file as the output.")
-        with _temporary(place, lambda path: path.touch(exist_ok=False)) as temporary:
+        with _temporary(place, lambda path: path.touch(exist_ok=False), sweep) as temporary:
             yield temporary
             temporary.replace(place)
 
@@ -46,7 +51,7 @@ def atomic_folder(
     """
     with output_errors(target):
         place = checked_folder(target, inputs, kind, is_kind)
-        with _temporary(place, Path.mkdir) as temporary:
+        with _temporary(place, Path.mkdir, sweep=True) as temporary:
             yield temporary
             checked_folder(target, (), kind, is_kind)
             replace_folder(temporary, place)
@@ -119,9 +124,10 @@ def require_not_input(target: PathLike, inputs: Iterable[Input]) -> Path:
 
 
 @contextmanager
-def _temporary(place: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+def _temporary(place: Path, create: Callable[[Path], None], sweep: bool) -> Iterator[Path]:
     place.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(place.parent)
+    if sweep:
+        _sweep(place.parent)
     descriptor = None
     try:
         # Another run's sweep can take a new file in the instant before it is locked.

@@ -90,6 +90,10 @@ class Retained(Field):
         pieces = [self._piece(*touched) for touched in overlaps(self._offsets, start, stop)]
         return pieces[0] if len(pieces) == 1 else np.concatenate([self.empty(0), *pieces])
 
+    @property
+    def gathered_rows(self) -> int:
+        return self._rows  # Reading within one kept block copies nothing.
+
     def _piece(self, block: int, low: int, high: int) -> Array:
         first, last = self._offsets[block : block + 2].tolist()
         size = (last - first) * self.row_bytes

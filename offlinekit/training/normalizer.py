@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,8 +13,9 @@ from offlinekit.api import files
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
 from offlinekit.core.transforms import Affine, absorbing_style, affines
-from offlinekit.core.types import Array, PathLike, Shape
+from offlinekit.core.types import Array, Json, PathLike, Shape
 from offlinekit.formats import table
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
@@ -92,7 +93,13 @@ class Normalizer:
         """Read the transforms of a canonical file or a `Dataset`. Options are as in `Windows`."""
         if not isinstance(source, Dataset) and os.path.exists(source):
             _require_canonical(source)
-        return cls(files.open(source), observations, actions, scale_images)
+        dataset = files.open(source)
+        if moves := sorted(_column_moves(dataset.manifest.history)):
+            log.warning(
+                f"{dataset.name}: it was made with `edit` ({listing(moves)}), which is not "
+                "replayed. Give values whose names and columns are those of the file."
+            )
+        return cls(dataset, observations, actions, scale_images)
 
     def observation(self, observation: Any) -> Any:
         """Return an environment's observation as the policy saw such in training.
@@ -174,6 +181,15 @@ def _by_name(group: Mapping[Any, Any] | tuple[Any, ...]) -> dict[str, Any]:
     if isinstance(group, tuple):
         return {f"_index_{place}": member for place, member in enumerate(group)}
     return {paths.escape(key): member for key, member in group.items()}
+
+
+def _column_moves(history: Iterable[Json]) -> set[str]:
+    moves: set[str] = set()
+    for entry in history:
+        if entry["stage"] == "edit":
+            moves |= entry["options"].keys() & {"slice", "join", "rot6d", "rename"}
+        moves = moves.union(*map(_column_moves, entry.get("inputs", ())))
+    return moves
 
 
 def _require_canonical(path: PathLike) -> None:

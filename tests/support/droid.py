@@ -11,7 +11,7 @@ import av
 import h5py
 import numpy as np
 
-COLLECTOR = "Ada Quillfeather"
+COLLECTOR = "Collector Name"
 # Wrist, ext1, ext2. Sorted as text, the wrist's serial is in the middle.
 SERIALS = ("23000001", "11000002", "9000003")
 SPARE_SERIAL = "55000004"

@@ -108,3 +108,8 @@ def test_an_export_does_not_pass_as_raw_data(prepared, tmp_path, name, to):
     offlinekit.export(prepared, tmp_path / name, to=to)
     with pytest.raises(DataError, match="give the file that it was made from"):
         Normalizer.from_file(tmp_path / name)
+
+
+def test_moved_columns_are_warned_of(episodes, caplog):
+    Normalizer.from_file(offlinekit.mix(offlinekit.edit(episodes([2]), slice="observations=0")))
+    assert "`edit` (slice), which is not replayed" in caplog.text

@@ -115,7 +115,7 @@ def _write_shard(
 ) -> Shard:
     key, span = task
     part, target = subsets.take_episodes(dataset, np.arange(*span)), workspace / f"{key}.hdf5"
-    with atomic.atomic_file(target) as path:
+    with atomic.atomic_file(target, sweep=False) as path:
         write_file(part, path, compression)
         shard = Shard(
             target.name, part.episodes, part.steps, path.stat().st_size, digest_of_file(path)
@@ -125,7 +125,7 @@ def _write_shard(
 
 
 def _record(workspace: Path, key: str, record: object) -> None:
-    with atomic.atomic_file(workspace / f"{key}.json") as path:
+    with atomic.atomic_file(workspace / f"{key}.json", sweep=False) as path:
         path.write_text(json.dumps(record))
 
 

@@ -7,7 +7,8 @@ from offlinekit.core.types import TEXT, Array
 from offlinekit.storage.digests import raw_bytes
 
 COMPRESSIONS = ("auto", "none", "gzip", "lzf")
-GZIP_LEVEL = 4
+# On camera frames, higher levels of libdeflate take much longer and save next to nothing.
+GZIP_LEVEL = 2
 _CHUNK_BYTES = 256 << 10
 
 
