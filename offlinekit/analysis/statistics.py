@@ -24,8 +24,8 @@ FORMAT, FORMAT_VERSION = "offlinekit-stats", 1
 
 Figures = dict[str, Array]
 
-# Values summed at a time: their float64 copy fits in a core's cache.
-_CACHE_VALUES = 1 << 16
+# Values summed at a time: their float64 copy stays in the cache, and threads seldom trade the GIL.
+_CACHE_VALUES = 1 << 18
 # Exact quantiles hold 2% of a field, twice over. Past this much they come from a sample of rows.
 _TAIL_BYTES = 64 << 20
 # Each share of a field keeps tails of its own, so more shares would cost more memory.

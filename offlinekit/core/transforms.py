@@ -19,7 +19,8 @@ import numpy as np
 from offlinekit.core.manifest import Manifest, strict_json
 from offlinekit.core.types import Array, FloatArray, Json
 
-_TILE_VALUES = 1 << 14
+# Few enough to stay in the cache, and enough that threads seldom trade the GIL.
+_TILE_VALUES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,28 +43,23 @@ class Affine:
         """Compute in float64; give float32, or float64 if the values were."""
         rows = np.broadcast_shapes(self.offset.shape, self.scale.shape)
         if values.ndim != len(rows) + 1 or values.shape[1:] != rows or values.size < _TILE_VALUES:
-            return self._applied(values, self.offset, self.scale)
-        # NumPy is slow to broadcast along short rows, and a tile's float64 copy stays in the cache.
-        result, step = (
-            np.empty(values.shape, _result_dtype(values)),
-            _TILE_VALUES // values[0].size + 1,
-        )
-        offset, scale = (
-            np.broadcast_to(x, (step, *rows)).copy() for x in (self.offset, self.scale)
-        )
+            shifted = np.subtract(values, self.offset, dtype=np.float64)
+            return np.asarray(self._clipped(shifted / self.scale), _result_dtype(values))
+        # NumPy is slow to broadcast along short rows, so the figures are repeated down a tile.
+        step = _TILE_VALUES // values[0].size + 1
+        offset, scale, work = np.empty((3, step, *rows))
+        offset[:], scale[:] = self.offset, self.scale
+        result = np.empty(values.shape, _result_dtype(values))
         for start in range(0, len(values), step):
-            tile = values[start : start + step]
-            result[start : start + step] = self._applied(
-                tile, offset[: len(tile)], scale[: len(tile)]
-            )
+            tile = work[: len(values) - start]
+            tile[:] = values[start : start + step]
+            tile -= offset[: len(tile)]
+            tile /= scale[: len(tile)]
+            result[start : start + step] = self._clipped(tile)
         return result
 
-    def _applied(self, values: Array, offset: FloatArray, scale: FloatArray) -> Array:
-        result = np.subtract(values, offset, dtype=np.float64)
-        result /= scale
-        if self.clip is not None:
-            result = result.clip(*self.clip)
-        return np.asarray(result, _result_dtype(values))
+    def _clipped(self, values: Array) -> Array:
+        return values if self.clip is None else values.clip(*self.clip)
 
     def invert(self, values: Array) -> Array:
         result = np.multiply(values, self.scale, dtype=np.float64) + self.offset
