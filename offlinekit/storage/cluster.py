@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,8 @@ from offlinekit.storage.cache import Recent
 from offlinekit.storage.runner import Result, Task
 
 _CONNECT_SECONDS = 10
+# A batch job starts the scheduler and the client together.
+_SCHEDULER_FILE_SECONDS = 60
 # Up to this much in all, a function travels with each task, which leaves Dask free to place them.
 _INLINE_BYTES = 4 << 20
 
@@ -72,9 +75,7 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
     """Connect to a scheduler, by address or scheduler file; or start one, if it is `local`."""
     distributed = import_extra("distributed", "dask", "--scheduler")
     with ExitStack() as stack:
-        where: dict[str, Any] = {
-            "scheduler_file" if os.path.isfile(address) else "address": address
-        }
+        where: dict[str, Any] = {"address": address}
         if address == "local":
             cluster = distributed.LocalCluster(
                 n_workers=jobs or runner.available_cores(),
@@ -85,6 +86,9 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
                 silence_logs=logging.CRITICAL,
             )
             where = {"address": stack.enter_context(cluster)}
+        elif os.path.isfile(address) or address.lower().endswith(".json"):
+            _wait_for_scheduler_file(address)
+            where = {"scheduler_file": address}
         try:
             client = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -97,6 +101,19 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
             log.warning(f"{address} has no workers yet. Waiting for one.")
             client.wait_for_workers(1)
         yield DaskCluster(client)
+
+
+def _wait_for_scheduler_file(path: str) -> None:
+    deadline = time.monotonic() + _SCHEDULER_FILE_SECONDS
+    if not os.path.isfile(path):
+        log.warning(f"{path} is not there yet. Waiting for a scheduler to write it.")
+    while not os.path.isfile(path):
+        if time.monotonic() > deadline:
+            raise OfflinekitError(
+                f"{path}: no scheduler has written this file. "
+                "Start one with `dask scheduler --scheduler-file`, or check the path."
+            )
+        time.sleep(0.1)
 
 
 _functions: Recent[Callable[[Any], Any]] = Recent(2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -189,3 +190,17 @@ def test_no_scheduler_at_the_address(run, monkeypatch):
         address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"
         said = run("stats", GOLDEN / "expert.hdf5", "--scheduler", address, status=1).stderr
     assert f"{address}: no Dask scheduler answers there" in said
+
+
+def test_a_scheduler_file_that_comes_late(cluster, tmp_path):
+    arguments = ["stats", GOLDEN / "expert.hdf5", "--json", "--scheduler", "late.json"]
+    client = start(*arguments, cwd=tmp_path)
+    assert "late.json is not there yet" in client.stderr.readline()
+    shutil.copy(cluster.folder / "scheduler.json", tmp_path / "late.json")
+    assert json.loads(finish(client).stdout) == offlinekit.stats(GOLDEN / "expert.hdf5")
+
+
+def test_a_scheduler_file_that_never_comes(run, monkeypatch):
+    monkeypatch.setattr("offlinekit.storage.cluster._SCHEDULER_FILE_SECONDS", 0.2)
+    said = run("stats", GOLDEN / "expert.hdf5", "--scheduler", "absent.json", status=1).stderr
+    assert "absent.json: no scheduler has written this file" in said
