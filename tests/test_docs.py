@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from tests.support.data import GOLDEN
+from tests.support.data import GOLDEN, assert_golden, read_hdf5
 from tests.support.rules import manifest_of
 
 ROOT = Path(__file__).parents[1]
@@ -52,6 +53,14 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
+
+
+def test_the_readmes_commands(run, tmp_path):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    lines = blocks("README.md", "sh")[1].replace("\\\n", "").splitlines()
+    for line in (line for line in lines if line.startswith("offlinekit")):
+        run(*shlex.split(line, comments=True)[1:])
+    assert_golden(read_hdf5("out/dataset.hdf5"), "mixture.npz")
 
 
 def test_the_command_reference_is_fresh():

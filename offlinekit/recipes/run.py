@@ -10,10 +10,11 @@ from offlinekit.analysis.statistics_file import write_json
 from offlinekit.api import files
 from offlinekit.api.analysis import Stats
 from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import OfflinekitError
+from offlinekit.core.errors import DataError, OfflinekitError
 from offlinekit.core.feedback import log
+from offlinekit.core.options import flag
 from offlinekit.core.types import PathLike
-from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.common.options import InapplicableOptionError, ReadOptions
 from offlinekit.recipes.file import read_recipe
 from offlinekit.recipes.plan import Export, Step, plan
 from offlinekit.stages.mix import Mix
@@ -44,6 +45,12 @@ def run(
         try:
             given = _inputs(step, results)
             results[step.name] = _result(step, given, steps)
+        except InapplicableOptionError as error:
+            off = "false" if getattr(step.options, error.option) is True else ""
+            raise DataError(
+                f"{loaded.name}: step {step.name}: {error.fact} Read it without, by "
+                f"--set {step.name}.{flag(error.option).removeprefix('--')}={off}"
+            ) from error
         except OfflinekitError as error:
             raise type(error)(f"{loaded.name}: step {step.name}: {error}") from error
         values = (results[step.name], *(each for group in given.values() for each in group))

@@ -327,3 +327,23 @@ def test_droid_on_the_real_episode(prepare, real):
     actions = prepare("droid", data=real / "droid")["dataset"]["actions"]
     assert actions.shape == (202, 10) and np.abs(actions).max() <= 1
     assert_has(assert_canonical("direct/dataset.hdf5"), {"actions": droid_actions(real / "droid")})
+
+
+@pytest.mark.parametrize("to", ["minari", "robomimic", None])
+def test_an_input_that_is_not_flat_gets_advice_that_works(run, to):
+    writing = ["export", "--to", to] if to else ["convert"]
+    run(*writing, GOLDEN / "offline.hdf5", "-o", "data-v0")
+    arguments = ["run", "td3-bc", "--set", "data=data-v0", "-o", "out"]
+    advice = run(*arguments, status=1).stderr.split()[-2:]
+    assert advice[0] == "--set" and advice[1].endswith(".qlearning=false")
+    run(*arguments, *advice)
+    assert read_hdf5("out/dataset.hdf5")["N"] == 547
+
+
+def test_advice_to_drop_an_option_with_a_value(run):
+    Path("mine.toml").write_text(
+        f'[steps.convert]\ninput = "{GOLDEN}/expert.hdf5"\nimage-size = "8x8"\noutput = "data"'
+    )
+    advice = run("run", "mine.toml", "-o", "out", status=1).stderr.split()[-2:]
+    assert advice == ["--set", "convert.image-size="]
+    run("run", "mine.toml", "-o", "out", *advice)

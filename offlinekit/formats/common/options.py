@@ -17,6 +17,17 @@ _FORMAT_OPTIONS = (*FLAT_OPTIONS, "map", "cameras", "image_size", "language")
 _UNRECORDED = ("allow_links", "refresh", "mirror")
 
 
+class InapplicableOptionError(DataError):
+    """A reading option means nothing to this input. A recipe words the fix in its own terms."""
+
+    def __init__(self, fact: str, option: str) -> None:
+        super().__init__(fact, option)
+        self.fact, self.option = fact, option
+
+    def __str__(self) -> str:
+        return f"{self.fact} Leave it out."
+
+
 @dataclass(frozen=True)
 class ReadOptions(Options):
     format: str | None = None
@@ -65,7 +76,7 @@ class ReadOptions(Options):
     def allow_only(self, applicable: Iterable[str], where: str, kind: str) -> None:
         """Refuse the options that mean nothing to this kind of input, rather than ignore them."""
         for name in sorted(self.given().keys() & {*_FORMAT_OPTIONS} - {*applicable}):
-            raise DataError(f"{where}: {flag(name)} does not apply to {kind}. Leave it out.")
+            raise InapplicableOptionError(f"{where}: {flag(name)} does not apply to {kind}.", name)
 
     def wants(self, path: str) -> bool:
         """Whether `--keep` and `--drop` let a field be read.
