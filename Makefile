@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 PEERS := .venv-peers
+OLDEST := .venv-oldest
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-peers lint format docs bench clean
+.PHONY: demo test test-peers test-oldest lint format docs bench clean
 
 # The demo's own rules, which are the ones to copy, are in examples/demo.mk.
 demo: demo-outputs
@@ -18,13 +19,16 @@ test: $(VENV)/.test
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -m peers tests/peers
 
-lint: $(VENV)/.test
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest --numprocesses auto
+
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-format: $(VENV)/.test
+format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
@@ -48,9 +52,21 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt
 	$(BIN)/pip install --quiet --no-deps d4rl==1.1
 	touch $@
 
+$(VENV)/.lint: $(VENV)/.test requirements/lint.txt
+	$(BIN)/pip install --quiet -r requirements/lint.txt
+	touch $@
+
 $(PEERS)/.installed: pyproject.toml requirements/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.13.0
 	$(PEERS)/bin/pip install --quiet --editable . -r requirements/peers.txt
 	$(PEERS)/bin/pip install --quiet --no-deps d4rl==1.1 robomimic==0.3.0
+	touch $@
+
+# Each library at the lower bound that pyproject.toml states; gym at the version that d4rl is tested with.
+$(OLDEST)/.installed: pyproject.toml requirements/test.txt
+	$(PYTHON) -m venv $(OLDEST)
+	sed -nE '/"(gym|hatchling)>/d; s/.*"([a-z0-9]+)>=([0-9.]+)".*/\1==\2/p' $< > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install --quiet --editable . -r $(OLDEST)/bounds.txt -r requirements/test.txt
+	$(OLDEST)/bin/pip install --quiet --no-deps d4rl==1.1
 	touch $@

@@ -26,7 +26,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in options.items() if v is not False and v not in unset}
 
 
-class Pair(click.ParamType[tuple[str, str]]):
+class Pair(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no type argument.
     name = "KEY=VALUE"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, str]:

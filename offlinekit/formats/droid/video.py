@@ -67,13 +67,17 @@ class Scaler:
     def __init__(self, size: Size, half: int | None = None) -> None:
         self.size, self.half = size, half
         self._reformatter = pyav().video.reformatter.VideoReformatter()
+        # The callers are threads already. PyAV starts its own from version 17.
+        self._options = {"threads": 1} if int(pyav().__version__.split(".")[0]) >= 17 else {}
 
     def __call__(self, frame: Any) -> Array:
         width, height = self.size
         whole = (width if self.half is None else 2 * width, height)
         # Averaging by area does not alias, and does not blend one eye into the other.
         method = None if whole == (frame.width, frame.height) else "AREA"
-        scaled = self._reformatter.reformat(frame, *whole, "rgb24", interpolation=method, threads=1)
+        scaled = self._reformatter.reformat(
+            frame, *whole, "rgb24", interpolation=method, **self._options
+        )
         left = width * (self.half or 0)
         pixels: Array = scaled.to_ndarray()[:, left : left + width]
         return pixels
