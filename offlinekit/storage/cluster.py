@@ -5,9 +5,11 @@ import os
 import pickle
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from offlinekit.core.errors import DataError, OfflinekitError, import_extra
@@ -33,25 +35,12 @@ class DaskCluster:
         return max(1, sum(self._client.nthreads().values()))
 
     def map(self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
-        import cloudpickle
         from distributed import KilledWorker
 
-        # As bytes, so that Dask does not search them for tasks. As the result of a task, and not
-        # scattered, so that it can be made again when a worker dies.
-        payload, key = cloudpickle.dumps(function), os.urandom(16).hex()
-        if len(payload) * len(tasks) > _INLINE_BYTES:
-            payload = self._client.submit(bytes, payload, key=f"offlinekit-function-{key}")
-        futures = [
-            self._client.submit(
-                _work,
-                __version__,
-                key,
-                payload,
-                cloudpickle.dumps(task),
-                key=(f"offlinekit-{key}", i),
-            )
-            for i, task in enumerate(tasks)
-        ][::-1]
+        with warnings.catch_warnings():
+            # A function over 90,000 episodes is large by nature, and is sent only once.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            futures = self._submit(function, tasks)[::-1]
         while futures:
             try:
                 result, messages = futures.pop().result()
@@ -68,6 +57,20 @@ class DaskCluster:
             for level, message in messages:
                 log.log(level, message)
             yield result
+
+    def _submit(self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Any]:
+        import cloudpickle
+
+        # As bytes, so that Dask does not search them for tasks. As the result of a task, and not
+        # scattered, so that it can be made again when a worker dies.
+        payload, key = cloudpickle.dumps(function), os.urandom(16).hex()
+        if len(payload) * len(tasks) > _INLINE_BYTES:
+            payload = self._client.submit(bytes, payload, key=f"offlinekit-function-{key}")
+        submit = partial(self._client.submit, _work, __version__, key, payload)
+        return [
+            submit(cloudpickle.dumps(task), key=(f"offlinekit-{key}", number))
+            for number, task in enumerate(tasks)
+        ]
 
 
 @contextmanager

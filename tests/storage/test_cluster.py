@@ -174,6 +174,12 @@ def test_the_client_is_killed_and_resumes(cluster, long_job, tmp_path, spread):
     assert_joins_to_direct(tmp_path)
 
 
+def test_a_large_function_is_sent_without_complaint(cluster, long_job, tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__ADMIN__LARGE_GRAPH_WARNING_THRESHOLD", "1kB")
+    result = command(*long_job, "-q", "--scheduler", cluster.address, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_a_local_scheduler(tmp_path):
     result = command(
         "stats", GOLDEN / "expert.hdf5", "--json", "--scheduler", "local", "--jobs", 1, cwd=tmp_path
