@@ -9,7 +9,7 @@ def main():
     jobs = {job.__name__: job for job in JOBS}
     parser = argparse.ArgumentParser(description="Print the table of docs/performance.md.")
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)}; default: all")
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each command")
+    parser.add_argument("--rounds", type=int, default=9, help="timed runs of each command")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with robomimic")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(jobs):

@@ -220,7 +220,7 @@ def windows(options):
         ("batch", "a batch of 256 x 10 steps", 30),
         ("ready", "ready to use", 10),
     ):
-        ours, theirs = (f"{1000 * figures[side][key]:.3g} ms" for side in ("ours", "peer"))
+        ours, theirs = (f"{figures[side][key]:.3g} s" for side in ("ours", "peer"))
         ratio = figures[f"{key}_ratio"]
         yield Row(
             f"`Windows`, {job}",
