@@ -25,6 +25,10 @@ def pyav() -> ModuleType:
     return import_extra("av", "video", "Reading DROID's videos (--cameras none leaves them out)")
 
 
+def _pyav_version() -> int:
+    return int(pyav().__version__.partition(".")[0])
+
+
 @dataclass(frozen=True)
 class Video:
     """One eye of a video file."""
@@ -38,11 +42,11 @@ class Video:
 
 
 def _open(path: Path) -> Any:
+    # Before version 19, PyAV fails on a tag that is not UTF-8 unless it is told not to.
+    lenient = {"metadata_errors": "replace"} if _pyav_version() < 19 else {}
     # Left to guess the format, FFmpeg would also follow playlists to other files.
     # It would also decode a frame, to learn what the header says anyway.
-    return pyav().open(
-        str(path.absolute()), format="mp4", options={"skip_frame": "all"}, metadata_errors="replace"
-    )
+    return pyav().open(str(path.absolute()), format="mp4", options={"skip_frame": "all"}, **lenient)
 
 
 def read_header(path: Path, where: str) -> Video:
@@ -68,7 +72,7 @@ class Scaler:
         self.size, self.half = size, half
         self._reformatter = pyav().video.reformatter.VideoReformatter()
         # The callers are threads already. PyAV starts its own from version 17.
-        self._options = {"threads": 1} if int(pyav().__version__.split(".")[0]) >= 17 else {}
+        self._options = {"threads": 1} if _pyav_version() >= 17 else {}
 
     def __call__(self, frame: Any) -> Array:
         width, height = self.size

@@ -103,3 +103,11 @@ def test_a_playlist_is_not_followed(tmp_path):
     (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
     with pytest.raises(DataError, match="cannot be read"):
         frames_of(tmp_path / "a.mp4")
+
+
+def test_a_tag_that_is_not_utf8(tmp_path):
+    path = write_video(tmp_path / "video.mp4", 3)
+    stored = path.read_bytes()
+    assert b"VideoHandler" in stored
+    path.write_bytes(stored.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert frame_numbers(Frames(read_header(path, "video"), 3)[0:3]) == [0, 1, 2]
