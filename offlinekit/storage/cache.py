@@ -62,6 +62,13 @@ class Recent(Generic[Value]):
 _recents: weakref.WeakSet[Recent[Any]] = weakref.WeakSet()
 
 
+def empty_recents() -> None:
+    """Let go of every recent value, and so of the files that they hold open."""
+    for recent in list(_recents):
+        for key in list(recent._entries):
+            recent.discard(key)
+
+
 def _clear_after_fork() -> None:
     for recent in _recents:
         recent.clear()

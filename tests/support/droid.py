@@ -68,8 +68,9 @@ def write_video(path, frames, camera=0, size=(64, 48), stereo=False, codec="libx
     with av.open(str(path), "w", format="mp4") as container:
         settings = defaults | {name: str(value) for name, value in options.items()}
         stream = container.add_stream(codec, rate=60, options=settings)
-        stream.width, stream.height, stream.pix_fmt = size[0] * len(eyes), size[1], "yuv420p"
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = size[0] * len(eyes), size[1], "yuv420p"
+        encoder.thread_count = 1
         for number in range(frames):
             image = np.hstack([picture(number, eye, size) for eye in eyes])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))

@@ -15,7 +15,8 @@ from offlinekit.formats.arrays.naming import has_observations
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.storage.files import InputFile, reading
-from offlinekit.storage.hdf5.tree import Hdf5File, is_hdf5
+from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.storage.hdf5.tree import Hdf5File
 
 _ENDINGS = (".npy", ".npz", ".pkl", ".pickle", ".pkl.gz", ".h5", ".hdf5")
 _NUMBERED = re.compile(r"(?P<before>\D*?)[-_. ]*(?P<number>\d+)[-_. ]*(?P<after>\D*)")

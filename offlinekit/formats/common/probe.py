@@ -9,7 +9,8 @@ from offlinekit.core.types import PathLike
 from offlinekit.core.values import as_text
 from offlinekit.formats.common.options import ReadOptions
 from offlinekit.storage.files import reading
-from offlinekit.storage.hdf5.tree import Group, Hdf5File, is_hdf5
+from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.storage.hdf5.tree import Group, Hdf5File
 
 
 class Probe:

@@ -12,7 +12,7 @@ from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.d4rl import catalogue, reader
 from offlinekit.storage.files import reading
-from offlinekit.storage.hdf5.tree import is_hdf5
+from offlinekit.storage.hdf5.opening import is_hdf5
 
 HOST = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 MIRROR_VARIABLE = "OFFLINEKIT_D4RL_MIRROR"

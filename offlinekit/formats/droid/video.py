@@ -55,7 +55,7 @@ def read_header(path: Path, where: str) -> Video:
             raise DataError(f"{where} holds no video. Copy or export it again.")
         stream = container.streams.video[0]
         frames = stream.frames or len(_index(container)[0])
-        return Video(path, where, frames, (stream.width, stream.height))
+        return Video(path, where, frames, (stream.codec_context.width, stream.codec_context.height))
 
 
 def _index(container: Any) -> tuple[list[int], list[int]]:

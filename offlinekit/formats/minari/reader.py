@@ -21,7 +21,8 @@ from offlinekit.formats.minari.hdf5 import Hdf5Episodes, OpenFile
 from offlinekit.formats.minari.spaces import Declared
 from offlinekit.formats.minari.tables import BATCH_ROWS, library
 from offlinekit.storage.files import InputFile, read_json
-from offlinekit.storage.hdf5.tree import Hdf5File, is_hdf5
+from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.storage.hdf5.tree import Hdf5File
 
 _MOST_MISSING_EPISODES = 100_000
 

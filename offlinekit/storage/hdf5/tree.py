@@ -12,7 +12,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5l, h5o, h5p, h5s, h5t
+from h5py import h5a, h5d, h5f, h5l, h5o, h5s, h5t
 
 from offlinekit.core import limits
 from offlinekit.core.errors import DataError, OfflinekitError
@@ -22,8 +22,8 @@ from offlinekit.core.values import as_text, held, held_dtype
 from offlinekit.storage.files import InputFile, reading, unreadable
 from offlinekit.storage.hdf5.heaps import require_sound_heaps
 from offlinekit.storage.hdf5.links import require_permitted, require_sources_permitted
+from offlinekit.storage.hdf5.opening import open_root
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MOST_LINKS = 16
 
 
@@ -39,47 +39,7 @@ class Hdf5File(InputFile):
 
     @property
     def root(self) -> "Group":
-        return Group(self, self.handle(_open), "")
-
-
-def _open(path: Path) -> Any:
-    try:
-        return _open_with(path, locking=True)
-    except OSError as error:
-        # Some network and read-only file systems have no locks.
-        if "lock" not in str(error):
-            raise
-        if isinstance(error, BlockingIOError):
-            raise DataError(
-                f"{path.name}: another program has it open for writing. Let that one finish first."
-            ) from error
-        return _open_with(path, locking=False)
-
-
-def _open_with(path: Path, *, locking: bool) -> Any:
-    access = h5p.create(h5p.FILE_ACCESS)
-    if not locking:
-        access.set_file_locking(False, True)
-    limit_metadata_cache(access)
-    return h5o.open(h5f.open(os.fsencode(path), h5f.ACC_RDONLY, access), b"/")
-
-
-def limit_metadata_cache(holder: Any) -> None:
-    """Fix the cache of a file or access list at a small size: growing costs time and memory."""
-    cache = holder.get_mdc_config()
-    cache.set_initial_size = True
-    cache.initial_size = cache.min_size = cache.max_size = 256 << 10
-    holder.set_mdc_config(cache)
-
-
-def is_hdf5(path: Path) -> bool:
-    """Whether a file has HDF5's signature, which may follow a user block."""
-    with open(path, "rb") as file:
-        for offset in (0, *(512 << shift for shift in range(12))):
-            file.seek(offset)
-            if file.read(len(SIGNATURE)) == SIGNATURE:
-                return True
-    return False
+        return Group(self, self.handle(open_root), "")
 
 
 class Node:
@@ -266,7 +226,7 @@ class Group(Node):
             start = h5o.open(self.id, b"/") if value.startswith(b"/") else self.id
         else:
             target, value = value
-            start = _open(require_permitted(self.id, target, self.file.allowed, where))
+            start = open_root(require_permitted(self.id, target, self.file.allowed, where))
         return Group(self.file, start, path)._find(as_text(value), links_left - 1)
 
     def group(self, path: str) -> "Group":

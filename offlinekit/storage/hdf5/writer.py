@@ -17,7 +17,7 @@ from offlinekit.core.types import TEXT, Array
 from offlinekit.storage import runner
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.hdf5.compression import COMPRESSIONS, chunk_rows_for, deflated, filter_for
-from offlinekit.storage.hdf5.tree import limit_metadata_cache
+from offlinekit.storage.hdf5.opening import limit_metadata_cache
 from offlinekit.storage.pieces import Span, pieces_of
 
 # Called with (array's name, first row, rows) for each block, in order within each array.

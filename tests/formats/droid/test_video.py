@@ -107,7 +107,7 @@ def test_a_playlist_is_not_followed(tmp_path):
 
 def test_a_tag_that_is_not_utf8(tmp_path):
     path = write_video(tmp_path / "video.mp4", 3)
-    stored = path.read_bytes()
+    stored, expected = path.read_bytes(), decoded(path)
     assert b"VideoHandler" in stored
     path.write_bytes(stored.replace(b"VideoHandler", b"Vid\xe9oHandler"))
-    assert frame_numbers(Frames(read_header(path, "video"), 3)[0:3]) == [0, 1, 2]
+    np.testing.assert_array_equal(frames_of(path)[0:3], expected)

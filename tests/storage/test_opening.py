@@ -1,0 +1,30 @@
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import offlinekit
+from tests.support.data import GOLDEN
+
+
+@pytest.mark.parametrize("to", [None, "d4rl", "robomimic"])
+def test_a_file_overwritten_in_place_while_it_is_open(tmp_path, to):
+    first, second = tmp_path / "expert.hdf5", tmp_path / "offline.hdf5"
+    for path in (first, second):
+        source = GOLDEN / path.name
+        offlinekit.export(source, path, to=to) if to else offlinekit.convert(source, path)
+    earlier = offlinekit.open(first)
+    assert len(earlier["observations"][:]) == earlier.steps
+    shutil.copyfile(second, first)
+    np.testing.assert_equal(offlinekit.load(first), offlinekit.load(second))
+
+
+def test_a_handle_that_is_not_ours_keeps_the_earlier_file(tmp_path):
+    path = shutil.copyfile(GOLDEN / "expert.hdf5", tmp_path / "data.hdf5")
+    with h5py.File(path):
+        offlinekit.load(path)
+        shutil.copyfile(GOLDEN / "offline.hdf5", path)
+        with pytest.raises(offlinekit.DataError, match="still has the earlier file open"):
+            offlinekit.load(path)
+    assert len(offlinekit.load(path)["rewards"]) == 547
