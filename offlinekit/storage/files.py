@@ -30,7 +30,7 @@ class InputFile:
         with reading(self.name):
             status = self.path.stat()
         self.size = status.st_size
-        self.stamp = stamp_of(status)
+        self.stamp, self.inode = stamp_of(status), status.st_ino
         self._register()
 
     def _register(self) -> None:
@@ -48,11 +48,22 @@ class InputFile:
             with reading(self.name):
                 opened = opener(self.path)
                 if stamp_of(self.path.stat()) != self.stamp:
-                    raise DataError(
-                        f"{self.name}: the file changed while it was being read. Run this again."
-                    )
+                    raise self._changed()
             handles.setdefault(opener, opened)
+        elif self._is_overwritten():
+            raise self._changed()
         return cast(Handle, handles[opener])
+
+    def _is_overwritten(self) -> bool:
+        """An open file that was replaced by a rename, or removed, can still be read as it was."""
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            return False
+        return status.st_ino == self.inode and stamp_of(status) != self.stamp
+
+    def _changed(self) -> DataError:
+        return DataError(f"{self.name}: the file changed while it was being read. Run this again.")
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer` from `offset`, without the GIL."""

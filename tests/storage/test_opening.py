@@ -20,6 +20,17 @@ def test_a_file_overwritten_in_place_while_it_is_open(tmp_path, to):
     np.testing.assert_equal(offlinekit.load(first), offlinekit.load(second))
 
 
+@pytest.mark.parametrize("compression", ["none", "gzip", "lzf"])
+def test_an_open_dataset_refuses_its_overwritten_file(tmp_path, compression):
+    path = tmp_path / "data.hdf5"
+    offlinekit.save(GOLDEN / "expert.hdf5", path, compression=compression)
+    dataset = offlinekit.open(path)
+    assert len(dataset["actions"][:]) == dataset.steps
+    shutil.copyfile(GOLDEN / "offline.hdf5", path)
+    with pytest.raises(offlinekit.DataError, match="the file changed"):
+        dataset["observations"][:]
+
+
 def test_a_handle_that_is_not_ours_keeps_the_earlier_file(tmp_path):
     path = shutil.copyfile(GOLDEN / "expert.hdf5", tmp_path / "data.hdf5")
     with h5py.File(path):
