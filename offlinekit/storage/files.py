@@ -3,8 +3,7 @@
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -98,15 +97,21 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-@contextmanager
-def reading(where: str) -> Iterator[None]:
-    """Turn whatever a library raises on a damaged input into one message about `where`."""
-    try:
-        yield
-    except OfflinekitError:
-        raise
-    except Exception as error:
-        raise unreadable(where, error) from error
+class reading:
+    """Turn whatever a library raises on a damaged input into one message about `where`.
+
+    Not a generator: from Python 3.12 one ties the error into a cycle, which keeps the file open.
+    """
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OfflinekitError):
+            raise unreadable(self.where, error) from error
 
 
 def unreadable(where: str, error: Exception) -> DataError:

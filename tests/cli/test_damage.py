@@ -1,5 +1,6 @@
 """Seeded damage to every input format: a clear error or a right result, never a crash or a hang."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def restructure(path, rng):
     """Remove a file or an HDF5 object, or put one of another shape, type or kind in its place."""
     if not h5py.is_hdf5(path):
         return path.write_text(rng.choice(["{}", "[]", "null", '{"data_format": 3}']))
+    gc.collect()  # The last command's traceback, which the runner keeps, may hold the file.
     with h5py.File(path, "r+") as file:
         names = []
         file.visit(names.append)

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import h5py
@@ -39,3 +40,17 @@ def test_a_handle_that_is_not_ours_keeps_the_earlier_file(tmp_path):
         with pytest.raises(offlinekit.DataError, match="still has the earlier file open"):
             offlinekit.load(path)
     assert len(offlinekit.load(path)["rewards"]) == 547
+
+
+def test_a_file_can_be_repaired_straight_after_it_was_refused(tmp_path):
+    path = shutil.copyfile(GOLDEN / "expert.hdf5", tmp_path / "data.hdf5")
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"SNOD", b"XXXX", 1))
+    gc.disable()
+    try:
+        with pytest.raises(offlinekit.DataError, match="cannot be read"):
+            offlinekit.load(path)
+        h5py.File(path, "w").close()
+    finally:
+        gc.enable()
+    assert path.stat().st_size < len(whole)
