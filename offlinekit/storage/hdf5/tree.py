@@ -15,11 +15,11 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5l, h5o, h5s, h5t
 
 from offlinekit.core import limits
-from offlinekit.core.errors import DataError, OfflinekitError
+from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.types import TEXT, Array, PathLike, Shape
 from offlinekit.core.values import as_text, held, held_dtype
-from offlinekit.storage.files import InputFile, reading, unreadable
+from offlinekit.storage.files import InputFile, reading
 from offlinekit.storage.hdf5.heaps import require_sound_heaps
 from offlinekit.storage.hdf5.links import require_permitted, require_sources_permitted
 from offlinekit.storage.hdf5.opening import open_root
@@ -144,7 +144,7 @@ class Leaf(Node):
         start, stop, _ = rows.indices(self.shape[0]) if self.shape else (0, 0, 1)
         shape = (stop - start, *self.shape[1:]) if self.shape else ()
         self._prepare_for(self.stored_dtype)
-        try:
+        with reading(self.where):
             values = np.empty(shape, self.stored_dtype)
             memory = space = h5s.ALL
             if shape != self.shape and values.size:
@@ -152,8 +152,6 @@ class Leaf(Node):
                 space.select_hyperslab((start,) + (0,) * (len(shape) - 1), shape)
             if values.size:
                 self.id.read(memory, space, values, _memory_type(self.stored_dtype))
-        except Exception as error:
-            raise unreadable(self.where, error) from error
         return values
 
     def load(self) -> Array:
@@ -204,17 +202,13 @@ class Group(Node):
     def _member(self, name: str, links_left: int) -> "Group | Leaf":
         stored_name, link_type = self._links[name]
         path = f"{self.path}/{name}" if self.path else name
-        try:
+        with reading(f"{self.file.name}: {path}"):
             if link_type == h5l.TYPE_HARD:
                 member = h5o.open(self.id, stored_name)
             else:
                 member = self._follow(stored_name, link_type, path, links_left).id
             kind = Leaf if isinstance(member, h5d.DatasetID) else Group
             return kind(self.file, member, path)
-        except OfflinekitError:
-            raise
-        except Exception as error:
-            raise unreadable(f"{self.file.name}: {path}", error) from error
 
     def _follow(self, name: bytes, link_type: int, path: str, links_left: int) -> Node:
         """Follow a link one hop at a time; HDF5 itself would follow it to any file at all."""
