@@ -15,6 +15,7 @@ from offlinekit.core.manifest import Manifest, Source
 from offlinekit.core.types import TEXT, Array, IndexArray
 from offlinekit.core.values import as_flags, promoted
 from offlinekit.formats.common import breaks
+from offlinekit.formats.common.aliases import ALIASES, NOT_DONE
 from offlinekit.formats.common.boundaries import (
     NO_ROWS,
     Evidence,
@@ -151,15 +152,31 @@ def _flag_rows(arrays: Mapping[str, Field], flag: str, name: str) -> IndexArray 
 
 def _warn_of_unused_ends(arrays: Mapping[str, Field], last_rows: IndexArray, name: str) -> None:
     """Done flags beside terminals and timeouts are only infos, but may know of more ends."""
-    for done in ("dones", "done"):
-        flags = arrays.get(f"infos/{done}")
-        if flags is not None and flags.row_shape in ((), (1,)) and flags.dtype != TEXT:
-            rows = views.true_rows(flags)
-            if len(inner := rows[~among(rows, last_rows)]):
-                log.warning(
-                    f"{name}: {done} is set inside an episode, first at row {inner[0]:,}. "
-                    f"If it ends episodes, use --map episode_terminals={done}"
-                )
+    for path in paths.under(arrays, "infos"):
+        theirs, flags = path.removeprefix("infos/"), arrays[path]
+        is_inverted = theirs.lower() in NOT_DONE
+        if not (is_inverted or theirs.lower() in ALIASES["episode_terminals"]):
+            continue
+        if not _holds_flags(flags):
+            continue
+        rows = views.true_rows(views.Mapped(np.logical_not, flags) if is_inverted else flags)
+        if len(inner := rows[~among(rows, last_rows)]):
+            state, fix = "set", f"use --map episode_terminals={theirs}"
+            if is_inverted:
+                state, fix = "0", "save its inverse as episode_terminals."
+            log.warning(
+                f"{name}: {theirs} is {state} inside an episode, first at row {inner[0]:,}. "
+                f"If it ends episodes, {fix}"
+            )
+
+
+def _holds_flags(field: Field) -> bool:
+    """A name as short as `d` may as well be a distance."""
+    return (
+        field.row_shape in ((), (1,))
+        and field.dtype != TEXT
+        and all(np.isin(field.read(*span), (0, 1)).all() for span in field.spans())
+    )
 
 
 def _rewards(fields: Mapping[str, Field], name: str) -> Field:

@@ -161,11 +161,31 @@ def test_ends_that_other_arrays_state(flat, caplog):
         2,
         3,
     ]
-    path = flat(counting(4, dones=[0, 1, 0, 1]))
-    assert offlinekit.open(path).episodes == 1 and "--map episode_terminals=dones" in caplog.text
-    assert offlinekit.open(path, map="episode_terminals=dones").lengths.tolist() == [2, 2]
     offlinekit.open(flat(counting(8, episode_id=[0, 1] * 4)))
     assert "episode_id keeps coming back" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["dones", "Done", "is_done", "d", "is_last", "dones_float"])
+def test_unused_end_flags_are_warned_of(flat, caplog, name):
+    path = flat(counting(4, **{name: [0, 1, 0, 1]}))
+    assert offlinekit.open(path).episodes == 1
+    assert f"row 1. If it ends episodes, use --map episode_terminals={name}" in caplog.text
+    assert offlinekit.open(path, map=f"episode_terminals={name}").lengths.tolist() == [2, 2]
+
+
+def test_unused_inverted_end_flags_are_warned_of(flat, caplog):
+    offlinekit.open(flat(counting(4, not_done=[1, 0, 1, 0])))
+    assert "not_done is 0 inside an episode, first at row 1" in caplog.text
+    mended = counting(4, not_done=[1, 0, 1, 0], episode_terminals=[0, 1, 0, 1])
+    assert offlinekit.open(flat(mended)).lengths.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "extra", [{"d": [0.5, 1, 0, 2]}, {"is_last": [0, 0, 0, 1]}, {"not_done": [1, 1, 1, 0]}]
+)
+def test_arrays_that_know_of_no_more_ends_are_not_warned_of(flat, caplog, extra):
+    assert offlinekit.open(flat(counting(4, **extra))).episodes == 1
+    assert "inside an episode" not in caplog.text
 
 
 def test_a_mapped_observation_does_not_keep_the_old_ones_successors(flat):
