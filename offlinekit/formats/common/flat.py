@@ -157,7 +157,12 @@ def _warn_of_unused_ends(arrays: Mapping[str, Field], last_rows: IndexArray, nam
         is_inverted = theirs.lower() in NOT_DONE
         if not (is_inverted or theirs.lower() in ALIASES["episode_terminals"]):
             continue
-        if not _holds_flags(flags):
+        if flags.row_shape not in ((), (1,)) or flags.dtype == TEXT:
+            continue
+        # A name this short may as well be a distance.
+        if theirs.lower() == "d" and not all(
+            np.isin(flags.read(*span), (0, 1)).all() for span in flags.spans()
+        ):
             continue
         rows = views.true_rows(views.Mapped(np.logical_not, flags) if is_inverted else flags)
         if len(inner := rows[~among(rows, last_rows)]):
@@ -168,15 +173,6 @@ def _warn_of_unused_ends(arrays: Mapping[str, Field], last_rows: IndexArray, nam
                 f"{name}: {theirs} is {state} inside an episode, first at row {inner[0]:,}. "
                 f"If it ends episodes, {fix}"
             )
-
-
-def _holds_flags(field: Field) -> bool:
-    """A name as short as `d` may as well be a distance."""
-    return (
-        field.row_shape in ((), (1,))
-        and field.dtype != TEXT
-        and all(np.isin(field.read(*span), (0, 1)).all() for span in field.spans())
-    )
 
 
 def _rewards(fields: Mapping[str, Field], name: str) -> Field:

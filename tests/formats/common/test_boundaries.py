@@ -173,6 +173,11 @@ def test_unused_end_flags_are_warned_of(flat, caplog, name):
     assert offlinekit.open(path, map=f"episode_terminals={name}").lengths.tolist() == [2, 2]
 
 
+def test_unused_end_codes_are_warned_of(flat, caplog):
+    offlinekit.open(flat(counting(4, dones=[0, 2, 0, 1])))
+    assert "dones is set inside an episode, first at row 1" in caplog.text
+
+
 def test_unused_inverted_end_flags_are_warned_of(flat, caplog):
     offlinekit.open(flat(counting(4, not_done=[1, 0, 1, 0])))
     assert "not_done is 0 inside an episode, first at row 1" in caplog.text
