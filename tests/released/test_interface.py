@@ -1,0 +1,35 @@
+"""A program that was written against a release keeps working, and gets the same arrays."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.released import make
+
+RELEASED = json.loads((Path(__file__).parent / "0.1.0.json").read_text())
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_every_flag_is_still_taken(command):
+    now = make.flags()[command]
+    assert {flag: now.get(flag) for flag in RELEASED["flags"][command]} == RELEASED["flags"][
+        command
+    ]
+
+
+@pytest.mark.parametrize("name", RELEASED["parameters"])
+def test_every_parameter_is_still_taken(name):
+    then, now = RELEASED["parameters"][name], make.parameters()[name]
+    assert now["positional"][: len(then["positional"])] == then["positional"]
+    assert set(then["keyword"]) <= set(now["keyword"])
+
+
+def test_commands_give_the_same_arrays_and_history(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for command, now in make.outputs().items():
+        then = RELEASED["outputs"][command]
+        assert {path: now["digests"].get(path) for path in then["digests"]} == then["digests"], (
+            command
+        )
+        assert now["history"] == then["history"], command
