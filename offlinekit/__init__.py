@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 from offlinekit.core.version import __version__
 
 if TYPE_CHECKING:
-    from offlinekit.api.analysis import info, stats
     from offlinekit.api.catalogue import list_datasets
-    from offlinekit.api.files import convert, export, load, open, save, workers
     from offlinekit.api.stages import absorb, derive, edit, mask, mix, normalize, select
-    from offlinekit.api.verify import check, diff, report
     from offlinekit.core.dataset import Dataset
     from offlinekit.core.errors import DataError, OfflinekitError, UsageError
+    from offlinekit.inspection.stats import info, stats
+    from offlinekit.inspection.verify import check, diff, report
+    from offlinekit.io import convert, export, load, open, save, workers
     from offlinekit.recipes.run import run
 
 _HOMES = {
-    "api.files": ("open", "load", "save", "convert", "export", "workers"),
-    "api.analysis": ("info", "stats"),
+    "io": ("open", "load", "save", "convert", "export", "workers"),
+    "inspection.stats": ("info", "stats"),
     "api.stages": ("normalize", "absorb", "mix", "mask", "select", "edit", "derive"),
     "api.catalogue": ("list_datasets",),
-    "api.verify": ("check", "diff", "report"),
+    "inspection.verify": ("check", "diff", "report"),
     "recipes.run": ("run",),
     "core.dataset": ("Dataset",),
     "core.errors": ("OfflinekitError", "DataError", "UsageError"),

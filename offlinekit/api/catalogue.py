@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from offlinekit.core.types import Json
-from offlinekit.formats import table
+from offlinekit.formats import registry
 
 
 def list_datasets(
@@ -17,7 +17,7 @@ def list_datasets(
     wanted = (pattern or "").lower()
     return [
         {"id": id, "format": owner, "path": path and str(path)}
-        for owner in table.WITH_IDS
-        for id, path in table.module(owner).listed_ids(remote=remote).items()
+        for owner in registry.WITH_IDS
+        for id, path in registry.module(owner).listed_ids(remote=remote).items()
         if (wanted in id.lower() or fnmatchcase(id.lower(), wanted)) and (path or not local)
     ]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from offlinekit.api import files
+from offlinekit import io
 from offlinekit.core.dataset import Dataset
 from offlinekit.stages.absorb import Absorb
 from offlinekit.stages.derive import Derive
@@ -19,11 +19,11 @@ Given = ParamSpec("Given")
 
 def _function(
     stage: Callable[Given, Callable[[Dataset], Dataset]],
-) -> Callable[Concatenate[files.Data, Given], Dataset]:
+) -> Callable[Concatenate[io.Data, Given], Dataset]:
     """Make a function of a stage's class: a dataset, then the class's options by keyword."""
 
-    def apply(dataset: files.Data, /, *args: Given.args, **options: Given.kwargs) -> Dataset:
-        return stage(*args, **options)(files.open(dataset))
+    def apply(dataset: io.Data, /, *args: Given.args, **options: Given.kwargs) -> Dataset:
+        return stage(*args, **options)(io.open(dataset))
 
     signature = inspect.signature(stage)
     first = inspect.Parameter("dataset", inspect.Parameter.POSITIONAL_ONLY)
@@ -44,9 +44,9 @@ absorb = _function(Absorb)
 
 
 def mix(
-    *datasets: files.Data,
-    expert: files.Data | Sequence[files.Data] = (),
-    offline: files.Data | Sequence[files.Data] = (),
+    *datasets: io.Data,
+    expert: io.Data | Sequence[io.Data] = (),
+    offline: io.Data | Sequence[io.Data] = (),
     **options: Any,
 ) -> Dataset:
     """Join `datasets`; or `expert` and then `offline` data, marked in the `expert` column.
@@ -54,6 +54,6 @@ def mix(
     The options are those of the `mix` command: `expert_episodes=200`, `weight=[1, 3]` and so on.
     """
     stage = Mix(**options)
-    groups = [files.as_list(group) for group in (datasets, expert, offline)]
+    groups = [io.as_list(group) for group in (datasets, expert, offline)]
     stage.check_inputs(*map(len, groups))
-    return stage(*([files.open(each) for each in group] for group in groups))
+    return stage(*([io.open(each) for each in group] for group in groups))

@@ -53,7 +53,7 @@ def command(source: str, read: Read, **options: Any) -> "Dataset":
     offlinekit normalize demo.hdf5 -o out.hdf5 --stats stats.json --field actions=min-max
     """
     if options["stats"] == "-":
-        from offlinekit.analysis.statistics_file import StoredStatistics
+        from offlinekit.statistics.stored import StoredStatistics
         from offlinekit.storage.files import decode_text, parse_json
 
         content = parse_json(decode_text(sys.stdin.buffer.read()), "standard input")

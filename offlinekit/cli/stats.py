@@ -72,8 +72,8 @@ def _print(name: str, figures: dict[str, Any]) -> None:
 def _rows(path: str, field: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     import numpy as np
 
-    from offlinekit.analysis.scaling import CONSTANT_STD
     from offlinekit.cli.tables import number
+    from offlinekit.statistics.scaling import CONSTANT_STD
 
     flat = {name: np.array(values, object).ravel() for name, values in field.items()}
     count = len(flat["mean"])

@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from offlinekit.core import paths, spaces, views
-from offlinekit.core.columns import join_columns
 from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.dtypes import common_dtype, promoted
+from offlinekit.core.episode_columns import join_columns
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, dtype_name
 from offlinekit.core.manifest import Manifest
 from offlinekit.core.transforms import absorbing_style, affines, from_normalization
 from offlinekit.core.types import Array
-from offlinekit.core.values import common_dtype, promoted
 
 
 def combine(parts: Sequence[Dataset]) -> Dataset:

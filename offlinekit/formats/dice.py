@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.analysis.statistics import figures_of
 from offlinekit.core import paths, views
 from offlinekit.core.absorbing import ends_in_loop, real_fields
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import cast_checked
 from offlinekit.core.errors import DataError, counted, listing, require_choice
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines, composed
 from offlinekit.core.types import Array, PathLike
-from offlinekit.core.values import cast_checked
-from offlinekit.formats.common import exporting
+from offlinekit.formats import exporting
+from offlinekit.statistics.per_column import figures_of
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
-from offlinekit.storage.npy import write_npz
+from offlinekit.storage.numpy.writer import write_npz
 
 
 def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:

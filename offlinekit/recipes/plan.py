@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import PurePath
 from typing import Any
 
-from offlinekit.api.analysis import Stats
 from offlinekit.core.errors import DataError, UsageError, require_choice, suggestion
 from offlinekit.core.options import Options, converted, flag
 from offlinekit.core.types import Json
-from offlinekit.formats import table
-from offlinekit.formats.common.exporting import WriteOptions
-from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats import registry
+from offlinekit.formats.exporting import WriteOptions
+from offlinekit.formats.options import ReadOptions
+from offlinekit.inspection.stats import Stats
 from offlinekit.recipes.file import Recipe
 from offlinekit.stages.absorb import Absorb
 from offlinekit.stages.derive import Derive
@@ -30,7 +30,7 @@ class Export(WriteOptions):
     to: str = ""
 
     def check(self) -> None:
-        require_choice("--to", self.to, table.WRITABLE)
+        require_choice("--to", self.to, registry.WRITABLE)
         require_choice("--compression", self.compression, COMPRESSIONS)
 
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offlinekit.analysis.statistics_file import write_json
-from offlinekit.api import files
-from offlinekit.api.analysis import Stats
+from offlinekit import io
 from offlinekit.core.dataset import Dataset, Input
 from offlinekit.core.errors import DataError, OfflinekitError
 from offlinekit.core.feedback import log
 from offlinekit.core.options import flag
 from offlinekit.core.types import PathLike
-from offlinekit.formats.common.options import InapplicableOptionError, ReadOptions
+from offlinekit.formats.options import InapplicableOptionError, ReadOptions
+from offlinekit.inspection.stats import Stats
 from offlinekit.recipes.file import read_recipe
 from offlinekit.recipes.plan import Export, Step, plan
 from offlinekit.stages.mix import Mix
 from offlinekit.stages.normalize import Normalize
+from offlinekit.statistics.stored import write_json
 from offlinekit.storage.atomic import require_not_input
 from offlinekit.storage.files import InputFile
 
@@ -64,12 +64,12 @@ def run(
     for step in (step for step in steps if step.output):
         result, target = results[step.name], targets[step.name]
         if isinstance(step.options, Export):
-            files.export(result, target, **vars(step.options))
+            io.export(result, target, **vars(step.options))
         elif isinstance(step.options, Stats):
             write_json(result, target)
         else:
             all_tags = {**step.saving.tag, **(tags or {})}
-            files.save(
+            io.save(
                 result,
                 target,
                 compression=step.saving.compression,
@@ -88,7 +88,7 @@ def _inputs(step: Step, results: Mapping[str, Any]) -> dict[str, list[Any]]:
     def value(key: str, source: Step | str) -> Any:
         if isinstance(source, Step):
             return results[source.name]
-        return source if key == "stats" else files.open(source, **reading)
+        return source if key == "stats" else io.open(source, **reading)
 
     return {key: [value(key, source) for source in group] for key, group in step.inputs.items()}
 
@@ -102,7 +102,7 @@ def _result(step: Step, given: Mapping[str, list[Any]], steps: list[Step]) -> An
         return options(given["input"], only=() if step.output else _normalized_with(step, steps))
     if isinstance(options, Normalize) and given.get("stats"):
         options = replace(options, stats=given["stats"][0])
-    dataset = files.open(given["input"])
+    dataset = io.open(given["input"])
     return options(dataset) if callable(options) else dataset
 
 

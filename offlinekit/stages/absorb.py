@@ -8,11 +8,11 @@ import numpy as np
 from offlinekit.core import spaces, subsets, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.dtypes import blank
 from offlinekit.core.errors import DataError, counted, listing, require_choice
 from offlinekit.core.options import Options
 from offlinekit.core.types import Array, IndexArray
-from offlinekit.core.values import blank
-from offlinekit.stages.changes import mapped, with_space
+from offlinekit.stages.toolkit.fields import mapped, with_space
 
 
 class Style(NamedTuple):

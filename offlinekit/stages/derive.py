@@ -5,9 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from offlinekit.analysis import episodes
-from offlinekit.analysis.jumps import state_of
-from offlinekit.analysis.variables import Variables
 from offlinekit.core import paths, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, End
@@ -18,10 +15,13 @@ from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.options import Options
 from offlinekit.core.transforms import affines
 from offlinekit.core.types import BoolArray, FloatArray, IndexArray
-from offlinekit.stages import steps
-from offlinekit.stages.attach import attach, attached_path
-from offlinekit.stages.changes import warn_if_stale, with_field
-from offlinekit.stages.returns_to_go import ReturnsToGo
+from offlinekit.stages.toolkit import step_rules
+from offlinekit.stages.toolkit.attach import attach, attached_path
+from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
+from offlinekit.stages.toolkit.returns_to_go import ReturnsToGo
+from offlinekit.statistics import per_episode
+from offlinekit.statistics.jumps import state_of
+from offlinekit.statistics.variables import Variables
 
 _GRIPPER_CLOSED = "observations/robot_state/gripper_position > 0.5"
 
@@ -72,13 +72,13 @@ class Derive(Options):
         if self.success_reward:
             result = with_field(result, "rewards", _on_last_rows(result, _successes(result)))
         if self.delay_rewards:
-            delayed = _on_last_rows(result, episodes.returns(result))
+            delayed = _on_last_rows(result, per_episode.returns(result))
             # A scale carries over to a sum of rewards, but an offset or a clip does not.
             if any(step.offset.any() or step.clip for step in affines(result.manifest, "rewards")):
                 result = with_field(result, "rewards", delayed)
             result = replace(result, fields={**result.fields, "rewards": delayed})
         if self.returns_to_go:
-            field = ReturnsToGo(*episodes.real_rewards(result), self.discount)
+            field = ReturnsToGo(*per_episode.real_rewards(result), self.discount)
             result = with_field(result, "returns_to_go", field)
         if self.sample_weights is not None:
             weights = softmax_over_rows(self._scores(result), result.lengths, self.temperature)
@@ -87,10 +87,10 @@ class Derive(Options):
             result = _with_next_actions(result)
         if self.timesteps:
             first_steps = views.per_step(result.columns["first_step"], result.offsets)
-            timesteps = views.Mapped(np.add, first_steps, episodes.steps(result))
+            timesteps = views.Mapped(np.add, first_steps, per_episode.steps(result))
             result = with_field(result, "timesteps", timesteps)
         if self.segments:
-            closed = steps.read_flags(Variables(result).steps_where(self.closed, "--closed"))
+            closed = step_rules.read_flags(Variables(result).steps_where(self.closed, "--closed"))
             columns = {**result.columns, "segments": gripper_segments(closed, result)}
             missing = {name: flags for name, flags in result.missing.items() if name != "segments"}
             result = replace(result, columns=columns, missing=missing)
@@ -100,7 +100,7 @@ class Derive(Options):
 
     def _scores(self, dataset: Dataset) -> FloatArray:
         """The return; or for `advantage`, the residual of its fit on the first observation."""
-        returns = episodes.returns(dataset)
+        returns = per_episode.returns(dataset)
         first = np.empty((dataset.episodes, 0))
         if self.sample_weights == "advantage":
             state = state_of(dataset[path] for path in dataset.paths("observations"))
@@ -133,7 +133,7 @@ def softmax_over_rows(scores: FloatArray, lengths: IndexArray, temperature: floa
 def gripper_segments(closed: BoolArray, dataset: Dataset) -> IndexArray:
     """Return (0, first close, next open, length) per episode; thirds where it never does both."""
     segments = dataset.lengths[:, None] * np.arange(4) // 3
-    starts, stops = steps.runs_of(closed, dataset.offsets)
+    starts, stops = step_rules.runs_of(closed, dataset.offsets)
     owners = dataset.episode_of(starts)
     cycles = (starts > dataset.offsets[owners]) & (stops < dataset.offsets[owners + 1])
     cycled, first = np.unique(owners[cycles], return_index=True)
@@ -181,7 +181,7 @@ def _on_last_rows(dataset: Dataset, values: FloatArray) -> Field:
 def _with_next_actions(dataset: Dataset) -> Dataset:
     """An episode's last action has no successor, and is repeated."""
     actions = paths.matching(dataset.fields, "actions", dataset.name)
-    if count := int((~episodes.terminated(dataset) & ~dataset.has_final(actions)).sum()):
+    if count := int((~per_episode.terminated(dataset) & ~dataset.has_final(actions)).sum()):
         log.warning(
             f"{dataset.name}: next_actions repeats the action on {counted(count, 'last row')} with "
             "no terminal, where the next is unknown. If steps were cut away, derive it before that."

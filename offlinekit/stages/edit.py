@@ -10,13 +10,13 @@ import numpy as np
 from offlinekit.core import paths, spaces
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import cast_checked
 from offlinekit.core.errors import DataError, UsageError, require_choice
 from offlinekit.core.options import Options, flag, number, parse_indices
 from offlinekit.core.transforms import Affine
 from offlinekit.core.types import Array
-from offlinekit.core.values import cast_checked
-from offlinekit.stages import rearrange
-from offlinekit.stages.changes import (
+from offlinekit.stages.toolkit import rearrange
+from offlinekit.stages.toolkit.fields import (
     mapped,
     mapped_monotonic,
     matching_changeable,
@@ -24,7 +24,7 @@ from offlinekit.stages.changes import (
     with_space,
     with_transforms,
 )
-from offlinekit.stages.rotations import require_convention
+from offlinekit.stages.toolkit.rotations import require_convention
 
 _INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _DTYPES = ("float16", "float32", "float64", *_INTEGERS, "bool")

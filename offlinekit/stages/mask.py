@@ -6,8 +6,6 @@ from fractions import Fraction
 
 import numpy as np
 
-from offlinekit.analysis.duplicates import first_copies
-from offlinekit.analysis.variables import Variables
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted
@@ -15,8 +13,10 @@ from offlinekit.core.expressions import Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
 from offlinekit.core.types import BoolArray, IndexArray
-from offlinekit.stages.criteria import Criteria
-from offlinekit.stages.sizes import parse_fraction
+from offlinekit.stages.toolkit.criteria import Criteria
+from offlinekit.stages.toolkit.sizes import parse_fraction
+from offlinekit.statistics.duplicates import first_copies
+from offlinekit.statistics.variables import Variables
 
 
 @dataclass(frozen=True, kw_only=True)

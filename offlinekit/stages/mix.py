@@ -8,11 +8,11 @@ import numpy as np
 from offlinekit.core import subsets
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.options import Options
 from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.core.values import as_text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.analysis import episodes, statistics
-from offlinekit.analysis.scaling import METHODS, offset_and_scale
-from offlinekit.analysis.statistics_file import StoredStatistics
 from offlinekit.core import paths
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset
@@ -18,12 +15,15 @@ from offlinekit.core.feedback import log
 from offlinekit.core.options import Options, indices, parse_indices
 from offlinekit.core.transforms import Affine, affines, from_normalization
 from offlinekit.core.types import FloatArray
-from offlinekit.stages.changes import (
+from offlinekit.stages.toolkit.fields import (
     mapped_monotonic,
     matching_changeable,
     warn_if_stale,
     with_transforms,
 )
+from offlinekit.statistics import per_column, per_episode
+from offlinekit.statistics.scaling import METHODS, offset_and_scale
+from offlinekit.statistics.stored import StoredStatistics
 
 _DEFAULT = {"observations": "standard"}
 
@@ -142,13 +142,13 @@ def _figures(
     if method == "return-range":
         if stored:
             return stored.of_returns
-        spread = statistics.spread(episodes.returns(dataset))
+        spread = per_column.spread(per_episode.returns(dataset))
         return lambda name: np.array(spread[name], np.float64)
     if stored:
         return lambda name: stored.figure(path, name, field)
-    figures = statistics.figures_of(field, quantiles=method == "quantile")
-    statistics.warn_of_bad_values({path: figures}, dataset.name)
-    return lambda name: statistics.broadcastable(figures[name], field)
+    figures = per_column.figures_of(field, quantiles=method == "quantile")
+    per_column.warn_of_bad_values({path: figures}, dataset.name)
+    return lambda name: per_column.broadcastable(figures[name], field)
 
 
 def _apply(dataset: Dataset, affine: Affine) -> Dataset:

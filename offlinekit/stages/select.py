@@ -6,8 +6,8 @@ import numpy as np
 
 from offlinekit.core import subsets
 from offlinekit.core.dataset import Dataset
-from offlinekit.stages.criteria import Criteria
-from offlinekit.stages.steps import runs_of
+from offlinekit.stages.toolkit.criteria import Criteria
+from offlinekit.stages.toolkit.step_rules import runs_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from offlinekit.core.dtypes import held
 from offlinekit.core.fields import ArrayField, Field, dtype_name
 from offlinekit.core.types import TEXT, Array
-from offlinekit.core.values import held
 
 
 class Digest:

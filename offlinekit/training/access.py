@@ -7,8 +7,8 @@ from typing import Any
 from offlinekit.core import views
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.types import Array, IndexArray
+from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.hdf5.fields import ContiguousField
-from offlinekit.storage.pieces import read_whole
 
 CACHES = ("all", "low_dim", "none")
 

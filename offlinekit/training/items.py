@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.analysis.statistics import statistics
 from offlinekit.core import views
 from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.errors import counted
@@ -16,6 +15,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines
 from offlinekit.core.types import TEXT, Array, IndexArray, Json
 from offlinekit.stages.normalize import Normalize
+from offlinekit.statistics.per_column import statistics
 from offlinekit.training import batches
 from offlinekit.training.access import for_random_access
 from offlinekit.training.batches import Batch

@@ -9,16 +9,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.api import files
+from offlinekit import io
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.transforms import Affine, absorbing_style, affines
 from offlinekit.core.types import Array, Json, PathLike, Shape
-from offlinekit.formats import table
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats import registry
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import reading
 from offlinekit.training import batches
 from offlinekit.training.batches import Keys
@@ -84,7 +84,7 @@ class Normalizer:
     @classmethod
     def from_file(
         cls,
-        source: files.Data,
+        source: io.Data,
         *,
         observations: Keys = None,
         actions: Keys = None,
@@ -93,7 +93,7 @@ class Normalizer:
         """Read the transforms of a canonical file or a `Dataset`. Options are as in `Windows`."""
         if not isinstance(source, Dataset) and os.path.exists(source):
             _require_canonical(source)
-        dataset = files.open(source)
+        dataset = io.open(source)
         if moves := sorted(_column_moves(dataset.manifest.history)):
             log.warning(
                 f"{dataset.name}: it was made with `edit` ({listing(moves)}), which is not "
@@ -196,7 +196,7 @@ def _require_canonical(path: PathLike) -> None:
     """An export may hold normalized values with no record of it, and must not pass as raw."""
     name = os.fspath(path)
     with reading(name):
-        is_canonical = table.module("offlinekit").detect(Probe(name, ReadOptions()))
+        is_canonical = registry.module("offlinekit").detect(Probe(name, ReadOptions()))
     if not is_canonical:
         raise DataError(
             f"{name}: this is not a canonical file, so it does not record what was done to it. For "

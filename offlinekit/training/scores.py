@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.api import files
+from offlinekit import io
 from offlinekit.core.errors import DataError, listing
 
 
-def normalized_score(source: files.Data, returns: ArrayLike) -> Any:
+def normalized_score(source: io.Data, returns: ArrayLike) -> Any:
     """Return `100 * (returns - random) / (expert - random)`, by the file's reference scores.
 
     `returns` is one return or an array of them, in the environment's own rewards.
     """
-    dataset = files.open(source)
+    dataset = io.open(source)
     references = {
         (each.ref_min_score, each.ref_max_score): each.name
         for each in dataset.manifest.sources

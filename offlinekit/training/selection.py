@@ -9,17 +9,17 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from offlinekit.analysis.scaling import METHODS
-from offlinekit.api import files
+from offlinekit import io
 from offlinekit.core import paths, subsets
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted, require_choice, suggestion
 from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.statistics.scaling import METHODS
 from offlinekit.training.access import CACHES
 from offlinekit.training.batches import Keys, action_paths, as_list, chosen_paths
 
-Sources: TypeAlias = files.Data | Sequence[files.Data]
+Sources: TypeAlias = io.Data | Sequence[io.Data]
 Mask = TypeVar("Mask")
 
 _USUAL_FIELDS = ("rewards", *paths.END_MARKS)
@@ -91,7 +91,7 @@ class Selection:
         sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
         if not sources:
             raise UsageError("Name at least one input.")
-        wholes = [files.open(each) for each in sources]
+        wholes = [io.open(each) for each in sources]
         episodes = [self._episodes(whole) for whole in wholes]
         parts = [self._part(*pair) for pair in zip(wholes, episodes, strict=True)]
         inputs = np.repeat(np.arange(len(parts)), [part.episodes for part in parts])

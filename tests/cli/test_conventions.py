@@ -14,7 +14,7 @@ import pytest
 
 import offlinekit
 from offlinekit.cli.main import COMMANDS, cli
-from offlinekit.formats import table
+from offlinekit.formats import registry
 from offlinekit.recipes import plan
 from offlinekit.stages.absorb import STYLES
 from tests.support.commands import WRITING
@@ -35,8 +35,8 @@ def test_help_imports_nothing_but_click():
 
 
 def test_the_choices_in_help_are_the_librarys():
-    assert parameters_of("convert")["format"].type.choices == table.READABLE
-    assert parameters_of("export")["to"].type.choices == table.WRITABLE
+    assert parameters_of("convert")["format"].type.choices == registry.READABLE
+    assert parameters_of("export")["to"].type.choices == registry.WRITABLE
     assert parameters_of("absorb")["style"].type.choices == tuple(STYLES)
 
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import offlinekit
-from offlinekit.storage import pieces
+from offlinekit.storage import blocks
 from tests.support.data import counting, rollouts
 
 
@@ -57,7 +57,7 @@ def test_split_trajs_pads_with_zeros_under_a_mask(run, five_steps):
 
 
 def test_small_pieces_give_the_same_values(flat, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 300)
+    monkeypatch.setattr(blocks, "PIECE_BYTES", 300)
     path = flat(arrays := rollouts([40, 1, 2, 33]))
     offlinekit.export(path, tmp_path / "flat", to="ted")
     offlinekit.export(path, tmp_path / "split", to="ted", split_trajs=True)

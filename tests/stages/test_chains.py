@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import offlinekit as ok
 from offlinekit.core import spaces
-from offlinekit.storage import pieces
+from offlinekit.storage import blocks
 from offlinekit.training import Normalizer
 from tests.support.data import rollouts
 from tests.support.rules import assert_canonical
@@ -38,7 +38,7 @@ STAGES = [
     piece_bytes=st.sampled_from([64, 1 << 20]),
 )
 def test_chains(flat, monkeypatch, lengths, chain, style, stored, piece_bytes):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(blocks, "PIECE_BYTES", piece_bytes)
     arrays = rollouts(lengths)
     following = arrays["next_observations"] if stored else arrays.pop("next_observations")
     path = flat(arrays | {"infos/row": np.arange(sum(lengths))})

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import offlinekit
 from offlinekit import DataError, derive, select
-from offlinekit.stages import returns_to_go
+from offlinekit.stages.toolkit import returns_to_go
 from tests.support.data import flags, set_rows
 
 

@@ -4,7 +4,7 @@ from scipy.spatial.transform import Rotation
 
 import offlinekit
 from offlinekit import DataError, UsageError, edit, load, normalize
-from offlinekit.stages.rotations import euler_to_6d
+from offlinekit.stages.toolkit.rotations import euler_to_6d
 
 WIDE = np.arange(8, dtype=np.float32).reshape(2, 4)
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from offlinekit import DataError, UsageError, mask, mix, select
-from offlinekit.analysis.duplicates import first_copies
 from offlinekit.core import fields
+from offlinekit.statistics.duplicates import first_copies
 
 SPLIT = {"train": 0.9, "valid": 0.1}
 

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
 from offlinekit.core.fields import Field
-from offlinekit.storage import zip_members
-from offlinekit.storage.npy_reading import container_of, open_arrays
+from offlinekit.storage.numpy import zip_members
+from offlinekit.storage.numpy.reader import container_of, open_arrays
 
 CUBE = np.arange(60).reshape(5, 3, 4)
 SAVERS = [np.savez, np.savez_compressed]

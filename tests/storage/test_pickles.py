@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
-from offlinekit.storage.pickles import is_pickle, load_pickle
+from offlinekit.storage.numpy.pickles import is_pickle, load_pickle
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 CUBE = np.arange(24).reshape(2, 3, 4)

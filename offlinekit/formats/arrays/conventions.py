@@ -12,8 +12,8 @@ from offlinekit.core.errors import DataError, OfflinekitError, listing
 from offlinekit.core.feedback import log
 from offlinekit.formats.arrays import placeholders
 from offlinekit.formats.arrays.naming import Named
-from offlinekit.formats.common.flat import FLAT_ROOTS
-from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.flat.assembly import FLAT_ROOTS
+from offlinekit.formats.options import ReadOptions
 
 _LARGEST_COLUMN_BYTES = 64 << 10
 

@@ -18,13 +18,13 @@ from offlinekit.core.types import Array
 from offlinekit.formats.arrays import layouts, naming
 from offlinekit.formats.arrays.conventions import Conventions, NotPerStepError
 from offlinekit.formats.arrays.loading import Episodes
-from offlinekit.formats.common import aliases
-from offlinekit.formats.common.episodic import assemble
-from offlinekit.formats.common.names import sort_arrays
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.episodic.assembly import assemble
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.renaming import sort_arrays
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import reading
-from offlinekit.storage.trees import Arrays, flatten
+from offlinekit.storage.numpy.trees import Arrays, flatten
 
 # The conventions come from this many episodes. The scan holds all the others to them.
 _SAMPLE = 4

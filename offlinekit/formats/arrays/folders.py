@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from offlinekit.core import paths
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
-from offlinekit.core.values import as_text
 from offlinekit.formats.arrays import loading
 from offlinekit.formats.arrays.naming import has_observations
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile, reading
 from offlinekit.storage.hdf5.opening import is_hdf5
 from offlinekit.storage.hdf5.tree import Hdf5File

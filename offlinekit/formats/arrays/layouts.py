@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core import paths
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
-from offlinekit.core.values import as_text
 from offlinekit.formats.arrays import shapes
 from offlinekit.formats.arrays.loading import Episodes, ListedEpisodes
 from offlinekit.formats.arrays.naming import has_observations
-from offlinekit.formats.common import aliases
-from offlinekit.storage.trees import items_of, leaves, stacked, unwrapped
+from offlinekit.formats.flat import aliases
+from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
 
 
 def as_dict(tree: Any, where: str) -> Mapping[Any, Any]:

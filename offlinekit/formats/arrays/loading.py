@@ -12,12 +12,12 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array
-from offlinekit.formats.common.aliases import ALIASES
-from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.flat.aliases import ALIASES
+from offlinekit.formats.options import ReadOptions
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.hdf5.fields import field_of, retained_field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
-from offlinekit.storage.npy_reading import open_tree
+from offlinekit.storage.numpy.reader import open_tree
 
 
 class Episodes(Protocol):

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core import paths, views
+from offlinekit.core.dtypes import as_flags
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.core.values import as_flags
-from offlinekit.formats.common import aliases
-from offlinekit.formats.common.flat import FLAT_ROOTS
-from offlinekit.formats.common.names import renamed
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.storage.trees import Arrays, flatten
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.assembly import FLAT_ROOTS
+from offlinekit.formats.flat.renaming import renamed
+from offlinekit.formats.options import ReadOptions
+from offlinekit.storage.numpy.trees import Arrays, flatten
 
 # Beside `dones_float`, jaxrl and IQL keep this array, which is 0 at a terminal state alone.
 _MASKS = "masks"

@@ -12,11 +12,11 @@ from offlinekit.formats.arrays import folders, layouts, loading
 from offlinekit.formats.arrays.episodes import read_episodes
 from offlinekit.formats.arrays.naming import has_observations
 from offlinekit.formats.arrays.transitions import read_transitions
-from offlinekit.formats.common.aliases import DICE_MARK
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.flat.aliases import DICE_MARK
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.hdf5.tree import Group
-from offlinekit.storage.npy_reading import container_of
+from offlinekit.storage.numpy.reader import container_of
 
 
 def detect(probe: Probe) -> bool:

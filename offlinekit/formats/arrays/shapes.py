@@ -10,8 +10,8 @@ from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import kind_of
 from offlinekit.core.types import Shape
-from offlinekit.formats.common import aliases
-from offlinekit.storage.trees import items_of, leaves, unwrapped
+from offlinekit.formats.flat import aliases
+from offlinekit.storage.numpy.trees import items_of, leaves, unwrapped
 
 _ONE_PER_STEP = ("rewards", *paths.FLAGS)
 # A layout is told from this many items of a list: the first alone may be a one-step episode.

@@ -14,12 +14,12 @@ from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.formats.arrays import naming, placeholders
-from offlinekit.formats.common import aliases
-from offlinekit.formats.common.boundaries import union
-from offlinekit.formats.common.flat import FLAT_ROOTS, flat_dataset
-from offlinekit.formats.common.names import sort_arrays
-from offlinekit.formats.common.options import FLAT_OPTIONS
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.assembly import FLAT_ROOTS, flat_dataset
+from offlinekit.formats.flat.boundaries import union
+from offlinekit.formats.flat.renaming import sort_arrays
+from offlinekit.formats.options import FLAT_OPTIONS
+from offlinekit.formats.probe import Probe
 
 
 def read_transitions(

@@ -4,7 +4,7 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.formats.canonical.layout import FORMAT
 from offlinekit.formats.canonical.reader import read_file
 from offlinekit.formats.canonical.shards import is_shard_folder, read_shards, shard_files
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Hdf5File
 
 

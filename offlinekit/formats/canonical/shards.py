@@ -10,7 +10,7 @@ from offlinekit.core.errors import DataError
 from offlinekit.core.manifest import Manifest
 from offlinekit.core.types import Json
 from offlinekit.formats.canonical.reader import read_file, require_version
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.probe import Probe
 from offlinekit.storage import runner
 from offlinekit.storage.digests import digest_of_file
 from offlinekit.storage.files import InputFile, read_json, reading

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import product
 from pathlib import PurePosixPath
 
-from offlinekit.formats.common.boundaries import Known
+from offlinekit.formats.flat.boundaries import Known
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Json
-from offlinekit.formats.common import aliases
-from offlinekit.formats.common.boundaries import Known
-from offlinekit.formats.common.flat import flat_dataset
-from offlinekit.formats.common.names import sort_arrays
-from offlinekit.formats.common.options import FLAT_OPTIONS, ReadOptions
 from offlinekit.formats.d4rl import catalogue, reader
-from offlinekit.storage.trees import flatten
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.assembly import flat_dataset
+from offlinekit.formats.flat.boundaries import Known
+from offlinekit.formats.flat.renaming import sort_arrays
+from offlinekit.formats.options import FLAT_OPTIONS, ReadOptions
+from offlinekit.storage.numpy.trees import flatten
 
 
 def read_env(env_id: str, options: ReadOptions) -> Dataset:

@@ -8,9 +8,9 @@ import h5py
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.d4rl import catalogue, reader
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.opening import is_hdf5
 

@@ -7,12 +7,12 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Shape
-from offlinekit.formats.common import aliases
-from offlinekit.formats.common.boundaries import Known
-from offlinekit.formats.common.flat_hdf5 import read_flat_hdf5
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.boundaries import Known
+from offlinekit.formats.flat.hdf5 import read_flat_hdf5
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group, Leaf
 
 

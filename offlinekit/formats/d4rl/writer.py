@@ -7,7 +7,7 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import counted
 from offlinekit.core.feedback import log
 from offlinekit.core.types import PathLike
-from offlinekit.formats.common import exporting
+from offlinekit.formats import exporting
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
 

@@ -1,8 +1,8 @@
 """DROID, earlier called R2D2: a folder per episode, with `trajectory.h5` and videos."""
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.droid.tree import episode_folders
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from offlinekit.core.errors import DataError, UsageError, listing
 from offlinekit.core.feedback import log
-from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.droid.names import IMAGES, RIGHT
+from offlinekit.formats.options import ReadOptions
 
 _NAME = re.compile(r"(wrist\d*|ext\d+)(_right)?")
 

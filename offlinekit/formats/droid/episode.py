@@ -13,16 +13,16 @@ from offlinekit.core import paths, views
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, PathLike, Shape
-from offlinekit.formats.common.episodes import Gap, Rows
-from offlinekit.formats.common.options import ReadOptions
 from offlinekit.formats.droid.columns import columns_of
 from offlinekit.formats.droid.names import IMAGES, our_path, stored_paths
 from offlinekit.formats.droid.survey import Fault, Recording
-from offlinekit.formats.droid.video import Frames, Video, resized
+from offlinekit.formats.episodic.protocol import Gap, Rows
+from offlinekit.formats.options import ReadOptions
 from offlinekit.storage import runner
 from offlinekit.storage.cache import Recent
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.media.video import Frames, Video, resized
 
 # Per thread: more rows than a writer takes of the small arrays at a time.
 _REVISITED_ROWS = 6000

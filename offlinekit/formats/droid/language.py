@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.paths import natural_key
 from offlinekit.core.types import TEXT, PathLike
-from offlinekit.core.values import as_text
 from offlinekit.storage.files import InputFile, read_json
 
 _MOST_LISTED = 20

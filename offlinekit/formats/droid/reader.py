@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Json
-from offlinekit.core.values import as_text
-from offlinekit.formats.common.episodic import assemble
-from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.episode import DroidReader
 from offlinekit.formats.droid.language import read_annotations, with_language
 from offlinekit.formats.droid.names import IMAGES
 from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
 from offlinekit.formats.droid.tree import Folder, episode_folders
+from offlinekit.formats.episodic.assembly import assemble
+from offlinekit.formats.probe import Probe
 from offlinekit.storage import runner
 from offlinekit.storage.files import unreadable
 

@@ -9,9 +9,9 @@ from offlinekit.core.types import PathLike
 from offlinekit.formats.droid import names
 from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.tree import Folder
-from offlinekit.formats.droid.video import Video, read_header
 from offlinekit.storage.files import read_json, reading
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
+from offlinekit.storage.media.video import Video, read_header
 
 # Some exports have both eyes in `<serial>.mp4`. One eye is 16:9, so two are over 3:1.
 _STEREO_ASPECT = 3

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core import limits, paths
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError
 from offlinekit.core.types import TEXT, Array, Json, Shape
-from offlinekit.core.values import as_text
-from offlinekit.formats.common.episodes import Rows
+from offlinekit.formats.episodic.protocol import Rows
 from offlinekit.formats.minari import episode, layout
 from offlinekit.formats.minari.description import as_array
-from offlinekit.formats.minari.jpeg import JpegFrames, is_jpeg
 from offlinekit.formats.minari.spaces import Declared
 from offlinekit.formats.minari.tables import Column, Table
 from offlinekit.storage.files import read_json
+from offlinekit.storage.media.jpeg import JpegFrames, is_jpeg
 
 
 @dataclass(frozen=True, eq=False)

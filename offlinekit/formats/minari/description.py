@@ -12,10 +12,10 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.combine import source_metadata
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_text, held
 from offlinekit.core.errors import DataError
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, Json
-from offlinekit.core.values import as_text, held
 from offlinekit.formats.minari.layout import ABSENT
 from offlinekit.formats.minari.spaces import Declared, declared_fields
 from offlinekit.storage.files import parse_json

@@ -1,6 +1,5 @@
 """What an episode means in every storage: its members' lengths, and its attributes."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.errors import DataError
 from offlinekit.core.types import TEXT, Array, Shape
-from offlinekit.formats.common.episodes import Rows
+from offlinekit.formats.episodic.protocol import Rows
 from offlinekit.formats.minari.layout import MEMBERS, PADDED
 
 # Attributes that are columns of the same name, if they are a single value of this type.
@@ -34,11 +33,6 @@ def require_rows(path: str, shape: Shape, steps: int, where: str) -> None:
             f"{where} has {rows:,} rows of {path} for {steps:,} steps, so they cannot be matched "
             f"to steps. Leave it out with --drop {path}."
         )
-
-
-def fitting_shape(found: Shape, stated: Shape | None) -> Shape:
-    """Return the stated shape of a row that was stored in another, if it has as many values."""
-    return stated if stated is not None and math.prod(stated) == math.prod(found) else found
 
 
 def columns_of(attributes: Mapping[str, Array]) -> dict[str, Array]:

@@ -12,9 +12,9 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, BoolArray, IndexArray
 from offlinekit.formats.minari import layout
 from offlinekit.storage import runner
+from offlinekit.storage.blocks import PIECE_BYTES
 from offlinekit.storage.hdf5.objects import NewGroup, Storage
 from offlinekit.storage.hdf5.writer import Hdf5Writer
-from offlinekit.storage.pieces import PIECE_BYTES
 
 _EPISODES_PER_PIECE = 500
 

@@ -15,15 +15,15 @@ import numpy as np
 from offlinekit.core import limits, paths
 from offlinekit.core.errors import DataError
 from offlinekit.core.types import Array
-from offlinekit.formats.common.episodes import Rows
-from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.episodic.protocol import Rows
 from offlinekit.formats.minari import episode
-from offlinekit.formats.minari.jpeg import JpegFrames, is_jpeg
 from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS
-from offlinekit.formats.minari.quick import AnyGroup, AnyLeaf, QuickLeaf, QuickRoot
 from offlinekit.formats.minari.spaces import Declared
+from offlinekit.formats.options import ReadOptions
 from offlinekit.storage.cache import Recent
+from offlinekit.storage.hdf5.direct import AnyGroup, AnyLeaf, QuickLeaf, QuickRoot
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.media.jpeg import JpegFrames, is_jpeg
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from pathlib import Path
 from offlinekit.core import limits
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, suggestion
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.reader import read
 from offlinekit.formats.minari.remote import download, remote_ids
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 
 
 def open_id(text: str, options: ReadOptions) -> Dataset | None:

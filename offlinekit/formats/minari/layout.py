@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offlinekit.core import limits
 from offlinekit.core.errors import DataError
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import read_json
 from offlinekit.storage.hdf5.tree import Group
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset, Input
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.types import TEXT, Json
-from offlinekit.core.values import as_text
-from offlinekit.formats.common.episodic import assemble
-from offlinekit.formats.common.options import ReadOptions
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.episodic.assembly import assemble
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.arrow import TableEpisodes
 from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.hdf5 import Hdf5Episodes, OpenFile
 from offlinekit.formats.minari.spaces import Declared
 from offlinekit.formats.minari.tables import BATCH_ROWS, library
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile, read_json
 from offlinekit.storage.hdf5.opening import is_hdf5
 from offlinekit.storage.hdf5.tree import Hdf5File

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from offlinekit.core.dtypes import fitting_shape, held
 from offlinekit.core.errors import DataError, import_extra
 from offlinekit.core.types import Array, Shape
-from offlinekit.core.values import held
-from offlinekit.formats.minari.episode import fitting_shape
 
 # Minari's writer cuts a table into batches of this many rows, and may store them in any order.
 BATCH_ROWS = 32_768

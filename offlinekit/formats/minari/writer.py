@@ -14,7 +14,7 @@ from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.types import TEXT, Array, Json, PathLike
-from offlinekit.formats.common import exporting
+from offlinekit.formats import exporting
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.description import SPACE_KEYS, carried_values
 from offlinekit.formats.minari.groups import Attribute, Member, write_episodes

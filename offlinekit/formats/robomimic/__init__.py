@@ -4,8 +4,8 @@ import re
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.types import PathLike
-from offlinekit.formats.common.exporting import WriteOptions
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.exporting import WriteOptions
+from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.types import TEXT, Array, Json
-from offlinekit.formats.common.exporting import own_columns
+from offlinekit.formats.exporting import own_columns
 from offlinekit.formats.robomimic.layout import DEMO_NAME
 
 # Where the relatives keep an instruction: an attribute, and its key if that holds JSON.

@@ -9,8 +9,8 @@ from offlinekit.core import paths, views
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField
 from offlinekit.core.types import Array
-from offlinekit.formats.common.episodes import Rows
-from offlinekit.formats.common.options import ReadOptions
+from offlinekit.formats.episodic.protocol import Rows
+from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.robomimic.columns import columns_of
 from offlinekit.formats.robomimic.layout import DEMO_NAME, INITIAL_STATE, Layout, layout_of
 from offlinekit.storage.cache import Recent

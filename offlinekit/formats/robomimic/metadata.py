@@ -14,9 +14,9 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.combine import source_metadata
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.feedback import log
 from offlinekit.core.types import TEXT, Array
-from offlinekit.core.values import as_text
 from offlinekit.formats.robomimic.columns import json_object
 from offlinekit.storage.hdf5.tree import Group
 from offlinekit.storage.hdf5.writer import Hdf5Writer

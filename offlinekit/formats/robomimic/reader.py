@@ -8,13 +8,13 @@ import numpy as np
 
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import TEXT, BoolArray, Json
-from offlinekit.core.values import as_text
-from offlinekit.formats.common.episodic import assemble
-from offlinekit.formats.common.probe import Probe
+from offlinekit.formats.episodic.assembly import assemble
+from offlinekit.formats.probe import Probe
 from offlinekit.formats.robomimic.columns import json_object
 from offlinekit.formats.robomimic.demos import Demos
 from offlinekit.formats.robomimic.metadata import env_name, read_metadata

@@ -13,16 +13,16 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import counted
 from offlinekit.core.feedback import log
 from offlinekit.core.types import Array, IndexArray, PathLike
-from offlinekit.formats.common import exporting
+from offlinekit.formats import exporting
 from offlinekit.formats.robomimic.columns import demo_values, stored_value
 from offlinekit.formats.robomimic.layout import DEMO_NAME
 from offlinekit.formats.robomimic.members import Member, members_of, native_details
 from offlinekit.formats.robomimic.metadata import write_metadata
 from offlinekit.storage import runner
 from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.blocks import PIECE_BYTES
 from offlinekit.storage.hdf5.objects import NewGroup, Storage
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
-from offlinekit.storage.pieces import PIECE_BYTES
 
 _EPISODES_PER_PIECE = 500
 

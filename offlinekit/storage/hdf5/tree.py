@@ -15,10 +15,10 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5l, h5o, h5s, h5t
 
 from offlinekit.core import limits
+from offlinekit.core.dtypes import as_text, held, held_dtype
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.types import TEXT, Array, PathLike, Shape
-from offlinekit.core.values import as_text, held, held_dtype
 from offlinekit.storage.files import InputFile, reading
 from offlinekit.storage.hdf5.heaps import require_sound_heaps
 from offlinekit.storage.hdf5.links import require_permitted, require_sources_permitted

@@ -15,10 +15,10 @@ from offlinekit.core.errors import require_choice
 from offlinekit.core.fields import BLOCK_BYTES, Field
 from offlinekit.core.types import TEXT, Array
 from offlinekit.storage import runner
+from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.hdf5.compression import COMPRESSIONS, chunk_rows_for, deflated, filter_for
 from offlinekit.storage.hdf5.opening import limit_metadata_cache
-from offlinekit.storage.pieces import Span, pieces_of
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
 Observer = Callable[[str, int, Array], None]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.storage import pieces
+from offlinekit.storage import blocks
 from offlinekit.storage.hdf5 import compression as compressing
 from tests.support.data import GOLDEN, counting, read_hdf5
 from tests.support.processes import command
@@ -41,7 +41,7 @@ def test_compression_changes_neither_values_nor_digests(
     pictures, run, monkeypatch, compression, filters
 ):
     run("convert", pictures, "-o", "plain.hdf5")
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(blocks, "PIECE_BYTES", 1000)
     monkeypatch.setattr(compressing, "_CHUNK_BYTES", 8)
     run("convert", pictures, "-o", "other.hdf5", "--compression", compression)
     np.testing.assert_equal(assert_canonical("other.hdf5"), read_hdf5("plain.hdf5"))

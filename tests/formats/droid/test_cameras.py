@@ -8,7 +8,7 @@ import pytest
 
 import offlinekit
 from offlinekit.core.errors import DataError, OfflinekitError, UsageError
-from offlinekit.formats.droid import video
+from offlinekit.storage.media import video
 from tests.support import droid
 from tests.support.rules import assert_canonical
 

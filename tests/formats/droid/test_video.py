@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from offlinekit.core.errors import DataError
-from offlinekit.formats.droid import video
+from offlinekit.storage.media import video
 from tests.support.droid import write_video
 
 FRAMES = 40

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
-from offlinekit.formats.minari.quick import QuickGroup, QuickLeaf, QuickRoot
+from offlinekit.storage.hdf5.direct import QuickGroup, QuickLeaf, QuickRoot
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 
 NATIVE = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]

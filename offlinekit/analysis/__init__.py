@@ -1,1 +1,0 @@
-"""Figures computed from datasets: statistics, checks, differences and reports."""

@@ -1,0 +1,1 @@
+"""Sources that store each episode apart: as a group, a file or a folder."""

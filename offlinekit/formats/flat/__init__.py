@@ -1,0 +1,1 @@
+"""Sources whose episodes lie end to end, with only flags to tell them apart."""

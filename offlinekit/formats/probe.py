@@ -1,0 +1,56 @@
+"""An input that is about to be read, with the first looks at it that all formats share."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from offlinekit.core.dtypes import as_text
+from offlinekit.core.errors import DataError
+from offlinekit.core.types import PathLike
+from offlinekit.formats.options import ReadOptions
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.storage.hdf5.tree import Group, Hdf5File
+
+
+class Probe:
+    def __init__(self, path: PathLike, options: ReadOptions, name: str | None = None) -> None:
+        self.path, self.options = Path(path), options
+        # How messages refer to it: the path or the id that the user gave.
+        self.name = name or os.fspath(path)
+
+    @property
+    def base_name(self) -> str:
+        """The name that goes into the manifest, which holds no folders."""
+        return as_text(os.path.basename(os.path.abspath(self.path)))
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes of a file; none for a folder."""
+        if not self.path.is_file():
+            return b""
+        with reading(self.name), open(self.path, "rb") as file:
+            return file.read(64)
+
+    @cached_property
+    def hdf5(self) -> Group | None:
+        """The root group, if this is an HDF5 file."""
+        if not (self.head and is_hdf5(self.path)):
+            return None
+        return Hdf5File(self.path, self.options.allow_links, self.name).root
+
+    def has(self, *names: str) -> bool:
+        """Whether this is an HDF5 file with something at each of these paths."""
+        return self.hdf5 is not None and all(_holds(self.hdf5, name) for name in names)
+
+    def require_hdf5(self) -> Group:
+        if self.hdf5 is None:
+            raise DataError(f"{self.name}: this is not an HDF5 file. Check --from and the path.")
+        return self.hdf5
+
+
+def _holds(group: Group, path: str) -> bool:
+    name, _, rest = path.partition("/")
+    if name not in group or not rest:
+        return name in group
+    return isinstance(member := group[name], Group) and _holds(member, rest)

@@ -1,0 +1,169 @@
+"""TorchRL's episode data (TED): a TensorDict of memory-mapped tensors. Write only.
+
+A TensorDict on disk is a folder with `meta.json`, a file of raw values for each tensor, and a
+folder for each nested TensorDict. So no torch is needed to write one.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import counted
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array, IndexArray, Json, PathLike, Shape
+from offlinekit.formats import exporting
+from offlinekit.storage import runner
+from offlinekit.storage.atomic import atomic_folder
+from offlinekit.storage.blocks import Span, pieces_of
+from offlinekit.storage.digests import raw_bytes
+
+Key: TypeAlias = tuple[str, ...]
+
+_TENSORDICT = "<class 'tensordict._td.TensorDict'>"
+_NAMES = {"observations": "observation", "actions": "action", "infos": "info"}
+# `meta.json` uses these for itself, and a folder cannot have that file's name.
+_RESERVED = re.compile(r"(shape|device|_type|meta\.json|.*\.memmap)_*")
+_UNSAFE_IN_FILE_NAMES = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
+_MUCH_PADDING = 10
+
+
+def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
+    options.allow_only(["split_trajs"], "--to ted")
+    tensors = _tensors(dataset)
+    batch: Shape = (dataset.steps,)
+    if options.split_trajs:
+        batch = (dataset.episodes, int(dataset.lengths.max()))
+        tensors[("mask",)] = views.Constant((dataset.steps,), True, bool)
+        tensors = {key: _Padded(field, dataset.offsets) for key, field in tensors.items()}
+        if (growth := math.prod(batch) / dataset.steps) > _MUCH_PADDING:
+            log.warning(
+                f"Padding to {batch[1]:,} steps makes {target} {growth:,.0f} times as large."
+            )
+    with atomic_folder(target, dataset.inputs, "a TED dataset", _is_ted) as folder:
+        _write_values(_write_layout(folder, tensors, batch))
+    _report(dataset)
+
+
+def _is_ted(folder: Path) -> bool:
+    """Whether a folder is a saved TensorDict of transitions, with nothing else beside it."""
+    try:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        own = {"meta.json", *(_file_name(key) + end for key in meta for end in ("", ".memmap"))}
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        return meta["_type"] == _TENSORDICT and "next" in meta and names <= own
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _tensors(dataset: Dataset) -> dict[Key, Field]:
+    """What holds before a step lies at the root, and what the step leads to under `next`."""
+    tensors: dict[Key, Field] = {}
+    for path, field in dataset.fields.items():
+        if field.kind != "text" and path not in ("rewards", *paths.FLAGS):
+            tensors[_key(path)] = field
+            if paths.root_of(path) == "observations" or path in dataset.finals:
+                tensors[("next", *_key(path))] = dataset.successors(path)
+    if "rewards" in dataset:
+        tensors["next", "reward"] = views.reshape_rows(dataset["rewards"], (1,))
+
+    terminated, truncated = dataset["terminals"], exporting.closing_timeouts(dataset)
+    done = views.Mapped(np.logical_or, terminated, truncated)
+    for name, flags in (("terminated", terminated), ("truncated", truncated), ("done", done)):
+        tensors["next", name] = views.reshape_rows(flags, (1,))
+        # The flag of the state before the step: the previous row's, inside an episode.
+        rows = np.setdiff1d(views.true_rows(flags), dataset.last_rows, assume_unique=True) + 1
+        tensors[(name,)] = views.reshape_rows(views.flags_at(rows, dataset.steps), (1,))
+    tensors[("episode",)] = views.per_step(np.arange(dataset.episodes), dataset.offsets)
+    return tensors
+
+
+def _key(path: str) -> Key:
+    root, *inner = map(paths.unescape, path.split("/"))
+    return _NAMES.get(root, root), *(f"{n}_" if _RESERVED.fullmatch(n) else n for n in inner)
+
+
+def _file_name(key: str) -> str:
+    """Spell a key as tensordict does on disk."""
+    if key in ("", ".", ".."):
+        return paths.escape(key)
+    return _UNSAFE_IN_FILE_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", key)
+
+
+def _write_layout(folder: Path, tensors: Mapping[Key, Field], batch: Shape) -> dict[str, Field]:
+    """Write the folders and their `meta.json`, and return the field for each file of values."""
+    meta: Json = {}
+    files = {}
+    for name in dict.fromkeys(key[0] for key in tensors):
+        if (field := tensors.get((name,))) is not None:
+            shape = [*batch, *field.row_shape]
+            meta[name] = {"device": "cpu", "shape": shape, "dtype": f"torch.{field.dtype.name}"}
+            meta[name]["is_nested"] = False
+            files[str(folder / f"{_file_name(name)}.memmap")] = field
+        else:
+            meta[name] = {"type": "TensorDict"}
+            (inner := folder / _file_name(name)).mkdir()
+            members = {key[1:]: field for key, field in tensors.items() if key[0] == name}
+            files |= _write_layout(inner, members, batch)
+    meta |= {"shape": batch, "device": "cpu", "_type": _TENSORDICT}
+    (folder / "meta.json").write_text(json.dumps(meta))
+    return files
+
+
+def _write_values(files: Mapping[str, Field]) -> None:
+    def write_piece(piece: list[Span]) -> None:
+        for name, start, stop in piece:
+            values = files[name].read(start, stop)
+            with open(name, "r+b") as file:
+                file.seek(start * values[0].nbytes)
+                file.write(raw_bytes(values))
+
+    for name in files:
+        Path(name).touch(exist_ok=False)
+    list(runner.in_threads(write_piece, pieces_of(files), "Writing"))
+
+
+class _Padded(Field):
+    """Each episode followed by zeros, up to the length of the longest."""
+
+    def __init__(self, base: Field, offsets: IndexArray) -> None:
+        self.base, self.starts, self.lengths = base, offsets[:-1], np.diff(offsets)
+        self.width = int(self.lengths.max())
+        self.shape, self.dtype = (len(self.lengths) * self.width, *base.row_shape), base.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        episodes, steps = np.divmod(np.arange(start, stop), self.width)
+        is_real = steps < self.lengths[episodes]
+        rows = (self.starts[episodes] + steps)[is_real]
+        values = np.zeros((stop - start, *self.row_shape), self.dtype)
+        if len(rows):
+            values[is_real] = self.base.read(int(rows[0]), int(rows[-1]) + 1)
+        return values
+
+
+def _report(dataset: Dataset) -> None:
+    text = [path for path, field in dataset.fields.items() if field.kind == "text"]
+    followed = [p for p in dataset.paths("observations") if p not in text]
+    exporting.report_padded(int((~dataset.has_final(followed)).sum()))
+    lost = {
+        "the text fields": text,
+        "the episode columns": exporting.own_columns(dataset),
+        "the masks": [*dataset.episode_masks, *dataset.step_masks],
+        "the metadata": dataset.metadata,
+    }
+    exporting.report_lost("ted", lost)
+    for path in dataset.fields:
+        if path not in text and any(map(_RESERVED.fullmatch, path.split("/")[1:])):
+            log.warning(f"Wrote {path} as {'/'.join(_key(path))}: tensordict reserves that name.")
+    if inner := len(np.setdiff1d(views.true_rows(dataset["terminals"]), dataset.last_rows)):
+        log.warning(
+            f"done is also set on {counted(inner, 'terminal row')} inside episodes. "
+            "Have TorchRL's samplers tell episodes by `episode`."
+        )

@@ -1,0 +1,1 @@
+"""Ways to look at data: info, stats, check, diff and report."""

@@ -1,0 +1,144 @@
+"""What `check` asks of a canonical file beyond what opening it does: the layout and the digests."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5l
+
+from offlinekit.core import paths
+from offlinekit.core.dtypes import as_text
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array
+from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.manifest_rules import manifest_faults
+from offlinekit.formats.canonical.reader import broken, manifest_change, stored_manifest
+from offlinekit.inspection.check.findings import Finding, attempt
+from offlinekit.storage import runner
+from offlinekit.storage.blocks import Span, pieces_of
+from offlinekit.storage.digests import Digest, digest_of_array
+from offlinekit.storage.files import reading
+from offlinekit.storage.hdf5.fields import field_of
+from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+
+# The names that each of these groups may hold.
+_NAMES = {
+    "": (*paths.ROOTS, "episodes", "masks", "metadata"),
+    "masks/": ("episodes", "steps"),
+    "episodes/": (
+        *("length", "final", "has_final", "initial", "end", "source", "source_episode"),
+        *("first_step", "expert", "label", "source_weight", "success", "seed", "task"),
+        *("language", "segments", "attrs", "missing"),
+    ),
+}
+_COLUMN_TYPES = {"episodes/expert": np.dtype(bool), "episodes/seed": np.dtype(np.uint64)}
+
+
+def file_findings(file: Hdf5File) -> list[Finding]:
+    """Check one file, alone or a shard, whether or not it opens as a dataset."""
+    return attempt(partial(_findings, file), "broken-format")
+
+
+def _findings(file: Hdf5File) -> Iterator[Finding]:
+    root = file.root
+    for path in _links(root):
+        yield _broken(root, path, "is a link")
+    manifest, leaves = stored_manifest(root), root.leaves()
+    with reading(f"{root.where}: manifest"):
+        recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]}
+        recorded |= manifest["arrays"]
+    if message := manifest_change(root):
+        yield Finding("digest-mismatch", message, "manifest")
+    yield from _changes({path: leaves[path] for path in recorded if path in leaves}, recorded)
+    with reading(root.where):
+        faults = [*_layout_faults(leaves), *manifest_faults(manifest, leaves)]
+    yield from (_broken(root, path, fault) for path, fault in faults)
+    reserved = {path for path, _ in faults}
+    for path in (path for path in leaves if path not in recorded and path not in reserved):
+        message = (
+            f"{file.name}: {path} was added after the file was written, and has no digest. "
+            "`convert` makes a copy in which it has one."
+        )
+        yield Finding("no-digest", message, path)
+
+
+def _broken(root: Group, path: str, fault: str) -> Finding:
+    return Finding.of_error("broken-format", broken(root.where, f"{path} {fault}"), path)
+
+
+def _links(root: Group) -> list[str]:
+    found: list[str] = []
+
+    def note(name: bytes, info: Any) -> None:
+        if info.type != h5l.TYPE_HARD:
+            found.append(as_text(name))
+
+    with reading(root.where):
+        root.id.links.visit(note, info=True)
+    return found
+
+
+def _layout_faults(leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
+    for path, leaf in leaves.items():
+        for group, names in _NAMES.items():
+            if path.startswith(group) and paths.root_of(path.removeprefix(group)) not in names:
+                yield path, "has a name that is reserved (your own go under infos or metadata)"
+        if leaf.plist.get_external_count() or leaf.plist.get_layout() == h5d.VIRTUAL:
+            yield path, "is virtual or stored outside the file"
+        if paths.root_of(path) in ("rewards", "absorbing") and ("/" in path or leaf.dtype == TEXT):
+            yield path, "is not one number per step"
+        if path in _COLUMN_TYPES and leaf.dtype != _COLUMN_TYPES[path]:
+            yield path, f"is {leaf.dtype}, not {_COLUMN_TYPES[path]}"
+        if path.startswith(layout.MISSING):
+            column = layout.COLUMNS + path.removeprefix(layout.MISSING)
+            if column not in leaves:
+                yield path, f"needs {column} beside it"
+        if path in ("episodes/first_step", "episodes/source_episode") and (leaf.load() < 0).any():
+            yield path, "is negative"
+
+
+def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterator[Finding]:
+    for path, digest in _digests(leaves).items():
+        if isinstance(digest, Finding):
+            yield digest
+        elif digest != recorded[path]:
+            message = (
+                f"{leaves[path].where} no longer matches its digest: it was edited or damaged "
+                "after it was written. Copy the file again, or make it again from its source."
+            )
+            yield Finding("digest-mismatch", message, path)
+
+
+def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | Finding]:
+    """Return each array's digest, or why it could not be read."""
+    results: dict[str, str | Finding] = {}
+    fields: dict[str, Field] = {}
+    for path, leaf in leaves.items():
+        try:
+            if path.startswith(layout.METADATA):
+                with reading(leaf.where):
+                    results[path] = digest_of_array(leaf.load())
+            else:
+                fields[path] = field_of(leaf)
+        except DataError as error:
+            results[path] = Finding.of_error("digest-mismatch", error, path)
+    digests = {path: Digest(field) for path, field in fields.items()}
+    for piece in runner.in_threads(partial(_read, fields), pieces_of(fields), "Checking digests"):
+        for path, block in piece:
+            if isinstance(block, Finding):
+                results.setdefault(path, block)
+            else:
+                digests[path].update(block)
+    return {path: results[path] if path in results else digests[path].hex() for path in leaves}
+
+
+def _read(fields: Mapping[str, Field], piece: list[Span]) -> list[tuple[str, Array | Finding]]:
+    blocks: list[tuple[str, Array | Finding]] = []
+    for path, start, stop in piece:
+        try:
+            blocks.append((path, fields[path].read(start, stop)))
+        except DataError as error:
+            blocks.append((path, Finding.of_error("digest-mismatch", error, path)))
+    return blocks

@@ -1,0 +1,127 @@
+"""Compares pairs of arrays value by value, a block at a time."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core.errors import UsageError
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array, BoolArray, FloatArray
+from offlinekit.storage import runner
+from offlinekit.storage.blocks import Span, pieces_of
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Numbers agree when |a - b| <= atol + rtol * |b|. NaN agrees with NaN alone."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value < math.inf:
+                raise UsageError(f"--{name} must be a finite number of at least 0, not {value}.")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Two values that differ. `gap` is infinite if they are text, or one is NaN or infinite."""
+
+    index: tuple[int, ...]
+    a: Any
+    b: Any
+    gap: float
+
+
+@dataclass(frozen=True)
+class Tally:
+    count: int = 0
+    first: Mismatch | None = None
+    # Of those with a finite gap.
+    largest: Mismatch | None = None
+    # The largest gap that the tolerance let pass.
+    tolerated: float = 0.0
+
+    def then(self, later: "Tally") -> "Tally":
+        candidates = (each for each in (self.largest, later.largest) if each)
+        return Tally(
+            self.count + later.count,
+            self.first or later.first,
+            max(candidates, key=lambda mismatch: mismatch.gap, default=None),
+            max(self.tolerated, later.tolerated),
+        )
+
+
+def tallies(pairs: Mapping[str, tuple[Field, Field]], tolerance: Tolerance) -> dict[str, Tally]:
+    """Compare the rows that both arrays of each pair have. Their rows are of one size."""
+    shorter = {path: min(pair, key=len) for path, pair in pairs.items()}
+    totals = dict.fromkeys(pairs, Tally())
+    work = partial(_tally_piece, pairs, tolerance)
+    for piece in runner.anywhere(work, pieces_of(shorter), "Comparing"):
+        for path, tally in piece:
+            totals[path] = totals[path].then(tally)
+    return totals
+
+
+def _tally_piece(
+    pairs: Mapping[str, tuple[Field, Field]], tolerance: Tolerance, piece: list[Span]
+) -> list[tuple[str, Tally]]:
+    results = []
+    for path, start, stop in piece:
+        first, second = pairs[path]
+        # Where all values differ, the work takes many times their size.
+        step = max(1, first.block_rows // 4)
+        a, b = first.read(start, stop), second.read(start, stop)
+        for row in range(0, stop - start, step):
+            tally = _tally(a[row : row + step], b[row : row + step], start + row, tolerance)
+            results.append((path, tally))
+    return results
+
+
+def _tally(first: Array, second: Array, start: int, tolerance: Tolerance) -> Tally:
+    places = np.flatnonzero(first.ravel() != second.ravel())
+    if len(places) == 0:
+        return Tally()
+    a, b = first.ravel()[places], second.ravel()[places]
+    gaps, agree = _gaps(a, b, tolerance)
+
+    def mismatch(at: np.intp) -> Mismatch:
+        row, *rest = map(int, np.unravel_index(places[at], first.shape))
+        gap = float(gaps[at]) if np.isfinite(gaps[at]) else math.inf
+        return Mismatch((start + row, *rest), _plain(a[at]), _plain(b[at]), gap)
+
+    finite = np.isfinite(gaps)
+    tolerated = float(gaps.max(where=agree & finite, initial=0.0))
+    if agree.all():
+        return Tally(tolerated=tolerated)
+    measured = np.where(finite & ~agree, gaps, -1.0)
+    largest = mismatch(measured.argmax()) if measured.max() >= 0 else None
+    return Tally(int((~agree).sum()), mismatch(agree.argmin()), largest, tolerated)
+
+
+def _gaps(a: Array, b: Array, tolerance: Tolerance) -> tuple[FloatArray, BoolArray]:
+    """For values that are not equal: how far apart they are, and whether they agree even so."""
+    if a.dtype == TEXT:
+        return np.full(len(a), np.inf), np.zeros(len(a), bool)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if a.dtype.kind != "f" and b.dtype.kind != "f":
+            # By halves, as a double cannot tell neighbouring seeds or timestamps apart.
+            halves = (np.divmod(x if x.itemsize == 8 else x.astype(int), 1 << 32) for x in (a, b))
+            high, low = (np.subtract(*half, dtype=np.float64) for half in zip(*halves, strict=True))
+            gaps = np.abs(high * 2.0**32 + low)
+        else:
+            gaps = np.abs(np.subtract(a, b, dtype=np.float64))
+        allowed = tolerance.atol + tolerance.rtol * np.abs(b.astype(np.float64))
+        return gaps, (np.isfinite(gaps) & (gaps <= allowed)) | (np.isnan(a) & np.isnan(b))
+
+
+def _plain(value: Any) -> Any:
+    """Return a value for JSON: a float with no more digits than its type has, and NaN as text."""
+    if isinstance(value, np.floating):
+        return float(str(value)) if np.isfinite(value) else str(value)
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,90 @@
+"""Small SVG charts. Series i takes the colour of the class `s<i>`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from offlinekit.core.types import Array, FloatArray
+from offlinekit.inspection.report.markup import Html, figure, tag
+
+_DOT_GRID = 500
+
+
+def extent(series: Sequence[Array]) -> tuple[float, float] | None:
+    """Return the least and the greatest finite value, if there is one."""
+    values = np.concatenate([_finite(each) for each in series])
+    return (float(values.min()), float(values.max())) if len(values) else None
+
+
+def _finite(values: Array) -> FloatArray:
+    return np.asarray(values[np.isfinite(values)], np.float64)
+
+
+def _fractions(values: Array, low: float, high: float) -> FloatArray:
+    """Return how far along from `low` to `high` each value lies. Halving avoids an overflow."""
+    if high / 2 == low / 2:
+        return np.full(len(values), 0.5)
+    return (values / 2 - low / 2) / (high / 2 - low / 2)
+
+
+def legend(names: Sequence[str]) -> Html:
+    keys = (tag("span", tag(f"i.s{index}"), name) for index, name in enumerate(names))
+    return tag("p.legend", *keys) if len(names) > 1 else Html()
+
+
+def _svg(kind: str, title: str, width: int, height: int, *shapes: Html, pad: int = 0) -> Html:
+    box = f"{-pad} {-pad} {width + 2 * pad} {height + 2 * pad}"
+    shape = {"viewBox": box, "preserveAspectRatio": "none"}
+    return tag(f"svg.{kind}", *shapes, **shape, role="img", aria_label=title)
+
+
+def _axis(*labels: str) -> Html:
+    return tag("div.axis", *(tag("span", label) for label in labels))
+
+
+def histogram(title: str, series: Sequence[Array], bins: int = 32) -> Html:
+    """Overlay the series, each as shares of its own values, so that a small one still shows."""
+    caption, span = tag("figcaption", title, title=title), extent(series)
+    if span is None or span[0] == span[1]:
+        text = f"always {figure(span[0])}" if span else "no finite value"
+        return tag("figure", caption, tag("div.flat", text))
+    low, high = span
+    finite = [_finite(each) for each in series]
+    if high - low < 2 * bins and all((each == np.round(each)).all() for each in finite):
+        bins = int(high - low) + 1
+    shares = [
+        np.histogram(_fractions(each, low, high), bins, (0, 1))[0] / max(1, len(each))
+        for each in finite
+    ]
+    outlines = []
+    for index, each in enumerate(shares):
+        tops = 100 - np.ceil(98 * each / np.max(shares)).astype(int)
+        outline = "M0 100" + "".join(f"V{top}h1" for top in tops.tolist()) + "V100"
+        outlines.append(tag(f"path.s{index}", d=outline))
+    chart = _svg("bars", title, bins, 100, *outlines)
+    return tag("figure", caption, chart, _axis(figure(low), figure(high)))
+
+
+def box(values: Array, span: tuple[float, float] | None, series: int | None) -> Html:
+    """Draw the range, the quartiles and the median, on a scale that other boxes share."""
+    if span is None or len(finite := _finite(values)) == 0:
+        return Html()
+    marks = np.quantile(_fractions(finite, *span), [0, 0.25, 0.5, 0.75, 1])
+    low, first, median, third, high = np.round(200 * marks).astype(int).tolist()
+    colour = "plain" if series is None else f"s{series}"
+    shape = f"M{low} 7H{first}M{third} 7H{high}M{first} 1H{third}V13H{first}ZM{median} 0V14"
+    return _svg("box", "Range and quartiles", 200, 14, tag(f"path.{colour}", d=shape), pad=1)
+
+
+def scatter(title: str, series: Sequence[Array]) -> Html:
+    """Draw sets of finite points, each of shape (count, 2). The first lies on top."""
+    spans = [extent([points[:, axis] for points in series]) or (0.0, 0.0) for axis in (0, 1)]
+    clouds = []
+    for index, points in reversed(list(enumerate(series))):
+        x, y = (np.round(_DOT_GRID * _fractions(points[:, i], *spans[i])) for i in (0, 1))
+        dots = np.unique(np.stack([x, _DOT_GRID - y], axis=1).astype(int), axis=0)
+        clouds.append(tag(f"path.s{index}", d="".join(f"M{x} {y}h.1" for x, y in dots.tolist())))
+    (left, right), (bottom, top) = (map(figure, span) for span in spans)
+    chart = _svg("dots", title, _DOT_GRID, _DOT_GRID, *clouds, pad=10)
+    axis = _axis(left, f"upwards: {bottom} to {top}", right)
+    return tag("figure", tag("figcaption", title, title=title), chart, axis)

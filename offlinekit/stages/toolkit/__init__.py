@@ -1,0 +1,1 @@
+"""What stages are built of. Each module beside this folder is a stage."""

@@ -1,0 +1,1 @@
+"""Figures computed from datasets, which stages and readers need."""

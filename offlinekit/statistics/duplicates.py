@@ -1,0 +1,63 @@
+"""Finds episodes with the same observations and actions, with no loop over episodes."""
+
+from functools import partial
+
+import numpy as np
+import xxhash
+
+from offlinekit.core import views
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.statistics import per_episode
+from offlinekit.storage import runner
+
+
+def first_copies(dataset: Dataset) -> IndexArray:
+    """Return, for each episode, the first one that equals it: itself, unless it is a duplicate.
+
+    Episodes are compared by a 64-bit hash. Images count only where nothing else is observed, which
+    spares decoding them.
+    """
+    observed = [dataset[path] for path in dataset.paths("observations")]
+    fields = [field for field in observed if field.kind != "image"] or observed
+    hashes, steps = dataset.lengths.astype(np.uint64), per_episode.steps(dataset)
+    for field in (*fields, *(dataset[path] for path in dataset.paths("actions"))):
+        hashes = _scrambled(hashes)
+        work = partial(_episode_hashes, field, steps, dataset.offsets)
+        for first, sums in runner.anywhere(work, field.spans(), "Looking for duplicates"):
+            hashes[first : first + len(sums)] += sums
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    return firsts[groups]
+
+
+def _episode_hashes(
+    field: Field, steps: Field, offsets: IndexArray, span: tuple[int, int]
+) -> tuple[int, Array]:
+    """Sum a hash of each row and its step, so that blocks may split an episode anywhere."""
+    rows = _scrambled(
+        _row_hashes(field.read(*span)) + _scrambled(steps.read(*span).view(np.uint64))
+    )
+    first, last = views.part_range(offsets, *span)
+    return first, np.add.reduceat(rows, offsets[first:last].clip(min=span[0]) - span[0])
+
+
+def _row_hashes(block: Array) -> Array:
+    if block.dtype == TEXT:
+        block = np.vectorize(lambda text: xxhash.xxh3_64_intdigest(text.encode()), [np.uint64])(
+            block
+        )
+    words = np.ascontiguousarray(block).reshape(len(block), -1)
+    words = words.view(f"u{min(4, words.itemsize)}")
+    factors = _scrambled(np.arange(words.shape[1], dtype=np.uint64)) | np.uint64(1)
+    hashes: Array = np.einsum("ij,j->i", words, factors, dtype=np.uint64)
+    return hashes
+
+
+def _scrambled(values: Array) -> Array:
+    """SplitMix64's mixing step."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    result: Array = values ^ (values >> np.uint64(31))
+    return result

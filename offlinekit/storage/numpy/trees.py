@@ -1,0 +1,123 @@
+"""Turns what people save (dicts, lists, arrays of objects) into arrays keyed by path."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from offlinekit.core import limits, paths
+from offlinekit.core.dtypes import as_text, held
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array
+
+# A `Field` has rows and is still on disk. A single value is an array of no dimensions.
+Arrays: TypeAlias = dict[str, Field | Array]
+
+# Gym puts this in the info of an episode's last step alone.
+TIME_LIMIT_KEY = "TimeLimit.truncated"
+
+
+def unwrapped(value: Any) -> Any:
+    """Return an array of objects as the dict or lists that were saved in it."""
+    is_boxed = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.size
+    return value.tolist() if is_boxed else value
+
+
+def items_of(value: Any) -> list[Any] | None:
+    """Return the items of a list, a tuple or an array of objects; None for anything else."""
+    value = unwrapped(value)
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def path_of(key: object) -> str:
+    """Slashes in a key make groups, as in `infos/qpos`, but nothing can climb out of one."""
+    return "/".join(paths.escape(part) for part in as_text(key).split("/"))
+
+
+def flatten(tree: Mapping[Any, Any], where: str) -> tuple[Arrays, dict[str, str]]:
+    """Return the arrays in nested dicts, and what is wrong with each value that makes none.
+
+    A list of dicts is a group of arrays with a row per dict.
+    """
+    arrays: Arrays = {}
+    faults = {}
+    for name, value in leaves(tree, where, stacking=True).items():
+        try:
+            arrays[_escaped(name)] = _as_array(value)
+        except (ValueError, TypeError, OverflowError) as error:
+            is_ragged = "inhomogeneous" in str(error) or "broadcast" in str(error)
+            faults[_escaped(name)] = "its rows differ in shape" if is_ragged else str(error)
+    return arrays, faults
+
+
+def _escaped(name: str) -> str:
+    """Slashes in a key make groups, as in `infos/qpos`, but nothing can climb out of one."""
+    return "/".join(map(paths.escape, name.split("/")))
+
+
+def leaves(tree: Mapping[Any, Any], where: str, *, stacking: bool = False) -> dict[str, Any]:
+    """Return the values in nested dicts, by their keys joined with slashes."""
+    found: dict[str, Any] = {}
+    for count, (name, value) in enumerate(_walk(tree, (), where, stacking)):
+        if count >= limits.MAX_FIELDS:
+            raise DataError(
+                f"{where} has over {limits.MAX_FIELDS:,} arrays and groups, the most that are "
+                "read. Check that it holds a dataset."
+            )
+        while name in found:
+            name += "_"
+        if value is not None:
+            found[name] = value
+    return found
+
+
+def _walk(
+    value: Any, keys: tuple[str, ...], where: str, stacking: bool
+) -> Iterator[tuple[str, Any]]:
+    name = "/".join(keys)
+    if len(keys) > limits.MAX_NESTING:
+        raise DataError(
+            f"{where}: {name[:60]}... is nested over {limits.MAX_NESTING} deep, the most that is "
+            "read. Check it for a dict that holds itself."
+        )
+    value = unwrapped(value)
+    if stacking and (rows := items_of(value)) and all(isinstance(row, Mapping) for row in rows):
+        value = stacked(rows)
+    yield name, None if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping):
+        for key, member in value.items():
+            yield from _walk(member, (*keys, as_text(key)), where, stacking)
+
+
+def stacked(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """Turn a list of dicts into a dict of lists, with None where a dict lacks a key."""
+    return {
+        key: [row.get(key, False if key == TIME_LIMIT_KEY else None) for row in rows]
+        for key in dict.fromkeys(key for row in rows for key in row)
+    }
+
+
+def _as_array(value: Any) -> Field | Array:
+    if isinstance(value, Field):
+        return value
+    if isinstance(value, list | tuple):
+        if any(row is None for row in value):
+            raise ValueError("some rows lack it")
+        # NumPy would turn the numbers into text.
+        if len({isinstance(row, str | bytes) for row in value}) > 1:
+            raise ValueError("it mixes text and numbers")
+        _require_bounded(value)
+    return held(value)
+
+
+def _require_bounded(value: Any) -> None:
+    """A short pickle can name one list many times over, or put a list in itself."""
+    size = 1
+    for _ in range(limits.MAX_NESTING):
+        if not (isinstance(value, list | tuple) and value):
+            if size * getattr(value, "nbytes", 8) <= 16 * limits.MAX_LOADED_BYTES:
+                return
+            break
+        size, value = size * len(value), value[0]
+    raise ValueError("its lists are too large or too deeply nested")
