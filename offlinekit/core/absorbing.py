@@ -1,4 +1,9 @@
-"""What code outside the `absorb` stage needs to know of absorbing states."""
+"""What code outside the `absorb` stage needs to know of absorbing states.
+
+The absorbing state is where an episode goes after a terminal. `absorb` gives such an episode one
+more row, the self-loop, which leads from that state to itself. It also gives observations one more
+column, the indicator, which is 1 in that state alone.
+"""
 
 import numpy as np
 
@@ -6,8 +11,8 @@ from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import absorbing_style
-from offlinekit.core.types import Array, BoolArray
+from offlinekit.core.transforms import Absorbing, absorbing_style
+from offlinekit.core.types import BoolArray
 
 
 def ends_in_loop(dataset: Dataset) -> BoolArray:
@@ -19,16 +24,13 @@ def ends_in_loop(dataset: Dataset) -> BoolArray:
 
 def real_fields(dataset: Dataset) -> dict[str, Field]:
     """Return the fields without their self-loop rows and the indicator column."""
-    if absorbing_style(dataset.manifest) is None:
+    style = absorbing_style(dataset.manifest)
+    if style is None:
         return dict(dataset.fields)
     rows = views.Runs(dataset.first_rows, dataset.lengths - ends_in_loop(dataset))
     fields = {path: views.take(field, rows) for path, field in dataset.fields.items()}
     fields.pop("absorbing", None)
-    return {**fields, "observations": views.Mapped(_without_indicator, fields["observations"])}
-
-
-def _without_indicator(observations: Array) -> Array:
-    return observations[:, :-1]
+    return fields | {"observations": views.Mapped(Absorbing(style).invert, fields["observations"])}
 
 
 def refuse_if_absorbed(dataset: Dataset, action: str) -> None:

@@ -14,7 +14,7 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, dtype_name
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.transforms import absorbing_style, affines, from_normalization
+from offlinekit.core.transforms import absorbing_style, from_normalization, of_field
 from offlinekit.core.types import Array
 
 
@@ -139,11 +139,10 @@ def _require_same_style(parts: Sequence[Dataset]) -> None:
 
 def _with_common_transforms(parts: list[Dataset], path: str) -> list[Dataset]:
     """Refuse different normalizations. Different edits before them made the inputs alike."""
-    chains = [affines(part.manifest, path) for part in parts]
-    whole = [[step.to_json() for step in chain] for chain in chains]
-    if all(chain == whole[0] for chain in whole):
+    chains = [of_field(part.manifest, path) for part in parts]
+    if all(chain == chains[0] for chain in chains):
         return parts
-    kept = [[step.to_json() for step in from_normalization(chain)] for chain in chains]
+    kept = [from_normalization(chain) for chain in chains]
     for part, chain in zip(parts, kept, strict=True):
         if chain != kept[0]:
             raise DataError(
@@ -151,12 +150,12 @@ def _with_common_transforms(parts: list[Dataset], path: str) -> list[Dataset]:
                 "Mix first and normalize the mixture, or give both the same --stats."
             )
     log.warning(
-        f"{path} was scaled or clipped by `edit` in some inputs only. The mixture takes the values "
+        f"{path} was changed by `edit` in some inputs only. The mixture takes the values "
         "as they now are, and evaluation will not replay those edits."
     )
     result = []
-    for part in parts:
-        others = (entry for entry in part.manifest.transforms if entry.get("field") != path)
+    for part, chain in zip(parts, chains, strict=True):
+        others = (step for step in part.manifest.transforms if step not in chain)
         manifest = part.manifest.with_rewards_changed() if path == "rewards" else part.manifest
         result.append(replace(part, manifest=replace(manifest, transforms=(*kept[0], *others))))
     return result

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from offlinekit.core.transforms import Transform, parse_transform
 from offlinekit.core.types import Array, Json
 
 
@@ -49,8 +50,7 @@ class Manifest:
     # By field path: see `core.spaces`.
     spaces: Mapping[str, Json] = field(default_factory=dict)
     history: tuple[Json, ...] = ()
-    # See `core.transforms`.
-    transforms: tuple[Json, ...] = ()
+    transforms: tuple[Transform, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
 
     def recording(self, stage: str, **options: Any) -> Self:
@@ -67,15 +67,13 @@ class Manifest:
         return replace(
             self,
             spaces={path: space for path, space in self.spaces.items() if path in fields},
-            transforms=tuple(
-                t for t in self.transforms if "field" not in t or t["field"] in fields
-            ),
+            transforms=tuple(step for step in self.transforms if step.field in fields),
         )
 
     @property
     def rewards_are_original(self) -> bool:
         """Whether returns are still on the scale of the sources' reference scores."""
-        scaled = any(transform.get("field") == "rewards" for transform in self.transforms)
+        scaled = any(transform.field == "rewards" for transform in self.transforms)
         return not scaled and not any(s.details.get("rewards_changed") for s in self.sources)
 
     def with_rewards_changed(self) -> Self:
@@ -94,13 +92,15 @@ class Manifest:
             tuple(Source.from_json(source) for source in stored["sources"]),
             {path: dict(space) for path, space in stored["spaces"].items()},
             tuple(dict(entry) for entry in stored["history"]),
-            tuple(dict(transform) for transform in stored["transforms"]),
+            tuple(map(parse_transform, stored["transforms"])),
             dict(stored["tags"]),
         )
 
 
 def strict_json(value: Any) -> Any:
     """Return `value` in plain lists, dicts and numbers, with None for NaN and infinity."""
+    if isinstance(value, Transform):
+        value = value.to_json()
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

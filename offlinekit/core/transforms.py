@@ -1,61 +1,117 @@
-"""The transforms that evaluation must replay, as the manifest keeps them, in order.
+"""What was done to a field's values, which evaluation must do to live values too.
 
-    {"type": "normalize", "field": PATH, "method": NAME, "offset": ..., "scale": ...,
-     "eps": 0.0, "clip": null or [low, high]}
-    {"type": "absorb", "style": NAME}
-
-Offsets, scales and clip bounds are numbers or nested lists that broadcast against one row of the
-field as it now stands, less any indicator column: a stage that renames, slices or joins fields
-rewrites them to match. A null bound does not clip.
+A stage applies a transform and records it in the manifest, and `Normalizer` later runs that same
+object. Each takes one row, or a batch with any leading axes. To add a kind of transform, subclass
+`Transform` and list it in `_TYPES`. docs/format.md gives the stored form.
 """
 
-from collections.abc import Iterable
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import Self
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from offlinekit.core.manifest import Manifest, strict_json
-from offlinekit.core.types import Array, FloatArray, Json
+from offlinekit.core.types import Array, FloatArray, Json, Shape
 
-# Few enough to stay in the cache, and enough that threads seldom trade the GIL.
+if TYPE_CHECKING:
+    from offlinekit.core.manifest import Manifest
+
+# Few enough to stay in the processor's cache, and enough that threads seldom trade the GIL.
 _TILE_VALUES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Affine:
-    """`clip((x - offset) / scale)` on one field."""
+class Transform(ABC):
+    """A change to the values of one field."""
+
+    # Its `type` in a stored manifest, and the first version of the file format that has it.
+    type: ClassVar[str]
+    version: ClassVar[int] = 1
 
     field: str
+    # Stored keys that this release does not know. They are written back as they came.
+    unknown: Json = dataclasses.field(default_factory=dict, kw_only=True, repr=False, compare=False)
+
+    @abstractmethod
+    def apply(self, values: Array) -> Array:
+        """Return the values as the file holds them."""
+
+    @abstractmethod
+    def invert(self, values: Array) -> Array:
+        """Undo `apply`. What that threw away, as by clipping, does not come back."""
+
+    @abstractmethod
+    def fits(self, row_shape: Shape) -> bool:
+        """Whether it can have been applied to a field whose rows now have this shape."""
+
+    @property
+    def is_edit(self) -> bool:
+        """Whether it came from `edit`, with the user's own numbers, and not from statistics."""
+        return True
+
+    def to_json(self) -> Json:
+        """Return the stored form. It may still hold arrays: pass it through `strict_json`."""
+        members = {name: value for name, value in vars(self).items() if name != "unknown"}
+        return {**self.unknown, "type": self.type, **members}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        names = {member.name for member in dataclasses.fields(cls)} - {"unknown"}
+        unknown = {key: value for key, value in stored.items() if key not in (*names, "type")}
+        return cls(**{name: stored[name] for name in names & stored.keys()}, unknown=unknown)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Transform):
+    """`clip((x - offset) / scale)`, computed in float64.
+
+    The numbers broadcast against one row of the field as it now stands, less any indicator column.
+    So a stage that slices or joins fields rewrites them to match.
+    """
+
+    type = "normalize"
+
     method: str
     offset: FloatArray
     scale: FloatArray
     eps: float = 0.0
     clip: tuple[FloatArray, FloatArray] | None = None
+    # Set for actions that were integers, which an environment must get back as such.
+    integers: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def is_edit(self) -> bool:
-        """Whether it came from `edit`, with the user's own numbers, and not from statistics."""
         return self.method in ("scale", "clip")
 
+    @property
+    def numbers(self) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
+        """The offset, the scale, and the low and high bounds, which are infinite with no clip."""
+        low, high = self.clip or (np.array(-np.inf), np.array(np.inf))
+        return self.offset, self.scale, low, high
+
     def apply(self, values: Array) -> Array:
-        """Compute in float64; give float32, or float64 if the values were."""
-        rows = np.broadcast_shapes(self.offset.shape, self.scale.shape)
-        if values.ndim != len(rows) + 1 or values.shape[1:] != rows or values.size < _TILE_VALUES:
-            shifted = np.subtract(values, self.offset, dtype=np.float64)
-            return np.asarray(self._clipped(shifted / self.scale), _result_dtype(values))
-        # NumPy is slow to broadcast along short rows, so the figures are repeated down a tile.
-        step = _TILE_VALUES // values[0].size + 1
-        offset, scale, work = np.empty((3, step, *rows))
+        row_shape = np.broadcast_shapes(self.offset.shape, self.scale.shape)
+        if values.size >= _TILE_VALUES and values.shape[1:] == row_shape:
+            return self._apply_in_tiles(values)
+        shifted = np.subtract(values, self.offset, dtype=np.float64)
+        return np.asarray(self._clipped(shifted / self.scale), _float_dtype(values))
+
+    def _apply_in_tiles(self, values: Array) -> Array:
+        """NumPy is slow to broadcast along short rows, so the numbers are repeated down a tile."""
+        rows = _TILE_VALUES // values[0].size + 1
+        offset, scale, work = np.empty((3, rows, *values.shape[1:]))
         offset[:], scale[:] = self.offset, self.scale
-        result = np.empty(values.shape, _result_dtype(values))
-        for start in range(0, len(values), step):
+        result = np.empty(values.shape, _float_dtype(values))
+        for start in range(0, len(values), rows):
             tile = work[: len(values) - start]
-            tile[:] = values[start : start + step]
+            tile[:] = values[start : start + rows]
             tile -= offset[: len(tile)]
             tile /= scale[: len(tile)]
-            result[start : start + step] = self._clipped(tile)
+            result[start : start + rows] = self._clipped(tile)
         return result
 
     def _clipped(self, values: Array) -> Array:
@@ -63,37 +119,155 @@ class Affine:
 
     def invert(self, values: Array) -> Array:
         result = np.multiply(values, self.scale, dtype=np.float64) + self.offset
-        return np.asarray(result, _result_dtype(values))
+        if self.integers is None:
+            return np.asarray(result, _float_dtype(values))
+        limits = np.iinfo(self.integers)
+        return np.asarray(np.rint(result).clip(limits.min, limits.max), self.integers)
+
+    def fits(self, row_shape: Shape) -> bool:
+        return _common_shape(row_shape, *map(np.shape, self.numbers)) == row_shape
+
+    def __eq__(self, other: object) -> bool:
+        """One number equals the same number given for each column."""
+        if not isinstance(other, Affine):
+            return False
+        same_recipe = (self.field, self.method, self.eps) == (other.field, other.method, other.eps)
+        return same_recipe and all(
+            _common_shape(mine.shape, theirs.shape) is not None and (mine == theirs).all()
+            for mine, theirs in zip(self.numbers, other.numbers, strict=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.field, self.method))
 
     def to_json(self) -> Json:
-        result: Json = strict_json({"type": "normalize", **vars(self)})
-        return result
+        stored = super().to_json()
+        if self.integers is None:
+            del stored["integers"]
+        return stored
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        clip = None
+        members = stored | {key: np.array(stored[key], np.float64) for key in ("offset", "scale")}
         if stored.get("clip") is not None:
+            # JSON has no infinity, so a side with no bound is null, which NumPy reads as NaN.
             low, high = (np.array(bound, np.float64) for bound in stored["clip"])
-            clip = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
-        offset, scale = (np.array(stored[key], np.float64) for key in ("offset", "scale"))
-        return cls(stored["field"], stored["method"], offset, scale, stored["eps"], clip)
+            members["clip"] = np.asarray(np.fmax(low, -np.inf)), np.asarray(np.fmin(high, np.inf))
+        if stored.get("integers") is not None:
+            np.iinfo(stored["integers"])  # Raises unless it names an integer dtype.
+        return super().from_json(members)
 
 
-def _result_dtype(values: Array) -> type[np.floating]:
-    return np.float64 if values.dtype == np.float64 else np.float32
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linear(Affine):
+    """`x * times + plus`. Its offset and scale say the same, but may round differently."""
+
+    times: float
+    plus: float
+
+    @classmethod
+    def of(cls, field: str, times: float, plus: float) -> Self:
+        if times == 0:
+            # No offset and scale give a constant, but clipping to one value does.
+            bounds = np.array(plus), np.array(plus)
+            return cls(field, "clip", np.zeros(()), np.ones(()), clip=bounds, times=0, plus=plus)
+        offset, scale = np.array(-plus / times), np.array(1 / times)
+        return cls(field, "scale", offset, scale, times=times, plus=plus)
+
+    def apply(self, values: Array) -> Array:
+        result = np.multiply(values, self.times, dtype=np.float64) + self.plus
+        return np.asarray(result, _float_dtype(values))
 
 
-def affines(manifest: Manifest, field: str | None = None) -> list[Affine]:
-    """Return the normalizations applied so far, in order: all, or those of one field."""
-    return [
-        Affine.from_json(transform)
-        for transform in manifest.transforms
-        if transform["type"] == "normalize" and field in (None, transform["field"])
-    ]
+class Clip(Affine):
+    """Clipping alone. Integers stay integers if the bounds are whole numbers."""
+
+    @classmethod
+    def of(cls, field: str, low: float, high: float) -> Self:
+        return cls(field, "clip", np.zeros(()), np.ones(()), clip=(np.array(low), np.array(high)))
+
+    def apply(self, values: Array) -> Array:
+        *_, low, high = self.numbers
+        if values.dtype.kind in "iu" and low.ndim == high.ndim == 0:
+            limits = np.iinfo(values.dtype)
+            least, most = max(float(low), limits.min), min(float(high), limits.max)
+            if least <= most and least == int(least) and most == int(most):
+                # By way of floats, large integers would be rounded.
+                return np.asarray(values.clip(int(least), int(most)))
+        return super().apply(values)
 
 
-def from_normalization(steps: Iterable[Affine]) -> list[Affine]:
-    """Return one field's steps from the first that is no edit."""
+@dataclass(frozen=True)
+class Absorbing(Transform):
+    """Observations gain the indicator column: a last one, which is 0 in every real state."""
+
+    type = "absorb"
+
+    field: str = dataclasses.field(default="observations", kw_only=True)
+    style: str
+
+    def apply(self, values: Array) -> Array:
+        result = np.zeros((*values.shape[:-1], values.shape[-1] + 1), values.dtype)
+        result[..., :-1] = values
+        return result
+
+    def invert(self, values: Array) -> Array:
+        return values[..., :-1]
+
+    def fits(self, row_shape: Shape) -> bool:
+        return len(row_shape) == 1 and isinstance(self.style, str)
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in super().to_json().items() if key != "field"}
+
+
+_TYPES: dict[str, type[Transform]] = {kind.type: kind for kind in (Affine, Absorbing)}
+
+SomeTransform = TypeVar("SomeTransform", bound=Transform)
+
+
+def parse_transform(stored: Json) -> Transform:
+    """Return the transform that a manifest stores, or raise ValueError."""
+    try:
+        kind = _TYPES[stored["type"]]
+        if kind is Affine and "times" in stored:
+            kind = Linear
+        elif kind is Affine and stored["method"] == "clip":
+            kind = Clip
+        return kind.from_json(stored)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"a transform is incomplete or unknown: {stored!s:.80}") from error
+
+
+def misfits(steps: Sequence[Transform], row_shapes: Mapping[str, Shape]) -> Iterator[int]:
+    """Yield the number of each transform that does not fit the fields of a file."""
+    real = dict(row_shapes)
+    if any(isinstance(step, Absorbing) for step in steps) and real.get("observations"):
+        *others, columns = real["observations"]
+        real["observations"] = (*others, columns - 1)
+    for number, step in enumerate(steps):
+        if step.field not in real or not step.fits(real[step.field]):
+            yield number
+
+
+def of_field(manifest: "Manifest", field: str) -> list[Transform]:
+    """Return all that was done to the real values of one field, in order: all but absorbing."""
+    recorded = (step for step in manifest.transforms if not isinstance(step, Absorbing))
+    return [step for step in recorded if step.field == field]
+
+
+def affines(manifest: "Manifest", field: str | None = None) -> list[Affine]:
+    """Return the normalizations, scales and clips so far, in order: all, or those of one field."""
+    recorded = (step for step in manifest.transforms if isinstance(step, Affine))
+    return [step for step in recorded if field in (None, step.field)]
+
+
+def absorbing_style(manifest: "Manifest") -> str | None:
+    return next((step.style for step in manifest.transforms if isinstance(step, Absorbing)), None)
+
+
+def from_normalization(steps: Iterable[SomeTransform]) -> list[SomeTransform]:
+    """Return one field's steps from its first normalization on, without the edits before it."""
     return list(dropwhile(lambda step: step.is_edit, steps))
 
 
@@ -105,6 +279,18 @@ def composed(steps: Iterable[Affine]) -> tuple[FloatArray, FloatArray]:
     return offset, scale
 
 
-def absorbing_style(manifest: Manifest) -> str | None:
-    styles = (entry["style"] for entry in manifest.transforms if entry["type"] == "absorb")
-    return next(styles, None)
+def side_by_side(*parts: Array, leading: int = 1) -> Array:
+    """Flatten each array past its `leading` axes, and join them: (N, 2, 3) and (N,) give (N, 7)."""
+    flat = [part.reshape(*part.shape[:leading], math.prod(part.shape[leading:])) for part in parts]
+    return np.concatenate(flat, axis=-1)
+
+
+def _float_dtype(values: Array) -> type[np.floating]:
+    return np.float64 if values.dtype == np.float64 else np.float32
+
+
+def _common_shape(*shapes: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None

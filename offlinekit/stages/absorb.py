@@ -11,6 +11,7 @@ from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.dtypes import blank
 from offlinekit.core.errors import DataError, counted, listing, require_choice
 from offlinekit.core.options import Options
+from offlinekit.core.transforms import Absorbing
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.stages.toolkit.fields import mapped, with_space
 
@@ -51,7 +52,7 @@ class Absorb(Options):
         dataset = _with_indicator(self._without_inner_terminals(dataset))
         if style := STYLES[self.style]:
             dataset = _with_loops(dataset, style)
-        transforms = (*dataset.manifest.transforms, {"type": "absorb", "style": self.style})
+        transforms = (*dataset.manifest.transforms, Absorbing(self.style))
         dataset = replace(dataset, manifest=replace(dataset.manifest, transforms=transforms))
         return dataset.recording("absorb", style=self.style, inner_terminals=self.inner_terminals)
 

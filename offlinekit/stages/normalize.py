@@ -162,7 +162,7 @@ def _undo(dataset: Dataset, affine: Affine) -> Dataset:
             f"{dataset.name}: {path} was clipped, and what that cut off does not come back."
         )
     recorded = affines(dataset.manifest, path)
-    if recorded and recorded[-1].to_json() == affine.to_json():
+    if recorded and recorded[-1] == affine:
         recorded.pop()
     else:
         recorded.append(Affine(path, "inverse", -affine.offset / affine.scale, 1 / affine.scale))

@@ -136,7 +136,7 @@ BREAKS = {
     "strict JSON": in_manifest(lambda m: m["tags"].update(x=float("nan"))),
     "manifest says text": in_manifest(lambda m: m["fields"][0].update(kind="text")),
     "space for nothing": in_manifest(lambda m: m["spaces"].update(nothing={"type": "Box"})),
-    "transform, number 0": in_manifest(lambda m: m["transforms"][0].pop("style")),
+    "transform, number 0": in_manifest(lambda m: m["transforms"][0].update(style=None)),
     "transform, number 1": in_manifest(lambda m: m["transforms"].append(TOO_WIDE)),
     "no options": in_manifest(lambda m: m["history"][-2].pop("options")),
     "not valid JSON": lambda file: file.attrs.modify("manifest", "{"),

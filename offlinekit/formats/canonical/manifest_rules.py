@@ -4,11 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from offlinekit.core import spaces
 from offlinekit.core.fields import kind_of
-from offlinekit.core.transforms import Affine
+from offlinekit.core.transforms import misfits, parse_transform
 from offlinekit.core.types import Json
 from offlinekit.storage.hdf5.tree import Leaf
 
@@ -29,27 +27,11 @@ def manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tupl
                 spaces.bounds(space, leaves[path].shape[1:])
         except (KeyError, TypeError, ValueError):
             yield "manifest", f"has a space for {path} that fits no such field"
-    for number, transform in enumerate(manifest["transforms"]):
-        if not _fits(transform, leaves, manifest):
-            yield "manifest", f"has a transform, number {number}, that does not fit the file"
+    steps = [parse_transform(stored) for stored in manifest["transforms"]]
+    for number in misfits(steps, {path: leaf.shape[1:] for path, leaf in leaves.items()}):
+        yield "manifest", f"has a transform, number {number}, that does not fit the file"
     if not _is_history(manifest["history"]):
         yield "manifest", "has a history entry with no stage or no options"
-
-
-def _fits(transform: Json, leaves: Mapping[str, Leaf], manifest: Json) -> bool:
-    if transform["type"] != "normalize":
-        return transform["type"] == "absorb" and isinstance(transform.get("style"), str)
-    try:
-        affine = Affine.from_json(transform)
-        shape = leaves[affine.field].shape[1:]
-        absorbed = any(each["type"] == "absorb" for each in manifest["transforms"])
-        if absorbed and affine.field == "observations":
-            shape = (shape[0] - 1,)
-        for values in (affine.offset, affine.scale, *(affine.clip or ())):
-            np.broadcast_to(values, shape)
-    except (LookupError, TypeError, ValueError):
-        return False
-    return True
 
 
 def _is_history(entries: Any) -> bool:

@@ -10,7 +10,7 @@ from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import Affine
+from offlinekit.core.transforms import Absorbing, Transform
 from offlinekit.core.types import Array, Json
 
 _FROM_REWARDS = ("returns_to_go", "sample_weights")
@@ -76,10 +76,10 @@ def mapped_monotonic(dataset: Dataset, path: str, function: Callable[[Array], Ar
     return with_space(mapped(dataset, path, function), path, space)
 
 
-def with_transforms(dataset: Dataset, *added: Affine, without: str | None = None) -> Dataset:
+def with_transforms(dataset: Dataset, *added: Transform, without: str | None = None) -> Dataset:
     """Record transforms, after dropping those of the field `without`. Absorbing stays last."""
-    kept = [t for t in dataset.manifest.transforms if without is None or t.get("field") != without]
-    transforms = sorted([*kept, *(a.to_json() for a in added)], key=lambda t: t["type"] == "absorb")
+    kept = [step for step in dataset.manifest.transforms if step.field != without]
+    transforms = sorted([*kept, *added], key=lambda step: isinstance(step, Absorbing))
     return replace(dataset, manifest=replace(dataset.manifest, transforms=tuple(transforms)))
 
 

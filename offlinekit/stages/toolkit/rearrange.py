@@ -188,8 +188,8 @@ def rename(dataset: Dataset, names: dict[str, str]) -> Dataset:
         dataset.manifest,
         spaces={new.get(path, path): space for path, space in dataset.manifest.spaces.items()},
         transforms=tuple(
-            {**entry, "field": new[entry["field"]]} if entry.get("field") in new else entry
-            for entry in dataset.manifest.transforms
+            replace(step, field=new[step.field]) if step.field in new else step
+            for step in dataset.manifest.transforms
         ),
     )
     return replace(
