@@ -1,16 +1,19 @@
 import gzip
 import pickle
+import sys
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from offlinekit import DataError
+from offlinekit import DataError, OfflinekitError
 from offlinekit.core.fields import Field
-from offlinekit.storage.numpy import zip_members
+from offlinekit.storage.numpy import members
 from offlinekit.storage.numpy.reader import container_of, open_arrays
 
 CUBE = np.arange(60).reshape(5, 3, 4)
@@ -20,9 +23,8 @@ SAVERS = [np.savez, np.savez_compressed]
 @pytest.fixture
 def streamed(monkeypatch):
     """Treat every compressed member as a large one."""
-    monkeypatch.setattr(zip_members, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(zip_members, "_PIECE_BYTES", 1000)
-    monkeypatch.setattr(zip_members, "_INPUT_BYTES", 100)
+    monkeypatch.setattr(members, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(members, "_PIECE_BYTES", 1000)
 
 
 @pytest.mark.parametrize("save", SAVERS)
@@ -100,12 +102,33 @@ def test_text_records_single_values_and_pickled_members(tmp_path, caplog):
         assert f"left out {fault}" in caplog.text
 
 
-def test_object_arrays_go_through_the_restricted_unpickler(tmp_path):
+def test_object_arrays_go_through_the_restricted_unpickler(tmp_path, caplog):
     np.save(tmp_path / "a.npy", np.array([Fraction(1)]))
     np.savez(tmp_path / "a.npz", infos=np.array([Fraction(1)]))
     for name in ("a.npy", "a.npz"):
-        with pytest.raises(DataError, match=r"holds fractions\.Fraction"):
-            open_arrays(tmp_path / name)
+        assert open_arrays(tmp_path / name) == {}
+    assert caplog.text.count("it needs fractions.Fraction") == 2
+
+
+@pytest.mark.filterwarnings("ignore:Custom dtypes", "ignore:Stored array in format 3.0")
+def test_strings_of_any_length_and_records_with_any_names(tmp_path):
+    records = np.array([(1, [2, 3])], [("速度", "i4"), ("é", "f4", 2)])
+    words = np.array([["a", "größer"]], np.dtypes.StringDType())
+    np.savez(tmp_path / "a.npz", table=records, words=words)
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"table": records, "words": words}))
+    for name in ("a.npz", "a.pkl"):
+        assert {k: np.asarray(v).tolist() for k, v in open_arrays(tmp_path / name).items()} == {
+            "table/速度": [1],
+            "table/é": [[2, 3]],
+            "words": [["a", "größer"]],
+        }
+
+
+def test_no_room_to_unpack_a_large_member_is_not_called_damage(tmp_path, streamed, monkeypatch):
+    np.savez_compressed(tmp_path / "a.npz", x=CUBE)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(DataError, match=r"a\.npz: x: cannot be unpacked into .* Set TMPDIR"):
+        open_arrays(tmp_path / "a.npz")["x"][:1]
 
 
 def test_files_are_told_by_content(tmp_path):
@@ -135,14 +158,25 @@ def test_a_header_that_declares_more_than_is_there(tmp_path):
         open_arrays(tmp_path / "a.npy")
 
 
-@pytest.mark.parametrize(
-    ("member", "message"), [("archive/data.pkl", "saved by torch"), ("notes.txt", "Unpack it")]
-)
-def test_other_zip_files(tmp_path, member, message):
+def test_a_zip_file_of_other_things(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
-        archive.writestr(member, "text")
-    with pytest.raises(DataError, match=message):
+        archive.writestr("notes.txt", "text")
+    with pytest.raises(DataError, match="Unpack it"):
         open_arrays(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("name", ["reacher-buffer.pth", "cartpole-old-format.pth"])
+@pytest.mark.parametrize(
+    ("torch", "message"),
+    [
+        (None, "reading it needs torch"),
+        (SimpleNamespace(__version__="2.9.1+cpu"), r"torch 2\.9\.1\+cpu cannot .*torch>=2\.10"),
+    ],
+)
+def test_a_torch_file_needs_a_safe_torch(real, monkeypatch, name, torch, message):
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    with pytest.raises(OfflinekitError, match=f"{name} was saved by torch, and {message}"):
+        open_arrays(real / "torch" / name)
 
 
 def test_containers_that_hold_themselves_or_multiply(tmp_path, caplog):

@@ -1,15 +1,22 @@
 import collections
+import enum
 import io
 import os
 import pickle
 import random
+import sys
+import types
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
+from offlinekit.storage.files import InputFile
 from offlinekit.storage.numpy.pickles import is_pickle, load_pickle
+from offlinekit.storage.numpy.reader import open_arrays, open_tree
+from offlinekit.storage.numpy.trees import flatten
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 CUBE = np.arange(24).reshape(2, 3, 4)
@@ -71,17 +78,109 @@ def test_a_pickle_from_python_2_and_numpy_1():
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_anything_else_is_refused_by_name_and_never_run(tmp_path, protocol):
-    data = pickle.dumps({"obs": Calls(os.mkdir, (str(tmp_path / "made"),))}, protocol)
-    with pytest.raises(DataError, match=r"demo\.pkl: the pickle holds posix\.mkdir"):
-        load(data)
+def test_records_come_back_as_pickle_gives_them(protocol):
+    plain = np.array([(1, [2, 3], (4,))], [("a", ">i2"), ("b", "f4", 2), ("c", [("d", "u1")])])
+    boxed = np.array([(1, "x")], [("a", "i8"), ("b", object)])
+    data = pickle.dumps([plain, plain.view(np.recarray), boxed], protocol)
+    for loaded, expected in zip(load(data), pickle.loads(data), strict=True):
+        assert loaded.dtype.names == expected.dtype.names
+        for name in expected.dtype.names:
+            assert_array_equal(loaded[name], expected[name])
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_call_is_never_made_and_is_named_where_its_result_is_wanted(tmp_path, protocol):
+    call = Calls(os.mkdir, (str(tmp_path / "made"),))
+    arrays, faults = flatten(load(pickle.dumps({"obs": call, "x": [call]}, protocol)), "demo.pkl")
+    assert (arrays, set(faults)) == ({}, {"obs", "x"})
+    assert all(fault.startswith("it needs posix.mkdir") for fault in faults.values())
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("value", [np.load, getattr, np.ma.masked_array([1]), range(3)])
-def test_other_parts_of_numpy_and_builtins_are_refused(value):
-    with pytest.raises(DataError, match="the pickle holds"):
-        load(pickle.dumps(value))
+def test_no_module_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "my_buffers.py").write_text("class Buffer: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    loaded = load(b"\x80\x02cmy_buffers\nBuffer\n)\x81}X\x01\x00\x00\x00aK\x07sb.")
+    assert (loaded, loaded.class_name) == ({"a": 7}, "my_buffers.Buffer")
+    assert "my_buffers" not in sys.modules
+
+
+class Plain:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@dataclass(slots=True)
+class Slotted:
+    reward: float
+
+
+class Listed(list):
+    pass
+
+
+class Keyed(dict):
+    pass
+
+
+class Move(enum.Enum):
+    LEFT = 0
+
+
+Step = collections.namedtuple("Step", "state action")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_objects_come_as_dicts_of_their_attributes(protocol):
+    saved = Plain(
+        inner=types.SimpleNamespace(size=3),
+        steps=[Step(1, 2)],
+        listed=Listed([4, 5]),
+        keyed=Keyed(a=6),
+        rng=np.random.default_rng(0),
+        kind=np.dtype("f4"),
+        function=os.mkdir,
+    )
+    data = pickle.dumps(saved, protocol)
+    assert is_pickle(data)
+    loaded = pickle.loads(pickle.dumps(load(data)))
+    assert loaded.class_name.endswith("test_pickles.Plain")
+    assert loaded == {
+        "inner": {"size": 3},
+        "steps": [(1, 2)],
+        "listed": {"items": [4, 5]},
+        "keyed": {"a": 6},
+    }
+
+
+def test_objects_with_slots_enums_and_a_link_to_their_owner():
+    saved = Plain(steps=[Slotted(0.5), Slotted(1.5)], moves=[Move.LEFT])
+    saved.child = Plain(owner=saved, size=2)
+    arrays, faults = flatten(load(pickle.dumps(saved)), "demo.pkl")
+    assert {k: v.tolist() for k, v in arrays.items()} == {
+        "steps/reward": [0.5, 1.5],
+        "child/size": 2,
+    }
+    assert list(faults) == ["moves"]
+    assert "test_pickles.Move" in faults["moves"]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [(b"pandas.core.frame\nDataFrame", "to_parquet"), (b"joblib.numpy_pickle\nWrapper", "joblib")],
+)
+def test_files_that_only_their_own_library_reads(tmp_path, name, advice):
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x02c" + name + b"\n)\x81}b.")
+    with pytest.raises(DataError, match=rf"a\.pkl.*{advice}"):
+        open_arrays(tmp_path / "a.pkl")
+
+
+def test_buffers_and_trajectories_that_other_libraries_saved(real):
+    first, *others = open_tree(InputFile(real / "pickles/imitation-pendulum.pkl"))
+    assert first.class_name == "imitation.data.types.TrajectoryWithRew"
+    assert (len(others), first["obs"].shape, first["acts"].shape) == (55, (201, 3), (200, 1))
+    buffer = open_tree(InputFile(real / "pickles/tianshou-pendulum.pkl"))["_meta"]
+    assert (buffer["obs"].shape, buffer["done"].sum()) == ((20_000, 3), 100)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""NumPy files and pickles."""
+"""Files of arrays and Python values: `.npy`, `.npz`, pickles and torch's."""

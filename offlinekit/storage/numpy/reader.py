@@ -1,4 +1,4 @@
-"""Reads `.npy`, `.npz` and pickle files. Plain arrays stay on disk until their rows are wanted."""
+"""Reads `.npy`, `.npz`, pickle and torch files. Plain arrays stay on disk until they are wanted."""
 
 import gzip
 import io
@@ -7,8 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Literal, cast
 
 import numpy as np
 
@@ -20,26 +19,32 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, PathLike, Shape
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.numpy.members import Member
 from offlinekit.storage.numpy.pickles import is_pickle, load_pickle
+from offlinekit.storage.numpy.stand_ins import Opaque
+from offlinekit.storage.numpy.torch_files import is_torch, load_torch
 from offlinekit.storage.numpy.trees import Arrays, flatten, unwrapped
-from offlinekit.storage.numpy.zip_members import Stretch, member_of
 
 _NPY, _ZIP, _GZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b"
 _HEAD_BYTES = 1024
 
 
-def container_of(path: PathLike) -> str | None:
-    """Return "npy", "npz", "pickle" or "gzip" (of a pickle), by a file's content; else None."""
+def container_of(path: PathLike) -> Literal["npy", "npz", "pickle", "gzip", "torch"] | None:
+    """Return what kind of file this is, by its content. "gzip" is a compressed pickle."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
     if head.startswith(_GZIP):
         try:
-            return "gzip" if is_pickle(zlib.decompressobj(31).decompress(head, 8)) else None
+            return "gzip" if is_pickle(zlib.decompressobj(31).decompress(head, 16)) else None
         except zlib.error:
             return None
+    if head.startswith(_NPY):
+        return "npy"
+    if is_torch(head):
+        return "torch"
     if head.startswith(_ZIP):
         return "npz"
-    return "npy" if head.startswith(_NPY) else "pickle" if is_pickle(head) else None
+    return "pickle" if is_pickle(head) else None
 
 
 def open_arrays(source: PathLike | InputFile) -> Arrays:
@@ -66,90 +71,106 @@ def open_tree(file: InputFile, is_dropped: Callable[[str], bool] = lambda name: 
     with reading(file.name), open(file.path, "rb") as stream:
         match container_of(file.path):
             case "npy":
-                return _member(stream, Stretch(file, 0, file.size), file.name)
+                tree = _read_npy(stream, file)
             case "npz":
-                return _members(stream, file, is_dropped)
+                tree = _read_npz(file, is_dropped)
             case "pickle":
-                return unwrapped(_only_pickle(stream, file.name))
+                tree = _only_pickle(stream, file.name)
             case "gzip":
-                return unwrapped(_only_pickle(cast(IO[bytes], gzip.open(stream)), file.name))
-    raise DataError(f"{file.name}: this is not an .npy, .npz or pickle file. Check the path.")
+                tree = _only_pickle(cast(IO[bytes], gzip.GzipFile(fileobj=stream)), file.name)
+            case "torch":
+                tree = unwrapped(load_torch(file))
+            case None:
+                raise DataError(
+                    f"{file.name}: this is not an .npy, .npz, pickle or torch file. Check the path."
+                )
+    if isinstance(tree, Opaque):
+        raise DataError(f"{file.name} cannot be read: {tree.fault}.")
+    return tree
 
 
 def _only_pickle(stream: IO[bytes], where: str) -> Any:
     value = load_pickle(stream, where)
-    _require_end(bool(stream.read(1)), where)
-    return value
+    if stream.read(1):
+        raise _more_follows(where)
+    return unwrapped(value)
 
 
-def _require_end(has_more: bool, where: str) -> None:
-    if has_more:
-        raise DataError(
-            f"{where}: more follows the first thing saved in it, and would be lost. "
-            "Save everything in one call, or each episode in a file of its own."
-        )
+def _more_follows(where: str) -> DataError:
+    return DataError(
+        f"{where}: more follows the first thing saved in it, and would be lost. "
+        "Save everything in one call, or each episode in a file of its own."
+    )
 
 
-def _members(
-    stream: IO[bytes], file: InputFile, is_dropped: Callable[[str], bool]
-) -> dict[str, Any]:
-    try:
-        archive = zipfile.ZipFile(stream)
-    except zipfile.BadZipFile as error:
+def _read_npz(file: InputFile, is_dropped: Callable[[str], bool]) -> dict[str, Any]:
+    if not zipfile.is_zipfile(file.path):
         raise DataError(
             f"{file.name}: the archive is cut short or damaged. Copy or download it again."
-        ) from error
-    entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-    if any(Path(entry.filename).name == "data.pkl" for entry in entries):
-        raise DataError(
-            f"{file.name}: this was saved by torch, which offlinekit does not load. "
-            "Turn the tensors into NumPy arrays, and save them with numpy.savez."
         )
-    members = {}
-    for entry in entries:
+    tree = {}
+    for entry in file.handle(zipfile.ZipFile).infolist():
+        if entry.is_dir():
+            continue
         name = entry.filename.removesuffix(".npy")
-        where = f"{file.name}: {name}"
+        member = Member(file, entry, f"{file.name}: {name}")
         if name == entry.filename:
-            raise DataError(f"{where} is not an array, so this is no .npz. Unpack it first.")
+            raise DataError(f"{member.name} is not an array, so this is no .npz. Unpack it first.")
         try:
-            with reading(where), archive.open(entry) as member:
-                members[name] = _member(member, member_of(file, entry, where), where)
+            with reading(member.name), member.open() as stream:
+                tree[name] = _read_npy(stream, member)
         except DataError:
             if not is_dropped(name):
                 raise
-            members[name] = ...
-    return members
+            tree[name] = ...
+    return tree
 
 
-def _member(stream: IO[bytes], content: Stretch, where: str) -> Any:
-    npy = np.lib.format
-    is_first_version = npy.read_magic(stream) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(stream)
+def _read_npy(stream: IO[bytes], content: InputFile | Member) -> Any:
+    """Read the header from `stream`, and return a field that reads its rows from `content`."""
+    where = content.name
+    shape, is_fortran, dtype = _read_header(stream)
     if dtype.hasobject:
         # The buffer spares a zip member a call for each opcode.
-        buffered = io.BufferedReader(cast(io.RawIOBase, stream))
-        return unwrapped(_only_pickle(buffered, where))
+        return _only_pickle(io.BufferedReader(cast(io.RawIOBase, stream)), where)
 
     offset, size = stream.tell(), math.prod(shape) * dtype.itemsize
     if offset + size > content.size or min(shape, default=0) < 0:
         raise DataError(f"{where}: the file is cut short. Copy or download it again.")
-    _require_end(offset + size < content.size, where)
+    if offset + size < content.size:
+        raise _more_follows(where)
     if not shape or not size:
-        return np.ndarray(shape, dtype, content.read(offset, size))
+        return unwrapped(np.ndarray(shape, dtype, stream.read()))
     if shape[0] > limits.MAX_STEPS or size // shape[0] > limits.MAX_ROW_BYTES:
         raise DataError(
             f"{where} has shape {shape}; the limits are {limits.MAX_STEPS:,} rows and "
             "256 MiB a row. Split the file."
         )
     kind = _ColumnsField if is_fortran and len(shape) > 1 else _RowsField
-    return _held(kind(content, offset, shape, dtype))
+    return _in_held_dtype(kind(content, offset, shape, dtype))
 
 
-def _held(stored: Field) -> Any:
-    """Return a field in its held dtype; one of records as a dict of fields."""
+def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
+    npy = np.lib.format
+    version = npy.read_magic(stream)
+    if version == (1, 0):
+        return npy.read_array_header_1_0(stream)
+    if version == (3, 0):
+        # Version 3 is version 2 in UTF-8, and NumPy has no public reader for it. The header is a
+        # Python literal, so escapes spell the same names.
+        text = stream.read(int.from_bytes(stream.read(4), "little")).decode()
+        escaped = text.encode("ascii", "backslashreplace")
+        stream = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
+    return npy.read_array_header_2_0(stream)
+
+
+def _in_held_dtype(stored: Field) -> Any:
+    """Return a field as native numbers or text. Records give a dict, with a field per column."""
     if stored.dtype.names:
-        return {name: _held(views.Mapped(itemgetter(name), stored)) for name in stored.dtype.names}
+        return {
+            name: _in_held_dtype(views.Mapped(itemgetter(name), stored))
+            for name in stored.dtype.names
+        }
     dtype = held_dtype(stored.dtype)
     if dtype is None:
         return stored.empty(0)  # Enough for `flatten` to say what is wrong with it.
@@ -161,7 +182,9 @@ def _held(stored: Field) -> Any:
 class _RowsField(Field):
     """An array in C order, in the file's own dtype."""
 
-    def __init__(self, content: Stretch, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, content: InputFile | Member, offset: int, shape: Shape, dtype: np.dtype[Any]
+    ) -> None:
         self.content, self.offset, self.shape, self.dtype = content, offset, shape, dtype
 
     def read(self, start: int, stop: int) -> Array:

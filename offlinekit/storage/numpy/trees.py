@@ -10,18 +10,23 @@ from offlinekit.core.dtypes import as_text, held
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array
+from offlinekit.storage.numpy.stand_ins import Instance, Opaque
 
 # A `Field` has rows and is still on disk. A single value is an array of no dimensions.
 Arrays: TypeAlias = dict[str, Field | Array]
 
 # Gym puts this in the info of an episode's last step alone.
 TIME_LIMIT_KEY = "TimeLimit.truncated"
+_MOST_STACKED_BYTES = 16 * limits.MAX_LOADED_BYTES
 
 
 def unwrapped(value: Any) -> Any:
-    """Return an array of objects as the dict or lists that were saved in it."""
-    is_boxed = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.size
-    return value.tolist() if is_boxed else value
+    """Return an array of objects as the dict or lists saved in it, and one of records as a dict."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.names:
+        return {name: value[name] for name in value.dtype.names}
+    return value.tolist() if value.dtype.kind == "O" and value.size else value
 
 
 def items_of(value: Any) -> list[Any] | None:
@@ -44,22 +49,20 @@ def flatten(tree: Mapping[Any, Any], where: str) -> tuple[Arrays, dict[str, str]
     faults = {}
     for name, value in leaves(tree, where, stacking=True).items():
         try:
-            arrays[_escaped(name)] = _as_array(value)
+            arrays[path_of(name)] = _as_array(value)
         except (ValueError, TypeError, OverflowError) as error:
             is_ragged = "inhomogeneous" in str(error) or "broadcast" in str(error)
-            faults[_escaped(name)] = "its rows differ in shape" if is_ragged else str(error)
+            faults[path_of(name)] = "its rows differ in shape" if is_ragged else str(error)
     return arrays, faults
 
 
-def _escaped(name: str) -> str:
-    """Slashes in a key make groups, as in `infos/qpos`, but nothing can climb out of one."""
-    return "/".join(map(paths.escape, name.split("/")))
-
-
 def leaves(tree: Mapping[Any, Any], where: str, *, stacking: bool = False) -> dict[str, Any]:
-    """Return the values in nested dicts, by their keys joined with slashes."""
+    """Return the values in nested dicts, by their keys joined with slashes.
+
+    With `stacking`, a list of dicts counts as a dict of lists.
+    """
     found: dict[str, Any] = {}
-    for count, (name, value) in enumerate(_walk(tree, (), where, stacking)):
+    for count, (name, value) in enumerate(_walk(tree, (), (), where, stacking)):
         if count >= limits.MAX_FIELDS:
             raise DataError(
                 f"{where} has over {limits.MAX_FIELDS:,} arrays and groups, the most that are "
@@ -73,9 +76,14 @@ def leaves(tree: Mapping[Any, Any], where: str, *, stacking: bool = False) -> di
 
 
 def _walk(
-    value: Any, keys: tuple[str, ...], where: str, stacking: bool
+    value: Any, keys: tuple[str, ...], parents: tuple[Any, ...], where: str, stacking: bool
 ) -> Iterator[tuple[str, Any]]:
+    """Yield each value by name, and None for each group, so that the caller can count both."""
     name = "/".join(keys)
+    if isinstance(value, Instance) and any(value is parent for parent in parents):
+        yield name, None  # Objects often point back at their owner.
+        return
+    parents = (*parents, value)
     if len(keys) > limits.MAX_NESTING:
         raise DataError(
             f"{where}: {name[:60]}... is nested over {limits.MAX_NESTING} deep, the most that is "
@@ -87,7 +95,7 @@ def _walk(
     yield name, None if isinstance(value, Mapping) else value
     if isinstance(value, Mapping):
         for key, member in value.items():
-            yield from _walk(member, (*keys, as_text(key)), where, stacking)
+            yield from _walk(member, (*keys, as_text(key)), parents, where, stacking)
 
 
 def stacked(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
@@ -107,17 +115,22 @@ def _as_array(value: Any) -> Field | Array:
         # NumPy would turn the numbers into text.
         if len({isinstance(row, str | bytes) for row in value}) > 1:
             raise ValueError("it mixes text and numbers")
-        _require_bounded(value)
+    _require_plain_and_bounded(value)
     return held(value)
 
 
-def _require_bounded(value: Any) -> None:
-    """A short pickle can name one list many times over, or put a list in itself."""
-    size = 1
+def _require_plain_and_bounded(value: Any) -> None:
+    """Follow the first items of nested lists, to refuse what NumPy should not be handed.
+
+    A short pickle can name one list many times over, or put a list in itself.
+    """
+    count = 1
     for _ in range(limits.MAX_NESTING):
         if not (isinstance(value, list | tuple) and value):
-            if size * getattr(value, "nbytes", 8) <= 16 * limits.MAX_LOADED_BYTES:
-                return
             break
-        size, value = size * len(value), value[0]
-    raise ValueError("its lists are too large or too deeply nested")
+        count, value = count * len(value), value[0]
+    if isinstance(value, Opaque):
+        raise ValueError(value.fault)
+    is_too_deep = isinstance(value, list | tuple) and value
+    if is_too_deep or (count > 1 and count * getattr(value, "nbytes", 8) > _MOST_STACKED_BYTES):
+        raise ValueError("its lists are too large or too deeply nested")

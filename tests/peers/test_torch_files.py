@@ -1,0 +1,78 @@
+import collections
+import os
+import types
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from offlinekit import DataError
+from offlinekit.storage.files import InputFile
+from offlinekit.storage.numpy.reader import container_of, open_arrays, open_tree
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_tensors_and_numpy_arrays_come_as_arrays(torch, tmp_path, is_zip):
+    grid = torch.arange(6).reshape(2, 3)
+    saved = {
+        "transposed": grid.T,
+        "learnt": torch.nn.Parameter(grid.float()),
+        "brain": grid.bfloat16(),
+        "rows": collections.deque(grid.half()),
+        "numpy": grid.numpy(),
+        "boxed": np.array([{"a": np.float32(1)}, {"a": np.float32(2)}]),
+    }
+    torch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+    assert container_of(tmp_path / "a.pt") == "torch"
+    values = np.arange(6).reshape(2, 3)
+    expected = {
+        "transposed": values.T,
+        "learnt": values.astype("f4"),
+        "brain": values.astype("f4"),
+        "rows": values.astype("f2"),
+        "numpy": values,
+        "boxed/a": np.array([1, 2], "f4"),
+    }
+    arrays = open_arrays(tmp_path / "a.pt")
+    assert arrays.keys() == expected.keys()
+    for name, array in arrays.items():
+        assert_array_equal(array, expected[name], strict=True)
+
+
+def test_an_object_comes_as_its_attributes(torch, tmp_path):
+    buffer = types.SimpleNamespace(rewards=torch.ones(2), device=torch.device("cpu"))
+    torch.save(buffer, tmp_path / "a.pt")
+    allowed = torch.serialization.get_safe_globals()
+    np.testing.assert_equal(open_tree(InputFile(tmp_path / "a.pt")), {"rewards": [1, 1]})
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_nothing_is_run(torch, tmp_path, is_zip):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"obs": Call()}, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(DataError, match=r"a\.pt: torch cannot load it .*posix\.mkdir"):
+        open_arrays(tmp_path / "a.pt")
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["reacher-buffer.pth", "cartpole-old-format.pth"])
+def test_real_files_give_what_torch_gives(torch, real, tmp_path, name):
+    path = real / "torch" / name
+    np.testing.assert_equal(
+        open_tree(InputFile(path)),
+        torch.utils._pytree.tree_map(np.asarray, torch.load(path, weights_only=True)),
+    )
+    (tmp_path / name).write_bytes(path.read_bytes()[:300_000])
+    with pytest.raises(DataError, match=r"damaged|cut short"):
+        open_tree(InputFile(tmp_path / name))
