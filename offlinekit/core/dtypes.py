@@ -1,4 +1,7 @@
-"""Rules for single arrays: how a source's values are held, compared and promoted."""
+"""Rules for single arrays: how a source's values are held, compared and promoted.
+
+Whatever type a file stores, a field holds native-endian numbers, booleans, or `str` objects.
+"""
 
 import math
 from collections.abc import Iterable
@@ -60,6 +63,7 @@ def differing_rows(first: Array, second: Array) -> tuple[IndexArray, float]:
     equals NaN.
     """
     unequal = (first != second).reshape(len(first), math.prod(first.shape[1:]))
+    # `any` along short rows is slow, so a few differences are found by their flat positions.
     if np.count_nonzero(unequal) > len(unequal):
         rows = np.flatnonzero(unequal.any(axis=1))
     else:
@@ -95,7 +99,7 @@ def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any] | None:
 
 
 def promote(values: Array, dtype: np.dtype[Any], where: str) -> Array:
-    """Cast to a common dtype. Only 64-bit integers can lose by that, so only they are checked."""
+    """Cast to a wider dtype. Only 64-bit integers can lose by that, so only they are checked."""
     result = values.astype(dtype, copy=False)
     if values.dtype.kind in "iu" and values.dtype.itemsize == 8 and dtype.kind == "f":
         with np.errstate(invalid="ignore"):
@@ -109,7 +113,7 @@ def promote(values: Array, dtype: np.dtype[Any], where: str) -> Array:
 
 
 def cast_checked(values: Array, dtype: np.dtype[Any], where: str) -> Array:
-    """A float may round to a narrower one. Nothing may overflow, wrap or lose anything else."""
+    """Cast to any dtype, refusing values that would change. Only rounding of floats is allowed."""
     with np.errstate(invalid="ignore", over="ignore"):
         result = values.astype(dtype)
         if values.dtype.kind == dtype.kind == "f":
@@ -127,7 +131,7 @@ def cast_checked(values: Array, dtype: np.dtype[Any], where: str) -> Array:
 def promoted(field: Field, dtype: np.dtype[Any], where: str) -> Field:
     if field.dtype == dtype:
         return field
-    return Mapped(partial(promote, dtype=dtype, where=where), field)
+    return Mapped(partial(promote, dtype=dtype, where=where), field, description=field.description)
 
 
 def as_flags(values: Array, where: str) -> Array:
@@ -148,5 +152,8 @@ def as_flags(values: Array, where: str) -> Array:
 
 
 def fitting_shape(found: Shape, stated: Shape | None) -> Shape:
-    """Return the stated shape of a row that was stored in another, if it has as many values."""
+    """Return the row shape that a source states if it has as many values as the one found.
+
+    A grey image that is stated as (64, 64, 1) decodes as (64, 64), for example.
+    """
     return stated if stated is not None and math.prod(stated) == math.prod(found) else found

@@ -1,22 +1,50 @@
-"""A field: an array that is read in pieces, along its first axis, only when asked."""
+"""A field: an array that is read in pieces, along its first axis, only when asked.
+
+Fields form trees. A leaf reads from a file or from memory, and a view (see `core.views`) is made of
+the fields `below` it. `walk`, `rebuilt` and `origins` answer questions about a whole tree.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from offlinekit.core.description import (
+    UNDESCRIBED,
+    Kind,
+    column_count,
+    conflict,
+    default_kind,
+    joined,
+    possible_kinds,
+)
+from offlinekit.core.description import Description as Description
+from offlinekit.core.description import agreed as agreed
+from offlinekit.core.description import channel_axis as channel_axis
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
 
-Kind: TypeAlias = Literal["float", "integer", "bool", "text", "image"]
+kind_of = default_kind
 
 BLOCK_BYTES = 4 << 20
 # Reading through a gap smaller than this is cheaper than starting another read.
 _GAP_BYTES = 128 << 10
-_TEXT_BYTES = 256
+# Blocks of text are sized by the longest text in this many evenly spaced rows.
+_SAMPLED_TEXTS = 32
+_LEAST_TEXT_BYTES = 256
+
+
+class Route(NamedTuple):
+    """Where some of the rows that were asked for come from: `asked[places]` is `field[rows]`."""
+
+    places: IndexArray
+    field: "Field"
+    rows: IndexArray
 
 
 class Field(ABC):
@@ -28,10 +56,13 @@ class Field(ABC):
 
     shape: Shape
     dtype: np.dtype[Any]
+    description: Description = UNDESCRIBED
+    # The fields that this one is made of, if it is a view.
+    below: tuple["Field", ...] = ()
+    # The codec, such as "jpeg" or "av1", if every row is a frame that is stored in it.
+    encoding: str | None = None
     # Set on a field that is read straight from a canonical file: what the manifest records.
     recorded_digest: str | None = None
-    # Whether reading is mostly Python, or calls into h5py, so that threads do not speed it up.
-    holds_gil = False
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:
@@ -41,25 +72,39 @@ class Field(ABC):
         """Return the given rows, which may repeat and come in any order."""
         if len(rows) == 0:
             return self.empty(0)
-        gaps = np.diff(rows)
-        if (gaps < 0).any():
+        if (rows[1:] < rows[:-1]).any():
             ordered, positions = np.unique(rows, return_inverse=True)
             return self.take(ordered)[positions]
-        far = np.flatnonzero(gaps > max(1, _GAP_BYTES // self.row_bytes)) + 1
-        step = self.gathered_rows
-        edges = np.arange(rows[0] // step + 1, rows[-1] // step + 1) * step
-        cuts = sorted({*far.tolist(), *rows.searchsorted(edges).tolist()})
         result = self.empty(len(rows))
-        for first, last in pairwise([0, *cuts, len(rows)]):
+        for first, last in pairwise([0, *self._cuts(rows), len(rows)]):
             start = int(rows[first])
             span = self.read(start, int(rows[last - 1]) + 1)
             # The indices are in range; "clip" spares NumPy a buffered copy.
             span.take(rows[first:last] - start, axis=0, out=result[first:last], mode="clip")
         return result
 
-    def stored_frames(self, start: int, stop: int) -> list[bytes] | None:
-        """Return each row as the zlib stream it is stored as, if it is, to be copied as it is."""
+    def _cuts(self, rows: IndexArray) -> list[int]:
+        """Split ordered rows into groups that are read at once: close together, and bounded."""
+        after_gaps = np.flatnonzero(np.diff(rows) > max(1, _GAP_BYTES // self.row_bytes)) + 1
+        step = self.gathered_rows
+        edges = np.arange(rows[0] // step + 1, rows[-1] // step + 1) * step
+        return sorted({*after_gaps.tolist(), *rows.searchsorted(edges).tolist()})
+
+    def route(self, rows: IndexArray) -> Iterable[Route] | None:
+        """Say from which fields these rows are passed on unchanged. None if they are made here."""
         return None
+
+    def stamp(self, start: int, stop: int) -> str | None:
+        """Return text that stays the same only if these rows do, without reading them.
+
+        `--resume` relies on it. None means that this field cannot tell.
+        """
+        return None
+
+    @property
+    def holds_gil(self) -> bool:
+        """Whether reading is mostly Python, or calls into h5py, so that threads do not help."""
+        return any(field.holds_gil for field in self.below)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -70,22 +115,55 @@ class Field(ABC):
 
     @property
     def row_bytes(self) -> int:
-        item = _TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize
+        item = self._text_bytes if self.dtype == TEXT else self.dtype.itemsize
         return max(1, math.prod(self.row_shape) * item)
+
+    @cached_property
+    def _text_bytes(self) -> int:
+        rows = range(0, len(self), len(self) // _SAMPLED_TEXTS + 1)
+        longest = max(
+            (len(text) for row in rows for text in self.read(row, row + 1).flat), default=0
+        )
+        return max(_LEAST_TEXT_BYTES, 1 << longest.bit_length())
 
     @property
     def block_rows(self) -> int:
-        """Rows per block. It depends on shape and dtype alone, so results never vary with it."""
+        """Rows per block. It depends on the data alone, so results never vary with the machine."""
         return max(1, BLOCK_BYTES // self.row_bytes)
 
     @property
     def gathered_rows(self) -> int:
-        """`take` reads within one such stretch of rows at a time."""
+        """The most rows that `take` reads at once. Its reads never cross a multiple of this."""
         return self.block_rows
 
     @property
     def kind(self) -> Kind:
-        return kind_of(self.row_shape, self.dtype)
+        """`float`, `integer`, `bool`, `text`, `bytes` or `image`: as declared, or by the shape."""
+        declared = self.description.kind
+        if declared is None:
+            return default_kind(self.row_shape, self.dtype)
+        # Tokens that were declared float, and then cast, are integers and still no image.
+        kinds = possible_kinds(self.row_shape, self.dtype)
+        return declared if declared in kinds else kinds[0]
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it holds numbers or booleans, as images do, rather than text or bytes."""
+        return self.dtype != TEXT
+
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis of a row that holds an image's channels: 0 or 2. None if it is no image."""
+        if self.kind != "image":
+            return None
+        if (axis := channel_axis(self.row_shape, self.dtype)) is not None:
+            return axis
+        first, _, last = (*self.row_shape, 1)[:3]
+        return 0 if last > max(first, 4) else 2
+
+    def column_label(self, column: int) -> str:
+        """Return a column's name, or else its number."""
+        return self.description.name_of(column) or str(column)
 
     def empty(self, rows: int) -> Array:
         return np.empty((rows, *self.row_shape), self.dtype)
@@ -147,28 +225,50 @@ class ArrayField(Field):
         return self.values[rows]
 
 
-def channel_axis(row_shape: Shape, dtype: np.dtype[Any]) -> int | None:
-    """Return the axis of an image row that holds its channels, or None if it is no image.
+def walk(field: Field) -> Iterator[Field]:
+    """Yield a field and all those under it."""
+    yield field
+    for part in field.below:
+        yield from walk(part)
 
-    A row of shape (H, W) counts as (H, W, 1). Small grids, such as 7 x 7 tiles, are not images.
+
+def rebuilt(field: Field, replace_leaf: Callable[[Field], Field]) -> Field:
+    """Return the same views over other leaves, such as memory maps of the same arrays."""
+    if not field.below:
+        return replace_leaf(field)
+    view = copy(field)
+    view.below = tuple(rebuilt(part, replace_leaf) for part in field.below)
+    return view
+
+
+def origins(
+    field: Field, rows: IndexArray, stop_at: Callable[[Field], bool] = lambda field: False
+) -> Iterator[Route]:
+    """Follow rows down through the views that leave them unchanged, to the fields that make them.
+
+    This is how a writer finds frames that it can copy without decoding them.
+
+    Args:
+        stop_at: Whether to go no further down than a field, though it passes rows on.
     """
-    if dtype.kind not in "uif" or len(row_shape) not in (2, 3):
-        return None
-    smallest = 8 if dtype == np.uint8 and len(row_shape) == 3 else 32
-    first, middle, last = (*row_shape, 1)[:3]
-    if last <= 16 and last <= first and min(first, middle) >= smallest:
-        return 2
-    if first <= 16 and min(middle, last) >= smallest:
-        return 0
-    return None
+    routes = None if stop_at(field) else field.route(rows)
+    if routes is None:
+        yield Route(np.arange(len(rows)), field, rows)
+        return
+    for route in routes:
+        if len(route.rows):
+            for origin in origins(route.field, route.rows, stop_at):
+                yield origin._replace(places=route.places[origin.places])
 
 
-def kind_of(row_shape: Shape, dtype: np.dtype[Any]) -> Kind:
-    if dtype == TEXT:
-        return "text"
-    if channel_axis(row_shape, dtype) is not None:
-        return "image"
-    return "bool" if dtype.kind == "b" else "float" if dtype.kind == "f" else "integer"
+def disagreement(first: Field, second: Field) -> str | None:
+    """Return what two fields of one row shape state differently: `the units m against mm`."""
+    return conflict(first.description, second.description, column_count(first.row_shape))
+
+
+def joined_description(parts: Sequence[Field]) -> Description:
+    """Return the description of these fields, flattened and joined into one vector per row."""
+    return joined([(part.description, part.row_shape) for part in parts])
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

@@ -10,6 +10,9 @@ import numpy as np
 from offlinekit.core.transforms import Transform, parse_transform
 from offlinekit.core.types import Array, Json
 
+# What the writer of a canonical file adds to a manifest, and makes afresh each time.
+_WRITERS_KEYS = ("version", "fields", "arrays")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -22,24 +25,33 @@ class Source:
     step_limit: int | None = None
     ref_min_score: float | None = None
     ref_max_score: float | None = None
+    # Steps per second.
+    fps: float | None = None
     # What the reader chose or measured, such as the boundary rule.
     details: Json = field(default_factory=dict)
     # {"episode", "reason"} for each episode that `--on-error skip` left out.
     skipped: tuple[Json, ...] = ()
     # Set when the source's rows are first written to a canonical file.
     digest: str | None = None
-    # Not stored: text that changes when the files that it is now read from do; and, where its
-    # episodes have files of their own, a number for each that does.
+    # Keys of a stored source that this release does not know, to be written back.
+    extra: Json = field(default_factory=dict)
+    # The last two are not stored. `stamp` is text that changes whenever the files being read do.
     stamp: str | None = field(default=None, compare=False, repr=False)
+    # Where episodes have files of their own: the same, as one number per episode.
     stamps: Array | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> Json:
-        return {f.name: strict_json(getattr(self, f.name)) for f in fields(self) if f.compare}
+        stored = {key: getattr(self, key) for key in _stored_keys(self)}
+        if self.fps is None:
+            del stored["fps"]
+        result: Json = strict_json({**self.extra, **stored})
+        return result
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        known = {f.name: stored[f.name] for f in fields(cls) if f.compare and f.name in stored}
-        return cls(**{**known, "skipped": tuple(stored.get("skipped", ()))})
+        known = {key: stored[key] for key in _stored_keys(cls) if key in stored}
+        extra = {key: value for key, value in stored.items() if key not in known}
+        return cls(**{**known, "skipped": tuple(stored.get("skipped", ()))}, extra=extra)
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,8 @@ class Manifest:
     history: tuple[Json, ...] = ()
     transforms: tuple[Transform, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
+    # Keys of a stored manifest that this release does not know, to be written back.
+    extra: Json = field(default_factory=dict)
 
     def recording(self, stage: str, **options: Any) -> Self:
         """Return this manifest with one more stage in its history. Unset options are left out."""
@@ -83,18 +97,25 @@ class Manifest:
 
     def to_json(self) -> Json:
         sources = [source.to_json() for source in self.sources]
-        result: Json = strict_json({**vars(self), "sources": sources})
+        stored = {key: getattr(self, key) for key in _stored_keys(self)}
+        result: Json = strict_json({**self.extra, **stored, "sources": sources})
         return result
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
+        known = (*_stored_keys(cls), *_WRITERS_KEYS)
         return cls(
             tuple(Source.from_json(source) for source in stored["sources"]),
             {path: dict(space) for path, space in stored["spaces"].items()},
             tuple(dict(entry) for entry in stored["history"]),
             tuple(map(parse_transform, stored["transforms"])),
             dict(stored["tags"]),
+            {key: value for key, value in stored.items() if key not in known},
         )
+
+
+def _stored_keys(record: Any) -> list[str]:
+    return [each.name for each in fields(record) if each.compare and each.name != "extra"]
 
 
 def strict_json(value: Any) -> Any:

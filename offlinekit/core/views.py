@@ -1,18 +1,25 @@
-"""Fields made of other fields. A view copies nothing until it is read."""
+"""Fields made of other fields. A view copies nothing until it is read.
+
+Much here works on `offsets`: where each of several parts (episodes, shards, runs) starts when they
+are laid end to end, and then their total. Parts of 3 and 2 rows have the offsets [0, 3, 5].
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from offlinekit.core.fields import Field
+from offlinekit.core.description import UNDESCRIBED, Description, agreed, column_count
+from offlinekit.core.fields import Field, Route
 from offlinekit.core.types import Array, BoolArray, IndexArray, Shape
 
 # Up to this many runs are read one by one; more are gathered in one vectorised step.
 _FEW_RUNS = 8
+# From this many rows on, it pays to look at whether they are in order.
 _MANY_ROWS = 2048
 
 
@@ -48,6 +55,28 @@ def spread(values: Array, offsets: IndexArray, rows: IndexArray) -> Array:
     return values[offsets.searchsorted(rows, "right") - 1]
 
 
+def split_rows(offsets: IndexArray, rows: IndexArray) -> list[tuple[int, IndexArray, IndexArray]]:
+    """Return (part, places among `rows`, rows within the part) for each part that they touch."""
+    parts = spread(np.arange(len(offsets) - 1), offsets, rows)
+    order = np.argsort(parts, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1) if len(rows) else []
+    touched = [int(parts[places[0]]) for places in groups]
+    return [
+        (part, places, rows[places] - offsets[part])
+        for part, places in zip(touched, groups, strict=True)
+    ]
+
+
+def gathered(field: Field, routes: Sequence[Route]) -> Array:
+    """Read the rows of `field` that `routes` lead to: the `take` of any field that has `route`."""
+    if len(routes) == 1:
+        return routes[0].field.take(routes[0].rows)
+    result = field.empty(sum(len(route.rows) for route in routes))
+    for route in routes:
+        result[route.places] = route.field.take(route.rows)
+    return result
+
+
 def positions(ordered: IndexArray, wanted: IndexArray) -> tuple[IndexArray, BoolArray]:
     """Return where each wanted number is among distinct ordered ones, and whether it is there."""
     if len(ordered) == 0:
@@ -57,10 +86,11 @@ def positions(ordered: IndexArray, wanted: IndexArray) -> tuple[IndexArray, Bool
 
 
 class Runs:
-    """A list of row numbers, kept as runs of consecutive rows."""
+    """Row numbers, kept as runs of consecutive rows: 4, 5, 6, 9 is 3 from 4, 1 from 9."""
 
     def __init__(self, starts: IndexArray, lengths: IndexArray) -> None:
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        # A run that carries on where the last one stopped is merged into it.
         begins = np.ones(len(starts), bool)
         begins[1:] = starts[1:] != (starts + lengths)[:-1]
         self.offsets = offsets_of(lengths)[np.append(begins, True)]
@@ -75,130 +105,201 @@ class Runs:
         return int(self.offsets[-1])
 
     def at(self, places: IndexArray) -> IndexArray:
+        """Return the row numbers at these places in the list."""
         return places + spread(self._shifts, self.offsets, places)
 
     def between(self, start: int, stop: int) -> IndexArray:
         return self.at(np.arange(start, stop))
 
     def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Return the rows at places `start:stop`, as the start and stop of each run."""
         return [
             (int(self.starts[run]) + low, int(self.starts[run]) + high)
             for run, low, high in overlaps(self.offsets, start, stop)
         ]
 
 
-class Taken(Field):
+class _Rearranged(Field):
+    """A view whose rows are all rows of the fields below it, so they stay encoded as they are."""
+
+    def __init__(self, rows: int, below: Sequence[Field], description: Description) -> None:
+        self.below, self.description = tuple(below), description
+        self.shape, self.dtype = (rows, *below[0].row_shape), below[0].dtype
+        encodings = {part.encoding for part in below if len(part)}
+        self.encoding = encodings.pop() if len(encodings) == 1 else None
+
+
+class Described(_Rearranged):
+    """Another field under a new description."""
+
+    def __init__(self, base: Field, description: Description) -> None:
+        super().__init__(len(base), [base], description)
+        self.recorded_digest = base.recorded_digest
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.below[0].read(start, stop)
+
+    def take(self, rows: IndexArray) -> Array:
+        return self.below[0].take(rows)
+
+    def route(self, rows: IndexArray) -> list[Route]:
+        return [Route(np.arange(len(rows)), self.below[0], rows)]
+
+
+def with_description(base: Field, description: Description) -> Field:
+    """Return `base` under this description. Raises ValueError, with the cause, if it cannot be."""
+    if description == base.description:
+        return base
+    if cause := description.misfit(base.row_shape, base.dtype):
+        raise ValueError(cause)
+    return Described(base, description)
+
+
+def described(base: Field, **changes: Any) -> Field:
+    """Return `base` with a part of its description changed: `described(field, units="m")`."""
+    kind = base.description.kind and base.kind
+    return with_description(base, replace(base.description, **{"kind": kind, **changes}))
+
+
+class Taken(_Rearranged):
     """Some rows of another field."""
 
     def __init__(self, base: Field, runs: Runs) -> None:
-        self.base, self.runs, self.holds_gil = base, runs, base.holds_gil
-        self.shape, self.dtype = (len(runs), *base.row_shape), base.dtype
+        super().__init__(len(runs), [base], base.description)
+        self.runs = runs
 
     def read(self, start: int, stop: int) -> Array:
         first, last = part_range(self.runs.offsets, start, stop)
         if last - first > _FEW_RUNS:
             return self.take(np.arange(start, stop))
-        return _joined([self.base.read(*span) for span in self.runs.spans(start, stop)], self)
+        return _joined([self.below[0].read(*span) for span in self.runs.spans(start, stop)], self)
 
     def take(self, rows: IndexArray) -> Array:
-        return self.base.take(self.runs.at(rows))
+        return self.below[0].take(self.runs.at(rows))
 
-    def stored_frames(self, start: int, stop: int) -> list[bytes] | None:
-        return _all_frames([(self.base, *span) for span in self.runs.spans(start, stop)])
+    def route(self, rows: IndexArray) -> list[Route]:
+        return [Route(np.arange(len(rows)), self.below[0], self.runs.at(rows))]
 
 
 def take(base: Field, rows: Runs | IndexArray) -> Field:
+    """Return a view of these rows, or `base` itself if they are all its rows, in order."""
     runs = rows if isinstance(rows, Runs) else Runs.of_rows(rows)
-    whole = len(runs) == len(base) and runs.starts[:2].tolist() == [0]
-    return base if whole else Taken(base, runs)
+    is_whole = len(runs) == len(base) and runs.starts.tolist() == [0]
+    return base if is_whole else Taken(base, runs)
 
 
 def first_rows(base: Field, count: int) -> Field:
     return take(base, Runs(np.array([0]), np.array([count])))
 
 
-class Concatenated(Field):
+class Concatenated(_Rearranged):
     """Fields of one row shape and dtype, end to end."""
 
     def __init__(self, parts: Sequence[Field]) -> None:
-        self.parts, self.holds_gil = list(parts), any(part.holds_gil for part in parts)
         self.offsets = offsets_of([len(part) for part in parts])
-        self.shape, self.dtype = (int(self.offsets[-1]), *parts[0].row_shape), parts[0].dtype
+        super().__init__(int(self.offsets[-1]), parts, agreed(part.description for part in parts))
 
     def read(self, start: int, stop: int) -> Array:
         touched = overlaps(self.offsets, start, stop)
-        return _joined([self.parts[part].read(low, high) for part, low, high in touched], self)
+        return _joined([self.below[part].read(low, high) for part, low, high in touched], self)
 
     def take(self, rows: IndexArray) -> Array:
-        parts = spread(np.arange(len(self.parts)), self.offsets, rows)
-        present = np.flatnonzero(np.bincount(parts))
-        if len(present) == 1:
-            only = int(present[0])
-            return self.parts[only].take(rows - self.offsets[only])
-        result = self.empty(len(rows))
-        for part in present:
-            here = np.flatnonzero(parts == part)
-            result[here] = self.parts[part].take(rows[here] - self.offsets[part])
-        return result
+        return gathered(self, self.route(rows))
 
-    def stored_frames(self, start: int, stop: int) -> list[bytes] | None:
-        touched = overlaps(self.offsets, start, stop)
-        return _all_frames([(self.parts[part], low, high) for part, low, high in touched])
+    def route(self, rows: IndexArray) -> list[Route]:
+        split = split_rows(self.offsets, rows)
+        return [Route(places, self.below[part], inner) for part, places, inner in split]
 
 
 def concatenate(parts: Sequence[Field]) -> Field:
-    return parts[0] if len(parts) == 1 else Concatenated(parts)
+    if len(parts) == 1:
+        return parts[0]
+    # Nesting would grow without bound when one dataset is appended to again and again.
+    nested = (part.below if isinstance(part, Concatenated) else (part,) for part in parts)
+    return Concatenated([inner for part in nested for inner in part])
 
 
 class Mapped(Field):
     """A function of the same rows of other fields. It must treat each row on its own.
 
-    Pass a module-level function or a `partial` of one, so that the view can be pickled.
+    Pass a module-level function or a `partial` of one, so that the view can be pickled. Only the
+    caller knows which names and units still hold after the function, so none do by default.
     """
 
-    def __init__(self, function: Callable[..., Array], *inputs: Field) -> None:
-        self.function, self.inputs = function, inputs
-        self.holds_gil = any(field.holds_gil for field in inputs)
+    def __init__(
+        self, function: Callable[..., Array], *inputs: Field, description: Description = UNDESCRIBED
+    ) -> None:
+        self.function, self.below, self.description = function, inputs, description
         sample = function(*(field.empty(0) for field in inputs))
         self.shape, self.dtype = (len(inputs[0]), *sample.shape[1:]), sample.dtype
 
     def read(self, start: int, stop: int) -> Array:
-        return self.function(*(field.read(start, stop) for field in self.inputs))
+        step = self._most_rows
+        if step and stop - start > step:
+            pieces = pairwise([*range(start, stop, step), stop])
+            return np.concatenate([self.read(*piece) for piece in pieces])
+        return self.function(*(field.read(start, stop) for field in self.below))
 
     def take(self, rows: IndexArray) -> Array:
-        return self.function(*(field.take(rows) for field in self.inputs))
+        step = self._most_rows
+        if step and len(rows) > step:
+            return np.concatenate(
+                [self.take(rows[i : i + step]) for i in range(0, len(rows), step)]
+            )
+        return self.function(*(field.take(rows) for field in self.below))
+
+    @cached_property
+    def _most_rows(self) -> int | None:
+        """How many rows to compute at once, where the inputs are much larger than the result.
+
+        One block of 64 x 64 frames is made from a gigabyte of 720p ones, for example.
+        """
+        widest = max(self.below, key=lambda field: field.row_bytes)
+        return widest.block_rows if widest.row_bytes > 2 * self.row_bytes else None
 
 
-class Patched(Field):
+class Patched(_Rearranged):
     """A field with some rows, given in increasing order, replaced by the rows of another."""
 
     def __init__(self, base: Field, rows: IndexArray, patches: Field) -> None:
-        self.base, self.rows, self.patches = base, rows, patches
-        self.shape, self.dtype, self.holds_gil = base.shape, base.dtype, base.holds_gil
+        super().__init__(len(base), [base, patches], base.description)
+        self.rows = rows
 
     def read(self, start: int, stop: int) -> Array:
-        values = self.base.read(start, stop)
+        base, patches = self.below
+        values = base.read(start, stop)
         first, last = self.rows.searchsorted([start, stop]).tolist()
         if last > first:
             values = values.copy()
-            values[self.rows[first:last] - start] = self.patches.read(first, last)
+            values[self.rows[first:last] - start] = patches.read(first, last)
         return values
 
     def take(self, rows: IndexArray) -> Array:
-        if (rows[1:] > rows[:-1]).all() and len(rows):
-            first, last = self.rows.searchsorted([rows[0], rows[-1] + 1])
-            places, wanted = positions(rows, self.rows[first:last])
-            places, patches = places[wanted], first + np.flatnonzero(wanted)
-        else:
-            patches, patched = positions(self.rows, rows)
-            places, patches = np.flatnonzero(patched), patches[patched]
+        base, patches = self.below
+        places, numbers = self._patches_among(rows)
         if len(places) == len(rows):
-            return self.patches.take(patches)
-        values = self.base.take(rows)
+            return patches.take(numbers)
+        values = base.take(rows)
         if len(places):
             values = values.copy()
-            values[places] = self.patches.take(patches)
+            values[places] = patches.take(numbers)
         return values
+
+    def route(self, rows: IndexArray) -> list[Route]:
+        base, patches = self.below
+        places, numbers = self._patches_among(rows)
+        others = np.delete(np.arange(len(rows)), places)
+        return [Route(others, base, rows[others]), Route(places, patches, numbers)]
+
+    def _patches_among(self, rows: IndexArray) -> tuple[IndexArray, IndexArray]:
+        """Return which of `rows` are patched, by their places, and the number of each patch."""
+        if len(rows) and (rows[1:] > rows[:-1]).all():
+            # Patches are few, so where possible they are looked up among the rows.
+            first, last = self.rows.searchsorted([rows[0], rows[-1] + 1])
+            places, is_wanted = positions(rows, self.rows[first:last])
+            return places[is_wanted], first + np.flatnonzero(is_wanted)
+        numbers, is_patched = positions(self.rows, rows)
+        return np.flatnonzero(is_patched), numbers[is_patched]
 
 
 class Constant(Field):
@@ -251,11 +352,18 @@ def true_rows(flags: Field) -> IndexArray:
 
 
 def cast(base: Field, dtype: DTypeLike) -> Field:
-    return base if base.dtype == dtype else Mapped(partial(np.asarray, dtype=dtype), base)
+    if base.dtype == dtype:
+        return base
+    return Mapped(partial(np.asarray, dtype=dtype), base, description=base.description)
 
 
 def reshape_rows(base: Field, row_shape: Shape) -> Field:
-    return base if base.row_shape == row_shape else Mapped(partial(_reshaped, row_shape), base)
+    if base.row_shape == row_shape:
+        return base
+    description = base.description
+    if column_count(row_shape) != column_count(base.row_shape):
+        description = Description(timing=description.timing)
+    return Mapped(partial(_reshaped, row_shape), base, description=description)
 
 
 def _reshaped(row_shape: Shape, values: Array) -> Array:
@@ -266,12 +374,3 @@ def _joined(pieces: list[Array], field: Field) -> Array:
     if len(pieces) == 1:
         return pieces[0]
     return np.concatenate(pieces) if pieces else field.empty(0)
-
-
-def _all_frames(spans: list[tuple[Field, int, int]]) -> list[bytes] | None:
-    frames: list[bytes] = []
-    for field, start, stop in spans:
-        if (stored := field.stored_frames(start, stop)) is None:
-            return None
-        frames += stored
-    return frames

@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 from offlinekit.core import views
-from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.fields import ArrayField, Field, rebuilt
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.hdf5.fields import ContiguousField
@@ -59,20 +59,12 @@ class MemoryMapped(Field):
 
 def _mapped(field: Field, unmapped: list[Field]) -> Field:
     """Return the same view over memory maps. What cannot be mapped is added to `unmapped`."""
-    if isinstance(field, ContiguousField):
-        return MemoryMapped(field)
-    if not isinstance(field, views.Taken | views.Patched | views.Concatenated | views.Mapped):
-        if not isinstance(field, views.Constant | views.RowNumbers):
-            unmapped.append(field)
-        return field
-    view = copy(field)
-    match view:
-        case views.Taken():
-            view.base = _mapped(view.base, unmapped)
-        case views.Patched():
-            view.base, view.patches = _mapped(view.base, unmapped), _mapped(view.patches, unmapped)
-        case views.Concatenated():
-            view.parts = [_mapped(part, unmapped) for part in view.parts]
-        case views.Mapped():
-            view.inputs = tuple(_mapped(each, unmapped) for each in view.inputs)
-    return view
+
+    def map_leaf(leaf: Field) -> Field:
+        if isinstance(leaf, ContiguousField):
+            return MemoryMapped(leaf)
+        if not isinstance(leaf, views.Constant | views.RowNumbers):
+            unmapped.append(leaf)
+        return leaf
+
+    return rebuilt(field, map_leaf)

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offlinekit.core import views
-from offlinekit.core.fields import ArrayField, Field, kind_of
+from offlinekit.core.description import default_kind
+from offlinekit.core.fields import ArrayField, Field, origins, rebuilt, walk
 
 
 class ReadOnly(Field):
@@ -46,6 +47,22 @@ def test_any_stack_of_views_equals_numpy(monkeypatch, seed, many_rows):
     np.testing.assert_array_equal(field.read(start, stop), expected[start:stop], strict=True)
     for wanted in (rows, np.sort(rows), np.unique(rows)):
         np.testing.assert_array_equal(field.take(wanted), expected[wanted], strict=True)
+        followed = np.full_like(expected[wanted], 1000)
+        for places, origin, inner in origins(field, wanted):
+            assert isinstance(origin, views.Mapped) or not origin.below
+            followed[places] = origin.take(inner)
+        np.testing.assert_array_equal(followed, expected[wanted])
+
+
+def test_views_can_be_rebuilt_over_other_leaves():
+    leaf = ReadOnly(np.arange(4))
+    leaf.description = views.Description(units="m")
+    field = views.concatenate([views.take(leaf, np.array([3, 1])), views.Mapped(np.negative, leaf)])
+    doubled = rebuilt(field, lambda each: ArrayField(each[:] * 2))
+    assert doubled[:].tolist() == [6, 2, 0, -2, -4, -6]
+    assert field[:].tolist() == [3, 1, 0, -1, -2, -3]
+    assert doubled.description.units == "m"
+    assert sum(each is leaf for each in walk(field)) == 2
 
 
 @pytest.mark.parametrize(
@@ -85,4 +102,4 @@ def test_writing_into_what_was_read_changes_nothing():
     ],
 )
 def test_kinds(shape, dtype, kind):
-    assert kind_of(shape, np.dtype(dtype)) == kind
+    assert default_kind(shape, np.dtype(dtype)) == kind

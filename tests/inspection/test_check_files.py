@@ -134,7 +134,7 @@ BREAKS = {
     "each at least 1": put("episodes/length", np.zeros(9, np.int64)),
     "rewards is missing": lambda file: file.pop("rewards"),
     "strict JSON": in_manifest(lambda m: m["tags"].update(x=float("nan"))),
-    "manifest says text": in_manifest(lambda m: m["fields"][0].update(kind="text")),
+    "kind float, not text": in_manifest(lambda m: m["fields"][0].update(kind="text")),
     "space for nothing": in_manifest(lambda m: m["spaces"].update(nothing={"type": "Box"})),
     "transform, number 0": in_manifest(lambda m: m["transforms"][0].update(style=None)),
     "transform, number 1": in_manifest(lambda m: m["transforms"].append(TOO_WIDE)),

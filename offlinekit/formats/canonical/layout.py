@@ -1,15 +1,25 @@
 """Where each part of a dataset lies in a canonical file."""
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.description import default_kind
 from offlinekit.core.fields import ArrayField, Field
 
-FORMAT, FORMAT_VERSION = "offlinekit", 1
+FORMAT = "offlinekit"
+# The newest version that is read. A file is written as the oldest that can hold it.
+FORMAT_VERSION = 2
 
 LENGTH = "episodes/length"
 COLUMNS, FINAL, HAS_FINAL, MISSING = (
     f"episodes/{part}" for part in ("", "final/", "has_final/", "missing/")
 )
 EPISODE_MASKS, STEP_MASKS, METADATA = "masks/episodes/", "masks/steps/", "metadata/"
+
+
+def version_needed(dataset: Dataset) -> int:
+    """Return 1, unless a reader of version 1 would misread this dataset or call it broken."""
+    fields = dataset.fields.values()
+    declares_kinds = any(f.kind != default_kind(f.row_shape, f.dtype) for f in fields)
+    return max([2 if declares_kinds else 1, *(t.version for t in dataset.manifest.transforms)])
 
 
 def side_arrays(dataset: Dataset) -> dict[str, Field]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from offlinekit.core import spaces
-from offlinekit.core.fields import kind_of
+from offlinekit.core.description import Description
 from offlinekit.core.transforms import misfits, parse_transform
 from offlinekit.core.types import Json
 from offlinekit.storage.hdf5.tree import Leaf
@@ -19,8 +19,10 @@ def manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tupl
         yield "manifest", "holds NaN or Infinity, which strict JSON does not have"
     for entry in manifest["fields"]:
         leaf = leaves.get(entry["path"])
-        if leaf and (kind := kind_of(leaf.shape[1:], leaf.dtype)) != entry["kind"]:
-            yield leaf.path, f"is of the kind {kind}, but the manifest says {entry['kind']}"
+        if leaf is None:
+            continue
+        if cause := Description.from_json(entry).misfit(leaf.shape[1:], leaf.dtype):
+            yield leaf.path, f"does not fit the manifest: it {cause}"
     for path, space in manifest["spaces"].items():
         try:
             if space["type"] != "Text":

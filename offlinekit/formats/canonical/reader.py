@@ -1,12 +1,14 @@
 """Opens a canonical file. It checks the structure; `check` reads the values and digests too."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset, End, Final, origin_columns
+from offlinekit.core.description import Description, default_kind
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
@@ -65,7 +67,8 @@ def read_file(root: Group) -> Dataset:
     stored = stored_manifest(root)
     with reading(f"{root.where}: manifest"):
         manifest = Manifest.from_json(stored)
-        digests = {entry["path"]: entry["digest"] for entry in stored["fields"]}
+        entries = {entry["path"]: entry for entry in stored["fields"]}
+        digests = {path: entry["digest"] for path, entry in entries.items()}
         order, recorded = list(digests), {**digests, **stored["arrays"]}
     leaves = root.leaves()
     for path in (*recorded, layout.LENGTH, *paths.FLAGS):
@@ -89,6 +92,8 @@ def read_file(root: Group) -> Dataset:
     def lazy(path: str) -> Field:
         field = field_of(leaves[path])
         field.recorded_digest = recorded.get(path)
+        if entry := entries.get(path.removeprefix(layout.FINAL)):
+            field.description = _description(entry, field)
         return field
 
     def loaded(prefix: str) -> dict[str, Array]:
@@ -115,6 +120,13 @@ def read_file(root: Group) -> Dataset:
         metadata=loaded(layout.METADATA),
         inputs=(root.file,),
     )
+
+
+def _description(entry: Json, field: Field) -> Description:
+    """The manifest gives every field a kind. It was declared only if the shape does not give it."""
+    description = Description.from_json(entry)
+    is_default = description.kind == default_kind(field.row_shape, field.dtype)
+    return replace(description, kind=None) if is_default else description
 
 
 def _below(leaves: Mapping[str, Value], prefix: str) -> dict[str, Value]:

@@ -22,7 +22,7 @@ from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.types import PathLike
 from offlinekit.formats.canonical.fingerprints import fingerprints
-from offlinekit.formats.canonical.layout import FORMAT_VERSION
+from offlinekit.formats.canonical.layout import version_needed
 from offlinekit.formats.canonical.shards import INDEX, INDEX_FORMAT, Shard, is_shard_folder
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.storage import atomic, runner
@@ -171,7 +171,7 @@ def _publish(dataset: Dataset, shards: dict[str, Shard], workspace: Path, folder
     (folder / _RECORDS).write_text(json.dumps(records))
     index = {
         "format": INDEX_FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": version_needed(dataset),
         "episodes": dataset.episodes,
         "steps": dataset.steps,
         "shards": [record["shard"] for record in records.values()],

@@ -25,7 +25,7 @@ def write_file(dataset: Dataset, path: Path, compression: str = "auto") -> None:
             writer.write_array(layout.METADATA + key, dataset.metadata[key])
         manifest = _manifest(dataset, digests)
         writer.file.attrs["format"] = layout.FORMAT
-        writer.file.attrs["format_version"] = layout.FORMAT_VERSION
+        writer.file.attrs["format_version"] = layout.version_needed(dataset)
         writer.file.attrs["manifest"] = text = json.dumps(manifest, sort_keys=True, allow_nan=False)
         writer.file.attrs["manifest_digest"] = digest_of_lines([text])
     _warn_of_changes(dataset, digests)
@@ -68,7 +68,12 @@ def _manifest(dataset: Dataset, digests: _Digests) -> Json:
         **replace(dataset.manifest, sources=sources).to_json(),
         "version": __version__,
         "fields": [
-            {"path": path, "kind": field.kind, "digest": written[path]}
+            {
+                **field.description.to_json(),
+                "path": path,
+                "kind": field.kind,
+                "digest": written[path],
+            }
             for path, field in dataset.fields.items()
         ],
         "arrays": {

@@ -30,7 +30,7 @@ _NAMES = {
     "episodes/": (
         *("length", "final", "has_final", "initial", "end", "source", "source_episode"),
         *("first_step", "expert", "label", "source_weight", "success", "seed", "task"),
-        *("language", "segments", "attrs", "missing"),
+        *("language", "segments", "name", "attrs", "missing"),
     ),
 }
 _COLUMN_TYPES = {"episodes/expert": np.dtype(bool), "episodes/seed": np.dtype(np.uint64)}

@@ -12,12 +12,14 @@ import numpy as np
 from h5py import h5d, h5p
 
 from offlinekit.core.errors import require_choice
-from offlinekit.core.fields import BLOCK_BYTES, Field
+from offlinekit.core.fields import BLOCK_BYTES, Field, origins
 from offlinekit.core.types import TEXT, Array
+from offlinekit.core.views import Runs
 from offlinekit.storage import runner
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.hdf5.compression import COMPRESSIONS, chunk_rows_for, deflated, filter_for
+from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.opening import limit_metadata_cache
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
@@ -42,7 +44,7 @@ class _Sink:
 
     def write_at(self, data: memoryview, offset: int) -> None:
         while len(data):
-            count = os.pwrite(self.descriptor, data, offset)
+            count = os.pwrite(self.descriptor, data[: 1 << 30], offset)  # macOS takes under 2 GiB.
             data, offset = data[count:], offset + count
 
     def write(self, data: Any) -> int:
@@ -167,7 +169,7 @@ class _Target:
             self.sink.write_at(raw_bytes(values), self.offset + start * self.field.row_bytes)
         if self.filter != "gzip":
             return values, []
-        stored = self.field.stored_frames(start, stop) if self.field.kind == "image" else None
+        stored = _gzip_streams(self.field, start, stop) if self.field.kind == "image" else None
         rows = range(0, len(values), self.chunk_rows)
         return values, stored or [self._deflate(values[i : i + self.chunk_rows]) for i in rows]
 
@@ -190,6 +192,22 @@ class _Target:
             self.dataset.id.write_direct_chunk((start + index * self.chunk_rows, *corner), stream)
         if not streams and self.offset is None and values.size:
             self.dataset[start : start + len(values)] = values
+
+
+def _gzip_streams(field: Field, start: int, stop: int) -> list[bytes] | None:
+    """Return each row as the zlib stream that it is stored as, if all of them are."""
+    streams = [b""] * (stop - start)
+    for places, origin, rows in origins(field, np.arange(start, stop)):
+        if not isinstance(origin, GzipField):
+            return None
+        found: list[bytes] = []
+        for span in Runs.of_rows(rows).spans(0, len(rows)):
+            if (stored := origin.stored_frames(*span)) is None:
+                return None
+            found += stored
+        for place, stream in zip(places.tolist(), found, strict=True):
+            streams[place] = stream
+    return streams
 
 
 @contextmanager

@@ -108,11 +108,11 @@ def test_a_recipe(tmp_path):
 
 def test_a_newer_version_is_refused_with_advice(run):
     with h5py.File(shutil.copy(V1 / "mixture.hdf5", "newer.hdf5"), "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     index = shutil.copytree(V1 / "shards", Path("newer")) / "index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 3}))
     for name in ("newer.hdf5", "newer"):
         assert (
-            "version 2, and this offlinekit reads up to version 1. Upgrade"
+            "version 3, and this offlinekit reads up to version 2. Upgrade"
             in run("info", name, status=1).stderr
         )

@@ -1,0 +1,105 @@
+"""What a field says of itself is stored, and follows its rows through stages."""
+
+import json
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+
+import offlinekit as ok
+from offlinekit.core import views
+from offlinekit.core.description import Description
+from offlinekit.core.fields import ArrayField, disagreement, joined_description
+from tests.support.data import write_hdf5
+from tests.support.rules import manifest_of
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    arrays = {
+        "observations/tokens": np.ones((6, 64, 32), np.float32),
+        "observations/tiles": np.ones((6, 7, 7, 3), np.uint8),
+        "actions": np.arange(12.0).reshape(6, 2),
+        "rewards": np.ones(6),
+        "terminals": np.arange(6) % 3 == 2,
+        "infos/height": np.arange(6.0),
+    }
+    write_hdf5(tmp_path / "in.hdf5", arrays)
+    return ok.open(tmp_path / "in.hdf5")
+
+
+def describing(dataset, path, **changes):
+    fields = {**dataset.fields, path: views.described(dataset[path], **changes)}
+    return replace(dataset, fields=fields)
+
+
+def version_of(path):
+    with h5py.File(path) as file:
+        return file.attrs["format_version"]
+
+
+def test_names_units_and_timing_survive_a_stage_in_a_file_of_version_1(dataset, tmp_path):
+    dataset = describing(dataset, "actions", names=["x", "grip"], units=["m", ""])
+    dataset = describing(dataset, "infos/height", units="mm", timing="after")
+    ok.save(dataset, tmp_path / "a.hdf5")
+    ok.save(ok.select(tmp_path / "a.hdf5", first=2), tmp_path / "b.hdf5")
+    back = ok.open(tmp_path / "b.hdf5")
+    assert back["actions"].description == Description(names=("x", "grip"), units=("m", ""))
+    assert back["infos/height"].description == Description(units="mm", timing="after")
+    assert version_of(tmp_path / "b.hdf5") == 1
+
+
+@pytest.mark.parametrize(("name", "kind"), [("tokens", "float"), ("tiles", "image")])
+@pytest.mark.parametrize("shard_size", [None, "3steps"])
+def test_a_declared_kind_overrides_the_shape(dataset, tmp_path, name, kind, shard_size):
+    path = f"observations/{name}"
+    assert dataset[path].kind != kind
+    ok.save(describing(dataset, path, kind=kind), tmp_path / "a", shard_size=shard_size)
+    back = ok.open(tmp_path / "a")
+    assert back[path].kind == back.successors(path).kind == kind
+    assert back[path].channel_axis == (2 if kind == "image" else None)
+    assert version_of(tmp_path / ("a/shard-00000.hdf5" if shard_size else "a")) == 2
+
+
+def test_unknown_manifest_keys_survive_a_rewrite(dataset, tmp_path):
+    ok.save(dataset, tmp_path / "a.hdf5")
+    manifest = manifest_of(tmp_path / "a.hdf5")
+    manifest["licence"] = {"id": "CC0"}
+    manifest["sources"][0] |= {"robot": "arm", "fps": 15}
+    manifest["fields"][0]["frame"] = "base"
+    with h5py.File(tmp_path / "a.hdf5", "r+") as file:
+        file.attrs["manifest"] = json.dumps(manifest)
+        del file.attrs["manifest_digest"]
+    ok.save(ok.select(tmp_path / "a.hdf5", first=2), tmp_path / "b.hdf5")
+    after = manifest_of(tmp_path / "b.hdf5")
+    assert after["licence"] == {"id": "CC0"}
+    assert after["sources"] == manifest["sources"]
+    assert after["fields"][0]["frame"] == "base"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"names": ["x"]}, "2 columns, but 1 names"),
+        ({"names": "xy"}, "list of texts"),
+        ({"kind": "image"}, "float, not image"),
+        ({"timing": "during"}, "before or after"),
+    ],
+)
+def test_a_description_must_fit(changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        views.described(ArrayField(np.zeros((3, 2))), **changes)
+
+
+def test_joined_fields_keep_what_is_not_disputed():
+    plain = ArrayField(np.zeros((3, 2)))
+    metres = views.described(plain, names=["x", "y"], units="m", timing="before")
+    feet = views.described(metres, units="ft")
+    assert views.concatenate([metres, plain]).description == Description(None, ("x", "y"), "m")
+    assert views.concatenate([metres, feet]).description.units is None
+    assert disagreement(metres, feet) == "the units m against ft"
+    assert disagreement(metres, plain) is None
+    joined = joined_description([metres, plain])
+    assert (joined.names, joined.units) == (("x", "y", "", ""), ("m", "m", "", ""))
+    assert joined.of_columns([2, 1]).names == ("", "y")
