@@ -1,10 +1,21 @@
-"""Two bounded caches that spare decompression. Neither changes any result."""
+"""Keeps decoded data in memory, so that it is not decompressed twice. No result depends on it.
+
+All of it comes out of one budget, in one of two ways:
+
+- `recent` holds what may be wanted again soon, such as a chunk of which only some rows were read.
+  It makes room by dropping what was used longest ago.
+- `reserve` grants room for data that its owner keeps for a later pass over the dataset. Nothing is
+  dropped for it: where the data is larger than the budget, the oldest block is the very one that
+  the next pass starts with.
+"""
 
 import os
+import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,111 +26,158 @@ from offlinekit.core.views import overlaps
 
 Value = TypeVar("Value")
 
-_RETAINED_BYTES = 112 << 20
+BUDGET_BYTES = 160 << 20
+# The part of the budget that cannot be reserved, because `recent` has it.
+_RECENT_SHARE = 0.3
 
 
-class Recent(Generic[Value]):
+class Lock:
+    """A reentrant lock that is free after a fork or a pickle, whichever thread held it before."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, threading.RLock] = {}
+
+    def __enter__(self) -> None:
+        process = os.getpid()
+        if process not in self._by_process:
+            self._by_process.setdefault(process, threading.RLock())
+        self._by_process[process].acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._by_process[os.getpid()].release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lock, ()
+
+
+class LruCache(Generic[Value]):
     """The most recently used values, up to a total weight. The newest stays whatever it weighs.
 
-    It comes up empty after a fork or a pickle, so values may hold open files.
+    It is empty after a fork or a pickle, so its values may hold open files. A value is always
+    dropped outside the lock, since closing a file can wait for other locks.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.clear()
-        _recents.add(self)
-
-    def clear(self) -> None:
-        self._lock = threading.RLock()
+        self.capacity, self._lock, self._weight = capacity, Lock(), 0
         self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
-        self._weight = 0
+        _caches.add(self)
 
     def get(self, key: Hashable, make: Callable[[], Value], weight: int = 1) -> Value:
         """Return the value for `key`, making it if need be. Two threads may both make it."""
         with self._lock:
-            if key in self._entries:
+            if (entry := self._entries.get(key)) is not None:
                 self._entries.move_to_end(key)
-                return self._entries[key][0]
-        value = make()
+                return entry[0]
+        return self.put(key, make(), weight)
+
+    def put(self, key: Hashable, value: Value, weight: int = 1) -> Value:
+        """Store `value`, unless `key` has one already. Returns the one that it now has."""
+        dropped = []
         with self._lock:
-            if key in self._entries:
-                return self._entries[key][0]
+            if (entry := self._entries.get(key)) is not None:
+                return entry[0]
             self._entries[key] = value, weight
             self._weight += weight
             while self._weight > self.capacity and len(self._entries) > 1:
-                self._weight -= self._entries.popitem(last=False)[1][1]
+                dropped.append(self._entries.popitem(last=False)[1])
+                self._weight -= dropped[-1][1]
         return value
 
-    def discard(self, key: Hashable) -> None:
+    def pop(self, key: Hashable) -> Value | None:
+        """Remove the value for `key` and return it, or None if there is none."""
         with self._lock:
-            if key in self._entries:
-                self._weight -= self._entries.pop(key)[1]
+            value, weight = self._entries.pop(key, (None, 0))
+            self._weight -= weight
+        return value
+
+    discard = pop
+
+    def clear(self) -> None:
+        with self._lock:
+            dropped, self._entries, self._weight = self._entries, OrderedDict(), 0
+        dropped.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self.capacity,)
+        return LruCache, (self.capacity,)
 
 
-_recents: weakref.WeakSet[Recent[Any]] = weakref.WeakSet()
+_caches: weakref.WeakSet[LruCache[Any]] = weakref.WeakSet()
+
+# Weighed in bytes. Start each key with an object of your own, so that no other can equal it.
+recent: LruCache[Any] = LruCache(int(BUDGET_BYTES * _RECENT_SHARE))
+
+# Bytes, by the `id` of their owner.
+_reserved: dict[int, int] = {}
+_reserving = Lock()
 
 
-def empty_recents() -> None:
-    """Let go of every recent value, and so of the files that they hold open."""
-    for recent in list(_recents):
-        for key in list(recent._entries):
-            recent.discard(key)
+def room() -> int:
+    """Return how many bytes can still be reserved."""
+    return BUDGET_BYTES - recent.capacity - sum(_reserved.copy().values())
 
 
-def _clear_after_fork() -> None:
-    for recent in _recents:
-        recent.clear()
+def reserve(owner: object, size: int) -> bool:
+    """Take `size` more bytes of the budget for as long as `owner` lives, if they are free."""
+    with _reserving:
+        if size > room():
+            return False
+        if id(owner) not in _reserved:
+            weakref.finalize(owner, _reserved.pop, id(owner), 0)
+        _reserved[id(owner)] = _reserved.get(id(owner), 0) + size
+        return True
 
 
-os.register_at_fork(after_in_child=_clear_after_fork)
-
-
-class Retained(Field):
-    """A field that is costly to read and is read more than once, so its blocks are kept.
-
-    All such fields share one budget. Once it is spent nothing more is kept, and nothing is evicted:
-    on repeated passes over more data than fits, that keeps the most.
-    """
+class CachedField(Field):
+    """A field that is costly to read and is read more than once. It keeps the blocks that fit."""
 
     def __init__(self, base: Field, rows: int) -> None:
         """`rows` is the length of the blocks that are kept: best, that of the stored chunks."""
         self.base, self.shape, self.dtype, self._rows = base, base.shape, base.dtype, rows
         self._offsets = np.append(np.arange(0, len(base), rows), len(base))
         self._blocks: dict[int, Array] = {}
-        self._locks = [threading.Lock() for _ in self._offsets]
-        self.kept_bytes = 0
-        _retained.add(self)
+        self._locks = [Lock() for _ in self._offsets]
 
     def read(self, start: int, stop: int) -> Array:
-        pieces = [self._piece(*touched) for touched in overlaps(self._offsets, start, stop)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate([self.empty(0), *pieces])
+        parts = [self._read_in(*touched) for touched in overlaps(self._offsets, start, stop)]
+        return parts[0] if len(parts) == 1 else np.concatenate([self.empty(0), *parts])
 
     @property
     def gathered_rows(self) -> int:
         return self._rows  # Reading within one kept block copies nothing.
 
-    def _piece(self, block: int, low: int, high: int) -> Array:
+    def _read_in(self, block: int, start: int, stop: int) -> Array:
         first, last = self._offsets[block : block + 2].tolist()
-        size = (last - first) * self.row_bytes
         with self._locks[block]:
-            if block not in self._blocks and _spent() + size <= _RETAINED_BYTES:
-                self.kept_bytes += size
+            if block not in self._blocks and reserve(self, (last - first) * self.row_bytes):
                 values = self.base.read(first, last)
                 values.flags.writeable = False
                 self._blocks[block] = values
         if block in self._blocks:
-            return self._blocks[block][low:high]
-        return self.base.read(first + low, first + high)
+            return self._blocks[block][start:stop]
+        return self.base.read(first + start, first + stop)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Retained, (self.base, self._rows)
+        return CachedField, (self.base, self._rows)
 
 
-_retained: weakref.WeakSet[Retained] = weakref.WeakSet()
+def clear_all() -> None:
+    """Empty every `LruCache`, which closes the files that their values hold open."""
+    for cache in list(_caches):
+        cache.clear()
 
 
-def _spent() -> int:
-    return sum(field.kept_bytes for field in list(_retained))
+def _free_property_locks() -> None:
+    """Python 3.11 has a lock in each `cached_property`, which a thread may have held at a fork."""
+    ours = (module for name, module in list(sys.modules.items()) if name.startswith("offlinekit."))
+    classes = {kind for module in ours for kind in vars(module).values() if isinstance(kind, type)}
+    for kind in classes:
+        for member in vars(kind).values():
+            if isinstance(member, cached_property):
+                vars(member)["lock"] = threading.RLock()
+
+
+if sys.version_info < (3, 12):
+    os.register_at_fork(after_in_child=_free_property_locks)
+os.register_at_fork(after_in_child=clear_all)
+
+Recent = LruCache

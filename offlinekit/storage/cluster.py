@@ -16,7 +16,7 @@ from offlinekit.core.errors import DataError, OfflinekitError, import_extra
 from offlinekit.core.feedback import log
 from offlinekit.core.version import __version__
 from offlinekit.storage import runner
-from offlinekit.storage.cache import Recent
+from offlinekit.storage.cache import LruCache
 from offlinekit.storage.runner import Result, Task
 
 _CONNECT_SECONDS = 10
@@ -119,7 +119,7 @@ def _wait_for_scheduler_file(path: str) -> None:
         time.sleep(0.1)
 
 
-_functions: Recent[Callable[[Any], Any]] = Recent(2)
+_functions: LruCache[Callable[[Any], Any]] = LruCache(2)
 
 
 class _Messages(logging.Handler):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offlinekit import DataError
-from offlinekit.storage.cache import Retained
+from offlinekit.storage.cache import CachedField
 from offlinekit.storage.hdf5.fields import ContiguousField, GzipField, Hdf5Field, field_of
 from offlinekit.storage.hdf5.tree import Hdf5File
 from tests.support.data import write_hdf5
@@ -36,7 +36,7 @@ def test_gzip_chunks_of_any_shape(tmp_path, seed, dtype, shuffle):
     start, stop = sorted(rng.integers(len(values) + 1, size=2).tolist())
     assert isinstance(field, GzipField) and field.dtype.isnative
     np.testing.assert_array_equal(field[:], values)
-    np.testing.assert_array_equal(Retained(field, 100)[start:stop], values[start:stop])
+    np.testing.assert_array_equal(CachedField(field, 100)[start:stop], values[start:stop])
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from offlinekit.core import limits
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.storage.cache import Recent, Retained
+from offlinekit.storage import cache
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.tree import Leaf
@@ -28,11 +28,8 @@ _GZIP = ((h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
 # h5py is faster on smaller chunks, and uses less memory on larger bands.
 _SMALLEST_CHUNK_BYTES = 256
 _LARGEST_BAND_BYTES = 128 << 20
-# Smaller chunks are retained several together.
-_LEAST_RETAINED_ROWS = 1000
-
-# Bands of which a read wanted only a part: the next read is likely to want the rest.
-_bands: Recent[Array] = Recent(24 << 20)
+# Smaller chunks are cached several together.
+_LEAST_CACHED_ROWS = 1000
 
 
 def field_of(leaf: Leaf) -> "Hdf5Field":
@@ -56,13 +53,16 @@ def field_of(leaf: Leaf) -> "Hdf5Field":
         return Hdf5Field(leaf)
 
 
-def retained_field_of(leaf: Leaf) -> Field:
+def cached_field_of(leaf: Leaf) -> Field:
     """As `field_of`, for an array that will be read more than once: it is inflated only once."""
     field = field_of(leaf)
     if field.kind == "image" or not leaf.filters:
         return field
     rows = leaf.plist.get_chunk()[0]
-    return Retained(field, rows * -(-_LEAST_RETAINED_ROWS // rows))
+    return cache.CachedField(field, rows * -(-_LEAST_CACHED_ROWS // rows))
+
+
+retained_field_of = cached_field_of
 
 
 def _bytes_are_values(leaf: Leaf) -> bool:
@@ -139,7 +139,7 @@ class GzipField(Hdf5Field):
         self.grid = tuple(
             -(-size // side) for size, side in zip(self.shape, self.chunk, strict=True)
         )
-        self._key = self.file.path, self.file.stamp, self.path, object()
+        self._key = object()
 
     @cached_property
     def _table(self) -> IndexArray:
@@ -166,11 +166,13 @@ class GzipField(Hdf5Field):
 
     def _band(self, band: int) -> Array:
         rows = min(self.chunk[0], len(self) - band * self.chunk[0])
-        return _bands.get(
+        # Only a part of it is wanted now, so the next read is likely to want the rest.
+        values: Array = cache.recent.get(
             (self._key, band),
             lambda: self._inflate_band(band, self.empty(rows)),
             rows * self.row_bytes,
         )
+        return values
 
     def _inflate_band(self, band: int, out: Array) -> Array:
         places = self._table[band].reshape(-1, 2)

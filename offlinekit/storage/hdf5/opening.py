@@ -8,7 +8,7 @@ from typing import Any
 from h5py import h5f, h5o, h5p
 
 from offlinekit.core.errors import DataError
-from offlinekit.storage.cache import empty_recents
+from offlinekit.storage import cache
 from offlinekit.storage.files import stamp_of
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -24,7 +24,7 @@ def open_root(path: Path) -> Any:
     while one of them lived, a new handle would find the new bytes by the old layout.
     """
     if (root := _open_if_current(path)) is None:
-        empty_recents()
+        cache.clear_all()
         gc.collect()
         root = _open_if_current(path)
     if root is None:
