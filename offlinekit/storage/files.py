@@ -3,20 +3,29 @@
 import json
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from offlinekit.core import limits
 from offlinekit.core.errors import DataError, OfflinekitError
 from offlinekit.core.types import PathLike
-from offlinekit.storage.cache import Recent
+from offlinekit.storage.cache import LruCache
 
 Handle = TypeVar("Handle")
 
 _MOST_OPEN_FILES = 16
 # Per file, its handles by the function that opened them. Dropping them closes the file.
-_open_files: Recent[dict[Any, Any]] = Recent(_MOST_OPEN_FILES)
+_open_files: LruCache[dict[Any, Any]] = LruCache(_MOST_OPEN_FILES)
+# macOS refuses a single read of 2 GiB or more.
+_LARGEST_READ = 1 << 30
+
+# The stamps of the episodes that an earlier run read to the end without fault. Under `--resume`
+# a scan need not decode their videos again.
+sound_episodes: ContextVar[frozenset[int]] = ContextVar("sound_episodes", default=frozenset())
+_noted_links: ContextVar[set[Path] | None] = ContextVar("noted_links", default=None)
 
 
 class InputFile:
@@ -29,16 +38,30 @@ class InputFile:
         with reading(self.name):
             status = self.path.stat()
         self.size = status.st_size
-        self.stamp, self.inode = stamp_of(status), status.st_ino
+        self._stamp_at_opening, self._inode = stamp_of(status), status.st_ino
+        # This file, and each that a link in it has led to so far.
+        self._identities = {self.path: identity_of(status)}
         self._register()
 
     def _register(self) -> None:
         self._key = object()
-        weakref.finalize(self, _open_files.discard, self._key)
+        weakref.finalize(self, _open_files.pop, self._key)
 
     @property
-    def files(self) -> tuple[Path]:
-        return (self.path,)
+    def files(self) -> list[Path]:
+        return list(self._identities)
+
+    @property
+    def stamp(self) -> str:
+        """Text that changes when this file does, or one that it links to."""
+        return " ".join(self._identities.values())
+
+    def note_link(self, target: Path) -> None:
+        """Count another file as part of this input."""
+        if target not in self._identities:
+            self._identities[target] = identity_of(target.stat())
+        if (noted := _noted_links.get()) is not None:
+            noted.add(target)
 
     def handle(self, opener: Callable[[Path], Handle]) -> Handle:
         """Return what `opener` makes of this file, opening it if it is not open."""
@@ -46,7 +69,7 @@ class InputFile:
         if opener not in handles:
             with reading(self.name):
                 opened = opener(self.path)
-                if stamp_of(self.path.stat()) != self.stamp:
+                if stamp_of(self.path.stat()) != self._stamp_at_opening:
                     raise self._changed()
             handles.setdefault(opener, opened)
         elif self._is_overwritten():
@@ -59,7 +82,7 @@ class InputFile:
             status = os.stat(self.path)
         except OSError:
             return False
-        return status.st_ino == self.inode and stamp_of(status) != self.stamp
+        return status.st_ino == self._inode and stamp_of(status) != self._stamp_at_opening
 
     def _changed(self) -> DataError:
         return DataError(f"{self.name}: the file changed while it was being read. Run this again.")
@@ -69,7 +92,8 @@ class InputFile:
         descriptor = self.handle(_Descriptor)
         while len(buffer):
             with reading(self.name):
-                count = os.preadv(descriptor.number, [buffer], offset) if offset < self.size else 0
+                part = buffer[:_LARGEST_READ]
+                count = os.preadv(descriptor.number, [part], offset) if offset < self.size else 0
             if count == 0:
                 raise DataError(
                     f"{self.name}: the file ends before its data does. Copy or download it again."
@@ -77,10 +101,10 @@ class InputFile:
             buffer, offset = buffer[count:], offset + count
 
     def close(self) -> None:
-        _open_files.discard(self._key)
+        _open_files.pop(self._key)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return {name: value for name, value in vars(self).items() if name != "_key"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -94,7 +118,30 @@ class _Descriptor:
 
 
 def stamp_of(status: os.stat_result) -> str:
+    """Return text that changes when a file is written to: its size and time, as make sees it."""
     return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def identity_of(status: os.stat_result) -> str:
+    """As `stamp_of`, but it also tells apart two files that were unpacked with the same time.
+
+    The device is left out, since a shared disk has another number on each machine.
+    """
+    return f"{stamp_of(status)}-{status.st_ino}-{status.st_ctime_ns}"
+
+
+@contextmanager
+def noting_links() -> Iterator[set[Path]]:
+    """Collect the files to which links lead inside this block.
+
+    An `InputFile` knows its own, but not those that a copy of it in another process followed.
+    """
+    noted: set[Path] = set()
+    token = _noted_links.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted_links.reset(token)
 
 
 class reading:

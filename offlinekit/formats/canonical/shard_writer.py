@@ -50,21 +50,21 @@ def write_shards(
 ) -> None:
     """`size` is that of a shard before compression, such as `512MB`, or else `10000steps`."""
     spans = _spans(dataset, size)
-    with atomic.output_errors(output):
+    with atomic.output_errors(output), atomic.together() as batch:
         place = atomic.checked_folder(output, dataset.inputs, _KIND, _holds_only_shards)
-        with _workspace(place, resume=resume) as workspace:
-            keys = fingerprints(dataset, spans, compression)
-            if resume:
-                _adopt(place, workspace)
-            done = {key: shard for key in keys if (shard := _finished(workspace, key))}
-            if resume:
-                log.info(f"{output}: keeping {len(done):,} of {counted(len(keys), 'shard')}.")
-            tasks = [(key, span) for key, span in zip(keys, spans, strict=True) if key not in done]
-            write = partial(_write_shard, dataset, workspace, compression)
-            written = runner.anywhere(write, tasks, "Writing shards", holds_gil=True)
-            done |= {key: shard for (key, _), shard in zip(tasks, written, strict=True)}
-            with atomic.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
-                _publish(dataset, {key: done[key] for key in keys}, workspace, folder)
+        workspace = batch.cleanup.enter_context(_workspace(place, resume=resume))
+        keys = fingerprints(dataset, spans, compression)
+        if resume:
+            _adopt(place, workspace)
+        done = {key: shard for key in keys if (shard := _finished(workspace, key))}
+        if resume:
+            log.info(f"{output}: keeping {len(done):,} of {counted(len(keys), 'shard')}.")
+        tasks = [(key, span) for key, span in zip(keys, spans, strict=True) if key not in done]
+        write = partial(_write_shard, dataset, workspace, compression)
+        written = runner.anywhere(write, tasks, "Writing shards", holds_gil=True)
+        done |= {key: shard for (key, _), shard in zip(tasks, written, strict=True)}
+        with atomic.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
+            _publish(dataset, {key: done[key] for key in keys}, workspace, folder)
 
 
 def _spans(dataset: Dataset, size: str) -> list[tuple[int, int]]:
@@ -115,7 +115,7 @@ def _write_shard(
 ) -> Shard:
     key, span = task
     part, target = subsets.take_episodes(dataset, np.arange(*span)), workspace / f"{key}.hdf5"
-    with atomic.atomic_file(target, sweep=False) as path:
+    with atomic.working_file(target) as path:
         write_file(part, path, compression)
         shard = Shard(
             target.name, part.episodes, part.steps, path.stat().st_size, digest_of_file(path)
@@ -125,7 +125,7 @@ def _write_shard(
 
 
 def _record(workspace: Path, key: str, record: object) -> None:
-    with atomic.atomic_file(workspace / f"{key}.json", sweep=False) as path:
+    with atomic.working_file(workspace / f"{key}.json") as path:
         path.write_text(json.dumps(record))
 
 
