@@ -1,4 +1,4 @@
-"""Episode columns from values that only some episodes have."""
+"""Episode columns: which values get a column of their own, and how columns are joined."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,41 @@ from offlinekit.core.types import TEXT, Array, BoolArray
 Columns = tuple[dict[str, Array], dict[str, BoolArray]]
 
 
+def column_path(name: str, values: Array) -> tuple[str, Array]:
+    """Return the path and contents of the column for a source's values, which have a row each.
+
+    `success`, `seed`, `task` and `language` are columns of those names if their values suit:
+    `seed` = 7 becomes the column `seed`, but `seed` = "none" becomes `attrs/seed`.
+    """
+    if values.ndim == 1:
+        if name == "success" and values.dtype != TEXT and np.isin(values, (0, 1)).all():
+            return name, values.astype(bool)
+        if name == "seed" and values.dtype.kind in "iu" and (values >= 0).all():
+            return name, values.astype(np.uint64)
+        if name in ("task", "language") and values.dtype == TEXT:
+            return name, values
+    return f"attrs/{name.removeprefix('attrs/')}", values
+
+
 def join_columns(
     parts: Sequence[Mapping[str, Array]],
     counts: Sequence[int],
     where: str,
     gaps: Sequence[Mapping[str, BoolArray]] = (),
 ) -> Columns:
-    """Join the columns of groups of episodes: `counts[i]` in group i, which lacks `gaps[i]`.
+    """Join the columns of several groups of episodes.
 
-    Returns the columns and, for those that some groups lack, which episodes lack them. A column
-    whose values have no common shape or type becomes JSON text if it is under `attrs`.
+    Values with no common shape or type become JSON text in a column under `attrs`. Any other such
+    column is left out, with a warning.
+
+    Args:
+        parts: The columns of each group.
+        counts: How many episodes each group has.
+        where: How messages refer to the dataset.
+        gaps: For each group, which of its episodes lack each column.
+
+    Returns:
+        The columns, and for each column that some episodes lack, which episodes those are.
     """
     columns, missing = {}, {}
     for name in dict.fromkeys(name for part in parts for name in part):
@@ -44,7 +69,8 @@ def join_columns(
             missing[name] = np.concatenate(before) | ~present
         columns[name] = values
     while (name := paths.clash(columns) or "") in columns:
-        # One episode has a value where another has a group of them.
+        # One episode has `attrs/goal` where another has `attrs/goal/x`. The former moves inside
+        # the group, under the escaped empty name.
         columns[f"{name}/%"] = columns.pop(name)
         if name in missing:
             missing[f"{name}/%"] = missing.pop(name)
@@ -52,6 +78,7 @@ def join_columns(
 
 
 def _alike(pieces: list[Array], name: str, where: str) -> list[Array] | None:
+    """Return the pieces of a column in one shape and type, or None if that cannot be done."""
     dtype = _common_dtype(pieces)
     if dtype is not None and len({piece.shape[1:] for piece in pieces}) == 1:
         try:

@@ -8,6 +8,14 @@ from offlinekit.core import paths
 IMAGES = "observations/images/"
 RIGHT = "_right"
 
+# False while the operator has let go of the controller, so that the robot is idle.
+MOVEMENT_ENABLED = "infos/controller_info/movement_enabled"
+JOINT_VELOCITY_COMMAND = "actions/joint_velocity"
+# The gripper's position runs from 0, open, to 1, closed.
+GRIPPER_READING = "observations/robot_state/gripper_position"
+GRIPPER_COMMAND = "actions/gripper_position"
+GRIPPER_CLOSED = f"{GRIPPER_READING} > 0.5"
+
 _WRIST_TYPE = 0
 _BY_SERIAL = re.compile(
     r"((?:camera_(?:type|extrinsics|intrinsics)|timestamp/cameras)/)([^_/]+)(.*)"

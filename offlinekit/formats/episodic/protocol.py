@@ -1,27 +1,35 @@
-"""What a format that stores each episode apart provides. `episodic.assemble` does the rest."""
+"""What a format that stores each episode apart provides. `assemble` does the rest."""
 
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from offlinekit.core import paths
+from offlinekit.core.dtypes import held
+from offlinekit.core.episode_columns import column_path
 from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, Shape
 
-Key = TypeVar("Key", contravariant=True)
+# An episode's length is the number of rows of the first of these that it has.
+_TELLING_LENGTH = ("actions", "rewards", "next_observations", *paths.FLAGS, "observations")
 
 
-class Gap(DataError):
-    """An episode lacks what it need not have, such as a video. It is left out and listed."""
+class IncompleteError(DataError):
+    """An episode lacks a part that its format does not promise, such as one camera's video.
+
+    It is left out and listed, whatever `--on-error` says.
+    """
+
+
+Gap = IncompleteError
 
 
 class Rows(Protocol):
-    """An array that is read by slices of rows, in a held dtype (see `core.values.held`).
-
-    A NumPy array, a `Field` and an HDF5 `Leaf` all are one. Reading must be thread-safe.
-    """
-
     @property
     def shape(self) -> Shape: ...
 
@@ -31,44 +39,104 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Array: ...
 
 
-class Episode(Protocol):
-    """One open episode. Any method may raise DataError, which marks the episode as bad.
+class Episode(ABC):
+    """One open episode of T steps. `ArrayEpisode` is the simple kind.
 
-    It is opened once to be scanned, and again for each stretch of reading, when only `array` is
-    called: so opening should do no more than it must. It is closed by being dropped.
+    An episode is opened once to be checked, and again whenever its rows are read. Then only
+    `array` is called, so a format with many arrays can save time by opening each when asked.
+    Any method may raise `DataError`, which marks the episode as bad.
     """
 
-    def paths(self) -> Iterable[str]:
-        """Our paths of all its per-step arrays, found without opening them.
-
-        They lie under `paths.ROOTS` or `next_observations`. Flags are optional.
-        """
-
-    def array(self, path: str) -> Rows:
-        """An array of T rows, or of T+1 whose last is the value after the last step."""
-
+    @abstractmethod
     def length(self) -> int:
-        """T, the number of steps. It must not depend on `--keep` and `--drop`."""
+        """Return T. It must not depend on `--keep` and `--drop`."""
+
+    @abstractmethod
+    def paths(self) -> Iterable[str]:
+        """Return the paths of its arrays, such as `observations/camera` and `actions`."""
+
+    @abstractmethod
+    def array(self, path: str) -> Rows:
+        """Return an array of T rows, or of T+1 whose last is the value after the last step."""
 
     def columns(self) -> Mapping[str, Any]:
-        """Its episode columns: `success`, `seed`, `task`, `language`, or `attrs/<name>`."""
+        """Return its episode columns: `success`, `seed`, `task`, `language` or `attrs/<name>`."""
+        return {}
 
 
-class EpisodeReader(Protocol[Key]):
-    """Opens episodes by key. Readers and keys are pickled, to be used in other processes."""
+class ArrayEpisode(Episode):
+    """An episode that is given as a mapping of arrays.
 
-    # Episodes per task of the scan: about 50 ms of work.
-    batch_size: int
-    # How many episodes may be kept open at once.
-    most_open: int
+    Args:
+        arrays: By path: `observations`, `actions`, `rewards`, `terminals`, `timeouts`,
+            `next_observations`, or a name under one of those or under `infos`. Each has T rows.
+            Observations and infos may have T+1, ending with the value after the last step.
+            A `Field` is read only when its rows are needed.
+        columns: Values that describe the whole episode. `success`, `seed`, `task` and `language`
+            become the episode columns of those names, and any other goes under `attrs/`.
+        length: T. Default: the rows of the actions, or else of the rewards, flags or observations.
+    """
 
-    def open(self, key: Key) -> Episode: ...
+    def __init__(
+        self,
+        arrays: Mapping[str, Field | ArrayLike],
+        columns: Mapping[str, ArrayLike] | None = None,
+        length: int | None = None,
+    ) -> None:
+        self._arrays, self._columns, self._length = arrays, columns or {}, length
 
-    def where(self, key: Key) -> str:
-        """How a message refers to the episode, such as `run7/main_data.hdf5: episode 12`."""
+    def length(self) -> int:
+        if self._length is not None:
+            return self._length
+        telling = (path for root in _TELLING_LENGTH for path in paths.under(self._arrays, root))
+        shapes = (self.array(path).shape for path in telling)
+        return next((shape[0] for shape in shapes if shape and shape[0]), 0)
 
-    def label(self, key: Key) -> str:
-        """Its name within the source, with no folder outside it. The manifest may record this."""
+    def paths(self) -> Iterable[str]:
+        return self._arrays
 
-    def files(self, key: Key) -> Iterable[Path]:
-        """The files that reading it depends on, but for one that holds all the episodes."""
+    def array(self, path: str) -> Field | Array:
+        array = self._arrays[path]
+        return array if isinstance(array, Field) else held(array)
+
+    def columns(self) -> dict[str, Array]:
+        named = (column_path(name, held(value)[None]) for name, value in self._columns.items())
+        return {path: values[0] for path, values in named}
+
+
+class Episodes(ABC):
+    """The episodes of one source. A subclass need only implement `open`.
+
+    It is pickled to be used in other processes, so it should hold paths, not open files.
+
+    Args:
+        where: How messages refer to the source: its path, as the user gave it.
+        names: The name of each episode's file or group within the source. They become the
+            episode column `name`, so they should not include folders outside the source.
+    """
+
+    # How many episodes a worker checks at a time. About 50 ms of work is best.
+    batch_size = 32
+    # How many episodes stay open between reads.
+    most_open = 4
+
+    def __init__(self, where: str, names: Sequence[str]) -> None:
+        self.where, self.names = where, names
+
+    @abstractmethod
+    def open(self, index: int) -> Episode:
+        """Open an episode, or raise `DataError` if it is bad. It is closed by being dropped."""
+
+    def place(self, index: int) -> str:
+        """Return how messages refer to an episode, such as `run7/main_data.hdf5: episode_12`."""
+        return f"{self.where}: {self.names[index]}"
+
+    def files(self, index: int) -> Iterable[Path]:
+        """Return the files that belong to this episode alone.
+
+        No output may replace them, and `--resume` notices when they change.
+        """
+        return ()
+
+    def close(self) -> None:  # noqa: B027  Most sources keep nothing open.
+        """Let go of whatever is kept open. A later `open` must still work."""

@@ -8,7 +8,7 @@ import pytest
 
 import offlinekit
 from offlinekit.core.errors import DataError
-from offlinekit.formats.episodic import assembly
+from offlinekit.formats.episodic import reader
 from offlinekit.formats.robomimic import demos
 from tests.support import robomimic
 from tests.support.data import read_hdf5
@@ -189,7 +189,7 @@ def test_storage_does_not_change_the_result(tmp_path, write, monkeypatch, option
     expected = offlinekit.load(robomimic.write_demos(tmp_path / "clean.hdf5", clean))
     for members in clean.values():
         members["actions"] = members["actions"].astype(">f8")
-    monkeypatch.setattr(assembly, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(reader, "_KEPT_BYTES", 0)
     monkeypatch.setattr(demos, "_LARGE_BYTES", 1000)
     found = offlinekit.load(pickle.loads(pickle.dumps(offlinekit.open(write(clean, **options)))))
     assert found.keys() == expected.keys()

@@ -1,0 +1,330 @@
+"""Makes a dataset of a source's episodes: decides which are bad, and lays the rest end to end."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.dataset import Dataset, End, Final, Input, origin_columns
+from offlinekit.core.dtypes import promote
+from offlinekit.core.episode_columns import join_columns
+from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import ArrayField, Field, dtype_name, kind_of
+from offlinekit.core.manifest import Manifest, Source
+from offlinekit.core.types import Array, IndexArray, Json, Shape
+from offlinekit.formats.episodic.protocol import Episode, Episodes
+from offlinekit.formats.episodic.scan import Batch, Scan, Scanner
+from offlinekit.formats.options import ReadOptions
+from offlinekit.storage import runner
+from offlinekit.storage.cache import Recent
+from offlinekit.storage.files import reading
+
+# How much of a source's small arrays is kept from the scan, to spare opening them again.
+_KEPT_BYTES = 48 << 20
+# A run that a bad episode will stop still scans this many, to say how many others are bad.
+_SCANNED_BEFORE_STOPPING = 500
+_ESSENTIAL = ("observations", "actions", "rewards")
+
+
+def assemble(
+    episodes: Episodes, source: Source, options: ReadOptions, inputs: tuple[Input, ...] = ()
+) -> Dataset:
+    """Check every episode, and return the sound ones as a lazy dataset.
+
+    An episode with no end flag gets a timeout. The `source_episode` column holds each one's index
+    in `episodes`, and the `name` column its name.
+
+    Args:
+        episodes: The episodes to read.
+        source: What the manifest should say of the source. Its size counts the files that all
+            episodes share; those of single episodes are added to it.
+        options: `keep`, `drop`, `limit` and `on_error` are applied here.
+        inputs: The files that all episodes share. No output may replace them.
+    """
+    where = episodes.where
+    if not episodes.names:
+        raise DataError(f"{where}: there are no episodes in it. Check the path.")
+    scan = _scan(episodes, options)
+    _reject_misfits(scan, episodes)
+    _require_usable(scan, episodes, options)
+    batches = scan.batches
+    options.choose(dict.fromkeys(path for batch in batches for path in batch.available), where)
+
+    store = _Store(episodes, scan)
+    fields, finals = _fields(batches, store)
+    flags, end = _flags(batches, store.offsets, where)
+    columns, missing = join_columns(
+        [batch.columns for batch in batches],
+        [len(batch) for batch in batches],
+        where,
+        [batch.missing for batch in batches],
+    )
+    return Dataset(
+        where,
+        {**fields, **flags},
+        store.lengths,
+        {**origin_columns(end, store.indices), **columns},
+        Manifest((_completed(source, scan, episodes),)),
+        finals,
+        missing,
+        inputs=(*inputs, store),
+    )
+
+
+def _scan(episodes: Episodes, options: ReadOptions) -> Scan:
+    indices, size = range(len(episodes.names))[: options.limit], episodes.batch_size
+    allowance = 0 if runner.current().cluster else _KEPT_BYTES // len(indices)
+    tasks = [indices[first : first + size] for first in indices[::size]]
+    scanner, scan = Scanner(episodes, options, allowance), Scan()
+    for part in runner.anywhere(scanner, tasks, "Scanning episodes", holds_gil=True):
+        scan.extend(part)
+        will_stop = options.on_error == "stop" and scan.bad
+        if will_stop and scan.batches and len(scan.stamps) >= _SCANNED_BEFORE_STOPPING:
+            break
+    return scan
+
+
+def _reject_misfits(scan: Scan, episodes: Episodes) -> None:
+    """Count as bad the episodes that lack, or have in another shape, what most others have."""
+    total = sum(map(len, scan.batches))
+    holders: Counter[str] = Counter()
+    forms: dict[str, Counter[tuple[Shape, bool]]] = defaultdict(Counter)
+    for batch in scan.batches:
+        names = {root for root in _ESSENTIAL if paths.under(batch.specs, root)}
+        for path, spec in batch.specs.items():
+            is_camera = kind_of(spec.row_shape, spec.dtype) == "image"
+            if is_camera or paths.root_of(path) == "observations":
+                names.add(path)
+            if is_camera or paths.root_of(path) in _ESSENTIAL:
+                forms[path][spec.form] += len(batch)
+        holders.update(dict.fromkeys(names, len(batch)))
+
+    # What most episodes lack is not their fault: the field goes instead, with a warning.
+    common = {name for name, count in holders.items() if 2 * count >= total}
+    common |= {"observations"} & holders.keys()
+    roots = [root for root in _ESSENTIAL if root in common]
+    members = sorted(common.difference(roots))
+    complete = sum(len(batch) for batch in scan.batches if batch.specs.keys() >= {*members})
+    required = [*roots, *members] if 2 * complete >= total else roots
+    usual = {
+        path: seen.most_common(1)[0][0]
+        for path, seen in forms.items()
+        if path in required or paths.root_of(path) in required
+    }
+
+    faults = [(batch, _misfit(batch, required, usual)) for batch in scan.batches]
+    scan.batches = [batch for batch, fault in faults if not fault]
+    for batch, fault in faults:
+        for index in batch.indices.tolist() if fault else ():
+            scan.bad[index] = f"{episodes.place(index)} {fault}"
+
+
+def _misfit(batch: Batch, required: list[str], usual: dict[str, tuple[Shape, bool]]) -> str | None:
+    for name in required:
+        if name not in batch.specs and not paths.under(batch.specs, name):
+            fix = "" if name == "observations" else f" To do without it, use --drop {name}."
+            return f"has no {name}, which other episodes have.{fix}"
+    for path, spec in batch.specs.items():
+        if path in usual and spec.form != usual[path]:
+            shape, is_text = usual[path]
+            return (
+                f"has {path} of shape {spec.row_shape} and type {dtype_name(spec.dtype)}, where "
+                f"other episodes have {'text' if is_text else 'numbers'} of shape {shape}."
+            )
+    return None
+
+
+def _require_usable(scan: Scan, episodes: Episodes, options: ReadOptions) -> None:
+    """Stop at bad episodes. `--on-error skip` is advised only if it would leave some."""
+    faults, scanned = scan.bad or scan.incomplete, len(scan.stamps)
+    if not scan.batches:
+        lead = f"{episodes.where}: none of its episodes can be read. The first: "
+        raise DataError((lead if scanned > 1 else "") + faults[min(faults)])
+    if not scan.bad or options.on_error == "skip":
+        return
+    first, *others = sorted(scan.bad)
+    lines = [scan.bad[first]]
+    if others:
+        lines.append(f"Also bad: {listing((episodes.names[index] for index in others), 6)}.")
+    sound = sum(map(len, scan.batches))
+    share = f"{sound:,} of the {'first ' if scanned < len(episodes.names) else ''}{scanned:,}"
+    if sound >= len(scan.bad):
+        lines.append(f"Use --on-error skip to leave such episodes out. That keeps {share}.")
+    else:
+        lines.append(f"Most episodes are bad: --on-error skip would keep only {share}.")
+    raise DataError("\n".join(lines))
+
+
+def _completed(source: Source, scan: Scan, episodes: Episodes) -> Source:
+    """Return the source with what the scan found out."""
+    details = dict(source.details)
+    if any(spec.final_in not in (None, path) for path, spec in scan.batches[0].specs.items()):
+        details["largest_next_difference"] = max(batch.next_difference for batch in scan.batches)
+    faults = sorted((scan.bad | scan.incomplete).items())
+    return replace(
+        source,
+        size=source.size + scan.size,
+        details=details,
+        skipped=tuple(_skipped(episodes, index, message) for index, message in faults),
+        stamps=np.array(scan.stamps, np.uint64),
+    )
+
+
+def _skipped(episodes: Episodes, index: int, message: str) -> Json:
+    # The manifest holds no folder paths, so they are cut from the message.
+    reason = message.removeprefix(episodes.place(index)).lstrip(":, ")
+    for file in map(Path, episodes.files(index)):
+        for folder in (file.absolute().parent, file.parent):
+            if folder.parts:
+                reason = reason.replace(f"{folder}/", "")
+    return {"episode": episodes.names[index], "reason": reason}
+
+
+class _Store:
+    """The sound episodes, of which the last few used stay open. It is the dataset's `Input`."""
+
+    # Each episode has a stamp of its own, in `Source.stamps`.
+    stamp = ""
+
+    def __init__(self, episodes: Episodes, scan: Scan) -> None:
+        self.episodes, self._files = episodes, scan.files
+        self.indices = np.concatenate([batch.indices for batch in scan.batches])
+        self.lengths = np.concatenate([batch.lengths for batch in scan.batches])
+        self.offsets = views.offsets_of(self.lengths)
+        self._open: Recent[Episode] = Recent(episodes.most_open)
+
+    def read_into(self, out: Array, episode: int, path: str, start: int) -> None:
+        index = int(self.indices[episode])
+        where = self.episodes.place(index)
+        with reading(where):
+            array = self._open.get(index, lambda: self.episodes.open(index)).array(path)
+            values = array[start : start + len(out)]
+        if values.shape != out.shape:
+            raise DataError(f"{where}: {path} changed while it was being read. Run this again.")
+        out[:] = promote(values, out.dtype, f"{where}: {path}")
+
+    @property
+    def files(self) -> Iterator[Path]:
+        return map(Path, self._files)
+
+    def close(self) -> None:
+        self._open.clear()
+        self.episodes.close()
+
+
+class _Steps(Field):
+    """The first T rows of one array of each episode, end to end."""
+
+    holds_gil = True
+
+    def __init__(self, store: _Store, path: str, row_shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.store, self.path = store, path
+        self.shape, self.dtype = (int(store.offsets[-1]), *row_shape), dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        values, at = self.empty(stop - start), 0
+        for episode, low, high in views.overlaps(self.store.offsets, start, stop):
+            self.store.read_into(values[at : at + high - low], episode, self.path, low)
+            at += high - low
+        return values
+
+
+class _Finals(Field):
+    """A row per episode: the last of the array `holders[i]`. Where that is None, its last step."""
+
+    def __init__(self, steps: _Steps, holders: Sequence[str | None]) -> None:
+        self.steps, self.holders = steps, holders
+        self.shape, self.dtype = (len(holders), *steps.row_shape), steps.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.take(np.arange(start, stop))
+
+    def take(self, rows: IndexArray) -> Array:
+        values, store, path = self.empty(len(rows)), self.steps.store, self.steps.path
+        for at, episode in enumerate(rows.tolist()):
+            holder, length = self.holders[episode], int(store.lengths[episode])
+            row = length if holder == path else length - 1
+            store.read_into(values[at : at + 1], episode, holder or path, row)
+        return values
+
+
+def _fields(batches: list[Batch], store: _Store) -> tuple[dict[str, Field], dict[str, Final]]:
+    """Return the fields that every episode has in one shape, and their final values."""
+    where, left_out = store.episodes.where, []
+    fields: dict[str, Field] = {}
+    finals = {}
+    for path in dict.fromkeys(path for batch in batches for path in batch.specs):
+        specs = [batch.specs[path] for batch in batches if path in batch.specs]
+        if len(specs) < len(batches) or len({spec.form for spec in specs}) > 1:
+            left_out.append(path)
+            continue
+        dtype = np.result_type(*{spec.dtype for spec in specs})
+        steps = _Steps(store, path, specs[0].row_shape, dtype)
+        fields[path] = _kept_or(steps, [b.rows.get(path) for b in batches], f"{where}: {path}")
+        if any(spec.final_in for spec in specs):
+            finals[path] = _final(steps, batches)
+    if "rewards" in fields:
+        fields["rewards"] = views.reshape_rows(fields["rewards"], ())
+    if left_out:
+        log.warning(
+            f"{where}: left out {listing(left_out)}: not every episode has it, in the same shape. "
+            + _difference(left_out[0], batches, store.episodes)
+        )
+    return fields, finals
+
+
+def _difference(path: str, batches: list[Batch], episodes: Episodes) -> str:
+    """Name two episodes that disagree about a field."""
+    examples: dict[str, str] = {}
+    for batch in batches:
+        spec = batch.specs.get(path)
+        has = f"{dtype_name(spec.dtype)} rows of shape {spec.row_shape}" if spec else "none"
+        examples.setdefault(has, episodes.names[batch.indices[0]])
+    return f"Of {path}, {listing((f'{name} has {has}' for has, name in examples.items()), 3)}."
+
+
+def _final(steps: _Steps, batches: list[Batch]) -> Final:
+    path, where = steps.path, f"{steps.store.episodes.where}: {steps.path}"
+    holders = [batch.specs[path].final_in for batch in batches for _ in batch.indices]
+    if paths.root_of(path) == "infos" and None in holders:
+        log.warning(
+            f"{where} has T+1 rows in some episodes and T in others, so it may describe the state "
+            "before the step in some and after it in others."
+        )
+    values = _kept_or(_Finals(steps, holders), [b.finals.get(path) for b in batches], where)
+    return Final(values, np.array([holder is not None for holder in holders]))
+
+
+def _kept_or(lazy: Field, kept: list[Array | None], where: str) -> Field:
+    """Return the rows that the scan kept if it kept those of every batch, or else `lazy`."""
+    present = [promote(part, lazy.dtype, where) for part in kept if part is not None]
+    if len(present) < len(kept):
+        return lazy
+    return views.concatenate([ArrayField(part) for part in present])
+
+
+def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[str, Field], Array]:
+    """Return `terminals` and `timeouts`, and the `end` column."""
+    starts = views.offsets_of([batch.lengths.sum() for batch in batches])[:-1]
+
+    def rows_of(flag: str) -> IndexArray:
+        found = [s + b.flags[flag] for b, s in zip(batches, starts, strict=True) if flag in b.flags]
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+    terminals, timeouts = rows_of("terminals"), rows_of("timeouts")
+    last_rows, steps = offsets[1:] - 1, int(offsets[-1])
+    terminated, truncated = np.isin(last_rows, terminals), np.isin(last_rows, timeouts)
+    if inner := len(timeouts) - int(truncated.sum()):
+        log.warning(f"{where}: cleared {counted(inner, 'timeout')} set before an episode's end.")
+    # An end with no flag is unusual only in a format that stores both flags.
+    has_both = np.repeat([len(b.flags) == 2 for b in batches], [len(b) for b in batches])
+    end = np.where(has_both & ~terminated & ~truncated, End.UNFLAGGED, End.SOURCE)
+    return {
+        "terminals": views.flags_at(terminals, steps),
+        "timeouts": views.flags_at(last_rows[truncated | ~terminated], steps),
+    }, end
