@@ -3,7 +3,6 @@
 import os
 import struct
 import tempfile
-import threading
 import weakref
 import zipfile
 from collections.abc import Iterator
@@ -12,14 +11,12 @@ from typing import IO, Any
 import numpy as np
 
 from offlinekit.core.errors import DataError
-from offlinekit.storage.cache import Recent
+from offlinekit.storage import cache
 from offlinekit.storage.files import InputFile, reading
 
 _PIECE_BYTES = 256 << 10
 # A compressed member is unpacked into memory up to this size, and into a temporary file above it.
 _SMALL_BYTES = 32 << 20
-
-_unpacked: Recent[memoryview] = Recent(64 << 20)
 
 
 class Member:
@@ -30,9 +27,7 @@ class Member:
 
     def __init__(self, file: InputFile, entry: zipfile.ZipInfo, name: str) -> None:
         self.file, self.entry, self.name, self.size = file, entry, name, entry.file_size
-        # By process: a fork must not wait for a lock that a thread of its parent holds.
-        self._locks: dict[int, threading.Lock] = {}
-        self._key = object()
+        self._lock, self._key = cache.Lock(), object()
         self._offset_in_archive: int | None = None
         self._temporary: IO[bytes] | None = None
 
@@ -40,11 +35,11 @@ class Member:
         return self.file.handle(zipfile.ZipFile).open(self.entry)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._lock:
             if self.entry.compress_type == zipfile.ZIP_STORED:
                 self._offset_in_archive = self._offset_in_archive or self._test_and_locate()
             elif self.size <= _SMALL_BYTES:
-                data = _unpacked.get(self._key, self._unpack, self.size)
+                data = cache.recent.get(self._key, self._unpack, self.size)
                 buffer[:] = data[offset : offset + len(buffer)]
                 return
             else:

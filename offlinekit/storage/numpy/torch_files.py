@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import threading
 import zipfile
 from types import ModuleType
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core.errors import DataError, OfflinekitError, import_extra
+from offlinekit.storage import cache
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.numpy.stand_ins import Opaque, fill_array, stand_in_for
 
@@ -25,7 +25,7 @@ _USUAL_NAMES = (
 )
 
 # torch keeps the names that it allows in a global.
-_loading = threading.Lock()
+_loading = cache.Lock()
 
 
 def is_torch(head: bytes) -> bool:
