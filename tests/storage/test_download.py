@@ -1,4 +1,6 @@
+import time
 from contextlib import contextmanager
+from email.utils import formatdate
 
 import pytest
 
@@ -10,6 +12,10 @@ from tests.support.server import serving
 BODY = bytes(range(256)) * 4
 
 
+def only_the_body(path, url):
+    return None if sorted(path.read_bytes()) == sorted(BODY) else "it is something else"
+
+
 @pytest.fixture
 def server(monkeypatch):
     with serving(monkeypatch) as server:
@@ -19,9 +25,9 @@ def server(monkeypatch):
 
 @pytest.fixture
 def fetch(server, tmp_path):
-    def run(*names, require_valid=lambda path, url: None):
+    def run(*names):
         urls = [f"{server.url}/{name}" for name in names or "a"]
-        download(urls, tmp_path / "out", require_valid, "Try a mirror.")
+        download(urls, tmp_path / "out", only_the_body, "Try a mirror.")
         return (tmp_path / "out").read_bytes()
 
     return run
@@ -71,18 +77,36 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(server, fetch, tmp_path,
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("out", b"old")]
 
 
-def test_the_next_address_is_tried_where_one_has_no_such_file(server, fetch):
-    assert fetch("missing", "a") == BODY
-    assert [path for path, _ in server.requests] == ["/missing", "/a"]
+@pytest.mark.parametrize(
+    ("first", "faults"), [("missing", []), ("page", []), ("down", [503] * 3), ("a", [(429, 9000)])]
+)
+def test_the_next_address_is_tried_whatever_is_wrong_with_one(server, fetch, first, faults):
+    server.files["/page"], server.faults = b"<html>Sign in</html>", list(faults)
+    assert fetch(first, "a") == BODY
+    assert [path for path, _ in server.requests] == [f"/{first}"] * max(1, len(faults)) + ["/a"]
 
 
-def test_a_file_that_is_not_valid_is_not_kept(fetch, tmp_path):
-    def refuse(path, url):
-        raise DataError(f"{len(path.read_bytes())} bytes of nonsense.")
-
-    with pytest.raises(DataError, match=r"1024 bytes of nonsense\. Try a mirror"):
-        fetch(require_valid=refuse)
+def test_a_file_that_is_not_valid_is_not_kept_and_each_cause_is_told(server, fetch, tmp_path):
+    server.files["/page"] = b"<html>Sign in</html>"
+    with pytest.raises(DataError, match=r"/page: .*something else\.\n.*/b: .*404.* Try a mirror"):
+        fetch("page", "b")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("resumes", "asked"), [(True, "bytes=512-"), (False, None)])
+def test_a_drop_is_noticed_where_no_size_was_told(server, fetch, resumes, asked):
+    server.faults, server.tells_size, server.resumes = ["cut"], False, resumes
+    assert fetch() == BODY
+    assert server.requests == [("/a", None), ("/a", asked)]
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_it_waits_for_as_long_as_the_server_asks(server, fetch, monkeypatch, as_date):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    server.faults = [(429, formatdate(time.time() + 200, usegmt=True) if as_date else 200)]
+    assert fetch() == BODY
+    assert pauses == [pytest.approx(200, abs=60)]
 
 
 def test_only_web_addresses_are_taken(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from offlinekit.formats.flat.boundaries import Known
 
@@ -19,7 +19,7 @@ class Entry:
     path: str
     step_limit: int
     # The returns of a random and of an expert policy.
-    scores: tuple[float, float]
+    scores: tuple[float, float] | None
     # The columns of observations and of actions, where they are known.
     widths: tuple[int, int] | None
     boundaries: Known
@@ -28,13 +28,32 @@ class Entry:
     def file_name(self) -> str:
         return PurePosixPath(self.path).name
 
+    @property
+    def sha256(self) -> str | None:
+        """The file's published sum, if it has one."""
+        return _published_sums().get(self.file_name)
 
+    @property
+    def sum_may_be_outdated(self) -> bool:
+        """D4RL replaced MuJoCo v2 files in place, and only ant's sums were never taken again."""
+        return self.path.startswith("gym_mujoco_v2/ant_")
+
+
+@cache
+def _published_sums() -> dict[str, str]:
+    lines = Path(__file__).with_name("SHA256SUMS").read_text("ascii").splitlines()
+    pairs = (line.split() for line in lines if not line.startswith("#"))
+    return {name: digest for digest, name in pairs}
+
+
+# Environment: widths, scores.
 _MUJOCO = {
     "hopper": ((11, 3), (-20.272305, 3234.3)),
     "halfcheetah": ((17, 6), (-280.178953, 12135.0)),
     "walker2d": ((17, 6), (1.629008, 4592.3)),
     "ant": ((111, 8), (-325.6, 3879.7)),
 }
+# Environment: scores.
 _BULLET = {
     "hopper": (20.058972, 1441.8059623430963),
     "halfcheetah": (-1275.766996, 2381.6725),
@@ -56,6 +75,7 @@ _MAZE2D = {
     "eval-medium-v1": (600, (13.07, 204.93), (42.28578, 235.5658957482388)),
     "eval-large-v1": (800, (16.4, 302.22), (56.95455, 326.09647655082637)),
 }
+# Maze: step limit, scores.
 _BULLET_MAZE2D = {
     "open": (150, (8.75, 64.15)),
     "umaze": (300, (32.46, 153.99)),
@@ -90,6 +110,7 @@ _KITCHEN = {
 }
 _RING, _MERGE, _ROOMS = (-165.22, 24.42), (118.67993, 330.03179), (0.01442, 2.89685)
 _LANE, _TOWN = (-0.8503839912088142, 1023.5784385429523), (-114.81579500772153, 2440.1772022247314)
+# Id: path, step limit, scores.
 _OTHERS = {
     "minigrid-fourrooms-v0": ("minigrid/minigrid4rooms", 50, _ROOMS),
     "minigrid-fourrooms-random-v0": ("minigrid/minigrid4rooms_random", 50, _ROOMS),
@@ -98,8 +119,10 @@ _OTHERS = {
     "flow-merge-random-v0": ("flow/flow-merge-v0-random", 750, _MERGE),
     "flow-merge-controller-v0": ("flow/flow-merge-v0-idm", 750, _MERGE),
     "carla-lane-v0": ("carla/carla_lane_follow_flat-v0", 250, _LANE),
+    "carla-lane-render-v0": ("carla/carla_lane_follow-v0", 250, _LANE),
     "carla-town-v0": ("carla/carla_town_subsamp_flat-v0", 1000, _TOWN),
     "carla-town-full-v0": ("carla/carla_town_flat-v0", 1000, _TOWN),
+    "carla-town-render-v0": ("carla/carla_town_flat-v0", 1000, None),
 }
 
 

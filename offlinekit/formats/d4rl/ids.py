@@ -1,6 +1,8 @@
 """Opens D4RL's datasets by id, from D4RL's own cache, which a download fills."""
 
+import hashlib
 import os
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -8,13 +10,15 @@ import h5py
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
+from offlinekit.core.feedback import log
 from offlinekit.formats.d4rl import catalogue, reader
 from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.opening import is_hdf5
 
 HOST = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
+# Unofficial, so it is used unasked only for a file whose sum is known.
+FALLBACK_MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
 MIRROR_VARIABLE = "OFFLINEKIT_D4RL_MIRROR"
 _GYM = "gym:"
 
@@ -38,7 +42,7 @@ def open_id(text: str, options: ReadOptions) -> Dataset | None:
         return None
     path = _cached(entry)
     if options.refresh or not path.exists():
-        _download(entry, path, options)
+        _download(entry, path, options.mirror)
     try:
         Probe(path, options).require_hdf5()
     except DataError as error:
@@ -53,26 +57,51 @@ def _cached(entry: catalogue.Entry) -> Path:
 
 
 def urls_of(entry: catalogue.Entry, mirror: str | None) -> list[str]:
-    """A mirror may be one flat folder, or keep the host's folders."""
-    if not mirror:
-        return [f"{HOST}/{entry.path}"]
-    return [f"{mirror.rstrip('/')}/{quote(path)}" for path in (entry.file_name, entry.path)]
+    """Return the addresses to try. A mirror may be one flat folder, or keep the host's folders."""
+    if mirror:
+        return [f"{mirror.rstrip('/')}/{quote(path)}" for path in (entry.file_name, entry.path)]
+    return [f"{HOST}/{entry.path}", *([_fallback_url(entry)] if entry.sha256 else [])]
 
 
-def _download(entry: catalogue.Entry, path: Path, options: ReadOptions) -> None:
+def _fallback_url(entry: catalogue.Entry) -> str:
+    return f"{FALLBACK_MIRROR}/{quote(entry.file_name)}"
+
+
+def _download(entry: catalogue.Entry, path: Path, mirror: str | None) -> None:
     from offlinekit.storage.download import download
 
-    urls = urls_of(entry, options.mirror or os.environ.get(MIRROR_VARIABLE))
-    advice = f"Try again, name another host with --mirror URL, or save the file as {path}."
+    mirror = mirror or os.environ.get(MIRROR_VARIABLE)
+    elsewhere = "name another host with --mirror URL"
+    if not (mirror or entry.sha256):
+        elsewhere = (
+            "take an unofficial copy, which no published sum vouches for, with "
+            f"--mirror {FALLBACK_MIRROR}"
+        )
+    advice = f"Try again, save the file as {path} yourself, or {elsewhere}"
     if path.exists():
-        advice = f"{path} is as it was. Try again, or name another host with --mirror URL."
-    download(urls, path, _require_dataset, advice)
+        advice = f"{path} is as it was. Try again, or {elsewhere}"
+    download(urls_of(entry, mirror), path, partial(_fault_of, entry), advice)
 
 
-def _require_dataset(path: Path, url: str) -> None:
+def _fault_of(entry: catalogue.Entry, path: Path, url: str) -> str | None:
+    """Say why a downloaded file is not this dataset; None if nothing shows that."""
     if not is_hdf5(path):
-        raise DataError(f"{url}: the server sent something that is not an HDF5 file.")
-    # The download holds this file's lock.
-    with reading(url), h5py.File(path, locking=False) as file:
-        if "observations" not in file:
-            raise DataError(f"{url}: the server sent an HDF5 file with no observations.")
+        return "the server sent something that is not an HDF5 file"
+    try:
+        # The download holds this file's lock.
+        with h5py.File(path, locking=False) as file:
+            if "observations" not in file:
+                return "the server sent an HDF5 file with no observations"
+    except (OSError, KeyError, RuntimeError):
+        return "the server sent an HDF5 file that is cut short or damaged"
+    if entry.sha256 is None:
+        return None
+    with open(path, "rb") as stream:
+        found = hashlib.file_digest(stream, "sha256").hexdigest()
+    if found == entry.sha256:
+        return None
+    fault = f"its SHA-256 is {found}, and the published one is {entry.sha256}"
+    if entry.sum_may_be_outdated and url != _fallback_url(entry):
+        log.warning(f"{url}: {fault}. It is kept: D4RL may have replaced this file since.")
+        return None
+    return fault

@@ -46,7 +46,7 @@ def read(probe: Probe, entry: Entry | None = None) -> Dataset:
 
 
 def described(source: Source, entry: Entry) -> Source:
-    low, high = entry.scores
+    low, high = entry.scores or (None, None)
     return replace(
         source, env_id=entry.id, step_limit=entry.step_limit, ref_min_score=low, ref_max_score=high
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.formats.d4rl import catalogue
 from offlinekit.formats.d4rl.catalogue import entries, entry_for_file
 from offlinekit.formats.d4rl.ids import urls_of
 from tests.support.data import counting, write_hdf5
@@ -38,7 +39,7 @@ def test_every_dataset_in_d4rl_infos_has_its_address_and_scores(d4rl_folder):
     infos = runpy.run_path(str(d4rl_folder / "infos.py"))
     assert len(infos["DATASET_URLS"]) > 150
     for id, url in infos["DATASET_URLS"].items():
-        assert urls_of(entries()[id], None) == [url]
+        assert urls_of(entries()[id], None)[0] == url
     for id in infos["REF_MIN_SCORE"]:
         assert entries()[id].scores == (infos["REF_MIN_SCORE"][id], infos["REF_MAX_SCORE"][id]), id
 
@@ -57,6 +58,9 @@ def registrations(folder):
 def test_limits_and_the_ids_that_infos_lacks_agree_with_the_registrations(d4rl_folder):
     infos = runpy.run_path(str(d4rl_folder / "infos.py"))["REF_MIN_SCORE"]
     registered = {r["id"]: r for r in registrations(d4rl_folder) if r.get("id") in entries()}
+    assert {r.get("id") for r in registrations(d4rl_folder) if r.get("dataset_url")} <= {
+        *registered
+    }
     unchecked = entries().keys() - infos.keys() - registered.keys()
     assert all(id.endswith("-human-longhorizon-v1") for id in unchecked)
     for id, stated in registered.items():
@@ -64,8 +68,17 @@ def test_limits_and_the_ids_that_infos_lacks_agree_with_the_registrations(d4rl_f
         assert entry.step_limit == stated.get("max_episode_steps", entry.step_limit), id
         if id not in infos:
             spelled = {"dataset_url": urls_of(entry, None)[0]}
-            spelled |= dict(zip(("ref_min_score", "ref_max_score"), entry.scores, strict=True))
+            spelled |= dict(
+                zip(("ref_min_score", "ref_max_score"), entry.scores or (None,) * 2, strict=True)
+            )
             assert all(stated.get(key, value) == value for key, value in spelled.items()), id
+
+
+def test_each_published_sum_belongs_to_a_file_of_the_catalogue():
+    sums = {entry.file_name: entry.sha256 for entry in entries().values() if entry.sha256}
+    assert sums == catalogue._published_sums()
+    assert len({digest for digest in sums.values() if len(bytes.fromhex(digest)) == 32}) == 86
+    assert entries()["hopper-medium-v2"].sha256.startswith("5bdf1bc4a713c829")
 
 
 @pytest.mark.parametrize(

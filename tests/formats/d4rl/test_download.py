@@ -1,10 +1,11 @@
+import hashlib
 import os
 from pathlib import Path
 
 import pytest
 
 import offlinekit
-from offlinekit.formats.d4rl import ids
+from offlinekit.formats.d4rl import catalogue, ids
 from tests.support.data import read_hdf5, rollouts
 from tests.support.rules import manifest_of
 from tests.support.server import serving
@@ -24,12 +25,57 @@ def maze(flat):
 
 @pytest.fixture(autouse=True)
 def server(monkeypatch, maze):
-    """Stands in for D4RL's host."""
+    """Stands in for D4RL's host and for the mirror that it falls back to."""
     with serving(monkeypatch) as server:
         monkeypatch.setattr(ids, "HOST", f"{server.url}/host")
+        monkeypatch.setattr(ids, "FALLBACK_MIRROR", f"{server.url}/fallback")
         monkeypatch.delenv(ids.MIRROR_VARIABLE, raising=False)
         server.files[f"/host/maze2d/{NAME}"] = maze(3, 4)
         yield server
+
+
+@pytest.fixture
+def published(monkeypatch, maze):
+    """Publish the sum of a file of 5 steps under a name, and return that file."""
+
+    def publish(name):
+        good = maze(5)
+        monkeypatch.setitem(catalogue._published_sums(), name, hashlib.sha256(good).hexdigest())
+        return good
+
+    return publish
+
+
+@pytest.mark.parametrize("faults", [[], [404], [503] * 3], ids=["altered", "missing", "down"])
+def test_a_file_with_a_sum_comes_from_the_mirror_if_the_host_fails(server, published, faults):
+    server.files[f"/fallback/{NAME}"], server.faults = published(NAME), faults
+    assert offlinekit.open(ID).steps == 5
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_file_with_another_sum_is_refused_from_anywhere(run, server, cache, published, named):
+    published(NAME)
+    for folder in ("fallback", "mirror"):
+        server.files[f"/{folder}/{NAME}"] = server.files[f"/host/maze2d/{NAME}"]
+    options = ["--mirror", f"{server.url}/mirror"] if named else []
+    assert "its SHA-256 is" in run("info", ID, *options, status=1).stderr
+    assert not any(cache.iterdir())
+    asked = {path.split("/")[1] for path, _ in server.requests}
+    assert asked == ({"mirror"} if named else {"host", "fallback"})
+
+
+def test_with_no_sum_the_mirror_is_only_advised_and_the_advice_works(run, server):
+    server.files[f"/fallback/{NAME}"] = server.files.pop(f"/host/maze2d/{NAME}")
+    advice = run("info", ID, status=1).stderr.split()[-2:]
+    assert (advice, len(server.requests)) == (["--mirror", f"{server.url}/fallback"], 1)
+    assert "7 steps" in run("info", ID, *advice).stdout
+
+
+def test_a_sum_that_may_be_outdated_binds_only_the_unofficial_mirror(run, server, maze):
+    server.files["/fallback/ant_medium-v2.hdf5"] = maze(2)
+    assert "its SHA-256 is" in run("info", "ant-medium-v2", status=1).stderr
+    server.files["/host/gym_mujoco_v2/ant_medium-v2.hdf5"] = maze(2)
+    assert "may have replaced this file" in run("info", "ant-medium-v2").stderr
 
 
 def test_an_id_is_downloaded_once_into_the_cache_of_d4rl(run, server, cache):
