@@ -254,6 +254,8 @@ class Mapped(Field):
 
         One block of 64 x 64 frames is made from a gigabyte of 720p ones, for example.
         """
+        if not self.is_numeric:
+            return None  # The size of its rows is found by reading some, which asks this.
         widest = max(self.below, key=lambda field: field.row_bytes)
         return widest.block_rows if widest.row_bytes > 2 * self.row_bytes else None
 
