@@ -76,7 +76,7 @@ def test_a_video_one_frame_short_ends_the_episode_a_row_early(tmp_path, run, fra
 def test_dropping_pictures_changes_no_row_and_decodes_nothing(tmp_path, monkeypatch):
     droid.write_episode(tmp_path, 10, frames=9)
     whole = offlinekit.load(tmp_path)
-    monkeypatch.delattr(video, "_Decoder")
+    monkeypatch.delattr(video, "Decoder")
     dropped = offlinekit.load(tmp_path, drop=IMAGES, on_error="skip")
     assert not any("images" in path for path in dropped)
     for path in dropped.keys() - {"has_next"}:

@@ -1,13 +1,15 @@
 """Any slice of a video equals the same frames of one plain pass through PyAV."""
 
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 
 from offlinekit.core.errors import DataError
-from offlinekit.storage.media import video
+from offlinekit.storage import cache
+from offlinekit.storage.media import clips, video
 from tests.support.droid import write_video
 
 FRAMES = 40
@@ -15,6 +17,7 @@ ENCODINGS = {
     "one key frame": {},
     "B-frames": {"g": 7, "bf": 3},
     "open groups": {"g": 8, "bf": 3, "x264-params": "open-gop=1:b-adapt=0:scenecut=0"},
+    "short groups": {"g": 2},
     "OpenCV's codec": {"codec": "mpeg4", "g": 12},
 }
 
@@ -37,25 +40,26 @@ def path(request, tmp_path_factory):
 @pytest.fixture
 def decodes(monkeypatch):
     """The number of each frame that is decoded."""
-    numbers, original = [], video._Decoder.next_frame
+    numbers, original = [], clips.Decoder.next_frame
 
     def next_frame(decoder):
         numbers.append(decoder.position)
         return original(decoder)
 
-    monkeypatch.setattr(video._Decoder, "next_frame", next_frame)
+    monkeypatch.setattr(clips.Decoder, "next_frame", next_frame)
     return numbers
 
 
 @pytest.mark.parametrize("waiting_bytes", [0, 1 << 20])
 def test_slices_in_any_order_and_thread(path, monkeypatch, waiting_bytes):
-    monkeypatch.setattr(video, "_WAITING_BYTES", waiting_bytes)
+    monkeypatch.setattr(cache, "recent", cache.LruCache(waiting_bytes))
     frames, expected = frames_of(path), decoded(path)
     starts = np.random.default_rng(0).permutation(FRAMES).tolist()
     slices = [slice(start, start + start % 4) for start in starts]
     with ThreadPoolExecutor(3) as pool:
         for rows, images in zip(slices, pool.map(frames.__getitem__, slices), strict=True):
             np.testing.assert_array_equal(images, expected[rows])
+    np.testing.assert_array_equal(frames[starts[:9] * 2], expected[starts[:9] * 2])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,7 @@ def test_each_frame_is_decoded_once_and_nothing_is_held_after(tmp_path, decodes,
     for start, stop in spans:
         frames[start:stop]
     assert decodes == list(range(FRAMES))
-    assert (frames._decoder, frames._waiting, frames._given) == (None, {}, {})
+    assert not any(cache.recent.pop(frames._key(number)) is not None for number in range(FRAMES))
 
 
 def test_a_far_frame_is_reached_from_its_key_frame(tmp_path, decodes):
@@ -111,3 +115,62 @@ def test_a_tag_that_is_not_utf8(tmp_path):
     assert b"VideoHandler" in stored
     path.write_bytes(stored.replace(b"VideoHandler", b"Vid\xe9oHandler"))
     np.testing.assert_array_equal(frames_of(path)[0:3], expected)
+
+
+def write_planes(path, yuv, *, first=0, options=None, colours=(2, 0)):
+    with av.open(str(path), "w", options=options or {}) as container:
+        stream = container.add_stream("libx264", rate=60, options={"g": "10"})
+        stream.width, stream.height, stream.pix_fmt = 32, 16, "yuv420p"
+        stream.codec_context.colorspace, stream.codec_context.color_range = colours
+        for number, (luma, blue, red) in enumerate(yuv):
+            planes = np.repeat(np.uint8([luma, blue, red]), [16, 4, 4])[:, None].repeat(32, axis=1)
+            frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+            frame.pts, frame.time_base = first + number, Fraction(1, 60)
+            frame.colorspace, frame.color_range = colours
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("how", "count"),
+    [
+        ({"first": -1}, 39),
+        ({"first": -13}, 27),
+        ({"first": 5}, 40),
+        ({"options": {"movflags": "frag_keyframe"}}, 40),
+        ({"options": {"movflags": "frag_keyframe+empty_moov"}}, 40),
+    ],
+    ids=str,
+)
+def test_edit_lists_and_fragments_give_the_frames_that_a_player_shows(tmp_path, how, count):
+    path = write_planes(tmp_path / "a.mp4", [(40 + 4 * i, 128, 128) for i in range(40)], **how)
+    frames = frames_of(path)
+    assert len(frames) == count
+    np.testing.assert_array_equal(frames[[count - 1, 0, 11]], decoded(path)[[count - 1, 0, 11]])
+
+
+@pytest.mark.parametrize(
+    ("colours", "yuv"),
+    [
+        ((1, 1), (80, 112, 198)),
+        ((1, 2), (74, 110, 208)),
+        ((6, 1), (91, 104, 198)),
+        ((6, 2), (88, 101, 208)),
+        ((2, 0), (91, 104, 198)),
+    ],
+    ids=["BT.709", "BT.709 full", "BT.601", "BT.601 full", "not stated"],
+)
+def test_colours_follow_the_matrix_and_range_that_the_video_states(tmp_path, colours, yuv):
+    path = write_planes(tmp_path / "a.mp4", [yuv] * 2, colours=colours)
+    np.testing.assert_allclose(frames_of(path)[1, 8, 8], [200, 40, 40], atol=3)
+
+
+@pytest.mark.parametrize("encoding", clips.VIDEO_ENCODINGS)
+def test_a_clip_of_ours_keeps_its_colours_in_any_player(tmp_path, encoding):
+    frames = np.broadcast_to(np.uint8([200, 40, 40]), (5, 65, 67, 3))
+    (tmp_path / "a.mp4").write_bytes(clips.encode_clip(frames, (67, 65), encoding, 20, 29.97))
+    assert video.read_header(tmp_path / "a.mp4", "video").encoding == encoding
+    played = decoded(tmp_path / "a.mp4")
+    assert played.shape == (5, 66, 68, 3)
+    np.testing.assert_allclose(played[:, :65, :67], frames, atol=4)

@@ -1,0 +1,307 @@
+"""Decodes and encodes MP4 clips, by frame number. A video's clock is not the robot's.
+
+A clip is opened once, to list where its packets lie. From then on packets are read from the bytes
+and handed straight to a decoder, so a random frame costs no opening and no seeking, and one decoder
+serves any number of clips.
+"""
+
+import io
+import os
+import threading
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache as remembered
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from offlinekit.core.errors import DataError, OfflinekitError, import_extra
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array, IndexArray
+from offlinekit.storage import cache
+from offlinekit.storage.files import reading
+
+# (width, height)
+Size: TypeAlias = tuple[int, int]
+
+# Every second frame that we write is a key frame, so any frame costs at most two to decode.
+KEY_FRAME_INTERVAL = 2
+_ENCODERS = {
+    "h264": ("libx264", {"threads": "1"}),
+    "av1": ("libsvtav1", {"preset": "10", "svtav1-params": "lp=1"}),
+}
+VIDEO_ENCODINGS = tuple(_ENCODERS)
+
+# FFmpeg's numbers for colour matrices and ranges. Its scaler uses the same for the matrices.
+_BT709, _BT470, _BT601 = 1, 5, 6
+_OTHER_THAN_BT601 = (_BT709, 4, 7, 9)
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+
+
+def pyav() -> ModuleType:
+    return import_extra("av", "video", "Video (for DROID, --cameras none leaves it out)")
+
+
+@remembered
+def _pyav_version() -> int:
+    return int(pyav().__version__.partition(".")[0])
+
+
+def open_mp4(file: Any) -> Any:
+    """Open a path or a file object as an MP4, and as nothing else."""
+    # Before version 19, PyAV fails on a tag that is not UTF-8 unless it is told not to.
+    lenient = {"metadata_errors": "replace"} if _pyav_version() < 19 else {}
+    # Left to guess the format, FFmpeg would also follow playlists to other files.
+    # It would also decode a frame, to learn what the header says anyway.
+    return pyav().open(file, format="mp4", options={"skip_frame": "all"}, **lenient)
+
+
+def video_stream(container: Any, where: str) -> Any:
+    if not container.streams.video:
+        raise DataError(f"{where} holds no video. Copy or export it again.")
+    return container.streams.video[0]
+
+
+def damaged(where: str, fault: str) -> DataError:
+    return DataError(f"{where} is damaged: {fault}. Copy or export it again.")
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """An MP4 file, which is `data[start:stop]`. Clips with the same `key` are the same file."""
+
+    data: Field
+    start: int
+    stop: int
+    key: Hashable
+    where: str
+
+    def read(self, offset: int, size: int) -> Array:
+        first = min(self.start + offset, self.stop)
+        return self.data.read(first, min(first + size, self.stop))
+
+    @property
+    def index(self) -> "Index":
+        weight = 2000 + (self.stop - self.start) // 64  # A guess, from typical packet sizes.
+        index: Index = cache.recent.get((Index, self.key), lambda: Index(self), weight)
+        return index
+
+
+class _ClipFile(io.RawIOBase):
+    """A clip as a file object, for FFmpeg to open."""
+
+    def __init__(self, clip: Clip) -> None:
+        self.clip, self.position = clip, 0
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.clip.read(self.position, len(buffer))
+        buffer[: len(data)] = data.data
+        self.position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = (0, self.position, self.clip.stop - self.clip.start)[whence] + offset
+        return self.position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+class Index:
+    """Where a clip's packets lie, and from which of them each frame can be decoded.
+
+    Attributes:
+        packets: (offset, size, time stamp) of each, in the order of decoding.
+        stamps: The time stamp of each frame, in the order shown. An edit list may hide some.
+        first_packets: For each frame, the packet of the last key frame that is not after it.
+    """
+
+    def __init__(self, clip: Clip) -> None:
+        with reading(clip.where), open_mp4(_ClipFile(clip)) as container:
+            stream = video_stream(container, clip.where)
+            context = stream.codec_context
+            self.codec: tuple[str, bytes | None] = context.name, context.extradata
+            self.size: Size = context.width, context.height
+            self.colours: tuple[int, int] = context.colorspace, context.color_range
+            found = [
+                (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard, p.is_corrupt)
+                for p in container.demux(stream)
+                if p.size
+            ]
+            table = np.array(found, np.int64).reshape(-1, 6)
+        self.packets: IndexArray = table[:, :3].copy()
+        stamps, (is_key, is_hidden, is_corrupt) = table[:, 2], table[:, 3:].T != 0
+        if is_corrupt.any():
+            raise damaged(clip.where, "it is cut short")
+        self.stamps: IndexArray = np.sort(stamps[~is_hidden])
+        keys = np.flatnonzero(is_key)
+        self.first_packets = np.append(0, keys)[stamps[keys].searchsorted(self.stamps, "right")]
+        self.longest_group = int(np.diff(keys, prepend=0, append=len(table)).max())
+
+
+class Decoder:
+    """Decodes the frames of clips that share their codec's settings. For one thread at a time."""
+
+    def __init__(self, index: Index) -> None:
+        name, settings = self._codec = index.codec
+        self._colours = index.colours
+        self._context = pyav().CodecContext.create(name, "r")
+        self._context.extradata = settings
+        self._context.width, self._context.height = index.size
+        # A stream that does not state its colours has them from its file's header.
+        self._context.colorspace, self._context.color_range = index.colours
+        # The callers are threads already. FFmpeg's default is to paint over damage.
+        self._context.thread_count = 1
+        self._context.options = {"err_detect": "explode"}
+        self._size, self._packet = index.size, pyav().Packet
+        self.converter = Converter()
+
+    @classmethod
+    def borrow(cls, clip: Clip, index: Index) -> "Decoder":
+        """Return a decoder for `clip`: the one that this thread last gave back, if that suits."""
+        key = threading.get_ident(), index.codec, index.size, index.colours
+        decoder = _spare_decoders.pop(key) or cls(index)
+        decoder._clip, decoder._index, decoder._from_start = clip, index, False
+        decoder.position = len(index.stamps)
+        return decoder
+
+    def give_back(self) -> None:
+        del self._clip, self._index
+        _spare_decoders.put((threading.get_ident(), self._codec, self._size, self._colours), self)
+
+    _clip: Clip
+    _index: Index
+    _from_start: bool
+    # The number of the frame that `next_frame` gives.
+    position: int
+
+    def approach(self, number: int) -> None:
+        """Stand at or before a frame, and as near to it as can be reached without decoding."""
+        first_packets = self._index.first_packets
+        if self.position > number:
+            self._restart(0 if self._from_start else int(first_packets[number]))
+        elif not self._from_start and first_packets[number] > first_packets[self.position]:
+            self._restart(int(first_packets[number]))
+
+    def _restart(self, packet: int) -> None:
+        self._context.flush_buffers()
+        self._first_packet = self._next_packet = packet
+        self._ready: deque[Any] = deque()
+        self.position = int(self._index.first_packets.searchsorted(packet))
+
+    def next_frame(self) -> Any:
+        try:
+            return self._next_frame()
+        except (DataError, pyav().FFmpegError):
+            if self._first_packet == 0:
+                raise
+        # In some videos the frames after a key frame still lean on those before it.
+        position, self._from_start = self.position, True
+        self._restart(0)
+        self.position = position
+        return self._next_frame()
+
+    def _next_frame(self) -> Any:
+        stamp, frame = self._index.stamps[self.position], None
+        while frame is None or frame.pts < stamp:
+            while not self._ready and self._next_packet <= len(self._index.packets):
+                self._ready.extend(self._context.decode(self._read_packet()))
+            if not self._ready:
+                break
+            frame = self._ready.popleft()
+        if frame is None or frame.pts != stamp or frame.is_corrupt:
+            raise damaged(self._clip.where, f"frame {self.position:,} does not decode")
+        self.position += 1
+        return frame
+
+    def _read_packet(self) -> Any:
+        """After the last packet comes None, which makes the decoder give up what it holds."""
+        number, self._next_packet = self._next_packet, self._next_packet + 1
+        if number == len(self._index.packets):
+            return None
+        offset, size, stamp = self._index.packets[number].tolist()
+        # A packet of FFmpeg's own making has the padding that its decoders read into.
+        packet = self._packet(size)
+        packet.update(self._clip.read(offset, size))
+        packet.pts = stamp
+        return packet
+
+
+_spare_decoders: cache.LruCache[Decoder] = cache.LruCache(16)
+
+
+class Converter:
+    """Changes the pixel format and size of PyAV's frames. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._reformatter = pyav().video.reformatter.VideoReformatter()
+        # The callers are threads already. PyAV starts its own from version 17.
+        self._options = {"threads": 1} if _pyav_version() >= 17 else {}
+
+    def to_rgb(self, frame: Any, size: Size) -> Array:
+        # Averaging by area does not alias, nor blend one eye of a stereo pair into the other.
+        method = None if size == (frame.width, frame.height) else "AREA"
+        options = self._options or _stated_colours(frame)
+        rgb = self._reformatter.reformat(frame, *size, "rgb24", interpolation=method, **options)
+        pixels: Array = rgb.to_ndarray()
+        return pixels
+
+    def to_yuv(self, pixels: Array) -> Any:
+        frame = pyav().VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+        return self._reformatter.reformat(frame, format="yuv420p", **self._options)
+
+
+def _stated_colours(frame: Any) -> dict[str, int]:
+    """Before version 17, PyAV reads every frame as BT.601 unless it is told otherwise.
+
+    It heeds the source's matrix and range only if the target's differs, though RGB has none.
+    """
+    matrix = frame.colorspace if frame.colorspace in _OTHER_THAN_BT601 else _BT470
+    is_full = frame.color_range == _FULL_RANGE
+    if frame.format.is_rgb or (matrix == _BT470 and not is_full):
+        return {}
+    return {
+        "src_colorspace": matrix,
+        "dst_colorspace": _BT709 if matrix == _BT470 else _BT470,
+        "src_color_range": _FULL_RANGE if is_full else _LIMITED_RANGE,
+    }
+
+
+def even(size: Size) -> Size:
+    """Return the size at which frames are encoded: colour is stored for blocks of 2 x 2."""
+    return size[0] + size[0] % 2, size[1] + size[1] % 2
+
+
+def encode_clip(frames: Iterable[Array], size: Size, encoding: str, crf: int, fps: float) -> bytes:
+    """Return an MP4 of uint8 RGB frames. The same frames give the same bytes, on any core count.
+
+    Args:
+        size: Of the frames. An odd side gains a copy of its last row or column.
+        crf: The constant rate factor: lower is better and larger.
+        fps: The rate at which a player shows them.
+    """
+    encoder, options = _ENCODERS[encoding]
+    if encoder not in pyav().codecs_available:
+        raise OfflinekitError(
+            f"--image-codec {encoding} needs {encoder}, which this PyAV was built without. "
+            "Upgrade it with: pip install --upgrade av"
+        )
+    os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every clip.
+    file, converter, (width, height) = io.BytesIO(), Converter(), even(size)
+    padding = (0, height - size[1]), (0, width - size[0]), (0, 0)
+    with pyav().open(file, "w", format="mp4") as container:
+        options = {**options, "crf": str(crf), "g": str(KEY_FRAME_INTERVAL)}
+        stream = container.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        stream.codec_context.colorspace, stream.codec_context.color_range = _BT601, _LIMITED_RANGE
+        for pixels in frames:
+            padded = pixels if size == (width, height) else np.pad(pixels, padding, "edge")
+            container.mux(stream.encode(converter.to_yuv(padded)))
+        container.mux(stream.encode())
+    return file.getvalue()
