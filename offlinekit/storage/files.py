@@ -28,8 +28,18 @@ sound_episodes: ContextVar[frozenset[int]] = ContextVar("sound_episodes", defaul
 _noted_links: ContextVar[set[Path] | None] = ContextVar("noted_links", default=None)
 
 
+class Descriptor:
+    """A file that is open for reading until this object is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+
+
 class InputFile:
     """A file to read. It can be pickled, and reopens itself in a new process."""
+
+    descriptor_type: type[Descriptor] = Descriptor
 
     def __init__(self, path: PathLike, name: str | None = None) -> None:
         self.path = Path(path).absolute()
@@ -37,7 +47,8 @@ class InputFile:
         self.name = name or os.fspath(path)
         with reading(self.name):
             status = self.path.stat()
-        self.size = status.st_size
+        # `total_size` also counts the files that it links to.
+        self.size = self.total_size = status.st_size
         self._stamp_at_opening, self._inode = stamp_of(status), status.st_ino
         # This file, and each that a link in it has led to so far.
         self._identities = {self.path: identity_of(status)}
@@ -59,7 +70,9 @@ class InputFile:
     def note_link(self, target: Path) -> None:
         """Count another file as part of this input."""
         if target not in self._identities:
-            self._identities[target] = identity_of(target.stat())
+            status = target.stat()
+            self._identities[target] = identity_of(status)
+            self.total_size += status.st_size
         if (noted := _noted_links.get()) is not None:
             noted.add(target)
 
@@ -89,7 +102,7 @@ class InputFile:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer` from `offset`, without the GIL."""
-        descriptor = self.handle(_Descriptor)
+        descriptor = self.handle(self.descriptor_type)
         while len(buffer):
             with reading(self.name):
                 part = buffer[:_LARGEST_READ]
@@ -109,12 +122,6 @@ class InputFile:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._register()
-
-
-class _Descriptor:
-    def __init__(self, path: Path) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number)
 
 
 def stamp_of(status: os.stat_result) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -20,8 +20,6 @@ from offlinekit.formats.minari import episode
 from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS
 from offlinekit.formats.minari.spaces import Declared
 from offlinekit.formats.options import ReadOptions
-from offlinekit.storage.cache import Recent
-from offlinekit.storage.hdf5.direct import AnyGroup, AnyLeaf, QuickLeaf, QuickRoot
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 from offlinekit.storage.media.jpeg import JpegFrames, is_jpeg
 
@@ -36,19 +34,13 @@ class Hdf5Episodes:
     options: ReadOptions
     # Minari 0.5.3 encoded any array that looked like frames, whatever its space.
     infos_may_be_jpeg: bool
-    # Listing the root costs as much as reading hundreds of episodes, so it is done once.
-    _root: Recent[QuickRoot] = field(default_factory=lambda: Recent(1))
 
     batch_size = 100
     most_open = 8
 
     @property
     def root(self) -> Group:
-        return self._quick_root.group
-
-    @property
-    def _quick_root(self) -> QuickRoot:
-        return self._root.get(None, lambda: QuickRoot(self.file.root))
+        return self.file.root
 
     def numbers(self) -> list[int]:
         return [int(m[1]) for m in map(EPISODE_GROUP.fullmatch, self.root.names()) if m]
@@ -63,8 +55,8 @@ class Hdf5Episodes:
         return sorted(found)
 
     def open(self, key: int) -> "_Episode":
-        root, name, where = self._quick_root, self.label(key), self.where(key)
-        if name not in root.group or isinstance(group := root.member(name), Leaf | QuickLeaf):
+        root, name, where = self.root, self.label(key), self.where(key)
+        if name not in root or isinstance(group := root[name], Leaf):
             raise DataError(f"{where} is missing. Copy or download the dataset again.")
         return _Episode(self, group, where)
 
@@ -93,12 +85,11 @@ class OpenFile:
         return self.episodes.file.stamp
 
     def close(self) -> None:
-        self.episodes._root.clear()
         self.episodes.file.close()
 
 
 class _Episode:
-    def __init__(self, source: Hdf5Episodes, group: AnyGroup, where: str) -> None:
+    def __init__(self, source: Hdf5Episodes, group: Group, where: str) -> None:
         self._source, self._group, self._where = source, group, where
         self._arrays: dict[str, Rows] = {}
         self._found: list[str] = []
@@ -128,7 +119,7 @@ class _Episode:
             self._arrays[path] = episode.Unpadded(self._arrays[path])
         return self._found
 
-    def _visit(self, path: str, group: AnyGroup, name: str) -> None:
+    def _visit(self, path: str, group: Group, name: str) -> None:
         """Find and check the arrays at or under `path`, opening no more than the scan will read."""
         self._visits += 1
         if self._visits > limits.MAX_FIELDS or path.count("/") > limits.MAX_NESTING:
@@ -139,7 +130,7 @@ class _Episode:
         is_wanted = self._source.options.wants(path)
         if path in self._arrays or not (is_wanted or _is_named_inside(path, self._source.options)):
             self._found.append(path)
-        elif not isinstance(node := group[name], Leaf | QuickLeaf):
+        elif not isinstance(node := group[name], Leaf):
             for member in sorted(node.names(), key=paths.natural_key):
                 self._visit(f"{path}/{member}", node, member)
         elif isinstance(node, Leaf) and not node.shape and path.startswith("infos/"):
@@ -153,15 +144,15 @@ class _Episode:
     def array(self, path: str) -> Rows:
         if path not in self._arrays:
             root, *below = path.split("/")
-            node: AnyGroup | AnyLeaf = self._group[MEMBERS[root]]
-            while below and not isinstance(node, Leaf | QuickLeaf):
+            node: Group | Leaf = self._group[MEMBERS[root]]
+            while below and not isinstance(node, Leaf):
                 node = node[below.pop(0)]
-            if below or not isinstance(node, Leaf | QuickLeaf):
+            if below or not isinstance(node, Leaf):
                 raise DataError(f"{self._where}: {path} is not an array. Check the file's format.")
             self._arrays[path] = self._decoded(path, node)
         return self._arrays[path]
 
-    def _decoded(self, path: str, leaf: AnyLeaf) -> Rows:
+    def _decoded(self, path: str, leaf: Leaf) -> Rows:
         """Frames are rows of varying length, or a matrix if they all came to the same size."""
         dtype, rank = leaf.stored_dtype, len(leaf.shape)
         is_matrix = rank == 2 and dtype.char == "B"

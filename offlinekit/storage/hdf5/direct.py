@@ -1,30 +1,24 @@
-"""Groups and arrays that are read without the HDF5 library, where they are plain enough.
+"""Reads an uncompressed array of numbers straight from an HDF5 file's bytes.
 
-The library takes about 200 microseconds to open and read a small array, and a Minari file is
-little else. Whatever `headers` does not know goes to the library after all, with the same result.
+As in `headers`, whatever is not of the plainest kind raises one of `headers.UNUSUAL`.
 """
 
 import math
 import struct
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice, product
 from typing import TypeAlias
 
 import numpy as np
-from h5py import h5i, h5l
 
 from offlinekit.core.fields import BLOCK_BYTES
 from offlinekit.core.types import Array, Shape
 from offlinekit.storage.hdf5 import headers
-from offlinekit.storage.hdf5.headers import UNUSUAL, Bytes, Messages, require
-from offlinekit.storage.hdf5.tree import Group, Leaf
+from offlinekit.storage.hdf5.headers import Messages, RawFile, require
 
-AnyGroup: TypeAlias = "QuickGroup | Group"
-AnyLeaf: TypeAlias = "QuickLeaf | Leaf"
 Box: TypeAlias = tuple[slice, ...]
 
+# How a layout message starts: its version, then its class.
 _CONTIGUOUS, _CHUNKED = b"\x03\x01", b"\x03\x02"
 # With more, the chunks cost more than the opening, and the library is quicker with those.
 _MOST_CHUNKS = 512
@@ -32,135 +26,77 @@ _MOST_CHUNKS = 512
 _SLACK_BYTES = 256 << 10
 
 
-class QuickRoot:
-    """The root group, which the library lists: its index may be of any kind."""
+class DirectArray:
+    """An array of native numbers with at least one row, stored in one piece or in chunks."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        made = h5i.get_file_id(group.id).get_create_plist()
-        is_usual = made.get_sizes() == (8, 8) and not made.get_userblock()
-        self.bytes = group.file.handle(Bytes) if is_usual else None
-
-    def member(self, name: str) -> "AnyGroup | AnyLeaf":
-        with suppress(*UNUSUAL, RuntimeError):
-            link = self.group.id.links.get_info(name.encode())
-            if self.bytes and link.type == h5l.TYPE_HARD:
-                return _node(self.group, self.bytes, name, link.u)
-        return self.group[name]
-
-
-def _node(root: Group, file: Bytes, path: str, address: int) -> "QuickGroup | QuickLeaf":
-    messages = file.messages(address)
-    kind = QuickGroup if headers.SYMBOL_TABLE in messages else QuickLeaf
-    return kind(root, file, path, messages)
-
-
-class QuickGroup:
-    """Like `Group`, for one member at a time."""
-
-    def __init__(self, root: Group, file: Bytes, path: str, messages: Messages) -> None:
-        self._root, self._file, self._path = root, file, path
-        self._attributes = messages.get(headers.ATTRIBUTE, [])
-        self._links = file.links(messages[headers.SYMBOL_TABLE][0])
-
-    @cached_property
-    def _slow(self) -> Group:
-        return self._root.group(self._path)
-
-    def names(self) -> list[str]:
-        return list(self._links)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._links
-
-    def __getitem__(self, name: str) -> "AnyGroup | AnyLeaf":
-        try:
-            return _node(self._root, self._file, f"{self._path}/{name}", self._links[name])
-        except UNUSUAL:
-            return self._slow[name]
-
-    def attrs(self, wanted: Callable[[str], bool]) -> dict[str, Array]:
-        try:
-            messages = {headers.attribute_name(message): message for message in self._attributes}
-            return {n: headers.attribute_value(messages[n]) for n in messages if wanted(n)}
-        except UNUSUAL:
-            return self._slow.attrs(wanted)
-
-
-class QuickLeaf:
-    """Like `Leaf`, for unfiltered native numbers with at least one row."""
-
-    def __init__(self, root: Group, file: Bytes, path: str, messages: Messages) -> None:
-        self._root, self._file, self._path = root, file, path
+    def __init__(self, file: RawFile, messages: Messages) -> None:
+        self._file, self._layout = file, messages[headers.LAYOUT][0]
         self.shape = headers.shape_of(messages[headers.DATASPACE][0])
-        self.dtype = self.stored_dtype = headers.dtype_of(messages[headers.DATATYPE][0])
-        self._size = math.prod(self.shape) * self.dtype.itemsize
-        require(self.shape and 0 < self._size <= file.size)
-        self._layout = messages[headers.LAYOUT][0]
+        self.dtype = headers.dtype_of(messages[headers.DATATYPE][0])
+        size = math.prod(self.shape) * self.dtype.itemsize
+        require(self.shape and 0 < size <= file.size)
+        # Where its bytes start, if they are in one piece.
+        self.offset: int | None = None
+        if not self._layout.startswith(_CHUNKED):
+            layout, address, stored = struct.unpack_from("<2sQQ", self._layout)
+            require((layout, stored) == (_CONTIGUOUS, size) and address + size <= file.size)
+            self.offset = address
 
-    @property
-    def where(self) -> str:
-        return f"{self._root.file.name}: {self._path}"
-
-    def __getitem__(self, rows: slice) -> Array:
-        start, stop, _ = rows.indices(self.shape[0])
-        try:
-            is_chunked = self._layout.startswith(_CHUNKED)
-            return self._from_chunks(start, stop) if is_chunked else self._contiguous(start, stop)
-        except UNUSUAL:
-            return self._root.leaf(self._path)[rows]
-
-    stored = __getitem__
-
-    def _contiguous(self, start: int, stop: int) -> Array:
-        kind, address, size = struct.unpack_from("<2sQQ", self._layout)
-        require((kind, size) == (_CONTIGUOUS, self._size))
-        row_bytes = size // self.shape[0]
-        data = self._file.at(address + start * row_bytes, (stop - start) * row_bytes)
-        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, data)
-
-    def _from_chunks(self, start: int, stop: int) -> Array:
-        rank = len(self.shape)
-        axes, tree, *lengths, item_bytes = struct.unpack_from(f"<2xBQ{rank + 1}I", self._layout)
-        require((axes, item_bytes) == (rank + 1, self.dtype.itemsize))
-        sides, size = tuple(lengths), math.prod(lengths) * item_bytes
-        require(size <= BLOCK_BYTES)  # The library can read a part of a chunk.
-        chunks = list(islice(self._file.chunks(tree, rank), _MOST_CHUNKS + 1))
-        # Every chunk must be there: one that was never written stands for the fill value.
-        require([chunk[:-1] for chunk in chunks] == _whole_index(self.shape, sides, size))
-        if sides == self.shape:
-            return np.ndarray(sides, self.dtype, self._file.at(chunks[0][-1], size))[start:stop]
-
+    def read(self, start: int, stop: int) -> Array:
         values = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        if not (pieces := _pieces(self.shape, sides, start, stop)):
-            return values
-        addresses = [chunks[index][-1] for index, _, _ in pieces]
-        first, span = min(addresses), max(addresses) + size - min(addresses)
-        require(span <= 2 * size * len(pieces) + _SLACK_BYTES)
-        data = self._file.at(first, span)
-        for address, (_, part, place) in zip(addresses, pieces, strict=True):
-            values[place] = np.ndarray(sides, self.dtype, data, address - first)[part]
+        if stop > start and self.offset is not None:
+            self._file.read_into(values, self.offset + start * (values.nbytes // len(values)))
+        elif stop > start:
+            self._fill_from_chunks(values, start, stop)
         return values
 
+    def _fill_from_chunks(self, values: Array, start: int, stop: int) -> None:
+        rank = len(self.shape)
+        # HDF5 counts the bytes of an element as one more axis of a chunk.
+        axes, tree, *lengths, item_bytes = struct.unpack_from(f"<2xBQ{rank + 1}I", self._layout)
+        require((axes, item_bytes) == (rank + 1, self.dtype.itemsize))
+        sides, chunk_bytes = tuple(lengths), math.prod(lengths) * item_bytes
+        require(chunk_bytes <= BLOCK_BYTES)  # The library can read a part of a chunk.
+        expected = _full_index(self.shape, sides, chunk_bytes)
+        chunks = list(islice(self._file.chunks(tree, rank), len(expected) + 1))
+        # Every chunk must be there: one that was never written stands for the fill value.
+        require([chunk[:-1] for chunk in chunks] == expected)
+
+        overlaps = _overlaps(self.shape, sides, start, stop)
+        addresses = [chunks[number][-1] for number, _, _ in overlaps]
+        first = min(addresses)
+        span = max(addresses) + chunk_bytes - first
+        require(span <= 2 * chunk_bytes * len(overlaps) + _SLACK_BYTES)
+        data = np.empty(span, np.uint8)
+        self._file.read_into(data, first)
+        for address, (_, in_chunk, in_values) in zip(addresses, overlaps, strict=True):
+            values[in_values] = np.ndarray(sides, self.dtype, data, address - first)[in_chunk]
+
 
 @lru_cache(64)
-def _whole_index(shape: Shape, sides: Shape, size: int) -> list[tuple[int, ...]]:
-    """Return what `Bytes.chunks` gives, but for the addresses, when no chunk is absent."""
+def _full_index(shape: Shape, sides: Shape, chunk_bytes: int) -> list[tuple[int, ...]]:
+    """Return what `RawFile.chunks` gives, but for the addresses, when no chunk is absent."""
     grid = [range(0, length, side) for length, side in zip(shape, sides, strict=True)]
     require(math.prod(map(len, grid)) <= _MOST_CHUNKS)
-    return [(size, 0, *corner) for corner in product(*grid)]
+    return [(chunk_bytes, 0, *corner) for corner in product(*grid)]
 
 
 @lru_cache(64)
-def _pieces(shape: Shape, sides: Shape, start: int, stop: int) -> list[tuple[int, Box, Box]]:
+def _overlaps(shape: Shape, sides: Shape, start: int, stop: int) -> list[tuple[int, Box, Box]]:
     """For each chunk that holds some of these rows: its number, that part, and where it goes."""
-    axes = []
-    for axis, (length, side) in enumerate(zip(shape, sides, strict=True)):
-        first, last = (0, length) if axis else (start, stop)
-        ends = [(at, max(at, first), min(at + side, last)) for at in range(0, length, side)]
-        axes.append([(slice(a - at, b - at), slice(a - first, b - first)) for at, a, b in ends])
+    wanted = [(start, stop), *((0, length) for length in shape[1:])]
+    axes = [_cut_axis(low, high, side) for (low, high), side in zip(wanted, sides, strict=True)]
+    first_chunk = start // sides[0] * math.prod(map(len, axes[1:]))
     return [
-        (index, tuple(part for part, _ in chunk), tuple(place for _, place in chunk))
-        for index, chunk in enumerate(product(*axes))
-        if chunk[0][0].start < chunk[0][0].stop
+        (number, tuple(inside for inside, _ in cuts), tuple(place for _, place in cuts))
+        for number, cuts in enumerate(product(*axes), first_chunk)
     ]
+
+
+def _cut_axis(start: int, stop: int, side: int) -> list[tuple[slice, slice]]:
+    """Cut a range where chunks meet. Returns each part as a slice of its chunk and of the range."""
+    cuts = []
+    for corner in range(start // side * side, stop, side):
+        low, high = max(corner, start), min(corner + side, stop)
+        cuts.append((slice(low - corner, high - corner), slice(low - start, high - start)))
+    return cuts

@@ -13,7 +13,7 @@ from typing import Any
 
 import deflate
 import numpy as np
-from h5py import h5d, h5f, h5i, h5t, h5z
+from h5py import h5d, h5f, h5i, h5s, h5t, h5z
 
 from offlinekit.core import limits
 from offlinekit.core.errors import DataError
@@ -44,10 +44,12 @@ def field_of(leaf: Leaf) -> "Hdf5Field":
             f"{leaf.where} has shape {leaf.shape}; the limits are {limits.MAX_STEPS:,} rows and "
             "256 MiB a row. Split the file, or leave the field out with --drop."
         )
+    if direct := leaf.direct:
+        return Hdf5Field(leaf) if direct.offset is None else ContiguousField(leaf, direct.offset)
     with reading(leaf.where):
         if row_bytes and _bytes_are_values(leaf):
             if leaf.plist.get_layout() == h5d.CONTIGUOUS and leaf.id.get_offset() is not None:
-                return ContiguousField(leaf)
+                return ContiguousField(leaf, leaf.id.get_offset())
             if leaf.filters in _GZIP and _chunks_suit(leaf, row_bytes):
                 return GzipField(leaf)
         return Hdf5Field(leaf)
@@ -78,6 +80,10 @@ def _bytes_are_values(leaf: Leaf) -> bool:
 
 
 def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
+    """Whether `GzipField` can read these chunks, and is the faster way to."""
+    unlimited = [size == h5s.UNLIMITED for size in leaf.id.get_space().get_simple_extent_dims(True)]
+    if sum(unlimited) == 1 and not unlimited[0]:
+        return False  # HDF5 may then list the chunks with their axes in another order.
     chunk = leaf.plist.get_chunk()
     chunk_bytes = math.prod(chunk) * leaf.dtype.itemsize
     largest = max(chunk_bytes, chunk[0] * row_bytes)
@@ -85,7 +91,7 @@ def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
 
 
 class Hdf5Field(Field):
-    """Any array, through h5py."""
+    """Any array. It is looked up again for each read, so that its file need not stay open."""
 
     holds_gil = True
 
@@ -94,18 +100,23 @@ class Hdf5Field(Field):
         self.shape, self.dtype, self.stored_dtype = leaf.shape, leaf.dtype, leaf.stored_dtype
 
     def read(self, start: int, stop: int) -> Array:
-        return self._leaf()[start:stop]
+        return self._leaf().read(start, stop)
+
+    def stamp(self, start: int, stop: int) -> str:
+        return f"{self.file.stamp} {self.path} {start} {stop}"
 
     def _leaf(self) -> Leaf:
         return self.file.root.leaf(self.path)
 
 
 class ContiguousField(Hdf5Field):
+    """An uncompressed array that lies in one piece, from byte `offset` of its file."""
+
     holds_gil = False
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, offset: int) -> None:
         super().__init__(leaf)
-        self.offset: int = leaf.id.get_offset()
+        self.offset = offset
 
     def read(self, start: int, stop: int) -> Array:
         values = np.empty((stop - start, *self.row_shape), self.stored_dtype)
@@ -124,7 +135,7 @@ def _mapped(path: Path) -> mmap.mmap:
 
 
 class GzipField(Hdf5Field):
-    """Read by bands: all the chunks that hold the same rows.
+    """A gzip array, read by bands. A band is all the chunks that hold the same rows.
 
     D4RL's chunks are strips one column wide. Inflating a whole band and transposing it once is much
     faster than scattering each strip into the rows.
@@ -143,12 +154,17 @@ class GzipField(Hdf5Field):
 
     @cached_property
     def _table(self) -> IndexArray:
-        """(offset, size) for each chunk. The size is 0 if it is absent or skipped a filter."""
+        """(offset, size) for each chunk. The size is 0 where only the library can read it.
+
+        That is a chunk that is absent or skipped a filter; or one that has its full size, since
+        HDF5 has an option to leave the chunks at the edges uncompressed, with no mark on them.
+        """
         found: list[Any] = []
+        full_size = math.prod(self.chunk) * self.dtype.itemsize
         with reading(self.where):
             self._leaf().id.chunk_iter(found.append)
             table = np.zeros((*self.grid, 2), np.int64)
-            if plain := [chunk for chunk in found if not chunk.filter_mask]:
+            if plain := [c for c in found if not c.filter_mask and c.size != full_size]:
                 places = np.array([chunk.chunk_offset for chunk in plain]) // self.chunk
                 table[tuple(places.T)] = [(chunk.byte_offset, chunk.size) for chunk in plain]
         return table

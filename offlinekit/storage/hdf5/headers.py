@@ -1,38 +1,60 @@
-"""The few HDF5 structures that make up an episode as h5py writes it, read from their bytes.
+"""Reads the structure of an HDF5 file from its bytes, without the HDF5 library.
 
-Only the oldest form of each is known here (see "HDF5 File Format Specification", levels 1A to 2A).
-Anything else, damage included, raises one of `UNUSUAL`, and is then left to the HDF5 library.
+The library takes about 200 microseconds to open and read a small array, and a file of episodes is
+little else. `tree` therefore tries this module first. It knows only what h5py writes by default,
+which is the oldest form of each structure ("HDF5 File Format Specification", levels 0A to 2A).
+Anything else, damage included, raises one of `UNUSUAL`, and `tree` asks the library after all.
+
+Each group or array has a header, a list of *messages* that give its shape, type, layout and
+attributes. A group's members and an array's chunks are each listed in a B-tree.
 """
 
 import os
 import struct
-import weakref
-from collections.abc import Iterator
-from functools import cache, lru_cache
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from h5py import h5t
 
 from offlinekit.core.types import Array, Shape
+from offlinekit.storage.files import Descriptor
+from offlinekit.storage.hdf5.opening import SIGNATURE
 
 UNUSUAL = (ValueError, TypeError, LookupError, OverflowError, OSError, struct.error)
 
+# The types of message.
 DATASPACE, DATATYPE, LAYOUT, ATTRIBUTE, SYMBOL_TABLE = 0x01, 0x03, 0x08, 0x0C, 0x11
 _CONTINUATION = 0x10
-# Padding, fill values and times. Filters, external storage and new-style links are not listed.
-_IGNORED = frozenset((0x00, 0x04, 0x05, 0x12))
 _KNOWN = frozenset((DATASPACE, DATATYPE, LAYOUT, ATTRIBUTE, SYMBOL_TABLE))
+# Padding, fill values and times. Filters, external storage and new-style links are in neither set.
+_IGNORED = frozenset((0x00, 0x04, 0x05, 0x12))
+# The flag of a message that only points to one stored elsewhere.
 _SHARED = 0x02
-_MOST_BLOCKS = 64
-_MOST_STRUCTURE_BYTES = 1 << 20
 
-_PREFIX, _MESSAGE = struct.Struct("<BxHII4x"), struct.Struct("<HHB3x")
-_NODE, _SYMBOL = struct.Struct("<4sBBH16x"), struct.Struct("<QQI20x")
-_HEAP, _PAIR = struct.Struct("<4s4xQ8xQ"), struct.Struct("<QQ")
+# Bounds that keep a damaged file from taking long.
+_MOST_HEADER_BLOCKS = 64
+_MOST_STRUCTURE_BYTES = 16 << 20
+_MOST_TREE_LEVELS = 6
 
-Messages = dict[int, list[bytes]]
+# By the superblock's version: the sizes of addresses and lengths, the base address, the root's.
+_SUPERBLOCKS = {0: "<13xBB9xQ32xQ", 2: "<9xBBxQ16xQ", 3: "<9xBBxQ16xQ"}
+_HEADER = struct.Struct("<BxHII4x")  # Version, messages, references, bytes.
+_MESSAGE = struct.Struct("<HHB3x")  # Type, bytes, flags.
+_TREE_NODE = struct.Struct("<4sBBH16x")  # Signature, type, level, children.
+_SYMBOL_NODE = struct.Struct("<4s2xH")  # Signature, members.
+_SYMBOL = struct.Struct("<QQI20x")  # Where its name starts, its address, its cache type.
+_NAME_HEAP = struct.Struct("<4s4xQ8xQ")  # Signature, bytes, address.
+_PAIR = struct.Struct("<QQ")
+_SOFT_LINK = 2
+
+# A header's messages, by type.
+Messages: TypeAlias = dict[int, list[bytes]]
+# A group's members by name: the name as it is stored, and the address if it is a hard link.
+Links: TypeAlias = dict[str, tuple[bytes, int | None]]
 
 
 def require(condition: object) -> None:
@@ -40,75 +62,95 @@ def require(condition: object) -> None:
         raise ValueError("left to the HDF5 library")
 
 
-class Bytes:
-    """An open file whose addresses are 8 bytes wide and count from its first byte."""
+class RawFile(Descriptor):
+    """An open HDF5 file, as bytes."""
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        super().__init__(path)
+        self.size = os.fstat(self.number).st_size
+        # The members of its large groups, by path: listing one costs as much as many episodes.
+        self.listings: dict[Hashable, Links] = {}
 
-    def at(self, address: int, size: int) -> bytes:
-        require(address + size <= self.size)
-        data = os.pread(self._descriptor, size, address)
-        require(len(data) == size)
-        return data
+    @cached_property
+    def root_header(self) -> Messages | None:
+        """None if this module cannot read the file at all. Empty if only the root is unusual."""
+        header: Messages | None = None
+        with suppress(*UNUSUAL):
+            block = self._structure(0, 72)
+            require(block.startswith(SIGNATURE))
+            *sizes, base, root = struct.unpack_from(_SUPERBLOCKS[block[8]], block)
+            require(sizes == [8, 8] and base == 0)
+            header = {}
+            header = self.messages(root)
+        return header
+
+    def read_into(self, buffer: Array, address: int) -> None:
+        require(os.preadv(self.number, [buffer.data], address) == buffer.nbytes)
 
     def _structure(self, address: int, size: int) -> bytes:
-        require(size <= _MOST_STRUCTURE_BYTES)
-        return self.at(address, size)
+        data = os.pread(self.number, min(size, _MOST_STRUCTURE_BYTES), address)
+        if len(data) != size:
+            raise ValueError("it is cut short, or too large")
+        return data
 
     def messages(self, address: int) -> Messages:
-        """Return the messages of an object's header, by type."""
-        version, count, _, size = _PREFIX.unpack(self.at(address, _PREFIX.size))
+        """Read the header of a group or an array."""
+        version, remaining, _, size = _HEADER.unpack(self._structure(address, _HEADER.size))
         require(version == 1)
         found: Messages = {}
-        blocks = [(address + _PREFIX.size, size)]
+        blocks = [(address + _HEADER.size, size)]
         for block in blocks:
-            data, at = self._structure(*block), 0
-            while at < len(data):
-                kind, size, flags = _MESSAGE.unpack_from(data, at)
-                at, count = at + _MESSAGE.size + size, count - 1
-                if kind == _CONTINUATION:
-                    require(len(blocks) < _MOST_BLOCKS)
-                    blocks.append(_PAIR.unpack(data[at - size : at]))
+            data, end = self._structure(*block), 0
+            while end < len(data):
+                kind, size, flags = _MESSAGE.unpack_from(data, end)
+                end += _MESSAGE.size + size
+                remaining -= 1
+                if kind in _KNOWN and not flags & _SHARED:
+                    found.setdefault(kind, []).append(data[end - size : end])
                 elif kind not in _IGNORED:
-                    require(kind in _KNOWN and not flags & _SHARED)
-                    found.setdefault(kind, []).append(data[at - size : at])
-            require(at == len(data))
-        require(count == 0)
+                    require(kind == _CONTINUATION and len(blocks) < _MOST_HEADER_BLOCKS)
+                    blocks.append(_PAIR.unpack(data[end - size : end]))
+            require(end == len(data))
+        require(remaining == 0)
         return found
 
-    def links(self, symbol_table: bytes) -> dict[str, int]:
-        """Return the address of each member of a group. All must be hard links."""
+    def links(self, symbol_table: bytes) -> Links:
+        """List a group, all of whose members must be hard links, in order of their names."""
         tree, heap = _PAIR.unpack(symbol_table)
-        signature, kind, level, count = _NODE.unpack(self.at(tree, _NODE.size))
-        require((signature, kind, level) == (b"TREE", 0, 0))
-        if not count:
-            return {}
-        signature, size, address = _HEAP.unpack(self.at(heap, _HEAP.size))
+        signature, size, address = _NAME_HEAP.unpack(self._structure(heap, _NAME_HEAP.size))
         require(signature == b"HEAP")
-        names, links = self._structure(address, size), {}
-        for _, node in _PAIR.iter_unpack(self.at(tree + _NODE.size, count * _PAIR.size)):
-            signature, count = struct.unpack("<4s2xH", self.at(node, 8))
-            require(signature == b"SNOD")
-            for start, address, cached in _SYMBOL.iter_unpack(self.at(node + 8, count * 40)):
-                name = names[start : names.index(0, start)].decode()
-                require(cached < 2 and name and "/" not in name and name not in links)
-                links[name] = address
+        names = self._structure(address, size)
+        links: Links = {}
+        for _, node in self._tree_entries(tree, 0, _PAIR):
+            signature, count = _SYMBOL_NODE.unpack(self._structure(node, _SYMBOL_NODE.size))
+            require(signature == b"SNOD" and count)
+            symbols = self._structure(node + _SYMBOL_NODE.size, count * _SYMBOL.size)
+            for start, address, cache_type in _SYMBOL.iter_unpack(symbols):
+                stored = names[start : names.index(0, start)]
+                name = stored.decode()
+                require(cache_type < _SOFT_LINK and name and "/" not in name and name not in links)
+                links[name] = stored, address
         return links
 
-    def chunks(self, node: int, rank: int, above: int = 4) -> Iterator[tuple[int, ...]]:
+    def chunks(self, tree: int, rank: int) -> Iterator[tuple[int, ...]]:
         """Yield (size, filter mask, *corner, address) for each chunk, in order of their corners."""
-        signature, kind, level, count = _NODE.unpack(self.at(node, _NODE.size))
-        require((signature, kind) == (b"TREE", 1) and level < above and count)
-        entry = _chunk_entry(rank)
-        entries = entry.iter_unpack(self._structure(node + _NODE.size, count * entry.size))
+        return self._tree_entries(tree, 1, _chunk_entry(rank))
+
+    def _tree_entries(
+        self, node: int, tree_type: int, entry: struct.Struct, above: int = _MOST_TREE_LEVELS
+    ) -> Iterator[tuple[int, ...]]:
+        """Yield the entries at the bottom of a B-tree. Each is a key and then an address."""
+        header = self._structure(node, _TREE_NODE.size)
+        signature, found_type, level, count = _TREE_NODE.unpack(header)
+        is_root = above == _MOST_TREE_LEVELS
+        require((signature, found_type) == (b"TREE", tree_type))
+        require(level < above and (count or is_root))
+        entries = entry.iter_unpack(self._structure(node + _TREE_NODE.size, count * entry.size))
         if level == 0:
             yield from entries
         else:
             for *_, child in entries:
-                yield from self.chunks(child, rank, level)
+                yield from self._tree_entries(child, tree_type, entry, level)
 
 
 @cache
@@ -118,17 +160,18 @@ def _chunk_entry(rank: int) -> struct.Struct:
 
 @lru_cache(1024)
 def shape_of(dataspace: bytes) -> Shape:
-    require(dataspace[0] == 1)
-    return struct.unpack_from(f"<{dataspace[1]}Q", dataspace, 8)
+    version, rank = dataspace[:2]
+    require(version == 1)
+    return struct.unpack_from(f"<{rank}Q", dataspace, 8)
 
 
 def dtype_of(datatype: bytes) -> np.dtype[Any]:
-    return _dtypes()[datatype.rstrip(b"\0")]
+    return _native_dtypes()[datatype.rstrip(b"\0")]
 
 
 @cache
-def _dtypes() -> dict[bytes, np.dtype[Any]]:
-    """The types whose bytes NumPy takes as they are, by the library's own encoding of each."""
+def _native_dtypes() -> dict[bytes, np.dtype[Any]]:
+    """The types whose bytes NumPy takes as they are, by the library's own message for each."""
     dtypes = map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
     return {h5t.py_create(d, logical=True).encode()[2:].rstrip(b"\0"): d for d in dtypes}
 
@@ -139,7 +182,11 @@ def attribute_name(message: bytes) -> str:
 
 
 def attribute_value(message: bytes) -> Array:
-    name, datatype, dataspace = (-(-size // 8) * 8 for size in struct.unpack_from("<2x3H", message))
-    at = 8 + name + datatype
-    dtype, shape = dtype_of(message[8 + name : at]), shape_of(message[at : at + dataspace])
-    return np.ndarray(shape, dtype, message[at + dataspace :]).copy()
+    """The message holds a name, a type and a shape, each padded to 8 bytes, and then the value."""
+    sizes = struct.unpack_from("<2x3H", message)
+    name_bytes, type_bytes, shape_bytes = (-(-size // 8) * 8 for size in sizes)
+    type_at = 8 + name_bytes
+    shape_at = type_at + type_bytes
+    value_at = shape_at + shape_bytes
+    dtype, shape = dtype_of(message[type_at:shape_at]), shape_of(message[shape_at:value_at])
+    return np.ndarray(shape, dtype, message[value_at:]).copy()

@@ -1,11 +1,14 @@
-"""Recognises and opens HDF5 inputs."""
+"""Recognises and opens HDF5 inputs, and refuses those that the library would misread."""
 
 import gc
 import os
+import re
+import struct
 from pathlib import Path
 from typing import Any
 
 from h5py import h5f, h5o, h5p
+from h5py._objects import phil
 
 from offlinekit.core.errors import DataError
 from offlinekit.storage import cache
@@ -13,8 +16,15 @@ from offlinekit.storage.files import stamp_of
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
-# By device and inode: HDF5's number for the latest opening, and the file's stamp at its start.
-_openings: dict[tuple[int, int], tuple[object, str]] = {}
+# Nothing lists a file's heaps, so they are searched for, where attributes lie: at its two ends.
+_SEARCHED_BYTES = 4 << 20
+_HEAP = re.compile(rb"GCOL\x01...(.{8})", re.S)
+_HEAP_OBJECT = struct.Struct("<H6xQ")
+
+# For each file that HDF5 has open, by its number there: the file's stamp when it was opened.
+_stamps_at_opening: dict[object, str] = {}
+# With more entries than this, those of files that have been closed are dropped.
+_MOST_STAMPS = 1024
 
 
 def open_root(path: Path) -> Any:
@@ -36,13 +46,20 @@ def open_root(path: Path) -> Any:
 
 
 def _open_if_current(path: Path) -> Any:
-    status, root = path.stat(), _open(path)
-    inode, opening = (status.st_dev, status.st_ino), (root.fileno, stamp_of(status))
-    number, stamp = _openings.get(inode, opening)
-    if number == opening[0] and stamp != opening[1]:
-        return None
-    _openings[inode] = opening
-    return root
+    if len(_stamps_at_opening) > _MOST_STAMPS:
+        _forget_closed_files()
+    stamp, root = stamp_of(path.stat()), _open(path)
+    return root if _stamps_at_opening.setdefault(root.fileno, stamp) == stamp else None
+
+
+def _forget_closed_files() -> None:
+    known = set(_stamps_at_opening)
+    # With h5py's lock, no other thread closes a handle between the listing and the question.
+    with phil:
+        handles = h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET)
+        still_open = {handle.fileno for handle in handles}
+    for number in known - still_open:
+        _stamps_at_opening.pop(number, None)
 
 
 def _open(path: Path) -> Any:
@@ -82,4 +99,34 @@ def is_hdf5(path: Path) -> bool:
             file.seek(offset)
             if file.read(len(SIGNATURE)) == SIGNATURE:
                 return True
+    return False
+
+
+def require_sound_heaps(path: Path) -> bool:
+    """Raise ValueError for the damage on which the HDF5 library would loop for ever.
+
+    Text lies in "global heaps". The library walks a heap by its objects' sizes, and never gets past
+    a size of zero. It holds the GIL meanwhile, so not even Ctrl-C would be answered. The result
+    only marks the file as checked, for `InputFile.handle`.
+    """
+    with open(path, "rb") as file:
+        size = file.seek(0, 2)
+        for start in {0, max(0, size - _SEARCHED_BYTES)}:
+            file.seek(start)
+            data = file.read(_SEARCHED_BYTES)
+            for heap in _HEAP.finditer(data):
+                end = min(len(data), heap.start() + int.from_bytes(heap[1], "little"))
+                if _stalls(data, heap.end(), end):
+                    raise ValueError(f"its text at byte {start + heap.start():,} is damaged")
+    return True
+
+
+def _stalls(data: bytes, at: int, end: int) -> bool:
+    while at + _HEAP_OBJECT.size <= end:
+        number, size = _HEAP_OBJECT.unpack_from(data, at)
+        # Object 0 is the free space, whose size counts its header. Sizes wrap at 64 bits.
+        step = (_HEAP_OBJECT.size + -(-size // 8) * 8 if number else size) % (1 << 64)
+        if step == 0:
+            return True
+        at += step
     return False

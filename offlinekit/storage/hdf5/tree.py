@@ -1,108 +1,177 @@
-"""Walks an HDF5 input with h5py's low-level calls, which cost a fraction of the high-level ones.
+"""The groups and arrays of an HDF5 input.
 
-Every reader comes through here, so this is where the limits and the rule on links are kept.
+Every reader comes through here, so this is where the limits and the rule on links are kept. A node
+is read from the file's bytes where it is plain enough (see `headers`), and else through h5py's
+low-level calls, which cost a fraction of the high-level ones. Both give the same result. To stay
+on the quick path, do not touch a node's `id` or `plist`, and ask only for the attributes you need.
 """
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5l, h5o, h5s, h5t
+from h5py import h5a, h5d, h5l, h5o, h5s, h5t
 
 from offlinekit.core import limits
 from offlinekit.core.dtypes import as_text, held, held_dtype
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
-from offlinekit.core.types import TEXT, Array, PathLike, Shape
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array, PathLike
 from offlinekit.storage.files import InputFile, reading
-from offlinekit.storage.hdf5.heaps import require_sound_heaps
-from offlinekit.storage.hdf5.links import require_permitted, require_sources_permitted
-from offlinekit.storage.hdf5.opening import open_root
+from offlinekit.storage.hdf5 import headers
+from offlinekit.storage.hdf5.direct import DirectArray
+from offlinekit.storage.hdf5.headers import UNUSUAL, Links, Messages, RawFile
+from offlinekit.storage.hdf5.links import linked_file, source_files
+from offlinekit.storage.hdf5.opening import open_root, require_sound_heaps
 
+Key = TypeVar("Key")
+
+# Links followed in a row.
 _MOST_LINKS = 16
+# The listing of a group with this many members is kept while its file is open.
+_MANY_MEMBERS = 64
+# Smaller arrays, such as the values of single episodes, do not count towards `MAX_LOADED_BYTES`.
+_COUNTED_LOAD_BYTES = 64 << 10
 
 
 class Hdf5File(InputFile):
     """An HDF5 file to read. Links may lead to files in its own folder, or under `allowed`."""
 
+    descriptor_type = RawFile
+
     def __init__(
         self, path: PathLike, allowed: Iterable[PathLike] = (), name: str | None = None
     ) -> None:
         super().__init__(path, name)
-        folders = (self.path.parent, self.path.resolve().parent, *allowed)
-        self.allowed = tuple(dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders))
+        self._also_allowed = [Path(folder).absolute() for folder in allowed]
+        # The bytes that its arrays declare, and those of them that are loaded whole.
+        self.declared, self.loaded = limits.Tally(), limits.Tally()
+
+    @property
+    def allowed(self) -> list[Path]:
+        folders = [self.path.parent, self.path.resolve().parent, *self._also_allowed]
+        return list(dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders))
 
     @property
     def root(self) -> "Group":
-        return Group(self, self.handle(open_root), "")
+        # The library opens it in any case, and refuses one that is cut short or being written.
+        root, raw = Group(self, "", self.handle(open_root)), self.handle(RawFile)
+        if raw.root_header is not None:
+            root._raw, root._header = raw, raw.root_header
+        return root
 
 
 class Node:
     """A group or an array in an open file."""
 
-    def __init__(self, file: Hdf5File, id: Any, path: str) -> None:
-        self.file, self.id, self.path = file, id, path
+    # Set on a node that was read from the bytes: its header, and the link by which it is opened.
+    _header: Messages | None = None
+    _link: tuple["Group", bytes]
+
+    def __init__(self, file: Hdf5File, path: str, id: Any = None) -> None:
+        self.file, self.path, self._id = file, path, id
+
+    @property
+    def id(self) -> Any:
+        """The library's handle, which is opened when it is first needed."""
+        if self._id is None:
+            parent, name = self._link
+            with reading(self.where):
+                self._id = h5o.open(parent.id, name)
+        return self._id
 
     @property
     def where(self) -> str:
         return f"{self.file.name}: {self.path}" if self.path else self.file.name
 
     def attrs(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Array]:
-        """Return the attributes that are numbers or text. Unwanted ones are not read."""
+        """Return the attributes that are numbers or text, by name. Unwanted ones are not read."""
+        if self._header:
+            with suppress(*UNUSUAL):
+                messages = self._header.get(headers.ATTRIBUTE, ())
+                named = sorted((headers.attribute_name(message), message) for message in messages)
+                return {name: headers.attribute_value(m) for name, m in named if wanted(name)}
         with reading(self.where):
             names: list[bytes] = []
             h5a.iterate(self.id, names.append)
             values = {as_text(name): self._attr(name) for name in names if wanted(as_text(name))}
         return {name: value for name, value in values.items() if value is not None}
 
-    def _prepare_for(self, dtype: np.dtype[Any]) -> None:
-        if dtype.hasobject:
-            self.file.handle(require_sound_heaps)
-
     def _attr(self, name: bytes) -> Array | None:
         attribute = h5a.open(self.id, name)
         shape, dtype = attribute.shape, attribute.dtype
         if shape is None:
             return None
-        if _is_plain(dtype):
-            self._prepare_for(dtype)
-            values = np.zeros(shape, dtype)
-            if values.size:
-                attribute.read(values, _memory_type(dtype))
-            return held(values)
-        log.warning(f"{self.where}: left out the attribute {as_text(name)}, of type {dtype}.")
-        return None
+        if not _is_plain(dtype):
+            log.warning(f"{self.where}: left out the attribute {as_text(name)}, of type {dtype}.")
+            return None
+        self._require_safe_to_read(dtype)
+        values = np.zeros(shape, dtype)
+        if values.size:
+            attribute.read(values, _memory_type(dtype))
+        return held(values)
+
+    def _require_safe_to_read(self, dtype: np.dtype[Any]) -> None:
+        if dtype.hasobject:
+            self.file.handle(require_sound_heaps)
 
 
-class Leaf(Node):
-    """An array in an open file. `leaf[a:b]` reads rows, as native numbers or `str` objects."""
+class Leaf(Node, Field):
+    """An array in an open file, which it keeps open. It reads as native numbers or `str` objects.
 
-    def __init__(self, file: Hdf5File, id: Any, path: str) -> None:
-        super().__init__(file, id, path)
-        self.shape: Shape = (0,) if (shape := id.shape) is None else shape
-        self.stored_dtype: np.dtype[Any] = id.dtype
-        self.plist = id.get_create_plist()
+    It may also be a single value, with the shape `()`, which `load` reads. For an array that stays
+    in a dataset, `fields.field_of` gives a field that is faster and holds no file open.
+    """
+
+    holds_gil = True
+
+    def __init__(
+        self, file: Hdf5File, path: str, id: Any = None, direct: DirectArray | None = None
+    ) -> None:
+        super().__init__(file, path, id)
+        self.direct = direct
+        self.filters: tuple[int, ...] = ()
+        if direct:
+            self.shape, self.dtype, self.stored_dtype = direct.shape, direct.dtype, direct.dtype
+            return
+        self.shape = (0,) if (shape := id.shape) is None else shape
+        self.stored_dtype = id.dtype
         if self.plist.get_external_count() or self.plist.get_layout() == h5d.VIRTUAL:
-            require_sources_permitted(id, self.plist, file.allowed, self.where)
-        else:
-            self._require_plausible_size()
-        if self.plist.get_nfilters():
-            self._require_filters()
+            for source in source_files(id, file.allowed, self.where):
+                file.note_link(source)
+        self._require_plausible_size()
+        self.filters = tuple(self.plist.get_filter(i)[0] for i in range(self.plist.get_nfilters()))
+        self._require_filters()
+
+    @cached_property
+    def plist(self) -> Any:
+        """The library's list of how it is stored."""
+        return self.id.get_create_plist()
+
+    @property
+    def stored_bytes(self) -> int:
+        """Its size in the file's own type, before compression."""
+        return math.prod(self.shape) * self.stored_dtype.itemsize
 
     def _require_plausible_size(self) -> None:
-        declared = math.prod(self.shape) * self.stored_dtype.itemsize
-        if declared > limits.UNQUESTIONED_BYTES:
-            size = os.path.getsize(h5f.get_name(self.id))
-            if declared > limits.MAX_INFLATION * size:
-                raise DataError(
-                    f"{self.where} declares {declared:,} bytes in a file of {size:,}. "
-                    "The file is damaged or was never filled: make or download it again."
-                )
+        """Refuse an input whose arrays, taken together, are far larger than its files."""
+        if self.stored_bytes <= self.file.size:
+            return
+        declared, size = self.file.declared.add(self.path, self.stored_bytes), self.file.total_size
+        if declared > max(limits.UNQUESTIONED_BYTES, limits.MAX_INFLATION * size):
+            others = f", and all so far {declared:,}," if declared > self.stored_bytes else ""
+            self.file.declared.add(self.path, 0)  # A caller may do without it.
+            raise DataError(
+                f"{self.where} declares {self.stored_bytes:,} bytes{others} in an input of "
+                f"{size:,}. The file is damaged or was never filled: make or download it again."
+            )
 
     def _require_filters(self) -> None:
         for code in self.filters:
@@ -115,17 +184,13 @@ class Leaf(Node):
                     "Point HDF5_PLUGIN_PATH at it, or repack the file with h5repack."
                 )
 
-    @cached_property
-    def filters(self) -> tuple[int, ...]:
-        return tuple(self.plist.get_filter(i)[0] for i in range(self.plist.get_nfilters()))
-
     @property
     def is_plain(self) -> bool:
         """Whether it holds numbers, booleans or text, the types that a field can have."""
-        return _is_plain(self.stored_dtype)
+        return self.direct is not None or _is_plain(self.stored_dtype)
 
     @cached_property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
         dtype = held_dtype(self.stored_dtype)
         if dtype is None or not self.is_plain:
             raise DataError(
@@ -134,16 +199,32 @@ class Leaf(Node):
             )
         return dtype
 
-    def __getitem__(self, rows: slice) -> Array:
+    def read(self, start: int, stop: int) -> Array:
         dtype = self.dtype
-        values = self.stored(rows)
+        values = self._read_stored(start, stop)
         return values if values.dtype == dtype and dtype != TEXT else held(values)
+
+    def __getitem__(self, index: Any) -> Array:
+        if isinstance(index, slice) and index.step is None:
+            return self.read(*self._bounds(index))  # The same, with fewer steps.
+        return np.asarray(super().__getitem__(index))
 
     def stored(self, rows: slice = slice(None)) -> Array:
         """Read rows in the file's own type, which may be a variable-length one."""
-        start, stop, _ = rows.indices(self.shape[0]) if self.shape else (0, 0, 1)
+        return self._read_stored(*self._bounds(rows))
+
+    def _bounds(self, rows: slice) -> tuple[int, int]:
+        start, stop, _ = rows.indices(self.shape[0] if self.shape else 0)
+        return start, max(start, stop)
+
+    def _read_stored(self, start: int, stop: int) -> Array:
+        if direct := self.direct:
+            try:
+                return direct.read(start, stop)
+            except UNUSUAL:
+                self.direct = None
         shape = (stop - start, *self.shape[1:]) if self.shape else ()
-        self._prepare_for(self.stored_dtype)
+        self._require_safe_to_read(self.stored_dtype)
         with reading(self.where):
             values = np.empty(shape, self.stored_dtype)
             memory = space = h5s.ALL
@@ -156,21 +237,60 @@ class Leaf(Node):
 
     def load(self) -> Array:
         """Read it whole, as metadata is read. Fixed-length bytes stay as they are."""
-        if math.prod(self.shape) * self.stored_dtype.itemsize > limits.MAX_LOADED_BYTES:
-            raise DataError(
-                f"{self.where} is over 1 GiB, and is not a per-step field, so it would have to be "
-                "held in memory. Remove it from the file."
-            )
+        self._require_room_to_load()
         return self.stored() if self.stored_dtype.kind == "S" else self[:]
+
+    def _require_room_to_load(self) -> None:
+        if self.stored_bytes <= _COUNTED_LOAD_BYTES:
+            return
+        if self.file.loaded.add(self.path, self.stored_bytes) > limits.MAX_LOADED_BYTES:
+            raise DataError(
+                f"{self.where} is not a per-step field, so it would be held in memory, and with it "
+                "such arrays come to over 1 GiB. Remove it from the file."
+            )
+
+    def __bool__(self) -> bool:
+        return True  # Like any node, whatever its length.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self.file, self.path), {"description": self.description}
+
+
+def _reopened(file: Hdf5File, path: str) -> Leaf:
+    return file.root.leaf(path)
+
+
+def load_all(leaves: Mapping[Key, Leaf]) -> dict[Key, Array]:
+    """Load several arrays. If they are too large together, that is said before any is read."""
+    for leaf in leaves.values():
+        leaf._require_room_to_load()
+    return {key: leaf.load() for key, leaf in leaves.items()}
 
 
 class Group(Node):
-    @cached_property
-    def _links(self) -> dict[str, tuple[bytes, int]]:
-        links: dict[str, tuple[bytes, int]] = {}
+    """`group["a/b"]` is a member at any depth; `leaf` and `group` also check which kind it is."""
+
+    # The bytes of the input, unless this group lies in another file or they are unusual.
+    _raw: RawFile | None = None
+    _listed: Links | None = None
+
+    @property
+    def _links(self) -> Links:
+        if self._listed is None:
+            listings = self._raw.listings if self._raw else {}
+            self._listed = listings.get(self.path) or self._list()
+            if len(self._listed) >= _MANY_MEMBERS:
+                listings[self.path] = self._listed
+        return self._listed
+
+    def _list(self) -> Links:
+        if self._raw and self._header:
+            with suppress(*UNUSUAL):
+                return self._raw.links(self._header[headers.SYMBOL_TABLE][0])
+        links: Links = {}
 
         def note(name: bytes, info: Any) -> None:
-            links[as_text(name)] = name, info.type
+            links[as_text(name)] = name, info.u if info.type == h5l.TYPE_HARD else None
 
         with reading(self.where):
             self.id.links.iterate(note, info=True)
@@ -191,7 +311,7 @@ class Group(Node):
         for name in path.split("/"):
             if name in ("", "."):
                 continue
-            if not isinstance(node, Group) or name not in node:
+            if not isinstance(node, Group) or name not in node._links:
                 raise DataError(
                     f"{self.where}: {path} is missing. The file is incomplete: "
                     "make or download it again."
@@ -200,28 +320,51 @@ class Group(Node):
         return node
 
     def _member(self, name: str, links_left: int) -> "Group | Leaf":
-        stored_name, link_type = self._links[name]
+        stored_name, address = self._links[name]
         path = f"{self.path}/{name}" if self.path else name
+        if self._raw and address is not None:
+            try:
+                return self._direct_member(self._raw, stored_name, address, path)
+            except UNUSUAL:
+                pass
         with reading(f"{self.file.name}: {path}"):
-            if link_type == h5l.TYPE_HARD:
-                member = h5o.open(self.id, stored_name)
-            else:
-                member = self._follow(stored_name, link_type, path, links_left).id
-            kind = Leaf if isinstance(member, h5d.DatasetID) else Group
-            return kind(self.file, member, path)
+            if address is None:
+                return self._follow(stored_name, path, links_left)
+            member = h5o.open(self.id, stored_name)
+            if isinstance(member, h5d.DatasetID):
+                return Leaf(self.file, path, member)
+        group = Group(self.file, path, member)
+        group._raw = self._raw
+        return group
 
-    def _follow(self, name: bytes, link_type: int, path: str, links_left: int) -> Node:
+    def _direct_member(self, raw: RawFile, name: bytes, address: int, path: str) -> "Group | Leaf":
+        header = raw.messages(address)
+        node: Group | Leaf
+        if headers.SYMBOL_TABLE in header:
+            node = Group(self.file, path)
+            node._raw = raw
+        else:
+            node = Leaf(self.file, path, direct=DirectArray(raw, header))
+        node._header, node._link = header, (self, name)
+        return node
+
+    def _follow(self, name: bytes, path: str, links_left: int) -> "Group | Leaf":
         """Follow a link one hop at a time; HDF5 itself would follow it to any file at all."""
         where = f"{self.file.name}: {path}"
         if links_left == 0:
             raise DataError(f"{where} is a link that leads in a circle. Remove it from the file.")
         value = self.id.links.get_val(name)
-        if link_type == h5l.TYPE_SOFT:
+        if isinstance(value, bytes):
             start = h5o.open(self.id, b"/") if value.startswith(b"/") else self.id
         else:
-            target, value = value
-            start = open_root(require_permitted(self.id, target, self.file.allowed, where))
-        return Group(self.file, start, path)._find(as_text(value), links_left - 1)
+            file_name, value = value
+            target = linked_file(self.id, file_name, self.file.allowed, where)
+            self.file.note_link(target)
+            start = open_root(target)
+        node = Group(self.file, path, start)._find(as_text(value), links_left - 1)
+        # It goes by the link's path from here on, and must not be counted under both.
+        self.file.declared.add(node.path, 0)
+        return type(node)(self.file, path, node.id)
 
     def group(self, path: str) -> "Group":
         if isinstance(node := self[path], Group):
@@ -256,7 +399,8 @@ class Group(Node):
             if not skip(prefix + name):
                 node = self._member(name, _MOST_LINKS)
                 yield prefix + name, node
-                if isinstance(node, Group) and not isinstance(node.id, h5t.TypeID):
+                # A named type is neither an array nor a group, and has no members.
+                if isinstance(node, Group) and not isinstance(node._id, h5t.TypeID):
                     yield from node._walk(f"{prefix}{name}/", skip)
 
 

@@ -1,5 +1,7 @@
 """What is read from a file's bytes must equal what the HDF5 library reads."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pytest
@@ -9,8 +11,7 @@ from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
-from offlinekit.storage.hdf5.direct import QuickGroup, QuickLeaf, QuickRoot
-from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.hdf5.tree import Hdf5File, Node
 
 NATIVE = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 VALUES = np.arange(24.0).reshape(6, 4)
@@ -24,7 +25,7 @@ def group_with(tmp_path_factory):
         path = tmp_path_factory.mktemp("quick") / "in.hdf5"
         with h5py.File(path, "w", **options) as file:
             fill(file.create_group("g"))
-        return QuickRoot(Hdf5File(path).root).member("g")
+        return Hdf5File(path).root["g"]
 
     return make
 
@@ -32,7 +33,7 @@ def group_with(tmp_path_factory):
 @pytest.fixture
 def no_library(monkeypatch):
     """A test with this fails if a quick read falls back."""
-    monkeypatch.delattr(Group, "__getitem__")
+    monkeypatch.delattr(Node, "id")
 
 
 @given(data=st.data(), shape=array_shapes(max_dims=3, max_side=8), dtype=st.sampled_from(NATIVE))
@@ -57,13 +58,13 @@ def test_many_members_and_attributes(group_with, no_library):
     attributes |= {"seed": np.uint64(2**64 - 1), "skipped": "text"}
 
     def fill(group):
-        for number in range(40):
+        for number in range(700):
             group[f"number {number}"] = [number]
         group.attrs.update(attributes)
 
     group = group_with(fill)
     assert {name: group[name][:][0] for name in group.names()} == {
-        f"number {n}": n for n in range(40)
+        f"number {n}": n for n in range(700)
     }
     found = group.attrs(lambda name: name != "skipped")
     assert found.keys() == attributes.keys() - {"skipped"}
@@ -77,14 +78,14 @@ def test_many_members_and_attributes(group_with, no_library):
 )
 def test_other_arrays_go_to_the_library(group_with, options):
     group = group_with(lambda group: group.create_dataset("x", data=VALUES, **options))
-    assert (type(group), type(group["x"])) == (QuickGroup, Leaf)
+    assert group["x"].direct is None
     assert_array_equal(group["x"][:], VALUES, strict=True)
 
 
 @pytest.mark.parametrize("options", [{"libver": "latest"}, {"userblock_size": 512}])
 def test_other_files_go_to_the_library(group_with, options):
     group = group_with(lambda group: group.create_dataset("x", data=VALUES), **options)
-    assert type(group) is Group
+    assert group["x"].direct is None
     assert_array_equal(group["x"][:], VALUES, strict=True)
 
 
@@ -97,7 +98,6 @@ def test_what_was_never_written_is_the_fill_value(group_with, chunks, written):
             array[:written] = 1
 
     leaf = group_with(fill)["x"]
-    assert type(leaf) is QuickLeaf
     assert leaf[:][:, 0].tolist() == [1] * written + [7] * (6 - written)
 
 
@@ -116,3 +116,21 @@ def test_external_storage_still_needs_permission(group_with, tmp_path):
     group = group_with(lambda group: group.create_dataset("x", data=VALUES, external=external))
     with pytest.raises(DataError, match="--allow-links"):
         group["x"]
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (4, 3)}, {"compression": "gzip"}])
+def test_a_leaf_is_a_field(group_with, options):
+    leaf = group_with(lambda group: group.create_dataset("x", data=VALUES, **options))["x"]
+    for field in (leaf, pickle.loads(pickle.dumps(leaf))):
+        assert_array_equal(field[[5, 0], 1:], VALUES[[5, 0], 1:], strict=True)
+        assert field[4:2].shape == (0, 4) and field[:].flags.writeable
+
+
+def test_a_plain_group_under_one_that_the_library_lists(group_with):
+    def fill(group):
+        ordered = group.create_group("ordered", track_order=True)
+        ordered.create_group("plain", track_order=False)["x"] = VALUES
+
+    leaf = group_with(fill)["ordered/plain/x"]
+    assert_array_equal(leaf[:], VALUES, strict=True)
+    assert leaf.direct is not None and leaf.id.shape == VALUES.shape
