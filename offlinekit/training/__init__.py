@@ -3,9 +3,10 @@
 It needs NumPy only, and works as it is in a PyTorch `DataLoader`. See docs/training.md.
 """
 
+from offlinekit.training.goals import Goal
+from offlinekit.training.mixed import MixedSampler
 from offlinekit.training.normalizer import Normalizer
-from offlinekit.training.prioritized import PrioritizedSampler
-from offlinekit.training.samplers import DiceSampler, UniformSampler
+from offlinekit.training.samplers import DiceSampler, PrioritizedSampler, UniformSampler
 from offlinekit.training.scores import normalized_score
 from offlinekit.training.sum_tree import SumTree
 from offlinekit.training.transitions import Transitions
@@ -14,6 +15,8 @@ from offlinekit.training.windows import Windows
 
 __all__ = [
     "DiceSampler",
+    "Goal",
+    "MixedSampler",
     "Normalizer",
     "PrioritizedSampler",
     "SumTree",

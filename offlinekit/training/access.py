@@ -2,31 +2,41 @@
 
 from collections.abc import Mapping
 from copy import copy
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from offlinekit.core import views
-from offlinekit.core.fields import ArrayField, Field, rebuilt
+from offlinekit.core.fields import ArrayField, Field, rebuilt, walk
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.hdf5.fields import ContiguousField
 
-CACHES = ("all", "low_dim", "none")
+Cache: TypeAlias = Literal["all", "low_dim", "none"]
 
 
-def for_random_access(fields: Mapping[str, Field], cache: str) -> dict[str, Field]:
+def for_random_access(fields: Mapping[str, Field], cache: Cache) -> dict[str, Field]:
     """Load the fields that `cache` covers, and map the others where their layout allows."""
     covered = {
         name: field
         for name, field in fields.items()
         if cache == "all" or (cache == "low_dim" and field.kind != "image")
     }
-    arrays, result = read_whole(covered), {}
-    for name, field in fields.items():
-        unmapped: list[Field] = []
-        result[name] = mapped = _mapped(field, unmapped)
-        if name in arrays:
-            result[name] = Cached(arrays[name], None if unmapped else mapped)
-    return result
+    mapped = {name: rebuilt(field, _memory_mapped) for name, field in fields.items()}
+    return mapped | {
+        name: Cached(values, mapped[name] if _is_all_mapped(mapped[name]) else None)
+        for name, values in read_whole(covered).items()
+    }
+
+
+def _memory_mapped(leaf: Field) -> Field:
+    return MemoryMapped(leaf) if isinstance(leaf, ContiguousField) else leaf
+
+
+def _is_all_mapped(field: Field) -> bool:
+    """Whether any row can be had with no decoding: every leaf is mapped, or needs no file."""
+    leaves = (each for each in walk(field) if not each.below)
+    return all(
+        isinstance(leaf, MemoryMapped | views.Constant | views.RowNumbers) for leaf in leaves
+    )
 
 
 class Cached(ArrayField):
@@ -44,6 +54,8 @@ class Cached(ArrayField):
 
 
 class MemoryMapped(Field):
+    """An uncompressed array of a file. Processes that map it share one copy in memory."""
+
     def __init__(self, base: ContiguousField) -> None:
         self.base, self.shape, self.dtype = base, base.shape, base.dtype
 
@@ -55,16 +67,3 @@ class MemoryMapped(Field):
         # `take` is faster than indexing, but first copies all of an array that is not aligned.
         taken = values.take(rows, axis=0) if values.flags.aligned else values[rows]
         return taken.astype(self.dtype, copy=False)
-
-
-def _mapped(field: Field, unmapped: list[Field]) -> Field:
-    """Return the same view over memory maps. What cannot be mapped is added to `unmapped`."""
-
-    def map_leaf(leaf: Field) -> Field:
-        if isinstance(leaf, ContiguousField):
-            return MemoryMapped(leaf)
-        if not isinstance(leaf, views.Constant | views.RowNumbers):
-            unmapped.append(leaf)
-        return leaf
-
-    return rebuilt(field, map_leaf)

@@ -18,6 +18,7 @@ Keys: TypeAlias = str | Sequence[str] | None
 
 
 def as_list(keys: str | Sequence[str], option: str) -> list[str]:
+    """A set or a dict is refused: the order of names decides the order of columns."""
     names = [keys] if isinstance(keys, str) else keys
     if isinstance(names, Mapping | set) or not np.iterable(names):
         raise UsageError(f"{option} takes a name or a list of names, not {keys!r}.")
@@ -31,21 +32,22 @@ def chosen_paths(dataset: Dataset, root: str, keys: Keys) -> list[str]:
     """
     members = dataset.paths(root)
     if keys is None:
-        return [path for path in members if dataset[path].kind != "text"]
+        return [path for path in members if dataset[path].is_numeric]
     chosen = []
     for key in as_list(keys, root):
-        is_whole = paths.root_of(key) == root and not paths.under(members, f"{root}/{key}")
-        chosen += paths.matching(members, key if is_whole else f"{root}/{key}", dataset.name)
+        # In `observations/observations`, as goal environments have, the key is the inner name.
+        has_root = paths.root_of(key) == root and not paths.under(members, f"{root}/{key}")
+        chosen += paths.matching(members, key if has_root else f"{root}/{key}", dataset.name)
     return list(dict.fromkeys(chosen))
 
 
 def action_paths(dataset: Dataset, keys: Keys) -> list[str]:
     chosen = chosen_paths(dataset, "actions", keys)
     for path in chosen:
-        if path != "actions" and dataset[path].kind == "text":
+        if path != "actions" and not dataset[path].is_numeric:
             raise DataError(
-                f"{dataset.name}: {path} is text, so it cannot be joined with other actions. "
-                "Leave it out of `actions`."
+                f"{dataset.name}: {path} is {dataset[path].kind}, so it cannot be joined with "
+                "other actions. Leave it out of `actions`."
             )
     return chosen
 
@@ -63,6 +65,7 @@ def nested(arrays: Mapping[str, Any]) -> Batch:
 
 
 def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply a function to each array of a nested batch."""
     if isinstance(batch, dict):
         return {name: map_arrays(function, values) for name, values in batch.items()}
     return function(batch)

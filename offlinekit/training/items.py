@@ -1,96 +1,149 @@
-"""What windows and transitions share: numbered items, fetched by one gather a field."""
+"""What windows and transitions share: they are numbered items, each of which starts at one row."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import views
+from offlinekit.core import subsets, views
 from offlinekit.core.absorbing import ends_in_loop
-from offlinekit.core.errors import counted
+from offlinekit.core.dataset import Dataset, End
+from offlinekit.core.errors import DataError, counted
+from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines
 from offlinekit.core.types import TEXT, Array, IndexArray, Json
 from offlinekit.stages.normalize import Normalize
 from offlinekit.statistics.per_column import statistics
 from offlinekit.training import batches
-from offlinekit.training.access import for_random_access
 from offlinekit.training.batches import Batch
 from offlinekit.training.normalizer import Normalizer
+from offlinekit.training.reader import RowReader
 from offlinekit.training.selection import Selection, Sources
 
 
+class Target(NamedTuple):
+    """A goal for each item, whose rewards take the place of the dataset's."""
+
+    rows: IndexArray
+    # The reward of a step that is not at the goal, and of the one that is.
+    elsewhere: float
+    reached: float
+
+    def rewards_at(self, rows: IndexArray) -> Array:
+        """`rows` has a last axis of steps for each item."""
+        return np.where(rows == self.rows[..., None], self.reached, self.elsewhere)
+
+
+class ItemIndex:
+    """Maps an item's number to its row and episode, in memory per run of rows and not per row.
+
+    An item starts at each of an episode's rows `starts:stops` that `mask` allows.
+    """
+
+    def __init__(
+        self, dataset: Dataset, starts: IndexArray, stops: IndexArray, mask: Field | None
+    ) -> None:
+        self.rows = views.Runs(starts, stops - starts)
+        if mask is not None:
+            self.rows = _allowed(self.rows, mask)
+        # With runs cut at the episodes' ends, one search finds both the row and the episode.
+        self.starts, self.stops = _cut(self.rows, dataset.offsets)
+        self._first_items = views.offsets_of(self.stops - self.starts)
+        self._shifts = self.starts - self._first_items[:-1]
+        self._episodes = dataset.episode_of(self.starts)
+        # The number of each episode's first item, and then the number of items.
+        self.episode_offsets: IndexArray = self._first_items[
+            self._episodes.searchsorted(np.arange(dataset.episodes + 1))
+        ]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def locate(self, indices: IndexArray) -> tuple[IndexArray, IndexArray]:
+        """Return the row at which each of these items starts, and its episode."""
+        runs = self._first_items.searchsorted(indices, "right") - 1
+        return indices + self._shifts[runs], self._episodes[runs]
+
+
+def _allowed(rows: views.Runs, mask: Field) -> views.Runs:
+    """Return those of the rows at which the mask is true, reading it a block at a time."""
+    flags, none = views.take(mask, rows), np.empty(0, np.int64)
+    blocks = [views.Runs.of_rows(rows.between(*span)[flags.read(*span)]) for span in flags.spans()]
+    return views.Runs(
+        np.concatenate([none, *(block.starts for block in blocks)]),
+        np.concatenate([none, *(np.diff(block.offsets) for block in blocks)]),
+    )
+
+
+def _cut(rows: views.Runs, cuts: IndexArray) -> tuple[IndexArray, IndexArray]:
+    """Return the start and stop of each run, with a run that crosses a cut split there."""
+    starts, stops = rows.starts, rows.starts + np.diff(rows.offsets)
+    crossed = cuts[starts.searchsorted(cuts, "left") > stops.searchsorted(cuts, "right")]
+    return np.union1d(starts, crossed), np.union1d(stops, crossed)
+
+
 class Items(ABC):
-    """A sequence of items, each of which starts at one row. A subclass calls `_index`."""
+    """A sequence of items. `items[i]` is one, and `items[indices]` a batch.
+
+    The public attributes are `episodes`, `labels`, `stats` and `normalizer`. The others are what
+    samplers draw by. A subclass sets those that are only declared here.
+    """
+
+    index: ItemIndex
+    reader: RowReader
+    # Per episode: the row after the last one that an item may hold.
+    stops: IndexArray
 
     def __init__(self, source: Sources, selection: Selection) -> None:
-        self._selection, self._selected = selection, selection(source)
-        dataset = self._selected.dataset
+        self.selection, self.selected = selection, selection.apply(source)
+        self.dataset = self.selected.dataset
         if selection.normalize:
-            dataset = Normalize(field=selection.normalize, stats=selection.stats)(dataset)
-        self._dataset = dataset
-        self._observations = batches.chosen_paths(dataset, "observations", selection.observations)
-        self._actions = batches.action_paths(dataset, selection.actions)
-        self._others = selection.other_paths(dataset)
-        self._scaled = {
-            path
-            for path in self._observations
-            if selection.scale_images and batches.holds_pixels(dataset[path])
-        }
-        self._has_final = dataset.has_final(self._observations)
-        self._loops = ends_in_loop(dataset)
-        # Per episode: the row after the last one that an item may hold.
-        self._stops: IndexArray = dataset.offsets[1:] - (self._loops & (not selection.self_loops))
-
-    def _index(self, starts: IndexArray, stops: IndexArray) -> None:
-        """Let an item start at each of the rows `starts:stops` that the step mask allows."""
-        self._rows = views.Runs(starts, stops - starts)
-        if (name := self._selection.step_mask) is not None:
-            self._rows = _allowed(self._rows, self._dataset.step_masks[name])
-
-    def _load(self, *, finals: bool) -> None:
-        dataset, cache = self._dataset, self._selection.cache or "none"
-        used = (*self._observations, *self._actions, *self._others)
-        self._fields = for_random_access({path: dataset[path] for path in used}, cache)
-        ended = [path for path in self._observations if finals and path in dataset.finals]
-        self._finals = for_random_access({p: dataset.finals[p].values for p in ended}, cache)
+            stats = selection.stats
+            if stats is None and self.selected.step_mask is not None:
+                stats = statistics(self._chosen_steps())
+            self.dataset = Normalize(field=selection.normalize, stats=stats)(self.dataset)
+        # Per episode: whether it ends in the self-loop of an absorbing state.
+        self.loops = ends_in_loop(self.dataset)
 
     @property
     def episodes(self) -> int:
-        return self._dataset.episodes
+        """How many episodes were chosen."""
+        return self.dataset.episodes
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The label for each place of `label_id`."""
-        return self._selected.labels
+        return self.selected.labels
 
     @cached_property
     def stats(self) -> Json:
-        """Statistics of the chosen episodes, pooled over all inputs, as `normalize` found them."""
-        dataset = self._selected.dataset
-        normalized = {step.field for step in affines(self._dataset.manifest)}
+        """Statistics of the chosen steps, pooled over all inputs, as `normalize` found them."""
+        steps = self._chosen_steps()
+        normalized = {step.field for step in affines(self.dataset.manifest)}
         fields = [
-            p for p in self._fields if dataset[p].kind in ("float", "integer") or p in normalized
+            path
+            for path in self.reader.paths
+            if steps[path].kind in ("float", "integer") or path in normalized
         ]
-        return statistics(dataset, fields)
+        return statistics(steps, fields)
 
     @cached_property
     def normalizer(self) -> Normalizer:
         """Gives live observations the form they have in these batches, and maps actions back."""
-        chosen = self._selection
-        return Normalizer(self._dataset, chosen.observations, chosen.actions, chosen.scale_images)
+        chosen = self.selection
+        return Normalizer(self.dataset, chosen.observations, chosen.actions, chosen.scale_images)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.index)
 
     def __getitem__(self, index: Any) -> Batch:
         """Return one item; or a batch, for a slice or an array of indices."""
         indices = views.RowNumbers(len(self))[list(index) if isinstance(index, tuple) else index]
-        rows = self._rows.at(indices)
-        return self._fetch(rows, self._dataset.episode_of(rows))
+        return self.fetch(*self.index.locate(indices))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """Gather a batch and hand it over item by item, as a PyTorch `DataLoader` asks."""
@@ -99,78 +152,48 @@ class Items(ABC):
 
     def __repr__(self) -> str:
         size = f"{len(self):,} in {counted(self.episodes, 'episode')}"
-        return f"<{type(self).__name__} of {self._dataset.name}: {size}>"
+        return f"<{type(self).__name__} of {self.dataset.name}: {size}>"
 
     @abstractmethod
-    def _fetch(self, rows: IndexArray, episodes: IndexArray) -> Batch:
+    def fetch(self, rows: IndexArray, episodes: IndexArray, target: Target | None = None) -> Batch:
         """Return the items that start at these rows."""
 
-    def _steps(self, rows: IndexArray, episodes: IndexArray, *, successors: bool) -> Batch:
-        """Return the fields at rows of any shape. `episodes` broadcasts against them."""
-        if successors:
-            # One gather for both, so that a compressed frame is decoded once.
-            both = self._observe(np.array([rows, rows + 1]), episodes)
-            batch = {
-                name: batches.map_arrays(itemgetter(half), both)
-                for half, name in enumerate(("observations", "next_observations"))
-            }
-            batch["has_next"] = self._has_final[episodes] | (rows + 1 < self._end_of(episodes))
-        else:
-            batch = {"observations": self._observe(rows, episodes)}
-        if actions := [_take(self._fields[path], rows) for path in self._actions]:
-            is_group = self._actions != ["actions"]
-            batch["actions"] = batches.joined(actions, rows.shape) if is_group else actions[0]
-        return batch | batches.nested({p: _take(self._fields[p], rows) for p in self._others})
+    def warn_if_single_steps(self, option: str) -> None:
+        """For an option that reaches along an episode, which `select --stride` leaves none of."""
+        columns = self.dataset.columns
+        is_piece = (columns["end"] == End.CUT) | (columns["first_step"] > 0)
+        single = np.count_nonzero(is_piece & (self.dataset.lengths == 1))
+        if 2 * single > self.episodes:
+            log.warning(
+                f"{self.dataset.name}: {single:,} of its {counted(self.episodes, 'episode')} are "
+                f"single steps cut from longer ones, so {option} finds no other step there. Keep "
+                "the episodes whole: mark the steps with `mask`, and give that as step_mask."
+            )
 
-    def _observe(self, rows: IndexArray, episodes: IndexArray) -> Any:
-        """The row past an episode's end stands for its final value, or else its last row again."""
-        is_final = rows == self._end_of(episodes)
-        inside, places = rows - is_final, np.flatnonzero(is_final)
-        ended = self._dataset.episode_of(inside.take(places))
-        arrays = {}
-        for path in self._observations:
-            field = self._fields[path]
-            values = _take(field, inside)
-            if len(ended) and path in self._finals:
-                known = self._dataset.finals[path].known[ended]
-                finals = self._finals[path].take(ended[known])
-                values.reshape(rows.size, *field.row_shape)[places[known]] = finals
-            arrays[path] = batches.as_observation(values, field.row_shape, path in self._scaled)
-        return batches.nested(arrays)["observations"]
+    def _origins(self, rows: IndexArray, episodes: IndexArray) -> Batch:
+        """Return what says where each item is from: `label_id`, `episode` and `step`."""
+        batch = {}
+        if self.labels:
+            is_label = self.selected.label_ids[episodes][..., None] == np.arange(len(self.labels))
+            batch["label_id"] = is_label.astype(np.float32)
+        if self.selection.positions:
+            batch["episode"] = self.selected.numbers[episodes]
+            batch["step"] = rows - self.dataset.offsets[episodes]
+        return batch
 
-    def _end_of(self, episodes: IndexArray) -> IndexArray:
-        return self._dataset.offsets[episodes + 1]
-
-    def _label_ids(self, episodes: IndexArray) -> Batch:
-        if not self.labels:
-            return {}
-        is_label = self._selected.label_ids[episodes][..., None] == np.arange(len(self.labels))
-        return {"label_id": is_label.astype(np.float32)}
-
-    def _episode_offsets(self) -> IndexArray:
-        """Return the index of each episode's first item, and then the number of items."""
-        runs, rows = self._rows, self._dataset.offsets
-        run = (runs.starts.searchsorted(rows, "right") - 1).clip(min=0)
-        reached = runs.offsets[run] + rows - runs.starts[run]
-        offsets: IndexArray = reached.clip(runs.offsets[run], runs.offsets[run + 1])
-        return offsets
-
-
-def _take(field: Field, rows: IndexArray) -> Array:
-    """Return rows of any shape, in an array that is the caller's own."""
-    values = field.take(rows.ravel())
-    is_own = values.flags.writeable and values.flags.c_contiguous
-    return (values if is_own else values.copy()).reshape(rows.shape + field.row_shape)
+    def _chosen_steps(self) -> Dataset:
+        """Return the data before `normalize`, without the steps that the step mask leaves out."""
+        dataset, mask = self.selected.dataset, self.selected.step_mask
+        if mask is None:
+            return dataset
+        runs = ItemIndex(dataset, dataset.first_rows, dataset.offsets[1:], mask)
+        if len(runs) == 0:
+            raise DataError(
+                f"{dataset.name}: {self.selection.step_rule} leaves no step. Choose other steps."
+            )
+        return subsets.take_pieces(dataset, runs.starts, runs.stops)
 
 
 def _collatable(values: Array) -> Any:
+    """PyTorch collates lists of strings, but not arrays of them."""
     return values.tolist() if values.dtype == TEXT else values
-
-
-def _allowed(rows: views.Runs, mask: Field) -> views.Runs:
-    flags, none = views.take(mask, rows), np.empty(0, np.int64)
-    blocks = [views.Runs.of_rows(rows.between(*span)[flags.read(*span)]) for span in flags.spans()]
-    return views.Runs(
-        np.concatenate([none, *(block.starts for block in blocks)]),
-        np.concatenate([none, *(np.diff(block.offsets) for block in blocks)]),
-    )

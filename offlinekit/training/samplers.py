@@ -1,21 +1,26 @@
-"""Seeded random batches of transitions or windows."""
+"""Seeded random batches. A sampler says which items are drawn; the items say what is fetched."""
 
 import sys
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from offlinekit.core.errors import DataError, UsageError, listing
-from offlinekit.core.types import Array
+from offlinekit.core.types import Array, FloatArray, IndexArray
 from offlinekit.training.batches import Batch, map_arrays
-from offlinekit.training.items import Items
+from offlinekit.training.goals import Goal, Hindsight
+from offlinekit.training.items import ItemIndex, Items
 from offlinekit.training.selection import Sources, whole_number
-from offlinekit.training.transitions import Transitions
+from offlinekit.training.signatures import with_options_of
+from offlinekit.training.sum_tree import SumTree, as_weights
+from offlinekit.training.transitions import TransitionOptions, Transitions
 
-# All that is random about one batch: `indices`, and whatever else the sampler draws.
-Draw: TypeAlias = dict[str, Array]
+# All that is random about one batch. Any process that fetches it gets the same arrays.
+Draw: TypeAlias = dict[str, Any]
 
 
 def loader_worker() -> Any:
@@ -24,11 +29,90 @@ def loader_worker() -> Any:
     return loading and loading.get_worker_info()
 
 
-class UniformSampler:
-    """Batches in which every item is as likely as any other, drawn with replacement.
+def require_main_process(changing: str) -> None:
+    if loader_worker():
+        raise UsageError(
+            f"A DataLoader's workers would never see {changing}. Draw in the main process: "
+            "DataLoader(sampler, sampler=sampler.draws, batch_size=None, ...)."
+        )
 
-    `source` is `Windows`, `Transitions`, or what to make `Transitions` of with the other `options`.
-    One pass over the sampler gives `batches` new batches: by default, as many items as there are.
+
+class Sampler(ABC):
+    """A stream of batches, each made in two steps: a quick `draw`, then a `fetch` that reads."""
+
+    def __init__(self, items: int, batch_size: int, seed: int, batches: int | None) -> None:
+        self.batch_size, self.item_count = whole_number("batch_size", batch_size), items
+        self._batches = None if batches is None else whole_number("batches", batches)
+        self._rng = np.random.default_rng(whole_number("seed", seed, least=0))
+        self._worker_seed: int | None = None
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, count: int) -> Draw:
+        """Decide what a batch of `count` items holds."""
+
+    @abstractmethod
+    def fetch(self, draw: Draw) -> Batch:
+        """Read the batch that was drawn."""
+
+    def next_draw(self) -> Draw:
+        # Each worker has a copy of the generator, and so would draw what the others do.
+        if (worker := loader_worker()) and worker.seed != self._worker_seed:
+            self._worker_seed = worker.seed
+            self._rng = np.random.default_rng([int(self._rng.integers(2**63)), worker.seed])
+        return self.draw(self._rng, self.batch_size)
+
+    def sample(self) -> Batch:
+        """Return the next batch. Its `indices` say which items of `data` it holds."""
+        return self.fetch(self.next_draw())
+
+    @property
+    def draws(self) -> "Draws":
+        """For a `DataLoader`'s `sampler`: its workers then only read what is drawn here."""
+        return Draws(self)
+
+    def __len__(self) -> int:
+        return self._batches or -(-self.item_count // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.fetch, self.draws)
+
+    def __getitem__(self, key: int | Draw) -> Batch:
+        """For a `DataLoader`. Any number gives a new batch, so that no epoch repeats another."""
+        return self.fetch(key) if isinstance(key, dict) else self.sample()
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The draws of one pass over a sampler, made anew for each pass."""
+
+    sampler: Sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Draw]:
+        return (self.sampler.next_draw() for _ in range(len(self)))
+
+
+class SamplerOptions(TransitionOptions, total=False):
+    """The options of `ItemSampler`, for type checkers."""
+
+    seed: int
+    batches: int | None
+    goals: Mapping[str, Goal] | None
+
+
+@with_options_of(Transitions)
+class ItemSampler(Sampler):
+    """Batches of transitions or windows. A subclass is one rule for choosing among them.
+
+    Args:
+        source: `Windows` or `Transitions`; or a path, a dataset id, a `Dataset` or a list of them,
+            to make `Transitions` of with the options from `n_step` on.
+        batch_size: The number of items in a batch.
+        seed: The same seed gives the same batches.
+        batches: How many batches one pass gives. Default: enough to cover the data once.
+        goals: A `Goal` for each name under which batches are to have one.
     """
 
     def __init__(
@@ -38,97 +122,135 @@ class UniformSampler:
         *,
         seed: int = 0,
         batches: int | None = None,
-        **options: Any,
+        goals: Mapping[str, Goal] | None = None,
+        **options: Unpack[TransitionOptions],
     ) -> None:
-        self.batch_size = whole_number("batch_size", batch_size)
-        self._seed = whole_number("seed", seed, least=0)
-        self._batches = None if batches is None else whole_number("batches", batches)
         if isinstance(source, Items) and options:
             raise UsageError(
                 f"Give {listing(options)} to {type(source).__name__}, not to the sampler."
             )
         self.data = source if isinstance(source, Items) else Transitions(source, **options)
-        self._rng = np.random.default_rng(self._seed)
-        self._worker_seed: int | None = None
+        super().__init__(len(self.data), batch_size, seed, batches)
+        self._hindsight = Hindsight(self.data, goals) if goals else None
 
-    def sample(self) -> Batch:
-        """Return the next batch. Its `indices` say which items of `data` it holds."""
-        return self._fetch(self._next_draw())
+    @abstractmethod
+    def choose(self, rng: np.random.Generator, count: int) -> Draw:
+        """Return the `indices` of the items, and any other arrays that go into the batch."""
 
-    @property
-    def draws(self) -> "Draws":
-        """For a `DataLoader`'s `sampler`: its workers then only read what is drawn here."""
-        return Draws(self)
+    def draw(self, rng: np.random.Generator, count: int) -> Draw:
+        chosen = self.choose(rng, count)
+        return chosen | {"goal_seed": rng.integers(2**63)} if self._hindsight else chosen
 
-    def __len__(self) -> int:
-        return self._batches or -(-len(self.data) // self.batch_size)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self._fetch, self.draws)
-
-    def __getitem__(self, key: int | Draw) -> Batch:
-        """For a `DataLoader`. Any number gives a new batch, so that no epoch repeats another."""
-        return self._fetch(key) if isinstance(key, dict) else self.sample()
-
-    def _next_draw(self) -> Draw:
-        # Each worker has a copy of the generator, and so would draw what the others do.
-        if (worker := loader_worker()) and worker.seed != self._worker_seed:
-            self._worker_seed = worker.seed
-            self._rng = np.random.default_rng([int(self._rng.integers(2**63)), worker.seed])
-        return self._draw(self._rng)
-
-    def _draw(self, rng: np.random.Generator) -> Draw:
-        return {"indices": rng.integers(len(self.data), size=self.batch_size)}
-
-    def _fetch(self, draw: Draw) -> Batch:
-        return self.data[draw["indices"]] | draw
+    def fetch(self, draw: Draw) -> Batch:
+        chosen = dict(draw)
+        rows, episodes = self.data.index.locate(chosen["indices"])
+        if self._hindsight is None:
+            return self.data.fetch(rows, episodes) | chosen
+        rng = np.random.default_rng(chosen.pop("goal_seed"))
+        return self._hindsight.fetch(rows, episodes, rng) | chosen
 
 
-@dataclass(frozen=True)
-class Draws:
-    sampler: UniformSampler
+@with_options_of(ItemSampler)
+class UniformSampler(ItemSampler):
+    """Batches in which every item is as likely as any other, drawn with replacement."""
 
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Draw]:
-        return (self.sampler._next_draw() for _ in range(len(self)))
+    def choose(self, rng: np.random.Generator, count: int) -> Draw:
+        return {"indices": rng.integers(len(self.data), size=count)}
 
 
-class DiceSampler(UniformSampler):
+@with_options_of(ItemSampler)
+class PrioritizedSampler(ItemSampler):
+    """Prioritized replay (Schaul et al., 2016): item i has chance P(i) ~ `priority ** alpha`.
+
+    Every priority starts at 1, and one of 0 is never drawn. A batch's `importance_weights` are
+    `(least P / P(i)) ** beta`, the least being over all items that can be drawn.
+
+    Args:
+        alpha: How much priorities count: 0 is uniform, and 1 in proportion.
+        beta: How fully the importance weights undo that. It may be changed between batches.
+    """
+
+    def __init__(
+        self,
+        source: Sources | Items,
+        batch_size: int = 256,
+        *,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        **options: Unpack[SamplerOptions],
+    ) -> None:
+        self._alpha, self.beta = float(as_weights(alpha, "alpha")), float(as_weights(beta, "beta"))
+        super().__init__(source, batch_size, **options)
+        self._tree = SumTree(np.ones(len(self.data)))
+
+    def update(self, indices: ArrayLike, priorities: ArrayLike) -> None:
+        """Set the priorities of some items.
+
+        Args:
+            indices: A batch's `indices`.
+            priorities: One for each, or one for all: say, the absolute TD errors plus 1e-6.
+        """
+        values: FloatArray = as_weights(priorities, "priorities")
+        self._tree.update(indices, np.where(values > 0, values**self._alpha, 0.0))
+
+    def choose(self, rng: np.random.Generator, count: int) -> Draw:
+        require_main_process("updated priorities")
+        indices = self._tree.sample(count, rng)
+        weights = (self._tree.smallest / self._tree[indices]) ** self.beta
+        return {"indices": indices, "importance_weights": weights.astype(np.float32)}
+
+
+@with_options_of(ItemSampler)
+class DiceSampler(ItemSampler):
     """Uniform transitions with their `experts` flags, and as many `initial_observations`.
 
-    Those are drawn on their own, from the episodes that start at a reset. The arrays that the
-    `dice` export has are float32 here too, but for pixels.
+    Those are drawn on their own, from the episodes that start at a reset and have a chosen step.
+    The arrays that the `dice` export has are float32 here too, but for pixels.
     """
 
     _FLOATS = ("observations", "actions", "next_observations", "rewards", "terminals")
 
     def __init__(
-        self, source: Sources | Transitions, batch_size: int = 256, **options: Any
+        self,
+        source: Sources | Transitions,
+        batch_size: int = 256,
+        **options: Unpack[SamplerOptions],
     ) -> None:
         if isinstance(source, Items) and not isinstance(source, Transitions):
             raise UsageError("DICE batches hold single steps. Give a path or Transitions.")
         super().__init__(source, batch_size, **options)
-        dataset = self.data._dataset
-        self._initial = np.flatnonzero(dataset.columns["initial"])
+        dataset = self.data.dataset
         self._experts = dataset.columns.get("expert", np.zeros(dataset.episodes, bool))
-        if len(self._initial) == 0:
-            raise DataError(
-                f"{dataset.name}: none of the chosen episodes starts at a reset, so there are no "
-                "initial observations. Keep the first piece of some episodes."
-            )
+        self._initial = _initial_episodes(self.data)
 
-    def _draw(self, rng: np.random.Generator) -> Draw:
-        return super()._draw(rng) | {"episodes": rng.choice(self._initial, self.batch_size)}
+    def choose(self, rng: np.random.Generator, count: int) -> Draw:
+        indices = rng.integers(len(self.data), size=count)
+        return {"indices": indices, "initial_episodes": rng.choice(self._initial, count)}
 
-    def _fetch(self, draw: Draw) -> Batch:
-        data, indices, initial = self.data, draw["indices"], draw["episodes"]
-        batch = super()._fetch({"indices": indices})
+    def fetch(self, draw: Draw) -> Batch:
+        data, batch = self.data, super().fetch(draw)
+        initial = batch.pop("initial_episodes")
+        _, episodes = data.index.locate(batch["indices"])
         floats = {name: batch[name] for name in self._FLOATS if name in batch}
-        floats["experts"] = self._experts[data._dataset.episode_of(data._rows.at(indices))]
-        floats["initial_observations"] = data._observe(data._dataset.first_rows[initial], initial)
+        floats["experts"] = self._experts[episodes]
+        floats["initial_observations"] = data.reader.observations_at(
+            data.dataset.first_rows[initial], initial
+        )
         return batch | {name: map_arrays(_as_float32, values) for name, values in floats.items()}
+
+
+def _initial_episodes(data: Items) -> IndexArray:
+    dataset = data.dataset
+    chosen_steps = ItemIndex(
+        dataset, dataset.first_rows, dataset.offsets[1:], data.selected.step_mask
+    )
+    is_chosen = np.diff(chosen_steps.episode_offsets) > 0
+    if not len(episodes := np.flatnonzero(dataset.columns["initial"] & is_chosen)):
+        raise DataError(
+            f"{dataset.name}: none of the chosen episodes starts at a reset, so there are no "
+            "initial observations. Keep the first piece of some episodes."
+        )
+    return episodes
 
 
 def _as_float32(values: Array) -> Array:

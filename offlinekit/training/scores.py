@@ -12,7 +12,9 @@ from offlinekit.core.errors import DataError, listing
 def normalized_score(source: io.Data, returns: ArrayLike) -> Any:
     """Return `100 * (returns - random) / (expert - random)`, by the file's reference scores.
 
-    `returns` is one return or an array of them, in the environment's own rewards.
+    Args:
+        source: A dataset whose sources record reference scores, as D4RL's do.
+        returns: One return or an array of them, in the environment's own rewards.
     """
     dataset = io.open(source)
     references = {

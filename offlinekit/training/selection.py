@@ -1,28 +1,31 @@
-"""The part of one or several datasets that a trainer asks for."""
+"""The episodes, steps and fields that a trainer asks for, from one or several datasets."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from dataclasses import fields as dataclass_fields
 from numbers import Integral
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypedDict, TypeVar, get_args
 
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core import paths, subsets
+from offlinekit.core import paths, subsets, views
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted, require_choice, suggestion
-from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.statistics.scaling import METHODS
-from offlinekit.training.access import CACHES
+from offlinekit.core.fields import Field
+from offlinekit.core.types import TEXT, Array, IndexArray, Json, PathLike
+from offlinekit.statistics.variables import Variables
+from offlinekit.training.access import Cache
 from offlinekit.training.batches import Keys, action_paths, as_list, chosen_paths
 
 Sources: TypeAlias = io.Data | Sequence[io.Data]
+Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none"]
 Mask = TypeVar("Mask")
 
 _USUAL_FIELDS = ("rewards", *paths.END_MARKS)
+# The name of the step mask that `step_mask` and `where_step` make together.
+_CHOSEN = "chosen"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,102 +33,173 @@ class Selected:
     """The chosen episodes and fields of all the inputs, end to end."""
 
     dataset: Dataset
-    # Per episode: the index of the input it came from, and of its label.
+    input_count: int
+    labels: tuple[str, ...]
+    # Per episode: the input it came from, the place of its label in `labels`, and its number
+    # among all the inputs' episodes, chosen or not.
     inputs: IndexArray
     label_ids: IndexArray
-    labels: tuple[str, ...]
+    numbers: IndexArray
+
+    @property
+    def step_mask(self) -> Field | None:
+        """Which steps are chosen, unless all are."""
+        return self.dataset.step_masks.get(_CHOSEN)
+
+
+class SelectionOptions(TypedDict, total=False):
+    """The options of `Selection`, for type checkers."""
+
+    observations: Keys
+    actions: Keys
+    fields: Keys
+    mask: str | None
+    where: str | None
+    step_mask: str | None
+    where_step: str | None
+    self_loops: bool
+    labels: Sequence[str] | None
+    positions: bool
+    normalize: Mapping[str, Method] | None
+    stats: Json | PathLike | None
+    scale_images: bool
+    cache: Cache | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """The options that `Windows` and `Transitions` share. See docs/training.md."""
+    """The options that `Windows`, `Transitions` and the samplers share.
+
+    Args:
+        observations: Fields, groups or globs, with or without `observations/`. A group comes as
+            nested dicts. Default: all but text.
+        actions: The same for actions. A group's members are joined, in the order given.
+        fields: The other fields to give. Default: `rewards`, `terminals`, `timeouts` and
+            `absorbing`, where there are any.
+        mask: Use only the episodes of this episode mask.
+        where: Use only the episodes for which this expression holds, such as `"return > 100"`.
+        step_mask: An item's own step is always one of this step mask, though it may reach others.
+        where_step: The same by an expression, such as `"step < length - 1"`.
+        self_loops: Whether the self-loops that `absorb` added count as steps.
+        labels: A label for each of several datasets. Batches have it as a one-hot `label_id`.
+        positions: Add each item's `episode` in the source, and its `step` in that episode.
+        normalize: A method of the `normalize` stage for each field, group or glob. The figures
+            are those of the chosen steps.
+        stats: Other figures for `normalize`: a statistics file, or another object's `.stats`.
+        scale_images: Give uint8 images as float32 from 0 to 1.
+        cache: What is held in memory: everything, all but images (`low_dim`), or nothing.
+    """
 
     observations: Keys = None
     actions: Keys = None
     fields: Keys = None
     mask: str | None = None
+    where: str | None = None
     step_mask: str | None = None
+    where_step: str | None = None
     self_loops: bool = True
     labels: Sequence[str] | None = None
-    normalize: Mapping[str, str] | None = None
-    stats: Any = None
+    positions: bool = False
+    normalize: Mapping[str, Method] | None = None
+    stats: Json | PathLike | None = None
     scale_images: bool = False
-    cache: str | None = "low_dim"
+    cache: Cache | None = "low_dim"
 
     def __post_init__(self) -> None:
-        require_choice("cache", self.cache or "none", CACHES)
-        example = 'as in normalize={"actions": "min-max"}'
-        for option, name in (("mask", self.mask), ("step_mask", self.step_mask)):
-            if not isinstance(name, str | None):
+        require_choice("cache", self.cache or "none", get_args(Cache))
+        for option in ("mask", "step_mask", "where", "where_step"):
+            if not isinstance(getattr(self, option), str | None):
+                what = "name" if option.endswith("mask") else "expression"
                 raise UsageError(
-                    f"{option} takes one name. Combine several with offlinekit.select."
+                    f"{option} takes one {what}. Combine several with offlinekit.select."
                 )
+        example = 'as in normalize={"actions": "min-max"}'
         if self.stats is not None and not self.normalize:
             raise UsageError(f"stats goes with normalize, {example}.")
         if self.normalize and not isinstance(self.normalize, Mapping):
             raise UsageError(f"normalize takes a method for each field or group, {example}.")
         for pattern, method in (self.normalize or {}).items():
-            require_choice(f"normalize[{pattern!r}]", method, (*METHODS, "none"))
+            require_choice(f"normalize[{pattern!r}]", method, get_args(Method))
 
-    @classmethod
-    def of(cls, options: Mapping[str, Any], others: Sequence[str] = ()) -> Self:
-        """`others` are the caller's own options, to be suggested for a name that is unknown."""
-        known = [option.name for option in dataclass_fields(cls)]
-        for name in options.keys() - known:
-            raise UsageError(f"{name} is not an option. {suggestion(name, [*known, *others])}")
-        return cls(**options)
+    @property
+    def step_rule(self) -> str:
+        """How steps are chosen, for messages: `step_mask='moving'`. Empty if all steps are."""
+        given = {"step_mask": self.step_mask, "where_step": self.where_step}
+        return " and ".join(f"{name}={text!r}" for name, text in given.items() if text is not None)
 
     def other_paths(self, dataset: Dataset) -> list[str]:
         """Return the fields to give beside observations and actions."""
         if self.fields is None:
             return [path for path in _USUAL_FIELDS if path in dataset]
-        known, name = dataset.fields, dataset.name
-        named = (
-            p for key in as_list(self.fields, "fields") for p in paths.matching(known, key, name)
+        named = dict.fromkeys(
+            path
+            for pattern in as_list(self.fields, "fields")
+            for path in paths.matching(dataset.fields, pattern, dataset.name)
         )
-        return [
-            p for p in dict.fromkeys(named) if paths.root_of(p) not in ("observations", "actions")
-        ]
+        return [path for path in named if paths.root_of(path) not in ("observations", "actions")]
 
-    def __call__(self, source: Sources) -> Selected:
+    def apply(self, source: Sources) -> Selected:
+        """Open the inputs, and join the chosen part of each."""
         sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
         if not sources:
             raise UsageError("Name at least one input.")
         wholes = [io.open(each) for each in sources]
-        episodes = [self._episodes(whole) for whole in wholes]
-        parts = [self._part(*pair) for pair in zip(wholes, episodes, strict=True)]
-        inputs = np.repeat(np.arange(len(parts)), [part.episodes for part in parts])
+        chosen = [self._episodes(whole) for whole in wholes]
+        parts = [
+            self._part(whole, episodes)
+            for whole, episodes in zip(wholes, chosen, strict=True)
+            if len(episodes)
+        ]
+        if not parts:
+            raise DataError(
+                f"{' + '.join(whole.name for whole in wholes)}: where={self.where!r} holds for "
+                "none of the episodes. See their returns and lengths with `info`."
+            )
+        inputs = np.repeat(np.arange(len(wholes)), [len(episodes) for episodes in chosen])
+        first_numbers = views.offsets_of([whole.episodes for whole in wholes])
+        numbers = first_numbers[inputs] + np.concatenate(chosen)
 
         # Ids come from all episodes, so that they mean the same under every mask.
-        texts = self._labels(wholes)
-        ids = {text: id for id, text in enumerate(dict.fromkeys(t for each in texts for t in each))}
-        kept = [each[chosen] for each, chosen in zip(texts, episodes, strict=False)]
-        label_ids = np.array([ids[text] for each in kept for text in each], np.int64)
-        return Selected(combine(parts), inputs, label_ids, tuple(ids))
+        texts = [text for each in self._labels(wholes) for text in each]
+        ids = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        label_ids = np.array([ids[texts[number]] for number in numbers] if ids else [], np.int64)
+        return Selected(combine(parts), len(wholes), tuple(ids), inputs, label_ids, numbers)
 
     def _episodes(self, dataset: Dataset) -> IndexArray:
-        if self.mask is None:
-            return np.arange(dataset.episodes)
-        flags = _named_mask(dataset, "mask", self.mask, dataset.episode_masks)
-        if not flags.any():
-            raise DataError(
-                f"{dataset.name}: the mask {self.mask!r} holds none of its "
-                f"{counted(dataset.episodes, 'episode')}. Choose another mask."
-            )
-        return np.flatnonzero(flags)
+        chosen = np.ones(dataset.episodes, bool)
+        if self.mask is not None:
+            chosen &= _named_mask(dataset, "mask", self.mask, dataset.episode_masks)
+            if not chosen.any():
+                raise DataError(
+                    f"{dataset.name}: the mask {self.mask!r} holds none of its "
+                    f"{counted(dataset.episodes, 'episode')}. Choose another mask."
+                )
+        if self.where is not None:
+            chosen &= Variables(dataset).episodes_where(self.where, "where")
+        return np.flatnonzero(chosen)
+
+    def _step_masks(self, dataset: Dataset) -> dict[str, Field]:
+        tests = []
+        if self.step_mask is not None:
+            tests.append(_named_mask(dataset, "step_mask", self.step_mask, dataset.step_masks))
+        if self.where_step is not None:
+            tests.append(Variables(dataset).steps_where(self.where_step, "where_step"))
+        if not tests:
+            return {}
+        return {_CHOSEN: views.Mapped(np.logical_and, *tests) if len(tests) > 1 else tests[0]}
 
     def _part(self, dataset: Dataset, episodes: IndexArray) -> Dataset:
-        """Unused fields go first, so that inputs need agree only in what is read."""
-        if self.step_mask is not None:
-            _named_mask(dataset, "step_mask", self.step_mask, dataset.step_masks)
+        """Unused fields go before the inputs are joined, so they need agree only in the others."""
+        step_masks = self._step_masks(dataset)
         used = [
             *chosen_paths(dataset, "observations", self.observations),
             *action_paths(dataset, self.actions),
             *self.other_paths(dataset),
             *(path for path in (*paths.END_MARKS, "sample_weights") if path in dataset),
         ]
-        masks = {name: mask for name, mask in dataset.step_masks.items() if name == self.step_mask}
-        part = replace(dataset.with_fields(used), metadata={}, step_masks=masks)
+        part = replace(
+            dataset.with_fields(used), metadata={}, episode_masks={}, step_masks=step_masks
+        )
         return subsets.take_episodes(part, episodes)
 
     def _labels(self, wholes: Sequence[Dataset]) -> list[Array]:
@@ -153,10 +227,10 @@ def _named_mask(dataset: Dataset, option: str, name: str, masks: Mapping[str, Ma
     raise DataError(f"{dataset.name}: there is no {kind} mask {name!r}. {advice}")
 
 
-def require_one_each(option: str, given: int, inputs: int) -> None:
-    if given != inputs:
+def require_one_each(option: str, given: int, count: int, noun: str = "dataset") -> None:
+    if given != count:
         raise UsageError(
-            f"{option} has {counted(given, 'value')} for {counted(inputs, 'dataset')}. "
+            f"{option} has {counted(given, 'value')} for {counted(count, noun)}. "
             "Give one for each, in order."
         )
 
@@ -165,3 +239,10 @@ def whole_number(option: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"{option} must be a whole number, at least {least}, not {value!r}.")
     return int(value)
+
+
+def fraction(option: str, value: object) -> float:
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if not is_number or not 0 <= (number := float(np.asarray(value))) <= 1:
+        raise UsageError(f"{option} must be a number from 0 to 1, not {value!r}.")
+    return number

@@ -10,6 +10,7 @@ from offlinekit.core.types import FloatArray, IndexArray
 def as_weights(
     values: ArrayLike, what: str, error: type[OfflinekitError] = UsageError
 ) -> FloatArray:
+    """Return the values as float64, or raise `error` unless all are finite and at least 0."""
     try:
         weights = np.asarray(values, np.float64)
     except (TypeError, ValueError) as cause:
@@ -20,7 +21,11 @@ def as_weights(
 
 
 class SumTree:
-    """A binary tree over weights, in which each node holds the sum of its two children."""
+    """A binary tree over weights, in which each node holds the sum of its two children.
+
+    Args:
+        weights: A weight for each index, finite and at least 0.
+    """
 
     def __init__(self, weights: ArrayLike) -> None:
         leaves = as_weights(weights, "weights")
@@ -45,6 +50,7 @@ class SumTree:
 
     @property
     def total(self) -> float:
+        """The sum of the weights."""
         return float(self._sums[1])
 
     @property
@@ -53,7 +59,12 @@ class SumTree:
         return float(self._minima[1])
 
     def update(self, indices: ArrayLike, weights: ArrayLike) -> None:
-        """Set a weight for each index, or one for all. Where an index repeats, the last holds."""
+        """Set some weights.
+
+        Args:
+            indices: Which ones. Where an index repeats, its last weight holds.
+            weights: One for each index, or one for all.
+        """
         nodes, values = self._leaves(indices).ravel(), as_weights(weights, "weights")
         if values.ndim and values.size != len(nodes):
             raise UsageError(f"There are {values.size} values for {len(nodes)} indices.")
@@ -68,6 +79,9 @@ class SumTree:
         """With the weights laid end to end from 0 to `total`, return the index under each point.
 
         That is never an index of weight 0, even for a point at or past either end.
+
+        Args:
+            points: Numbers from 0 to `total`.
         """
         if self.total == 0:
             raise UsageError("Every weight is 0, so nothing can be drawn.")
@@ -82,7 +96,12 @@ class SumTree:
         return nodes - self._first_leaf
 
     def sample(self, count: int, rng: np.random.Generator) -> IndexArray:
-        """Draw indices in proportion to their weights, with replacement."""
+        """Draw indices in proportion to their weights, with replacement.
+
+        Args:
+            count: How many to draw.
+            rng: The source of the random numbers.
+        """
         return self.find(rng.random(count) * self.total)
 
     def _leaves(self, indices: ArrayLike) -> IndexArray:

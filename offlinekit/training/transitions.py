@@ -1,36 +1,158 @@
-"""Single steps with their successors."""
+"""Steps with what follows them, one step on or several."""
 
-from typing import Any
+from typing import Unpack
 
-from offlinekit.core.errors import DataError, counted
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
-from offlinekit.core.types import IndexArray
+from offlinekit.core.types import Array, IndexArray
 from offlinekit.training.batches import Batch
-from offlinekit.training.items import Items
-from offlinekit.training.selection import Selection, Sources
+from offlinekit.training.items import ItemIndex, Items, Target
+from offlinekit.training.reader import RowReader
+from offlinekit.training.selection import (
+    Selection,
+    SelectionOptions,
+    Sources,
+    fraction,
+    whole_number,
+)
+from offlinekit.training.signatures import with_options_of
+
+_DEFAULT_DISCOUNT = 0.99
+# These describe what a step leads to, so a transition of several steps has those of its last.
+_OF_LAST_STEP = (*paths.FLAGS, "next_actions")
 
 
+class TransitionOptions(SelectionOptions, total=False):
+    """The options of `Transitions`, for type checkers."""
+
+    n_step: int | None
+    discount: float | None
+    action_chunks: bool
+    frame_stack: int
+
+
+@with_options_of(Selection)
 class Transitions(Items):
     """Every step that can be bootstrapped from: it is terminal, or its successor is known.
 
-    A terminal step with no known successor repeats its observation, and `has_next` is false. The
-    options are those of `Windows` that do not shape a window.
+    A terminal step with no known successor repeats its observation, and `has_next` is false.
+
+    With `n_step` or `discount`, the transition at step t covers k steps: `n_step` of them, or fewer
+    if a terminal or the episode's end comes first. Its target is then
+    `rewards + discounts * value(next_observations)`, where
+
+        rewards           = r[t] + discount * r[t+1] + ... + discount**(k-1) * r[t+k-1]
+        next_observations = the observation after step t+k-1
+        discounts         = discount**k, or 0 if step t+k-1 is terminal
+
+    Args:
+        source: A path, a dataset id, a `Dataset`, or a list of them.
+        n_step: The most steps that a transition covers. Default: 1.
+        discount: The discount per step. Default: 0.99.
+        action_chunks: Give the `actions` of all the steps, as (n_step, A), and `valid`, (n_step,),
+            which is false after the first k. The last action is repeated there.
+        frame_stack: Join each observation to those before it, oldest first: images on their
+            channels, all else on the last axis. An episode's first observation is repeated.
     """
 
-    def __init__(self, source: Sources, **options: Any) -> None:
-        super().__init__(source, Selection.of(options))
-        dataset = self._dataset
-        skipped = ~(self._has_final | self._loops | dataset["terminals"].take(dataset.last_rows))
-        self._index(dataset.first_rows, self._stops - skipped)
+    def __init__(
+        self,
+        source: Sources,
+        *,
+        n_step: int | None = None,
+        discount: float | None = None,
+        action_chunks: bool = False,
+        frame_stack: int = 1,
+        **options: Unpack[SelectionOptions],
+    ) -> None:
+        if action_chunks and n_step is None:
+            raise UsageError("action_chunks goes with n_step, the number of actions in a chunk.")
+        self._n_step = 1 if n_step is None else whole_number("n_step", n_step)
+        self._action_chunks = action_chunks
+        self._is_discounted = n_step is not None or discount is not None
+        rate = _DEFAULT_DISCOUNT if discount is None else fraction("discount", discount)
+        self._powers = rate ** np.arange(self._n_step + 1)
+        frame_stack = whole_number("frame_stack", frame_stack)
+
+        super().__init__(source, Selection(**options))
+        self._index_steps()
+        if self._n_step > 1 or frame_stack > 1:
+            self.warn_if_single_steps("n_step" if self._n_step > 1 else "frame_stack")
+        self.reader = RowReader(self.dataset, self.selection, finals=True, frame_stack=frame_stack)
+        # Terminals before an episode's last step, as antmaze has, also end the sum.
+        self._inner_terminals = np.empty(0, np.int64)
+        if self._n_step > 1:
+            terminals = views.true_rows(self.dataset["terminals"])
+            self._inner_terminals = np.setdiff1d(terminals, self.stops - 1)
+
+    def _index_steps(self) -> None:
+        dataset = self.dataset
+        is_terminal = dataset["terminals"].take(dataset.last_rows)
+        skipped = ~(dataset.has_final() | self.loops | is_terminal)
+        self.stops = dataset.offsets[1:] - skipped - (self.loops & (not self.selection.self_loops))
+        self.index = ItemIndex(dataset, dataset.first_rows, self.stops, self.selected.step_mask)
         if len(self) == 0:
-            mask = self._selection.step_mask
+            rule = self.selection.step_rule
             raise DataError(
-                f"{dataset.name}: no step{f' of the mask {mask!r}' if mask else ''} is terminal or "
+                f"{dataset.name}: no step{f' that {rule} leaves' if rule else ''} is terminal or "
                 "has a known next observation. Check the episode boundaries and masks with `info`."
             )
         if skipped.any():
             log.info(f"Skipping {counted(skipped.sum(), 'last row')} with no known successor.")
-        self._load(finals=True)
 
-    def _fetch(self, rows: IndexArray, episodes: IndexArray) -> Batch:
-        return self._steps(rows, episodes, successors=True) | self._label_ids(episodes)
+    def fetch(self, rows: IndexArray, episodes: IndexArray, target: Target | None = None) -> Batch:
+        reader, last_rows = self.reader, self._last_rows(rows, episodes, target)
+        arrays = reader.observe_before_and_after(rows, last_rows, episodes)
+        for path in reader.actions:
+            arrays[path] = reader.take(path, rows)
+        for path in reader.others:
+            is_of_last = paths.root_of(path) in _OF_LAST_STEP
+            arrays[path] = reader.take(path, last_rows if is_of_last else rows)
+        if self._is_discounted or target:
+            arrays |= self._over_steps(rows, last_rows, target)
+        return reader.as_batch(arrays) | self._origins(rows, episodes)
+
+    def _last_rows(
+        self, rows: IndexArray, episodes: IndexArray, target: Target | None
+    ) -> IndexArray:
+        """Return the last step that each transition covers. A goal ends it as a terminal does."""
+        if self._n_step == 1:
+            return rows
+        last: IndexArray = np.minimum(rows + self._n_step, self.stops[episodes]) - 1
+        if len(self._inner_terminals):
+            following = self._inner_terminals.searchsorted(rows)
+            last = _stopped_at(self._inner_terminals.take(following, mode="clip"), rows, last)
+        return _stopped_at(target.rows, rows, last) if target else last
+
+    def _over_steps(
+        self, rows: IndexArray, last_rows: IndexArray, target: Target | None
+    ) -> dict[str, Array]:
+        """Return the arrays that depend on all the steps from `rows` to `last_rows`."""
+        reader, arrays = self.reader, {}
+        wanted = rows[..., None] + np.arange(self._n_step)
+        steps = np.minimum(wanted, last_rows[..., None])
+        valid = steps == wanted
+        if self._action_chunks:
+            arrays = {path: reader.take(path, steps) for path in reader.actions} | {"valid": valid}
+        if target:
+            arrays["rewards"] = self._summed(target.rewards_at(steps), valid, np.float32)
+            arrays["masks"] = (last_rows != target.rows).astype(np.float32)
+        elif "rewards" in reader.others:
+            rewards = reader.take("rewards", steps)
+            dtype = np.float64 if rewards.dtype == np.float64 else np.float32
+            arrays["rewards"] = self._summed(rewards, valid, dtype)
+        if self._is_discounted:
+            goes_on = ~reader.take("terminals", last_rows) * arrays.get("masks", 1.0)
+            arrays["discounts"] = (self._powers[last_rows - rows + 1] * goes_on).astype(np.float32)
+        return arrays
+
+    def _summed(self, rewards: Array, valid: Array, dtype: type[np.floating]) -> Array:
+        return np.asarray(np.where(valid, rewards, 0) @ self._powers[:-1], dtype)
+
+
+def _stopped_at(stops: IndexArray, rows: IndexArray, last_rows: IndexArray) -> IndexArray:
+    """Return `stops` where they lie from `rows` to `last_rows`, and `last_rows` elsewhere."""
+    return np.where((rows <= stops) & (stops < last_rows), stops, last_rows)

@@ -1,7 +1,7 @@
 """Batches drawn by fixed weights: the file's own, and one for each dataset."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, TypeAlias, Unpack
 
 import numpy as np
 
@@ -11,19 +11,29 @@ from offlinekit.core.errors import DataError, UsageError, require_choice
 from offlinekit.core.types import TEXT, FloatArray
 from offlinekit.training.batches import Keys, as_list
 from offlinekit.training.items import Items
-from offlinekit.training.samplers import Draw, UniformSampler
+from offlinekit.training.samplers import Draw, ItemSampler, SamplerOptions
 from offlinekit.training.selection import Sources, require_one_each
+from offlinekit.training.signatures import with_options_of
 from offlinekit.training.sum_tree import as_weights
 
-_STORED = {"sample_weights": "derive --sample-weights", "source_weight": "mix --weight"}
+Stored: TypeAlias = Literal["sample_weights", "source_weight"]
+
+_MADE_BY = {"sample_weights": "derive --sample-weights", "source_weight": "mix --weight"}
 
 
-class WeightedSampler(UniformSampler):
+@with_options_of(ItemSampler)
+class WeightedSampler(ItemSampler):
     """Batches in which an item's chance is in proportion to its weight. Zero is never drawn.
 
-    The weight is the product of the stored weights that `by` names (by default, those there are)
-    and of its dataset's entry in `weights`. With `balance`, each dataset is first divided by its
-    size, so that `weights` are the datasets' shares of a batch. A window weighs what its step does.
+    The weight is the product of the stored weights and of the dataset's entry in `weights`. A
+    window weighs what its step t does.
+
+    Args:
+        by: Which stored weights count: `sample_weights`, from `derive`, and `source_weight`, from
+            `mix`. Default: those that there are.
+        weights: One number for each dataset of a list.
+        balance: Divide each dataset by its size first, so that `weights` are the datasets' shares
+            of a batch, on average. For exact shares, see `MixedSampler`.
     """
 
     def __init__(
@@ -31,76 +41,74 @@ class WeightedSampler(UniformSampler):
         source: Sources | Items,
         batch_size: int = 256,
         *,
-        by: Keys = None,
+        by: Stored | Sequence[Stored] | None = None,
         weights: Sequence[float] | None = None,
         balance: bool = False,
-        **options: Any,
+        **options: Unpack[SamplerOptions],
     ) -> None:
         super().__init__(source, batch_size, **options)
-        dataset, inputs = self.data._dataset, self.data._selected.inputs
+        dataset, selected = self.data.dataset, self.data.selected
         stored = _stored_names(dataset, by)
         if not (stored or balance) and weights is None:
             raise DataError(
                 f"{dataset.name}: there are no weights to draw by. Give `weights`, or store some "
-                f"with `{'` or `'.join(_STORED.values())}`."
+                f"with `{'` or `'.join(_MADE_BY.values())}`."
             )
-        if balance and inputs[-1] == 0:
+        if balance and selected.input_count == 1:
             raise UsageError("balance needs a list of datasets. For one file, use `mix --balance`.")
 
-        # Items are drawn in two steps: a group by its mass, then one of its members. A group is an
-        # episode, unless weights vary from row to row.
-        offsets = self.data._episode_offsets()
-        counts = np.diff(offsets)
-        masses = counts * (_source_weights(dataset) if "source_weight" in stored else 1.0)
-        self._offsets = None if "sample_weights" in stored else offsets
-        if self._offsets is None:
-            masses = np.repeat(masses / counts.clip(min=1), counts) * self._row_weights()
+        # A draw takes two steps: a group of items by its mass, then one of its members. A group is
+        # an episode, which saves memory, unless weights vary from row to row.
+        self._by_row = "sample_weights" in stored
+        counts, inputs = np.diff(self.data.index.episode_offsets), selected.inputs
+        per_item = _source_weights(dataset) if "source_weight" in stored else np.ones(len(counts))
+        if self._by_row:
+            masses = np.repeat(per_item, counts) * _row_weights(self.data)
             inputs = np.repeat(inputs, counts)
-        masses *= self._dataset_weights(weights, np.bincount(inputs, masses) if balance else None)[
-            inputs
-        ]
+        else:
+            masses = per_item * counts
+
+        per_input = np.ones(selected.input_count)
+        if weights is not None:
+            per_input = as_weights(weights, "weights").ravel()
+            require_one_each("weights", len(per_input), selected.input_count)
+        if balance:
+            totals = np.bincount(inputs, masses, selected.input_count)
+            per_input = per_input / np.where(totals > 0, totals, 1.0)
+        masses *= per_input[inputs]
         if not masses.any():
             raise DataError(f"{dataset.name}: every weight is 0, so nothing can be drawn.")
         self._cumulative = np.cumsum(masses / masses.max())
 
-    def _row_weights(self) -> FloatArray:
-        dataset = self.data._dataset
-        field, where = dataset["sample_weights"], f"{dataset.name}: sample_weights"
-        if field.row_shape not in ((), (1,)) or field.dtype == TEXT:
-            raise DataError(f"{where} is not one number per step. Make it with `derive`.")
-        return as_weights(views.take(field, self.data._rows)[:].ravel(), where, DataError)
-
-    def _dataset_weights(self, given: Sequence[float] | None, sizes: Any) -> FloatArray:
-        count = int(self.data._selected.inputs[-1]) + 1
-        weights = np.ones(count) if given is None else as_weights(given, "weights").ravel()
-        require_one_each("weights", len(weights), count)
-        if sizes is None:
-            return weights
-        sizes = np.pad(sizes, (0, count - len(sizes)))
-        result: FloatArray = weights / np.where(sizes > 0, sizes, 1.0)
-        return result
-
-    def _draw(self, rng: np.random.Generator) -> Draw:
+    def choose(self, rng: np.random.Generator, count: int) -> Draw:
         # Every point is below the total, and a group of no mass covers no point.
-        points = rng.random(self.batch_size) * self._cumulative[-1]
+        points = rng.random(count) * self._cumulative[-1]
         groups = self._cumulative.searchsorted(points, "right")
-        if self._offsets is None:
+        if self._by_row:
             return {"indices": groups}
-        return {"indices": rng.integers(self._offsets[groups], self._offsets[groups + 1])}
+        offsets = self.data.index.episode_offsets
+        return {"indices": rng.integers(offsets[groups], offsets[groups + 1])}
 
 
 def _stored_names(dataset: Dataset, by: Keys) -> list[str]:
-    present = [name for name in _STORED if name in dataset or name in dataset.columns]
+    present = [name for name in _MADE_BY if name in dataset or name in dataset.columns]
     names = present if by is None else as_list(by, "by")
     for name in names:
-        require_choice("by", name, _STORED)
+        require_choice("by", name, _MADE_BY)
         if name not in present:
-            raise DataError(f"{dataset.name}: there is no {name}. Add it with `{_STORED[name]}`.")
+            raise DataError(f"{dataset.name}: there is no {name}. Add it with `{_MADE_BY[name]}`.")
     return names
 
 
+def _row_weights(data: Items) -> FloatArray:
+    field, where = data.dataset["sample_weights"], f"{data.dataset.name}: sample_weights"
+    if field.row_shape not in ((), (1,)) or field.dtype == TEXT:
+        raise DataError(f"{where} is not one number per step. Make it with `derive`.")
+    return as_weights(views.take(field, data.index.rows)[:].ravel(), where, DataError)
+
+
 def _source_weights(dataset: Dataset) -> FloatArray:
-    """An episode with no weight of its own has 1."""
+    """Return each episode's weight. One with no weight of its own has 1."""
     lacking = dataset.missing.get("source_weight", False)
     weights = np.where(lacking, 1.0, dataset.columns["source_weight"])
     return as_weights(weights, f"{dataset.name}: episodes/source_weight", DataError)

@@ -6,7 +6,7 @@ import pytest
 
 import offlinekit
 from offlinekit.core.fields import ArrayField
-from tests.support.data import counting
+from tests.support.data import counting, rollouts
 
 
 @pytest.fixture
@@ -60,3 +60,22 @@ def robot(make):
         "actions/grip": 100 + 2 * rows,
     }
     return make([3, 3], arrays=arrays, masks={"train": [1, 0], "valid": [0, 1]})
+
+
+@pytest.fixture(params=["flat", "minari"])
+def recorded(request, flat, tmp_path):
+    """Random walks in a foreign format, and the same as a plain list of episodes.
+
+    An episode has T + 1 observations, and T of its other arrays. Every second one is terminated.
+    """
+    lengths = [7, 1, 4, 12, 2, 3]
+    arrays = rollouts(lengths)
+    parts = {name: np.split(values, np.cumsum(lengths)[:-1]) for name, values in arrays.items()}
+    plain = [dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=True)]
+    for episode in plain:
+        final = episode.pop("next_observations")[-1:]
+        episode["observations"] = np.concatenate([episode["observations"], final])
+    if request.param == "flat":
+        return flat(arrays), plain
+    offlinekit.export(flat(arrays), tmp_path / "walks-v0", to="minari")
+    return tmp_path / "walks-v0", plain

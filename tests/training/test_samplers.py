@@ -175,3 +175,23 @@ def test_a_zero_priority_is_not_drawn_even_with_alpha_zero(make):
 def test_bad_options_are_refused(make, build, error, message):
     with pytest.raises(error, match=message):
         build(make([2]))
+
+
+def test_initial_observations_come_only_from_episodes_with_a_step_of_the_mask(make):
+    path = make([2, 2, 2], step_masks={"on": [1, 4]})
+    batch = DiceSampler(path, DRAWS, step_mask="on").sample()
+    assert_drawn(batch["initial_observations"], [1, 0, 0, 0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("sampler", "indices"),
+    [
+        (UniformSampler, [[94, 62, 68, 89], [57, 77, 83, 22]]),
+        (DiceSampler, [[94, 62, 68, 89], [5, 30, 28, 87]]),
+        (WeightedSampler, [[33, 51, 49, 26], [24, 51, 53, 8]]),
+        (PrioritizedSampler, [[62, 89, 77, 22], [30, 87, 0, 82]]),
+    ],
+)
+def test_a_seed_gives_the_batches_that_it_gave_in_the_first_release(make, sampler, indices):
+    drawing = sampler(make([30, 70], columns={"source_weight": [3.0, 1.0]}), 4, seed=7)
+    assert [drawing.sample()["indices"].tolist() for _ in range(2)] == indices

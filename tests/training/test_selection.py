@@ -69,3 +69,32 @@ def test_a_mask_must_hold_episodes_of_every_dataset(make):
 def test_labels_come_one_for_each_dataset(make):
     with pytest.raises(UsageError, match="labels has 1 value for 2 datasets"):
         Windows([make([1]), make([1])], labels=["only"])
+
+
+def test_an_expression_chooses_episodes_and_each_row_says_where_it_is_from(recorded):
+    source, episodes = recorded
+    batch = Transitions(source, where="length > 2 and return > 3", positions=True)[:]
+    expected = [
+        (number, step)
+        for number, episode in enumerate(episodes)
+        for step in range(len(episode["rewards"]))
+        if len(episode["rewards"]) > 2 and episode["rewards"].sum() > 3
+    ]
+    assert 0 < len(expected) < 26
+    assert list(zip(batch["episode"], batch["step"], strict=True)) == expected
+    assert_allclose(batch["actions"], [episodes[e]["actions"][t] for e, t in expected])
+
+
+def test_expressions_and_masks_must_all_hold_and_may_name_fields_that_are_not_read(make):
+    path = make([3, 3, 3], masks={"train": [1, 1, 0]}, step_masks={"on": [0, 3, 4, 6]})
+    rules = {"where": "return > 3", "step_mask": "on", "where_step": "reward != 3"}
+    windows = Windows(path, fields=[], mask="train", positions=True, **rules)
+    assert (windows[:]["episode"].tolist(), windows[:]["step"].tolist()) == ([1], [1])
+
+
+def test_episodes_are_numbered_through_all_inputs_even_one_that_gives_none(make):
+    inputs = [make([1, 1]), make([1, 2]), make([1])]
+    batch = Transitions(inputs, where="length == 2", positions=True)[:]
+    assert (batch["episode"].tolist(), batch["label_id"].argmax(1).tolist()) == ([3, 3], [1, 1])
+    with pytest.raises(DataError, match="holds for none of the episodes"):
+        Transitions(inputs, where="length == 3")

@@ -226,3 +226,89 @@ def test_real_files_give_the_rows_that_load_does(real, name, cache):
     batch = Windows(real / name, next_observations=True, cache=cache)[indices]
     for key in ("observations", "next_observations", "actions", "rewards", "has_next"):
         assert_array_equal(batch[key][:, 0], arrays[key][indices])
+
+
+def test_decision_transformers_windows_are_padded_on_the_left(recorded):
+    source, episodes = recorded
+    dataset = offlinekit.derive(offlinekit.normalize(source), returns_to_go=True, timesteps=True)
+    windows = Windows(
+        dataset,
+        seq_length=5,
+        fields=["rewards", "terminals", "returns_to_go", "timesteps"],
+        pad_mask=True,
+        pad_side="left",
+        pad_values={"*": 0, "observations": "raw-zero", "actions": -10, "terminals": 2},
+    )
+    states = np.concatenate([episode["observations"][:-1] for episode in episodes])
+    starts = [(episode, t) for episode in episodes for t in range(len(episode["rewards"]))]
+    for window, (episode, t) in zip(windows, starts, strict=True):
+        steps = np.arange(t, min(t + 5, len(episode["rewards"])))
+
+        def padded(values, fill, missing=5 - len(steps)):  # noqa: B008
+            return np.concatenate([np.full((missing, *values.shape[1:]), fill), values])
+
+        seen = padded(episode["observations"][steps], 0)
+        expected = {
+            "observations": (seen - states.mean(axis=0)) / states.std(axis=0),
+            "actions": padded(episode["actions"][steps], -10),
+            "rewards": padded(episode["rewards"][steps], 0),
+            "terminals": padded(episode["terminals"][steps], 2),
+            "returns_to_go": padded(episode["rewards"][::-1].cumsum()[::-1][steps], 0),
+            "timesteps": padded(steps, 0),
+            "pad_mask": padded(np.ones((len(steps), 1)), 0),
+        }
+        assert window.keys() == expected.keys()
+        for name, values in expected.items():
+            assert_allclose(window[name], values, 1e-5, 1e-5, err_msg=name)
+
+
+def test_diffusers_windows_run_on_into_scaled_zeros(recorded):
+    source, episodes = recorded
+    dataset = offlinekit.normalize(source, field={"actions": "standard"})
+    starts = "step < length - 1 and step < 12 - 4"
+    windows = Windows(dataset, seq_length=4, pad_values="raw-zero", where_step=starts)
+    actions = np.concatenate([episode["actions"] for episode in episodes])
+    expected = []
+    for episode in episodes:
+        length = len(episode["actions"])
+        stored = np.pad(episode["actions"], ((0, 12 - length), (0, 0)))
+        stored = (stored - actions.mean(axis=0)) / actions.std(axis=0)
+        expected += [stored[start : start + 4] for start in range(min(length - 1, 12 - 4))]
+    assert_allclose(windows[:]["actions"], expected, 1e-5, 1e-5)
+
+
+def test_each_member_of_a_group_has_its_own_padding(robot):
+    values = {"observations": 0, "observations/camera": "repeat", "actions/grip": np.nan}
+    options = {"actions": ["move", "grip"], "next_observations": True, "pad_values": values}
+    window = Windows(robot, frame_stack=2, **options)[3]
+    assert_equal(window["actions"], [[3, -3, np.nan], [3, -3, 106]])
+    assert window["next_observations"]["arm"]["joints"].tolist() == [[0, 0], [4, 40]]
+    assert window["observations"]["camera"][:, 0, 0, 0].tolist() == [153, 153]
+    assert window["has_next"].tolist() == [False, True]
+
+
+def test_left_padding_gathers_what_both_ends_lack(make):
+    windows = Windows(make([3]), frame_stack=2, seq_length=3, pad_side="left", pad_values=-1)
+    assert rows(windows) == [[-1, 0, 1, 2], [-1, 0, 1, 2], [-1, -1, 1, 2]]
+    assert rows(Windows(make([3]), seq_length=2, pad_side="left")) == [[0, 1], [1, 2], [2, 2]]
+
+
+def test_a_raw_zero_is_not_absorbing(make):
+    absorbed = offlinekit.absorb(offlinekit.normalize(make([2])))
+    window = Windows(absorbed, seq_length=2, pad_values="raw-zero")[1]
+    assert window["observations"].tolist() == [[1, 0], [-1, 0]]
+
+
+@pytest.mark.parametrize("cut", [{"stride": 2}, {"stride": 3}, {"first": 4}])
+def test_no_piece_of_an_episode_has_the_absorbing_state_as_its_goal(make, cut):
+    pieces = offlinekit.select(offlinekit.absorb(make([4], terminated=[0])), **cut)
+    assert not Windows(pieces, goal=True)[:]["goal"][:, -1].any()
+
+
+def test_statistics_are_those_of_the_steps_of_the_mask(make):
+    path = make([6], step_masks={"on": [0, 4]})
+    windows = Windows(path, step_mask="on", normalize={"actions": "standard"})
+    assert rows(windows, "actions") == [[-1], [1]]
+    assert (
+        windows.stats["fields"]["actions"] == offlinekit.stats(path, mask="on")["fields"]["actions"]
+    )

@@ -14,7 +14,7 @@ from offlinekit.core.types import Array, IndexArray
 
 _FINAL = "episodes/final/"
 # These say where rows came from, which differs between a file and its export by design.
-_PROVENANCE = ("end", "source", "source_episode", "first_step")
+_PROVENANCE = ("end", "source", "source_episode", "first_step", "name")
 # An export is named after its folder.
 _EXPORT_NAME = "minari/dataset_id"
 

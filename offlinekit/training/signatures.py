@@ -1,0 +1,53 @@
+"""Options that several classes share are declared once, and still show in each one's help."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from offlinekit.core.errors import UsageError, suggestion
+
+Class = TypeVar("Class", bound=type[Any])
+
+
+def with_options_of(owner: type[Any]) -> Callable[[Class], Class]:
+    """Decorate a class whose `**options` are handed on to `owner`.
+
+    Its signature and the `Args:` at the end of its docstring then list those options, and an
+    unknown one is refused with the nearest name. Type checkers cannot see this, so `**options` is
+    also annotated with a TypedDict of the same names.
+    """
+
+    def decorate(cls: Class) -> Class:
+        initialize = cls.__init__
+        declared = inspect.signature(initialize)
+        parameters = {p.name: p for p in declared.parameters.values() if p.kind != p.VAR_KEYWORD}
+        for name, parameter in inspect.signature(owner).parameters.items():
+            if parameter.kind == parameter.KEYWORD_ONLY:
+                parameters.setdefault(name, parameter)
+
+        @wraps(initialize)
+        def checked(self: Any, *arguments: Any, **options: Any) -> None:
+            if unknown := [name for name in options if name not in parameters]:
+                advice = suggestion(unknown[0], list(parameters)[1:])
+                raise UsageError(f"{unknown[0]} is not an option. {advice}")
+            initialize(self, *arguments, **options)
+
+        vars(checked)["__signature__"] = declared.replace(parameters=list(parameters.values()))
+        checked.__annotations__ = {n: p.annotation for n, p in parameters.items() if n != "self"}
+        cls.__init__ = checked
+
+        summary = (inspect.getdoc(cls) or "").partition("\n\nArgs:")[0]
+        described = _arguments_in(owner) | _arguments_in(cls)
+        lines = [described[name] for name in parameters if name in described]
+        cls.__doc__ = "\n".join([summary, "", "Args:", *lines])
+        return cls
+
+    return decorate
+
+
+def _arguments_in(cls: type[Any]) -> dict[str, str]:
+    """Return the lines that a docstring's `Args:` section has for each name."""
+    section = (inspect.getdoc(cls) or "").partition("\n\nArgs:")[2]
+    return {entry[1]: entry[0] for entry in re.finditer(r"^ {4}(\w+):.*(\n {8}.*)*", section, re.M)}

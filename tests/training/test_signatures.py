@@ -1,0 +1,35 @@
+import inspect
+import re
+from typing import get_type_hints
+
+import pytest
+
+from offlinekit import training
+from offlinekit.training.samplers import ItemSampler, SamplerOptions
+from offlinekit.training.selection import Selection, SelectionOptions
+from offlinekit.training.transitions import TransitionOptions
+
+
+@pytest.mark.parametrize("name", sorted({*training.__all__} - {"Normalizer"}))
+def test_each_parameter_is_named_typed_and_documented(name):
+    public = getattr(training, name)
+    parameters = inspect.signature(public).parameters
+    assert re.findall(r"^    (\w+): ", inspect.getdoc(public), re.M) == list(parameters)
+    for parameter in parameters.values():
+        assert parameter.kind != parameter.VAR_KEYWORD
+        assert parameter.annotation is not parameter.empty
+
+
+@pytest.mark.parametrize(
+    ("options", "owner"),
+    [
+        (SelectionOptions, Selection),
+        (TransitionOptions, training.Transitions),
+        (SamplerOptions, ItemSampler),
+    ],
+)
+def test_type_checkers_see_the_options_that_there_are(options, owner):
+    parameters = inspect.signature(owner).parameters.values()
+    assert get_type_hints(options) == {
+        each.name: each.annotation for each in parameters if each.kind == each.KEYWORD_ONLY
+    }
