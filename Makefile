@@ -66,7 +66,7 @@ $(PEERS)/.installed: pyproject.toml requirements/peers.txt
 # Each library at the lower bound that pyproject.toml states; gym at the version that d4rl is tested with.
 $(OLDEST)/.installed: pyproject.toml requirements/test.txt
 	$(PYTHON) -m venv $(OLDEST)
-	sed -nE '/"(gym|hatchling)>/d; s/.*"([a-z0-9]+)>=([0-9.]+)".*/\1==\2/p' $< > $(OLDEST)/bounds.txt
+	sed -nE '/"(gym|hatchling|torch)>/d; s/.*"([a-z0-9]+)>=([0-9.]+)".*/\1==\2/p' $< > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/pip install --quiet --editable . -r $(OLDEST)/bounds.txt -r requirements/test.txt
 	$(OLDEST)/bin/pip install --quiet --no-deps d4rl==1.1
 	touch $@

@@ -2,7 +2,7 @@
 
 import click
 
-from offlinekit.cli.main import COMMANDS, cli
+from offlinekit.cli.main import cli
 
 INTRODUCTION = """\
 # Commands
@@ -19,7 +19,7 @@ accepted by every command, and ignored by those that draw nothing or write no ma
 def reference():
     root = click.Context(cli, info_name="offlinekit", terminal_width=100, **cli.context_settings)
     sections = [INTRODUCTION]
-    for name in COMMANDS:
+    for name in cli.list_commands(root):
         command = cli.get_command(root, name)
         text = command.get_help(click.Context(command, root, name))
         sections.append(f"## {name}\n\n```text\n{text}\n```\n")

@@ -10,20 +10,24 @@ from typing import TYPE_CHECKING
 from offlinekit.core.version import __version__
 
 if TYPE_CHECKING:
-    from offlinekit.api.catalogue import list_datasets
-    from offlinekit.api.stages import absorb, derive, edit, mask, mix, normalize, select
     from offlinekit.core.dataset import Dataset
     from offlinekit.core.errors import DataError, OfflinekitError, UsageError
     from offlinekit.inspection.stats import info, stats
     from offlinekit.inspection.verify import check, diff, report
-    from offlinekit.io import convert, export, load, open, save, workers
+    from offlinekit.io import convert, export, list_datasets, load, open, save, workers
     from offlinekit.recipes.run import run
+    from offlinekit.stages.absorb import absorb
+    from offlinekit.stages.derive import derive
+    from offlinekit.stages.edit import edit
+    from offlinekit.stages.mask import mask
+    from offlinekit.stages.mix import mix
+    from offlinekit.stages.normalize import normalize
+    from offlinekit.stages.select import select
 
+# Any other name is a stage, in the module of that name.
 _HOMES = {
-    "io": ("open", "load", "save", "convert", "export", "workers"),
+    "io": ("open", "load", "save", "convert", "export", "list_datasets", "workers"),
     "inspection.stats": ("info", "stats"),
-    "api.stages": ("normalize", "absorb", "mix", "mask", "select", "edit", "derive"),
-    "api.catalogue": ("list_datasets",),
     "inspection.verify": ("check", "diff", "report"),
     "recipes.run": ("run",),
     "core.dataset": ("Dataset",),
@@ -61,10 +65,12 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        for home, names in _HOMES.items():
-            if name in names:
-                return getattr(import_module(f"offlinekit.{home}"), name)
-        raise AttributeError(f"module 'offlinekit' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'offlinekit' has no attribute {name!r}")
+        if reason := import_module("offlinekit.core.errors").UNSUPPORTED_SYSTEM:
+            raise ImportError(reason)
+        home = next((home for home, names in _HOMES.items() if name in names), f"stages.{name}")
+        return getattr(import_module(f"offlinekit.{home}"), name)
 
     def __dir__():
         return __all__

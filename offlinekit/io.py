@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields as dataclass_fields
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,50 +14,114 @@ from offlinekit.core import paths
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import UsageError, suggestion
-from offlinekit.core.types import Array, PathLike
+from offlinekit.core.parameters import (
+    Arguments,
+    Option,
+    add_documented_arguments,
+    checked,
+    documented_arguments,
+)
+from offlinekit.core.types import Array, Json, PathLike
 from offlinekit.formats import registry
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, write_shards
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.formats.exporting import WriteOptions
+from offlinekit.formats.exporting import Compression
 from offlinekit.formats.options import ReadOptions
 from offlinekit.storage import runner
-from offlinekit.storage.atomic import atomic_file, require_not_input
+from offlinekit.storage.atomic import atomic_file, require_not_input, write_on_worker
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
 
 # A dataset, or the path or id of one.
 Data: TypeAlias = Dataset | PathLike
+OnError: TypeAlias = Literal["stop", "skip"]
+Function = TypeVar("Function", bound=Any)
 
 
 def as_list(data: Data | Sequence[Data]) -> list[Data]:
+    if isinstance(data, Mapping):
+        raise UsageError("This is a dict, not a dataset or a path. Wrap it in from_arrays(...).")
     return [data] if isinstance(data, Dataset | str | os.PathLike) else list(data)
 
 
-def open(source: Data | Sequence[Data], **options: Any) -> Dataset:
-    """Open a file, folder or dataset id of any supported format, lazily. Several are joined.
+def takes_reading_options(function: Function) -> Function:
+    """Add the reading options to a docstring. They are explained once, in `ReadOptions`."""
+    own = "A format's own reading options, such as `qlearning`: see `offlinekit convert --help`."
+    add_documented_arguments(function, documented_arguments(ReadOptions) | {"options": own})
+    return function
 
-    The options are those of the `convert` command, with underscores: `qlearning=True`,
-    `drop=["infos"]`. `--from` is `format` and `--import` is `imports`.
+
+def reading_arguments(**options: Any) -> Arguments:
+    """Check the reading options, a format's own among them."""
+    known = registry.reading_parameters()
+    for name in options:
+        if name not in known:
+            raise UsageError(f"{name} is not a reading option. {suggestion(name, known)}")
+    return known.bind(options)
+
+
+def given_reading(**options: Any) -> dict[str, Any]:
+    """Return the reading options that are not at their defaults."""
+    arguments = reading_arguments(**options)
+    return {name: arguments.values[name] for name in arguments.given}
+
+
+@takes_reading_options
+def open(
+    source: Data | Sequence[Data],
+    *,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
+) -> Dataset:
+    """Open a file, folder or dataset id of any supported format. Rows are read when asked for.
+
+    Args:
+        source: A path, an id such as `hopper-medium-v2`, or a list of them, which are joined.
     """
-    known = [option.name for option in dataclass_fields(ReadOptions)]
-    for name in options.keys() - known:
-        raise UsageError(f"{name} is not a reading option. {suggestion(name, known)}")
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    arguments = reading_arguments(on_error=on_error, allow_links=allow_links, **options)
     sources = as_list(source)
     if not sources:
         raise UsageError("Name at least one input.")
-    if options and any(isinstance(each, Dataset) for each in sources):
-        raise UsageError("Reading options apply to paths, not to a dataset that is already open.")
-    reading = ReadOptions(**options)
-    return combine([s if isinstance(s, Dataset) else registry.read(s, reading) for s in sources])
+    return combine(
+        [
+            registry.narrowed(each, arguments)
+            if isinstance(each, Dataset)
+            else registry.read(each, arguments)
+            for each in sources
+        ]
+    )
 
 
-def load(source: Data, *, fields: Iterable[str] | None = None, **options: Any) -> dict[str, Array]:
+@takes_reading_options
+def load(
+    source: Data,
+    *,
+    fields: Iterable[str] | None = None,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
+) -> dict[str, Array]:
     """Read a dataset into memory, as a dict of arrays with a row per step, keyed by path.
 
-    Beside the fields (all, or those that `fields` names or matches) it has `next_observations` and
-    `has_next`. Where that is false the successor is unknown, and the row is repeated.
+    Beside the fields it has `next_observations` and `has_next`. Where `has_next` is false the next
+    observation is unknown, and the row is repeated.
+
+    Args:
+        source: A dataset, a path or an id.
+        fields: Names or globs of the fields to read. Default: all.
     """
-    dataset = open(source, **options)
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
     patterns = ["*"] if fields is None else [fields] if isinstance(fields, str) else fields
     chosen = [p for each in patterns for p in paths.matching(dataset.fields, each, dataset.name)]
     observations = paths.under(chosen, "observations")
@@ -70,25 +134,32 @@ def load(source: Data, *, fields: Iterable[str] | None = None, **options: Any) -
     return {**arrays, "has_next": has_next}
 
 
+@checked
 def save(
     dataset: Data,
     output: PathLike,
     *,
-    compression: str = "auto",
-    tags: Mapping[str, str] | None = None,
-    shard_size: str | None = None,
+    compression: Compression = "auto",
+    tags: Annotated[Mapping[str, str], Option("KEY=VALUE")] = {},
+    shard_size: Annotated[str | None, Option("SIZE")] = None,
     resume: bool = False,
 ) -> None:
     """Write a canonical file. It replaces `output` only once it is whole.
 
-    With `shard_size` (such as "512MB"), `resume`, or a scheduler, it is a folder of shards.
+    Args:
+        dataset: A dataset, a path or an id.
+        output: Where to write.
+        compression: With auto, images get gzip and the rest none.
+        tags: Record these in the manifest.
+        shard_size: Write a folder of shards of this size: 512MB, or 10000steps.
+        resume: Write shards, keeping those of an earlier run.
     """
     dataset = open(dataset)
     _refuse_numpy_name(output, dataset)
-    all_tags = {**dataset.manifest.tags, **{str(k): str(v) for k, v in (tags or {}).items()}}
+    all_tags = {**dataset.manifest.tags, **tags}
     dataset = replace(dataset, manifest=replace(dataset.manifest, tags=all_tags))
     if shard_size or resume or runner.current().cluster:
-        write_shards(dataset, output, compression, str(shard_size or DEFAULT_SIZE), resume=resume)
+        write_shards(dataset, output, compression, shard_size or DEFAULT_SIZE, resume=resume)
     else:
         with atomic_file(output, dataset.inputs) as path:
             write_file(dataset, path, compression)
@@ -100,38 +171,91 @@ def _refuse_numpy_name(output: PathLike, dataset: Dataset) -> None:
         raise UsageError(f"{output}: only `export --to dice` writes NumPy's format. Name it .hdf5.")
 
 
-def convert(source: Data | Sequence[Data], output: PathLike, **options: Any) -> None:
-    """`open` with these options, then `save`."""
-    save(open(source, **options), output)
+@takes_reading_options
+def convert(
+    source: Data | Sequence[Data],
+    output: PathLike,
+    *,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    compression: Compression = "auto",
+    tags: Mapping[str, str] = {},
+    shard_size: str | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> None:
+    """Convert logs of any supported format to a canonical file: `open`, then `save`.
+
+    Args:
+        source: A path, an id, or a list of them, which are joined.
+    """
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
+    save(dataset, output, compression=compression, tags=tags, shard_size=shard_size, resume=resume)
+
+
+add_documented_arguments(convert, documented_arguments(save))
 
 
 def export(
-    dataset: Data,
-    output: PathLike,
-    *,
-    to: str,
-    compression: str = "auto",
-    split_trajs: bool = False,
-    dataset_id: str | None = None,
+    dataset: Data, output: PathLike, *, to: str, compression: Compression = "auto", **options: Any
 ) -> None:
-    """Write another tool's format: `dice`, `d4rl`, `minari`, `robomimic` or `ted`."""
+    """Write another tool's format, and warn of what that format cannot hold.
+
+    Args:
+        dataset: A dataset, a path or an id.
+        output: Where to write.
+        to: The format: dice, d4rl, minari, robomimic, ted, or that of a plug-in.
+        compression: With auto, images get gzip and the rest none.
+        options: The format's own, such as `split_trajs`: see `offlinekit export --help`.
+    """
+    own = registry.writer_options({"to": to, "compression": compression, **options})
     dataset = open(dataset)
     if to != "dice":
         _refuse_numpy_name(output, dataset)
-    options = WriteOptions(compression, split_trajs, dataset_id)
-    write = partial(registry.write, dataset, to=to, options=options)
+    write = partial(_write, dataset, to, own)
     if cluster := runner.current().cluster:
         # One worker writes it all, so that the data does not pass through this process.
-        list(cluster.map(write, [os.path.abspath(output)]))
+        write_on_worker(cluster, write, output)
     else:
         write(output)
 
 
+def _write(dataset: Dataset, to: str, options: Mapping[str, Any], output: PathLike) -> None:
+    if write := registry.formats()[to].write:
+        write(dataset, output, **options)
+
+
+def list_datasets(
+    pattern: str | None = None, *, local: bool = False, remote: bool = False
+) -> list[Json]:
+    """Return the D4RL and Minari ids, as dicts of `id`, `format` and `path` (None if not local).
+
+    Args:
+        pattern: A part of an id, or a glob over it, in any letter case.
+        local: Only the datasets that are on this machine.
+        remote: Also ask Minari's server for its ids. Nothing else here uses the network.
+    """
+    wanted = (pattern or "").lower()
+    return [
+        {"id": id, "format": format.name, "path": path and str(path)}
+        for format in registry.formats().values()
+        for id, path in (format.list_ids(remote) if format.list_ids else {}).items()
+        if (wanted in id.lower() or fnmatchcase(id.lower(), wanted)) and (path or not local)
+    ]
+
+
 @contextmanager
 def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[None]:
-    """Do the work inside this block on `jobs` cores (default: all), or through a Dask scheduler.
+    """Set where the work inside a `with` block is done. The results are the same anywhere.
 
-    `scheduler` is an address, a scheduler file or "local". Results are the same either way.
+    Args:
+        jobs: How many cores to use. Default: all.
+        scheduler: A Dask scheduler's address or file, or "local" to start one.
     """
     connection = connected(scheduler, jobs) if scheduler else nullcontext()
     with connection as cluster, runner.running(jobs, cluster):

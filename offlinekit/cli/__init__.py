@@ -1,1 +1,1 @@
-"""The command line: a thin module per command."""
+"""The command line. A command's module begins with its line in `offlinekit --help`."""

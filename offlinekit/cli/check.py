@@ -1,34 +1,30 @@
-from functools import partial
+"""Look for damage, NaN, hidden resets, duplicates and more."""
+
 from typing import Any
 
 import click
 
 import offlinekit
-from offlinekit.cli.reading import reads
-from offlinekit.cli.shared import json_option, subcommand
+from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
+from offlinekit.cli.terminal import plain, print_json
+from offlinekit.core.errors import counted
 
 
-@subcommand("check", cluster=True)
+@subcommand("check", cluster=True, options=flags_of(offlinekit.check), reading=reading_flags())
 @click.argument("source", metavar="IN")
-@click.option("--strict", is_flag=True, help="Fail on warnings too.")
-@click.option("--ignore", multiple=True, metavar="CODE", help="Leave out findings with this code.")
 @json_option
-@reads()
-def command(
-    source: str, read: "partial[Any]", strict: bool, ignore: tuple[str, ...], as_json: bool
-) -> None:
+def command(source: str, as_json: bool, options: dict[str, Any], reading: dict[str, Any]) -> None:
     """Look for damage, NaN, hidden resets, duplicates and more.
 
     Errors are broken format rules, arrays that no longer match their digests, and NaN or infinity.
     Warnings are things that are legal but usually a mistake. The exit status is 1 on an error.
 
-    \b
-    offlinekit check hopper.hdf5
-    offlinekit check ant.hdf5 --strict --ignore constant-column
+    Examples:
+        offlinekit check hopper.hdf5
+        offlinekit check ant.hdf5 --strict --ignore constant-column
     """
-    from offlinekit.cli.terminal import print_json
 
-    result = offlinekit.check(source, strict=strict, ignore=ignore, **read.keywords)
+    result = offlinekit.check(source, **options, **reading)
     if as_json:
         print_json(result)
     else:
@@ -38,8 +34,6 @@ def command(
 
 
 def _print(name: str, result: dict[str, Any]) -> None:
-    from offlinekit.cli.terminal import plain
-    from offlinekit.core.errors import counted
 
     for finding in result["findings"]:
         color = "red" if finding["severity"] == "error" else "yellow"

@@ -1,28 +1,39 @@
-from typing import TYPE_CHECKING
+"""Convert logs of any supported format to a canonical file."""
+
+from typing import Any
 
 import click
 
-from offlinekit.cli.reading import Read, reads
-from offlinekit.cli.shared import subcommand
-from offlinekit.cli.writing import writes
+from offlinekit import io
+from offlinekit.cli.command import (
+    flags_of,
+    json_option,
+    output_option,
+    reading_flags,
+    save,
+    subcommand,
+)
 
-if TYPE_CHECKING:
-    from offlinekit.core.dataset import Dataset
 
-
-@subcommand("convert", cluster=True)
+@subcommand("convert", cluster=True, saving=flags_of(io.save), reading=reading_flags(listed=True))
 @click.argument("sources", nargs=-1, required=True, metavar="IN...")
-@writes
-@reads(listed=True)
-def command(sources: tuple[str, ...], read: Read) -> "Dataset":
+@output_option
+@json_option
+def command(
+    sources: tuple[str, ...],
+    output: str,
+    as_json: bool,
+    saving: dict[str, Any],
+    reading: dict[str, Any],
+) -> None:
     """Convert logs of any supported format to a canonical file.
 
-    IN is a file, a folder or a dataset id; several are joined in order. The options that say how to
-    read it, from --from to --allow-links, work on the other commands too.
+    IN is a file, a folder or a dataset id; several are joined in order. The options from --from on
+    are the reading options, which say how to read it. The other commands take them too.
 
-    \b
-    offlinekit convert hopper_medium-v2.hdf5 -o hopper.hdf5
-    offlinekit convert D4RL/door/human-v2 -o door.hdf5 --drop infos
-    offlinekit convert droid/ -o droid.hdf5 --image-size 128x128 --on-error skip
+    Examples:
+        offlinekit convert hopper_medium-v2.hdf5 -o hopper.hdf5
+        offlinekit convert D4RL/door/human-v2 -o door.hdf5 --drop infos
+        offlinekit convert droid/ -o droid.hdf5 --image-size 128x128 --on-error skip
     """
-    return read(sources)
+    save(lambda: io.open(sources, **reading), output, saving, as_json)

@@ -1,31 +1,21 @@
-from functools import partial
+"""Say what differs, where first, and by how much."""
+
 from typing import Any
 
 import click
 
 import offlinekit
-from offlinekit.cli.reading import reads
-from offlinekit.cli.shared import json_option, subcommand
+from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
+from offlinekit.cli.terminal import plain, print_json
+from offlinekit.core.errors import counted
 
-_tolerance = partial(click.option, type=click.FloatRange(0), default=0.0, metavar="X")
 
-
-@subcommand("diff")
+@subcommand("diff", options=flags_of(offlinekit.diff), reading=reading_flags())
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@_tolerance("--atol", help="Absolute tolerance. Default 0.")
-@_tolerance("--rtol", help="Tolerance relative to B. Default 0.")
-@click.option("--arrays", is_flag=True, help="Compare the stored arrays, and find no episodes.")
 @json_option
-@reads()
 def command(
-    first: str,
-    second: str,
-    read: "partial[Any]",
-    atol: float,
-    rtol: float,
-    arrays: bool,
-    as_json: bool,
+    first: str, second: str, as_json: bool, options: dict[str, Any], reading: dict[str, Any]
 ) -> None:
     """Say what differs, where first, and by how much.
 
@@ -33,13 +23,12 @@ def command(
     with the other file array by array. --keep and --drop choose what to compare. The exit status is
     1 if anything differs.
 
-    \b
-    offlinekit diff hopper_medium-v2.hdf5 hopper.hdf5
-    offlinekit diff train.npz old_script.npz --atol 1e-4 --drop experts
+    Examples:
+        offlinekit diff hopper_medium-v2.hdf5 hopper.hdf5
+        offlinekit diff train.npz old_script.npz --atol 1e-4 --drop experts
     """
-    from offlinekit.cli.terminal import print_json
 
-    result = offlinekit.diff(first, second, atol=atol, rtol=rtol, arrays=arrays, **read.keywords)
+    result = offlinekit.diff(first, second, **options, **reading)
     if as_json:
         print_json(result)
     else:
@@ -49,8 +38,6 @@ def command(
 
 
 def _print(first: str, second: str, result: dict[str, Any]) -> None:
-    from offlinekit.cli.terminal import plain
-    from offlinekit.core.errors import counted
 
     for entry in result["differences"]:
         click.echo(f"{click.style(plain(entry['path']), bold=True)}: {plain(entry['message'])}")

@@ -1,3 +1,5 @@
+"""Show the fields, episodes, returns, masks and history."""
+
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -5,8 +7,10 @@ from typing import Any
 import click
 
 import offlinekit
-from offlinekit.cli.reading import Read, reads
-from offlinekit.cli.shared import json_option, subcommand
+from offlinekit.cli.command import json_option, reading_flags, subcommand
+from offlinekit.cli.tables import console, heading, number, print_table
+from offlinekit.cli.terminal import print_json
+from offlinekit.core.errors import counted, listing
 
 _CAUSES = {
     "unflagged": "at an unflagged tail",
@@ -17,20 +21,18 @@ _CAUSES = {
 _BAR_WIDTH = 30
 
 
-@subcommand("info")
+@subcommand("info", reading=reading_flags())
 @click.argument("source", metavar="IN")
 @json_option
-@reads()
-def command(source: str, read: Read, as_json: bool) -> None:
+def command(source: str, as_json: bool, reading: dict[str, Any]) -> None:
     """Show the fields, episodes, returns, masks and history.
 
-    \b
-    offlinekit info hopper.hdf5
-    offlinekit info hopper.hdf5 --json | jq .returns.mean
+    Examples:
+        offlinekit info hopper.hdf5
+        offlinekit info hopper.hdf5 --json | jq .returns.mean
     """
-    from offlinekit.cli.terminal import print_json
 
-    summary = offlinekit.info(read(source))
+    summary = offlinekit.info(offlinekit.open(source, **reading))
     if as_json:
         print_json(summary)
     else:
@@ -38,8 +40,6 @@ def command(source: str, read: Read, as_json: bool) -> None:
 
 
 def _print(name: str, summary: dict[str, Any]) -> None:
-    from offlinekit.cli.tables import heading, number, print_table
-    from offlinekit.core.errors import counted, listing
 
     episodes = summary["episodes"]
     heading(name, f": {counted(summary['steps'], 'step')} in {counted(episodes, 'episode')}")
@@ -94,14 +94,13 @@ def _print(name: str, summary: dict[str, Any]) -> None:
 
 
 def _block() -> str:
-    from offlinekit.cli.tables import console
 
     return "█" if console().encoding.startswith("utf") else "#"
 
 
 def _history(entries: list[dict[str, Any]], indent: str) -> Iterator[tuple[str, str]]:
     for entry in entries:
-        for number, history in enumerate(entry.get("inputs", ())):
-            yield from _history(history, f"{indent}input {number}: ")
+        for index, history in enumerate(entry.get("inputs", ())):
+            yield from _history(history, f"{indent}input {index}: ")
         options = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in entry["options"].items())
         yield indent + entry["stage"], " ".join(options)

@@ -1,7 +1,12 @@
+"""List the D4RL and Minari ids, and where the local ones are."""
+
 import click
 
 import offlinekit
-from offlinekit.cli.shared import json_option, subcommand
+from offlinekit.cli.command import json_option, subcommand
+from offlinekit.cli.tables import print_table
+from offlinekit.cli.terminal import print_json
+from offlinekit.core.feedback import log
 
 
 @subcommand("list")
@@ -14,13 +19,10 @@ def command(pattern: str | None, local: bool, remote: bool, as_json: bool) -> No
 
     PATTERN keeps the ids that hold this text, or match this glob.
 
-    \b
-    offlinekit list hopper
-    offlinekit list 'antmaze-*-v2' --local
+    Examples:
+        offlinekit list hopper
+        offlinekit list 'antmaze-*-v2' --local
     """
-    from offlinekit.cli.tables import print_table
-    from offlinekit.cli.terminal import print_json
-    from offlinekit.core.feedback import log
 
     entries = offlinekit.list_datasets(pattern, local=local, remote=remote)
     if as_json:

@@ -1,48 +1,78 @@
-"""Wires the commands together."""
+"""Wires the commands together. `offlinekit --help` imports none of them, and so starts quickly."""
 
 import gc
 import io
+import os
 import sys
 from importlib import import_module
 
 import click
 
-from offlinekit.cli.signals import exit_cleanly_on_signals
-from offlinekit.cli.tuning import tune_process
-from offlinekit.core.errors import suggestion
+from offlinekit.cli.process import exit_cleanly_on_signals, tune_process
+from offlinekit.core import plugins
+from offlinekit.core.errors import UNSUPPORTED_SYSTEM, suggestion
 from offlinekit.core.version import __version__
+from offlinekit.stages import registry as stages
 
-# Each is `command` in the module of that name. They are in the order that help lists them.
-COMMANDS: tuple[str, ...] = (
-    "convert",
-    "list",
-    "info",
-    "stats",
-    "select",
-    "mask",
-    "mix",
-    "edit",
-    "derive",
-)
-COMMANDS += ("normalize", "absorb", "export", "run", "check", "diff", "report")
+# Each of these is `command` in the module of its name, in this folder.
+_WRITING, _LOOKING = stages.OTHER_COMMANDS[:3], stages.OTHER_COMMANDS[3:]
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [*_WRITING, *stages.names(), *_LOOKING]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = import_module(f"offlinekit.cli.{cmd_name}").command
-        return command
+        from offlinekit.cli.terminal import talking
+
+        with talking(quiet=True):  # For the warning about a broken plug-in.
+            if cmd_name in stages.OTHER_COMMANDS:
+                command: click.Command = import_module(f"offlinekit.cli.{cmd_name}").command
+                return command
+            from offlinekit.cli.stage import command_of
+
+            stage = stages.find(cmd_name)
+            return command_of(stage) if stage else None
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}. {suggestion(args[0], COMMANDS)}")
+        name = args[0]
+        if command := self.get_command(ctx, name):
+            return name, command, args[1:]
+        if not name.startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {name!r}. {suggestion(name, self.list_commands(ctx))}")
         return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        here = os.path.dirname(__file__)
+        sections = {
+            "Read and write": {name: _summary(here, name) for name in _WRITING},
+            "Stages": {name: _summary(stages.FOLDER, name) for name in stages.built_in()},
+            "Stages of plug-ins": _plug_in_summaries(),
+            "Look": {name: _summary(here, name) for name in _LOOKING},
+        }
+        width = max(len(name) for rows in sections.values() for name in rows)
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl([(name.ljust(width), text) for name, text in rows.items()])
+
+
+def _summary(folder: str, name: str) -> str:
+    """Return the first line of a module's docstring, without importing it."""
+    with open(os.path.join(folder, f"{name}.py"), encoding="utf-8") as module:
+        return module.readline().strip('"\n')
+
+
+def _plug_in_summaries() -> dict[str, str]:
+    if not plugins.is_any_installed():
+        return {}
+    from offlinekit.cli.terminal import talking
+
+    with talking(quiet=True):
+        found = stages.plug_ins()
+    return {name: (each.function.__doc__ or "").split("\n")[0] for name, each in found.items()}
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -61,6 +91,8 @@ def cli(debug: bool, quiet: bool) -> None:
 
 
 def main() -> None:
+    if UNSUPPORTED_SYSTEM:
+        sys.exit(UNSUPPORTED_SYSTEM)
     exit_cleanly_on_signals()
     tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,29 +1,27 @@
-from functools import partial
+"""Write a self-contained web page that shows a dataset."""
+
 from typing import Any
 
 import click
 
 import offlinekit
-from offlinekit.cli.reading import reads
-from offlinekit.cli.shared import subcommand
-from offlinekit.cli.writing import output_option
+from offlinekit.cli.command import output_option, reading_flags, subcommand
+from offlinekit.core.feedback import log
 
 
-@subcommand("report")
+@subcommand("report", reading=reading_flags())
 @click.argument("sources", nargs=-1, required=True, metavar="IN...")
 @output_option
-@reads()
-def command(sources: tuple[str, ...], read: "partial[Any]", output: str) -> None:
+def command(sources: tuple[str, ...], output: str, reading: dict[str, Any]) -> None:
     """Write a self-contained web page that shows a dataset.
 
     It has the findings of `check`, returns and lengths by source and mask, each dimension's
     distribution, state coverage, sample frames and the history. Several inputs are shown together.
 
-    \b
-    offlinekit report mixture.hdf5 -o report.html
-    offlinekit report hopper-expert-v2 hopper-random-v2 -o report.html
+    Examples:
+        offlinekit report mixture.hdf5 -o report.html
+        offlinekit report hopper-expert-v2 hopper-random-v2 -o report.html
     """
-    from offlinekit.core.feedback import log
 
-    offlinekit.report(sources, output, **read.keywords)
+    offlinekit.report(sources, output, **reading)
     log.info(f"Wrote {output}.")

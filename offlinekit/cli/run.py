@@ -1,79 +1,78 @@
+"""Run a recipe: a whole preparation, with no files in between."""
+
 import json
 from typing import Any
 
 import click
 
 import offlinekit
-from offlinekit.cli.shared import Pair, given, json_option, seed_option, subcommand
-from offlinekit.cli.writing import shard_options, tag_option
+from offlinekit.cli.command import flags_of, json_option, subcommand
+from offlinekit.cli.flags import require_pairs
+from offlinekit.cli.tables import heading, print_table
+from offlinekit.cli.terminal import print_json
+from offlinekit.core.parameters import parameters_of
+from offlinekit.recipes.file import read_recipe, shipped
+from offlinekit.recipes.plan import plan
+from offlinekit.recipes.shell import commands
 
 
-@subcommand("run", cluster=True)
+@subcommand("run", cluster=True, options=flags_of(offlinekit.run))
 @click.argument("recipe", required=False, metavar="RECIPE")
 @click.option("-o", "--output", metavar="DIR", help="The folder to write into.")
 @click.option(
     "--set",
     "settings",
-    type=Pair(),
+    callback=require_pairs,
     multiple=True,
     metavar="KEY=VALUE",
     help="Set a parameter, or STEP.OPTION. Repeat a key to give a list.",
 )
 @click.option("--dry-run", is_flag=True, help="Print the same pipeline as shell commands.")
 @click.option("--list", "describe", is_flag=True, help="Describe the shipped recipes, or RECIPE.")
-@seed_option
-@tag_option
-@shard_options
 @json_option
 def command(
     recipe: str | None,
     output: str | None,
-    settings: tuple[tuple[str, str], ...],
+    settings: tuple[str, ...],
     dry_run: bool,
     describe: bool,
     as_json: bool,
-    **options: Any,
+    options: dict[str, Any],
 ) -> None:
     """Run a recipe: a whole preparation, with no files in between.
 
     RECIPE is a TOML file, or the name of one that ships with offlinekit.
 
-    \b
-    offlinekit run --list
-    offlinekit run smodice --set expert=hopper-expert-v2 --set offline=hopper-random-v2 -o out
+    Examples:
+        offlinekit run --list
+        offlinekit run smodice --set expert=hopper-expert-v2 --set offline=hopper-random-v2 -o out
     """
-    from offlinekit.cli.terminal import plain, print_json
 
     if describe:
         _describe(recipe, as_json)
         return
     if recipe is None or output is None:
         raise click.UsageError("Give a RECIPE and -o DIR, or --list to see the recipes.")
-    lists = {key: [value for other, value in settings if other == key] for key, _ in settings}
+    lists: dict[str, list[str]] = {}
+    for key, _, value in (text.partition("=") for text in settings):
+        lists.setdefault(key.strip(), []).append(value.strip())
     parameters = {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
     if not dry_run:
-        written = offlinekit.run(recipe, output, parameters, **given(options))
+        written = offlinekit.run(recipe, output, parameters, **options)
         if as_json:
             print_json({"outputs": [str(path) for path in written]})
         return
 
-    from offlinekit.recipes.file import read_recipe
-    from offlinekit.recipes.plan import plan
-    from offlinekit.recipes.shell import commands
-
-    lines = commands(
-        plan(read_recipe(recipe), parameters, options["seed"]), output, options["tags"]
-    )
+    given = parameters_of(offlinekit.run).bind(options).given
+    steps = plan(read_recipe(recipe), parameters, given.pop("seed", 0), given.pop("imports", ()))
+    lines = commands(steps, output, given)
     if as_json:
         print_json({"commands": lines})
     else:
-        click.echo("\n".join(map(plain, lines)))
+        click.echo("\n".join(lines))
 
 
 def _describe(recipe: str | None, as_json: bool) -> None:
-    from offlinekit.cli.tables import heading, print_table
-    from offlinekit.cli.terminal import print_json
-    from offlinekit.recipes.file import read_recipe, shipped
 
     paths = shipped() if recipe is None else {recipe: recipe}
     recipes = {name: read_recipe(path) for name, path in paths.items()}

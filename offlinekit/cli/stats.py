@@ -1,51 +1,54 @@
+"""Compute each column's mean, std, range and quantiles."""
+
 from collections.abc import Iterator
 from typing import Any
 
 import click
+import numpy as np
 
 import offlinekit
-from offlinekit.cli.reading import Read, reads
-from offlinekit.cli.shared import given, json_option, subcommand
+from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
+from offlinekit.cli.tables import heading, number, print_table
+from offlinekit.cli.terminal import print_json
+from offlinekit.core.errors import counted
+from offlinekit.core.feedback import log
+from offlinekit.statistics.scaling import CONSTANT_STD
 
 _FIGURES = ("mean", "std", "min", "max", "q01", "q99")
 _MOST_COLUMNS = 128
 
 
-@subcommand("stats", cluster=True)
+@subcommand(
+    "stats",
+    cluster=True,
+    options=flags_of(offlinekit.stats).without(["output"]),
+    reading=reading_flags(),
+)
 @click.argument("sources", nargs=-1, required=True, metavar="IN...")
 @click.option(
     "-o", "--output", metavar="FILE", help="Write the figures here as JSON; - for standard output."
 )
-@click.option("--mask", multiple=True, metavar="NAME", help="Cover only this mask.")
-@click.option(
-    "--layout",
-    type=click.Choice(["offlinekit", "robomimic"]),
-    help="robomimic: offsets and scales as that trainer keeps them.",
-)
-@click.option(
-    "--action-method",
-    type=click.Choice(["min-max", "standard", "none"]),
-    help="With that layout: how actions are scaled. Default min-max.",
-)
 @json_option
-@reads()
 def command(
-    sources: tuple[str, ...], read: Read, output: str | None, as_json: bool, **options: Any
+    sources: tuple[str, ...],
+    output: str | None,
+    as_json: bool,
+    options: dict[str, Any],
+    reading: dict[str, Any],
 ) -> None:
     """Compute each column's mean, std, range and quantiles.
 
     Several inputs are pooled. Sums are in float64, std has ddof 0, and NaN and infinity are counted
     and left out.
 
-    \b
-    offlinekit stats mixed.hdf5 --mask train -o stats.json
-    offlinekit stats a.hdf5 b.hdf5 --json | offlinekit normalize a.hdf5 --stats - -o out.hdf5
+    Examples:
+        offlinekit stats mixed.hdf5 --mask train -o stats.json
+        offlinekit stats a.hdf5 b.hdf5 --json | offlinekit normalize a.hdf5 --stats - -o out.hdf5
     """
-    from offlinekit.cli.terminal import print_json
-    from offlinekit.core.feedback import log
 
     file = None if output == "-" else output
-    figures = offlinekit.stats([read(path) for path in sources], output=file, **given(options))
+    datasets = [offlinekit.open(path, **reading) for path in sources]
+    figures = offlinekit.stats(datasets, output=file, **options)
     if file:
         log.info(f"Wrote {file}.")
     if as_json or output == "-" or not (file or "fields" in figures):
@@ -55,8 +58,6 @@ def command(
 
 
 def _print(name: str, figures: dict[str, Any]) -> None:
-    from offlinekit.cli.tables import heading, number, print_table
-    from offlinekit.core.errors import counted
 
     heading(
         name, f": {counted(figures['steps'], 'step')} in {counted(figures['episodes'], 'episode')}"
@@ -70,10 +71,6 @@ def _print(name: str, figures: dict[str, Any]) -> None:
 
 
 def _rows(path: str, field: dict[str, Any]) -> Iterator[tuple[object, ...]]:
-    import numpy as np
-
-    from offlinekit.cli.tables import number
-    from offlinekit.statistics.scaling import CONSTANT_STD
 
     flat = {name: np.array(values, object).ravel() for name, values in field.items()}
     count = len(flat["mean"])

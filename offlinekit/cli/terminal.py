@@ -23,7 +23,9 @@ def plain(text: object) -> str:
 
 def say(message: str, label: str = "", color: str | None = None) -> None:
     """Write a message of one or more lines to standard error."""
-    lines = "\n".join(plain(line) for line in message.split("\n"))
+    first, *rest = message.split("\n")
+    # Later lines are indented, so that a name with a line break in it cannot pass for a message.
+    lines = "\n  ".join([plain(first), *(plain(line.removeprefix("  ")) for line in rest)])
     click.echo((click.style(f"{label}: ", fg=color, bold=True) if label else "") + lines, err=True)
 
 
@@ -43,7 +45,11 @@ class _Messages(logging.Handler):
             self.show(record)
 
     def show(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), "Warning" if record.levelno >= logging.WARNING else "", "yellow")
+        say(
+            vars(record)["with_flags"],
+            "Warning" if record.levelno >= logging.WARNING else "",
+            "yellow",
+        )
 
 
 @contextmanager

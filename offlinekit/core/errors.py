@@ -1,12 +1,30 @@
 """Errors meant for users. Each message names the file, the place, the cause and the fix."""
 
 import importlib
+import os
 from collections.abc import Iterable
 from types import ModuleType
+
+from offlinekit.core import spelling
+
+# Why offlinekit cannot run on this system, if it cannot. It forks, and it locks files.
+UNSUPPORTED_SYSTEM = (
+    ""
+    if hasattr(os, "register_at_fork")
+    else "offlinekit needs Linux or macOS. On Windows, use WSL."
+)
 
 
 class OfflinekitError(Exception):
     """Base of every error that offlinekit raises on purpose."""
+
+    @property
+    def message(self) -> str:
+        """The text with its options as flags, for the shell or to go inside another message."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return spelling.for_python(self.message)
 
 
 class DataError(OfflinekitError):
@@ -19,7 +37,7 @@ class UsageError(OfflinekitError):
 
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Join names for a message, cutting a long list short."""
-    texts = [str(name) for name in names]
+    texts = [text if text.isprintable() else repr(text)[1:-1] for text in map(str, names)]
     if len(texts) > most:
         return f"{', '.join(texts[:most])} and {len(texts) - most:,} more"
     return ", ".join(texts) or "none"
@@ -44,7 +62,9 @@ def require_choice(option: str, value: str, choices: Iterable[str]) -> None:
     """Refuse a value that is not one of an option's choices."""
     known = list(choices)
     if value not in known:
-        raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(known)}.")
+        raise UsageError(
+            f"{option} cannot be {value!r}. Choose from {', '.join(filter(None, known))}."
+        )
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

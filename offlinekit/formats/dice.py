@@ -16,25 +16,30 @@ from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines, composed
 from offlinekit.core.types import Array, PathLike
 from offlinekit.formats import exporting
+from offlinekit.formats.exporting import Compression
+from offlinekit.formats.format import Format
 from offlinekit.statistics.per_column import figures_of
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.numpy.writer import write_npz
 
 
-def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
-    """Write HDF5, or `.npz` if the name ends so."""
-    options.allow_only(["compression"], "--to dice")
+def write(dataset: Dataset, target: PathLike, *, compression: Compression = "auto") -> None:
+    """Write HDF5, or `.npz` if the name ends so.
+
+    Args:
+        compression: With auto, images get gzip and the rest none.
+    """
     as_npz = Path(target).suffix.lower() == ".npz"
     if as_npz:
-        require_choice("--compression of .npz", options.compression, ("auto", "none", "gzip"))
+        require_choice("--compression of .npz", compression, ("auto", "none", "gzip"))
     _require_plain_arrays(dataset)
     with atomic_file(target, dataset.inputs) as path:
         arrays, figures = _arrays(dataset)
         if as_npz:
-            write_npz(path, {**arrays, **figures}, compress=options.compression == "gzip")
+            write_npz(path, {**arrays, **figures}, compress=compression == "gzip")
         else:
-            with hdf5_output(path, options.compression) as out:
+            with hdf5_output(path, compression) as out:
                 out.write_fields(arrays)
                 for name, value in figures.items():
                     out.write_array(name, value)
@@ -129,3 +134,6 @@ def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Arr
         shape = field.row_shape or (1,)
         mean, std = (np.broadcast_to(x, shape).reshape(field.row_shape) for x in (mean, std))
     return np.array(mean, np.float32), np.array(std, np.float32)
+
+
+FORMAT = Format("dice", write=write)

@@ -1,30 +1,19 @@
 """What the writers of other tools' formats share."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import UsageError, counted, listing
+from offlinekit.core.errors import counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.options import Options, flag
 
 # Every dataset has these, and an export has no use for them.
-_BOOKKEEPING = ("initial", "end", "source", "source_episode", "first_step")
+_BOOKKEEPING = ("initial", "end", "source", "source_episode", "first_step", "name")
 
 
-@dataclass(frozen=True)
-class WriteOptions(Options):
-    """The options of `export`."""
-
-    compression: str = "auto"
-    split_trajs: bool = False
-    dataset_id: str | None = None
-
-    def allow_only(self, applicable: Iterable[str], target: str) -> None:
-        for name in self.given().keys() - {*applicable}:
-            raise UsageError(f"{flag(name)} does not apply to {target}.")
+Compression: TypeAlias = Literal["auto", "none", "gzip", "lzf"]
 
 
 def own_columns(dataset: Dataset) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Generic
 
 from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError
@@ -12,11 +13,27 @@ from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.opening import is_hdf5
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
 
-class Probe:
-    def __init__(self, path: PathLike, options: ReadOptions, name: str | None = None) -> None:
+    Options = TypeVar("Options", bound=ReadOptions, default=ReadOptions, covariant=True)
+else:  # A type variable has no default before Python 3.13.
+    from typing import TypeVar
+
+    Options = TypeVar("Options")
+
+
+class Probe(Generic[Options]):
+    """A file or folder that is about to be read.
+
+    Args:
+        path: Where it is.
+        options: The reading options.
+        name: How messages refer to it. Default: the path as it was given.
+    """
+
+    def __init__(self, path: PathLike, options: Options, name: str | None = None) -> None:
         self.path, self.options = Path(path), options
-        # How messages refer to it: the path or the id that the user gave.
         self.name = name or os.fspath(path)
 
     @property

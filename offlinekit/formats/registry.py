@@ -1,59 +1,192 @@
-"""The formats, by name. Each is imported only when it is tried.
+"""The formats, by name: each module here that has a `FORMAT`, and those of plug-ins."""
 
-A format that can be read has `detect(probe)` and `read(probe)`; one that can be written has
-`write(dataset, target, options)`. One that knows datasets by id has `open_id(text, options)`, which
-gives None for text that is not one of its ids, and `known_ids()`.
-"""
-
+import inspect
 import os
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, counted, listing, require_choice
+from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.feedback import log
+from offlinekit.core.parameters import Arguments, Option, Parameter, Parameters, parameters_of
+from offlinekit.core.plugins import load_plugins
 from offlinekit.core.subsets import take_episodes
 from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import WriteOptions
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.format import Format
+from offlinekit.formats.options import InapplicableOptionError, ReadOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import reading
 
-# In the order in which they are tried: the more particular first.
-READABLE = ("offlinekit", "d4rl", "minari", "robomimic", "droid", "arrays")
-WRITABLE = ("dice", "d4rl", "minari", "robomimic", "ted")
-WITH_IDS = ("d4rl", "minari")
-
+# What several formats share. These are no formats, and are not imported until one needs them.
+_SHARED = ("flat", "episodic")
 _MOST_LISTED = 50
 
 
-def module(name: str) -> ModuleType:
-    return import_module(f"offlinekit.formats.{'canonical' if name == 'offlinekit' else name}")
+@cache
+def formats() -> dict[str, Format]:
+    """Return every format, in the order in which they are asked whether a file is theirs."""
+    names = (module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]))
+    modules = [import_module(f"offlinekit.formats.{name}") for name in names if name not in _SHARED]
+    found = {module.FORMAT.name: module.FORMAT for module in modules if hasattr(module, "FORMAT")}
+    found |= load_plugins("offlinekit.formats", found, _plug_in)
+    return dict(sorted(found.items(), key=lambda item: item[1].tried))
 
 
-def read(source: PathLike, options: ReadOptions) -> Dataset:
-    """Open a file, a folder or a dataset id. Reading a foreign format counts as `convert`."""
-    if options.format is not None:
-        require_choice("--from", options.format, READABLE)
+def _plug_in(name: str, format: Any) -> Format:
+    if not isinstance(format, Format):
+        raise TypeError("it is not an offlinekit.extend.Format")
+    if format.name != name:
+        raise ValueError(f"its entry point must have the format's name, {format.name}")
+    # A fault in a signature must show now, and not in every command.
+    _options_of([format.options, format.read, format.open_id, format.write])
+    return replace(format, detect=format.detect and _Guarded(name, format.detect))
+
+
+class _Guarded:
+    """A plug-in's `detect` sees every input, and must not stop the reading of others' formats."""
+
+    def __init__(self, name: str, detect: Callable[[Probe[Any]], bool]) -> None:
+        self.name, self.detect = name, detect
+
+    def __call__(self, probe: Probe[Any]) -> bool:
+        try:
+            return self.detect(probe)
+        except Exception as error:
+            log.warning(
+                f"{probe.name}: the plug-in {self.name} cannot tell whether this is its format "
+                f"({type(error).__name__}: {error}), so it is passed over."
+            )
+            return False
+
+
+def readable() -> list[str]:
+    return [name for name, format in formats().items() if format.read]
+
+
+def writable() -> list[str]:
+    return [name for name, format in formats().items() if format.write]
+
+
+def _options_of(owners: Iterable[Callable[..., Any] | None]) -> dict[str, Parameter]:
+    """Where several declare an option, the first that explains it is taken."""
+    found: dict[str, Parameter] = {}
+    for owner in filter(None, owners):
+        for name, parameter in parameters_of(owner).items():
+            if name not in found or not found[name].help:
+                found[name] = parameter
+    return found
+
+
+@cache
+def reading_parameters() -> Parameters:
+    """Return the options that all formats have, and then each format's own."""
+    owners = (owner for f in formats().values() for owner in (f.options, f.read, f.open_id))
+    found = _options_of([ReadOptions, *owners])
+    return Parameters("open", [*(found | {"format": found["format"].among(readable())}).values()])
+
+
+@cache
+def export_parameters() -> Parameters:
+    """Return `to`, and then the options of every format's writer."""
+    to = Parameter("to", str, inspect.Parameter.empty, "The format to write.", Option())
+    found = _options_of(format.write for format in formats().values())
+    return Parameters("export", [to.among(writable()), *found.values()])
+
+
+def read(source: PathLike, arguments: Arguments) -> Dataset:
+    """Open a file, a folder or a dataset id. `arguments` are bound by `reading_parameters`."""
     name = os.fspath(source)
     with reading(name):
-        dataset = _read_path(name, options) if os.path.exists(name) else _read_id(name, options)
-    if options.limit and options.limit < dataset.episodes:
-        dataset = take_episodes(dataset, np.arange(options.limit))
+        if os.path.exists(name):
+            probe = Probe(name, ReadOptions())
+            format = _format_of(probe, arguments)
+            arguments = applicable(arguments, format, name)
+            dataset = format.read(probe, **_own(format.read, arguments))  # type: ignore[misc]
+        else:
+            dataset, arguments = _read_id(name, arguments)
+    return converted(dataset, arguments)
+
+
+def converted(dataset: Dataset, arguments: Arguments) -> Dataset:
+    """Finish what a reader gave. Reading a foreign format counts as `convert` in the history."""
     stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
     sources = tuple(replace(each, stamp=stamp) for each in dataset.manifest.sources)
     dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
-    is_canonical = bool(dataset.manifest.history)
-    if not is_canonical:
-        _report_skipped(dataset)
-    elif not (options.keep or options.drop or options.limit):
+    if dataset.manifest.history:
+        return _limited(dataset, arguments) if _is_narrowed(arguments) else dataset
+    _report_skipped(dataset)
+    return _limited(dataset, arguments)
+
+
+def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
+    """Apply the reading options to a dataset that is open already, as to a canonical file."""
+    if arguments.given:
+        arguments = applicable(arguments, formats()["offlinekit"], dataset.name)
+    if not _is_narrowed(arguments):
         return dataset
-    return dataset.recording("convert", **options.given())
+    options = ReadOptions(**_own(ReadOptions, arguments))
+    return _limited(dataset.with_fields(options.choose(dataset.fields, dataset.name)), arguments)
+
+
+def _is_narrowed(arguments: Arguments) -> bool:
+    return bool(arguments.given.keys() & {"keep", "drop", "limit"})
+
+
+def _limited(dataset: Dataset, arguments: Arguments) -> Dataset:
+    limit = arguments.values["limit"]
+    if limit and limit < dataset.episodes:
+        dataset = take_episodes(dataset, np.arange(limit))
+    return dataset.recording("convert", **reading_parameters().for_history(arguments.given))
+
+
+def options_for(format: Format, arguments: Arguments) -> Any:
+    """Return what `probe.options` is to this format."""
+    return format.options(**_own(format.options, arguments))
+
+
+def _own(owner: Callable[..., Any] | None, arguments: Arguments) -> dict[str, Any]:
+    known = _options_of([owner])
+    return {name: arguments.values[name] for name in arguments.given if name in known}
+
+
+def applicable(arguments: Arguments, format: Format, where: str) -> Arguments:
+    """Refuse the options that mean nothing to this format, rather than ignore them."""
+    # Those that say how to fetch an id are let pass: a path has just nothing to fetch.
+    known = _options_of([format.options, format.read, *(f.open_id for f in formats().values())])
+    given = dict(arguments.given)
+    for name in sorted(given.keys() - known.keys()):
+        parameter = reading_parameters()[name]
+        if not parameter.option.needless_elsewhere:
+            kind = (
+                "a canonical file" if format.name == "offlinekit" else f"the {format.name} format"
+            )
+            raise InapplicableOptionError(
+                f"{where}: {parameter.flag} does not apply to {kind}.", name
+            )
+        log.info(f"{where}: {parameter.flag} is not needed: {parameter.option.needless_elsewhere}.")
+        del given[name]
+    return replace(arguments, given=given)
+
+
+def _format_of(probe: Probe[Any], arguments: Arguments) -> Format:
+    """Return an input's format, and leave that format's options in the probe."""
+    if not probe.path.is_dir() and not probe.head:
+        problem = "the file is empty" if probe.path.is_file() else "this is not a regular file"
+        raise DataError(f"{probe.name}: {problem}. Record, copy or download it again.")
+    named = arguments.values["format"]
+    for format in [formats()[named]] if named else formats().values():
+        probe.options = options_for(format, arguments)
+        if format.read and (named or (format.detect and format.detect(probe))):
+            return format
+    raise _unrecognised(probe)
 
 
 def _report_skipped(dataset: Dataset) -> None:
@@ -64,18 +197,6 @@ def _report_skipped(dataset: Dataset) -> None:
     if skipped:
         heading = f"{dataset.name}: left out {counted(len(skipped), 'bad episode')}:"
         log.warning("\n".join([heading, *lines]), extra={"at_end": True})
-
-
-def _read_path(name: str, options: ReadOptions) -> Dataset:
-    probe = Probe(name, options)
-    if not probe.path.is_dir() and not probe.head:
-        problem = "the file is empty" if probe.path.is_file() else "this is not a regular file"
-        raise DataError(f"{name}: {problem}. Record, copy or download it again.")
-    chosen = options.format or next((f for f in READABLE if module(f).detect(probe)), None)
-    if chosen is None:
-        raise _unrecognised(probe)
-    dataset: Dataset = module(chosen).read(probe)
-    return dataset
 
 
 def _unrecognised(probe: Probe) -> DataError:
@@ -90,27 +211,32 @@ def _unrecognised(probe: Probe) -> DataError:
         )
     return DataError(
         f"{probe.name}: this {'folder' if probe.path.is_dir() else 'file'} is in no format "
-        f"that offlinekit reads ({', '.join(READABLE)}). Check the path, or name one with --from."
+        f"that offlinekit reads ({', '.join(readable())}). Check the path, or name one with --from."
     )
 
 
-def _read_id(name: str, options: ReadOptions) -> Dataset:
-    owners = [module(owner) for owner in WITH_IDS if options.format in (None, owner)]
-    for owner in owners:
-        dataset: Dataset | None = owner.open_id(name, options)
-        if dataset is not None:
-            return dataset
+def _read_id(name: str, arguments: Arguments) -> tuple[Dataset, Arguments]:
+    owners = [f for f in formats().values() if arguments.values["format"] in (None, f.name)]
+    for format in owners:
+        if format.open_id:
+            own = _own(format.open_id, arguments)
+            if dataset := format.open_id(name, options_for(format, arguments), **own):
+                return dataset, applicable(arguments, format, name)
     if Path(name).suffix:
         raise DataError(f"{name}: there is no such file or folder. Check the path.")
-    near = get_close_matches(name, [id for owner in owners for id in owner.known_ids()], n=3)
-    advice = (
-        f"Did you mean {' or '.join(near)}?"
-        if near
-        else "Check the path, or see `offlinekit list`."
-    )
+    known = [id for format in owners if format.list_ids for id in format.list_ids(False)]
+    if near := get_close_matches(name, known, n=3):
+        advice = f"Did you mean {' or '.join(near)}?"
+    else:
+        advice = "Check the path, or see `offlinekit list`."
     raise DataError(f"{name}: there is no such file, folder or dataset id. {advice}")
 
 
-def write(dataset: Dataset, target: PathLike, to: str, options: WriteOptions) -> None:
-    require_choice("--to", to, WRITABLE)
-    module(to).write(dataset, target, options)
+def writer_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the options of an export, `to` among them, and return those that its writer gets."""
+    arguments = export_parameters().bind(options)
+    to = arguments.values["to"]
+    own = _own(formats()[to].write, arguments)
+    if others := sorted(arguments.given.keys() - {"to", *own}):
+        raise UsageError(f"{export_parameters()[others[0]].flag} does not apply to --to {to}.")
+    return own

@@ -1,16 +1,17 @@
 """Ways to know that data is right: `check`, `diff` and `report`."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 from offlinekit import io
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, require_choice
 from offlinekit.core.feedback import log
+from offlinekit.core.parameters import Option, checked
 from offlinekit.core.types import Json, PathLike
 from offlinekit.formats import canonical, robomimic
 from offlinekit.formats.flat.aliases import DICE_MARK
@@ -32,21 +33,39 @@ from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.tree import Hdf5File
 
 
+@io.takes_reading_options
+@checked
 def check(
-    dataset: io.Data, *, strict: bool = False, ignore: Collection[str] = (), **options: Any
+    dataset: io.Data,
+    *,
+    strict: bool = False,
+    ignore: Annotated[Sequence[str], Option("CODE")] = (),
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: io.OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
 ) -> Json:
     """Return what `offlinekit check --json` prints: `ok`, the counts, and the `findings`.
 
-    A file that is too damaged to open gives a finding, not an exception. `ok` is false on an error
-    or, if `strict`, on a warning. The other options are those of `open`.
+    A file that is too damaged to open gives a finding, not an exception. `ok` is false on an error.
+
+    Args:
+        dataset: A dataset, a path or an id.
+        strict: Fail on warnings too.
+        ignore: Leave out findings with this code.
     """
-    ignored = _listed(ignore)
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
+    ignored = list(ignore)
     for code in ignored:
         require_choice("--ignore", code, CODES)
     source = _Input(dataset, options)
     try:
         if source.is_export and (side := source.stored()):
-            side = side.only(*(_listed(options.get(name, ())) for name in ("keep", "drop")))
+            side = side.only(keep, drop)
             return verdict(export_findings(side.arrays), strict=strict, ignore=ignored)
         opened = io.open(dataset, **options)
     except DataError as error:
@@ -59,10 +78,6 @@ def check(
     if any(finding.field == "manifest" for finding in found):
         return verdict(found)
     return verdict(found + findings_of(opened, ignored), strict=strict, ignore=ignored)
-
-
-def _listed(names: Collection[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _probe(path: PathLike, options: dict[str, Any]) -> Probe:
@@ -100,27 +115,43 @@ def _of_files(stored: Sequence[Hdf5File]) -> list[Finding]:
     return [finding for found in runner.anywhere(file_findings, stored, label) for finding in found]
 
 
+@io.takes_reading_options
+@checked
 def diff(
     first: io.Data,
     second: io.Data,
     *,
-    atol: float = 0.0,
-    rtol: float = 0.0,
+    atol: Annotated[float, Option("X", least=0)] = 0.0,
+    rtol: Annotated[float, Option("X", least=0)] = 0.0,
     arrays: bool = False,
-    keep: Collection[str] = (),
-    drop: Collection[str] = (),
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: io.OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
     **options: Any,
 ) -> Json:
     """Return what `offlinekit diff --json` prints: `same`, and the `differences`.
 
-    With `arrays`, or if either is a dice or ted export, the stored arrays are compared. The
-    other options are those of `open`, for whichever inputs are in a foreign format.
+    The reading options are for whichever inputs are in a foreign format.
+
+    Args:
+        first: A dataset, a path or an id.
+        second: Likewise.
+        atol: The absolute tolerance.
+        rtol: The tolerance relative to the second.
+        arrays: Compare the stored arrays, and find no episodes. So it is for dice and ted exports.
+        keep: Compare only these.
+        drop: Do not compare these.
     """
+    options |= {"format": format, "limit": limit}
+    options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
     tolerance = Tolerance(atol, rtol)
     inputs = [_Input(each, options) for each in (first, second)]
     as_stored = arrays or any(each.is_export for each in inputs)
     a, b = _stored_sides(inputs, options, arrays=arrays) if as_stored else _read_sides(inputs)
-    result = differences(a, b, tolerance, _listed(keep), _listed(drop))
+    result = differences(a, b, tolerance, keep, drop)
     if result["same"] and not as_stored and all(each.is_foreign_file for each in inputs):
         result["notes"].append(
             "compared as read, with flags completed and next observations merged, so the files "
@@ -196,18 +227,35 @@ class _Input:
         return io.open(self.data, **(self.options if always or not self.is_ours else {}))
 
 
-def report(dataset: io.Data | Sequence[io.Data], output: PathLike, **options: Any) -> None:
-    """Write one self-contained web page. The options are those of `open`.
+@io.takes_reading_options
+def report(
+    dataset: io.Data | Sequence[io.Data],
+    output: PathLike,
+    *,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: io.OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
+) -> None:
+    """Write one self-contained web page that shows a dataset.
 
-    Several datasets are shown as one mixture or, if they cannot be joined, one after another.
+    Args:
+        dataset: A dataset, a path or an id. Several are shown as one mixture or, if they cannot be
+            joined, one after another.
+        output: Where to write.
     """
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
     parts = [io.open(each, **options) for each in io.as_list(dataset)]
     with atomic_file(output, [source for part in parts for source in part.inputs]) as path:
         parts = [replace(part, name=_without_folders(part.name)) for part in parts]
         try:
             parts = [io.open(parts)]
         except DataError as error:
-            log.info(f"The inputs are shown apart, as they cannot be joined: {error}")
+            log.info(f"The inputs are shown apart, as they cannot be joined: {error.message}")
         checked = [(part, check(part)) for part in parts]
         for finding in (each for _, result in checked for each in result["findings"]):
             if finding["field"] == "manifest":

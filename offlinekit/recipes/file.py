@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from offlinekit.core.errors import DataError, UsageError, suggestion
-from offlinekit.core.options import converted
+from offlinekit.core.parameters import scalar
 from offlinekit.core.types import Json, PathLike
 from offlinekit.storage.files import read_text
 
@@ -36,21 +36,20 @@ class Recipe:
     def values(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Return every parameter's value. Text is read as the type of the parameter's default."""
         for name in settings:
-            if name not in self.parameters and name.partition(".")[0] not in self.steps.keys() - {
-                name
-            }:
+            step, dot, _ = name.partition(".")
+            if name not in self.parameters and not (dot and step in self.steps):
                 raise UsageError(
                     f"{self.name} has no parameter {name!r}. {suggestion(name, self.parameters)}"
                 )
         values = {}
         for name, parameter in self.parameters.items():
-            value = settings.get(name, parameter.default)
-            if value is None or (value == "" and parameter.default is None):
+            value, kind = settings.get(name, parameter.default), type(parameter.default)
+            text = value.strip() if isinstance(value, str) else None
+            if value is None or (text == "" and parameter.default is None):
                 raise UsageError(f"{self.name} needs --set {name}=... {parameter.help}".strip())
-            kind = type(parameter.default)
-            values[name] = (
-                converted(value, kind, f"--set {name}") if kind in (bool, int, float) else value
-            )
+            if kind in (bool, int, float) and not (kind is int and text == "all"):
+                value = scalar(value, kind, f"The parameter {name}")
+            values[name] = value
         return values
 
 
@@ -77,7 +76,8 @@ def read_recipe(recipe: PathLike) -> Recipe:
             f"{name}: this is recipe version {version}, and this offlinekit reads version "
             f"{FORMAT_VERSION}. Upgrade offlinekit to run it."
         )
-    for key in content.keys() - {*_SECTIONS}:
+    if unknown := content.keys() - {*_SECTIONS}:
+        key = min(unknown)
         raise DataError(f"{name}: {key} is no part of a recipe. {suggestion(key, _SECTIONS)}")
     steps, parameters = content.get("steps"), content.get("parameters", {})
     if not (steps and isinstance(steps, dict) and all(isinstance(s, dict) for s in steps.values())):
@@ -93,6 +93,8 @@ def read_recipe(recipe: PathLike) -> Recipe:
 def _parameter(value: Any, where: str) -> Parameter:
     if not isinstance(value, dict):
         return Parameter(default=value)
-    for key in value.keys() - {"help", "default"}:
-        raise DataError(f"{where}: {key} is not known. A parameter has only help and default.")
+    if unknown := value.keys() - {"help", "default"}:
+        raise DataError(
+            f"{where}: {min(unknown)} is not known. A parameter has only help and default."
+        )
     return Parameter(str(value.get("help", "")), value.get("default"))

@@ -2,172 +2,152 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeAlias
 
-from offlinekit.core.errors import DataError, UsageError, require_choice, suggestion
-from offlinekit.core.options import Options, converted, flag
+from offlinekit import io
+from offlinekit.core import spelling
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, UsageError, suggestion
+from offlinekit.core.parameters import parameters_of, text_of
 from offlinekit.core.types import Json
-from offlinekit.formats import registry
-from offlinekit.formats.exporting import WriteOptions
-from offlinekit.formats.options import ReadOptions
-from offlinekit.inspection.stats import Stats
+from offlinekit.recipes.commands import Command, command_named
 from offlinekit.recipes.file import Recipe
-from offlinekit.stages.absorb import Absorb
-from offlinekit.stages.derive import Derive
-from offlinekit.stages.edit import Edit
-from offlinekit.stages.mask import Mask
-from offlinekit.stages.mix import Mix
-from offlinekit.stages.normalize import Normalize
-from offlinekit.stages.select import Select
-from offlinekit.storage.hdf5.compression import COMPRESSIONS
 
+# An earlier step, a path or id, or a dataset that `run` was given.
+Source: TypeAlias = "Step | str | Dataset"
 
-@dataclass(frozen=True)
-class Export(WriteOptions):
-    to: str = ""
-
-    def check(self) -> None:
-        require_choice("--to", self.to, registry.WRITABLE)
-        require_choice("--compression", self.compression, COMPRESSIONS)
-
-
-@dataclass(frozen=True)
-class Saving(Options):
-    """The options of a step whose output is a canonical file."""
-
-    compression: str = "auto"
-    tag: Mapping[str, str] = field(default_factory=dict)
-
-    def check(self) -> None:
-        require_choice("--compression", self.compression, COMPRESSIONS)
-
-
-COMMANDS: dict[str, type[Options]] = {
-    "convert": ReadOptions,
-    "select": Select,
-    "mask": Mask,
-    "mix": Mix,
-    "edit": Edit,
-    "derive": Derive,
-    "normalize": Normalize,
-    "absorb": Absorb,
-    "stats": Stats,
-    "export": Export,
-}
 _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     name: str
-    command: str
-    options: Options
-    # By key (`input`, `expert`, `offline`, `stats`): earlier steps, or paths.
-    inputs: Mapping[str, Sequence["Step | str"]]
+    command: Command
+    # As the recipe gives them, less the inputs; and those not at their defaults, as text.
+    options: Mapping[str, Any]
+    written: Json
+    # By key: `input`, and the options that take datasets or statistics.
+    inputs: Mapping[str, Sequence[Source]]
     output: str | None
-    saving: Saving
-
-    @property
-    def gives_dataset(self) -> bool:
-        return self.command not in ("stats", "export")
+    # The options of `save`, for a step that gives a dataset.
+    saving: Mapping[str, Any]
 
     @property
     def needs(self) -> list["Step"]:
         return [each for group in self.inputs.values() for each in group if isinstance(each, Step)]
 
 
-def plan(recipe: Recipe, settings: Mapping[str, Any], seed: int = 0) -> list[Step]:
-    """Return the steps that lead to an output, in order. `settings` may hold `STEP.KEY` too."""
-    planner = _Planner(recipe.values(settings), seed)
+def plan(
+    recipe: Recipe, settings: Mapping[str, Any], seed: int = 0, imports: Collection[str] = ()
+) -> list[Step]:
+    """Return the steps that lead to an output, in order.
+
+    `settings` holds parameters, and options as `STEP.KEY`. `imports` are the modules whose
+    functions the recipe may name.
+    """
+    planner = _Planner(recipe.values(settings), seed, imports)
     for name, keys in recipe.steps.items():
         overrides = {
-            k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")
+            key.partition(".")[2]: value
+            for key, value in settings.items()
+            if key.startswith(f"{name}.")
         }
         try:
-            planner.add(name, keys, overrides)
+            planner.add(name, {**_by_keyword(keys), **_by_keyword(overrides)})
         except UsageError as error:
-            raise DataError(f"{recipe.name}: step {name}: {error}") from error
-    needed = {step.name for step in planner.steps if step.output}
+            fault = spelling.for_recipe(error.message)
+            raise DataError(f"{recipe.name}: step {name}: {fault}") from error
+    needed = {step for step in planner.steps if step.output}
     if not needed:
         raise DataError(f'{recipe.name}: no step writes anything. Give one an output = "NAME".')
     for step in reversed(planner.steps):
-        needed |= {each.name for each in step.needs if step.name in needed}
-    return [step for step in planner.steps if step.name in needed]
+        needed.update(step.needs if step in needed else ())
+    return [step for step in planner.steps if step in needed]
 
 
 class _Planner:
-    def __init__(self, parameters: Mapping[str, Any], seed: int) -> None:
-        self.parameters, self.seed = parameters, seed
+    def __init__(self, parameters: Mapping[str, Any], seed: int, imports: Collection[str]) -> None:
+        self.parameters, self.seed, self.imports = parameters, seed, imports
         self.steps: list[Step] = []
-        # What each name stands for: a step that is switched off hands on its input.
-        self.named: dict[str, Sequence[Step | str]] = {}
-        self.latest: Sequence[Step | str] = []
+        # What each step's name stands for. One that is switched off stands for its input.
+        self.named: dict[str, Sequence[Source]] = {}
+        # The default input: the latest step that gave a dataset.
+        self.latest: Sequence[Source] = []
 
-    def add(self, name: str, written: Json, overrides: Json) -> None:
+    def add(self, name: str, keys: dict[str, Any]) -> None:
         if not re.fullmatch(r"\w[\w-]*", name):
             raise UsageError("a step's name may hold only letters, digits, - and _.")
-        keys = {_option_name(key): value for key, value in (*written.items(), *overrides.items())}
-        command = str(keys.pop("command", name))
-        require_choice("command", command, COMMANDS)
-        input_keys = [
-            "input",
-            *{"mix": ["expert", "offline"], "normalize": ["stats"]}.get(command, []),
-        ]
-        saving_keys = [] if command in ("stats", "export") else ["compression", "tag"]
-        option_keys = [option.name for option in fields(COMMANDS[command])]
-        _require_known(keys, command, [*input_keys, *option_keys, *saving_keys, "output", "when"])
+        command = command_named(str(keys.pop("command", name)))
+        gives_dataset = command.gives == "a dataset"
+        saving_keys = list(parameters_of(io.save)) if gives_dataset else []
+        _require_known(keys, command, saving_keys)
 
-        inputs = {key: self._inputs(key, keys.pop(key)) for key in input_keys if key in keys}
-        if not inputs.keys() & {"input", "expert", "offline"}:
-            inputs["input"] = list(self.latest)
+        inputs = self._inputs(command, keys)
         keys = {key: self._filled(key, value) for key, value in keys.items()}
         is_on = _is_on(keys.pop("when", True))
-        keys = {key: value for key, value in keys.items() if value != ""}
+        keys = {key: value for key, value in keys.items() if not _is_blank(value)}
         output = self._output(keys.pop("output", None), command)
         if not is_on:
-            if output and saving_keys:
+            if output and gives_dataset:
                 raise UsageError(
                     "a step with an output cannot be off. Write it in a step of its own."
                 )
-            self.named[name] = inputs.get("input", []) if saving_keys else []
+            self.named[name] = inputs.get("input", []) if gives_dataset else []
             self.latest = self.named[name] or self.latest
             return
 
-        saving = Saving(**{key: keys.pop(key) for key in saving_keys if key in keys})
-        options = COMMANDS[command](**({"seed": self.seed} if "seed" in option_keys else {}) | keys)
-        step = Step(name, command, options, inputs, output, saving)
-        _require_inputs(step)
+        saving = {key: keys.pop(key) for key in saving_keys if key in keys}
+        saving = parameters_of(io.save).bind(saving).given
+        options = ({"seed": self.seed} if "seed" in command.parameters else {}) | keys
+        self._require_imported(command, options)
+        _require_inputs(command, inputs)
+        given = command.bind(inputs.get("input", ()), options | as_options(command, inputs)).given
+        written = {key: value for key, value in given.items() if key not in inputs}
+        step = Step(name, command, options, written, inputs, output, saving)
         self.steps.append(step)
         self.named[name] = [step]
-        self.latest = [step] if step.gives_dataset else self.latest
+        self.latest = [step] if gives_dataset else self.latest
 
-    def _inputs(self, key: str, written: Any) -> list[Step | str]:
-        inputs: list[Step | str] = []
+    def _inputs(self, command: Command, keys: dict[str, Any]) -> dict[str, list[Source]]:
+        """Take out of `keys` those that name inputs."""
+        of_datasets = ["input", *(n for n, p in command.parameters.items() if p.takes_datasets)]
+        of_statistics = [n for n, p in command.parameters.items() if p.option.takes_statistics]
+        named = [key for key in (*of_datasets, *of_statistics) if key in keys]
+        inputs = {key: self._sources(key, keys.pop(key)) for key in named}
+        if not inputs.keys() & (of_datasets if command.takes_several else ["input"]):
+            inputs["input"] = list(self.latest)
+        return inputs
+
+    def _sources(self, key: str, written: Any) -> list[Source]:
+        sources: list[Source] = []
         for each in written if isinstance(written, list) else [written]:
             # References are read before parameters are filled in, so a path may start with @.
             if isinstance(each, str) and each.startswith("@"):
                 if each[1:] not in self.named:
                     known = suggestion(each, (f"@{name}" for name in self.named))
                     raise UsageError(f"{key}: {each} is not an earlier step. {known}")
-                inputs += self.named[each[1:]]
-            elif isinstance(each, str) and each in self.named and not os.path.exists(each):
+                sources += self.named[each[1:]]
+                continue
+            if isinstance(each, str) and each in self.named and not os.path.exists(each):
                 raise UsageError(f'{key}: {each} is a step, not a file. Write "@{each}".')
-            else:
-                paths = converted(self._filled(key, each), Sequence[str], key)
-                inputs += [os.path.expanduser(path) for path in paths if path]
-        return inputs
+            filled = self._filled(key, each)
+            for source in filled if isinstance(filled, list | tuple) else [filled]:
+                if isinstance(source, Dataset):
+                    sources.append(source)
+                elif path := text_of(source, key):
+                    sources.append(os.path.expanduser(path))
+        return sources
 
     def _filled(self, key: str, value: Any) -> Any:
         """Put parameters in for their `{names}`. One that stands alone keeps its type."""
         if isinstance(value, list):
-            return [each for item in value if (each := self._filled(key, item)) != ""]
+            filled = (self._filled(key, item) for item in value)
+            return [item for item in filled if not _is_blank(item)]
         if isinstance(value, dict):
-            return {
-                self._filled(key, name): self._filled(key, item) for name, item in value.items()
-            }
+            return {self._filled(key, k): self._filled(key, item) for k, item in value.items()}
         if not isinstance(value, str):
             return value
         for name in _PLACEHOLDER.findall(value):
@@ -177,14 +157,14 @@ class _Planner:
                 )
         if whole := _PLACEHOLDER.fullmatch(value):
             return self.parameters[whole[1]]
-        return _PLACEHOLDER.sub(lambda match: converted(self.parameters[match[1]], str, key), value)
+        return _PLACEHOLDER.sub(lambda match: text_of(self.parameters[match[1]], key), value)
 
-    def _output(self, output: Any, command: str) -> str | None:
+    def _output(self, output: Any, command: Command) -> str | None:
         if output is None:
-            if command == "export":
+            if command.gives == "nothing":
                 raise UsageError('an export needs an output = "NAME".')
             return None
-        path = PurePath(converted(output, str, "output"))
+        path = PurePath(text_of(output, "output"))
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
             raise UsageError(f"output: {output!r} must be a name inside the output folder.")
         for step in self.steps:
@@ -196,40 +176,66 @@ class _Planner:
                 )
         return str(path)
 
+    def _require_imported(self, command: Command, options: Mapping[str, Any]) -> None:
+        """Recipes get passed around as data, so one cannot run code unless its user says so."""
+        for key, value in options.items():
+            parameter = command.parameters[key]
+            if not parameter.takes_function:
+                continue
+            values = parameter.convert(value)
+            values = values.values() if parameter.form == "pairs" else values
+            for named in [values] if parameter.form == "single" else values:
+                module = named.partition(":")[0] if isinstance(named, str) else None
+                if module is not None and module not in self.imports:
+                    raise UsageError(
+                        f"{parameter.flag} names code in the module {module!r}, and a recipe runs "
+                        f"only code that you allow. If you trust it, add --import {module}"
+                    )
 
-def _option_name(key: str) -> str:
-    name = key.lstrip("-").replace("-", "_")
-    return {"from": "format", "import": "imports"}.get(name, name)
+
+def as_options(command: Command, inputs: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """Return the inputs that a command takes as options, such as `expert` and `stats`."""
+    return {
+        key: group if command.parameters[key].form == "list" else group[0]
+        for key, group in inputs.items()
+        if key != "input" and group
+    }
+
+
+def _by_keyword(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {spelling.keyword_of(key): value for key, value in keys.items()}
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value
 
 
 def _is_on(when: Any) -> bool:
     return str(when).strip().lower() not in ("", "false", "no", "off", "none", "0", "0.0", "[]")
 
 
-def _require_known(keys: Json, command: str, known: list[str]) -> None:
+def _require_known(keys: Collection[str], command: Command, saving_keys: list[str]) -> None:
+    known = ["input", *command.parameters, *saving_keys, "output", "when"]
     for key in keys:
         if key not in known:
-            spelled = [flag(name)[2:] for name in dict.fromkeys(known)]
-            name = flag(key)[2:]
-            raise UsageError(f"{name} is not an option of {command}. {suggestion(name, spelled)}")
+            wrong, *spelled = (spelling.flag_of(name).removeprefix("--") for name in (key, *known))
+            raise UsageError(
+                f"{wrong} is not an option of {command.name}. {suggestion(wrong, spelled)}"
+            )
 
 
-def _require_inputs(step: Step) -> None:
-    for key, group in step.inputs.items():
+def _require_inputs(command: Command, inputs: Mapping[str, Sequence[Source]]) -> None:
+    for key, group in inputs.items():
+        parameter = command.parameters.get(key)
+        wanted = "statistics" if parameter and parameter.option.takes_statistics else "a dataset"
         for each in group:
-            if isinstance(each, Step) and not (
-                each.command == "stats" if key == "stats" else each.gives_dataset
-            ):
-                wanted = "statistics" if key == "stats" else "a dataset"
+            if isinstance(each, Step) and each.command.gives != wanted:
                 raise UsageError(
-                    f"{key}: @{each.name} is {each.command}, which does not give {wanted}."
+                    f"{key}: @{each.name} is {each.command.name}, which does not give {wanted}."
                 )
-    counts = [len(step.inputs.get(key, ())) for key in ("input", "expert", "offline")]
-    if isinstance(step.options, Mix):
-        step.options.check_inputs(*counts)
-    elif counts[0] == 0 or (counts[0] > 1 and step.command not in ("convert", "stats")):
-        raise UsageError(f'input: {step.command} takes one, not {counts[0]}: a path, or "@STEP".')
-    if len(step.inputs.get("stats", ())) > 1:
-        raise UsageError("stats: give one step or file.")
-    if step.command == "convert" and step.needs and step.options != ReadOptions():
-        raise UsageError("input: reading options apply to files. Use `edit` on an earlier step.")
+        if parameter and parameter.form != "list" and len(group) > 1:
+            raise UsageError(f"{key}: give one step or file.")
+    count = len(inputs.get("input", ()))
+    has_others = command.takes_several and any(inputs.values())
+    if count != 1 and not has_others:
+        raise UsageError(f'input: {command.name} takes one, not {count}: a path, or "@STEP".')

@@ -1,114 +1,146 @@
 """Runs a recipe: the same stages as the commands, with no files in between."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from offlinekit import io
+from offlinekit.core import spelling
 from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import DataError, OfflinekitError
-from offlinekit.core.feedback import log
-from offlinekit.core.options import flag
+from offlinekit.core.errors import DataError, OfflinekitError, UsageError
+from offlinekit.core.feedback import log, respelling
+from offlinekit.core.parameters import (
+    Option,
+    add_documented_arguments,
+    checked,
+    documented_arguments,
+)
 from offlinekit.core.types import PathLike
-from offlinekit.formats.options import InapplicableOptionError, ReadOptions
-from offlinekit.inspection.stats import Stats
+from offlinekit.formats.options import InapplicableOptionError
+from offlinekit.inspection.stats import pooled
 from offlinekit.recipes.file import read_recipe
-from offlinekit.recipes.plan import Export, Step, plan
-from offlinekit.stages.mix import Mix
-from offlinekit.stages.normalize import Normalize
+from offlinekit.recipes.plan import Step, as_options, plan
 from offlinekit.statistics.stored import write_json
-from offlinekit.storage.atomic import require_not_input
+from offlinekit.storage import atomic
 from offlinekit.storage.files import InputFile
 
 
+@checked
 def run(
     recipe: PathLike,
     output: PathLike,
     parameters: Mapping[str, Any] | None = None,
     *,
-    seed: int = 0,
-    tags: Mapping[str, str] | None = None,
-    shard_size: str | None = None,
+    seed: Annotated[int, Option("N", least=0)] = 0,
+    imports: Annotated[Sequence[str], Option("MODULE")] = (),
+    tags: Annotated[Mapping[str, str], Option("KEY=VALUE")] = {},
+    shard_size: Annotated[str | None, Option("SIZE")] = None,
     resume: bool = False,
 ) -> list[Path]:
-    """Run a recipe file, or a shipped one by name, into the folder `output`. Returns what it wrote.
+    """Run a recipe, and return the paths of its outputs. They appear together or not at all.
 
-    Every step is set up before anything is written. The keywords are as for `save`.
+    Args:
+        recipe: A TOML file, or the name of one that ships with offlinekit.
+        output: The folder to write into.
+        parameters: The recipe's parameters by name, and any step's option as `STEP.OPTION`. An
+            input may be a dataset, and a `function` a function.
+        seed: The seed of every step that names none.
+        imports: Let the recipe name functions of these modules.
     """
     loaded = read_recipe(recipe)
-    steps = plan(loaded, parameters or {}, seed)
-    results: dict[str, Any] = {}
-    inputs: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
+    steps = plan(loaded, parameters or {}, seed, imports)
+
+    results: dict[Step, Any] = {}
+    read: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
     for step in steps:
-        try:
-            given = _inputs(step, results)
-            results[step.name] = _result(step, given, steps)
-        except InapplicableOptionError as error:
-            off = "false" if getattr(step.options, error.option) is True else ""
-            raise DataError(
-                f"{loaded.name}: step {step.name}: {error.fact} Read it without, by "
-                f"--set {step.name}.{flag(error.option).removeprefix('--')}={off}"
-            ) from error
-        except OfflinekitError as error:
-            raise type(error)(f"{loaded.name}: step {step.name}: {error}") from error
-        values = (results[step.name], *(each for group in given.values() for each in group))
-        inputs += [
+        with _in_step(loaded.name, step):
+            inputs = _opened_inputs(step, results)
+            results[step] = _result(step, inputs, steps)
+        values = (results[step], *(each for group in inputs.values() for each in group))
+        read += [
             source for value in values if isinstance(value, Dataset) for source in value.inputs
         ]
+    if seed and not any(_has_drawn(step, result) for step, result in results.items()):
+        log.info(f"{loaded.name}: no step draws at random, so --seed changes nothing.")
 
-    targets = {step.name: Path(output, step.output) for step in steps if step.output}
+    targets = {step: Path(output, step.output) for step in steps if step.output}
     for target in targets.values():
-        require_not_input(target, inputs)
-    for step in (step for step in steps if step.output):
-        result, target = results[step.name], targets[step.name]
-        if isinstance(step.options, Export):
-            io.export(result, target, **vars(step.options))
-        elif isinstance(step.options, Stats):
-            write_json(result, target)
-        else:
-            all_tags = {**step.saving.tag, **(tags or {})}
-            io.save(
-                result,
-                target,
-                compression=step.saving.compression,
-                tags=all_tags,
-                shard_size=shard_size,
-                resume=resume,
-            )
+        atomic.require_not_input(target, read)
+    shared = {"shard_size": shard_size, "resume": resume}
+    with atomic.together():
+        for step, target in targets.items():
+            with _in_step(loaded.name, step):
+                saving = {**step.saving, **{key: value for key, value in shared.items() if value}}
+                saving["tags"] = {**step.saving.get("tags", {}), **tags}
+                _write(step, results[step], target, saving)
+    for target in targets.values():
         log.info(f"Wrote {target}.")
     return list(targets.values())
 
 
-def _inputs(step: Step, results: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Return, by key, the step's datasets, opened; and its statistics."""
-    reading = vars(step.options) if isinstance(step.options, ReadOptions) else {}
-
-    def value(key: str, source: Step | str) -> Any:
-        if isinstance(source, Step):
-            return results[source.name]
-        return source if key == "stats" else io.open(source, **reading)
-
-    return {key: [value(key, source) for source in group] for key, group in step.inputs.items()}
+add_documented_arguments(run, documented_arguments(io.save))
 
 
-def _result(step: Step, given: Mapping[str, list[Any]], steps: list[Step]) -> Any:
-    """Return a step's dataset, or its statistics. An export's is the dataset that it will write."""
-    options = step.options
-    if isinstance(options, Mix):
-        return options(*(given.get(key, ()) for key in ("input", "expert", "offline")))
-    if isinstance(options, Stats):
-        return options(given["input"], only=() if step.output else _normalized_with(step, steps))
-    if isinstance(options, Normalize) and given.get("stats"):
-        options = replace(options, stats=given["stats"][0])
-    dataset = io.open(given["input"])
-    return options(dataset) if callable(options) else dataset
+@contextmanager
+def _in_step(recipe: str, step: Step) -> Iterator[None]:
+    """Have messages spell options as keys, and errors name the step."""
+    where = f"{recipe}: step {step.name}"
+    try:
+        with respelling(spelling.for_recipe):
+            yield
+    except InapplicableOptionError as error:
+        key = spelling.flag_of(error.option).removeprefix("--")
+        fact = spelling.for_recipe(error.fact)
+        raise DataError(f"{where}: {fact} Read it without, by --set {step.name}.{key}=") from error
+    except OfflinekitError as error:
+        kind = next(k for k in (DataError, UsageError, OfflinekitError) if isinstance(error, k))
+        raise kind(f"{where}: {spelling.for_recipe(error.message)}") from error
 
 
-def _normalized_with(statistics: Step, steps: list[Step]) -> list[str]:
-    """Return the patterns of the fields whose statistics are used, so that no others are read."""
-    users = (step.options for step in steps if any(need is statistics for need in step.needs))
-    return [
-        p for user in users if isinstance(user, Normalize) for p in user.field or ["observations"]
-    ]
+def _opened_inputs(step: Step, results: Mapping[Step, Any]) -> dict[str, list[Any]]:
+    """Return, by key, the step's datasets and statistics. `convert` opens its own."""
+    opened: dict[str, list[Any]] = {}
+    for key, group in step.inputs.items():
+        values = [results[each] if isinstance(each, Step) else each for each in group]
+        is_dataset = key == "input" or step.command.parameters[key].takes_datasets
+        opened[key] = (
+            [io.open(each) for each in values]
+            if is_dataset and step.command.name != "convert"
+            else values
+        )
+    return opened
+
+
+def _result(step: Step, inputs: Mapping[str, list[Any]], steps: list[Step]) -> Any:
+    if step.command.name == "stats" and not step.output:
+        options = step.command.parameters.bind(step.options).values
+        return pooled(inputs["input"], **options, only=_fields_used(step, steps))
+    options = {**step.options, **as_options(step.command, inputs)}
+    return step.command.call(inputs.get("input", ()), options)
+
+
+def _fields_used(statistics: Step, steps: list[Step]) -> list[str]:
+    """Return patterns of the fields whose statistics are used, so that no others are read."""
+    patterns: list[str] = []
+    for user in (step for step in steps if statistics in step.needs):
+        is_known = user.command.name == "normalize"
+        patterns += user.written.get("field", ["observations"]) if is_known else ["*"]
+    return patterns
+
+
+def _has_drawn(step: Step, result: Any) -> bool:
+    """A stage records its seed if it draws anything."""
+    if "seed" not in step.command.parameters:
+        return False
+    return "seed" in result.manifest.history[-1]["options"]
+
+
+def _write(step: Step, result: Any, target: Path, saving: Mapping[str, Any]) -> None:
+    if step.command.gives == "a dataset":
+        io.save(result, target, **saving)
+    elif step.command.gives == "statistics":
+        write_json(result, target)
+    else:
+        io.export(result, target, **step.options)

@@ -3,47 +3,57 @@
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
-from offlinekit.core.options import Options, flag
-from offlinekit.recipes.plan import Step
+from offlinekit.core.spelling import flag_of
+from offlinekit.recipes.plan import Source, Step
 
 
-def commands(steps: list[Step], folder: str, tags: Mapping[str, str]) -> list[str]:
-    """Return a line per step. Results that are no output go to `folder/steps`."""
+def commands(steps: list[Step], folder: str, saving: Mapping[str, Any]) -> list[str]:
+    """Return a line per step. Results that are no output go to `folder/steps`.
 
-    def path(source: Step | str) -> str:
+    `saving` has the options of `save` that hold for every canonical output.
+    """
+
+    def path(source: Source) -> str:
         if isinstance(source, Step):
-            between = f"steps/{source.name}.{'json' if source.command == 'stats' else 'hdf5'}"
-            source = os.path.join(folder, source.output or between)
-        return f"./{source}" if source.startswith("-") else source
+            ending = "json" if source.command.gives == "statistics" else "hdf5"
+            source = os.path.join(folder, source.output or f"steps/{source.name}.{ending}")
+        return f"./{source}" if str(source).startswith("-") else str(source)
 
     lines = []
     for step in steps:
-        words = ["offlinekit", step.command, *map(path, step.inputs.get("input", ()))]
-        for key in (key for key in step.inputs if key != "input"):
-            words += [word for source in step.inputs[key] for word in (flag(key), path(source))]
-        words += _arguments(step.options)
-        if step.gives_dataset and step.output:
-            words += _arguments(replace(step.saving, tag={**step.saving.tag, **tags}))
-        lines.append(shlex.join([*words, "-o", path(step)]))
+        inputs = {key: [path(source) for source in group] for key, group in step.inputs.items()}
+        words = ["offlinekit", step.command.name, *inputs.pop("input", ())]
+        words += _arguments(inputs | step.written)
+        if step.command.gives == "a dataset" and step.output:
+            tags = {**step.saving.get("tags", {}), **saving.get("tags", {})}
+            words += _arguments({**step.saving, **saving, "tags": tags})
+        lines.append(" ".join(map(_quoted, [*words, "-o", path(step)])))
     return lines
 
 
-def _arguments(options: Options) -> Iterator[str]:
-    # Not `options.given()`, which a subclass may narrow to what a manifest can hold.
-    for name, value in Options.given(options).items():
+def _arguments(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        flag = flag_of(name)
         if value is True:
-            yield flag(name)
+            yield flag
             continue
-        for text in _texts(name, value):
-            yield from [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+        if isinstance(value, tuple):  # One value of several parts, such as a width and a height.
+            value = ",".join(map(str, value))
+        elif isinstance(value, Mapping):
+            value = [f"{key}={item}" for key, item in value.items()]
+        for text in map(str, value if isinstance(value, list) else [value]):
+            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
 
 
-def _texts(name: str, value: Any) -> list[str]:
-    if isinstance(value, Mapping):
-        return [f"{key}={item}" for key, item in value.items()]
-    if name == "image_size":
-        return ["x".join(map(str, value))]
-    return [str(item) for item in (value if isinstance(value, tuple) else [value])]
+def _quoted(word: str) -> str:
+    """Spell a tab or an escape code as bash's $'...' does, so that the line is safe to print."""
+    if word.isprintable():
+        return shlex.quote(word)
+    codes = (f"\\x{byte:02x}" for byte in os.fsencode(word))
+    letters = (chr(byte) for byte in os.fsencode(word))
+    kept = (
+        c if c.isascii() and c.isalnum() else code for c, code in zip(letters, codes, strict=True)
+    )
+    return f"$'{''.join(kept)}'"

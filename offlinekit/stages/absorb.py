@@ -1,7 +1,7 @@
-"""`absorb`: make termination a state, as the DICE family and DAC expect."""
+"""Add absorbing states. This stage comes last."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,11 +9,11 @@ from offlinekit.core import spaces, subsets, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.dtypes import blank
-from offlinekit.core.errors import DataError, counted, listing, require_choice
-from offlinekit.core.options import Options
+from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.transforms import Absorbing
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.stages.toolkit.fields import mapped, with_space
+from offlinekit.stages.toolkit.stage import stage
 
 
 class Style(NamedTuple):
@@ -30,48 +30,59 @@ STYLES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Absorb(Options):
-    """Give observations a last column of zeros, and each terminated episode a self-loop row.
+@stage
+def absorb(
+    dataset: Dataset,
+    /,
+    *,
+    style: Literal["smodice", "valuedice", "dac", "indicator"] = "smodice",
+    inner_terminals: Literal["stop", "ignore"] | None = None,
+) -> Dataset:
+    """Make termination a state, as DAC and the DICE methods expect. This stage comes last.
 
-    The absorbing state is all zeros with a 1 in that column. The loop has reward 0, and its other
-    fields copy the row before. Timeouts gain nothing.
+    Observations (N, D) become (N + K, D + 1): each of the K terminated episodes gains one row, the
+    absorbing state [0, ..., 0, 1], which leads to itself with reward 0. That row is the self-loop.
+
+        style      terminals on the entering row, the loop   the loop's action
+        smodice    1, 1                                      copied
+        valuedice  0, 1                                      zero
+        dac        1, 0                                      zero
+        indicator  adds the column only
+
+    Args:
+        dataset: A dataset, a path or an id. Its observations must be one flat float array.
+        style: Which paper's flags and action the added row has.
+        inner_terminals: At a terminal inside an episode, end it there or go on. Default: refuse.
+
+    Examples:
+        offlinekit absorb normalized.hdf5 -o absorbed.hdf5 --style valuedice
     """
+    refuse_if_absorbed(dataset, "absorb it again")
+    _require_flat_floats(dataset)
+    dataset = _with_indicator(_without_inner_terminals(dataset, inner_terminals))
+    if loops := STYLES[style]:
+        dataset = _with_loops(dataset, loops)
+    transforms = (*dataset.manifest.transforms, Absorbing(style))
+    dataset = replace(dataset, manifest=replace(dataset.manifest, transforms=transforms))
+    return dataset.recording("absorb", style=style)
 
-    style: str = "smodice"
-    inner_terminals: str | None = None
 
-    def check(self) -> None:
-        require_choice("--style", self.style, STYLES)
-        if self.inner_terminals is not None:
-            require_choice("--inner-terminals", self.inner_terminals, ("stop", "ignore"))
-
-    def __call__(self, dataset: Dataset) -> Dataset:
-        refuse_if_absorbed(dataset, "absorb it again")
-        _require_flat_floats(dataset)
-        dataset = _with_indicator(self._without_inner_terminals(dataset))
-        if style := STYLES[self.style]:
-            dataset = _with_loops(dataset, style)
-        transforms = (*dataset.manifest.transforms, Absorbing(self.style))
-        dataset = replace(dataset, manifest=replace(dataset.manifest, transforms=transforms))
-        return dataset.recording("absorb", style=self.style, inner_terminals=self.inner_terminals)
-
-    def _without_inner_terminals(self, dataset: Dataset) -> Dataset:
-        terminals = views.true_rows(dataset["terminals"])
-        inner = terminals[~np.isin(terminals, dataset.last_rows)]
-        if len(inner) == 0 or self.inner_terminals == "ignore":
-            return dataset
-        episodes, first = np.unique(dataset.episode_of(inner), return_index=True)
-        if self.inner_terminals is None:
-            raise DataError(
-                f"{dataset.name}: terminals is set before the end of "
-                f"{counted(len(episodes), 'episode')}, first at step "
-                f"{inner[0] - dataset.first_rows[episodes[0]]} of episode {episodes[0]}. Use "
-                "--inner-terminals stop to end episodes there, or ignore to go on past them."
-            )
-        stops = dataset.offsets[1:].copy()
-        stops[episodes] = inner[first] + 1
-        return subsets.take_pieces(dataset, dataset.first_rows, stops)
+def _without_inner_terminals(dataset: Dataset, choice: str | None) -> Dataset:
+    terminals = views.true_rows(dataset["terminals"])
+    inner = terminals[~np.isin(terminals, dataset.last_rows)]
+    if len(inner) == 0 or choice == "ignore":
+        return dataset
+    episodes, first = np.unique(dataset.episode_of(inner), return_index=True)
+    if choice is None:
+        raise DataError(
+            f"{dataset.name}: terminals is set before the end of "
+            f"{counted(len(episodes), 'episode')}, first at step "
+            f"{inner[0] - dataset.first_rows[episodes[0]]} of episode {episodes[0]}. Use "
+            "--inner-terminals stop to end episodes there, or ignore to go on past them."
+        )
+    stops = dataset.offsets[1:].copy()
+    stops[episodes] = inner[first] + 1
+    return subsets.take_pieces(dataset, dataset.first_rows, stops)
 
 
 def _require_flat_floats(dataset: Dataset) -> None:

@@ -1,30 +1,36 @@
-"""`select`: keep some episodes, or some steps."""
+"""Keep some episodes, or some steps."""
 
-from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 
 from offlinekit.core import subsets
 from offlinekit.core.dataset import Dataset
-from offlinekit.stages.toolkit.criteria import Criteria
+from offlinekit.stages.toolkit.criteria import Criteria, check_criteria, choose, is_random
+from offlinekit.stages.toolkit.stage import stage
 from offlinekit.stages.toolkit.step_rules import runs_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class Select(Criteria):
+@stage(check=check_criteria)
+def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
     """Keep the episodes or steps that meet the criteria, in file order.
 
-    Each run of kept steps becomes an episode, whose final observation is the row that followed it.
+    Each criterion acts within what the ones above it left. Each run of kept steps becomes an
+    episode, whose final observation is the row that followed it. An expression may use return,
+    discounted_return, length, terminated, max_reward, min_reward and any episode column; for steps,
+    any field and step too.
+
+    Args:
+        dataset: A dataset, a path or an id.
+
+    Examples:
+        offlinekit select hopper.hdf5 -o best.hdf5 --top 10%
+        offlinekit select hopper.hdf5 -o long.hdf5 --where 'return > 100 and length >= 50'
+        offlinekit select droid.hdf5 -o moving.hdf5 --where success --drop-idle
     """
-
-    def check(self) -> None:
-        super().check()
-        self.require_some()
-
-    def __call__(self, dataset: Dataset) -> Dataset:
-        chosen = self.choose(dataset)
-        if chosen.by_step:
-            result = subsets.take_pieces(dataset, *runs_of(chosen.flags, dataset.offsets))
-        else:
-            result = subsets.take_episodes(dataset, np.flatnonzero(chosen.flags))
-        return result.recording("select", **self.recorded())
+    chosen = choose(dataset, criteria)
+    if chosen.by_step:
+        result = subsets.take_pieces(dataset, *runs_of(chosen.flags, dataset.offsets))
+    else:
+        result = subsets.take_episodes(dataset, np.flatnonzero(chosen.flags))
+    return result.recording("select", seed=criteria["seed"] if is_random(criteria) else None)

@@ -30,7 +30,9 @@ class StoredStatistics:
     inputs: tuple[Input, ...] = ()
 
     @classmethod
-    def of(cls, source: PathLike | Mapping[str, Any]) -> "StoredStatistics":
+    def of(cls, source: "PathLike | Mapping[str, Any] | StoredStatistics") -> "StoredStatistics":
+        if isinstance(source, StoredStatistics):
+            return source
         if isinstance(source, Mapping):
             return cls(source, "the statistics")
         return cls(read_json(source), os.fspath(source), (InputFile(source),))

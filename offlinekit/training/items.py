@@ -16,7 +16,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines
 from offlinekit.core.types import TEXT, Array, IndexArray, Json
-from offlinekit.stages.normalize import Normalize
+from offlinekit.stages.normalize import normalize
 from offlinekit.statistics.per_column import statistics
 from offlinekit.training import batches
 from offlinekit.training.batches import Batch
@@ -105,7 +105,7 @@ class Items(ABC):
             stats = selection.stats
             if stats is None and self.selected.step_mask is not None:
                 stats = statistics(self._chosen_steps())
-            self.dataset = Normalize(field=selection.normalize, stats=stats)(self.dataset)
+            self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)
         # Per episode: whether it ends in the self-loop of an absorbing state.
         self.loops = ends_in_loop(self.dataset)
 

@@ -16,7 +16,7 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.transforms import Affine, absorbing_style, affines
 from offlinekit.core.types import Array, Json, PathLike, Shape
-from offlinekit.formats import registry
+from offlinekit.formats import canonical
 from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import reading
@@ -196,7 +196,7 @@ def _require_canonical(path: PathLike) -> None:
     """An export may hold normalized values with no record of it, and must not pass as raw."""
     name = os.fspath(path)
     with reading(name):
-        is_canonical = registry.module("offlinekit").detect(Probe(name, ReadOptions()))
+        is_canonical = canonical.detect(Probe(name, ReadOptions()))
     if not is_canonical:
         raise DataError(
             f"{name}: this is not a canonical file, so it does not record what was done to it. For "

@@ -5,7 +5,6 @@ import os
 import pty
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import click
@@ -13,17 +12,12 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.cli.main import COMMANDS, cli
-from offlinekit.formats import registry
-from offlinekit.recipes import plan
-from offlinekit.stages.absorb import STYLES
+from offlinekit.cli.main import cli
 from tests.support.commands import WRITING
 from tests.support.data import GOLDEN, counting, write_hdf5
 from tests.support.processes import command, finish, start
 
-
-def parameters_of(name):
-    return {p.name: p for p in cli.get_command(click.Context(cli), name).params}
+COMMANDS = cli.list_commands(click.Context(cli))
 
 
 def test_help_imports_nothing_but_click():
@@ -32,17 +26,6 @@ def test_help_imports_nothing_but_click():
     imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
     assert "click" in imported and not imported & {"numpy", "h5py", "rich", "tqdm", "xxhash"}
     assert all(name in result.stdout for name in COMMANDS)
-
-
-def test_the_choices_in_help_are_the_librarys():
-    assert parameters_of("convert")["format"].type.choices == registry.READABLE
-    assert parameters_of("export")["to"].type.choices == registry.WRITABLE
-    assert parameters_of("absorb")["style"].type.choices == tuple(STYLES)
-
-
-@pytest.mark.parametrize("name", plan.COMMANDS)
-def test_a_recipe_spells_options_as_the_command_does(name):
-    assert {option.name for option in fields(plan.COMMANDS[name])} <= parameters_of(name).keys()
 
 
 def test_the_public_names():

@@ -13,7 +13,7 @@ from offlinekit.core.feedback import log
 from offlinekit.formats.arrays import placeholders
 from offlinekit.formats.arrays.naming import Named
 from offlinekit.formats.flat.assembly import FLAT_ROOTS
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 
 _LARGEST_COLUMN_BYTES = 64 << 10
 
@@ -34,7 +34,7 @@ class Conventions:
     unproven: Mapping[str, tuple[int, int]]
 
     @classmethod
-    def of(cls, sample: Sequence[Named], options: ReadOptions, where: str) -> Self:
+    def of(cls, sample: Sequence[Named], options: FlatOptions, where: str) -> Self:
         mapping = {
             ours: Counter(n.mapping[ours] for n in sample if ours in n.mapping).most_common(1)[0][0]
             for ours in dict.fromkeys(ours for named in sample for ours in named.mapping)

@@ -20,8 +20,8 @@ from offlinekit.formats.arrays.conventions import Conventions, NotPerStepError
 from offlinekit.formats.arrays.loading import Episodes
 from offlinekit.formats.episodic.assembly import assemble
 from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.renaming import sort_arrays
-from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import reading
 from offlinekit.storage.numpy.trees import Arrays, flatten
@@ -33,10 +33,10 @@ _AS_FLAT = "save the steps end to end, as one dict of arrays."
 
 
 def read_episodes(
-    episodes: Episodes, probe: Probe, source: Source, inputs: tuple[Input, ...] = ()
+    episodes: Episodes, probe: Probe[FlatOptions], source: Source, inputs: tuple[Input, ...] = ()
 ) -> Dataset:
     where, options = probe.name, probe.options
-    options.allow_only(["map"], where, "arrays that keep each episode apart")
+    options.refuse_boundaries(where, "arrays that keep each episode apart")
     reader = _Reader(episodes, where, options)
     sample, keys = reader.sample(), range(len(episodes.labels))
     conventions, dataset = Conventions.of(sample, options, where), None
@@ -106,7 +106,7 @@ class _Episode:
 class _Reader:
     episodes: Episodes
     name: str
-    options: ReadOptions
+    options: FlatOptions
     # None while the sample is taken.
     conventions: Conventions | None = None
     batch_size: int = 32

@@ -12,7 +12,7 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.formats.arrays import loading
 from offlinekit.formats.arrays.naming import has_observations
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile, reading
 from offlinekit.storage.hdf5.opening import is_hdf5
@@ -52,7 +52,7 @@ class FileEpisodes:
     labels: Sequence[str]
     # Each episode's one file, or its files by the field that they hold.
     places: Sequence[Path | Mapping[str, Path]]
-    options: ReadOptions
+    options: FlatOptions
     shared: Mapping[str, Any] = field(default_factory=dict)
 
     def tree(self, index: int) -> Any:
@@ -69,7 +69,7 @@ class FileEpisodes:
         return [place] if isinstance(place, Path) else place.values()
 
 
-def episodes_in(probe: Probe) -> FileEpisodes | None:
+def episodes_in(probe: Probe[FlatOptions]) -> FileEpisodes | None:
     """Return the episodes of a folder in natural order; None if it has a file per field."""
     folder, given = probe.path.absolute(), probe.options.map
     files, fields = array_files(folder), field_files(folder)
@@ -89,7 +89,9 @@ def episodes_in(probe: Probe) -> FileEpisodes | None:
     return FileEpisodes([as_text(label) for label in places], [*places.values()], probe.options)
 
 
-def _report_ignored(probe: Probe, files: list[Path], used: Iterable[Mapping[str, Path]]) -> None:
+def _report_ignored(
+    probe: Probe[FlatOptions], files: list[Path], used: Iterable[Mapping[str, Path]]
+) -> None:
     read = {path for group in used for path in group.values()}
     if ignored := [path.name for path in files if path not in read]:
         log.warning(f"{probe.name}: read a .npy file per field, and ignored {listing(ignored)}.")

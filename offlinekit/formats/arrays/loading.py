@@ -13,7 +13,7 @@ from offlinekit.core import paths
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array
 from offlinekit.formats.flat.aliases import ALIASES
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.hdf5.fields import field_of, retained_field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
@@ -36,19 +36,19 @@ class Episodes(Protocol):
         """The files that hold this episode alone."""
 
 
-def file_tree(file: InputFile, name: str, options: ReadOptions) -> Any:
+def file_tree(file: InputFile, name: str, options: FlatOptions) -> Any:
     """Open an `.npy`, `.npz` or pickle file. A lone array goes by `name`."""
     tree = open_tree(file, partial(_is_dropped, options))
     return {name: tree} if isinstance(tree, Field | np.ndarray) else tree
 
 
-def _is_dropped(options: ReadOptions, name: str) -> bool:
+def _is_dropped(options: FlatOptions, name: str) -> bool:
     path = "infos" if name in ALIASES["infos"] else f"infos/{name}"
     return any(paths.matches(path, pattern) for pattern in options.drop)
 
 
 def open_files(
-    named: Mapping[str, Path], options: ReadOptions
+    named: Mapping[str, Path], options: FlatOptions
 ) -> tuple[tuple[InputFile, ...], dict[str, Any]]:
     """Open files that each hold one field."""
     files = {name: InputFile(path, os.fspath(path)) for name, path in named.items()}

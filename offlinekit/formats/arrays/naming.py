@@ -15,8 +15,8 @@ from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.types import TEXT, Array, IndexArray
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.assembly import FLAT_ROOTS
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.renaming import renamed
-from offlinekit.formats.options import ReadOptions
 from offlinekit.storage.numpy.trees import Arrays, flatten
 
 # Beside `dones_float`, jaxrl and IQL keep this array, which is 0 at a terminal state alone.
@@ -54,7 +54,7 @@ class Named:
         one_fewer = next((rows for rows in flags if rows == observed - 1), observed)
         return len(self.fields[names[0]]) if names else one_fewer
 
-    def report(self, where: str, options: ReadOptions) -> None:
+    def report(self, where: str, options: FlatOptions) -> None:
         aliases.report_aliases(where, self.mapping, options.map)
         for name, fault in self.faults.items():
             log.warning(f"{where}: left out {name}: {fault}.")
@@ -69,7 +69,7 @@ def has_observations(names: Iterable[str], given: Mapping[str, str]) -> bool:
     )
 
 
-def name_arrays(tree: Mapping[Any, Any], options: ReadOptions, where: str) -> Named:
+def name_arrays(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> Named:
     arrays, faults = flatten(tree, where)
     # A single `reward` is a total, but a single `terminal` says how the episode ends.
     flag_names = aliases.ALIASES["terminals"] + aliases.ALIASES["timeouts"]

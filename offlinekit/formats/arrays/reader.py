@@ -13,13 +13,14 @@ from offlinekit.formats.arrays.episodes import read_episodes
 from offlinekit.formats.arrays.naming import has_observations
 from offlinekit.formats.arrays.transitions import read_transitions
 from offlinekit.formats.flat.aliases import DICE_MARK
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.hdf5.tree import Group
 from offlinekit.storage.numpy.reader import container_of
 
 
-def detect(probe: Probe) -> bool:
+def detect(probe: Probe[FlatOptions]) -> bool:
     if probe.path.is_dir():
         return bool(folders.array_files(probe.path) or folders.episode_folders(probe.path))
     if (root := probe.hdf5) is not None:
@@ -28,7 +29,7 @@ def detect(probe: Probe) -> bool:
     return container_of(probe.path) is not None
 
 
-def read(probe: Probe) -> Dataset:
+def read(probe: Probe[FlatOptions]) -> Dataset:
     options, source = probe.options, Source(probe.base_name, "arrays")
     if probe.path.is_dir():
         if episodes := folders.episodes_in(probe):
@@ -46,7 +47,9 @@ def read(probe: Probe) -> Dataset:
     return _read_tree(tree, probe, replace(source, size=sum(f.size for f in files)), files)
 
 
-def _read_tree(tree: Any, probe: Probe, source: Source, files: tuple[InputFile, ...]) -> Dataset:
+def _read_tree(
+    tree: Any, probe: Probe[FlatOptions], source: Source, files: tuple[InputFile, ...]
+) -> Dataset:
     if isinstance(tree, Mapping) and DICE_MARK in tree and probe.options.format is None:
         raise DataError(
             f"{probe.name}: this is a dice export, which has lost its timeouts and some last rows. "

@@ -17,16 +17,15 @@ from offlinekit.formats.arrays import naming, placeholders
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.assembly import FLAT_ROOTS, flat_dataset
 from offlinekit.formats.flat.boundaries import union
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.renaming import sort_arrays
-from offlinekit.formats.options import FLAT_OPTIONS
 from offlinekit.formats.probe import Probe
 
 
 def read_transitions(
-    tree: Mapping[Any, Any], probe: Probe, source: Source, inputs: tuple[Input, ...]
+    tree: Mapping[Any, Any], probe: Probe[FlatOptions], source: Source, inputs: tuple[Input, ...]
 ) -> Dataset:
     where, options = probe.name, probe.options
-    options.allow_only((*FLAT_OPTIONS, "map"), where, "flat arrays")
     named = naming.name_arrays(tree, options, where)
     named.report(where, options)
     fields = named.fields

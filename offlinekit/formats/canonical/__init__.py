@@ -1,9 +1,10 @@
 """offlinekit's own format: one HDF5 file, or a folder of them. See docs/format.md."""
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.formats.canonical.layout import FORMAT
+from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.reader import read_file
 from offlinekit.formats.canonical.shards import is_shard_folder, read_shards, shard_files
+from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Hdf5File
 
@@ -11,12 +12,11 @@ from offlinekit.storage.hdf5.tree import Hdf5File
 def detect(probe: Probe) -> bool:
     if probe.hdf5 is None:
         return probe.path.is_dir() and is_shard_folder(probe.path)
-    return str(probe.hdf5.attrs(lambda name: name == "format").get("format")) == FORMAT
+    return str(probe.hdf5.attrs(lambda name: name == "format").get("format")) == layout.FORMAT
 
 
 def read(probe: Probe) -> Dataset:
     options = probe.options
-    options.allow_only((), probe.name, "a canonical file, whose episodes are already settled")
     dataset = read_shards(probe) if probe.path.is_dir() else read_file(probe.require_hdf5())
     return dataset.with_fields(options.choose(dataset.fields, probe.name))
 
@@ -24,3 +24,6 @@ def read(probe: Probe) -> Dataset:
 def files_of(probe: Probe) -> list[Hdf5File]:
     """Return the one file, or all the shards."""
     return shard_files(probe) if probe.path.is_dir() else [probe.require_hdf5().file]
+
+
+FORMAT = Format(layout.FORMAT, detect=detect, read=read, tried=0)

@@ -1,7 +1,64 @@
 """D4RL: one HDF5 file of flat arrays, by its path or by its id."""
 
-from offlinekit.formats.d4rl.ids import known_ids, listed_ids, open_id
-from offlinekit.formats.d4rl.reader import detect, read
-from offlinekit.formats.d4rl.writer import write
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
 
-__all__ = ["detect", "known_ids", "listed_ids", "open_id", "read", "write"]
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.parameters import Option
+from offlinekit.core.types import PathLike
+from offlinekit.formats.exporting import Compression
+from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.format import Format
+from offlinekit.formats.probe import Probe
+
+
+def detect(probe: Probe[FlatOptions]) -> bool:
+    from offlinekit.formats.d4rl import reader
+
+    return reader.detect(probe)
+
+
+def read(probe: Probe[FlatOptions]) -> Dataset:
+    from offlinekit.formats.d4rl import reader
+
+    return reader.read(probe)
+
+
+def open_id(
+    text: str,
+    options: FlatOptions,
+    *,
+    refresh: Annotated[bool, Option(recorded=False)] = False,
+    mirror: Annotated[str | None, Option("URL", recorded=False)] = None,
+    imports: Annotated[Sequence[str], Option("MODULE")] = (),
+) -> Dataset | None:
+    """Open a D4RL id, or `gym:ENV_ID`.
+
+    Args:
+        refresh: Dataset ids: download it again.
+        mirror: D4RL ids: download from here.
+        imports: gym:ENV_ID: first import this module, which registers it.
+    """
+    if text.startswith("gym:"):
+        from offlinekit.formats.d4rl.gym_envs import read_env
+
+        return read_env(text.removeprefix("gym:"), options, imports)
+    from offlinekit.formats.d4rl import ids
+
+    return ids.open_id(text, options, refresh, mirror)
+
+
+def list_ids(remote: bool) -> dict[str, Path | None]:
+    from offlinekit.formats.d4rl import ids
+
+    return ids.listed_ids()
+
+
+def write(dataset: Dataset, target: PathLike, *, compression: Compression = "auto") -> None:
+    from offlinekit.formats.d4rl import writer
+
+    writer.write(dataset, target, compression=compression)
+
+
+FORMAT = Format("d4rl", detect, read, write, FlatOptions, open_id, list_ids, tried=10)

@@ -1,7 +1,7 @@
 """Reads a registered gym environment that has `get_dataset()`, as D4RL's and its imitators' do."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib import import_module
@@ -20,17 +20,16 @@ from offlinekit.formats.d4rl import catalogue, reader
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.assembly import flat_dataset
 from offlinekit.formats.flat.boundaries import Known
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.renaming import sort_arrays
-from offlinekit.formats.options import FLAT_OPTIONS, ReadOptions
 from offlinekit.storage.numpy.trees import flatten
 
 
-def read_env(env_id: str, options: ReadOptions) -> Dataset:
+def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Dataset:
     where = f"gym:{env_id}"
-    options.allow_only((*FLAT_OPTIONS, "map"), where, "a gym environment")
     # Environments print as they load, and standard output is for results.
     with redirect_stdout(sys.stderr):
-        env = _make(env_id, options, where)
+        env = _make(env_id, imports, where)
         try:
             tree, source = _get_dataset(env, where), _source(env, env_id)
             declared = {"observations": env.observation_space, "actions": env.action_space}
@@ -62,8 +61,8 @@ def read_env(env_id: str, options: ReadOptions) -> Dataset:
     return replace(dataset, manifest=replace(dataset.manifest, spaces=kept))
 
 
-def _make(env_id: str, options: ReadOptions, where: str) -> Any:
-    for module in options.imports:
+def _make(env_id: str, imports: Sequence[str], where: str) -> Any:
+    for module in imports:
         try:
             import_module(module)
         except Exception as error:

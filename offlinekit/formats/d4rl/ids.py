@@ -12,7 +12,7 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.formats.d4rl import catalogue, reader
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.opening import is_hdf5
 
@@ -20,34 +20,29 @@ HOST = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 # Unofficial, so it is used unasked only for a file whose sum is known.
 FALLBACK_MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
 MIRROR_VARIABLE = "OFFLINEKIT_D4RL_MIRROR"
-_GYM = "gym:"
 
 
 def known_ids() -> list[str]:
     return sorted(catalogue.entries())
 
 
-def listed_ids(remote: bool = False) -> dict[str, Path | None]:
+def listed_ids() -> dict[str, Path | None]:
     """Return every id, with its file if that is in the cache. The catalogue needs no network."""
     files = {id: _cached(catalogue.entries()[id]) for id in known_ids()}
     return {id: path if os.path.isfile(path) else None for id, path in files.items()}
 
 
-def open_id(text: str, options: ReadOptions) -> Dataset | None:
-    if text.startswith(_GYM):
-        from offlinekit.formats.d4rl.gym_envs import read_env
-
-        return read_env(text.removeprefix(_GYM), options)
+def open_id(text: str, options: FlatOptions, refresh: bool, mirror: str | None) -> Dataset | None:
     if (entry := catalogue.entries().get(text)) is None:
         return None
     path = _cached(entry)
-    if options.refresh or not path.exists():
-        _download(entry, path, options.mirror)
+    if refresh or not path.exists():
+        _download(entry, path, mirror)
     try:
         Probe(path, options).require_hdf5()
     except DataError as error:
         # D4RL downloads straight to the final name, so its cache can hold half a file.
-        raise DataError(f"{error}\nTo download {text} again, add --refresh.") from error
+        raise DataError(f"{error.message}\nTo download {text} again, add --refresh.") from error
     return reader.read(Probe(path, options, text), entry)
 
 

@@ -11,12 +11,12 @@ from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.boundaries import Known
 from offlinekit.formats.flat.hdf5 import read_flat_hdf5
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group, Leaf
 
 
-def detect(probe: Probe) -> bool:
+def detect(probe: Probe[FlatOptions]) -> bool:
     """What needs more than other names to be read right is left to the `arrays` format."""
     if not probe.has("observations", "terminals"):
         return False
@@ -29,7 +29,7 @@ def detect(probe: Probe) -> bool:
     return observed[0] <= flags[0] and (len(observed) < 3 or flags[1:] in ((), (1,)))
 
 
-def read(probe: Probe, entry: Entry | None = None) -> Dataset:
+def read(probe: Probe[FlatOptions], entry: Entry | None = None) -> Dataset:
     """`entry` is that of the id which led to this file; otherwise its name is looked up."""
     root, options, shapes = probe.require_hdf5(), probe.options, _shapes(probe)
     names = [name for name in root.names() if shapes.get(name) != ()]
@@ -52,13 +52,13 @@ def described(source: Source, entry: Entry) -> Source:
     )
 
 
-def boundaries_of(entry: Entry, options: ReadOptions) -> Known:
+def boundaries_of(entry: Entry, options: FlatOptions) -> Known:
     # `qlearning_dataset` counts to the registered limit in every family.
     known = entry.boundaries
     return replace(known, step_limit=entry.step_limit) if options.qlearning else known
 
 
-def _shapes(probe: Probe) -> dict[str, Shape]:
+def _shapes(probe: Probe[FlatOptions]) -> dict[str, Shape]:
     """Return the shapes of those arrays at the root whose names could be ours."""
     root = probe.require_hdf5()
     wanted = {name for names in aliases.ALIASES.values() for name in names}
@@ -66,7 +66,7 @@ def _shapes(probe: Probe) -> dict[str, Shape]:
     return {name: node.shape for name in names if isinstance(node := root[name], Leaf)}
 
 
-def _fits(entry: Entry, shapes: Mapping[str, Shape | None], probe: Probe) -> bool:
+def _fits(entry: Entry, shapes: Mapping[str, Shape | None], probe: Probe[FlatOptions]) -> bool:
     for name, width in zip(("observations", "actions"), entry.widths or (), strict=False):
         shape = shapes.get(name)
         if shape is None or shape[1:] != (width,):

@@ -8,12 +8,12 @@ from offlinekit.core.errors import counted
 from offlinekit.core.feedback import log
 from offlinekit.core.types import PathLike
 from offlinekit.formats import exporting
+from offlinekit.formats.exporting import Compression
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
 
 
-def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
-    options.allow_only(["compression"], "--to d4rl")
+def write(dataset: Dataset, target: PathLike, *, compression: Compression = "auto") -> None:
     arrays = {**dataset.fields, "timeouts": exporting.closing_timeouts(dataset)}
     followed = [path for path in dataset.paths("observations") if dataset.has_final([path]).any()]
     arrays |= {f"next_{path}": dataset.successors(path) for path in followed}
@@ -21,7 +21,7 @@ def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -
     if inner and not arrays["timeouts"].take(dataset.last_rows).all():
         # Neither flag tells the ends apart, so they are written under d3rlpy's name for them.
         arrays["episode_terminals"] = views.flags_at(dataset.last_rows, dataset.steps)
-    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, options.compression) as out:
+    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, compression) as out:
         out.write_fields(arrays)
         for key in sorted(dataset.metadata):
             out.write_array(f"metadata/{key}", dataset.metadata[key])

@@ -1,7 +1,9 @@
 """DROID, earlier called R2D2: a folder per episode, with `trajectory.h5` and videos."""
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.tree import episode_folders
+from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group
 
@@ -15,7 +17,10 @@ def detect(probe: Probe) -> bool:
     return isinstance(observation, Group) and "robot_state" in observation
 
 
-def read(probe: Probe) -> Dataset:
+def read(probe: Probe[DroidOptions]) -> Dataset:
     from offlinekit.formats.droid.reader import read_episodes
 
     return read_episodes(probe)
+
+
+FORMAT = Format("droid", detect=detect, read=read, options=DroidOptions, tried=40)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from offlinekit.core.errors import DataError, UsageError, listing
 from offlinekit.core.feedback import log
 from offlinekit.formats.droid.names import IMAGES, RIGHT
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.droid.options import DroidOptions
 
 _NAME = re.compile(r"(wrist\d*|ext\d+)(_right)?")
 
 
 @dataclass(frozen=True)
 class CameraChoice:
-    options: ReadOptions
+    options: DroidOptions
 
     def __post_init__(self) -> None:
         for name in self.names:

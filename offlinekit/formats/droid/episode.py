@@ -15,9 +15,9 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, PathLike, Shape
 from offlinekit.formats.droid.columns import columns_of
 from offlinekit.formats.droid.names import IMAGES, our_path, stored_paths
+from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.survey import Fault, Recording
 from offlinekit.formats.episodic.protocol import Gap, Rows
-from offlinekit.formats.options import ReadOptions
 from offlinekit.storage import runner
 from offlinekit.storage.cache import Recent
 from offlinekit.storage.hdf5.fields import field_of
@@ -46,7 +46,7 @@ class DroidReader:
     most_open = 4
 
     def __init__(
-        self, pictures: Sequence[str], options: ReadOptions, allowed: Sequence[PathLike]
+        self, pictures: Sequence[str], options: DroidOptions, allowed: Sequence[PathLike]
     ) -> None:
         self.pictures, self.options, self.allowed = pictures, options, allowed
         self.videos: Recent[Frames] = Recent(3 * len(pictures))

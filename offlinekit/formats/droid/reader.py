@@ -14,6 +14,7 @@ from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.episode import DroidReader
 from offlinekit.formats.droid.language import read_annotations, with_language
 from offlinekit.formats.droid.names import IMAGES
+from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
 from offlinekit.formats.droid.tree import Folder, episode_folders
 from offlinekit.formats.episodic.assembly import assemble
@@ -38,9 +39,8 @@ class _OpenVideos:
         self.reader.videos.clear()
 
 
-def read_episodes(probe: Probe) -> Dataset:
+def read_episodes(probe: Probe[DroidOptions]) -> Dataset:
     options = probe.options
-    options.allow_only(("cameras", "image_size", "language"), probe.name, "DROID")
     choice = CameraChoice(options)
     annotations = read_annotations(options.language) if options.language else {}
     allowed = (*options.allow_links, probe.path.absolute())
@@ -71,7 +71,7 @@ def read_episodes(probe: Probe) -> Dataset:
     return dataset
 
 
-def _episodes(probe: Probe, choice: CameraChoice) -> list[tuple[Recording, Folder]]:
+def _episodes(probe: Probe[DroidOptions], choice: CameraChoice) -> list[tuple[Recording, Folder]]:
     root = probe.path.absolute()
     if not root.is_dir():
         probe.require_hdf5()
@@ -88,7 +88,7 @@ def _episodes(probe: Probe, choice: CameraChoice) -> list[tuple[Recording, Folde
             trajectory.name if folder.path == root else label, where, trajectory, folder.metadata
         )
         if folder.error:
-            recording = replace(recording, fault=Fault(str(unreadable(where, folder.error))))
+            recording = replace(recording, fault=Fault(unreadable(where, folder.error).message))
         elif not folder.trajectories:
             recording = replace(recording, fault=Fault(f"{where} is missing. Copy it again."))
         episodes.append((recording, folder))

@@ -54,7 +54,7 @@ class Surveyor:
             with reading(recording.where):
                 return recording if recording.fault else self._survey(recording, folder)
         except DataError as error:
-            return replace(recording, fault=Fault(str(error)))
+            return replace(recording, fault=Fault(error.message))
 
     def _survey(self, recording: Recording, folder: Folder) -> Recording:
         root = Hdf5File(recording.trajectory, self.allowed, recording.where).root
@@ -80,7 +80,7 @@ class Surveyor:
                         _require_aligned(video, recording, root, serial, times)
                         pictures[name] = video
                 except DataError as error:
-                    pictures[name] = Fault(str(error))
+                    pictures[name] = Fault(error.message)
         return replace(recording, pictures=pictures, video_files=tuple(dict.fromkeys(used)))
 
 

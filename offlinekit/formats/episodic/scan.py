@@ -116,9 +116,9 @@ class Scanner:
                 with reading(where := self.episodes.place(index)):
                     sound.append(self._scan(index, self.episodes.open(index), where))
             except IncompleteError as error:
-                scan.incomplete[index] = str(error)
+                scan.incomplete[index] = error.message
             except DataError as error:
-                scan.bad[index] = str(error)
+                scan.bad[index] = error.message
         for _, alike in groupby(sound, lambda scanned: (scanned.specs, scanned.flags.keys())):
             scan.batches.append(_batch(list(alike), self.episodes.where))
         return scan

@@ -26,7 +26,7 @@ from offlinekit.formats.flat.boundaries import (
     flagged_by,
     union,
 )
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 
 # Names that `flat_dataset` knows at the top level. Any other array belongs under `infos`.
 FLAT_ROOTS = (
@@ -41,7 +41,7 @@ def flat_dataset(
     *,
     name: str,
     source: Source,
-    options: ReadOptions,
+    options: FlatOptions,
     inputs: tuple[Input, ...] = (),
     metadata: Mapping[str, Array] | None = None,
     known: Known | None = None,

@@ -13,7 +13,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, BoolArray, IndexArray
 from offlinekit.core.views import first_rows
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.statistics.jumps import Motion, jumps_over, state_of
 
 NO_ROWS = np.empty(0, np.int64)
@@ -83,7 +83,7 @@ class Boundaries:
 
 
 def find_boundaries(
-    evidence: Evidence, rule: Rule, breaks: IndexArray, options: ReadOptions, known: Known
+    evidence: Evidence, rule: Rule, breaks: IndexArray, options: FlatOptions, known: Known
 ) -> Boundaries:
     """Cut by the rule, then at breaks, then at the step limit; keep an unflagged tail.
 
@@ -126,7 +126,7 @@ def union(*rows: IndexArray) -> IndexArray:
     return np.flatnonzero(marks) + int(first)
 
 
-def choose_rule(evidence: Evidence, options: ReadOptions, known: Known) -> Rule:
+def choose_rule(evidence: Evidence, options: FlatOptions, known: Known) -> Rule:
     if options.qlearning:
         return Rule("flags", "as qlearning_dataset does")
     if options.boundaries != "auto":
@@ -181,7 +181,7 @@ def flagged_by(evidence: Evidence, rule: str) -> IndexArray:
     return {"flags": union(evidence.terminals, timeouts), "timeouts": timeouts}.get(rule, NO_ROWS)
 
 
-def _jumps(evidence: Evidence, options: ReadOptions, known: Known) -> IndexArray:
+def _jumps(evidence: Evidence, options: FlatOptions, known: Known) -> IndexArray:
     state = state_of(evidence.observations.values())
     if state is None:
         raise DataError(
@@ -194,7 +194,7 @@ def _jumps(evidence: Evidence, options: ReadOptions, known: Known) -> IndexArray
     return jumps_over(state, distance, slice(*known.jump_columns))
 
 
-def _step_limit(evidence: Evidence, options: ReadOptions, known: Known) -> int | None:
+def _step_limit(evidence: Evidence, options: FlatOptions, known: Known) -> int | None:
     if evidence.timeouts is None:
         return options.max_episode_steps or known.step_limit
     if options.max_episode_steps:

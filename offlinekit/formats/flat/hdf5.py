@@ -10,18 +10,20 @@ from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.formats.flat.assembly import flat_dataset
 from offlinekit.formats.flat.boundaries import Known
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.renaming import sort_arrays
-from offlinekit.formats.options import FLAT_OPTIONS
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.fields import field_of, retained_field_of
 
 
 def read_flat_hdf5(
-    probe: Probe, source: Source, mapping: Mapping[str, str], known: Known | None = None
+    probe: Probe[FlatOptions],
+    source: Source,
+    mapping: Mapping[str, str],
+    known: Known | None = None,
 ) -> Dataset:
     """`mapping` gives the file's name for each of ours that it spells otherwise."""
     root, options = probe.require_hdf5(), probe.options
-    options.allow_only((*FLAT_OPTIONS, "map"), probe.name, "a flat file")
     # D4RL's `virtual/` holds slices of the arrays that are read anyway.
     leaves = root.leaves(skip=lambda path: path == "virtual")
     shapes = {path: leaf.shape for path, leaf in leaves.items()}

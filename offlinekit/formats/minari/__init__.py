@@ -1,8 +1,56 @@
 """Minari datasets: every layout and storage in, HDF5 out."""
 
-from offlinekit.formats.minari.ids import known_ids, listed_ids, open_id
-from offlinekit.formats.minari.layout import detect
-from offlinekit.formats.minari.reader import read
-from offlinekit.formats.minari.writer import write
+from pathlib import Path
+from typing import Annotated
 
-__all__ = ["detect", "known_ids", "listed_ids", "open_id", "read", "write"]
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.parameters import Option
+from offlinekit.core.types import PathLike
+from offlinekit.formats.exporting import Compression
+from offlinekit.formats.format import Format
+from offlinekit.formats.minari.layout import detect
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
+
+
+def read(probe: Probe) -> Dataset:
+    from offlinekit.formats.minari import reader
+
+    return reader.read(probe)
+
+
+def open_id(
+    text: str,
+    options: ReadOptions,
+    *,
+    refresh: Annotated[bool, Option(recorded=False)] = False,
+) -> Dataset | None:
+    from offlinekit.formats.minari import ids
+
+    return ids.open_id(text, options, refresh)
+
+
+def list_ids(remote: bool) -> dict[str, Path | None]:
+    from offlinekit.formats.minari import ids
+
+    return ids.listed_ids(remote)
+
+
+def write(
+    dataset: Dataset,
+    target: PathLike,
+    *,
+    compression: Compression = "auto",
+    dataset_id: Annotated[str | None, Option("ID")] = None,
+) -> None:
+    """Write a dataset's folder, in HDF5 storage.
+
+    Args:
+        dataset_id: minari: its id. Default: from the output's path.
+    """
+    from offlinekit.formats.minari import writer
+
+    writer.write(dataset, target, compression, dataset_id)
+
+
+FORMAT = Format("minari", detect, read, write, open_id=open_id, list_ids=list_ids, tried=20)

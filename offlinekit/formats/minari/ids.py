@@ -15,7 +15,7 @@ from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
 
 
-def open_id(text: str, options: ReadOptions) -> Dataset | None:
+def open_id(text: str, options: ReadOptions, refresh: bool) -> Dataset | None:
     if not layout.DATASET_ID.fullmatch(text):
         return None
     folder = layout.root_folder() / text
@@ -23,14 +23,16 @@ def open_id(text: str, options: ReadOptions) -> Dataset | None:
     # With no namespace, an unknown id is more likely a mistyped path or D4RL id than Minari's.
     if not is_local and "/" not in text and options.format != "minari":
         return None
-    if not is_local or options.refresh:
+    if not is_local or refresh:
         try:
             download(text)
         except DataError as error:
             known = known_ids()
             near = f"\n{suggestion(text, known)}" if known and not is_local else ""
             lead = "" if is_local else "there is no such file, folder or local dataset id, and "
-            raise DataError(f"{text}: {lead}it cannot be downloaded: {error}{near}") from error
+            raise DataError(
+                f"{text}: {lead}it cannot be downloaded: {error.message}{near}"
+            ) from error
     return read(Probe(folder, options, text))
 
 
@@ -46,7 +48,9 @@ def listed_ids(remote: bool = False) -> dict[str, Path | None]:
         try:
             ids = dict.fromkeys(remote_ids()) | ids
         except DataError as error:
-            raise DataError(f"Minari's remote datasets cannot be listed: {error}") from error
+            raise DataError(
+                f"Minari's remote datasets cannot be listed: {error.message}"
+            ) from error
     return dict(sorted(ids.items()))
 
 

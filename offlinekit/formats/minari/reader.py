@@ -29,7 +29,6 @@ _MOST_MISSING_EPISODES = 100_000
 
 def read(probe: Probe) -> Dataset:
     options = probe.options
-    options.allow_only((), probe.name, "a Minari dataset")
     folder, main_file = _locate(probe)
     # A file under another name is not the one that a metadata.json beside it describes.
     is_whole = main_file is None or main_file.name.lower() == layout.MAIN_FILE

@@ -25,9 +25,8 @@ from offlinekit.storage.hdf5.writer import hdf5_output
 _ID_FORM = "[namespace/]name-v0, in letters, digits, - and _"
 
 
-def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
-    options.allow_only(["compression", "dataset_id"], "--to minari")
-    dataset_id = _dataset_id(target, options.dataset_id)
+def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str | None) -> None:
+    dataset_id = _dataset_id(target, dataset_id)
     absent = [group for group in ("actions", "rewards") if not dataset.paths(group)]
     fields = _fields(dataset, absent)
     members = {_stored_name(path): _member(dataset, path, field) for path, field in fields.items()}
@@ -38,8 +37,8 @@ def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -
     with atomic_folder(target, dataset.inputs, "a Minari dataset", layout.is_replaceable) as folder:
         main_file = folder / "data" / layout.MAIN_FILE
         main_file.parent.mkdir()
-        with hdf5_output(main_file, options.compression) as out:
-            write_episodes(out, dataset.offsets, members, attributes, padded, options.compression)
+        with hdf5_output(main_file, compression) as out:
+            write_episodes(out, dataset.offsets, members, attributes, padded, compression)
         values |= _own_values(dataset, fields, main_file) | {"dataset_id": dataset_id}
         values |= {layout.ABSENT: absent} if absent else {}
         main_file.with_name(layout.METADATA_FILE).write_text(json.dumps(values, sort_keys=True))

@@ -4,7 +4,8 @@ import re
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import WriteOptions
+from offlinekit.formats.exporting import Compression
+from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group
 
@@ -29,7 +30,10 @@ def exported_keys(dataset: Dataset) -> dict[str, str]:
     return observation_keys(dataset) | action_keys(dataset)
 
 
-def write(dataset: Dataset, target: PathLike, options: WriteOptions) -> None:
+def write(dataset: Dataset, target: PathLike, *, compression: Compression = "auto") -> None:
     from offlinekit.formats.robomimic.writer import write_file
 
-    write_file(dataset, target, options)
+    write_file(dataset, target, compression)
+
+
+FORMAT = Format("robomimic", detect=detect, read=read, write=write, tried=30)

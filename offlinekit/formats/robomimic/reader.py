@@ -39,7 +39,6 @@ class _DemoFile:
 
 def read_file(probe: Probe) -> Dataset:
     root = probe.require_hdf5()
-    probe.options.allow_only((), probe.name, "a robomimic file")
     if "data" not in root:
         raise DataError(f"{probe.name}: there is no group `data` of demos in it. Check --from.")
     demos = Demos(root.file, probe.options)

@@ -35,12 +35,11 @@ class _Part(NamedTuple):
     arrays: dict[str, Array | list[bytearray]]
 
 
-def write_file(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
-    options.allow_only(["compression"], "--to robomimic")
+def write_file(dataset: Dataset, target: PathLike, compression: str) -> None:
     members, names = members_of(dataset), _demo_names(dataset)
     columns, lost_columns = demo_values(dataset)
-    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, options.compression) as out:
-        storages = {member: Storage(member.field, options.compression) for member in members}
+    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, compression) as out:
+        storages = {member: Storage(member.field, compression) for member in members}
         _write_demos(out, dataset, names, storages, columns)
         write_metadata(out, dataset)
         for name, mask in sorted(dataset.episode_masks.items()):

@@ -35,11 +35,10 @@ _UNSAFE_IN_FILE_NAMES = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
 _MUCH_PADDING = 10
 
 
-def write(dataset: Dataset, target: PathLike, options: exporting.WriteOptions) -> None:
-    options.allow_only(["split_trajs"], "--to ted")
+def write(dataset: Dataset, target: PathLike, split_trajs: bool) -> None:
     tensors = _tensors(dataset)
     batch: Shape = (dataset.steps,)
-    if options.split_trajs:
+    if split_trajs:
         batch = (dataset.episodes, int(dataset.lengths.max()))
         tensors[("mask",)] = views.Constant((dataset.steps,), True, bool)
         tensors = {key: _Padded(field, dataset.offsets) for key, field in tensors.items()}

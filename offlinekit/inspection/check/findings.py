@@ -34,7 +34,7 @@ class Finding:
 
     @classmethod
     def of_error(cls, code: str, error: DataError, field: str | None = None) -> "Finding":
-        return cls(code, " ".join(str(error).split("\n")), field)
+        return cls(code, " ".join(error.message.split("\n")), field)
 
     def to_json(self) -> Json:
         return {"severity": "error" if self.code in ERRORS else "warning", **asdict(self)}

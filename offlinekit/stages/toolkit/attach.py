@@ -1,14 +1,17 @@
 """Adds a user's own array to a dataset."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import cast_checked
+from offlinekit.core.dtypes import cast_checked, held
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.types import PathLike
 from offlinekit.stages.toolkit.fields import with_field
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.numpy.reader import open_arrays
@@ -33,17 +36,23 @@ def attached_path(name: str) -> str:
     return path
 
 
-def attach(dataset: Dataset, name: str, file: str) -> Dataset:
-    path, source = attached_path(name), InputFile(file)
-    field = _only_array(source)
+def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike) -> Dataset:
+    """Add an array, or the one in a file, as a field or as an episode column."""
+    path = attached_path(name)
+    if isinstance(given, str | os.PathLike):
+        source = InputFile(given)
+        field, file = _only_array(source), source.name
+        dataset = replace(dataset, inputs=(*dataset.inputs, source))
+    else:
+        file = f"The array for {name}"
+        field = _own_copy(given, file)
     is_column = path.startswith(_COLUMN)
     rows, noun = (dataset.episodes, "episode") if is_column else (dataset.steps, "step")
     if len(field) != rows:
         raise DataError(
             f"{file} has {len(field):,} rows, but {dataset.name} has {rows:,} {noun}s. "
-            f"Save one row per {noun}, in the order in which offlinekit.load gives them."
+            f"Give one row per {noun}, in the order in which offlinekit.load gives them."
         )
-    dataset = replace(dataset, inputs=(*dataset.inputs, source))
     column = path.removeprefix(_COLUMN)
     if (
         path in ("rewards", "returns_to_go", "sample_weights", "timesteps")
@@ -65,6 +74,17 @@ def attach(dataset: Dataset, name: str, file: str) -> Dataset:
     return replace(dataset, columns={**dataset.columns, column: values}, missing=missing)
 
 
+def _own_copy(values: ArrayLike, what: str) -> Field:
+    """The dataset is read later, by when the caller may have changed their array."""
+    try:
+        array = held(np.asarray(values)).copy()
+    except ValueError as error:
+        raise DataError(f"{what} cannot be used: {error}. Give numbers or text.") from error
+    if not array.shape:
+        raise DataError(f"{what} is a single value. Give one row per step or episode.")
+    return ArrayField(array)
+
+
 def _only_array(file: InputFile) -> Field:
     arrays = list(open_arrays(file).values())
     if len(arrays) != 1 or not arrays[0].shape:
@@ -76,6 +96,6 @@ def _single_numbers(field: Field, file: str, name: str) -> Field:
     if field.row_shape not in ((), (1,)) or field.kind == "text":
         raise DataError(
             f"{file} is {field.dtype} {field.shape}, but {name} is one number per row. "
-            "Save it with shape (N,)."
+            "Give it shape (N,)."
         )
     return views.reshape_rows(field, ())

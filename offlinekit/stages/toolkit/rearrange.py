@@ -14,22 +14,22 @@ from offlinekit.core.dtypes import promoted
 from offlinekit.core.errors import DataError, listing, suggestion
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.options import indices
+from offlinekit.core.indices import Indices, indices
 from offlinekit.core.transforms import Affine, affines
 from offlinekit.core.types import Array, IndexArray, Json, Shape
 from offlinekit.stages.toolkit.fields import mapped, with_space, with_transforms
 from offlinekit.stages.toolkit.rotations import euler_to_6d
 
 
-def _columns(dataset: Dataset, path: str, text: str, option: str) -> IndexArray:
+def _columns(dataset: Dataset, path: str, chosen: Indices, option: str) -> IndexArray:
     where, shape = f"{dataset.name}: {path}", dataset[path].row_shape
     if not shape:
         raise DataError(
             f"{where} is one value per step, so {option} finds no columns. Leave it out."
         )
-    columns = indices(text, option, shape[-1], "columns", where)
+    columns = indices(chosen, option, shape[-1], "columns", where)
     if len(columns) == 0:
-        raise DataError(f"{where}: {option} {text} names none of its {shape[-1]} columns.")
+        raise DataError(f"{where}: {option} {chosen} names none of its {shape[-1]} columns.")
     return columns
 
 
@@ -46,8 +46,11 @@ def _rearranged(affine: Affine, shape: Shape, move: Callable[[Array], Array]) ->
     return replace(affine, offset=offset, scale=scale, clip=affine.clip and (low, high))
 
 
-def slice_columns(dataset: Dataset, path: str, text: str) -> Dataset:
-    pick, shape = partial(_pick, _columns(dataset, path, text, "--slice")), dataset[path].row_shape
+def slice_columns(dataset: Dataset, path: str, chosen: Indices) -> Dataset:
+    pick, shape = (
+        partial(_pick, _columns(dataset, path, chosen, "--slice")),
+        dataset[path].row_shape,
+    )
     space = dataset.manifest.spaces.get(path)
     result = with_space(
         mapped(dataset, path, pick),
@@ -58,9 +61,9 @@ def slice_columns(dataset: Dataset, path: str, text: str) -> Dataset:
     return with_transforms(result, *moved, without=path)
 
 
-def rot6d(dataset: Dataset, path: str, text: str, convention: str) -> Dataset:
+def rot6d(dataset: Dataset, path: str, chosen: Indices, convention: str) -> Dataset:
     """Replace three adjacent columns of Euler angles by the six of their rotation."""
-    columns, field = _columns(dataset, path, text or ":", "--rot6d"), dataset[path]
+    columns, field = _columns(dataset, path, chosen, "--rot6d"), dataset[path]
     if field.kind != "float" or len(field.row_shape) != 1 or np.diff(columns).tolist() != [1, 1]:
         raise DataError(
             f"{dataset.name}: --rot6d needs three adjacent float columns of {path}, whose rows are "

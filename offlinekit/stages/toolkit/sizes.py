@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from offlinekit.core.errors import DataError, UsageError
+from offlinekit.core.parameters import text_of
 from offlinekit.core.types import IndexArray
 
 
@@ -23,7 +24,8 @@ class Size:
     option: str
 
     @classmethod
-    def parse(cls, text: str, option: str) -> "Size":
+    def parse(cls, size: str | float, option: str) -> "Size":
+        text = text_of(size, option)
         number = text.strip().lower().removesuffix("steps").strip().replace("_", "")
         amount, in_steps = parse_fraction(number), text.strip().lower().endswith("steps")
         is_share = amount is not None and (number.endswith("%") or "." in number or amount < 1)
