@@ -28,7 +28,7 @@ def test_it_converts_to_a_valid_file_that_names_no_folder(source, run):
     assert_canonical("out")
     np.testing.assert_equal(offlinekit.load("out"), offlinekit.load(source))
     assert str(Path.cwd()) not in str(manifest_of("out"))
-    assert manifest_of("out")["sources"][0]["format"] in registry.READABLE
+    assert manifest_of("out")["sources"][0]["format"] in registry.readable()
 
 
 def test_processes_and_threads_write_the_same_bytes(source, run, monkeypatch):

@@ -65,14 +65,14 @@ def test_a_repeated_key_gives_a_list(recipe):
     ("old", "new", "message"),
     [
         ("top =", "tpo =", "step best: tpo is not an option of select. Did you mean top?"),
-        ('"{count}"', '"ten"', "step best: --top takes a count"),
+        ('"{count}"', '"ten"', "step best: `top` takes a count"),
         ("{count}", "{cuont}", "step best: top: {cuont} is no parameter. Did you mean count?"),
         ('"select"', '"choose"', "step best: command cannot be 'choose'"),
         ("top =", 'input = "@edit"\ntop =', "step best: input: @edit is not an earlier step"),
         ("top =", 'input = "convert"\ntop =', "step best: input: convert is a step, not a file"),
-        ("top =", 'invert = "maybe"\ntop =', "step best: --invert takes true or false"),
-        ("top =", 'where = "return >"\ntop =', "step best: --where: cannot read"),
-        ("rewards = -1", 'rewards = "x"', "step edit: --scale takes a number"),
+        ("top =", 'invert = "maybe"\ntop =', "step best: `invert` takes true or false"),
+        ("top =", 'where = "return >"\ntop =', "step best: `where`: cannot read"),
+        ("rewards = -1", 'rewards = "x"', "step edit: `scale` takes a number"),
         ("nested/", "../", "step edit: output: '../out.hdf5' must be a name inside"),
         ('output = "nested/out.hdf5"', "", "no step writes anything"),
         ("[parameters]", "[params]", "params is no part of a recipe"),
@@ -88,7 +88,7 @@ def test_a_mistake_is_reported_before_any_input_is_opened(recipe, old, new, mess
 
 def test_mistakes_on_the_command_line(recipe, run):
     assert "Did you mean count?" in recipe(RECIPE, "--set", "cuont=1", status=2).stderr
-    assert "--set count takes a number" in recipe(RECIPE, "--set", "count=x", status=2).stderr
+    assert "count takes a whole number" in recipe(RECIPE, "--set", "count=x", status=2).stderr
     assert (
         "needs --set data=... Where the logs are."
         in run("run", "mine.toml", "-o", "out", status=2).stderr
@@ -98,7 +98,7 @@ def test_mistakes_on_the_command_line(recipe, run):
 
 def test_a_fault_in_the_data_names_the_step(recipe):
     assert (
-        "step best: @in put.hdf5: --top asks for 9"
+        "step best: @in put.hdf5: `top` asks for 9"
         in recipe(RECIPE, "--set", "count=9", status=1).stderr
     )
 

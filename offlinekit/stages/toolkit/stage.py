@@ -48,6 +48,8 @@ class Stage:
         result = self.function(*datasets, **values)
         if not isinstance(result, Dataset):
             raise TypeError(f"The stage {self.name} gave {type(result).__name__}, not a Dataset.")
+        if any(result is each for each in datasets):
+            return result  # It found nothing to do, which leaves no trace in the history.
         return self._recorded(result, datasets, self.parameters.for_history(arguments.given))
 
     def _recorded(self, result: Dataset, inputs: list[Dataset], given: dict[str, Any]) -> Dataset:

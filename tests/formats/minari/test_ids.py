@@ -12,7 +12,7 @@ import pytest
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.formats.minari import listed_ids
+from offlinekit.formats.minari.ids import listed_ids
 
 REPOSITORY, COMMIT = "local/lab", "c" * 40
 DATA = "counter-v0/data/main_data.hdf5"
