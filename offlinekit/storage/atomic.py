@@ -18,11 +18,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from offlinekit.core.dataset import Input
 from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.types import PathLike
-from offlinekit.storage.runner import Cluster
+
+if TYPE_CHECKING:
+    from offlinekit.storage.runner import Cluster
 
 SUFFIX = ".offlinekit-partial"
 
@@ -123,7 +126,7 @@ def working_file(place: Path) -> Iterator[Path]:
         temporary.replace(place)
 
 
-def write_on_worker(cluster: Cluster, write: Callable[[str], object], target: PathLike) -> None:
+def write_on_worker(cluster: "Cluster", write: Callable[[str], object], target: PathLike) -> None:
     """Have one worker call `write(target)`. This process then puts what it wrote in place."""
     _require_not_dash(target)
     # The worker has another working folder. Joining keeps a trailing slash, as `abspath` does not.

@@ -19,11 +19,14 @@ _PIECE_BYTES_WITH_IMAGES = 1 << 20
 def pieces_of(
     arrays: Mapping[str, Field], multiples: Mapping[str, int] | None = None
 ) -> list[list[Span]]:
-    """Return lists of spans that cover every array, each array's in order.
+    """Return the pieces: lists of spans that together cover every array, each array's in order.
 
-    A piece takes the same stretch of all the small arrays, so an episode is opened once for them
-    all. Images go in pieces of their own, in step with the rest. Spans of an array start at
-    multiples of its entry in `multiples`. Only shapes and dtypes decide any of this.
+    A piece takes the same stretch, such as the second tenth, of all the arrays that are not images,
+    so an episode is opened once for them all. Each image array has pieces of its own, sorted in
+    among the others by how far through the dataset they start.
+
+    Args:
+        multiples: By name, a number of rows, such as a chunk's, at whose multiples spans start.
     """
     images = [[name] for name, field in arrays.items() if field.kind == "image"]
     others = [name for name, field in arrays.items() if field.kind != "image"]

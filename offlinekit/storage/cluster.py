@@ -27,6 +27,8 @@ _INLINE_BYTES = 4 << 20
 
 
 class DaskCluster:
+    """A `runner.Cluster` whose workers are those of a Dask client."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
@@ -119,6 +121,7 @@ def _wait_for_scheduler_file(path: str) -> None:
         time.sleep(0.1)
 
 
+# On a worker: the latest functions, so that each is unpickled once and not for every task.
 _functions: LruCache[Callable[[Any], Any]] = LruCache(2)
 
 
@@ -136,6 +139,7 @@ class _Messages(logging.Handler):
 
 
 def _work(version: str, key: str, payload: bytes, task: bytes) -> tuple[Any, list[tuple[int, str]]]:
+    """Run one task on a worker. Returns its result, and the level and text of what it logged."""
     if version != __version__:
         raise OfflinekitError(
             f"A worker has offlinekit {__version__}, and the client {version}. Install the same on "

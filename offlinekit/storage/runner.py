@@ -6,6 +6,7 @@ Results always come back in the order of the tasks, so what is computed never de
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -16,15 +17,20 @@ from typing import Any, Protocol, TypeVar
 
 from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.feedback import progress
+from offlinekit.storage.atomic import discard_unfinished
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 # Each thread holds a few blocks, and a single writer cannot keep up with more of them.
 _MOST_THREADS = 16
+# How long a forked process whose parent has gone may take to notice.
+_LEAVING_SECONDS = 1
 
 
 class Cluster(Protocol):
+    """Workers on other machines: see `storage.cluster`."""
+
     @property
     def workers(self) -> int: ...
 
@@ -34,6 +40,8 @@ class Cluster(Protocol):
 
 @dataclass(frozen=True)
 class Runner:
+    """Where work is done: on `jobs` cores of this machine, and on a cluster if there is one."""
+
     jobs: int
     cluster: Cluster | None = None
 
@@ -73,19 +81,22 @@ def in_processes(
     """Run tasks in forks of this process, if it can have them. For work that holds the GIL."""
     jobs = min(current().jobs, len(tasks))
     if jobs > 1 and _can_fork():
-        return _counted(_in_forks(function, tasks, jobs), label, len(tasks))
+        return _with_progress(_in_forks(function, tasks, jobs), label, len(tasks))
     return in_threads(function, tasks, label)
 
 
 def in_threads(
     function: Callable[[Task], Result], tasks: Sequence[Task], label: str = ""
 ) -> Iterator[Result]:
-    """Run tasks on this machine, a few ahead of the caller. For results that hold the data."""
+    """Run tasks in threads, only a few ahead of the caller, so that results may be large.
+
+    As in `in_processes` and `anywhere`, a `label` gives the work a progress bar.
+    """
     threads = min(current().jobs, _MOST_THREADS, len(tasks))
     if threads <= 1:
-        return _counted(map(function, tasks), label, len(tasks))
+        return _with_progress(map(function, tasks), label, len(tasks))
     pool = ThreadPoolExecutor(threads, initializer=_work_alone)
-    return _counted(_ordered(pool, function, tasks, ahead=threads + 1), label, len(tasks))
+    return _with_progress(_ordered(pool, function, tasks, ahead=threads + 1), label, len(tasks))
 
 
 def anywhere(
@@ -100,18 +111,19 @@ def anywhere(
     There it uses threads, or processes for work that `holds_gil`, as every call into h5py does.
     """
     if cluster := current().cluster:
-        return _counted(cluster.map(function, tasks), label, len(tasks))
+        return _with_progress(cluster.map(function, tasks), label, len(tasks))
     return (in_processes if holds_gil else in_threads)(function, tasks, label)
 
 
 def _work_alone() -> None:
-    # A task that hands out work of its own does it in place.
+    """Make this thread do any work that it hands out itself, rather than start more threads."""
     _runner.set(Runner(1))
 
 
 def _ordered(
     pool: Executor, function: Callable[[Task], Result], tasks: Iterable[Task], ahead: int
 ) -> Iterator[Result]:
+    """As `pool.map`, but with at most `ahead` results waiting."""
     pending: deque[Future[Result]] = deque()
     try:
         for task in tasks:
@@ -124,7 +136,7 @@ def _ordered(
         pool.shutdown(cancel_futures=True)
 
 
-def _counted(results: Iterable[Result], label: str, total: int) -> Iterator[Result]:
+def _with_progress(results: Iterable[Result], label: str, total: int) -> Iterator[Result]:
     with progress(label, total, "block") as advance:
         for result in results:
             yield result
@@ -156,6 +168,7 @@ def _in_forks(
         ) from error
 
 
+# In a forked process: the function of its tasks. The fork brings it along, so it is never pickled.
 _inherited: Callable[[Any], Any]
 
 
@@ -168,14 +181,23 @@ def _start_process(function: Callable[[Any], Any]) -> None:
     _work_alone()
     # The parent answers signals; its children follow it out, however it goes.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, _leave)
+    working_thread = threading.get_ident()
 
     def follow_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
-            os._exit(1)
+            # The working thread must do the cleaning, or it might start a file behind our back.
+            signal.pthread_kill(working_thread, signal.SIGTERM)
+            time.sleep(_LEAVING_SECONDS)
+            _leave()
 
     threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _leave(*signal_and_frame: object) -> None:
+    discard_unfinished()
+    os._exit(1)
 
 
 def _call_inherited(task: Any) -> Any:

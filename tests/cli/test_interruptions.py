@@ -164,6 +164,16 @@ def test_a_signal_ends_the_reading_processes_too(tmp_path):
     assert finish(process, 30).returncode == -signal.SIGTERM and not (tmp_path / "out").exists()
 
 
+def test_a_signal_leaves_no_half_written_shard(tmp_path):
+    write_hdf5(tmp_path / "in.hdf5", rollouts([20_000] * 8, width=30))
+    options = ["--shard-size", "5MB", "--compression", "gzip", "--jobs", 2]
+    process = start("convert", "in.hdf5", "-o", "out", *options, cwd=tmp_path)
+    wait_until(lambda: process.poll() is not None or any(tmp_path.glob(f"*/.*{atomic.SUFFIX}")))
+    process.terminate()
+    finish(process)
+    assert list(tmp_path.rglob(f"*{atomic.SUFFIX}")) == []
+
+
 @pytest.mark.parametrize("name", ["convert", "minari"])
 def test_runs_at_once_on_one_input_and_one_output(tmp_path, name):
     write_hdf5(tmp_path / "in.hdf5", rollouts([5000] * 4, width=50), compression="gzip")

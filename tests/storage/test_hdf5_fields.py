@@ -1,5 +1,6 @@
 """Whatever the layout, a field reads what h5py reads."""
 
+import os
 import pickle
 
 import h5py
@@ -10,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offlinekit import DataError
+from offlinekit.core.fields import BLOCK_BYTES
+from offlinekit.storage import files
 from offlinekit.storage.cache import CachedField
 from offlinekit.storage.hdf5.fields import ContiguousField, GzipField, Hdf5Field, field_of
 from offlinekit.storage.hdf5.tree import Hdf5File
@@ -90,3 +93,26 @@ def test_a_file_that_changes_under_a_dataset_is_noticed(tmp_path):
     write_hdf5(tmp_path / "x.h5", {"x": VALUES[:10]})
     with pytest.raises(DataError, match="changed while it was being read"):
         field[:]
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("maxshape", [(400, None), (None, 16), (None, None), (900, 40)])
+def test_gzip_arrays_that_may_grow(tmp_path, libver, maxshape):
+    values = np.arange(6400.0).reshape(400, 16)
+    with h5py.File(tmp_path / "x.h5", "w", libver=libver) as file:
+        file.create_dataset("x", data=values, chunks=(100, 4), maxshape=maxshape, compression=1)
+    np.testing.assert_array_equal(opened(tmp_path / "x.h5")[:], values)
+
+
+def test_no_read_is_larger_than_a_system_allows(tmp_path, monkeypatch):
+    field, sizes, preadv = opened(write_hdf5(tmp_path / "x.h5", {"x": VALUES})), [], os.preadv
+    monkeypatch.setattr(files, "_LARGEST_READ", 1000)
+    monkeypatch.setattr(os, "preadv", lambda *a: sizes.append(len(a[1][0])) or preadv(*a))
+    np.testing.assert_array_equal(field[:], VALUES)
+    assert max(sizes) == 1000
+
+
+def test_long_text_is_read_in_short_blocks(tmp_path):
+    texts = np.array(["x" * 100_000] * 100, h5py.string_dtype())
+    field = opened(write_hdf5(tmp_path / "x.h5", {"x": texts}))
+    assert max(sum(map(len, block)) for block in field.blocks()) <= BLOCK_BYTES

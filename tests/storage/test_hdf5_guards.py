@@ -72,6 +72,30 @@ def test_a_file_outside_is_refused_unless_allowed(tmp_path, add):
     np.testing.assert_array_equal(offlinekit.load(path, allow_links=tmp_path)["infos/x"], SECRET)
 
 
+@pytest.mark.parametrize("add", WAYS)
+def test_a_file_that_is_linked_to_is_an_input(tmp_path, add):
+    other = tmp_path / "data/other.h5"
+    path = linked_input(tmp_path, add, other)
+    read = other.with_suffix(".raw") if add is add_external_storage else other
+    with pytest.raises(offlinekit.DataError, match="is an input"):
+        offlinekit.convert(path, read)
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_virtual_dataset_whose_source_falls_short_is_not_padded(tmp_path, rows):
+    """It maps four rows, of a source that has two; or only the first two, of one that has four."""
+    source = write_hdf5(tmp_path / "other.h5", {"x": SECRET[:rows]})
+    layout, mapped = h5py.VirtualLayout((4,), "f8"), slice(6 - rows)
+    layout[mapped] = h5py.VirtualSource(str(source), "x", (4,))[mapped]
+    with h5py.File(write_hdf5(tmp_path / "in.hdf5", counting(4, [3])), "r+") as file:
+        file.create_virtual_dataset("infos/x", layout)
+    if rows == 4:
+        assert offlinekit.load(tmp_path / "in.hdf5")["infos/x"].tolist() == [100, 101, 0, 0]
+    else:
+        with pytest.raises(offlinekit.DataError, match="is smaller than"):
+            offlinekit.load(tmp_path / "in.hdf5")
+
+
 def test_a_virtual_dataset_with_no_source_is_not_read_as_zeros(tmp_path):
     path = linked_input(tmp_path, add_virtual, tmp_path / "data/other.h5")
     (tmp_path / "data/other.h5").unlink()
@@ -87,6 +111,22 @@ def huge_rows(file):
 
 def huge_metadata(file):
     file.create_dataset("metadata/weights", (10**6, 10**6), "f4", chunks=(64, 64))
+
+
+def much_metadata(file):
+    for number in range(40):
+        file.create_dataset(f"metadata/{number}", (200 << 20,), "u1", chunks=True)
+
+
+def much_metadata_in_a_large_file(file):
+    much_metadata(file)
+    file["metadata/ballast"] = np.ones(1 << 20, "u1")
+
+
+def huge_virtual(file):
+    layout = h5py.VirtualLayout((10**9, 3), "f4")
+    layout[:4, :1] = h5py.VirtualSource(file["observations"])
+    file.create_virtual_dataset("infos/x", layout)
 
 
 def huge_row(file):
@@ -119,6 +159,9 @@ def many_paths(file):
     [
         (huge_rows, "declares 4,000,000,000,000 bytes"),
         (huge_metadata, "declares"),
+        (much_metadata, "and all so far"),
+        (much_metadata_in_a_large_file, "come to over 1 GiB"),
+        (huge_virtual, "declares 12,000,000,000 bytes"),
         (huge_row, "declares"),
         (deep, "nested over 32 deep"),
         (circle, "nested over 32 deep"),

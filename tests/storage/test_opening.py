@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.storage.hdf5 import opening
 from tests.support.data import GOLDEN
 
 
@@ -54,3 +55,17 @@ def test_a_file_can_be_repaired_straight_after_it_was_refused(tmp_path):
     finally:
         gc.enable()
     assert path.stat().st_size < len(whole)
+
+
+def test_closed_files_are_forgotten_and_open_ones_are_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "_stamps_at_opening", {})
+    monkeypatch.setattr(opening, "_MOST_STAMPS", 3)
+    path = shutil.copyfile(GOLDEN / "expert.hdf5", tmp_path / "data.hdf5")
+    with h5py.File(path):
+        opening.open_root(path)
+        for number in range(20):
+            opening.open_root(shutil.copyfile(path, tmp_path / str(number)))
+        assert len(opening._stamps_at_opening) <= 4
+        shutil.copyfile(GOLDEN / "offline.hdf5", path)
+        with pytest.raises(offlinekit.DataError, match="still has the earlier file open"):
+            opening.open_root(path)
