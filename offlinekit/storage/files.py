@@ -173,6 +173,11 @@ def unreadable(where: str, error: Exception) -> DataError:
         return DataError(f"{where}: there is no such file or folder. Check the path.")
     if isinstance(error, PermissionError):
         return DataError(f"{where}: permission to read it is denied. Check who owns it.")
+    if isinstance(error, MemoryError):
+        return DataError(
+            f"{where}: there is not enough memory to read it. Allow more, or if the file is "
+            "small, copy or download it again: it is damaged."
+        )
     if "truncated file" in str(error):
         return DataError(f"{where}: the file is cut short. Copy or download it again.")
     detail = " ".join(str(error).split())[:200] or type(error).__name__

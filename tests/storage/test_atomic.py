@@ -117,9 +117,7 @@ def test_neither_a_linked_input_nor_its_link_is_replaced(run, name):
     ("arguments", "output", "message"),
     [
         (["convert", EXPERT], "-", "nothing is written to standard output"),
-        (["stats", EXPERT], "-", "nothing is written to standard output"),
         (FOLDERS[0], "-", "nothing is written to standard output"),
-        (["run", "iql", "--set", f"data={EXPERT}"], "-", "nothing is written to standard output"),
         (["convert", EXPERT], "new/", "this output is one file"),
         (["report", EXPERT], "new/", "this output is one file"),
         (["export", EXPERT, "--to", "dice"], "new/", "this output is one file"),

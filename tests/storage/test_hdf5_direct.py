@@ -114,7 +114,7 @@ def test_text_attributes_and_soft_links(group_with):
 def test_external_storage_still_needs_permission(group_with, tmp_path):
     external = [(tmp_path / "outside.bin", 0, VALUES.nbytes)]
     group = group_with(lambda group: group.create_dataset("x", data=VALUES, external=external))
-    with pytest.raises(DataError, match="--allow-links"):
+    with pytest.raises(DataError, match="allow_links"):
         group["x"]
 
 

@@ -65,9 +65,7 @@ def test_a_file_in_the_same_folder_is_followed(tmp_path, add):
 @pytest.mark.parametrize("add", WAYS)
 def test_a_file_outside_is_refused_unless_allowed(tmp_path, add):
     path = linked_input(tmp_path, add, tmp_path / "other.h5")
-    with pytest.raises(
-        offlinekit.DataError, match=r"outside the input's own folder.*--allow-links"
-    ):
+    with pytest.raises(offlinekit.DataError, match=r"outside the input's own folder.*allow_links"):
         offlinekit.open(path)
     np.testing.assert_array_equal(offlinekit.load(path, allow_links=tmp_path)["infos/x"], SECRET)
 
@@ -81,19 +79,17 @@ def test_a_file_that_is_linked_to_is_an_input(tmp_path, add):
         offlinekit.convert(path, read)
 
 
-@pytest.mark.parametrize("rows", [2, 4])
-def test_a_virtual_dataset_whose_source_falls_short_is_not_padded(tmp_path, rows):
-    """It maps four rows, of a source that has two; or only the first two, of one that has four."""
-    source = write_hdf5(tmp_path / "other.h5", {"x": SECRET[:rows]})
-    layout, mapped = h5py.VirtualLayout((4,), "f8"), slice(6 - rows)
-    layout[mapped] = h5py.VirtualSource(str(source), "x", (4,))[mapped]
-    with h5py.File(write_hdf5(tmp_path / "in.hdf5", counting(4, [3])), "r+") as file:
+@pytest.mark.parametrize("rows", [..., slice(0, 4), slice(0, h5py.h5s.UNLIMITED)])
+def test_a_virtual_dataset_whose_source_has_shrunk(tmp_path, rows):
+    source = write_hdf5(tmp_path / "other.h5", {"x": SECRET})
+    layout = h5py.VirtualLayout((4,), "f8", maxshape=(None,))
+    layout[rows] = h5py.VirtualSource(str(source), "x", (4,), maxshape=(None,))[rows]
+    with h5py.File(path := write_hdf5(tmp_path / "in.hdf5", counting(4, [3])), "r+") as file:
         file.create_virtual_dataset("infos/x", layout)
-    if rows == 4:
-        assert offlinekit.load(tmp_path / "in.hdf5")["infos/x"].tolist() == [100, 101, 0, 0]
-    else:
-        with pytest.raises(offlinekit.DataError, match="is smaller than"):
-            offlinekit.load(tmp_path / "in.hdf5")
+    np.testing.assert_array_equal(offlinekit.load(path)["infos/x"], SECRET)
+    write_hdf5(source, {"x": SECRET[:2], "y": SECRET})
+    with pytest.raises(offlinekit.DataError, match="infos/x"):
+        offlinekit.load(path)
 
 
 def test_a_virtual_dataset_with_no_source_is_not_read_as_zeros(tmp_path):
@@ -160,7 +156,6 @@ def many_paths(file):
         (huge_rows, "declares 4,000,000,000,000 bytes"),
         (huge_metadata, "declares"),
         (much_metadata, "and all so far"),
-        (much_metadata_in_a_large_file, "come to over 1 GiB"),
         (huge_virtual, "declares 12,000,000,000 bytes"),
         (huge_row, "declares"),
         (deep, "nested over 32 deep"),

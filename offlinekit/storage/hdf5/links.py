@@ -3,15 +3,17 @@
 Each can name any file on the machine, whose bytes would then end up in the output.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
-from h5py import h5d, h5f
+from h5py import h5d, h5f, h5s
 
 from offlinekit.core.errors import DataError
+from offlinekit.core.types import Shape
 
 _MOST_VIRTUAL_LEVELS = 8
 
@@ -45,11 +47,11 @@ def _permitted(named: Path, target: bytes | str, allowed: Sequence[Path], where:
 def source_files(dataset: Any, allowed: Sequence[Path], where: str) -> set[Path]:
     """Return the other files from which a virtual dataset, or one with external storage, is read.
 
-    Each must be allowed and whole: HDF5 gives zeros, and no error, for what it does not find.
+    Each must be allowed and whole: for what it lacks HDF5 gives zeros or stray bytes, not errors.
     """
     files: set[Path] = set()
-    # (file, name) of each source that has been checked. Many parts may share one.
-    checked: set[tuple[Path, str]] = set()
+    # By file and name, for each source that has been checked. Many parts may share one.
+    shapes: dict[tuple[Path, str], Shape] = {}
 
     def check(dataset: Any, level: int) -> None:
         plist = dataset.get_create_plist()
@@ -64,15 +66,40 @@ def source_files(dataset: Any, allowed: Sequence[Path], where: str) -> set[Path]
             target, name = plist.get_virtual_filename(index), plist.get_virtual_dsetname(index)
             # HDF5 finds these files itself, so one that has moved cannot be looked for.
             path = _permitted(own if target == "." else own.parent / target, target, allowed, where)
-            if (path, name) not in checked:
+            if (path, name) not in shapes:
                 with h5py.File(path, "r") as file:
-                    check(_stored_array(file, name, where).id, level + 1)
-                checked.add((path, name))
+                    source = _stored_array(file, name, where)
+                    check(source.id, level + 1)
+                    shapes[path, name] = source.shape
+            if not _covers(shapes[path, name], plist, index):
+                raise DataError(
+                    f"{where} is a virtual dataset whose source, {name} in {path.name}, is smaller "
+                    "than it was. Put that file back, or make this one again."
+                )
             if target != ".":
                 files.add(path)
 
     check(dataset, 0)
     return files
+
+
+def _covers(shape: Shape, plist: Any, index: int) -> bool:
+    """Whether a source of this shape has all that one part of a virtual dataset takes from it."""
+    taken, filled = plist.get_virtual_srcspace(index), plist.get_virtual_vspace(index)
+    if taken.get_select_type() == h5s.SEL_ALL:
+        return bool(filled.get_select_npoints() <= math.prod(shape))
+    if taken.get_select_type() == h5s.SEL_NONE or _is_unlimited(taken):
+        return True
+    _, last = taken.get_select_bounds()
+    return len(last) == len(shape) and all(i < size for i, size in zip(last, shape, strict=True))
+
+
+def _is_unlimited(selection: Any) -> bool:
+    """Whether a selection takes as many rows as its source has, however it grows."""
+    if not selection.is_regular_hyperslab():
+        return False
+    _, _, count, block = selection.get_regular_hyperslab()
+    return h5s.UNLIMITED in (*count, *block)
 
 
 def _external_file(entry: tuple[bytes, int, int], allowed: Sequence[Path], where: str) -> Path:
