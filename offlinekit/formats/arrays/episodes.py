@@ -1,171 +1,307 @@
-"""Reads a source that keeps each episode apart, as a tree of its own."""
+"""Reads a source that keeps each episode apart, as a tree of its own.
 
-from collections.abc import Iterable, Mapping
+One episode alone cannot tell some things: whether a `goal` of 3 numbers beside 3 steps is a field,
+or whether a first action of zero is a placeholder. So a few episodes settle the conventions of the
+source, and every episode is then read by those.
+"""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from offlinekit.core import views
+from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import DataError, counted
+from offlinekit.core.errors import DataError, OfflinekitError, counted, listing
 from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
-from offlinekit.core.types import Array
-from offlinekit.formats.arrays import layouts, naming
-from offlinekit.formats.arrays.conventions import Conventions, NotPerStepError
-from offlinekit.formats.arrays.loading import Episodes
-from offlinekit.formats.episodic.assembly import assemble
-from offlinekit.formats.flat import aliases
+from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.flat import aliases, end_rows, marks, naming, vector_envs
+from offlinekit.formats.flat.advice import UnknownNamesError
+from offlinekit.formats.flat.aliases import FLAT_ROOTS
+from offlinekit.formats.flat.naming import NamedArrays
 from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.renaming import sort_arrays
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import reading
-from offlinekit.storage.numpy.trees import Arrays, flatten
+from offlinekit.formats.flat.reader import read_recordings
+from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.numpy.trees import flatten, items_of, stacked, unwrapped
 
-# The conventions come from this many episodes. The scan holds all the others to them.
-_SAMPLE = 4
-_AS_INPUTS = "name the files themselves as inputs, as in FOLDER/*.npz."
-_AS_FLAT = "save the steps end to end, as one dict of arrays."
+_SAMPLED_EPISODES = 4
+_LARGEST_COLUMN_BYTES = 64 << 10
+_OR_ENVS = "; if each of these is one step of a vector environment, --axes steps,envs"
 
 
-def read_episodes(
-    episodes: Episodes, probe: Probe[FlatOptions], source: Source, inputs: tuple[Input, ...] = ()
-) -> Dataset:
-    where, options = probe.name, probe.options
-    options.refuse_boundaries(where, "arrays that keep each episode apart")
-    reader = _Reader(episodes, where, options)
-    sample, keys = reader.sample(), range(len(episodes.labels))
-    conventions, dataset = Conventions.of(sample, options, where), None
-    while dataset is None:
-        reader = replace(reader, conventions=conventions)
-        try:
-            dataset = assemble(
-                reader, keys, name=where, source=source, options=options, inputs=inputs
-            )
-        except NotPerStepError as found:
-            conventions = conventions.with_constant(found.args)
-    conventions.report([*sample[0].fields] if sample else [], where)
-
-    if len(inner := np.setdiff1d(_falls(dataset["terminals"]), dataset.last_rows)):
-        log.warning(
-            f"{where}: {counted(len(inner), 'terminal')} inside episodes. "
-            f"If those end episodes too, {reader.advice}"
-        )
-    shared, faults = flatten(episodes.shared, where)
-    for name, fault in faults.items():
-        log.warning(f"{where}: left out {name}: {fault}.")
-    return replace(dataset, metadata={name: np.asarray(array) for name, array in shared.items()})
-
-
-def _falls(flags: Field) -> Array:
-    """Return the rows on which a flag is set, and is not on the next."""
-    rows = views.true_rows(flags)
-    return np.setdiff1d(rows, rows - 1, assume_unique=True)
-
-
-def _marks_several(named: naming.Named, where: str) -> bool:
-    """Whether what should be one episode says that it is more."""
-    for name, field in named.fields.items():
-        if name in ("timeouts", "episode_terminals"):
-            is_several = any(_falls(naming.flags_of(field, f"{where}: {name}")) < len(field) - 1)
-        elif name in aliases.EPISODE_STARTS:
-            is_several = field[1:].any()
-        else:
-            lists_episodes = name in ("episodes/length", *aliases.EPISODE_MARKS)
-            is_several = lists_episodes and len(field) not in (1, named.steps, named.steps + 1)
-        if is_several:
-            return True
-    return False
+class _NotPerStepError(OfflinekitError):
+    """The arrays named in `args` fitted the sampled episodes by chance. No episode is at fault."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Episode:
-    fields: Mapping[str, Any]
-    others: Mapping[str, Field | Array]
-    steps: int
+class _Conventions:
+    """What holds for all the episodes of a source."""
 
-    def paths(self) -> Iterable[str]:
-        return self.fields
-
-    def array(self, path: str) -> Any:
-        return self.fields[path]
-
-    def length(self) -> int:
-        return self.steps
-
-    def columns(self) -> dict[str, Array]:
-        pairs = (naming.as_column(name, np.asarray(v)[None]) for name, v in self.others.items())
-        return {name: values[0] for name, values in pairs}
-
-
-@dataclass(eq=False)
-class _Reader:
-    episodes: Episodes
-    name: str
     options: FlatOptions
-    # None while the sample is taken.
-    conventions: Conventions | None = None
-    batch_size: int = 32
-    # A pickled episode is in memory whole.
-    most_open: int = 4
+    # The source's name for each of ours.
+    mapping: Mapping[str, str]
+    # Whether `options.first_row` was told from the values, so that each episode must bear it out.
+    is_guess: bool = False
+    # The arrays that describe a whole episode, and those that would be too large to keep as such.
+    constant: set[str] = field(default_factory=set)
+    large: set[str] = field(default_factory=set)
+    # The rows of an array and of the observations, where neither varied in the sample.
+    unproven: dict[str, tuple[int, int]] = field(default_factory=dict)
 
-    @property
-    def advice(self) -> str:
-        """What to do where one of the episodes is really several."""
-        return _AS_INPUTS if any(self.files(0)) else _AS_FLAT
 
-    def sample(self) -> list[naming.Named]:
-        count, sample = len(self.episodes.labels), []
-        for key in np.unique(np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)).tolist():
-            with suppress(DataError), reading(self.name):  # The scan reports it.
-                sample.append(self.named(key))
-        return sample
+class EpisodeTrees(Episodes):
+    """Episodes that are each a tree, under any names. A subclass need only implement `tree`.
 
-    def named(self, key: int) -> naming.Named:
-        where, given = self.where(key), self.options.map
-        tree = self.episodes.tree(key)
-        is_listing_file = any(self.files(key)) and not isinstance(tree, Mapping)
-        if is_listing_file and (inner := layouts.episodes_in(tree, given, where)):
-            if len(inner.labels) > 1:
-                raise DataError(f"{where} holds several episodes. Instead, {_AS_INPUTS}")
-            tree = inner.tree(0)
-        named = naming.name_arrays(layouts.as_dict(tree, where), self.options, where)
-        naming.settle_flags(named, np.array([named.steps]), given, where)
-        if self.conventions:
-            self.conventions.apply(named, given, where)
-        return named
+    Args:
+        where: How messages refer to the source.
+        names: The name of each episode's file or group.
+        shared: What the source holds beside its episodes. It becomes metadata.
+    """
 
-    def open(self, key: int) -> _Episode:
-        where, named = self.where(key), self.named(key)
-        fields, singles = dict(named.fields), dict(named.singles)
-        constant = self.conventions.constant if self.conventions else frozenset()
+    # Set by `read_episodes`.
+    conventions: _Conventions
+
+    def __init__(
+        self, where: str, names: Sequence[str], shared: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(where, names)
+        self.shared = shared or {}
+
+    @abstractmethod
+    def tree(self, index: int) -> Any:
+        """Return an episode as a dict of arrays, or as a list of steps."""
+
+    def named(self, index: int, options: FlatOptions) -> NamedArrays:
+        where = self.place(index)
+        return naming.name_arrays(as_dict(self.tree(index), where), options, where, self.where)
+
+    def open(self, index: int) -> ArrayEpisode:
+        conventions = self.conventions
+        named = _as_one_episode(self.named(index, conventions.options), conventions.options)
+        _hold_to(conventions, named)
+        fields, singles, steps = named.fields, named.singles, named.steps
         if "rewards" in singles:
             singles["attrs/rewards"] = singles.pop("rewards")
         if "episode_terminals" in fields:
-            name = named.mapping["episode_terminals"]
-            fields[f"infos/{name}"] = fields.pop("episode_terminals")
-        if _marks_several(named, where):
-            raise DataError(f"{where} holds several episodes. Instead, {self.advice}")
-        arrays: Arrays = {**fields, **singles}
-        shapes = {n: (1,) if n in fields and n not in constant else () for n in arrays}
-        per_step, others = sort_arrays(shapes, {}, where)
-        return _Episode(
+            fields[f"infos/{named.mapping['episode_terminals']}"] = fields.pop("episode_terminals")
+        if "has_next" in fields and not fields.pop("has_next")[-1:].all():
+            for path in named.under("next_observations"):
+                del fields[path]
+
+        is_field = {name: name not in conventions.constant for name in fields}
+        shapes = {name: (steps,) if is_field.get(name) else () for name in fields | singles}
+        per_step, others = naming.sort_arrays(shapes, steps)
+        arrays = fields | singles
+        return ArrayEpisode(
             {path: arrays[name] for path, name in per_step.items()},
             {path: arrays[name] for path, name in others.items()},
-            named.steps,
+            steps,
         )
 
-    def where(self, key: int) -> str:
-        files = list(self.files(key))
-        is_file = len(files) == 1 and files[0].name == self.label(key)
-        return f"{self.name.rstrip('/')}{'/' if is_file else ': '}{self.label(key)}"
 
-    def label(self, key: int) -> str:
-        return self.episodes.labels[key]
+def as_dict(tree: Any, where: str) -> Mapping[Any, Any]:
+    """Return a dict of fields. The fields of a list of tuples are named 0, 1, 2 and so on."""
+    tree = unwrapped(tree)
+    if isinstance(tree, Mapping):
+        return tree
+    rows = items_of(tree)
+    if rows and all(isinstance(row, Mapping) for row in rows):
+        return stacked(rows)
+    if rows and all(isinstance(row, tuple | list) for row in rows):
+        return stacked([dict(enumerate(row)) for row in rows])
+    if rows and all(isinstance(row, np.ndarray) for row in rows):
+        return dict(enumerate(rows))
+    held = "nothing" if rows == [] else f"a {type(tree).__name__} with no named arrays"
+    raise DataError(f"{where} holds {held}. Save a dict of arrays, or a list of such dicts.")
 
-    def files(self, key: int) -> Iterable[Path]:
-        return self.episodes.files(key)
+
+def read_episodes(
+    episodes: EpisodeTrees, source: Source, options: FlatOptions, inputs: tuple[Input, ...] = ()
+) -> Dataset:
+    """Make a dataset of episodes. With `--boundaries flags` or the like, each may be several."""
+    where = episodes.where
+    # Lengths that `--map` named have been used to find the episodes.
+    given = {o: t for o, t in options.map.items() if o not in aliases.EPISODE_LENGTHS}
+    options = replace(options, map=given)
+    sample = _sample(episodes, options)
+    has_envs = options.axes == "steps,envs" and any(vector_envs.count_envs(n) > 1 for n in sample)
+    if has_envs or options.autoreset or options.boundaries == "flags":
+        dataset = _read_as_recordings(episodes, source, options, inputs)
+    else:
+        options.refuse_boundaries(where, "arrays that keep each episode apart")
+        dataset = _assemble(episodes, sample, source, options, inputs)
+    shared, faults = flatten(episodes.shared, where)
+    for name, fault in faults.items():
+        log.warning(f"{where}: left out {name}: {fault}.")
+    metadata = {name.removeprefix("metadata/"): np.asarray(array) for name, array in shared.items()}
+    return replace(dataset, metadata={**dataset.metadata, **metadata})
+
+
+def _sample(episodes: EpisodeTrees, options: FlatOptions) -> list[NamedArrays]:
+    """Return a few episodes from all over the source, but for bad ones: the scan reports those."""
+    count, sample, unknown = len(episodes.names), [], []
+    indices = np.unique(np.linspace(0, count - 1, min(count, _SAMPLED_EPISODES)).astype(int))
+    for index in indices.tolist():
+        try:
+            with reading(episodes.where):
+                sample.append(episodes.named(index, options))
+        except UnknownNamesError as error:
+            unknown.append(error)
+        except DataError:
+            pass
+    if len(unknown) == len(indices) > 0 and options.on_error == "stop":
+        raise unknown[0]
+    return sample
+
+
+def _read_as_recordings(
+    episodes: EpisodeTrees, source: Source, options: FlatOptions, inputs: tuple[Input, ...]
+) -> Dataset:
+    parts, skipped = [], []
+    files: list[InputFile] = []
+    for index, name in enumerate(episodes.names):
+        try:
+            with reading(episodes.place(index)):
+                files += map(InputFile, episodes.files(index))
+                parts.append(episodes.named(index, options))
+        except DataError as error:
+            if options.on_error == "stop":
+                raise
+            reason = error.message.removeprefix(episodes.place(index)).lstrip(":, ")
+            skipped.append({"episode": name, "reason": reason})
+    if not parts:
+        raise DataError(f"{episodes.where}: none of its parts can be read. Check the path.")
+    size = source.size + sum(file.size for file in files)
+    source = replace(source, size=size, skipped=tuple(skipped))
+    return read_recordings(parts, episodes.where, source, options, (*inputs, *files))
+
+
+def _assemble(
+    episodes: EpisodeTrees,
+    sample: list[NamedArrays],
+    source: Source,
+    options: FlatOptions,
+    inputs: tuple[Input, ...],
+) -> Dataset:
+    where, sound = episodes.where, []
+    for named in sample:
+        with suppress(DataError), reading(where):
+            sound.append(_as_one_episode(named, options))
+    conventions = episodes.conventions = _conventions_of(sound, options, where)
+    dataset = None
+    while dataset is None:
+        try:
+            dataset = assemble(episodes, source, options, inputs)
+        except _NotPerStepError as found:
+            conventions.constant.update(found.args)
+
+    constant, large = conventions.constant, conventions.large
+    if left_out := sorted(constant & large):
+        log.warning(f"{where}: left out {listing(left_out)}: too large, with no row per step.")
+    names = [*sound[0].fields] if sound else []
+    known = (*FLAT_ROOTS, "metadata", "has_next")
+    if moved := [n for n in names if paths.root_of(n) not in known and n not in constant]:
+        log.info(f"{where}: kept {listing(moved)} under infos.")
+    if kept := sorted(constant - large):
+        log.info(f"{where}: kept {listing(kept)} as episode columns, having no row per step.")
+    if "has_next" not in names:  # With it, the episodes came from a dataset, and are right.
+        _warn_if_miscut(dataset, options)
+    return dataset
+
+
+def _warn_if_miscut(dataset: Dataset, options: FlatOptions) -> None:
+    terminals = views.true_rows(dataset["terminals"])
+    run_ends = np.setdiff1d(terminals, terminals - 1, assume_unique=True)
+    if len(inner := np.setdiff1d(run_ends, dataset.last_rows)):
+        is_even = np.ptp(dataset.lengths) == 0 and dataset.episodes > 1
+        log.warning(
+            f"{dataset.name}: {counted(len(inner), 'terminal')} inside episodes. If those end "
+            f"episodes too, use --boundaries flags{_OR_ENVS if is_even else ''}."
+        )
+    elif dataset.steps == dataset.episodes > _SAMPLED_EPISODES and not options.axes:
+        log.warning(
+            f"{dataset.name}: every episode has one step. Confirm that with --axes "
+            "episodes,steps, or if these are the steps of one environment, use --axes steps,envs."
+        )
+
+
+def _as_one_episode(named: NamedArrays, options: FlatOptions) -> NamedArrays:
+    """Settle an episode's axes and flags, and refuse it if it turns out to be several."""
+    if options.axes == "steps,envs":
+        vector_envs.drop_env_axis(named)
+    vector_envs.refuse_env_axis(named)
+    naming.spread_episode_flags(named, np.array([named.steps]))
+    naming.settle_terminals(named, options.map)
+    if marks.marks_several(named):
+        raise DataError(
+            f"{named.where} holds several episodes. To cut it at its flags, use --boundaries flags."
+        )
+    return named
+
+
+def _conventions_of(sample: list[NamedArrays], options: FlatOptions, where: str) -> _Conventions:
+    mapping = {
+        ours: Counter(n.mapping[ours] for n in sample if ours in n.mapping).most_common(1)[0][0]
+        for ours in dict.fromkeys(ours for named in sample for ours in named.mapping)
+    }
+    if sample:
+        replace(sample[0], where=where, mapping=mapping).report(options.map)
+    settled = end_rows.settle_options([(n, np.array([n.steps])) for n in sample], options, where)
+    conventions = _Conventions(settled, mapping, is_guess=settled.first_row != options.first_row)
+
+    sound = [n for n in sample if _is_sound(n)]
+    ours = set(FLAT_ROOTS) - {"infos"}
+    for name in {name for n in sound for name in n.fields if paths.root_of(name) not in ours}:
+        having = [(named.fields[name], named) for named in sound if name in named.fields]
+        sizes = {(len(values), len(named.observations)) for values, named in having}
+        misfits = sum(len(values) - named.steps not in (0, 1) for values, named in having)
+        ignores_length = len(sizes) > 1 and len({rows for rows, _ in sizes}) == 1
+        if ignores_length or 2 * misfits >= len(sound):
+            conventions.constant.add(name)
+        elif len(sizes) == 1:
+            conventions.unproven[name] = sizes.pop()
+        if any(len(values) * values.row_bytes > _LARGEST_COLUMN_BYTES for values, _ in having):
+            conventions.large.add(name)
+    return conventions
+
+
+def _is_sound(named: NamedArrays) -> bool:
+    return named.steps > 0 and len(named.observations) - named.steps in (0, 1)
+
+
+def _hold_to(conventions: _Conventions, named: NamedArrays) -> None:
+    """Read an episode as the others are read, or refuse it."""
+    for ours, theirs in named.mapping.items():
+        usual = conventions.mapping.get(ours, theirs)
+        if ours != "infos" and theirs.lower() != usual.lower():
+            raise DataError(
+                f"{named.where} would take its {ours} from {theirs}, and other episodes from "
+                f"{usual}. Name an array that all have: --map {ours}=NAME."
+            )
+    rows = len(named.observations)
+    fixed = [
+        name
+        for name, (sampled, observed) in conventions.unproven.items()
+        if name not in conventions.constant
+        and rows != observed
+        and len(named.fields.get(name, ())) == sampled
+    ]
+    if fixed and _is_sound(named):
+        raise _NotPerStepError(*fixed)
+    if conventions.is_guess and not end_rows.starts_with_zeros(named):
+        raise DataError(
+            f"{named.where} does not start with a placeholder action and reward, as other episodes "
+            "do. To read all rows as they are, use --first-row step; to leave out every first "
+            "action and reward, --first-row placeholder."
+        )
+    if conventions.options.has_dummy_rows and rows == named.steps > 0:
+        end_rows.drop_dummy_rows(named, np.array([rows]), conventions.options)
+        if rows == 1:
+            raise DataError(f"{named.where} has no steps: its one row is only an observation.")
+    for name in conventions.constant & conventions.large:
+        named.fields.pop(name, None)

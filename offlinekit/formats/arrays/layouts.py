@@ -1,133 +1,302 @@
-"""Finds the episodes in a tree that keeps them apart: as a list, a dict, or in every field."""
+"""Finds the episodes in a tree that keeps them apart: as a list, a dict, or in every field.
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+A tree is what a file holds: nested dicts and lists, with a `Field` for each array left on disk.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths
+from offlinekit.core import limits, paths
 from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.formats.arrays import shapes
-from offlinekit.formats.arrays.loading import Episodes, ListedEpisodes
-from offlinekit.formats.arrays.naming import has_observations
-from offlinekit.formats.flat import aliases
-from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
+from offlinekit.core.feedback import log
+from offlinekit.core.types import BoolArray, Shape
+from offlinekit.formats.arrays import axes
+from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict
+from offlinekit.formats.flat.aliases import has_observations, with_aliases
+from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.storage.numpy.trees import items_of, leaves, unwrapped
+
+_NUMBERED = re.compile(r"(?P<before>\D*?)[-_. ]*(?P<number>\d+)[-_. ]*(?P<after>\D*)")
+# d3rlpy numbers the members of a tuple observation too: `observations_12_0`.
+_D3RLPY_MEMBER = re.compile(r"(?P<field>\D+)_(?P<number>\d+)_(?P<member>\d+)")
 
 
-def as_dict(tree: Any, where: str) -> Mapping[Any, Any]:
-    """Return a dict of fields. The fields of a list of tuples are named 0, 1, 2 and so on."""
-    tree = unwrapped(tree)
-    if isinstance(tree, Mapping):
-        return tree
-    rows = items_of(tree)
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        return stacked(rows)
-    if rows and all(isinstance(row, tuple | list) for row in rows):
-        return stacked([dict(enumerate(row)) for row in rows])
-    if rows and all(isinstance(row, np.ndarray) for row in rows):
-        return dict(enumerate(rows))
-    held = "nothing" if rows == [] else f"a {type(tree).__name__} with no named arrays"
-    raise DataError(f"{where} holds {held}. Save a dict of arrays, or a list of such dicts.")
+class ListedEpisodes(EpisodeTrees):
+    """Episodes that came out of one file, each a tree of its own."""
+
+    def __init__(self, where: str, trees: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+        super().__init__(where, [*trees], shared)
+        self.trees = [*trees.values()]
+
+    def tree(self, index: int) -> Any:
+        return self.trees[index]
 
 
-def episodes_in(tree: Any, given: Mapping[str, str], where: str) -> Episodes | None:
-    """Return the episodes of a tree; None if its fields run on, with a row per step."""
-    if (items := items_of(tree)) is not None:
-        return _listed(items, {}) if shapes.are_episodes(items, given, where) else None
-    if not isinstance(tree, Mapping):
-        return None
-    if not has_observations(map(as_text, tree), given):
-        return _inside(tree, given, where)
-    values = leaves(tree, where)
-    fields = shapes.by_our_names(values, given)
-    if not shapes.has_row_per_episode(fields, values, where):
-        return None
-    count = len(fields["observations"])
-    apart = {
-        name: value for name, value in values.items() if shapes.shape_of(value)[:1] == (count,)
-    }
-    lengths = next((apart.pop(name) for name in aliases.EPISODE_LENGTHS if name in apart), None)
-    if lengths is None and not isinstance(fields["observations"], list | tuple):
-        shapes.require_episodes_first(fields, where)
-    shared = {name: value for name, value in values.items() if name not in apart}
-    trimmed = None if lengths is None else _Padding.of(fields, lengths, where)
-    return _Transposed(apart, _numbered(count), shared, trimmed)
+class _RowPerEpisode(EpisodeTrees):
+    """Fields that each have an item per episode.
 
+    If the episodes were all padded to `padded_steps`, `lengths` has their real steps.
+    """
 
-def _numbered(count: int) -> list[str]:
-    return [f"episode {index}" for index in range(count)]
-
-
-def _listed(items: list[Any], shared: Mapping[str, Any]) -> Episodes:
-    return ListedEpisodes(items, _numbered(len(items)), shared)
-
-
-def _inside(tree: Mapping[Any, Any], given: Mapping[str, str], where: str) -> Episodes | None:
-    """Find a dict of episodes, or a list of them under some key."""
-    members = {as_text(key): unwrapped(value) for key, value in tree.items()}
-    episodes = [name for name, value in members.items() if _names_observations(value, given)]
-    if episodes:
-        labels = sorted(episodes, key=paths.natural_key)
-        trees = [members.pop(label) for label in labels]
-        return ListedEpisodes(trees, labels, members)
-    lists = [
-        name
-        for name, value in members.items()
-        if isinstance(value, list) and value and _names_observations(value[0], given)
-    ]
-    if len(lists) == 1 and shapes.are_episodes(members[lists[0]], given, where):
-        return _listed(members.pop(lists[0]), members)
-    return None
-
-
-def _names_observations(value: Any, given: Mapping[str, str]) -> bool:
-    return isinstance(value, Mapping) and has_observations(map(as_text, value), given)
-
-
-@dataclass(frozen=True, eq=False)
-class _Padding:
-    """Episodes that were all filled up to `steps`, of which the first `lengths[i]` are real."""
-
-    steps: int
-    lengths: list[int]
-
-    @classmethod
-    def of(cls, fields: Mapping[str, Any], lengths: Any, where: str) -> "_Padding | None":
-        # Rewards may be one number per episode.
-        present = (fields[n] for n in ("actions", "rewards", "observations") if n in fields)
-        counted = next(value for value in present if len(shapes.shape_of(value)) > 1)
-        rows = items_of(counted) or [counted[0]]
-        sizes = {shapes.shape_of(row)[:1] for row in rows}
-        if len(sizes) > 1 or sizes == {()}:
-            return None
-        ((steps,),), real = sizes, np.asarray(lengths).reshape(len(lengths))
-        if real.dtype.kind not in "iuf" or not ((real >= 0) & (real <= steps)).all():
-            raise DataError(f"{where}: its lengths do not fit episodes of {steps:,} rows.")
-        return cls(steps, real.astype(np.int64).tolist())
-
-    def trim(self, value: Any, index: int) -> Any:
-        extra = (shapes.shape_of(value) or (-1,))[0] - self.steps
-        return value[: self.lengths[index] + extra] if extra in (0, 1) else value
-
-
-@dataclass(frozen=True, eq=False)
-class _Transposed:
-    """Fields that each have an item per episode."""
-
-    fields: Mapping[str, Sequence[Any] | Field]
-    labels: Sequence[str]
-    shared: Mapping[str, Any]
-    padding: _Padding | None
+    def __init__(self, where: str, values: Mapping[str, Any], count: int) -> None:
+        self.fields = {n: v for n, v in values.items() if axes.shape_of(v)[:1] == (count,)}
+        shared = {name: value for name, value in values.items() if name not in self.fields}
+        super().__init__(where, episode_names(count), shared)
+        self.padded_steps = 0
+        self.lengths: list[int] = []
 
     def tree(self, index: int) -> Any:
         tree = {name: items[index] for name, items in self.fields.items()}
-        if self.padding is None:
+        if not self.lengths:
             return tree
-        return {name: self.padding.trim(value, index) for name, value in tree.items()}
+        return {name: self._unpadded(value, self.lengths[index]) for name, value in tree.items()}
 
-    def files(self, index: int) -> Iterable[Path]:
-        return ()
+    def _unpadded(self, value: Any, steps: int) -> Any:
+        for final_rows in (0, 1):
+            if axes.shape_of(value)[:1] == (self.padded_steps + final_rows,):
+                return value[: steps + final_rows]
+        return value
+
+
+def episode_names(count: int) -> list[str]:
+    return [f"episode {index}" for index in range(count)]
+
+
+def is_numbered(name: str) -> bool:
+    return any(character.isdigit() for character in name)
+
+
+def episodes_in(tree: Any, options: FlatOptions, where: str) -> EpisodeTrees | None:
+    """Return the episodes of a tree; None if it is flat, with a row per step."""
+    if (items := items_of(tree)) is not None:
+        return _listed(items, {}, where) if axes.are_episodes(items, options, where) else None
+    if not isinstance(tree, Mapping):
+        return None
+    if not has_observations(map(as_text, tree), options.map):
+        return _among_members(_members(tree), options, where)
+    values = leaves(tree, where)
+    fields = axes.by_our_names(values, options.map)
+    if "observations" in fields and axes.has_row_per_episode(values, fields, options, where):
+        return _rows_as_episodes(values, fields, options, where)
+    return None
+
+
+def _listed(items: list[Any], shared: Mapping[str, Any], where: str) -> EpisodeTrees:
+    return ListedEpisodes(where, dict(zip(episode_names(len(items)), items, strict=True)), shared)
+
+
+def _members(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return a dict's members by name. Keys such as `ep_0/obs` and `ep_0/act` make one member."""
+    members: dict[str, Any] = {}
+    for key, value in tree.items():
+        group, _, rest = as_text(key).partition("/")
+        if rest and group not in tree:
+            members.setdefault(group, {})[rest] = value
+        else:
+            members[as_text(key)] = unwrapped(value)
+    return members
+
+
+def _names_observations(value: Any, given: Mapping[str, str]) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return has_observations((paths.root_of(as_text(key)) for key in value), given)
+
+
+def _among_members(
+    members: dict[str, Any], options: FlatOptions, where: str
+) -> EpisodeTrees | None:
+    """Find a dict of episodes, numbered arrays, or a list of episodes under some key."""
+    names = [name for name, value in members.items() if _names_observations(value, options.map)]
+    names = names or _numbered_alike(members)
+    if names:
+        trees = {name: members.pop(name) for name in sorted(names, key=paths.natural_key)}
+        return ListedEpisodes(where, trees, members)
+
+    if numbered := numbered_arrays(members, lambda name: axes.shape_of(members[name]), options):
+        trees = {
+            episode: {field: members.pop(name) for field, name in arrays.items()}
+            for episode, arrays in numbered.items()
+        }
+        return ListedEpisodes(where, trees, members)
+    name = _only_list(members, options.map)
+    if name is not None and axes.are_episodes(members[name], options, where):
+        return _listed(members.pop(name), members, where)
+    return None
+
+
+def _numbered_alike(members: Mapping[str, Any]) -> list[str]:
+    """Return the numbered members that are dicts with the same keys, or else lists of steps."""
+    numbered = {name: value for name, value in members.items() if is_numbered(name)}
+    dicts = [name for name, value in numbered.items() if isinstance(value, Mapping)]
+    if len(dicts) > 1 and len({frozenset(members[name]) for name in dicts}) == 1:
+        return dicts
+    firsts = {
+        name: value[0] for name, value in numbered.items() if isinstance(value, list) and value
+    }
+    lists = [name for name, first in firsts.items() if isinstance(first, Mapping | tuple)]
+    return lists if len(lists) > 1 else []
+
+
+def _only_list(members: Mapping[str, Any], given: Mapping[str, str]) -> str | None:
+    """Return the name of the one member that is a list of steps or of episodes."""
+    lists = {n: v for n, v in members.items() if isinstance(v, list) and v}
+    names = [name for name, items in lists.items() if _names_observations(items[0], given)]
+    if not names:
+        # A list of tuples beside other arrays as long is a field, whose rows are the tuples.
+        rows = [axes.shape_of(value)[:1] for value in members.values()]
+        names = [
+            name
+            for name, items in lists.items()
+            if isinstance(items[0], Mapping | tuple | list) and rows.count((len(items),)) == 1
+        ]
+    return names[0] if len(names) == 1 else None
+
+
+def unboxed(tree: Any, options: FlatOptions, where: str, depth: int = 0) -> Any:
+    """Return the data of a tree that only wraps it, as an agent's object does its buffer.
+
+    What stands beside the data, such as the buffer's position, is kept beside it.
+    """
+    if not isinstance(tree, Mapping) or has_observations(map(as_text, tree), options.map):
+        return tree
+    if depth > limits.MAX_NESTING:
+        return tree  # It holds itself, and is refused for that later.
+    members = _members(tree)
+    groups = [n for n, value in members.items() if isinstance(value, Mapping) and n != "metadata"]
+    holders = [name for name in groups if _names_observations(members[name], options.map)]
+    if not holders and (name := _only_list(members, options.map)) is not None:
+        items = members.pop(name)
+        while items[-1] is None:  # The unfilled slots of a preallocated list.
+            items = items[:-1]
+        if axes.are_episodes(items, options, where):
+            return tree
+        return {**members, **as_dict(items, where)}
+
+    beside = members.keys() - {*groups, "metadata"}
+    if not holders and not any(axes.shape_of(members[name]) for name in beside):
+        holders = groups  # No array stands beside them.
+    if len(holders) != 1 or is_numbered(holders[0]):
+        return tree
+    inner = members.pop(holders[0])
+    if type(tree.get(holders[0])) is dict and _is_one_episode(inner, options, where):
+        return tree  # A dict of episodes that happens to have only one.
+    return unboxed({**members, **inner}, options, where, depth + 1)
+
+
+def _is_one_episode(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
+    """Whether a dict has observations, and no flag but on its last row."""
+    fields = axes.by_our_names(leaves(tree, where), options.map)
+    for flag in (fields[name] for name in paths.FLAGS if name in fields):
+        if axes.shape_of(flag) and (axes.is_ragged(flag) or np.any(flag[:-1])):
+            return False
+    return "observations" in fields
+
+
+def split_number(name: str) -> tuple[str, str | None]:
+    """Return the field and the episode that `obs_12` or `ep12_obs` names."""
+    if not (match := _NUMBERED.fullmatch(name)):
+        return name, None
+    if match["after"]:
+        return match["after"], match["before"] + match["number"]
+    return match["before"] or "array", match["number"]
+
+
+def by_number(names: Collection[str]) -> dict[str, dict[str, str]]:
+    """Group `obs_1` with `act_1`. Return each episode's arrays by field, in natural order."""
+    episodes: dict[str, dict[str, str]] = {}
+    is_d3rlpy = "columns" in names and "num_episodes" in names
+    for name in names:
+        field, episode = split_number(name)
+        if is_d3rlpy and (match := _D3RLPY_MEMBER.fullmatch(name)):
+            field, episode = f"{match['field']}/{match['member']}", match["number"]
+        if episode is not None:
+            episodes.setdefault(episode, {})[field] = name
+    return {f"episode {name}": episodes[name] for name in sorted(episodes, key=paths.natural_key)}
+
+
+def numbered_arrays(
+    names: Collection[str], shape_of: Callable[[str], Shape], options: FlatOptions
+) -> dict[str, dict[str, str]]:
+    """As `by_number`, unless the numbers count the columns of a vector, or nothing at all."""
+    episodes = by_number(names)
+    sample = [*episodes.values()][:2]
+    if not sample or options.axes == "episodes,steps":
+        return episodes
+    known = with_aliases(sample[0], options.map)
+    are_alike = len(sample) == 2 and sample[0].keys() == sample[1].keys()
+    if not (are_alike or paths.under(known, "observations")):
+        return {}
+    shapes = {shape_of(name) for arrays in sample for name in arrays.values()} - {()}
+    plain = with_aliases((name for name in names if not is_numbered(name)), {})
+    rows = {shape[:1] for shape in shapes}
+    if len(rows) == 1 and any(shape_of(name)[:1] in rows for name in plain.values()):
+        return {}  # One `reward` beside `obs_0` and `obs_1`.
+    are_columns = len(shapes) == 1 and len(min(shapes)) == 1
+    has_own_steps = not known.keys().isdisjoint(("rewards", *paths.FLAGS))
+    return episodes if shapes and (has_own_steps or not are_columns) else {}
+
+
+def _rows_as_episodes(
+    values: Mapping[str, Any], fields: Mapping[str, Any], options: FlatOptions, where: str
+) -> EpisodeTrees:
+    observations = fields["observations"]
+    episodes = _RowPerEpisode(where, values, len(observations))
+    steps = _padded_steps(fields)
+    if (name := axes.lengths_name(episodes.fields, options.map)) is not None:
+        lengths = np.asarray(episodes.fields.pop(name))
+        if steps is None:
+            return episodes
+        if lengths.dtype.kind in "biuf":  # It may also be a mask of the real steps.
+            lengths = lengths.reshape(len(lengths), -1).sum(axis=1)
+        if lengths.dtype.kind not in "iuf" or not ((lengths >= 0) & (lengths <= steps)).all():
+            raise DataError(f"{where}: its lengths do not fit episodes of {steps:,} rows.")
+    elif steps is not None and options.axes == "episodes,steps" and options.boundaries != "flags":
+        lengths = _lengths_by_flags(axes.end_flags(values, options.map), fields, steps, where)
+    else:
+        if not (options.axes or isinstance(observations, list | tuple)):
+            flags = axes.end_flags(values, options.map)
+            axes.confirm_episodes(flags, axes.shape_of(observations), where)
+        return episodes
+    episodes.padded_steps, episodes.lengths = steps, lengths.astype(np.int64).tolist()
+    return episodes
+
+
+def _padded_steps(fields: Mapping[str, Any]) -> int | None:
+    """Return the number of steps that every episode has, if they all have one."""
+    # Rewards may be one number per episode.
+    present = (fields[name] for name in ("actions", "rewards", "observations") if name in fields)
+    stepped = next(value for value in present if len(axes.shape_of(value)) > 1)
+    rows: Sequence[Any] | None = items_of(stepped)
+    sizes = {axes.shape_of(row)[:1] for row in rows} if rows else {axes.shape_of(stepped)[1:2]}
+    return sizes.pop()[0] if len(sizes) == 1 and () not in sizes else None
+
+
+def _lengths_by_flags(
+    flags: BoolArray | None, fields: Mapping[str, Any], steps: int, where: str
+) -> Any:
+    """End each episode at its first flag, having made sure that only padding follows."""
+    observations = fields["observations"]
+    lengths = np.full(len(observations), steps)
+    if flags is not None:
+        if not axes.is_padding_after(flags, observations):
+            raise DataError(
+                f"{where}: flags are set before the end of the second axis, and what follows them "
+                "is no padding. If each row holds several episodes, add --boundaries flags; if an "
+                "array tells the real steps, add --map episode_lengths=NAME."
+            )
+        lengths = np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, steps)
+    for episode in np.flatnonzero(lengths == steps).tolist() if steps > 2 else ():
+        names = (name for name in ("rewards", "actions", "observations") if name in fields)
+        tails = (np.asarray(fields[name][episode]) for name in names)
+        if not any(tail.ndim and tail[-2:].any() for tail in tails):
+            log.warning(
+                f"{where}: episode {episode} ends in rows of zeros, which are read as steps. If an "
+                "array tells the real steps, add --map episode_lengths=NAME."
+            )
+            break
+    return lengths

@@ -1,69 +1,122 @@
 """Tells how a home-made source is laid out, and hands it to the reader of that layout."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
+from offlinekit.core.dataset import Dataset, Input
+from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
-from offlinekit.formats.arrays import folders, layouts, loading
-from offlinekit.formats.arrays.episodes import read_episodes
-from offlinekit.formats.arrays.naming import has_observations
-from offlinekit.formats.arrays.transitions import read_transitions
+from offlinekit.core.types import IndexArray
+from offlinekit.formats.arrays import axes, files, layouts, libraries
+from offlinekit.formats.arrays.episodes import as_dict, read_episodes
 from offlinekit.formats.flat.aliases import DICE_MARK
+from offlinekit.formats.flat.breaks import NO_ROWS
+from offlinekit.formats.flat.naming import name_arrays
 from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.flat.reader import read_steps
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile
-from offlinekit.storage.hdf5.tree import Group
 from offlinekit.storage.numpy.reader import container_of
+
+_PATH_OF_FRAME = re.compile(r"\.(png|jpe?g|npy|npz|bmp|tiff?|webp|pt|mp4)$", re.IGNORECASE)
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
     if probe.path.is_dir():
-        return bool(folders.array_files(probe.path) or folders.episode_folders(probe.path))
-    if (root := probe.hdf5) is not None:
-        given = probe.options.map
-        return bool(given or has_observations(root.names(), {}) or _episode_groups(root, {}))
-    return container_of(probe.path) is not None
+        return bool(files.array_files(probe.path) or files.episode_folders(probe.path))
+    return probe.hdf5 is not None or container_of(probe.path) is not None
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:
-    options, source = probe.options, Source(probe.base_name, "arrays")
+    dataset = _read(probe)
+    for path in dataset.paths("observations"):
+        if dataset[path].kind == "text" and _PATH_OF_FRAME.search(
+            first := dataset[path][:1].flat[0]
+        ):
+            log.warning(
+                f"{probe.name}: {path} is text, the paths of files such as {first!r}, which are "
+                "not read. To take those in, load them and use offlinekit.from_episodes in Python."
+            )
+    return dataset
+
+
+def _read(probe: Probe[FlatOptions]) -> Dataset:
+    name, options, source = probe.name, probe.options, Source(probe.base_name, "arrays")
     if probe.path.is_dir():
-        if episodes := folders.episodes_in(probe):
-            return read_episodes(episodes, probe, source)
-        files, tree = loading.open_files(folders.field_files(probe.path), options)
+        folder = probe.path.absolute()
+        if episodes := files.episodes_in_folder(folder, options, name):
+            return read_episodes(episodes, source, options)
+        inputs, tree = files.open_fields(files.field_files(files.array_files(folder)), options)
     elif (root := probe.hdf5) is not None:
-        files = (root.file,)
-        if groups := _episode_groups(root, options.map):
-            grouped = loading.Hdf5Episodes(root.file, groups)
-            return read_episodes(grouped, probe, replace(source, size=root.file.size), files)
-        tree = loading.hdf5_tree(root, retained=True)
+        inputs = (root.file,)
+        if groups := files.episodes_in_hdf5(root, options, name):
+            return read_episodes(groups, replace(source, size=root.file.size), options, inputs)
+        tree = files.hdf5_tree(root, cached=True)
     else:
-        file = InputFile(probe.path, probe.name)
-        files, tree = (file,), loading.file_tree(file, probe.path.stem, options)
-    return _read_tree(tree, probe, replace(source, size=sum(f.size for f in files)), files)
-
-
-def _read_tree(
-    tree: Any, probe: Probe[FlatOptions], source: Source, files: tuple[InputFile, ...]
-) -> Dataset:
-    if isinstance(tree, Mapping) and DICE_MARK in tree and probe.options.format is None:
+        inputs = (InputFile(probe.path, name),)
+        tree = files.file_tree(inputs[0], probe.path.stem, options)
+    if isinstance(tree, Mapping) and DICE_MARK in tree and options.format is None:
         raise DataError(
-            f"{probe.name}: this is a dice export, which has lost its timeouts and some last rows. "
+            f"{name}: this is a dice export, which has lost its timeouts and some last rows. "
             "Use the file that it was exported from, or read its rows as they are: --from arrays."
         )
-    if episodes := layouts.episodes_in(tree, probe.options.map, probe.name):
-        return read_episodes(episodes, probe, source, files)
-    return read_transitions(layouts.as_dict(tree, probe.name), probe, source, files)
+    source = replace(source, size=sum(file.size for file in inputs))
+    return read_tree(tree, name=name, source=source, options=options, inputs=inputs)
 
 
-def _episode_groups(root: Group, given: Mapping[str, str]) -> list[str]:
-    """Return the groups at the root that are named alike, if the first holds observations."""
-    if has_observations(root.names(), given):
-        return []
-    names = sorted(filter(folders.is_numbered, root.names()), key=paths.natural_key)
-    first = root[names[0]] if names else None
-    return names if isinstance(first, Group) and has_observations(first.names(), given) else []
+def read_tree(
+    tree: Any,
+    *,
+    name: str,
+    source: Source,
+    options: FlatOptions,
+    inputs: tuple[Input, ...] = (),
+    lengths: IndexArray | None = None,
+    ends: IndexArray = NO_ROWS,
+) -> Dataset:
+    """Make a dataset of nested dicts and lists of arrays, in any layout that this format knows.
+
+    Args:
+        tree: The data. A `Field` in it is read only when its rows are needed.
+        name: How messages refer to it.
+        source: What the manifest is to say of it.
+        options: The reading options.
+        inputs: The files that it is read from.
+        lengths: The steps of each episode, if the caller knows them.
+        ends: For flat arrays: rows that end an episode whatever the flags say.
+    """
+    buffer = libraries.buffer_in(tree, name)
+    if buffer is None:
+        tree = layouts.unboxed(tree, options, name)
+        buffer = libraries.buffer_in(tree, name)
+    if buffer is not None:
+        tree = buffer.arrays
+        options = replace(options, axes="steps,envs" if buffer.has_env_axis else "steps")
+    elif lengths is None and options.axes is None and axes.is_vector_env(tree, options, name):
+        options = replace(options, axes="steps,envs")
+    else:
+        listed = tree if lengths is None else {**tree, "episode_lengths": lengths}
+        if episodes := layouts.episodes_in(listed, options, name):
+            return read_episodes(episodes, source, options, inputs)
+    named = name_arrays(as_dict(tree, name), options, name)
+    _warn_of_other_episodes([*named.fields], options, name)
+    rings = buffer.rings if buffer else ()
+    return read_steps(named, source, options, inputs, lengths=lengths, rings=rings, ends=ends)
+
+
+def _warn_of_other_episodes(names: list[str], options: FlatOptions, where: str) -> None:
+    """`--map observations=obs_0` or `=ep_0/obs` picks one episode, and is seldom meant to."""
+    theirs = options.map.get("observations", "")
+    if layouts.is_numbered(theirs) and not theirs.isdigit():
+        siblings = re.sub(r"\d+", r"\\d+", re.escape(theirs))
+        if others := [name for name in names if re.fullmatch(siblings, name)]:
+            is_nested = layouts.is_numbered(paths.root_of(theirs)) and "/" in theirs
+            field = theirs.partition("/")[2] if is_nested else layouts.split_number(theirs)[0]
+            log.warning(
+                f"{where}: {theirs} alone is read as the observations, and not {listing(others)}. "
+                f"If each is an episode, leave out the number: --map observations={field}"
+            )

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import product
 from pathlib import Path, PurePosixPath
 
-from offlinekit.formats.flat.boundaries import Known
+from offlinekit.formats.flat.boundaries import BoundaryHints
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Entry:
     scores: tuple[float, float] | None
     # The columns of observations and of actions, where they are known.
     widths: tuple[int, int] | None
-    boundaries: Known
+    boundaries: BoundaryHints
 
     @property
     def file_name(self) -> str:
@@ -127,7 +127,7 @@ _OTHERS = {
 
 
 def _locomotion() -> Iterator[Entry]:
-    rule = Known("flags", step_limit=1000)
+    rule = BoundaryHints("flags", step_limit=1000)
     for env, (widths, scores) in _MUJOCO.items():
         for quality in (*_QUALITIES, "random-expert") if env == "ant" else _QUALITIES:
             name = f"{env}_{quality}".replace("-", "_")
@@ -146,14 +146,14 @@ def _locomotion() -> Iterator[Entry]:
 
 def _antmaze() -> Iterator[Entry]:
     """Terminals mark the goal and reset nothing. Before v2, the timeouts miss the resets too."""
-    by_jumps = Known("jumps", jump_distance=5.0, jump_columns=(0, 2))
+    by_jumps = BoundaryHints("jumps", jump_distance=5.0, jump_columns=(0, 2))
     for name, (maze, old_maze, starts, goals) in _ANTMAZE.items():
         limit = 700 if maze == "umaze" else 1000
         kind = f"noisy_multistart_{starts}_multigoal_{goals}_sparse"
         # In the evaluation sets of the larger mazes, `play` and `diverse` change places.
         eval_kind = f"noisy_multistart_True_multigoal_{goals == (maze == 'umaze')}_sparse"
         # The collector notices its limit one step late.
-        by_timeouts = Known("timeouts", step_limit=limit + 1)
+        by_timeouts = BoundaryHints("timeouts", step_limit=limit + 1)
         for id, path, rule in (
             (f"{name}-v0", f"ant_maze_new/Ant_maze_{old_maze}_{kind}", by_jumps),
             (f"{name}-v1", f"ant_maze_v1/Ant_maze_{maze}_{kind}", by_jumps),
@@ -165,7 +165,7 @@ def _antmaze() -> Iterator[Entry]:
 
 def _maze2d() -> Iterator[Entry]:
     """One unbroken walk, flagged at each waypoint, however long it takes to reach."""
-    rule = Known("flags", continuous=True)
+    rule = BoundaryHints("flags", continuous=True)
     for name, (limit, sparse, dense) in _MAZE2D.items():
         maze, _, version = name.rpartition("-")
         stem = f"maze2d/maze2d-{maze}-{{}}{'' if version == 'v0' else '-v1'}.hdf5"
@@ -184,19 +184,19 @@ def _manipulation() -> Iterator[Entry]:
         for (quality, old_name), version in product(_ADROIT_V0.items(), ("v0", "v1")):
             id = f"{task}-{quality}-{version}"
             path = f"hand_dapg/{task}-{old_name}" if version == "v0" else f"hand_dapg_v1/{id}"
-            rule = Known("flags", step_limit=limit if quality == "expert" else None)
+            rule = BoundaryHints("flags", step_limit=limit if quality == "expert" else None)
             yield Entry(id, f"{path}.hdf5", limit, scores, widths, rule)
             if quality == "human":
                 id = f"{task}-human-longhorizon-{version}"
                 yield Entry(id, f"{path}.hdf5", long_limit, scores, widths, rule)
     for name, stem in _KITCHEN.items():
         path = f"kitchen/{stem}-v0.hdf5"
-        yield Entry(f"kitchen-{name}-v0", path, 280, (0.0, 4.0), (60, 9), Known("flags"))
+        yield Entry(f"kitchen-{name}-v0", path, 280, (0.0, 4.0), (60, 9), BoundaryHints("flags"))
 
 
 def _others() -> Iterator[Entry]:
     for id, (stem, limit, scores) in _OTHERS.items():
-        yield Entry(id, f"{stem}.hdf5", limit, scores, None, Known())
+        yield Entry(id, f"{stem}.hdf5", limit, scores, None, BoundaryHints())
 
 
 @cache

@@ -9,20 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, spaces
+from offlinekit.core import spaces
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, OfflinekitError, UsageError, import_extra
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Json
 from offlinekit.formats.d4rl import catalogue, reader
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.assembly import flat_dataset
-from offlinekit.formats.flat.boundaries import Known
+from offlinekit.formats.flat.boundaries import BoundaryHints
+from offlinekit.formats.flat.naming import name_arrays
 from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.renaming import sort_arrays
-from offlinekit.storage.numpy.trees import flatten
+from offlinekit.formats.flat.reader import read_steps
 
 
 def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Dataset:
@@ -36,26 +32,12 @@ def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Datas
         finally:
             env.close()
 
-    known = Known(step_limit=source.step_limit)
+    known = BoundaryHints(step_limit=source.step_limit)
     if entry := catalogue.entries().get(env_id):
         known = reader.boundaries_of(entry, options)
-    loaded, faults = flatten(tree, where)
-    arrays = {path: np.asarray(array) for path, array in loaded.items()}
-    for path, fault in faults.items():
-        if paths.root_of(path) in set(aliases.ALIASES) - {"infos"}:
-            raise DataError(f"{where}: {path} makes no array: {fault}. Mend get_dataset().")
-        log.warning(f"{where}: left out {path}: {fault}.")
-    mapping = aliases.with_aliases((p for p, array in arrays.items() if array.shape), options.map)
-    aliases.report_aliases(where, mapping, options.map)
-    fields, metadata = sort_arrays({p: array.shape for p, array in arrays.items()}, mapping, where)
-    dataset = flat_dataset(
-        {name: ArrayField(np.atleast_1d(arrays[path])) for name, path in fields.items()},
-        name=where,
-        source=replace(source, size=sum(array.nbytes for array in arrays.values())),
-        options=options,
-        metadata={name: arrays[path] for name, path in metadata.items()},
-        known=known,
-    )
+    named = name_arrays(tree, options, where)
+    size = sum(np.asarray(array).nbytes for array in (named.fields | named.singles).values())
+    dataset = read_steps(named, replace(source, size=size), options, hints=known)
     found = {path: _space(space, dataset, path) for path, space in declared.items()}
     kept = {path: space for path, space in found.items() if space and path not in options.map}
     return replace(dataset, manifest=replace(dataset.manifest, spaces=kept))

@@ -9,16 +9,16 @@ from offlinekit.core.manifest import Source
 from offlinekit.core.types import Shape
 from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
 from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.boundaries import Known
-from offlinekit.formats.flat.hdf5 import read_flat_hdf5
+from offlinekit.formats.flat.boundaries import BoundaryHints
 from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.flat.reader import read_flat_hdf5
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group, Leaf
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
     """What needs more than other names to be read right is left to the `arrays` format."""
-    if not probe.has("observations", "terminals"):
+    if not probe.has("observations", "terminals") or probe.options.axes == "episodes,steps":
         return False
     if any(map(probe.has, (aliases.DICE_MARK, *aliases.EPISODE_MARKS))):
         return False
@@ -26,7 +26,7 @@ def detect(probe: Probe[FlatOptions]) -> bool:
     observed, flags = shapes.get("observations"), shapes.get("terminals")
     if not (observed and flags):
         return True
-    return observed[0] <= flags[0] and (len(observed) < 3 or flags[1:] in ((), (1,)))
+    return observed[0] <= flags[0] and flags[1:] in ((), (1,))
 
 
 def read(probe: Probe[FlatOptions], entry: Entry | None = None) -> Dataset:
@@ -36,13 +36,12 @@ def read(probe: Probe[FlatOptions], entry: Entry | None = None) -> Dataset:
     if "next_observations" in root and isinstance(following := root["next_observations"], Group):
         names += [f"next_observations/{path}" for path in following.leaves()]
     mapping = aliases.with_aliases(names, options.map)
-    aliases.report_aliases(probe.name, mapping, options.map)
 
     source, known = Source(probe.base_name, "d4rl"), None
     entry = entry or entry_for_file(probe.base_name)
     if entry and _fits(entry, {ours: shapes.get(name) for ours, name in mapping.items()}, probe):
         source, known = described(source, entry), boundaries_of(entry, options)
-    return read_flat_hdf5(probe, source, mapping, known)
+    return read_flat_hdf5(probe, source, known)
 
 
 def described(source: Source, entry: Entry) -> Source:
@@ -52,7 +51,7 @@ def described(source: Source, entry: Entry) -> Source:
     )
 
 
-def boundaries_of(entry: Entry, options: FlatOptions) -> Known:
+def boundaries_of(entry: Entry, options: FlatOptions) -> BoundaryHints:
     # `qlearning_dataset` counts to the registered limit in every family.
     known = entry.boundaries
     return replace(known, step_limit=entry.step_limit) if options.qlearning else known

@@ -1,18 +1,32 @@
-"""The names that people give to observations, actions, rewards and flags."""
+"""The names that people give to observations, actions, rewards and flags.
 
+Here and in the modules beside it, "ours" is a name in the canonical file, such as `observations`,
+and "theirs" is the source's name for the same array, such as `obs`.
+"""
+
+import re
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 
 from offlinekit.core import paths
 from offlinekit.core.feedback import log
 
-# Observations go by two kinds of name. A source with both pairs each with its own successors.
+# Our names at the top level of a flat source. Any other array with a row per step is an info.
+FLAT_ROOTS = (
+    *(root for root in paths.ROOTS if root != "absorbing"),
+    "next_observations",
+    "episode_terminals",
+)
+
+# Observations go by two kinds of name. In a source with both, `next_obs` goes with `obs`, and
+# `next_state` with `state`.
 _OBSERVED = ("observations", "observation", "obs", "obses", "obs_old", "obs1", "ob")
 _STATES = ("states", "state", "s")
 _NEXT_OBSERVED = (*(f"next_{name}" for name in _OBSERVED), "obs_next", "obs_new", "new_obs", "obs2")
 _NEXT_STATES = ("next_states", "next_state", "state_next", "new_state", "s_next", "s2", "s_")
 _TERMINATED = ("terminals", "terminal", "terminations", "termination", "terminated", "terminateds")
 _TRUNCATED = ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds")
-# Set at every end, a timeout too.
+# A done flag is set at every end, whether it is a terminal state or a timeout.
 DONE = ("dones", "done", "is_done", "d")
 NOT_DONE = ("not_dones", "not_done")
 
@@ -28,12 +42,15 @@ ALIASES: Mapping[str, tuple[str, ...]] = {
     "episode_terminals": ("episode_terminals", "dones_float", "is_last", *DONE),
 }
 
-# Arrays that say where episodes end, and are not flags on the last rows.
+# Episode marks: arrays that say where episodes end, and are not flags on their last rows.
 EPISODE_STARTS = ("episode_starts", "episode_start", "is_first")
 EPISODE_ENDS = ("episode_ends", "meta/episode_ends")
 EPISODE_LENGTHS = ("episode_lengths", "traj_lengths", "ep_lens", "lengths")
-EPISODE_IDS = ("episode_ids", "episode_id", "episode_index", "traj_ids", "episode")
-EPISODE_MARKS = (*EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS)
+EPISODE_IDS = (
+    *("episode_ids", "episode_id", "episode_index", "traj_ids", "episode"),
+    *("episode_idx", "traj_id", "trajectory_id", "eps_id", "ep"),
+)
+EPISODE_MARKS = (*EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS, "step_type")
 
 # Only a `dice` export has this.
 DICE_MARK = "N_initial_observations"
@@ -42,46 +59,85 @@ DICE_MARK = "N_initial_observations"
 def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
     """Return the source's name for each of ours: as `--map` gives it, or else the usual one.
 
-    `names` are the paths of the source's arrays or groups. Ours that it lacks are left out.
+    Args:
+        names: The paths of the source's arrays or groups.
+        given: What `--map` says. Ours that neither it nor the source has are left out.
     """
-    names = sorted(names, reverse=True)  # So that lower case wins.
-    free: dict[str, str] = {}
-    for name in (*map(paths.root_of, names), *names):
+    names = sorted(names, reverse=True)  # Of `obs` and `Obs`, the lower case then wins.
+    roots = [paths.root_of(name) for name in names]
+    has_plain_names = any(root.lower() in ALIASES["observations"] for root in roots)
+    spell = str.lower if has_plain_names else undecorated
+    unclaimed: dict[str, str] = {}
+    for name in (*roots, *names):
         if not any(paths.is_under(name, theirs) for theirs in given.values()):
-            free.setdefault(name.lower(), name)
+            unclaimed.setdefault(spell(name), name)
 
     found: dict[str, str] = {}
     for ours, aliases in ALIASES.items():
-        if any(paths.root_of(name) == ours for name in given):
+        if paths.under(given, ours):
             continue
         if ours == "next_observations":
-            aliases = _successors({**found, **given}.get("observations"), names)
+            observed = {**found, **given}.get("observations")
+            aliases = _successor_names(spell(observed), {*map(spell, roots)}) if observed else ()
         elif ours == "episode_terminals" and "timeouts" in {**found, **given}:
             aliases = (ours,)
-        if alias := next((alias for alias in aliases if alias in free), None):
-            found[ours] = free.pop(alias)
-    if not any(paths.root_of(name) == "next_observations" for name in (*found, *given)):
-        # Left under their name, these would pass for the successors of other observations.
-        replaced = (o for o in given if paths.root_of(o) == "observations" and given[o] != o)
+        if alias := next((alias for alias in aliases if alias in unclaimed), None):
+            found[ours] = unclaimed.pop(alias)
+    if not paths.under((*found, *given), "next_observations"):
+        # `--map` replaced the observations, so the source's next observations follow other ones.
+        replaced = (ours for ours in paths.under(given, "observations") if given[ours] != ours)
         for orphan in (f"next_{ours}" for ours in replaced):
-            if any(paths.is_under(name, orphan) for name in free.values()):
+            if paths.under(unclaimed.values(), orphan):
                 found[f"infos/{orphan}"] = orphan
     return {**found, **given}
 
 
-def _successors(observed: str | None, names: Iterable[str]) -> tuple[str, ...]:
-    """Return the names that may follow `observed`: its own, and those no other array claims."""
-    if not observed:
-        return ()
-    observed = observed.lower()
-    others = {paths.root_of(name).lower() for name in names} - {observed}
-    families = {_OBSERVED: _NEXT_OBSERVED, _STATES: _NEXT_STATES}
-    if observed not in _OBSERVED + _STATES and not others.isdisjoint(_OBSERVED + _STATES):
-        families = {}
-    unclaimed = (n for kind, after in families.items() if others.isdisjoint(kind) for n in after)
-    return (f"next_{observed}", *unclaimed)
+def undecorated(name: str) -> str:
+    """Return `obs` for the names that buffer classes use: `_obs`, `obs_buf` and `Obs_memory`."""
+    return re.sub(r"^_+|_(buf|buffer|memory)$", "", name.lower())
+
+
+def _successor_names(observed: str, roots: set[str]) -> tuple[str, ...]:
+    """Return the names that the next observations of `observed` may have.
+
+    `next_state` is one of them unless the source also has a `state` for it to go with.
+    """
+    others = roots - {observed}
+    names = [f"next_{observed}"]
+    if observed in ALIASES["observations"] or others.isdisjoint(ALIASES["observations"]):
+        for family, successors in ((_OBSERVED, _NEXT_OBSERVED), (_STATES, _NEXT_STATES)):
+            if others.isdisjoint(family):
+                names += successors
+    return tuple(names)
+
+
+def members(theirs: str, names: Iterable[str]) -> list[str]:
+    """Return the arrays that a `--map` value names: an array, a group, a glob or a list of those.
+
+    A glob's matches come in natural order, so `obs_2` is before `obs_10`. A name that the source
+    has is never taken for a glob or a list.
+    """
+    names = list(names)
+    if exact := paths.under(names, theirs):
+        return exact
+    found: list[str] = []
+    for part in filter(None, map(str.strip, theirs.split(","))):
+        matches = (name for name in names if fnmatchcase(name, part))
+        found += paths.under(names, part) or sorted(matches, key=paths.natural_key)
+    return list(dict.fromkeys(found))
+
+
+def has_observations(names: Iterable[str], given: Mapping[str, str]) -> bool:
+    """Whether these top-level names include that of the observations."""
+    present = set(names)
+    mapping = with_aliases(present, given)
+    return any(
+        members(paths.root_of(mapping[ours]), present)
+        for ours in paths.under(mapping, "observations")
+    )
 
 
 def report_aliases(where: str, mapping: Mapping[str, str], given: Mapping[str, str]) -> None:
-    if guessed := [f"{mapping[o]} as {o}" for o in mapping if o not in given and mapping[o] != o]:
-        log.info(f"{where}: read {', '.join(guessed)}.")
+    chosen = (ours for ours, theirs in mapping.items() if ours not in given and theirs != ours)
+    if choices := [f"{mapping[ours]} as {ours}" for ours in chosen]:
+        log.info(f"{where}: read {', '.join(choices)}.")

@@ -1,4 +1,4 @@
-"""Makes a dataset of flat arrays: episodes end to end, with only flags to tell them apart."""
+"""Makes a dataset of per-step arrays that have our names, with the episodes end to end."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,31 +9,21 @@ import numpy as np
 from offlinekit.core import paths, subsets, views
 from offlinekit.core.dataset import Dataset, End, Final, Input, origin_columns
 from offlinekit.core.dtypes import as_flags, promoted
-from offlinekit.core.errors import DataError, listing
+from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Manifest, Source
-from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.formats.flat import breaks
+from offlinekit.core.types import TEXT, IndexArray
 from offlinekit.formats.flat.aliases import ALIASES, NOT_DONE
 from offlinekit.formats.flat.boundaries import (
-    NO_ROWS,
-    Evidence,
-    Known,
-    among,
+    BoundaryHints,
+    FlatSteps,
+    Recordings,
     choose_rule,
     find_boundaries,
-    flagged_by,
-    union,
 )
+from offlinekit.formats.flat.breaks import NO_ROWS, among, compare, union
 from offlinekit.formats.flat.options import FlatOptions
-
-# Names that `flat_dataset` knows at the top level. Any other array belongs under `infos`.
-FLAT_ROOTS = (
-    *(root for root in paths.ROOTS if root != "absorbing"),
-    "next_observations",
-    "episode_terminals",
-)
 
 
 def flat_dataset(
@@ -42,104 +32,114 @@ def flat_dataset(
     name: str,
     source: Source,
     options: FlatOptions,
-    inputs: tuple[Input, ...] = (),
-    metadata: Mapping[str, Array] | None = None,
-    known: Known | None = None,
+    inputs: tuple[Input, ...],
+    hints: BoundaryHints,
+    recordings: Recordings,
+    without_next: IndexArray,
 ) -> Dataset:
-    """Find the episodes in `arrays`, whose paths are under `FLAT_ROOTS`, and apply the options."""
-    steps = _common_length(arrays, name)
-    observations = {path: arrays[path] for path in paths.under(arrays, "observations")}
-    following: Mapping[str, Field] = {} if options.qlearning else _following(arrays, name)
-    terminals, timeouts, episode_terminals = (
-        _flag_rows(arrays, flag, name) for flag in (*paths.FLAGS, "episode_terminals")
-    )
-    terminals, known = NO_ROWS if terminals is None else terminals, known or Known()
-    evidence = Evidence(
-        name, steps, observations, terminals, timeouts, episode_terminals, following
-    )
-    rule = choose_rule(evidence, options, known)
-    flagged = flagged_by(evidence, rule.name)
+    """Find the episodes in `arrays`, whose paths are under `FLAT_ROOTS`, and apply the options.
+
+    `without_next` are the rows whose stored next observation is only a stand-in.
+    """
+    steps = _flat_steps(arrays, name, options, recordings, without_next)
+    rule = choose_rule(steps, options, hints)
+    flagged = steps.flagged(rule.name)
     if options.limit and options.limit < len(flagged) and not options.qlearning:
         # Other cuts only add episodes, so the first ones lie within these rows.
-        evidence = evidence.until(steps := int(flagged[options.limit - 1]) + 1)
-        arrays = {path: views.first_rows(field, steps) for path, field in arrays.items()}
-        terminals, timeouts, following = evidence.terminals, evidence.timeouts, evidence.following
-    comparison = breaks.compare(
-        evidence.observations, following, union(flagged, np.array([steps - 1]))
-    )
-    boundaries = find_boundaries(evidence, rule, comparison.breaks, options, known)
-    last_rows = boundaries.last_rows
-
-    _warn_of_unused_ends(arrays, last_rows, name)
+        steps = steps.first(int(flagged[options.limit - 1]) + 1)
+    comparison = compare(steps.fields, union(flagged, steps.dead_ends))
+    last_rows, end = find_boundaries(steps, rule, comparison.breaks, options, hints)
+    _warn_of_unused_ends(steps.fields, last_rows, name)
 
     chosen = options.choose(arrays, name)
-    fields = {path: arrays[path] for path in chosen if paths.root_of(path) in paths.ROOTS}
+    fields = {path: steps.fields[path] for path in chosen if paths.root_of(path) in paths.ROOTS}
     if paths.under(fields, "rewards"):
         fields["rewards"] = _rewards(fields, name)
-    truncated = ~among(last_rows, terminals)
-    if timeouts is not None:
-        truncated |= among(last_rows, timeouts)
-    fields["terminals"] = views.flags_at(terminals, steps)
-    fields["timeouts"] = views.flags_at(last_rows[truncated], steps)
+    truncated = ~among(last_rows, steps.terminals) | among(last_rows, steps.flagged("timeouts"))
+    fields["terminals"] = views.flags_at(steps.terminals, steps.count)
+    fields["timeouts"] = views.flags_at(last_rows[truncated], steps.count)
 
     finals = {}
-    for path in (path for path in following if f"next_{path}" in chosen):
-        dtype = np.result_type(fields[path].dtype, following[path].dtype)
-        fields[path] = promoted(fields[path], dtype, f"{name}: {path}")
-        values = promoted(comparison.at(path, last_rows), dtype, f"{name}: next_{path}")
-        finals[path] = Final(values, np.ones(len(last_rows), bool))
+    known = ~among(last_rows, without_next)
+    for path, stored in comparison.successors.items():
+        if f"next_{path}" in chosen and known.any():
+            dtype = np.result_type(fields[path].dtype, stored.dtype)
+            fields[path] = promoted(fields[path], dtype, f"{name}: {path}")
+            values = promoted(comparison.at(path, last_rows), dtype, f"{name}: next_{path}")
+            if len(unknown := np.flatnonzero(~known)):
+                last_values = views.take(fields[path], last_rows[unknown])
+                values = views.Patched(values, unknown, last_values)
+            finals[path] = Final(values, known)
 
-    columns = origin_columns(boundaries.end)
+    lengths = np.diff(last_rows, prepend=-1)
+    columns = origin_columns(end)
     details = {**source.details, "boundaries": rule.name}
-    if following:
+    if steps.has_successors:
         details["largest_next_difference"] = comparison.tolerated
-        # A cut at the step limit, where the next observations show no reset.
-        columns["initial"][1:] = boundaries.end[:-1] != End.STEP_LIMIT
+        # At a cut by the step limit, the next observations show that there was no reset.
+        columns["initial"][1:] = end[:-1] != End.STEP_LIMIT
+    columns["initial"] &= ~among(last_rows - lengths + 1, recordings.mid_episode)
     step_limit = options.max_episode_steps or source.step_limit
     manifest = Manifest((replace(source, details=details, step_limit=step_limit),))
-    lengths = np.diff(last_rows, prepend=-1)
-    dataset = Dataset(
-        name, fields, lengths, columns, manifest, finals, metadata=metadata or {}, inputs=inputs
-    )
+    dataset = Dataset(name, fields, lengths, columns, manifest, finals, inputs=inputs)
     return _as_qlearning(dataset, last_rows[truncated]) if options.qlearning else dataset
 
 
+def _flat_steps(
+    arrays: Mapping[str, Field],
+    name: str,
+    options: FlatOptions,
+    recordings: Recordings,
+    without_next: IndexArray,
+) -> FlatSteps:
+    count = _common_length(arrays, name)
+    fields = dict(arrays)
+    for path in paths.under(arrays, "next_observations"):
+        if options.qlearning:  # D4RL's function ignores them.
+            del fields[path]
+        else:
+            _require_twin(arrays, path, name)
+    terminals, timeouts, episode_terminals = (
+        _flag_rows(arrays, flag, name) for flag in (*paths.FLAGS, "episode_terminals")
+    )
+    return FlatSteps(
+        name,
+        count,
+        fields,
+        NO_ROWS if terminals is None else terminals,
+        timeouts,
+        episode_terminals,
+        union(recordings.last_rows(count), without_next),
+        recordings.is_vector_env,
+    )
+
+
 def _common_length(arrays: Mapping[str, Field], name: str) -> int:
-    observations = paths.under(arrays, "observations")
-    if not observations:
-        raise DataError(
-            f"{name}: there are no observations among {listing(arrays)}. "
-            "Name them with --map observations=NAME."
-        )
-    steps = len(arrays[observations[0]])
+    first = paths.under(arrays, "observations")[0]
+    steps = len(arrays[first])
     for path, field in arrays.items():
-        if len(field) != steps:
-            raise DataError(
-                f"{name}: {path} has {len(field):,} rows but {observations[0]} has {steps:,}. "
-                "Every per-step array needs one row per step: save the file again."
+        if len(field) == steps:
+            continue
+        fix = "Every per-step array needs one row per step: save the file again."
+        if len(field) == steps - 1 and path in ("actions", "rewards"):
+            fix = (
+                "If a vector environment gave them, use --autoreset next-step where the row after "
+                "each flag only resets, or --autoreset same-step where it is a step."
             )
+        raise DataError(f"{name}: {path} has {len(field):,} rows but {first} has {steps:,}. {fix}")
     if steps == 0:
         raise DataError(f"{name}: the file has no steps. Record or download it again.")
     return steps
 
 
-def _following(arrays: Mapping[str, Field], name: str) -> dict[str, Field]:
-    """Return the stored next observations, by the path of their observations."""
-    following = {
-        p.removeprefix("next_"): arrays[p] for p in paths.under(arrays, "next_observations")
-    }
-    for path, field in following.items():
-        twin = arrays.get(path)
-        if (
-            twin is None
-            or twin.shape != field.shape
-            or (twin.dtype == TEXT) != (field.dtype == TEXT)
-        ):
-            raise DataError(
-                f"{name}: next_{path}, of shape {field.shape}, has no {path} of that shape and "
-                "type. Ignore the next observations with --map next_observations="
-            )
-    return following
+def _require_twin(arrays: Mapping[str, Field], path: str, name: str) -> None:
+    """Next observations must be like their observations."""
+    stored, twin = arrays[path], arrays.get(observed := path.removeprefix("next_"))
+    if twin is None or (twin.shape, twin.dtype == TEXT) != (stored.shape, stored.dtype == TEXT):
+        raise DataError(
+            f"{name}: {path}, of shape {stored.shape}, has no {observed} of that shape and "
+            "type. Ignore the next observations with --map next_observations="
+        )
 
 
 def _flag_rows(arrays: Mapping[str, Field], flag: str, name: str) -> IndexArray | None:
@@ -160,9 +160,7 @@ def _warn_of_unused_ends(arrays: Mapping[str, Field], last_rows: IndexArray, nam
         if flags.row_shape not in ((), (1,)) or flags.dtype == TEXT:
             continue
         # A name this short may as well be a distance.
-        if theirs.lower() == "d" and not all(
-            np.isin(flags.read(*span), (0, 1)).all() for span in flags.spans()
-        ):
+        if theirs.lower() == "d" and not all(np.isin(b, (0, 1)).all() for b in flags.blocks()):
             continue
         rows = views.true_rows(views.Mapped(np.logical_not, flags) if is_inverted else flags)
         if len(inner := rows[~among(rows, last_rows)]):
@@ -187,16 +185,14 @@ def _rewards(fields: Mapping[str, Field], name: str) -> Field:
 
 def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
     """Keep the rows that `d4rl.qlearning_dataset` keeps, each with the row that follows it."""
-    fields = {
-        path: views.cast(field, np.float32)
-        if paths.root_of(path) in ("observations", "actions", "rewards")
-        and field.kind not in ("text", "image")
-        else field
-        for path, field in dataset.fields.items()
-    }
-    dropped = among(dataset.last_rows, timeouts)
-    dropped[-1] = True
-    stops = dataset.offsets[1:] - dropped
+    fields = dict(dataset.fields)
+    for path, field in dataset.fields.items():
+        is_cast = paths.root_of(path) in ("observations", "actions", "rewards")
+        if is_cast and field.is_numeric and field.kind != "image":
+            fields[path] = views.cast(field, np.float32)
+    loses_last_row = among(dataset.last_rows, timeouts)
+    loses_last_row[-1] = True
+    stops = dataset.offsets[1:] - loses_last_row
     kept = stops > dataset.first_rows
     if not kept.any():
         raise DataError(
@@ -206,12 +202,11 @@ def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
     pieces = subsets.take_pieces(
         replace(dataset, fields=fields), dataset.first_rows[kept], stops[kept]
     )
+    # After a terminal, the following row is another episode's: a stand-in, not a final value.
     following = views.Runs.of_rows(stops[kept])
-    return replace(
-        pieces,
-        finals={
-            path: Final(views.take(fields[path], following), dropped[kept])
-            for path in dataset.paths("observations")
-        },
-        columns={**pieces.columns, "end": dataset.columns["end"][kept]},
-    )
+    finals = {
+        path: Final(views.take(fields[path], following), loses_last_row[kept])
+        for path in (*dataset.paths("observations"), *dataset.paths("actions"))
+    }
+    columns = {**pieces.columns, "end": dataset.columns["end"][kept]}
+    return replace(pieces, finals=finals, columns=columns)

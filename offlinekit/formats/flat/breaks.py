@@ -1,85 +1,136 @@
-"""Compares a flat file's stored next observations with the rows that follow."""
+"""Compares stored next observations with the rows that follow.
+
+A break is a row whose next observation is not the observation of the row after it. It proves that
+an episode ends there, with or without a flag.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from offlinekit.core import views
+from offlinekit.core import paths, views
 from offlinekit.core.dtypes import differing_rows
 from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import Array, IndexArray
-from offlinekit.formats.flat.boundaries import NO_ROWS, union
-from offlinekit.storage import runner
+from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.storage import cache, runner
 from offlinekit.storage.blocks import Span, pieces_of
 
-# The rows at which episodes may end are kept from the comparison, to spare a pass, up to this much.
-_KEPT_BYTES = 16 << 20
+NO_ROWS = np.empty(0, np.int64)
+
+
+def among(rows: IndexArray, others: IndexArray) -> BoolArray:
+    """`np.isin` for row numbers in increasing order, without its sorting."""
+    if not (len(rows) and len(others)):
+        return np.zeros(len(rows), bool)
+    marks = np.zeros(max(rows[-1], others[-1]) + 1, bool)
+    marks[others] = True
+    return marks[rows]
+
+
+def union(*rows: IndexArray) -> IndexArray:
+    """Return all the distinct row numbers, in order. Each array is in order already."""
+    filled = [each for each in rows if len(each)]
+    if not filled:
+        return NO_ROWS
+    first = min(each[0] for each in filled)
+    marks = np.zeros(max(each[-1] for each in filled) - first + 1, bool)
+    for each in filled:
+        marks[each - first] = True
+    return np.flatnonzero(marks) + int(first)
+
+
+def leads_to(fields: Mapping[str, Field], rows: IndexArray, others: IndexArray) -> BoolArray:
+    """Whether the stored next observation at each of `rows` is the observation at `others`.
+
+    It never is if `fields` has no next observations.
+    """
+    pairs = [
+        (fields[path], twin)
+        for path in paths.under(fields, "next_observations")
+        if (twin := fields.get(path.removeprefix("next_"))) is not None
+        and twin.row_shape == fields[path].row_shape
+    ]
+    leads = np.full(len(rows), bool(pairs))
+    for stored, observed in pairs:
+        for start in range(0, len(rows), stored.block_rows):
+            block = slice(start, start + stored.block_rows)
+            unequal, _ = differing_rows(stored.take(rows[block]), observed.take(others[block]))
+            leads[start + unequal] = False
+    return leads
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    following: Mapping[str, Field]
-    # The rows whose stored next observation differs from the row after them.
+    """What one pass over all the next observations found."""
+
+    # The stored next observations, by the path of their observations.
+    successors: Mapping[str, Field]
     breaks: IndexArray
     # The largest difference that was let pass.
     tolerated: float
-    # By field: some row numbers, and the stored next observations there.
+    # By path: rows at which episodes may end, and the next observations there. Keeping them spares
+    # a second pass for the final values.
     kept: Mapping[str, tuple[IndexArray, Array]]
 
     def at(self, path: str, rows: IndexArray) -> Field:
         """Return the stored next observations of one field at `rows`."""
         if path in self.kept:
-            have, values = self.kept[path]
-            places, found = views.positions(have, rows)
+            kept_rows, values = self.kept[path]
+            places, found = views.positions(kept_rows, rows)
             if found.all():
-                return ArrayField(values[places])
-        return views.take(self.following[path], rows)
+                finals = ArrayField(values[places])
+                if cache.reserve(finals, finals.values.nbytes):
+                    return finals
+        return views.take(self.successors[path], rows)
 
 
-def compare(
-    observations: Mapping[str, Field], following: Mapping[str, Field], flagged: IndexArray
-) -> Comparison:
-    """`following` holds the stored next values, by observation path; `flagged` are likely ends."""
-    pieces = pieces_of(following)
+def compare(fields: Mapping[str, Field], likely_ends: IndexArray) -> Comparison:
+    """Find every break in the next observations that `fields` has."""
+    successors = {
+        path.removeprefix("next_"): fields[path]
+        for path in paths.under(fields, "next_observations")
+    }
+    observations = {path: fields[path] for path in successors}
+    pieces = pieces_of(successors)
     spans = sum(len(piece) for piece in pieces)
-    allowance = 0 if runner.current().cluster else _KEPT_BYTES // max(1, spans)
-    work = partial(_compare_piece, observations, following, flagged, allowance)
+    # The kept rows are copied twice on their way, so they get a part of the room.
+    allowance = 0 if runner.current().cluster else cache.room() // 4 // max(1, spans)
+    work = partial(_compare_spans, observations, successors, likely_ends, allowance)
     results = [r for piece in runner.anywhere(work, pieces, "Comparing rows") for r in piece]
     kept = {}
-    for path in following:
-        parts = [result.kept for result in results if result.path == path]
-        if present := [part for part in parts if part is not None]:
-            rows, values = zip(*present, strict=True)
+    for path in successors:
+        if parts := [r.kept for r in results if r.path == path and r.kept is not None]:
+            rows, values = zip(*parts, strict=True)
             kept[path] = np.concatenate(rows), np.concatenate(values)
-    breaks = union(NO_ROWS, *(result.breaks for result in results))
-    return Comparison(following, breaks, max((r.tolerated for r in results), default=0.0), kept)
+    breaks = union(*(result.breaks for result in results))
+    return Comparison(successors, breaks, max((r.tolerated for r in results), default=0.0), kept)
 
 
-@dataclass(frozen=True, eq=False)
-class _Result:
+class _SpanResult(NamedTuple):
     path: str
     breaks: IndexArray
     tolerated: float
     kept: tuple[IndexArray, Array] | None
 
 
-def _compare_piece(
+def _compare_spans(
     observations: Mapping[str, Field],
-    following: Mapping[str, Field],
-    flagged: IndexArray,
+    successors: Mapping[str, Field],
+    likely_ends: IndexArray,
     allowance: int,
-    piece: list[Span],
-) -> list[_Result]:
+    spans: list[Span],
+) -> list[_SpanResult]:
     results = []
-    for path, start, stop in piece:
-        stored, steps = following[path].read(start, stop), len(following[path])
+    for path, start, stop in spans:
+        stored, steps = successors[path].read(start, stop), len(successors[path])
         after = observations[path].read(start + 1, min(stop + 1, steps))
         rows, tolerated = differing_rows(stored[: len(after)], after)
-        low, high = flagged.searchsorted([start, stop])
-        ends = union(start + rows, flagged[low:high])
-        fits = len(ends) * following[path].row_bytes <= allowance
+        low, high = likely_ends.searchsorted([start, stop])
+        ends = union(start + rows, likely_ends[low:high])
+        fits = len(ends) * successors[path].row_bytes <= allowance
         kept = (ends, stored[ends - start]) if fits else None
-        results.append(_Result(path, start + rows, tolerated, kept))
+        results.append(_SpanResult(path, start + rows, tolerated, kept))
     return results

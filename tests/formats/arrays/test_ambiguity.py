@@ -48,7 +48,7 @@ def test_zeros_that_may_be_chance_move_no_row(save_episodes, caplog, actions):
     assert_array_equal(offlinekit.open(path)["actions"][:].ravel(), np.ravel(actions))
     assert "one row late" in warnings_in(caplog)
     caplog.clear()
-    offlinekit.open(path, map={"actions": "action"})
+    offlinekit.open(path, first_row="step")
     assert "one row late" not in warnings_in(caplog)
 
 
@@ -59,7 +59,7 @@ def test_placeholders_leave_every_episode(save_episodes):
 
 def test_an_episode_without_the_placeholders_of_the_others_is_named(save):
     dicts = [rlds([9.0, 1, 2, 3, 4] if number == 1 else LATE) for number in range(7)]
-    with pytest.raises(DataError, match=r"episode 1 does not start .* --map actions=action\."):
+    with pytest.raises(DataError, match=r"episode 1 does not start .*first_row=.step"):
         offlinekit.open(save(dicts, "a.pkl"))
 
 

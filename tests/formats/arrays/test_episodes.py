@@ -78,7 +78,7 @@ def test_episodes_with_one_number_stay_apart_and_stray_files_are_named(save, tmp
 def test_a_folder_of_bare_arrays_needs_their_name(run, save):
     save(np.zeros((3, 2)), "run/walk_1.npy")
     save(np.ones((4, 2)), "run/walk_2.npy")
-    assert "no observations among walk" in run("info", "run", status=1).stderr
+    assert "run --map observations=walk" in run("info", "run", status=1).stderr
     assert offlinekit.open("run", map={"observations": "walk"}).lengths.tolist() == [3, 4]
 
 
@@ -239,5 +239,5 @@ def test_an_episode_file_cannot_be_the_output(run, save):
 
 
 def test_flat_options_are_refused(run, save):
-    result = run("info", save(episodes(), "a.pkl"), "--qlearning", status=1)
-    assert "--qlearning does not apply" in result.stderr
+    result = run("info", save(episodes(), "a.pkl"), "--max-episode-steps", 2, status=1)
+    assert "--max-episode-steps does not apply" in result.stderr

@@ -176,11 +176,11 @@ def test_bad_arrays(run, save, value, message):
     assert message in run("info", save(value, "a.pkl"), status=1).stderr
 
 
-def test_a_member_that_is_refused_can_be_dropped(save):
+def test_a_member_that_needs_code_is_left_out(save, caplog):
     path = save({"obs": ROWS, "infos": np.array([{"x": Fraction(1)}] * 5)})
-    with pytest.raises(DataError, match=r"infos: the pickle holds fractions\.Fraction"):
-        offlinekit.open(path)
-    assert offlinekit.open(path, drop="infos").steps == 5
+    assert offlinekit.open(path, drop="infos").steps == 5 and not caplog.text
+    assert offlinekit.open(path).steps == 5
+    assert "left out infos/x: it needs fractions.Fraction" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["dice.npz", "dice.hdf5"])

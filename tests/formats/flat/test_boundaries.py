@@ -153,7 +153,7 @@ def test_short_games_whose_resets_look_like_steps(flat):
 
 def test_runs_of_terminals_with_no_sign_either_way_are_warned_of(flat, caplog):
     arrays = counting(12, [3, 4, 5], [11], observations=np.zeros((12, 8, 8, 3), np.uint8))
-    assert offlinekit.open(flat(arrays)).episodes == 1 and "use --boundaries flags" in caplog.text
+    assert offlinekit.open(flat(arrays)).episodes == 1 and 'boundaries="flags"' in caplog.text
 
 
 def test_ends_that_other_arrays_state(flat, caplog):
@@ -169,7 +169,7 @@ def test_ends_that_other_arrays_state(flat, caplog):
 def test_unused_end_flags_are_warned_of(flat, caplog, name):
     path = flat(counting(4, **{name: [0, 1, 0, 1]}))
     assert offlinekit.open(path).episodes == 1
-    assert f"row 1. If it ends episodes, use --map episode_terminals={name}" in caplog.text
+    assert f'row 1. If it ends episodes, use map={{"episode_terminals": "{name}"}}' in caplog.text
     assert offlinekit.open(path, map=f"episode_terminals={name}").lengths.tolist() == [2, 2]
 
 

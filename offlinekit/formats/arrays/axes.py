@@ -1,0 +1,305 @@
+"""Tells what the leading axes of a source are: steps, episodes or environments.
+
+Arrays of shape (A, B, ...) may be A episodes of B steps, A steps of B environments, or A steps
+whose observation is a matrix. `--axes` says which. Without it, the shapes, the flags and the next
+observations decide, and a warning or an error names the option where they do not.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import limits, paths
+from offlinekit.core.description import default_kind
+from offlinekit.core.errors import DataError
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import BLOCK_BYTES
+from offlinekit.core.types import Array, BoolArray, Shape
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
+
+_ONE_PER_STEP = ("rewards", *paths.FLAGS)
+# A layout is told from this many items of a list: the first alone may be a one-step episode.
+_GLANCE = 16
+
+
+def shape_of(value: Any, depth: int = 0) -> Shape:
+    """The shape that a value has if all its items are like its first. A dict counts as a row."""
+    value = unwrapped(value)
+    if depth > limits.MAX_NESTING:
+        return ()
+    if isinstance(value, Mapping):
+        return shape_of(next(iter(value.values()), None), depth + 1) or (1,)
+    if isinstance(value, list | tuple):
+        return (len(value), *shape_of(value[0], depth + 1)) if value else (0,)
+    return getattr(value, "shape", ())
+
+
+def by_our_names(values: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+    """Return the value under each of our top-level names; of a group, its first member."""
+    fields: dict[str, Any] = {}
+    for ours, theirs in aliases.with_aliases(values, given).items():
+        for name in aliases.members(theirs, values):
+            fields.setdefault(paths.root_of(ours), values[name])
+    return fields
+
+
+def lengths_name(values: Mapping[str, Any], given: Mapping[str, str]) -> str | None:
+    """Return the name of the array that gives the episodes' lengths."""
+    mapped = (given[name] for name in aliases.EPISODE_LENGTHS if name in given)
+    usual = (name for name in aliases.EPISODE_LENGTHS if name not in given)
+    return next((name for name in (*mapped, *usual) if name in values), None)
+
+
+def _fits(steps: Shape, observed: Shape) -> bool:
+    """Whether T rows stand beside T or T+1 observations."""
+    return bool(steps and observed) and observed[0] - steps[0] in (0, 1)
+
+
+def is_ragged(rows: Any) -> bool:
+    return isinstance(rows, list | tuple) and len({shape_of(r)[:1] for r in rows[:_GLANCE]}) > 1
+
+
+def are_episodes(items: list[Any], options: FlatOptions, where: str) -> bool:
+    """Whether the items of a list are episodes, rather than steps."""
+    if options.axes == "episodes,steps":
+        return bool(items)
+    sample = [unwrapped(item) for item in items[:_GLANCE]]
+    if not (sample and isinstance(sample[0], Mapping)):
+        return _are_episodes_of_tuples([items_of(item) or [] for item in sample], options, where)
+    named = (
+        by_our_names(leaves(item, where), options.map)
+        for item in sample
+        if isinstance(item, Mapping)
+    )
+    shapes = [{name: shape_of(value) for name, value in fields.items()} for fields in named]
+    if not any("observations" in each for each in shapes):
+        # It is refused either way. This only decides which shapes the message lists.
+        return any(len(shape_of(value)) == 2 for value in leaves(sample[0], where).values())
+    if len({each.get("observations", ())[:1] for each in shapes}) > 1 and options.axes:
+        return True
+    if options.axes == "steps,envs":
+        return all(_has_two_axes(each) for each in shapes)
+    return options.axes is None and any(map(_is_episode, shapes))
+
+
+def _is_episode(shapes: Mapping[str, Shape]) -> bool:
+    """Whether a dict of these shapes is an episode. A step has a single reward."""
+    observed, rewards, actions = map(shapes.get, ("observations", "rewards", "actions"))
+    if observed is None:
+        return True
+    if rewards is not None:
+        is_one_step_episode = _fits(rewards, observed) and len(observed) > 1
+        return bool(rewards) and (rewards[0] > 1 or is_one_step_episode)
+    return len(observed) > 1 and (actions is None or _fits(actions, observed))
+
+
+def _has_two_axes(shapes: Mapping[str, Shape]) -> bool:
+    """Whether the observations share two leading axes with the rewards, a flag or the actions."""
+    observed = shapes.get("observations", ())
+    other = next((shapes[name] for name in (*_ONE_PER_STEP, "actions") if name in shapes), observed)
+    return len(other) > 1 and other[1:2] == observed[1:2] and (len(observed) > 2 or other[1] > 1)
+
+
+def _are_episodes_of_tuples(items: list[list[Any]], options: FlatOptions, where: str) -> bool:
+    """Each item is a step such as (state, action), a list of steps, or (states, actions)."""
+    if not (items and all(items)):
+        return False
+    if any(all(isinstance(part, tuple | Mapping) for part in item) for item in items):
+        kinds = {type(part) for item in items for part in item}
+        if len(kinds) == 1 and (len({*map(len, items)}) > 1 or options.axes != "steps"):
+            return True
+    shapes = [[shape_of(part) for part in item] for item in items]
+    if not all(shape for item in shapes for shape in item):
+        return False  # A single reward or flag is a step's.
+    if len({(len(item), item[0][0]) for item in shapes}) > 1:
+        return True  # They differ in length.
+    if options.axes:
+        return False
+    rows = [shape[0] for shape in shapes[0]]
+    if max(rows) - min(rows) > 1:
+        return False
+    if all(len(shape) == 1 for shape in shapes[0]):
+        log.info(f"{where}: read each tuple as a step. If not, use --axes episodes,steps.")
+        return False
+    return True
+
+
+def has_row_per_episode(
+    values: Mapping[str, Any], fields: Mapping[str, Any], options: FlatOptions, where: str
+) -> bool:
+    """Whether a dict's arrays are indexed by episode and then by step.
+
+    Args:
+        values: All the arrays, by path.
+        fields: Those that have our names, by those names.
+    """
+    observed = shape_of(fields.get("observations"))
+    if options.axes == "episodes,steps" or (options.axes and is_ragged(fields["observations"])):
+        return len(observed) > 1
+    if len(observed) < 2 or options.axes:
+        return False
+    actions_fit = "actions" not in fields or _fits(shape_of(fields["actions"])[1:], observed[1:])
+    lengths = values.get(lengths_name(values, options.map) or "")
+    if actions_fit and _are_lengths_of_rows(lengths, observed):
+        return True
+
+    may_be_lists = True
+    for name in (name for name in _ONE_PER_STEP if name in fields):
+        shape = shape_of(fields[name])
+        if len(shape) > 1 and shape[0] == observed[0]:
+            # Rows of one number each are steps, however the observations are shaped.
+            if shape[1] > 1 or is_ragged(fields[name]):
+                return _fits(shape[1:], observed[1:])
+        elif name != "rewards" or is_ragged(fields["observations"]):
+            continue  # One flag for each episode, or a total reward.
+        may_be_lists = False
+        break
+    if may_be_lists and actions_fit and _lists_episodes(fields["observations"], observed):
+        return True
+    is_marked = not values.keys().isdisjoint(aliases.EPISODE_MARKS)
+    return actions_fit and not is_marked and _actions_show_episodes(fields, observed, where)
+
+
+def _are_lengths_of_rows(lengths: Any, observed: Shape) -> bool:
+    """Whether there is a length for each row, and so more steps than rows."""
+    if len(observed) < 3 or shape_of(lengths)[:1] != observed[:1]:
+        return False
+    counts = np.asarray(lengths)
+    return counts.dtype.kind in "biuf" and bool(counts.sum() > observed[0])
+
+
+def _are_pictures(observed: Shape) -> bool:
+    return len(observed) == 4 and default_kind(observed[1:], np.dtype(np.uint8)) == "image"
+
+
+def _lists_episodes(observations: Any, observed: Shape) -> bool:
+    """With nothing else to go by, a list of arrays is episodes unless they are pictures."""
+    if not isinstance(observations, list | tuple):
+        return False
+    return is_ragged(observations) or (len(observed) > 2 and not _are_pictures(observed))
+
+
+def _actions_show_episodes(fields: Mapping[str, Any], observed: Shape, where: str) -> bool:
+    """Go by the actions, where no reward or flag has two axes. Warns if they leave it open."""
+    actions = shape_of(fields.get("actions"))
+    if len(observed) < 3 or observed[1] < 2 or actions[1:2] == (1,):
+        return False
+    # A reward or a flag for each row suits steps of several agents, as well as whole episodes.
+    has_one_per_row = not fields.keys().isdisjoint((*_ONE_PER_STEP, "episode_terminals"))
+    if len(actions) > 2 and (not has_one_per_row or observed[1] > actions[1]):
+        return True
+    if len(actions) > 2 or not (has_one_per_row or _are_pictures(observed)):
+        log.warning(
+            f"{where}: read observations of shape {observed} as {observed[0]:,} steps. Confirm "
+            f"that with --axes steps, or if they are {observed[0]:,} episodes, use "
+            "--axes episodes,steps."
+        )
+    return False
+
+
+def end_flags(values: Mapping[str, Any], given: Mapping[str, str]) -> BoolArray | None:
+    """Return the (A, B) array of where any flag marks an end; None if no flag has two axes."""
+    mapping, ends = aliases.with_aliases(values, given), []
+    for ours in (*paths.FLAGS, "episode_terminals"):
+        value = values.get(theirs := mapping.get(ours, ""))
+        if len(shape_of(value)) > 1 and (flags := _regular(value)) is not None:
+            is_set = flags == 0 if aliases.undecorated(theirs) in aliases.NOT_DONE else flags != 0
+            ends.append(is_set.reshape(*flags.shape[:2], -1).any(axis=2))
+    return np.any(ends, axis=0) if len({each.shape for each in ends}) == 1 else None
+
+
+def _regular(value: Any) -> Array | None:
+    """Return a value as an array of numbers, unless it is ragged or empty."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "biuf" and array.size else None
+
+
+def is_padding_after(flags: BoolArray, observations: Any) -> bool:
+    """Whether each row of observations only repeats one value after its first flag.
+
+    The observation right after the flag may be the final one, so it is let off.
+    """
+    for episode in np.flatnonzero(flags[:, :-1].any(axis=1)).tolist():
+        rest = np.asarray(_first_members([observations[episode]])[0])[flags[episode].argmax() + 2 :]
+        if not ((rest == rest[-1:]) | (rest != rest)).all():
+            return False
+    return True
+
+
+def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
+    """Whether the data proves that its first two axes are steps and environments."""
+    if is_list := (items := items_of(tree)) is not None:
+        steps = [dict(enumerate(i)) if isinstance(i, tuple) else i for i in items[: 4 * _GLANCE]]
+        tree = stacked(steps) if all(isinstance(step, Mapping) for step in steps) else None
+    if not isinstance(tree, Mapping) or not aliases.has_observations(map(str, tree), options.map):
+        return False
+    values = leaves(tree, where)
+    fields = by_our_names(values, options.map)
+    observed = shape_of(fields.get("observations"))
+    shapes = (shape_of(fields[name]) for name in _ONE_PER_STEP if name in fields)
+    stepped = next((s for s in shapes if s[1:2] == observed[1:2] and s[1:2] > (1,)), ())
+    if not _fits(stepped, observed) or lengths_name(values, options.map):
+        return False
+    if observed[0] > stepped[0]:
+        return True  # Only the axis of the steps can have a row more.
+
+    if (head := _head(fields["observations"])) is None or len(head) < 2:
+        return False
+    following = _head(fields["next_observations"]) if "next_observations" in fields else None
+    if following is not None and following.shape == head.shape:
+        down = _share_equal(following[:-1], head[1:])
+        return down >= 0.5 and down > _share_equal(following[:, :-1], head[:, 1:])
+
+    # Episodes end in their last column, or in padding. And most steps of environments end nothing.
+    flags = None if is_list else end_flags(values, options.map)
+    if flags is None or not flags[:, :-1].any() or flags.any(axis=1).all():
+        return False
+    if is_padding_after(flags, fields["observations"]):
+        return False
+    # What is left to rule out is (envs, steps). There the state moves in small steps along axis 1.
+    down, across = (np.abs(np.diff(head.astype(np.float32), axis=axis)).mean() for axis in (0, 1))
+    return bool(2 * down < across or (observed[0] > observed[1] and down < 2 * across))
+
+
+def _head(rows: Any) -> Array | None:
+    """Return the first few rows as one array; of dicts, those of the first member."""
+    row_bytes = 8 * int(np.prod(shape_of(rows)[1:]))
+    head = rows[: max(2, min(4 * _GLANCE, BLOCK_BYTES // max(1, row_bytes)))]
+    return _regular(_first_members(head))
+
+
+def _first_members(rows: Any) -> Any:
+    """Of a list of dicts, return the list of their first members. Anything else stays as it is."""
+    while items_of(rows) and all(isinstance(row, Mapping) and row for row in rows):
+        rows = [next(iter(row.values())) for row in rows]
+    return rows
+
+
+def _share_equal(first: Array, second: Array) -> float:
+    return float((first == second).reshape(*first.shape[:2], -1).all(axis=2).mean())
+
+
+def confirm_episodes(flags: BoolArray | None, observed: Shape, where: str) -> None:
+    """For (A, B, ...) arrays that only their shape makes episodes: see whether the flags agree."""
+    if flags is not None and flags[:, :-1].any():
+        raise DataError(
+            f"{where}: its arrays have two leading axes, {observed[:2]}, and flags are set before "
+            f"the end of the second. If they are {observed[0]:,} padded episodes, use --axes "
+            f"episodes,steps; if they are steps of {observed[1]:,} environments, --axes steps,envs."
+        )
+    episodes, rows = observed[:2]
+    note = f"{where}: read the first axis as {episodes:,} episodes and the second as {rows:,} rows"
+    # A few flags in the last column are also what the last of several environments leaves.
+    if flags is not None and flags[:, -1].all():
+        log.info(f"{note}.")
+    else:
+        log.warning(
+            f"{note}; no flags confirm that. If it is right, use --axes episodes,steps; if these "
+            "are steps of several environments or agents, --axes steps,envs."
+        )

@@ -1,0 +1,230 @@
+"""Opens files as trees, and tells what the files of a folder or the groups of a file stand for."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import paths
+from offlinekit.core.dtypes import as_text
+from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
+from offlinekit.formats.arrays import layouts, libraries
+from offlinekit.formats.arrays.episodes import EpisodeTrees
+from offlinekit.formats.arrays.layouts import is_numbered
+from offlinekit.formats.flat.aliases import ALIASES, has_observations
+from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.flat.reader import array_of
+from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf, load_all
+from offlinekit.storage.numpy.reader import open_tree
+
+_ENDINGS = (".npy", ".npz", ".pkl", ".pickle", ".pkl.gz", ".h5", ".hdf5", ".pt", ".pth")
+
+
+def file_tree(file: InputFile, name: str, options: FlatOptions) -> Any:
+    """Open an `.npy`, `.npz`, pickle or torch file. A lone array goes by `name`."""
+    tree = open_tree(file, partial(_is_dropped, options))
+    return {name: tree} if isinstance(tree, Field | np.ndarray) else tree
+
+
+def _is_dropped(options: FlatOptions, name: str) -> bool:
+    path = "infos" if name in ALIASES["infos"] else f"infos/{name}"
+    return any(paths.matches(path, pattern) for pattern in options.drop)
+
+
+def open_fields(
+    named: Mapping[str, Path], options: FlatOptions
+) -> tuple[tuple[InputFile, ...], dict[str, Any]]:
+    """Open files that each hold one field."""
+    files = {name: InputFile(path, os.fspath(path)) for name, path in named.items()}
+    tree = {name: open_tree(file, partial(_is_dropped, options)) for name, file in files.items()}
+    return (*files.values(),), tree
+
+
+def hdf5_tree(group: Group, *, cached: bool = False) -> dict[str, Any]:
+    """With `cached`, small compressed arrays are inflated once, however often they are read."""
+    tree = {path: array_of(leaf, cached=cached) for path, leaf in group.leaves().items()}
+    return tree | {f"metadata/attrs/{name}": value for name, value in group.attrs().items()}
+
+
+class Hdf5Episodes(EpisodeTrees):
+    """Episodes in one HDF5 file, each a group or some numbered arrays.
+
+    Args:
+        places: By episode, the name of its group, or those of its arrays by field.
+        parent: The group that holds them, if that is not the root.
+    """
+
+    def __init__(
+        self,
+        root: Group,
+        where: str,
+        places: Mapping[str, str | Mapping[str, str]],
+        parent: str = "",
+    ) -> None:
+        self.file, self.places, self.parent = root.file, [*places.values()], parent
+        used = {n for p in self.places for n in ([p] if isinstance(p, str) else p.values())}
+        others = root.leaves(skip=lambda path: path.removeprefix(f"{parent}/") in used)
+        shared = {f"attrs/{name}": value for name, value in root.attrs().items()}
+        shared |= load_all({path: leaf for path, leaf in others.items() if leaf.is_plain})
+        super().__init__(where, [*places], shared)
+
+    def tree(self, index: int) -> Any:
+        place, root = self.places[index], self.file.root
+        holder = root.group(self.parent) if self.parent else root
+        if isinstance(place, str):
+            return hdf5_tree(holder.group(place))
+        nodes = {field: holder[name] for field, name in place.items()}
+        return {
+            field: array_of(node) if isinstance(node, Leaf) else hdf5_tree(node)
+            for field, node in nodes.items()
+        }
+
+
+def episodes_in_hdf5(root: Group, options: FlatOptions, where: str) -> Hdf5Episodes | None:
+    """Find numbered groups or numbered arrays, at the root or in its only group."""
+    holder, parent = root, ""
+    names = [*root.names()]
+    if has_observations(names, options.map):
+        return None
+    if not any(map(is_numbered, names)):
+        groups = [name for name in names if isinstance(root[name], Group) and name != "metadata"]
+        if len(groups) != 1:
+            return None
+        holder = root.group(parent := groups[0])
+        if has_observations(names := [*holder.names()], options.map):
+            return None
+
+    numbered = sorted(filter(is_numbered, names), key=paths.natural_key)
+    firsts = [node for name in numbered[:2] if isinstance(node := holder[name], Group)]
+    contents = [frozenset(group.names()) for group in firsts]
+    is_named = any(has_observations(each, options.map) for each in contents)
+    arrays = layouts.numbered_arrays(names, partial(_shape_in, holder), options)
+    is_split = any(has_observations(map(paths.root_of, a), options.map) for a in arrays.values())
+    if is_named or (len(contents) == 2 and contents[0] == contents[1] and not is_split):
+        return Hdf5Episodes(root, where, dict(zip(numbered, numbered, strict=True)), parent)
+    return Hdf5Episodes(root, where, arrays, parent) if arrays else None
+
+
+def _shape_in(group: Group, name: str) -> tuple[int, ...]:
+    return node.shape if isinstance(node := group[name], Leaf) else ()
+
+
+def _listing(folder: Path) -> list[Path]:
+    # Hidden files include the `._name.npy` that macOS leaves beside each file.
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(visible, key=lambda path: (paths.natural_key(path.name.lower()), path.name))
+
+
+def array_files(folder: Path) -> list[Path]:
+    return [p for p in _listing(folder) if p.name.lower().endswith(_ENDINGS) and not p.is_dir()]
+
+
+def field_files(files: Iterable[Path]) -> dict[str, Path]:
+    """Return the `.npy` files, by stem."""
+    return {path.stem: path for path in files if path.suffix.lower() == ".npy"}
+
+
+def episode_folders(folder: Path) -> list[Path]:
+    """Return the numbered folders in this one, if any of them holds a file of arrays."""
+    found = [path for path in _listing(folder) if is_numbered(path.name) and path.is_dir()]
+    return found if any(map(array_files, found)) else []
+
+
+class FileEpisodes(EpisodeTrees):
+    """Episodes in a folder. `places` has each one's only file, or its files by field."""
+
+    def __init__(
+        self, where: str, places: Mapping[str, Path | Mapping[str, Path]], options: FlatOptions
+    ) -> None:
+        super().__init__(where, [as_text(name) for name in places])
+        self.places, self.options = [*places.values()], options
+
+    def tree(self, index: int) -> Any:
+        place, where = self.places[index], self.place(index)
+        if not isinstance(place, Path):
+            return open_fields(place, self.options)[1]
+        with reading(str(place)):
+            if is_hdf5(place):
+                tree = hdf5_tree(Hdf5File(place, self.options.allow_links).root)
+            else:
+                tree = file_tree(
+                    InputFile(place), layouts.split_number(place.stem)[0], self.options
+                )
+        # In a dict that names its observations, the first axis is steps. Any other may be a list.
+        is_plain = isinstance(tree, Mapping) and has_observations(
+            (paths.root_of(as_text(name)) for name in tree), self.options.map
+        )
+        inner = None
+        if not is_plain or self.options.axes == "episodes,steps":
+            tree = layouts.unboxed(tree, self.options, where)
+            inner = layouts.episodes_in(tree, self.options, where)
+        if libraries.buffer_in(tree, where) or (inner and len(inner.names) > 1):
+            pattern = Path(self.where, "*" if place.name == self.names[index] else "*/*")
+            raise DataError(
+                f"{where} holds several episodes. Name the files themselves as inputs, as in: "
+                f"offlinekit convert {pattern}{place.suffix} -o converted.hdf5"
+            )
+        return inner.tree(0) if inner else tree
+
+    def place(self, index: int) -> str:
+        is_path = not self.names[index].startswith("episode ")
+        return f"{self.where.rstrip('/')}{'/' if is_path else ': '}{self.names[index]}"
+
+    def files(self, index: int) -> Iterable[Path]:
+        place = self.places[index]
+        return [place] if isinstance(place, Path) else place.values()
+
+
+def episodes_in_folder(folder: Path, options: FlatOptions, where: str) -> FileEpisodes | None:
+    """Return the episodes of a folder in natural order; None if it has a file per field."""
+    files = array_files(folder)
+    fields = field_files(files)
+    numbered = layouts.by_number(fields)
+    names = {name for episode in numbered.values() for name in episode}
+    places: dict[str, Path | Mapping[str, Path]]
+    if has_observations(fields, options.map):
+        _report_ignored(where, files, fields.values())
+        return None
+    if len(names) > 1 and (has_observations(names, options.map) or _are_alike(numbered.values())):
+        places = {e: {f: fields[stem] for f, stem in ep.items()} for e, ep in numbered.items()}
+        _report_ignored(where, files, [fields[s] for ep in numbered.values() for s in ep.values()])
+    elif (folders := episode_folders(folder)) and not any(is_numbered(f.stem) for f in files):
+        places = {path.name: _files_of_episode(path, options) for path in folders}
+        others = (p for p in _listing(folder) if p.is_dir() and not is_numbered(p.name))
+        _report_ignored(where, [*files, *filter(array_files, others)], ())
+    elif 1 < len(fields) == len(files) and not numbered and _is_bare(files[0]):
+        return None
+    elif files:
+        places = {path.name: path for path in files}
+    else:
+        raise DataError(f"{where}: it holds no .npy, .npz, pickle or HDF5 files. Check the path.")
+    return FileEpisodes(where, places, options)
+
+
+def _are_alike(episodes: Collection[Mapping[str, str]]) -> bool:
+    return len(episodes) > 1 and len({frozenset(episode) for episode in episodes}) == 1
+
+
+def _is_bare(path: Path) -> bool:
+    """Whether a file holds a lone array, as a field's file does, and not a dict."""
+    return isinstance(open_tree(InputFile(path)), Field | np.ndarray)
+
+
+def _files_of_episode(folder: Path, options: FlatOptions) -> Path | Mapping[str, Path]:
+    """Return the one file that holds an episode, or else its `.npy` files by field."""
+    files = array_files(folder)
+    fields = field_files(files)
+    return files[0] if len(files) == 1 and not has_observations(fields, options.map) else fields
+
+
+def _report_ignored(where: str, files: list[Path], used: Iterable[Path]) -> None:
+    read = set(used)
+    if ignored := [path.name for path in files if path not in read]:
+        log.warning(f"{where}: ignored {listing(ignored)}, which is not named as the rest are.")

@@ -1,0 +1,152 @@
+"""Makes datasets of arrays and episodes that are handed in from Python."""
+
+import pickle
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offlinekit.core import limits, paths
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import held
+from offlinekit.core.errors import DataError, UsageError
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.manifest import Source
+from offlinekit.core.types import Array, IndexArray
+from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict, read_episodes
+from offlinekit.formats.arrays.layouts import episode_names
+from offlinekit.formats.arrays.reader import read_tree
+from offlinekit.formats.flat.breaks import leads_to
+from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.flat.spool import Spool, SpooledField
+from offlinekit.storage.digests import raw_bytes
+from offlinekit.storage.numpy.trees import leaves
+
+# An array up to this size is stored in its episode's pickle. A larger one is read by rows.
+_SMALL_BYTES = 8 << 10
+
+
+def from_arrays(
+    arrays: Mapping[str, Any], lengths: ArrayLike | None, options: FlatOptions
+) -> Dataset:
+    """Make a dataset of a mapping of arrays, which are not copied. See `offlinekit.from_arrays`."""
+    if not hasattr(arrays, "keys"):
+        raise UsageError(
+            f"from_arrays takes a mapping of arrays, not a {type(arrays).__name__}. "
+            "For a list of episodes, use from_episodes."
+        )
+    counts = None if lengths is None else np.asarray(lengths)
+    if counts is not None:
+        if counts.ndim != 1 or counts.dtype.kind not in "iu" or not len(counts) or counts.min() < 1:
+            raise UsageError("lengths takes the number of steps of each episode, each at least 1.")
+        counts = counts.astype(np.int64)
+    tree, source = _plain(arrays, "arrays"), Source("arrays", "arrays")
+    return read_tree(tree, name="arrays", source=source, options=options, lengths=counts)
+
+
+def _plain(value: Any, where: str, depth: int = 0) -> Any:
+    """Turn tensors, data frames and their like into NumPy arrays, in dicts and lists."""
+    if depth > limits.MAX_NESTING:
+        raise DataError(
+            f"{where[:60]}... is nested too deeply. Check it for a dict that holds itself."
+        )
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if isinstance(value, Field | np.generic | float | int | str | bytes):
+        return value
+    # A column of a data frame has keys too, but they only number its rows.
+    if hasattr(value, "keys") and (isinstance(value, Mapping) or getattr(value, "ndim", 0) != 1):
+        return {key: _plain(value[key], f"{where}: {key}", depth + 1) for key in value.keys()}  # noqa: SIM118
+    if isinstance(value, list | tuple | deque):
+        items = [_plain(item, where, depth + 1) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if not hasattr(value, "__array__"):
+        return value
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"{where} does not turn into a NumPy array: {error}") from error
+
+
+def with_episode_ends(arrays: dict[str, Array], last_rows: IndexArray) -> dict[str, Array]:
+    """Add `episode_terminals` to what `load` returns, if `from_arrays` would miss an end without.
+
+    It misses one only if the episode has no timeout, and its final observation equals the first of
+    the next episode, as in a small grid world.
+    """
+    rows = last_rows[:-1][arrays["has_next"][last_rows[:-1]]]
+    if "timeouts" in arrays:
+        rows = rows[~arrays["timeouts"][rows]]
+    compared = (*paths.under(arrays, "observations"), *paths.under(arrays, "next_observations"))
+    if leads_to({path: ArrayField(arrays[path]) for path in compared}, rows, rows + 1).any():
+        ends = np.zeros(len(arrays["has_next"]), bool)
+        ends[last_rows] = True
+        return {**arrays, "episode_terminals": ends}
+    return arrays
+
+
+def from_episodes(episodes: Iterable[Mapping[str, Any]], options: FlatOptions) -> Dataset:
+    """Make a dataset of episodes, in one pass over them. See `offlinekit.from_episodes`."""
+    if isinstance(episodes, Mapping | str | bytes) or not hasattr(episodes, "__iter__"):
+        raise UsageError(
+            f"from_episodes takes an iterable of episodes, not a {type(episodes).__name__}. "
+            "For a mapping of arrays, use from_arrays."
+        )
+    spooled = _SpooledEpisodes(islice(episodes, options.limit))
+    return read_episodes(spooled, Source("episodes", "arrays"), options)
+
+
+class _SpooledEpisodes(EpisodeTrees):
+    """Episodes that were written to a temporary file as they came."""
+
+    def __init__(self, episodes: Iterable[Any]) -> None:
+        self.spool = Spool()
+        # Where each episode's pickle lies, and its size.
+        self.places: list[tuple[int, int]] = []
+        for index, episode in enumerate(episodes):
+            self._add(episode, f"episodes: episode {index}")
+        super().__init__("episodes", episode_names(len(self.places)))
+
+    def _add(self, episode: Any, where: str) -> None:
+        small, large = {}, {}
+        tree = as_dict(_plain(episode, where), where)
+        for name, value in leaves(tree, where, stacking=True).items():
+            array = _numbers(value)
+            if array is None or array.nbytes <= _SMALL_BYTES:
+                small[name] = _storable(value) if array is None else array
+            else:
+                small[name] = None  # It keeps its place in the order.
+                large[name] = self.spool.write(raw_bytes(array)), array.shape, array.dtype
+        data = pickle.dumps((small, large))
+        self.places.append((self.spool.write(memoryview(data)), len(data)))
+
+    def tree(self, index: int) -> Any:
+        offset, size = self.places[index]
+        self.spool.read_into(memoryview(data := bytearray(size)), offset)
+        small, large = pickle.loads(data)
+        return small | {name: SpooledField(self.spool, *place) for name, place in large.items()}
+
+
+def _numbers(value: Any) -> Array | None:
+    """Return a value as one block of numbers, if it is that."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return (
+        np.asarray(held(array), order="C")
+        if array.dtype.kind in "biuf" and array.itemsize <= 8
+        else None
+    )
+
+
+def _storable(value: Any) -> Any:
+    """Return text and lists as they are, and `...` for what cannot be pickled or be a field."""
+    try:
+        pickle.dumps(value := np.asarray(value) if isinstance(value, Field) else value)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return ...
+    return value
