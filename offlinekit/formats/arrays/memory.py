@@ -30,7 +30,7 @@ _SMALL_BYTES = 8 << 10
 
 
 def from_arrays(
-    arrays: Mapping[str, Any], lengths: ArrayLike | None, options: FlatOptions
+    arrays: Mapping[str, Any], lengths: ArrayLike | None, options: FlatOptions, name: str = "arrays"
 ) -> Dataset:
     """Make a dataset of a mapping of arrays, which are not copied. See `offlinekit.from_arrays`."""
     if not hasattr(arrays, "keys"):
@@ -43,8 +43,8 @@ def from_arrays(
         if counts.ndim != 1 or counts.dtype.kind not in "iu" or not len(counts) or counts.min() < 1:
             raise UsageError("lengths takes the number of steps of each episode, each at least 1.")
         counts = counts.astype(np.int64)
-    tree, source = _plain(arrays, "arrays"), Source("arrays", "arrays")
-    return read_tree(tree, name="arrays", source=source, options=options, lengths=counts)
+    tree, source = _plain(arrays, name), Source(name, "arrays")
+    return read_tree(tree, name=name, source=source, options=options, lengths=counts)
 
 
 def _plain(value: Any, where: str, depth: int = 0) -> Any:
@@ -88,27 +88,29 @@ def with_episode_ends(arrays: dict[str, Array], last_rows: IndexArray) -> dict[s
     return arrays
 
 
-def from_episodes(episodes: Iterable[Mapping[str, Any]], options: FlatOptions) -> Dataset:
+def from_episodes(
+    episodes: Iterable[Mapping[str, Any]], options: FlatOptions, name: str = "episodes"
+) -> Dataset:
     """Make a dataset of episodes, in one pass over them. See `offlinekit.from_episodes`."""
     if isinstance(episodes, Mapping | str | bytes) or not hasattr(episodes, "__iter__"):
         raise UsageError(
             f"from_episodes takes an iterable of episodes, not a {type(episodes).__name__}. "
             "For a mapping of arrays, use from_arrays."
         )
-    spooled = _SpooledEpisodes(islice(episodes, options.limit))
-    return read_episodes(spooled, Source("episodes", "arrays"), options)
+    spooled = _SpooledEpisodes(islice(episodes, options.limit), name)
+    return read_episodes(spooled, Source(name, "arrays"), options)
 
 
 class _SpooledEpisodes(EpisodeTrees):
     """Episodes that were written to a temporary file as they came."""
 
-    def __init__(self, episodes: Iterable[Any]) -> None:
+    def __init__(self, episodes: Iterable[Any], where: str) -> None:
         self.spool = Spool()
         # Where each episode's pickle lies, and its size.
         self.places: list[tuple[int, int]] = []
         for index, episode in enumerate(episodes):
-            self._add(episode, f"episodes: episode {index}")
-        super().__init__("episodes", episode_names(len(self.places)))
+            self._add(episode, f"{where}: episode {index}")
+        super().__init__(where, episode_names(len(self.places)))
 
     def _add(self, episode: Any, where: str) -> None:
         small, large = {}, {}
