@@ -12,8 +12,10 @@ from offlinekit.core.version import __version__
 if TYPE_CHECKING:
     from offlinekit.core.dataset import Dataset
     from offlinekit.core.errors import DataError, OfflinekitError, UsageError
+    from offlinekit.inspection.check import check
+    from offlinekit.inspection.diff import diff
+    from offlinekit.inspection.report import report
     from offlinekit.inspection.stats import info, stats
-    from offlinekit.inspection.verify import check, diff, report
     from offlinekit.io import convert, export, list_datasets, load, open, save, workers
     from offlinekit.recipes.run import run
     from offlinekit.stages.absorb import absorb
@@ -28,7 +30,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "io": ("open", "load", "save", "convert", "export", "list_datasets", "workers"),
     "inspection.stats": ("info", "stats"),
-    "inspection.verify": ("check", "diff", "report"),
+    "inspection.check": ("check",),
+    "inspection.diff": ("diff",),
+    "inspection.report": ("report",),
     "recipes.run": ("run",),
     "core.dataset": ("Dataset",),
     "core.errors": ("OfflinekitError", "DataError", "UsageError"),

@@ -23,7 +23,6 @@ def command(source: str, as_json: bool, options: dict[str, Any], reading: dict[s
         offlinekit check hopper.hdf5
         offlinekit check ant.hdf5 --strict --ignore constant-column
     """
-
     result = offlinekit.check(source, **options, **reading)
     if as_json:
         print_json(result)
@@ -34,7 +33,6 @@ def command(source: str, as_json: bool, options: dict[str, Any], reading: dict[s
 
 
 def _print(name: str, result: dict[str, Any]) -> None:
-
     for finding in result["findings"]:
         color = "red" if finding["severity"] == "error" else "yellow"
         label = click.style(f"{finding['severity']} [{finding['code']}]", fg=color, bold=True)

@@ -27,7 +27,6 @@ def command(
         offlinekit diff hopper_medium-v2.hdf5 hopper.hdf5
         offlinekit diff train.npz old_script.npz --atol 1e-4 --drop experts
     """
-
     result = offlinekit.diff(first, second, **options, **reading)
     if as_json:
         print_json(result)
@@ -38,7 +37,6 @@ def command(
 
 
 def _print(first: str, second: str, result: dict[str, Any]) -> None:
-
     for entry in result["differences"]:
         click.echo(f"{click.style(plain(entry['path']), bold=True)}: {plain(entry['message'])}")
     for note in result["notes"]:
@@ -48,7 +46,6 @@ def _print(first: str, second: str, result: dict[str, Any]) -> None:
         largest = result["largest_tolerated"]
         verdict = f"agree in {compared}" + (f", to within {largest:.3g}" if largest else "")
     else:
-        verdict = (
-            f"differ in {len({entry['path'] for entry in result['differences']}):,} of {compared}"
-        )
+        differing = {entry["path"] for entry in result["differences"]}
+        verdict = f"differ in {len(differing):,} of {compared}"
     click.echo(plain(f"{first} and {second} {verdict}."))

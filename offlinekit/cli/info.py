@@ -1,6 +1,7 @@
 """Show the fields, episodes, returns, masks and history."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,9 @@ import offlinekit
 from offlinekit.cli.command import json_option, reading_flags, subcommand
 from offlinekit.cli.tables import console, heading, number, print_table
 from offlinekit.cli.terminal import print_json
+from offlinekit.core.description import Description
 from offlinekit.core.errors import counted, listing
+from offlinekit.inspection.naming import columns_text, noted
 
 _CAUSES = {
     "unflagged": "at an unflagged tail",
@@ -31,7 +34,6 @@ def command(source: str, as_json: bool, reading: dict[str, Any]) -> None:
         offlinekit info hopper.hdf5
         offlinekit info hopper.hdf5 --json | jq .returns.mean
     """
-
     summary = offlinekit.info(offlinekit.open(source, **reading))
     if as_json:
         print_json(summary)
@@ -40,24 +42,36 @@ def command(source: str, as_json: bool, reading: dict[str, Any]) -> None:
 
 
 def _print(name: str, summary: dict[str, Any]) -> None:
+    size = f"{counted(summary['steps'], 'step')} in {counted(summary['episodes'], 'episode')}"
+    heading(name, f": {size}")
+    _print_fields(summary["fields"])
+    _print_episodes(summary)
+    _print_rest(summary)
 
-    episodes = summary["episodes"]
-    heading(name, f": {counted(summary['steps'], 'step')} in {counted(episodes, 'episode')}")
-    fields = [
+
+def _print_fields(fields: dict[str, Any]) -> None:
+    rows = [
         (
             path,
             tuple(field["shape"]),
-            field["dtype"],
+            noted(field["dtype"], field.get("encoding", "")),
             f"{field['finals']:,}" if field["finals"] else "",
         )
-        for path, field in summary["fields"].items()
+        for path, field in fields.items()
     ]
-    print_table("Fields", fields, ("path", "row shape", "type", "final values"), right=[3])
+    print_table("Fields", rows, ("path", "row shape", "type", "final values"), right=[3])
+    columns = [
+        (path, columns_text(Description(names=field.get("names"), units=field.get("units"))))
+        for path, field in fields.items()
+    ]
+    print_table("Columns", [(path, text) for path, text in columns if text])
 
+
+def _print_episodes(summary: dict[str, Any]) -> None:
     ends = summary["ends"]
     counts = [(ends["terminal"], "end in a terminal state"), (ends["timeout"], "end in a timeout")]
     counts += [(ends["causes"][cause], f"  {text}") for cause, text in _CAUSES.items()]
-    counts += [(episodes - ends["final_known"], "have no known final observation")]
+    counts += [(summary["episodes"] - ends["final_known"], "have no known final observation")]
     counts += [(summary["experts"], "are labelled expert")]
     print_table("Episodes", [(f"{count:,}", text) for count, text in counts if count], right=[0])
 
@@ -71,11 +85,13 @@ def _print(name: str, summary: dict[str, Any]) -> None:
     if histogram := summary["returns_histogram"]:
         edges, most = [number(edge) for edge in histogram["edges"]], max(histogram["counts"])
         bars = [
-            (low, "to", high, f"{count:,}", _block() * -(-count * _BAR_WIDTH // most))
+            (low, "to", high, f"{count:,}", _block() * math.ceil(count * _BAR_WIDTH / most))
             for low, high, count in zip(edges, edges[1:], histogram["counts"], strict=False)
         ]
         print_table("Returns", bars, right=[0, 2, 3])
 
+
+def _print_rest(summary: dict[str, Any]) -> None:
     masks = [
         (mask, f"{sizes['episodes']:,}" if kind == "episodes" else "", f"{sizes['steps']:,}")
         for kind, named in summary["masks"].items()
@@ -86,15 +102,20 @@ def _print(name: str, summary: dict[str, Any]) -> None:
     extras["tags"] = [f"{key}={value}" for key, value in summary["tags"].items()]
     print_table("Also", [(kind, listing(names, 20)) for kind, names in extras.items() if names])
     sources = [
-        (s["name"], s["format"], s["env_id"] or "", f"{s['episodes']:,}", len(s["skipped"]) or "")
-        for s in summary["sources"]
+        (
+            source["name"],
+            noted(source["format"], f"{source['fps']:g} fps" if source.get("fps") else ""),
+            source["env_id"] or "",
+            f"{source['episodes']:,}",
+            len(source["skipped"]) or "",
+        )
+        for source in summary["sources"]
     ]
     print_table("Sources", sources, ("name", "format", "env", "episodes", "skipped"), right=[3, 4])
     print_table("History", _history(summary["history"], ""))
 
 
 def _block() -> str:
-
     return "█" if console().encoding.startswith("utf") else "#"
 
 

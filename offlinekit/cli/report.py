@@ -22,6 +22,5 @@ def command(sources: tuple[str, ...], output: str, reading: dict[str, Any]) -> N
         offlinekit report mixture.hdf5 -o report.html
         offlinekit report hopper-expert-v2 hopper-random-v2 -o report.html
     """
-
     offlinekit.report(sources, output, **reading)
     log.info(f"Wrote {output}.")

@@ -1,6 +1,8 @@
 """The arrays that OptiDICE, SMODICE and their relatives train on. Write only."""
 
 import math
+import zipfile
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +19,9 @@ from offlinekit.core.transforms import affines, composed
 from offlinekit.core.types import Array, PathLike
 from offlinekit.formats import exporting
 from offlinekit.formats.exporting import Compression
+from offlinekit.formats.flat.aliases import DICE_MARK
 from offlinekit.formats.format import Format
+from offlinekit.formats.probe import Probe
 from offlinekit.statistics.per_column import figures_of
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
@@ -51,6 +55,25 @@ def write(dataset: Dataset, target: PathLike, *, compression: Compression = "aut
             "the episode columns": (c for c in exporting.own_columns(dataset) if c != "expert"),
         },
     )
+
+
+def is_export(probe: Probe) -> bool:
+    """Whether a file, HDF5 or `.npz`, is laid out as this export is."""
+    if probe.hdf5 is not None:
+        return DICE_MARK in probe.hdf5
+    if not (probe.path.is_file() and zipfile.is_zipfile(probe.path)):
+        return False
+    with zipfile.ZipFile(probe.path) as archive:
+        return f"{DICE_MARK}.npy" in archive.namelist()
+
+
+def uneven_arrays(arrays: Mapping[str, Field]) -> Iterator[tuple[str, str]]:
+    """Yield each array that should have a row per observation and does not, with its fault."""
+    rows = len(arrays["observations"]) if "observations" in arrays else None
+    for name in ("actions", "next_observations", "rewards", "terminals", "experts"):
+        if name in arrays and rows not in (None, len(arrays[name])):
+            found = f"has {counted(len(arrays[name]), 'row')} but observations has {rows:,}"
+            yield name, f"{found}; in a dice export they are of one length"
 
 
 def _require_plain_arrays(dataset: Dataset) -> None:

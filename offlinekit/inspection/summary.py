@@ -6,6 +6,7 @@ from offlinekit.core.dataset import Dataset, End
 from offlinekit.core.fields import dtype_name
 from offlinekit.core.manifest import strict_json
 from offlinekit.core.types import FloatArray, Json
+from offlinekit.inspection.naming import type_name
 from offlinekit.statistics import per_episode
 from offlinekit.statistics.per_column import spread
 
@@ -19,19 +20,11 @@ def summary(dataset: Dataset) -> Json:
         {
             "steps": dataset.steps,
             "episodes": dataset.episodes,
-            "fields": {
-                path: {
-                    "shape": field.row_shape,
-                    "dtype": dtype_name(field.dtype),
-                    "kind": field.kind,
-                    "finals": dataset.has_final([path]).sum(),
-                }
-                for path, field in dataset.fields.items()
-            },
+            "fields": {path: _field(dataset, path) for path in dataset.fields},
             "ends": _ends(dataset),
             "lengths": spread(per_episode.real_lengths(dataset)),
             "returns": None if returns is None else spread(returns),
-            "returns_histogram": None if returns is None else histogram(returns),
+            "returns_histogram": None if returns is None else _histogram(returns),
             "normalized_scores": None if returns is None else _scores(dataset, returns),
             "columns": {
                 name: {
@@ -51,6 +44,18 @@ def summary(dataset: Dataset) -> Json:
     for source, count in zip(result["sources"], counts.tolist(), strict=True):
         source["episodes"] = count
     return result
+
+
+def _field(dataset: Dataset, path: str) -> Json:
+    field, description = dataset[path], dataset[path].description
+    stated = {key: getattr(description, key) for key in ("names", "units", "timing")}
+    return {
+        "shape": field.row_shape,
+        "dtype": type_name(field),
+        "kind": field.kind,
+        "finals": dataset.has_final([path]).sum(),
+        **{key: value for key, value in (stated | {"encoding": field.encoding}).items() if value},
+    }
 
 
 def _ends(dataset: Dataset) -> Json:
@@ -77,7 +82,7 @@ def _masks(dataset: Dataset) -> Json:
     }
 
 
-def histogram(values: FloatArray) -> Json | None:
+def _histogram(values: FloatArray) -> Json | None:
     """Return the edges and counts of up to ten equal bins; None if the values hardly differ."""
     finite = values[np.isfinite(values)]
     if len(finite) == 0 or np.isclose(finite.min(), finite.max(), rtol=1e-9, atol=1e-300):

@@ -1,4 +1,11 @@
-"""Tells a reset from an ordinary step, by how the state moves."""
+"""Tells a reset from an ordinary step, by how the state moves.
+
+A "step" here is the change in one column of the state from one row to the next. A column's
+roughness is how much a step usually differs from the one before, and its spread is its standard
+deviation. A step is surprising by how far it lies outside the two steps beside it, in roughnesses.
+A reset shows as a very surprising and long step in some column (a leap), while many other columns
+are somewhat surprising too (upset). docs/checking.md says how well that works.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,34 +15,35 @@ from functools import partial
 import numpy as np
 
 from offlinekit.core.fields import Field
+from offlinekit.core.transforms import side_by_side
 from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.core.views import Mapped
 from offlinekit.storage import runner
 
-# A column leaps when its step departs from the steps beside it by this many times its roughness.
-_LEAP = 10.0
-# It also has to cross this much of its spread.
-_LEAST_SPREAD = 0.5
-# A collision or a glitch upsets a few columns. A reset upsets this share of them, by this much.
-_QUORUM, _UPSET = 0.33, 4.0
+# A column leaps when its step is this surprising, and crosses this much of its spread.
+_LEAP, _LEAST_SPREAD = 10.0, 0.5
+# A column is upset when its step is this surprising.
+_UPSET = 4.0
+# A collision or a glitch upsets a few columns. A reset upsets at least this share of them.
+_QUORUM = 0.33
 # A leap that upsets more than this share is a reset, however small it is beside the others.
 _MAJORITY = 0.65
-# Two columns that leap this far need no quorum.
+# Two columns whose leaps are this surprising need no quorum.
 _TELEPORT = 100.0
+# How the state usually moves is judged from this many rows.
 _SAMPLE_ROWS = 16_384
-_SHUFFLES = 16
-_MOST_SHUFFLED = 512
+# To see what chance gives, this many ends are each paired with this many unrelated starts.
+_MOST_SHUFFLED, _SHUFFLES = 512, 16
 
 
 def state_of(observations: Iterable[Field]) -> Field | None:
     """Return the low-dimensional numeric observations as one vector, if there are any."""
     fields = [field for field in observations if field.kind in ("float", "integer")]
-    return Mapped(_side_by_side, *fields) if fields else None
+    return Mapped(_as_vectors, *fields) if fields else None
 
 
-def _side_by_side(*blocks: Array) -> Array:
-    columns = [block.reshape(len(block), math.prod(block.shape[1:])) for block in blocks]
-    return np.concatenate(columns, axis=1, dtype=np.float64)
+def _as_vectors(*blocks: Array) -> Array:
+    return side_by_side(*blocks).astype(np.float64, copy=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +53,7 @@ class Motion:
     state: Field
     # The 90th percentile of each column's steps. Columns that mostly stand still have infinity.
     usual: FloatArray
-    # How much a column's step usually differs from the one before; infinity as above.
+    # Infinity too, for columns that mostly stand still.
     roughness: FloatArray
     spread: FloatArray
     # The median of `sizes` over ordinary steps.
@@ -91,18 +99,24 @@ class Motion:
         An episode can end near the next one's start by chance. So none counts unless that happens
         far more often here than when ends are paired with other episodes' starts.
         """
-        if len(rows) == 0 or not (4 * self.usual < self.spread).any():
+        moves_slowly = 4 * self.usual < self.spread
+        if len(rows) == 0 or not moves_slowly.any():
             return np.zeros(len(rows), bool)
-        reach, few = 2 * self.ordinary, rows[:_MOST_SHUFFLED]
-        ends, starts = self._pairs(few)
-        # An episode that goes nowhere ends near its own start, so that pairing is left out too.
-        shifts = [shift for shift in range(2, len(few)) if shift <= _SHUFFLES + 1]
-        shuffled = [self._distances(ends, np.roll(starts, shift, 0)) <= reach for shift in shifts]
-        blocks = np.array_split(rows, -(-len(rows) // self.state.block_rows))
+        reach = 2 * self.ordinary
+        blocks = np.array_split(rows, math.ceil(len(rows) / self.state.block_rows))
         near = np.concatenate([self.sizes(block) for block in blocks]) <= reach
-        chance = float(np.mean(shuffled)) * len(rows) if shuffled else 0.0
-        least = min(3 * chance + 10 * math.sqrt(chance), (len(rows) + chance) / 2)
+        by_chance = self._share_near_unrelated(rows[:_MOST_SHUFFLED], reach) * len(rows)
+        # Well above chance; but where chance is high, halfway from it to all the rows will do.
+        least = min(3 * by_chance + 10 * math.sqrt(by_chance), (len(rows) + by_chance) / 2)
         return near if near.sum() >= least else np.zeros(len(rows), bool)
+
+    def _share_near_unrelated(self, rows: IndexArray, reach: float) -> float:
+        """Return how often the state at one of the rows is near the state after another of them."""
+        ends, starts = self._pairs(rows)
+        # A shift of 1 would pair an end with its own start, which is near if it went nowhere.
+        shifts = range(2, min(len(rows), _SHUFFLES + 2))
+        near = [self._distances(ends, np.roll(starts, shift, 0)) <= reach for shift in shifts]
+        return float(np.mean(near)) if near else 0.0
 
     def jumps(self) -> IndexArray:
         """Return the rows after which the state leaps."""
@@ -131,8 +145,9 @@ class Motion:
         around = [block[(rows + shift).clip(0, len(block) - 1)] for shift in (-1, 0, 1, 2)]
         before, step, after = (_steps(*around[index : index + 2]) for index in range(3))
         departure = np.abs(step - step.clip(np.minimum(before, after), np.maximum(before, after)))
-        nearby = np.maximum(np.abs(before), np.abs(after))
+        # Where the steps on either side differ much, the state is rougher than usual just here.
         surprise = departure / np.maximum(roughness, np.abs(after - before) / 3)
+        nearby = np.maximum(np.abs(before), np.abs(after))
         surprise[_wraps(around[1], around[2], 2 * np.maximum(nearby, self.usual[smooth]))] = 0
 
         leaps = (surprise > _LEAP) & (np.abs(step) > far)
@@ -151,7 +166,7 @@ def _wraps(before: Array, after: Array, slack: Array) -> BoolArray:
 
 
 def _steps(before: Array, after: Array) -> FloatArray:
-    """NaN and infinity count as no move."""
+    """Return `after - before`, in which NaN and infinity count as no move."""
     with np.errstate(invalid="ignore", over="ignore"):
         steps: FloatArray = np.nan_to_num(after - before, copy=False, posinf=0.0, neginf=0.0)
     return steps

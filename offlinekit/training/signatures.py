@@ -1,12 +1,13 @@
 """Options that several classes share are declared once, and still show in each one's help."""
 
 import inspect
-import re
+import textwrap
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
 from offlinekit.core.errors import UsageError, suggestion
+from offlinekit.core.parameters import docstring_sections, documented_arguments
 
 Class = TypeVar("Class", bound=type[Any])
 
@@ -38,16 +39,13 @@ def with_options_of(owner: type[Any]) -> Callable[[Class], Class]:
         checked.__annotations__ = {n: p.annotation for n, p in parameters.items() if n != "self"}
         cls.__init__ = checked
 
-        summary = (inspect.getdoc(cls) or "").partition("\n\nArgs:")[0]
-        described = _arguments_in(owner) | _arguments_in(cls)
-        lines = [described[name] for name in parameters if name in described]
-        cls.__doc__ = "\n".join([summary, "", "Args:", *lines])
+        helps = documented_arguments(owner) | documented_arguments(cls)
+        lines = [f"    {name}: {helps[name]}" for name in parameters if name in helps]
+        wrapped = (
+            textwrap.fill(line, 96, subsequent_indent=" " * 8, break_on_hyphens=False)
+            for line in lines
+        )
+        cls.__doc__ = "\n".join([docstring_sections(cls)[""], "", "Args:", *wrapped])
         return cls
 
     return decorate
-
-
-def _arguments_in(cls: type[Any]) -> dict[str, str]:
-    """Return the lines that a docstring's `Args:` section has for each name."""
-    section = (inspect.getdoc(cls) or "").partition("\n\nArgs:")[2]
-    return {entry[1]: entry[0] for entry in re.finditer(r"^ {4}(\w+):.*(\n {8}.*)*", section, re.M)}

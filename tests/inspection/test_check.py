@@ -144,6 +144,17 @@ def test_merged_episodes_show_as_state_jumps_through_every_stage(flat):
     assert places(mixture, "state-jump") == [("observations", 8 + 3, *expected[0][2:])]
 
 
+def test_stored_next_observations_prove_that_a_jump_is_no_reset_unless_only_shifted(flat):
+    arrays = read_hdf5(GOLDEN / "offline.hdf5")
+    merged = np.flatnonzero(arrays["terminals"] | arrays["timeouts"])[3]
+    arrays["terminals"][merged] = arrays["timeouts"][merged] = False
+    arrays["next_observations"][merged] = arrays["observations"][merged + 1]
+    assert findings(flat(arrays), "state-jump") == []
+    assert findings(offlinekit.normalize(flat(arrays)), "state-jump") == []
+    arrays["next_observations"] = np.roll(arrays["observations"], -1, axis=0)
+    assert [place[1] for place in places(flat(arrays), "state-jump")] == [3]
+
+
 def test_a_wrapping_angle_is_no_jump_once_normalized(flat):
     angles = (np.arange(500, dtype=np.float32)[:, None] * 0.05) % (2 * np.pi)
     path = flat({"observations": angles[:470], "terminals": flags(470, [469])})
@@ -255,7 +266,7 @@ def test_pieces_of_one_episode_on_both_sides_of_a_split(flat):
         ("flat/empty.hdf5", ["unreadable"]),
         ("flat/fetch-push.hdf5", ["constant-column", "time-limit-terminal"]),
         ("flat/maze2d.hdf5", ["no-reset", "unflagged-tail"]),
-        ("flat/soccer.hdf5", ["state-jump", "time-limit-terminal", "unflagged-tail"]),
+        ("flat/soccer.hdf5", ["time-limit-terminal", "unflagged-tail"]),
         ("minari/D4RL/door/human-v2", []),
         ("robosuite/lift-panda.hdf5", []),
         ("droid", ["constant-column"]),

@@ -129,7 +129,8 @@ def test_reading_options_go_to_the_foreign_input(run):
     run("convert", source, "--qlearning", "-o", "kept.hdf5")
     assert "agree" in run("diff", source, "kept.hdf5", "--qlearning").stdout
     assert "episodes/length: 6 of 30" in run("diff", source, "kept.hdf5", status=1).stdout
-    assert "does not apply" in run("diff", "kept.hdf5", "kept.hdf5", "--qlearning", status=1).stderr
+    refused = run("diff", "kept.hdf5", "kept.hdf5", "--boundaries", "flags", status=1)
+    assert "does not apply" in refused.stderr
 
 
 @pytest.mark.parametrize("name", ["train.npz", "train.hdf5"])

@@ -164,7 +164,11 @@ def test_a_zero_priority_is_not_drawn_even_with_alpha_zero(make):
         (lambda p: UniformSampler(Windows(p), mask="a"), UsageError, "Give mask to Windows"),
         (lambda p: DiceSampler(Windows(p)), UsageError, "single steps"),
         (lambda p: WeightedSampler(p), DataError, "no weights to draw by"),
-        (lambda p: WeightedSampler(p, by="sample_weights"), DataError, "derive --sample-weights"),
+        (
+            lambda p: WeightedSampler(p, by="sample_weights"),
+            DataError,
+            "there is no sample_weights",
+        ),
         (lambda p: WeightedSampler(p, balance=True), UsageError, "needs a list of datasets"),
         (lambda p: WeightedSampler([p, p], weights=[1]), UsageError, "1 value for 2 datasets"),
         (lambda p: WeightedSampler([p, p], weights=[1, -1]), UsageError, "holds -1"),

@@ -30,6 +30,14 @@ def exported_keys(dataset: Dataset) -> dict[str, str]:
     return observation_keys(dataset) | action_keys(dataset)
 
 
+def paths_read_back(dataset: Dataset) -> dict[str, str]:
+    """Return the path that each observation and action has once it is exported and read again."""
+    return {
+        path: f"{'observations' if path in dataset.paths('observations') else 'infos'}/{key}"
+        for path, key in exported_keys(dataset).items()
+    }
+
+
 def write(dataset: Dataset, target: PathLike, *, compression: Compression = "auto") -> None:
     from offlinekit.formats.robomimic.writer import write_file
 

@@ -1,8 +1,10 @@
 """TorchRL's episode data (TED)."""
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.types import PathLike
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array, PathLike
 from offlinekit.formats.format import Format
+from offlinekit.formats.probe import Probe
 
 
 def write(dataset: Dataset, target: PathLike, *, split_trajs: bool = False) -> None:
@@ -14,6 +16,17 @@ def write(dataset: Dataset, target: PathLike, *, split_trajs: bool = False) -> N
     from offlinekit.formats.ted import writer
 
     writer.write(dataset, target, split_trajs)
+
+
+def is_export(probe: Probe) -> bool:
+    return all((probe.path / name).is_file() for name in ("meta.json", "next/meta.json"))
+
+
+def stored_arrays(probe: Probe) -> dict[str, Field | Array]:
+    """Return an export's tensors, by path."""
+    from offlinekit.formats.ted.reader import ted_arrays
+
+    return ted_arrays(probe.path)
 
 
 FORMAT = Format("ted", write=write)

@@ -13,10 +13,6 @@ from offlinekit.storage.files import InputFile, read_json, reading
 from offlinekit.storage.numpy.trees import Arrays
 
 
-def is_ted(folder: Path) -> bool:
-    return (folder / "meta.json").is_file() and (folder / "next" / "meta.json").is_file()
-
-
 def ted_arrays(folder: Path) -> Arrays:
     """Names come from the folder's listing, so that none in `meta.json` can lead out of it."""
     arrays: Arrays = {}

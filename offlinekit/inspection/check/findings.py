@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
+from typing import Literal, TypeAlias, get_args
 
 from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.types import IndexArray, Json
 
-ERRORS = ("unreadable", "broken-format", "digest-mismatch", "not-finite")
-WARNINGS = (
+Error: TypeAlias = Literal["unreadable", "broken-format", "digest-mismatch", "not-finite"]
+Code: TypeAlias = Literal[
+    Error,
     "no-digest",
     "constant-column",
     "action-out-of-space",
@@ -17,8 +19,8 @@ WARNINGS = (
     "unflagged-tail",
     "duplicate-episodes",
     "split-leak",
-)
-CODES = ERRORS + WARNINGS
+]
+ERRORS, CODES = get_args(Error), get_args(Code)
 
 
 @dataclass(frozen=True)

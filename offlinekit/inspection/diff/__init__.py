@@ -1,124 +1,100 @@
-"""What differs between two sets of arrays, where first, and by how much."""
+"""`diff`: are these two the same? This module decides which arrays are set against which."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-import numpy as np
+from offlinekit import io
+from offlinekit.core.errors import DataError, UsageError
+from offlinekit.core.parameters import Option, checked
+from offlinekit.core.spelling import flag_of
+from offlinekit.core.types import Json, PathLike
+from offlinekit.formats import robomimic, ted
+from offlinekit.inspection.diff.differences import differences
+from offlinekit.inspection.diff.mismatches import Tolerance
+from offlinekit.inspection.diff.sides import Side
+from offlinekit.inspection.inputs import Input
 
-from offlinekit.core import paths
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.fields import ArrayField, Field, dtype_name
-from offlinekit.core.types import TEXT, Array, Json
-from offlinekit.inspection.diff.sides import Side, aliases
-from offlinekit.inspection.diff.values import Mismatch, Tally, Tolerance, tallies
 
-_LONGEST_TEXT = 60
-
-
-def differences(
-    first: Side, second: Side, tolerance: Tolerance, keep: Sequence[str], drop: Sequence[str]
+@io.takes_reading_options
+@checked
+def diff(
+    first: io.Data,
+    second: io.Data,
+    *,
+    atol: Annotated[float, Option("X", least=0)] = 0.0,
+    rtol: Annotated[float, Option("X", least=0)] = 0.0,
+    arrays: bool = False,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: io.OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
 ) -> Json:
-    """Return what `diff --json` prints: see docs/checking.md."""
-    where = f"{first.name} and {second.name}"
-    known = [name for side in (first, second) for path in side.everything for name in aliases(path)]
-    for pattern in (*keep, *drop):
-        paths.matching(dict.fromkeys(known), pattern, where)
-    first, second = first.only(keep, drop), second.only(keep, drop)
-    a, b = first.everything, second.everything
-    names = [p for p in a | b if (p in a and p in b) or p in first.arrays or p in second.arrays]
-    if not names:
-        raise DataError(
-            f"{where}: there is nothing to compare. Check the files, --keep and --drop."
+    """Return what `offlinekit diff --json` prints: `same`, and the `differences`.
+
+    The reading options are for whichever inputs are in a foreign format.
+
+    Args:
+        first: A dataset, a path or an id.
+        second: Likewise.
+        atol: The absolute tolerance.
+        rtol: The tolerance relative to the second.
+        arrays: Compare the stored arrays, and find no episodes. So it is for dice and ted exports.
+        keep: Compare only these.
+        drop: Do not compare these.
+    """
+    options |= {"format": format, "limit": limit}
+    options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
+    inputs = [Input(each, options) for each in (first, second)]
+    as_stored = arrays or any(each.is_export for each in inputs)
+    a, b = _stored_sides(inputs, options, arrays=arrays) if as_stored else _read_sides(inputs)
+    result = differences(a, b, Tolerance(atol, rtol), keep, drop)
+    if result["same"] and not as_stored and all(each.is_foreign_file for each in inputs):
+        result["notes"].append(
+            "compared as read, with flags completed and next observations merged, so the files "
+            "may store them differently. To compare the stored arrays, use --arrays."
         )
+    return result
 
-    shared = [path for path in names if path in a and path in b]
-    pairs = {p: (_rows(a[p]), _rows(b[p])) for p in shared if _comparable(a[p], b[p])}
-    results = tallies(pairs, tolerance)
-    found = []
-    for path in names:
-        if path not in shared:
-            side, holder = ("a", first) if path in a else ("b", second)
-            found.append(_entry(path, f"only-in-{side}", f"only in {holder.name}."))
-            continue
-        found += _of_form(path, a[path], b[path])
-        if path in results and results[path].count:
-            found.append(_of_values(path, results[path], first, second))
 
-    notes = [
-        f"not compared, being only in {side.name}: {listing(alone)}."
-        for side in (first, second)
-        if (alone := [path for path in side.extras if path not in names])
+def _stored_sides(inputs: list[Input], options: dict[str, Any], *, arrays: bool) -> list[Side]:
+    """Take each input as its stored arrays or, if it is no plain file, as its transitions."""
+    tensors = [each.probe.name for each in inputs if each.probe and ted.is_export(each.probe)]
+    if len(tensors) == 1:
+        raise DataError(
+            f"{tensors[0]}: a ted export has names and shapes of its own, so it compares only with "
+            "another. Export the other input --to ted, and compare the two."
+        )
+    sides, is_any_read = [], False
+    for each in inputs:
+        stored = each.stored_arrays() if arrays or each.is_export or not each.is_ours else None
+        if each.probe and stored is not None:
+            sides.append(Side(each.probe.name, stored))
+        else:
+            dataset = io.open(each.data, **({} if each.is_ours else options))
+            sides.append(Side.of_transitions(dataset))
+            is_any_read = True
+    if not is_any_read and (unused := sorted(options.keys() - {"allow_links"})):
+        raise UsageError(f"{flag_of(unused[0])} does not apply to stored arrays.")
+    return sides
+
+
+def _read_sides(inputs: list[Input]) -> list[Side]:
+    """Take each input as a dataset. The options go to the foreign ones, or else to both."""
+    is_any_foreign = not all(each.is_ours for each in inputs)
+    opened = [
+        io.open(each.data, **({} if each.is_ours and is_any_foreign else each.options))
+        for each in inputs
     ]
-    if retyped := [f"{p} ({_types(a[p], b[p])})" for p in pairs if a[p].dtype != b[p].dtype]:
-        notes.append(f"compared by value, in different types: {listing(retyped)}.")
-    return {
-        "same": not found,
-        "compared": len(names),
-        "largest_tolerated": max((tally.tolerated for tally in results.values()), default=0.0),
-        "differences": found,
-        "notes": notes,
-    }
-
-
-def _rows(values: Field | Array) -> Field:
-    return values if isinstance(values, Field) else ArrayField(np.atleast_1d(values))
-
-
-def _comparable(a: Field | Array, b: Field | Array) -> bool:
-    """Whether their rows can be set side by side: (N,) and (N, 1) can."""
-    first, second = ([size for size in each.shape[1:] if size != 1] for each in (a, b))
-    return first == second and (a.dtype == TEXT) == (b.dtype == TEXT)
-
-
-def _types(a: Field | Array, b: Field | Array) -> str:
-    return f"{dtype_name(a.dtype)} against {dtype_name(b.dtype)}"
-
-
-def _entry(path: str, kind: str, message: str, **details: object) -> Json:
-    return {"path": path, "kind": kind, "message": message, **details}
-
-
-def _of_form(path: str, a: Field | Array, b: Field | Array) -> Iterator[Json]:
-    if (a.dtype == TEXT) != (b.dtype == TEXT):
-        yield _entry(path, "type", f"{_types(a, b)}.", a=dtype_name(a.dtype), b=dtype_name(b.dtype))
-    if a.shape != b.shape:
-        message = f"shape {a.shape} against {b.shape}"
-        if _comparable(a, b) and (rows := min(len(_rows(a)), len(_rows(b)))):
-            message += f"; compared the {counted(rows, 'row')} that both have"
-        yield _entry(path, "shape", f"{message}.", a=list(a.shape), b=list(b.shape))
-
-
-def _of_values(path: str, tally: Tally, first: Side, second: Side) -> Json:
-    a, b = first.everything[path], second.everything[path]
-    total = min(math.prod(a.shape), math.prod(b.shape))
-
-    def located(mismatch: Mismatch | None) -> Json | None:
-        if mismatch is None:
-            return None
-        index = mismatch.index if a.shape else ()
-        place = first.place(path, index) or second.place(path, index)
-        gap = mismatch.gap if math.isfinite(mismatch.gap) else None
-        return {"index": list(index), **place, "a": mismatch.a, "b": mismatch.b, "difference": gap}
-
-    start, largest = located(tally.first) or {}, located(tally.largest)
-    message = f"{_shown(start['a'])} against {_shown(start['b'])}"
-    if start["index"]:
-        verb = "differs, at" if tally.count == 1 else "differ, first at"
-        message = f"{tally.count:,} of {counted(total, 'value')} {verb} {_at(start)}: {message}"
-    if largest and a.dtype != bool:
-        message += f". The largest difference is {largest['difference']:.3g}"
-        message += f", at {_at(largest)}" if largest != start else ""
-    return _entry(
-        path, "values", f"{message}.", count=tally.count, total=total, first=start, largest=largest
-    )
-
-
-def _at(located: Json) -> str:
-    place = ", ".join(f"{key} {located[key]:,}" for key in ("episode", "step") if key in located)
-    return f"{located['index']}" + (f" ({place})" if place else "")
-
-
-def _shown(value: object) -> str:
-    if not isinstance(value, str) or value in ("nan", "inf", "-inf"):
-        return str(value)
-    return f'"{value[:_LONGEST_TEXT]}{"..." if len(value) > _LONGEST_TEXT else ""}"'
+    formats = [
+        None if each.is_ours else dataset.manifest.sources[0].format
+        for each, dataset in zip(inputs, opened, strict=True)
+    ]
+    sides = [Side.of_dataset(dataset, whole=formats[0] == formats[1]) for dataset in opened]
+    if formats.count("robomimic") == 1:
+        export = formats.index("robomimic")
+        names = robomimic.paths_read_back(opened[1 - export])
+        sides[export] = sides[export].named_like(sides[1 - export], names)
+    return sides

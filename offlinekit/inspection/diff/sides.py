@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import held
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.types import Array, IndexArray, Json
+from offlinekit.inspection.naming import Place
+
+Values: TypeAlias = Field | Array
 
 _FINAL = "episodes/final/"
 # These say where rows came from, which differs between a file and its export by design.
@@ -21,10 +24,12 @@ _EXPORT_NAME = "minari/dataset_id"
 
 @dataclass(frozen=True, eq=False)
 class Side:
+    """Arrays under the paths that a canonical file would give them."""
+
     name: str
-    arrays: Mapping[str, Field | Array]
+    arrays: Mapping[str, Values]
     # What only some formats have a place for. It is compared where both sides have it.
-    extras: Mapping[str, Field | Array] = field(default_factory=dict)
+    extras: Mapping[str, Values] = field(default_factory=dict)
     # Where each episode starts, if there are episodes.
     offsets: IndexArray | None = None
 
@@ -39,13 +44,13 @@ class Side:
 
     @classmethod
     def of_dataset(cls, dataset: Dataset, *, whole: bool) -> Self:
-        """Name each part as a canonical file does. With `whole`, nothing is an extra.
+        """All that a dataset holds. `whole` is for two of one format, where nothing is an extra.
 
         An unknown final observation counts as a repeat of the last row, as exports pad it.
         """
         observed = dataset.paths("observations")
-        arrays: dict[str, Field | Array] = {"episodes/length": dataset.lengths, **dataset.fields}
-        extras: dict[str, Field | Array] = {}
+        arrays: dict[str, Values] = {"episodes/length": dataset.lengths, **dataset.fields}
+        extras: dict[str, Values] = {}
         for path in dict.fromkeys([*observed, *dataset.finals]):
             if path in observed or dataset.has_final([path]).any():
                 finals = views.take(dataset.successors(path), dataset.last_rows)
@@ -69,30 +74,39 @@ class Side:
         return cls(dataset.name, arrays, extras, dataset.offsets)
 
     @property
-    def everything(self) -> dict[str, Field | Array]:
+    def everything(self) -> dict[str, Values]:
         return {**self.arrays, **self.extras}
 
-    def named_like(self, source: "Side", names: Mapping[str, str]) -> Self:
-        """Give an export's fields the paths they have in its source. `names` maps those to its own.
+    def __getitem__(self, path: str) -> Values:
+        return self.arrays[path] if path in self.arrays else self.extras[path]
 
-        A single number regains its shape, and an array that joins a group's members is an extra.
+    def named_like(self, source: "Side", names: Mapping[str, str]) -> Self:
+        """Give an export's arrays the paths and shapes that they have in its source.
+
+        Args:
+            source: What it may have been exported from.
+            names: For each path of the source, the path under which the export reads it back.
         """
         arrays, extras = dict(self.arrays), dict(self.extras)
-        for prefix in ("", _FINAL):
-            for path, own in ((prefix + path, prefix + own) for path, own in names.items()):
-                if path not in source.arrays or not (path in arrays or own in arrays):
-                    continue
-                values = arrays.pop(path if path in arrays else own)
-                if isinstance(values, Field) and values.shape[1:] == (1,):
-                    is_single = not source.arrays[path].shape[1:]
-                    values = views.reshape_rows(values, ()) if is_single else values
-                arrays[path] = values
+        finals = {_FINAL + path: _FINAL + own for path, own in names.items()}
+        for path, own in {**names, **finals}.items():
+            if path not in source.arrays or not (path in arrays or own in arrays):
+                continue
+            values = arrays.pop(path if path in arrays else own)
+            # The export gives a single number per step a last axis.
+            was_scalar = len(source.arrays[path].shape) == 1
+            if isinstance(values, Field) and values.row_shape == (1,) and was_scalar:
+                values = views.reshape_rows(values, ())
+            arrays[path] = values
+        # It also has a group of actions joined into one array, which the source lacks.
         if "actions" in arrays and len(paths.under(arrays, "actions")) > 1:
             extras["actions"] = arrays.pop("actions")
         return replace(self, arrays=arrays, extras=extras)
 
     def only(self, keep: Sequence[str], drop: Sequence[str]) -> Self:
-        def wanted(arrays: Mapping[str, Field | Array]) -> dict[str, Field | Array]:
+        """Return this side with the arrays that `--keep` and `--drop` leave."""
+
+        def wanted(arrays: Mapping[str, Values]) -> dict[str, Values]:
             return {
                 path: values
                 for path, values in arrays.items()
@@ -101,14 +115,18 @@ class Side:
 
         return replace(self, arrays=wanted(self.arrays), extras=wanted(self.extras))
 
-    def place(self, path: str, index: tuple[int, ...]) -> dict[str, int]:
+    def place(self, path: str, index: tuple[int, ...]) -> Json:
         """Return the episode, and the step in it, to which a value of an array belongs."""
         if self.offsets is None or not index or paths.is_under(path, "metadata"):
             return {}
         if path.startswith(("episodes/", "masks/episodes/")):
             return {"episode": index[0]}
-        episode = int(self.offsets.searchsorted(index[0], "right")) - 1
-        return {"episode": episode, "step": index[0] - int(self.offsets[episode])}
+        return Place.of_row(self.offsets, index[0])._asdict()
+
+
+def as_field(values: Values) -> Field:
+    """A single value becomes one row."""
+    return values if isinstance(values, Field) else ArrayField(np.atleast_1d(values))
 
 
 def aliases(path: str) -> list[str]:

@@ -1,21 +1,70 @@
-"""One web page about datasets. It has no scripts, and its own policy forbids any request."""
+"""`report`: one web page about datasets. It has no scripts, and forbids itself any request."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
+from typing import Any
 
+from offlinekit import io
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.types import Json
+from offlinekit.core.errors import DataError
+from offlinekit.core.feedback import log
+from offlinekit.core.types import Json, PathLike
 from offlinekit.core.version import __version__
+from offlinekit.inspection.check import check
 from offlinekit.inspection.report import overview
-from offlinekit.inspection.report.frames import frames_section
+from offlinekit.inspection.report.cameras import frames_section
+from offlinekit.inspection.report.distributions import value_sections
 from offlinekit.inspection.report.groups import compared, groups_of
 from offlinekit.inspection.report.markup import Html, tag
-from offlinekit.inspection.report.values import value_sections
+from offlinekit.storage.atomic import atomic_file
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def page(checked: Sequence[tuple[Dataset, Json]]) -> str:
+@io.takes_reading_options
+def report(
+    dataset: io.Data | Sequence[io.Data],
+    output: PathLike,
+    *,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: io.OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
+) -> None:
+    """Write one self-contained web page that shows a dataset.
+
+    Args:
+        dataset: A dataset, a path or an id. Several are shown as one mixture or, if they cannot be
+            joined, one after another.
+        output: Where to write.
+    """
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
+    parts = [io.open(each, **options) for each in io.as_list(dataset)]
+    with atomic_file(output, [source for part in parts for source in part.inputs]) as path:
+        parts = [replace(part, name=_without_folders(part.name)) for part in parts]
+        try:
+            parts = [io.open(parts)]
+        except DataError as error:
+            log.info(f"The inputs are shown apart, as they cannot be joined: {error.message}")
+        checked = [(part, check(part)) for part in parts]
+        for finding in (each for _, result in checked for each in result["findings"]):
+            if finding["field"] == "manifest":
+                raise DataError(finding["message"])
+        path.write_bytes(_page(checked).encode())
+
+
+def _without_folders(name: str) -> str:
+    """A page gets passed around, so like a manifest it keeps only a path's last part."""
+    return os.path.basename(os.path.abspath(name)) if os.path.exists(name) else name
+
+
+def _page(checked: Sequence[tuple[Dataset, Json]]) -> str:
     """Return the page for these datasets, each with what `check` says of it."""
     head = tag(
         "head",

@@ -1,7 +1,7 @@
 """Builds HTML in which every string is text, unless it was built here."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 
 class Html(str):
@@ -32,13 +32,16 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    right: Collection[int] = (),
+    optional: Collection[int] = (),
 ) -> Html:
-    """`right` lists the columns to align right."""
-    aligned = set(right)
+    """`right` lists the columns to align right, and `optional` those to leave out if empty."""
+    shown = [i for i in range(len(header)) if i not in optional or any(row[i] for row in rows)]
 
     def line(cell: str, values: Sequence[object]) -> Html:
-        return tag("tr", *(tag(cell + ".number" * (i in aligned), v) for i, v in enumerate(values)))
+        return tag("tr", *(tag(f"{cell}.number" if i in right else cell, values[i]) for i in shown))
 
     body = tag("tbody", *(line("td", row) for row in rows))
     return tag("div.scroll", tag("table", tag("thead", line("th", header)), body))

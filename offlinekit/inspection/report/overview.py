@@ -7,8 +7,8 @@ import numpy as np
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import counted
-from offlinekit.core.fields import dtype_name
-from offlinekit.core.types import Array, Json
+from offlinekit.core.types import Array, IndexArray, Json
+from offlinekit.inspection.naming import columns_text, noted, type_name
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, figure, joined, section, table, tag
@@ -20,18 +20,35 @@ _MOST_GROUPS = 200
 
 def totals(dataset: Dataset, verdict: Json) -> Html:
     terminated = int(per_episode.terminated(dataset).sum())
-    steps = int(per_episode.real_lengths(dataset).sum())
+    lengths = per_episode.real_lengths(dataset)
+    duration = _duration(dataset, lengths)
     errors, warnings = verdict["errors"], verdict["warnings"]
     tiles = [
-        ("div", counted(steps, "step")),
-        ("div", counted(dataset.episodes, "episode")),
-        ("div", f"{terminated:,} terminated"),
-        ("div", f"{dataset.episodes - terminated:,} timed out"),
-        ("div.error" if errors else "div", counted(errors, "error")),
-        ("div.warning" if warnings else "div", counted(warnings, "warning")),
+        _tile(counted(int(lengths.sum()), "step")),
+        _tile(counted(dataset.episodes, "episode")),
+        *([] if duration is None else [_tile(duration)]),
+        _tile(f"{terminated:,} terminated"),
+        _tile(f"{dataset.episodes - terminated:,} timed out"),
+        _tile(counted(errors, "error"), "div.error" if errors else "div"),
+        _tile(counted(warnings, "warning"), "div.warning" if warnings else "div"),
     ]
-    parts = ((name, *text.partition(" ")) for name, text in tiles)
-    return tag("div.tiles", *(tag(name, tag("b", count), *rest) for name, count, *rest in parts))
+    return tag("div.tiles", *tiles)
+
+
+def _tile(text: str, element: str = "div") -> Html:
+    """Set the number with which the text starts in bold."""
+    number, *rest = text.partition(" ")
+    return tag(element, tag("b", number), *rest)
+
+
+def _duration(dataset: Dataset, lengths: IndexArray) -> str | None:
+    """Return `4.2 minutes`, if the source of every episode states its rate."""
+    rates = np.array([source.fps for source in dataset.manifest.sources], np.float64)
+    seconds = float((lengths / rates[dataset.columns["source"]]).sum())
+    if np.isnan(seconds):
+        return None
+    size, unit = (3600, "hours") if seconds >= 7200 else (60, "minutes")
+    return f"{seconds / size:,.1f} {unit}" if seconds >= 120 else f"{seconds:.1f} seconds"
 
 
 def findings_section(verdict: Json) -> Html:
@@ -73,10 +90,11 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
 
     header = ["", "group", "episodes", "steps"]
     header += [cell for name in measures for cell in (f"{name}, mean ± std", "range", "")]
-    notes = ["Returns are sums of normalized or replaced rewards."] * (
-        "rewards" in dataset and not dataset.manifest.rewards_are_original
-    )
-    notes += [f"The first {_MOST_GROUPS} of {len(groups):,} groups."] * (len(groups) > _MOST_GROUPS)
+    notes = []
+    if "rewards" in dataset and not dataset.manifest.rewards_are_original:
+        notes.append("Returns are sums of normalized or replaced rewards.")
+    if len(groups) > _MOST_GROUPS:
+        notes.append(f"The first {_MOST_GROUPS} of {len(groups):,} groups.")
     return section(
         "Returns and lengths" if "rewards" in dataset else "Lengths",
         " ".join(notes),
@@ -87,6 +105,7 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
 
 
 def _figures(values: Array) -> tuple[str, str]:
+    """Return the cells `mean ± std` and `least to greatest`."""
     if len(values) == 0 or None in (figures := spread(values)).values():
         return "", ""
     mean, std, low, high = map(figure, figures.values())
@@ -94,31 +113,41 @@ def _figures(values: Array) -> tuple[str, str]:
 
 
 def contents_section(dataset: Dataset) -> Html:
-    fields = [
-        (path, field.row_shape, dtype_name(field.dtype), f"{dataset.has_final([path]).sum():,}")
+    rows = [
+        (
+            path,
+            field.row_shape,
+            noted(type_name(field), field.encoding or ""),
+            f"{dataset.has_final([path]).sum():,}",
+            columns_text(field.description),
+        )
         for path, field in dataset.fields.items()
     ]
-    return section("Fields", "", table(("path", "row shape", "type", "final values"), fields, [3]))
+    header = ("path", "row shape", "type", "final values", "columns")
+    return section("Fields", "", table(header, rows, right=[3], optional=[4]))
 
 
 def history_section(dataset: Dataset) -> Html:
     manifest = dataset.manifest
     counts = np.bincount(dataset.columns["source"], minlength=len(manifest.sources)).tolist()
-    sources = [
+    rows = [
         (
-            s.name,
-            s.format,
-            s.env_id or "",
+            source.name,
+            source.format,
+            source.env_id or "",
+            f"{source.fps:g}" if source.fps else "",
             f"{count:,}",
-            len(s.skipped),
-            tag("code", s.digest or ""),
+            len(source.skipped),
+            tag("code", source.digest or ""),
         )
-        for s, count in zip(manifest.sources[:_MOST_GROUPS], counts, strict=False)
+        for source, count in zip(manifest.sources[:_MOST_GROUPS], counts, strict=False)
     ]
-    header = ("source", "format", "environment", "episodes", "skipped", "digest")
-    tags = ", ".join(f"{key}={value}" for key, value in manifest.tags.items())
-    note = f"Made from {counted(len(counts), 'source')}." + (f" Tags: {tags}" if tags else "")
-    return section("History", note, table(header, sources, [3, 4]), _stages(manifest.history))
+    header = ("source", "format", "environment", "fps", "episodes", "skipped", "digest")
+    note = f"Made from {counted(len(counts), 'source')}."
+    if manifest.tags:
+        note += " Tags: " + ", ".join(f"{key}={value}" for key, value in manifest.tags.items())
+    sources = table(header, rows, right=[3, 4, 5], optional=[3])
+    return section("History", note, sources, _stages(manifest.history))
 
 
 def _stages(history: Iterable[Json]) -> Html:
@@ -129,6 +158,7 @@ def _stages(history: Iterable[Json]) -> Html:
         inputs = (
             joined([tag("span.note", f"input {number}"), _stages(earlier)])
             for number, earlier in enumerate(entry.get("inputs", ()))
+            if earlier
         )
         stage = tag("b", entry.get("stage"))
         items.append(tag("li", stage, " ", tag("code", text), tag("div.inputs", *inputs)))

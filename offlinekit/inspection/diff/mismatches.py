@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core.errors import UsageError
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, BoolArray, FloatArray
 from offlinekit.storage import runner
@@ -22,15 +21,10 @@ class Tolerance:
     atol: float = 0.0
     rtol: float = 0.0
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not 0 <= value < math.inf:
-                raise UsageError(f"--{name} must be a finite number of at least 0, not {value}.")
-
 
 @dataclass(frozen=True)
 class Mismatch:
-    """Two values that differ. `gap` is infinite if they are text, or one is NaN or infinite."""
+    """Two values that differ. `gap` is infinite if they are no numbers, or one is not finite."""
 
     index: tuple[int, ...]
     a: Any
@@ -40,14 +34,17 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Tally:
+    """How many values of two arrays differ, with the first and the largest of the differences."""
+
     count: int = 0
     first: Mismatch | None = None
-    # Of those with a finite gap.
+    # Among those with a finite gap.
     largest: Mismatch | None = None
     # The largest gap that the tolerance let pass.
     tolerated: float = 0.0
 
     def then(self, later: "Tally") -> "Tally":
+        """Add the tally of the rows that follow."""
         candidates = (each for each in (self.largest, later.largest) if each)
         return Tally(
             self.count + later.count,
@@ -110,18 +107,28 @@ def _gaps(a: Array, b: Array, tolerance: Tolerance) -> tuple[FloatArray, BoolArr
         return np.full(len(a), np.inf), np.zeros(len(a), bool)
     with np.errstate(invalid="ignore", over="ignore"):
         if a.dtype.kind != "f" and b.dtype.kind != "f":
-            # By halves, as a double cannot tell neighbouring seeds or timestamps apart.
-            halves = (np.divmod(x if x.itemsize == 8 else x.astype(int), 1 << 32) for x in (a, b))
-            high, low = (np.subtract(*half, dtype=np.float64) for half in zip(*halves, strict=True))
-            gaps = np.abs(high * 2.0**32 + low)
+            # A double cannot tell neighbouring seeds or timestamps apart, and no integer type
+            # holds both int64 and uint64. So the upper and lower 32 bits are subtracted apart.
+            (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+            gaps = np.abs((a_high - b_high) * 2.0**32 + (a_low - b_low))
         else:
             gaps = np.abs(np.subtract(a, b, dtype=np.float64))
         allowed = tolerance.atol + tolerance.rtol * np.abs(b.astype(np.float64))
         return gaps, (np.isfinite(gaps) & (gaps <= allowed)) | (np.isnan(a) & np.isnan(b))
 
 
+def _halves(integers: Array) -> tuple[FloatArray, FloatArray]:
+    high, low = np.divmod(integers if integers.itemsize == 8 else integers.astype(int), 1 << 32)
+    return high.astype(np.float64), low.astype(np.float64)
+
+
 def _plain(value: Any) -> Any:
-    """Return a value for JSON: a float with no more digits than its type has, and NaN as text."""
+    """Return a value for JSON: a float with no more digits than its type has, and NaN as text.
+
+    Bytes are given as hexadecimal digits.
+    """
+    if isinstance(value, bytes):
+        return value.hex()
     if isinstance(value, np.floating):
         return float(str(value)) if np.isfinite(value) else str(value)
     return value.item() if isinstance(value, np.generic) else value

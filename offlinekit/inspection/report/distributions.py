@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from offlinekit.core import paths
 from offlinekit.core.absorbing import real_fields
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, FloatArray, IndexArray
+from offlinekit.core.types import Array, FloatArray, IndexArray, Shape
+from offlinekit.inspection.naming import column_name, column_unit, noted
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, joined, section, tag
@@ -30,60 +32,63 @@ def value_sections(dataset: Dataset, groups: Sequence[Group]) -> Html:
         path: field
         for path, field in real_fields(dataset).items()
         if paths.root_of(path) in ("observations", "actions", "rewards")
-        and field.kind not in ("image", "text")
+        and field.kind in ("float", "integer", "bool")
         and 0 not in field.shape
     }
     width = sum(min(math.prod(field.row_shape), _MOST_COLUMNS) for field in fields.values())
     if width == 0:
         return Html()
-    most, lengths = (
-        max(2, min(_MOST_ROWS, _SAMPLE_VALUES // width // len(groups))),
-        real_lengths(dataset),
-    )
+    most = max(2, min(_MOST_ROWS, _SAMPLE_VALUES // width // len(groups)))
+    lengths = real_lengths(dataset)
     rows = [group.rows(lengths, most) for group in groups]
     samples = {path: [_draw(field, each) for each in rows] for path, field in fields.items()}
     legend = charts.legend([group.name for group in groups])
 
     drawn, total = sum(map(len, rows)), int(lengths.sum())
     basis = f"all {total:,} steps" if drawn == total else f"{drawn:,} of the {total:,} steps"
-    grids = (_grid(path, field, samples[path]) for path, field in fields.items())
+    labels = {path: _labels(path, field.row_shape, dataset[path]) for path, field in fields.items()}
+    grids = (_grid(path, field, labels[path], samples[path]) for path, field in fields.items())
     note = f"From {basis}, each from its least value to its greatest."
     return joined(
-        [_coverage(fields, samples, legend), section("Distributions", note, legend, *grids)]
+        [_coverage(labels, samples, legend), section("Distributions", note, legend, *grids)]
     )
 
 
 def _draw(field: Field, rows: IndexArray) -> FloatArray:
+    """Return these rows, flattened and cut to the columns that are shown."""
     width = math.prod(field.row_shape)
     blocks = np.array_split(rows, 1 + len(rows) // field.block_rows)
     drawn = [field.take(each).reshape(-1, width)[:, :_MOST_COLUMNS].copy() for each in blocks]
     return np.concatenate(drawn, dtype=np.float64)
 
 
-def _labels(path: str, field: Field) -> list[str]:
-    name = path.rpartition("/")[2]
-    if not field.row_shape:
-        return [name]
-    columns = np.arange(min(math.prod(field.row_shape), _MOST_COLUMNS))
-    indices = np.stack(np.unravel_index(columns, field.row_shape), axis=1)
-    return [f"{name}{index}" for index in indices.tolist()]
+def _labels(path: str, row_shape: Shape, described: Field) -> list[str]:
+    """Return a title for each column: `gripper (m)` where it has a name, else `actions[6]`."""
+    labels = []
+    for index in islice(np.ndindex(row_shape), _MOST_COLUMNS):
+        numbered = path.rpartition("/")[2] + (str(list(index)) if index else "")
+        name = column_name(described, index)
+        # In rows of several axes, the same names recur.
+        title = f"{numbered} {name}" if name and len(index) > 1 else name or numbered
+        labels.append(noted(title, column_unit(described, index)))
+    return labels
 
 
-def _grid(path: str, field: Field, samples: Sequence[FloatArray]) -> Html:
+def _grid(path: str, field: Field, labels: Sequence[str], samples: Sequence[FloatArray]) -> Html:
     figures = [
         charts.histogram(label, [sample[:, column] for sample in samples])
-        for column, label in enumerate(_labels(path, field))
+        for column, label in enumerate(labels)
     ]
     width = math.prod(field.row_shape)
     cut = f": the first {len(figures):,} of {width:,} columns" if width > len(figures) else ""
     return joined([tag("h3", path, cut), tag("div.grid", *figures)])
 
 
-def _coverage(fields: Mapping[str, Field], samples: Samples, legend: Html) -> Html:
+def _coverage(titles: Mapping[str, list[str]], samples: Samples, legend: Html) -> Html:
     """Plot the states on their principal components, and on their first two columns that vary."""
-    if not (observed := paths.under(fields, "observations")):
+    if not (observed := paths.under(titles, "observations")):
         return Html()
-    labels = [label for path in observed for label in _labels(path, fields[path])]
+    labels = [label for path in observed for label in titles[path]]
     by_group = zip(*(samples[path] for path in observed), strict=True)
     states = [_dots(np.concatenate(parts, axis=1)) for parts in by_group]
     pooled = np.concatenate(states)
@@ -102,12 +107,13 @@ def _coverage(fields: Mapping[str, Field], samples: Samples, legend: Html) -> Ht
 
 
 def _dots(states: FloatArray) -> FloatArray:
-    """Return some of the rows, of those whose squares are finite."""
+    """Return evenly spaced states, without those so large that their variance would overflow."""
     usable = states[(np.abs(states) < 1e150).all(axis=1)]
     return usable[:: 1 + len(usable) // _MOST_DOTS]
 
 
 def _principal_axes(standardized: FloatArray) -> tuple[Array, float]:
+    """Return the first two principal axes, and the share of the variance that lies along them."""
     variances, vectors = np.linalg.eigh(standardized.T @ standardized)
     axes = vectors[:, :-3:-1]
     # An eigenvector's sign is arbitrary; fixing it makes the picture repeatable.

@@ -1,6 +1,7 @@
 """Sample frames, as PNG pictures inside the page."""
 
 import base64
+import math
 import struct
 import zlib
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import channel_axis
 from offlinekit.core.types import Array
+from offlinekit.inspection.naming import Place, noted
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, section, tag
 from offlinekit.statistics.per_episode import real_lengths
@@ -30,41 +31,41 @@ def frames_section(dataset: Dataset, groups: Sequence[Group]) -> Html:
     strips = []
     for episode, group in shown.items():
         for path in cameras[:_MOST_FIELDS]:
-            name = f" ({group.name})" if len(groups) > 1 else ""
-            strips += [
-                tag("h3", f"{path}, episode {episode:,}{name}"),
-                _strip(dataset, path, episode),
-            ]
-    note = f"The first {_MOST_FIELDS} of {len(cameras)} cameras." * (len(cameras) > _MOST_FIELDS)
-    return section("Sample frames", note, *strips)
+            title = f"{path}, episode {episode:,}"
+            strips.append(tag("h3", noted(title, group.name if len(groups) > 1 else "")))
+            strips.append(_strip(dataset, path, episode))
+    note = f"The first {_MOST_FIELDS} of {len(cameras)} cameras."
+    return section("Sample frames", note if len(cameras) > _MOST_FIELDS else "", *strips)
 
 
 def _strip(dataset: Dataset, path: str, episode: int) -> Html:
-    last = real_lengths(dataset)[episode] - 1
+    """Return a row of evenly spaced frames, from the episode's first to its last."""
+    field, last = dataset[path], real_lengths(dataset)[episode] - 1
     figures = []
     for step in np.unique(np.linspace(0, last, _FRAMES).astype(int)).tolist():
-        picture = base64.b64encode(_png(_pixels(dataset[path][dataset.first_rows[episode] + step])))
-        image = tag(
-            "img", src=f"data:image/png;base64,{picture.decode()}", alt=f"{path}, step {step}"
-        )
-        figures.append(tag("figure", image, tag("figcaption", f"step {step:,}")))
+        pixels = _thumbnail(field[dataset.first_rows[episode] + step], field.channel_axis or 0)
+        source = f"data:image/png;base64,{base64.b64encode(_png(pixels)).decode()}"
+        image = tag("img", src=source, alt=f"{path}, step {step}")
+        caption = tag("figcaption", Place(episode, step).step_text(dataset))
+        figures.append(tag("figure", image, caption))
     return tag("div.frames", *figures)
 
 
-def _pixels(frame: Array) -> Array:
+def _thumbnail(frame: Array, channel_axis: int) -> Array:
     """Return a small RGB picture. Values other than bytes, such as depths, are stretched."""
-    planes = np.moveaxis(np.atleast_3d(frame), channel_axis(frame.shape, frame.dtype) or 0, 2)
-    stride = -(-max(planes.shape[:2]) // _LONGEST_SIDE)
+    planes = np.moveaxis(np.atleast_3d(frame), channel_axis, 2)
+    stride = math.ceil(max(planes.shape[:2]) / _LONGEST_SIDE)
     small = planes[::stride, ::stride, [0, 1, 2] if planes.shape[2] >= 3 else [0, 0, 0]]
     if small.dtype == np.uint8:
         return small
+    # Halved, so that the range of very large values does not overflow.
     halves = np.nan_to_num(small.astype(np.float64), posinf=0.0, neginf=0.0) / 2
     scaled: Array = np.round((halves - halves.min()) / (np.ptp(halves) or 1.0) * 255)
     return scaled.astype(np.uint8)
 
 
 def _png(pixels: Array) -> bytes:
-    # Pillow is an optional extra, and a report should not need it.
+    # The PNG library is an optional extra, and a report should not need it.
     def chunk(kind: bytes, data: bytes) -> bytes:
         return (
             struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

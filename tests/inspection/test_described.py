@@ -1,0 +1,119 @@
+"""Column names, units, rates, encodings and bytes, as `info`, `check`, `diff` and `report` show."""
+
+import json
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit.core import views
+from offlinekit.core.fields import ArrayField
+from offlinekit.storage.media.frames import ByteRows
+from offlinekit.storage.media.pictures import PictureFrames, encode_jpeg
+from tests.support.data import rollouts
+
+FRAMES = np.random.default_rng(0).integers(256, size=(30, 16, 16, 3), dtype=np.uint8)
+FILES = [encode_jpeg(frame, 90) for frame in FRAMES]
+
+
+def with_field(dataset, path, field):
+    return replace(dataset, fields={**dataset.fields, path: field})
+
+
+def byte_rows(rows):
+    return ByteRows(np.array(rows, object), is_padded=False)
+
+
+def filmed(dataset, files):
+    return with_field(dataset, "infos/camera", PictureFrames.like_first(byte_rows(files), "camera"))
+
+
+@pytest.fixture
+def arm(flat):
+    """Episodes of 10 and 20 steps at 4 fps, whose action `grip` is constant."""
+    arrays = rollouts([10, 20])
+    arrays["actions"][:, 1] = 0
+    dataset = offlinekit.open(flat(arrays))
+    actions = views.described(dataset["actions"], names=["<lift>", "grip"], units=["m", ""])
+    sources = (replace(dataset.manifest.sources[0], fps=4.0),)
+    dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
+    return with_field(dataset, "actions", actions)
+
+
+def with_nan(dataset):
+    values = dataset["actions"][:]
+    values[16, 0] = np.nan
+    described = views.with_description(ArrayField(values), dataset["actions"].description)
+    return with_field(dataset, "actions", described)
+
+
+def test_info_shows_names_units_and_the_rate(arm, run):
+    offlinekit.save(arm, "arm.hdf5")
+    printed = run("info", "arm.hdf5").stdout
+    assert "actions  <lift> (m), grip" in printed
+    assert "d4rl (4 fps)" in printed
+    summary = json.loads(run("info", "arm.hdf5", "--json").stdout)
+    assert summary["fields"]["actions"]["units"] == ["m", ""]
+    assert "names" not in summary["fields"]["observations"]
+    assert offlinekit.info(filmed(arm, FILES))["fields"]["infos/camera"]["encoding"] == "jpeg"
+
+
+def test_check_names_the_column_and_the_time_in_the_recording(arm):
+    cut = offlinekit.select(with_nan(arm), last=18)
+    messages = {each["code"]: each["message"] for each in offlinekit.check(cut)["findings"]}
+    assert "episode 1, step 4 (1.50 s), column 0 (<lift>)" in messages["not-finite"]
+    assert "1 constant column of 2: 1 (grip)" in messages["constant-column"]
+
+
+def test_check_decodes_every_frame(arm):
+    damaged = [*FILES[:20], FILES[20][:300], *FILES[21:]]
+    (finding,) = offlinekit.check(filmed(arm, damaged), ignore="constant-column")["findings"]
+    assert (finding["code"], finding["field"]) == ("unreadable", "infos/camera")
+    assert "frame 20" in finding["message"]
+
+
+def test_the_report_shows_names_units_times_and_encodings(arm, tmp_path):
+    offlinekit.report(filmed(arm, FILES), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    for text in (">&lt;lift&gt; (m)<", "<b>7.5</b> seconds", "step 19 (4.75 s)", "uint8 (jpeg)"):
+        assert text in page
+
+
+def test_diff_names_the_column_and_notes_other_units(arm):
+    other = with_nan(arm)
+    other = with_field(other, "actions", views.described(other["actions"], units="mm"))
+    result = offlinekit.diff(arm, other)
+    assert "(episode 1, step 6, <lift>)" in result["differences"][0]["message"]
+    assert "actions (the units m against mm)" in result["notes"][0]
+
+
+def test_diff_compares_encoded_frames_by_their_pixels(arm):
+    encoded = filmed(arm, FILES)
+    decoded = with_field(arm, "infos/camera", ArrayField(encoded["infos/camera"][:]))
+    result = offlinekit.diff(encoded, decoded)
+    assert result["same"]
+    assert "infos/camera (jpeg against pixels)" in result["notes"][0]
+    (entry,) = offlinekit.diff(encoded, filmed(arm, [*FILES[:29], FILES[0]]))["differences"]
+    assert (entry["first"]["episode"], entry["first"]["step"]) == (1, 19)
+
+
+def test_diff_tells_bytes_from_their_escapes_and_from_trailing_zeros(arm):
+    def differences(field):
+        pair = (with_field(arm, "infos/raw", each) for each in (byte_rows([b"\xff"] * 30), field))
+        return offlinekit.diff(*pair)["differences"]
+
+    assert differences(byte_rows([b"\xff"] * 30)) == []
+    (entry,) = differences(byte_rows([b"\xff"] * 29 + [b"\xff\0"]))
+    assert (entry["count"], entry["first"]["a"], entry["first"]["b"]) == (1, "ff", "ff00")
+    (entry,) = differences(ArrayField(np.array(["\\xff"] * 30, object)))
+    assert (entry["kind"], entry["a"], entry["b"]) == ("type", "bytes", "text")
+
+
+def test_stored_strings_that_are_no_text_are_compared_as_bytes(tmp_path):
+    for name, last in (("a", b"\xfe\xff"), ("b", b"\xfe\\xff")):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["raw"], file["frames"] = np.array([b"\xff", last], "S9"), np.array(FILES)
+    (entry,) = offlinekit.diff(tmp_path / "a", tmp_path / "b", arrays=True)["differences"]
+    assert (entry["path"], entry["first"]["index"]) == ("raw", [1])
