@@ -10,8 +10,10 @@ import offlinekit
 from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
 from offlinekit.cli.tables import heading, number, print_table
 from offlinekit.cli.terminal import print_json
+from offlinekit.core.description import Description
 from offlinekit.core.errors import counted
 from offlinekit.core.feedback import log
+from offlinekit.core.types import Json
 from offlinekit.statistics.scaling import CONSTANT_STD
 
 _FIGURES = ("mean", "std", "min", "max", "q01", "q99")
@@ -45,7 +47,6 @@ def command(
         offlinekit stats mixed.hdf5 --mask train -o stats.json
         offlinekit stats a.hdf5 b.hdf5 --json | offlinekit normalize a.hdf5 --stats - -o out.hdf5
     """
-
     file = None if output == "-" else output
     datasets = [offlinekit.open(path, **reading) for path in sources]
     figures = offlinekit.stats(datasets, output=file, **options)
@@ -58,11 +59,14 @@ def command(
 
 
 def _print(name: str, figures: dict[str, Any]) -> None:
-
     heading(
         name, f": {counted(figures['steps'], 'step')} in {counted(figures['episodes'], 'episode')}"
     )
-    rows = [row for path, field in figures["fields"].items() for row in _rows(path, field)]
+    rows = [
+        row
+        for path, field in figures["fields"].items()
+        for row in _rows(path, field, figures["describes"][path])
+    ]
     print_table("Fields", rows, ("path", "column", *_FIGURES, ""), right=range(1, 8))
     spreads = [
         (key, *map(number, figures[key].values())) for key in ("returns", "lengths") if figures[key]
@@ -70,19 +74,23 @@ def _print(name: str, figures: dict[str, Any]) -> None:
     print_table("Per episode", spreads, ("", *_FIGURES[:4]), right=range(1, 5))
 
 
-def _rows(path: str, field: dict[str, Any]) -> Iterator[tuple[object, ...]]:
-
+def _rows(path: str, field: Json, described: Json) -> Iterator[tuple[object, ...]]:
     flat = {name: np.array(values, object).ravel() for name, values in field.items()}
     count = len(flat["mean"])
+    description = Description(names=described.get("names"), units=described.get("units"))
+    # Names are of the last axis, and the figures of a matrix or an image are not one for each.
+    is_vector = np.ndim(field["mean"]) == 1 and not description.misfit((count,), np.dtype(float))
     for column in range(min(count, _MOST_COLUMNS)):
+        label = str(column)
+        if is_vector:
+            name, unit = description.name_of(column), description.unit_of(column)
+            label = " ".join(filter(None, [name or label, unit and f"({unit})"]))
         notes = [f"{flat[kind][column]:,} {kind}" for kind in ("nan", "inf") if flat[kind][column]]
-        notes += (
-            ["constant"]
-            if flat["count"][column] and (flat["std"][column] or 0) < CONSTANT_STD
-            else []
-        )
-        notes += ["sampled quantiles"] if "quantile_stride" in field else []
+        if flat["count"][column] and (flat["std"][column] or 0) < CONSTANT_STD:
+            notes.append("constant")
+        if "quantile_stride" in field:
+            notes.append("sampled quantiles")
         values = (number(flat[name][column]) for name in _FIGURES)
-        yield "" if column else path, column, *values, ", ".join(notes)
+        yield "" if column else path, label, *values, ", ".join(notes)
     if count > _MOST_COLUMNS:
         yield "", "...", *[""] * len(_FIGURES), f"{count - _MOST_COLUMNS:,} more: see --json"

@@ -30,7 +30,10 @@ def real_fields(dataset: Dataset) -> dict[str, Field]:
     rows = views.Runs(dataset.first_rows, dataset.lengths - ends_in_loop(dataset))
     fields = {path: views.take(field, rows) for path, field in dataset.fields.items()}
     fields.pop("absorbing", None)
-    return fields | {"observations": views.Mapped(Absorbing(style).invert, fields["observations"])}
+    observations = fields["observations"]
+    description = observations.description.of_columns(range(observations.shape[1] - 1))
+    real = views.Mapped(Absorbing(style).invert, observations, description=description)
+    return fields | {"observations": real}
 
 
 def refuse_if_absorbed(dataset: Dataset, action: str) -> None:

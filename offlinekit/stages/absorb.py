@@ -1,6 +1,7 @@
 """Add absorbing states. This stage comes last."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -8,15 +9,19 @@ import numpy as np
 from offlinekit.core import spaces, subsets, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.dtypes import blank
+from offlinekit.core.dtypes import blank, cast_checked
 from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.fields import dtype_name
 from offlinekit.core.transforms import Absorbing
-from offlinekit.core.types import Array, IndexArray
-from offlinekit.stages.toolkit.fields import mapped, with_space
+from offlinekit.core.types import IndexArray
+from offlinekit.stages.toolkit.draft import Draft
+from offlinekit.stages.toolkit.fields import derived_from
 from offlinekit.stages.toolkit.stage import stage
 
 
 class Style(NamedTuple):
+    """How one paper's code flags the row that enters the absorbing state, and the self-loop."""
+
     entering_is_terminal: bool
     loop_is_terminal: bool
     copies_action: bool
@@ -50,7 +55,8 @@ def absorb(
         indicator  adds the column only
 
     Args:
-        dataset: A dataset, a path or an id. Its observations must be one flat float array.
+        dataset: A dataset, a path or an id. Its observations must be one flat array. Integers
+            become float32.
         style: Which paper's flags and action the added row has.
         inner_terminals: At a terminal inside an episode, end it there or go on. Default: refuse.
 
@@ -58,12 +64,10 @@ def absorb(
         offlinekit absorb normalized.hdf5 -o absorbed.hdf5 --style valuedice
     """
     refuse_if_absorbed(dataset, "absorb it again")
-    _require_flat_floats(dataset)
-    dataset = _with_indicator(_without_inner_terminals(dataset, inner_terminals))
+    _require_flat(dataset)
+    dataset = _with_indicator(_without_inner_terminals(dataset, inner_terminals), Absorbing(style))
     if loops := STYLES[style]:
         dataset = _with_loops(dataset, loops)
-    transforms = (*dataset.manifest.transforms, Absorbing(style))
-    dataset = replace(dataset, manifest=replace(dataset.manifest, transforms=transforms))
     return dataset.recording("absorb", style=style)
 
 
@@ -85,66 +89,86 @@ def _without_inner_terminals(dataset: Dataset, choice: str | None) -> Dataset:
     return subsets.take_pieces(dataset, dataset.first_rows, stops)
 
 
-def _require_flat_floats(dataset: Dataset) -> None:
+def _require_flat(dataset: Dataset) -> None:
     field = dataset.fields.get("observations")
-    if field is None or len(field.row_shape) != 1 or field.kind != "float":
+    if field is None or len(field.row_shape) != 1 or not field.is_numeric:
         found = (
             listing(dataset.paths("observations"), 4)
             if field is None
-            else f"{field.dtype} {field.shape}"
+            else f"{dtype_name(field.dtype)} {field.shape}"
         )
         raise DataError(
-            f"{dataset.name}: absorbing states need observations as one flat float array, not "
-            f"{found}. Make one with `edit --join` or `edit --cast` first."
+            f"{dataset.name}: absorbing states need observations as one flat array of numbers, not "
+            f"{found}. First make one with `edit --join observations`."
         )
 
 
-def _padded(observations: Array) -> Array:
-    result = np.zeros((len(observations), observations.shape[1] + 1), observations.dtype)
-    result[:, :-1] = observations
-    return result
-
-
-def _with_indicator(dataset: Dataset) -> Dataset:
-    space = dataset.manifest.spaces.get("observations")
-    low, high = spaces.bounds(space, dataset["observations"].row_shape)
-    widened = spaces.box(np.append(low.clip(max=0), 0), np.append(high.clip(min=0), 1))
-    return with_space(mapped(dataset, "observations", _padded), "observations", space and widened)
+def _with_indicator(dataset: Dataset, step: Absorbing) -> Dataset:
+    draft = Draft(dataset)
+    field, space = dataset["observations"], draft.spaces.get("observations")
+    if space is not None:
+        low, high = spaces.bounds(space, field.row_shape)
+        space = spaces.box(np.append(low.clip(max=0), 0), np.append(high.clip(min=0), 1))
+    if field.kind != "float":
+        where = f"{dataset.name}: observations"
+        as_floats = partial(cast_checked, dtype=np.dtype(np.float32), where=where)
+        draft.remake("observations", as_floats, field.description, space)
+    description, columns = field.description, range(field.shape[1])
+    description = replace(
+        description,
+        names=description.names and (*description.names, "absorbing"),
+        units=(*map(description.unit_of, columns), ""),
+    )
+    draft.remake("observations", step.apply, description, space)
+    result = draft.finished()
+    transforms = (*result.manifest.transforms, step)
+    return replace(result, manifest=replace(result.manifest, transforms=transforms))
 
 
 def _with_loops(dataset: Dataset, style: Style) -> Dataset:
-    ends = dataset["terminals"].take(dataset.last_rows)
-    # Each episode, then its last row again if that is terminal.
+    """Repeat the last row of each terminated episode, and make the copy its self-loop."""
+    is_terminated = dataset["terminals"].take(dataset.last_rows)
     starts = np.stack([dataset.first_rows, dataset.last_rows], axis=1).ravel()
-    runs = views.Runs(starts, np.stack([dataset.lengths, ends], axis=1).ravel())
-    result = subsets.take_rows(dataset, runs, dataset.lengths + ends)
-    loops: IndexArray = result.last_rows[ends]
+    lengths = np.stack([dataset.lengths, is_terminated], axis=1).ravel()
+    result = subsets.take_rows(
+        dataset, views.Runs(starts, lengths), dataset.lengths + is_terminated
+    )
+    loops = result.last_rows[is_terminated]
+    entering = loops - 1
+    draft = Draft(result)
+    draft.fields["absorbing"] = views.flags_at(loops, result.steps)
+
+    def fill(path: str, rows: IndexArray, value: object) -> None:
+        if path in draft.fields:
+            draft.fields[path] = views.filled(draft.fields[path], rows, value)
+
     state = np.append(np.zeros(result["observations"].shape[1] - 1), 1)
-
-    fields = {**result.fields, "absorbing": views.flags_at(loops, result.steps)}
-    changes: list[tuple[str, IndexArray, object]] = [
-        ("observations", loops, state),
-        ("timeouts", loops - 1, False),
-    ]
-    changes += [("rewards", loops, 0)] if "rewards" in result else []
-    changes += [("terminals", loops - 1, style.entering_is_terminal)]
-    changes += [("terminals", loops, style.loop_is_terminal)]
+    fill("observations", loops, state)
+    fill("timeouts", entering, False)
+    fill("terminals", entering, style.entering_is_terminal)
+    fill("terminals", loops, style.loop_is_terminal)
+    fill("rewards", loops, 0)
+    for path, summed in derived_from(result).items():
+        if path.endswith("_to_go"):
+            fill(path, loops, 0)
+            # What is summed, such as a cost, is no more incurred there than a reward is.
+            fill(summed, loops, 0)
     for path in [] if style.copies_action else result.paths("actions"):
-        changes.append((path, loops, blank(result[path].dtype)))
-        result = _with_zero_in_space(result, path)
-    for path, rows, value in changes:
-        fields[path] = views.filled(fields[path], rows, value)
+        zero = blank(result[path].dtype)
+        fill(path, loops, zero)
+        fill(f"next_{path}", np.union1d(entering, loops), zero)
+        _allow_zero(draft, path)
 
-    finals = dict(result.finals)
-    if ends.any():
+    if is_terminated.any():
         final = dataset.final("observations")
-        values = views.filled(final.values, np.flatnonzero(ends), state)
-        finals["observations"] = Final(values, final.known | ends)
-    return replace(result, fields=fields, finals=finals)
+        values = views.filled(final.values, np.flatnonzero(is_terminated), state)
+        draft.finals["observations"] = Final(values, final.known | is_terminated)
+    return draft.finished()
 
 
-def _with_zero_in_space(dataset: Dataset, path: str) -> Dataset:
-    low, high = spaces.bounds(dataset.manifest.spaces.get(path), dataset[path].row_shape)
-    if (low <= 0).all() and (high >= 0).all():
-        return dataset
-    return with_space(dataset, path, spaces.box(low.clip(max=0), high.clip(min=0)))
+def _allow_zero(draft: Draft, path: str) -> None:
+    """Widen an action's space, if need be, to hold the self-loop's action."""
+    space = draft.spaces.get(path)
+    low, high = spaces.bounds(space, draft.fields[path].row_shape)
+    if (low > 0).any() or (high < 0).any():
+        draft.spaces[path] = spaces.like([space], low.clip(max=0), high.clip(min=0))

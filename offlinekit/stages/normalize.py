@@ -11,24 +11,24 @@ from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, listing
 from offlinekit.core.feedback import log
-from offlinekit.core.indices import Indices, indices, parse_indices
 from offlinekit.core.parameters import Option
-from offlinekit.core.transforms import Affine, affines, from_normalization
-from offlinekit.core.types import FloatArray, PathLike
-from offlinekit.stages.toolkit.fields import (
-    mapped_monotonic,
-    matching_changeable,
-    warn_if_stale,
-    with_transforms,
+from offlinekit.core.transforms import (
+    Affine,
+    SwapRedBlue,
+    Transform,
+    affines,
+    from_normalization,
 )
+from offlinekit.core.types import BoolArray, FloatArray, PathLike
+from offlinekit.stages.toolkit.columns import Columns, check_columns, columns_by_field
+from offlinekit.stages.toolkit.draft import Draft
+from offlinekit.stages.toolkit.fields import warn_if_stale
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.statistics import per_column, per_episode
-from offlinekit.statistics.scaling import offset_and_scale
+from offlinekit.statistics.scaling import METHODS, offset_and_scale
 from offlinekit.statistics.stored import StoredStatistics
 
-_DEFAULT = {"observations": "standard"}
-
-
+# A field that is named with no method has "".
 Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none", ""]
 
 
@@ -49,7 +49,7 @@ def normalize(
         PathLike | Mapping[str, Any] | None, Option("FILE", takes_statistics=True)
     ] = None,
     eps: Annotated[float, Option("E", least=0)] = 0.0,
-    leave: Annotated[Mapping[str, Indices], Option("NAME=COLUMNS", check=parse_indices)] = {},
+    leave: Annotated[Mapping[str, Columns], Option("NAME=COLUMNS", check=check_columns)] = {},
     clip: Annotated[float | None, Option("C")] = None,
     inverse: bool = False,
 ) -> Dataset:
@@ -61,7 +61,8 @@ def normalize(
         return-range  offset = 0, scale = (max return - min return) / 1000
         none          exempts a field from an earlier group or glob
 
-    A constant column gets scale 1. A group or glob skips images, bool and text.
+    A constant column gets scale 1. A group or glob skips images, bool and text. Discrete actions
+    are left as they are.
 
     Args:
         dataset: A dataset, a path or an id.
@@ -70,7 +71,7 @@ def normalize(
         stats: Use these statistics, not the dataset's own: a file, what `offlinekit.stats`
             returned, or in the shell - for standard input.
         eps: Added to std.
-        leave: Leave these columns alone, as in actions=-1.
+        leave: Leave these columns alone, by number or name, as in actions=-1 or actions=gripper.
         clip: Clip the normalized columns to between -C and C.
         inverse: Undo the normalization that the dataset records.
 
@@ -80,89 +81,99 @@ def normalize(
     """
     refuse_if_absorbed(dataset, "undo its normalization" if inverse else "normalize it")
     stored = None if stats is None else StoredStatistics.of(stats)
-    result = replace(dataset, inputs=dataset.inputs + stored.inputs) if stored else dataset
+    draft = Draft(replace(dataset, inputs=dataset.inputs + stored.inputs) if stored else dataset)
+    normalized = {step.field: "" for step in affines(dataset.manifest) if not step.is_edit}
     if inverse and stored is None:
-        result = _undo_recorded(result, field)
+        _undo_recorded(draft, _covered(dataset, field) if field else list(normalized))
     else:
-        methods = _methods(dataset, field)
-        for pattern in leave:
-            paths.matching(methods, pattern, f"{dataset.name}: --leave")
+        methods = _methods(draft, field or (normalized if inverse else {}))
+        left_alone = _left_alone(dataset, leave, methods)
         for path, method in methods.items():
-            affine = _affine(dataset, path, method, stored, eps, leave, clip)
-            result = _undo(result, affine) if inverse else _apply(result, affine)
+            left = left_alone.get(path)
+            if draft.holds_discrete_actions(path):
+                draft.note_discrete(path, "normalized")
+            elif stored and inverse:
+                _undo_with(draft, path, stored, method, eps, left)
+            else:
+                step = _step(dataset, path, stored, method or "standard", eps, left, clip)
+                if stored:
+                    _require_same_values(draft, path, stored)
+                draft.apply(step)
+    result = draft.finished()
     warn_if_stale(dataset, result)
     return result.recording("normalize", stats=stored and stored.digest)
 
 
-def _methods(dataset: Dataset, field: Mapping[str, str]) -> dict[str, str]:
-    methods = {}
-    for pattern, method in (field or _DEFAULT).items():
-        for path in matching_changeable(dataset, pattern):
-            kind, is_named = dataset[path].kind, bool(field) and path == pattern
-            if kind in ("float", "integer") or (is_named and kind != "text"):
-                methods[path] = method or "standard"
+def _covered(dataset: Dataset, field: Mapping[str, str]) -> list[str]:
+    """Return the fields that `--field` covers, less those whose last method is `none`."""
+    methods = {
+        path: method
+        for pattern, method in field.items()
+        for path in paths.matching(dataset.fields, pattern, dataset.name)
+    }
+    return [path for path, method in methods.items() if method != "none"]
+
+
+def _methods(draft: Draft, field: Mapping[str, str]) -> dict[str, str]:
+    """Return the method of each field to normalize."""
+    # The default stands for a group, even if observations are one image.
+    patterns = field or {"observations*": ""}
+    methods = {
+        path: method for pattern, method in patterns.items() for path in draft.numeric(pattern)
+    }
+    covered = [path for pattern in patterns for path in draft.changeable(pattern)]
+    draft.warn_of_doubtful_images(dict.fromkeys(p for p in covered if p not in methods))
     methods = {path: method for path, method in methods.items() if method != "none"}
     if not methods:
         raise DataError(
-            f"{dataset.name}: {listing(field or _DEFAULT)} holds nothing to normalize. "
+            f"{draft.name}: {listing(field or ['observations'])} holds nothing to normalize. "
             "Text never is, and an image or bool field only if --field names it exactly."
         )
     return methods
 
 
-def _affine(
+def _left_alone(
+    dataset: Dataset, leave: Mapping[str, Columns], methods: Mapping[str, str]
+) -> dict[str, BoolArray]:
+    """Return, for each field that `--leave` touches, whether each column is left alone."""
+    left: dict[str, BoolArray] = {}
+    for pattern, chosen in leave.items():
+        fields = paths.matching(methods, pattern, f"{dataset.name}: --leave")
+        for path, columns in columns_by_field(dataset, pattern, fields, chosen, "--leave").items():
+            is_left = left.setdefault(path, np.zeros(dataset[path].row_shape[-1:], bool))
+            is_left.reshape(-1)[columns] = True
+    return left
+
+
+def _step(
     dataset: Dataset,
     path: str,
-    method: str,
     stored: StoredStatistics | None,
+    method: str,
     eps: float,
-    leave: Mapping[str, Indices],
-    limit: float | None,
+    left: BoolArray | None,
+    clip: float | None = None,
 ) -> Affine:
+    """Return the transform that normalizes one field, but for the columns that are `left`."""
     offset, scale = offset_and_scale(method, _figures(dataset, path, method, stored), eps)
-    shape = dataset[path].row_shape
-    left = np.zeros(shape[-1:], bool)
-    for pattern, columns in leave.items():
-        if paths.matches(path, pattern):
-            where = f"{dataset.name}: {path}"
-            left.reshape(-1)[indices(columns, "--leave", left.size, "columns", where)] = True
-    if left.any():
+    bound = np.array(clip or np.inf)
+    if left is not None and left.any():
         offset, scale = np.where(left, 0.0, offset), np.where(left, 1.0, scale)
+        bound = np.where(left, np.inf, bound)
     if not (np.isfinite(offset).all() and np.isfinite(scale).all()):
         raise DataError(
             f"{stored.name if stored else dataset.name}: a column of {path} has no finite "
             "figures to normalize by. Leave it alone with --leave, or find the cause with "
             "`check`."
         )
-    clip = None
-    if limit is not None:
-        bound = np.where(left, np.inf, limit) if left.any() else np.array(limit)
-        clip = -bound, bound
-    return Affine(path, method, offset, scale, eps if method == "standard" else 0.0, clip)
-
-
-def _undo_recorded(dataset: Dataset, field: Mapping[str, str]) -> Dataset:
-    """Undo each field's transforms back to its first normalization; all, if it has none."""
-    recorded = affines(dataset.manifest)
-    named = [p for f in field for p in paths.matching(dataset.fields, f, dataset.name)]
-    chosen = named or [affine.field for affine in recorded if not affine.is_edit]
-    undone = {path: affines(dataset.manifest, path) for path in chosen}
-    undone = {path: from_normalization(steps) or steps for path, steps in undone.items() if steps}
-    if not undone:
-        raise DataError(
-            f"{dataset.name}: it records no normalization to undo. "
-            "Give the statistics that were used with --stats."
-        )
-    for steps in undone.values():
-        for affine in reversed(steps):
-            dataset = _undo(dataset, affine)
-    log.info(f"Undid the normalization of {listing(undone)}.")
-    return dataset
+    eps = eps if method == "standard" else 0.0
+    return Affine(path, method, offset, scale, eps, (-bound, bound) if clip else None)
 
 
 def _figures(
     dataset: Dataset, path: str, method: str, stored: StoredStatistics | None
 ) -> Callable[[str], FloatArray]:
+    """Return a function that gives a figure, such as "mean", shaped to broadcast against a row."""
     field = dataset[path]
     if method == "return-range":
         if stored:
@@ -172,23 +183,117 @@ def _figures(
     if stored:
         return lambda name: stored.figure(path, name, field)
     figures = per_column.figures_of(field, quantiles=method == "quantile")
-    per_column.warn_of_bad_values({path: figures}, dataset.name)
+    per_column.warn_of_bad_values({path: figures}, dataset)
     return lambda name: per_column.broadcastable(figures[name], field)
 
 
-def _apply(dataset: Dataset, affine: Affine) -> Dataset:
-    return with_transforms(mapped_monotonic(dataset, affine.field, affine.apply), affine)
-
-
-def _undo(dataset: Dataset, affine: Affine) -> Dataset:
-    path = affine.field
-    if affine.clip is not None:
-        log.warning(
-            f"{dataset.name}: {path} was clipped, and what that cut off does not come back."
+def _require_same_values(draft: Draft, path: str, stored: StoredStatistics) -> None:
+    """Refuse figures that were taken of a field on another scale than it has here."""
+    done, theirs = _moves(draft.steps[path]), stored.transforms(path)
+    normalizations = [step for step in draft.affines(path) if not step.is_edit]
+    if theirs is None:
+        # The first release's statistics do not say what they describe.
+        if any(_came_from(stored, draft.original, step) for step in normalizations):
+            raise _already_normalized(draft, path, f"with {stored.name}")
+        if normalizations:
+            log.warning(
+                f"{draft.name}: {path} is normalized already, and {stored.name} does not record "
+                "whether its figures are of such values. If not, first use `normalize --inverse`."
+            )
+    elif from_normalization(done) != from_normalization(_moves(theirs)):
+        if normalizations:
+            raise _already_normalized(draft, path, f"unlike the values behind {stored.name}")
+        raise DataError(
+            f"{draft.name}: {path} is not normalized, but the values behind {stored.name} were. "
+            "Give --stats the statistics of data that is not."
         )
-    recorded = affines(dataset.manifest, path)
-    if recorded and recorded[-1] == affine:
-        recorded.pop()
-    else:
-        recorded.append(Affine(path, "inverse", -affine.offset / affine.scale, 1 / affine.scale))
-    return with_transforms(mapped_monotonic(dataset, path, affine.invert), *recorded, without=path)
+    elif done != _moves(theirs):
+        log.warning(
+            f"{draft.name}: {path} was changed by `edit` otherwise than the values behind "
+            f"{stored.name}. Unless that made the two alike, take the statistics again."
+        )
+
+
+def _moves(steps: list[Transform]) -> list[Transform]:
+    """Return the steps that change what a column's figures mean. A clip or a resize does not."""
+    return [
+        step
+        for step in steps
+        if isinstance(step, SwapRedBlue) or (isinstance(step, Affine) and step.method != "clip")
+    ]
+
+
+def _already_normalized(draft: Draft, path: str, how: str) -> DataError:
+    return DataError(
+        f"{draft.name}: {path} is normalized already, {how}. Leave it as it is, or first undo "
+        f"that with `normalize --inverse --field {path}`."
+    )
+
+
+def _came_from(stored: StoredStatistics, dataset: Dataset, step: Affine) -> bool:
+    """Whether a recorded normalization is what these statistics give."""
+    if step.method not in METHODS:
+        return False
+    again = _step(dataset, step.field, stored, step.method, step.eps, _left_by(step))
+    return replace(again, clip=step.clip) == step
+
+
+def _left_by(step: Affine) -> BoolArray:
+    return np.asarray((step.offset == 0) & (step.scale == 1))
+
+
+def _undo_recorded(draft: Draft, fields: list[str]) -> None:
+    """Undo each field's transforms back to its first normalization; all, if it has none."""
+    recorded = {path: steps for path in fields if (steps := draft.affines(path))}
+    if not recorded:
+        raise DataError(
+            f"{draft.name}: it records no normalization to undo. "
+            "Give the statistics that were used with --stats."
+        )
+    for steps in recorded.values():
+        _undo(draft, from_normalization(steps) or steps)
+    log.info(f"Undid the normalization of {listing(recorded)}.")
+
+
+def _undo_with(
+    draft: Draft,
+    path: str,
+    stored: StoredStatistics,
+    method: str,
+    eps: float,
+    left: BoolArray | None,
+) -> None:
+    """Compute `x * scale + offset` from statistics, by the method that the file records if any."""
+    dataset, steps = draft.original, draft.affines(path)
+    places = [i for i, step in enumerate(steps) if not step.is_edit and step.method != "inverse"]
+    for place in reversed(places):
+        if method in ("", steps[place].method) and _came_from(stored, dataset, steps[place]):
+            _undo(draft, steps[place:])
+            return
+    if places:
+        last = steps[places[-1]]
+        if last.method not in METHODS or method not in ("", last.method):
+            raise DataError(
+                f"{draft.name}: the normalization that {path} records is {last.method}, not "
+                f"{method or 'standard'}. Leave out --stats, and --inverse undoes what is recorded."
+            )
+        log.warning(
+            f"{draft.name}: {path} was not normalized with {stored.name}, so its values will not "
+            "be the original ones. For those, leave out --stats."
+        )
+        _undo(draft, steps[places[-1] + 1 :])
+        method, eps, left = last.method, eps or last.eps, _left_by(last) if left is None else left
+    step = _step(dataset, path, stored, method or "standard", eps, left)
+    draft.invert(step)
+    draft.steps[path].append(Affine(path, "inverse", -step.offset / step.scale, 1 / step.scale))
+
+
+def _undo(draft: Draft, last_steps: list[Affine]) -> None:
+    """Undo the last recorded steps of one field, and forget them."""
+    for step in reversed(last_steps):
+        if step.clip is not None:
+            log.warning(
+                f"{draft.name}: {step.field} was clipped, and what that cut off does not come back."
+            )
+        draft.invert(step)
+        draft.steps[step.field].pop()

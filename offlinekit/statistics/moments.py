@@ -9,7 +9,10 @@ from offlinekit.core.types import Array, FloatArray, IndexArray
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Of the finite values of each column. `squares` sums their squared distances from `mean`."""
+    """A summary of each column's finite values. Every member has one entry per column.
+
+    `squares` is the sum of their squared distances from `mean`.
+    """
 
     count: IndexArray
     mean: FloatArray
@@ -22,7 +25,7 @@ class Moments:
     @classmethod
     def of(cls, columns: Array) -> "Moments":
         """`columns` has shape (columns, values), with at least one value."""
-        none = np.zeros(len(columns), np.int64)
+        zeros = np.zeros(len(columns), np.int64)
         low, high = (bound.astype(np.float64) for bound in (columns.min(1), columns.max(1)))
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
             return cls._of_finite(columns)
@@ -31,7 +34,7 @@ class Moments:
         mean = values.mean(axis=1).clip(low, high)
         values -= mean[:, None]
         squares = np.einsum("ij,ij->i", values, values)
-        return cls(none + columns.shape[1], mean, squares, low, high, none, none)
+        return cls(np.full_like(zeros, columns.shape[1]), mean, squares, low, high, zeros, zeros)
 
     @classmethod
     def _of_finite(cls, columns: Array) -> "Moments":
@@ -52,10 +55,13 @@ class Moments:
         squares = (counts * np.square(values - mean[:, None])).sum(axis=1)
         low = np.where(counts > 0, values, np.inf).min(axis=1)
         high = np.where(counts > 0, values, -np.inf).max(axis=1)
-        return cls(count, mean, squares, low, high, 0 * count, 0 * count)
+        return cls(count, mean, squares, low, high, np.zeros_like(count), np.zeros_like(count))
 
     def merge(self, other: "Moments") -> "Moments":
-        """Chan's update. Unlike a sum of squares, it stays accurate when the mean is large."""
+        """Return the moments of both sets of values, by the formula of Chan, Golub and LeVeque.
+
+        Unlike a plain sum of squares, it stays accurate when the mean is large.
+        """
         count = self.count + other.count
         share = other.count / np.maximum(count, 1)
         gap = other.mean - self.mean

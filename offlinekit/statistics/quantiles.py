@@ -31,14 +31,18 @@ class Smallest:
         if self._held >= 2 * self.size:
             self._bound = self.values().max(axis=1, keepdims=True)
 
-    def values(self) -> Array:
-        """Return what is kept, in no order."""
+    def trim(self) -> None:
+        """Let go of all but the smallest values."""
         kept = np.concatenate(self._parts, axis=1)
         if kept.shape[1] > self.size:
             kept.partition(self.size - 1, axis=1)
             kept = kept[:, : self.size].copy()
         self._parts, self._held = [kept], kept.shape[1]
-        return kept
+
+    def values(self) -> Array:
+        """Return the smallest values of each column, in no order."""
+        self.trim()
+        return self._parts[0]
 
     def quantile(self, counts: IndexArray) -> FloatArray:
         """Return the 1% quantile, as `np.quantile` does, of columns that had `counts` values."""
@@ -52,6 +56,7 @@ class Smallest:
 def _packed(columns: Array, chosen: Array) -> Array:
     """Move each column's chosen values to its front, and pad the shorter ones with infinity."""
     places = np.flatnonzero(chosen)
+    # Few are chosen, so counting among their places is faster than `chosen.sum(axis=1)`.
     counts = np.diff(places.searchsorted(np.arange(len(columns) + 1) * columns.shape[1]))
     packed = np.full((len(columns), counts.max()), np.inf, columns.dtype)
     packed[np.arange(packed.shape[1]) < counts[:, None]] = columns.take(places)
@@ -59,6 +64,10 @@ def _packed(columns: Array, chosen: Array) -> Array:
 
 
 def _neighbours(counts: IndexArray, level: float) -> tuple[IndexArray, IndexArray, FloatArray]:
+    """Return the ranks of the two values around a quantile, and how far it lies to the second.
+
+    Of 151 values, the 1% quantile is at rank 1.5: between ranks 1 and 2, and 0.5 of the way.
+    """
     last = np.maximum(counts - 1, 0)
     position = level * last
     below = position.astype(np.int64)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core.dataset import Input
+from offlinekit.core.description import Description, column_count, conflict
 from offlinekit.core.errors import DataError, suggestion
-from offlinekit.core.fields import Field, channel_axis
+from offlinekit.core.fields import Field
+from offlinekit.core.transforms import Transform, parse_transform
 from offlinekit.core.types import FloatArray, Json, PathLike
-from offlinekit.statistics.per_column import FORMAT, FORMAT_VERSION, broadcastable
+from offlinekit.statistics.per_column import FORMAT, FORMAT_VERSION, broadcastable, figure_shape
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.digests import digest_of_lines
 from offlinekit.storage.files import InputFile, read_json
@@ -25,6 +27,8 @@ def write_json(content: Json, output: PathLike, inputs: Iterable[Input] = ()) ->
 
 @dataclass(frozen=True, eq=False)
 class StoredStatistics:
+    """The content of a statistics file, which is checked as its figures are asked for."""
+
     content: Mapping[str, Any]
     name: str
     inputs: tuple[Input, ...] = ()
@@ -55,9 +59,23 @@ class StoredStatistics:
 
     @property
     def digest(self) -> str:
-        return digest_of_lines(
-            [json.dumps(self.content, sort_keys=True, default=np.ndarray.tolist)]
-        )
+        """Of the figures alone, so that it is the same whichever release wrote them."""
+        figures = {key: value for key, value in self.content.items() if key != "describes"}
+        return digest_of_lines([json.dumps(figures, sort_keys=True, default=np.ndarray.tolist)])
+
+    def transforms(self, path: str) -> list[Transform] | None:
+        """Return what had been done to a field when its figures were taken, if that is recorded."""
+        stored = self._described(path, "transforms")
+        try:
+            return None if stored is None else [parse_transform(each) for each in stored]
+        except (TypeError, ValueError) as error:
+            raise self._refused(f"the transforms of {path} cannot be read") from error
+
+    def _described(self, path: str, key: str) -> Any:
+        try:
+            return self.content.get("describes", {}).get(path, {}).get(key)
+        except AttributeError as error:
+            raise self._refused(f"what it says of {path} is not an object") from error
 
     def figure(self, path: str, name: str, field: Field) -> FloatArray:
         """Return one figure of a field, shaped to broadcast against its rows."""
@@ -66,15 +84,25 @@ class StoredStatistics:
             raise DataError(
                 f"{self.name}: there are no figures for {path}. {suggestion(path, fields)}"
             )
-        values = self._numbers(fields[path], name, path)
-        axis = channel_axis(field.row_shape, field.dtype)
-        shape = (field.row_shape or (1,)) if axis is None else ((*field.row_shape, 1)[axis],)
+        values, shape = self._numbers(fields[path], name, path), figure_shape(field)
         if values.shape != shape:
             raise DataError(
                 f"{self.name}: {name} of {path} has shape {values.shape}, but the data needs "
                 f"{shape}. Use statistics of data with the same fields."
             )
+        self._require_same_columns(path, field)
         return broadcastable(values, field)
+
+    def _require_same_columns(self, path: str, field: Field) -> None:
+        names, units = (self._described(path, key) for key in ("names", "units"))
+        theirs = Description(names=names, units=units)
+        if theirs.misfit(field.row_shape, field.dtype):
+            return
+        if difference := conflict(theirs, field.description, column_count(field.row_shape)):
+            raise DataError(
+                f"{self.name}: its figures of {path} are of other columns than the data has: "
+                f"{difference}. Use statistics of data with the same fields."
+            )
 
     def of_returns(self, name: str) -> FloatArray:
         return self._numbers(self.content.get("returns"), name, "returns")[:1].reshape(())

@@ -58,6 +58,21 @@ def test_other_fields_can_still_be_edited(episodes):
     assert result["actions"][:, 0].tolist() == [0, 1, 1, 1]
 
 
-def test_observations_must_be_flat_floats(episodes):
-    with pytest.raises(DataError, match="one flat float array, not int64"):
-        absorb(episodes([2], observations=[[1], [2]]))
+def test_observations_must_be_flat_and_become_floats(episodes):
+    dataset = episodes([2], [0], observations=[1, 2])
+    with pytest.raises(DataError, match=r"one flat array of numbers, not int64 \(2,\)"):
+        absorb(dataset)
+    result = absorb(offlinekit.edit(dataset, join="observations"))["observations"]
+    assert (result.dtype, result[:].tolist()) == ("float32", [[1, 0], [2, 0], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("style", "next_actions"), [("smodice", [1, 2, 2, 2]), ("dac", [1, 2, 0, 0])]
+)
+def test_derived_fields_are_true_of_the_self_loop(episodes, style, next_actions):
+    dataset = episodes([3], [0], **{"infos/cost": [1.0, 1, 1], "infos/cost_to_go": [3.0, 2, 1]})
+    result = absorb(offlinekit.derive(dataset, returns_to_go=True, next_actions=True), style=style)
+    assert result["returns_to_go"][:].tolist() == [3, 3, 2, 0]
+    assert result["infos/cost_to_go"][:].tolist() == [3, 2, 1, 0]
+    assert result["infos/cost"][:].tolist() == [1, 1, 1, 0]
+    assert result["next_actions"][:, 0].tolist() == next_actions

@@ -4,7 +4,7 @@ from scipy.spatial.transform import Rotation
 
 import offlinekit
 from offlinekit import DataError, UsageError, edit, load, normalize
-from offlinekit.stages.toolkit.rotations import euler_to_6d
+from offlinekit.stages.toolkit.rearrange import euler_to_6d
 
 WIDE = np.arange(8, dtype=np.float32).reshape(2, 4)
 
@@ -116,3 +116,20 @@ def test_large_integers_survive_a_clip_and_refuse_a_cast_that_rounds(episodes):
     assert edit(dataset, clip="infos/time=0:")["infos/time"][:].tolist() == [0, 1_700_000_000_001]
     with pytest.raises(DataError, match="which float32 cannot"):
         edit(dataset, cast="infos/time=float32")["infos/time"][:]
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 3), (2, 3, 2), (2, 8, 8, 3)])
+def test_joining_the_members_of_a_plain_array_changes_nothing(episodes, caplog, shape):
+    dataset = episodes([2], observations=np.zeros(shape, np.uint8))
+    result = edit(dataset, join="observations=observations/*")
+    assert result["observations"] is dataset["observations"]
+    assert result.manifest.history == dataset.manifest.history and not caplog.text
+
+
+def test_joining_the_members_of_a_dict_leaves_out_its_text_quietly(episodes, caplog):
+    arrays = {"observations/a": [1, 2], "observations/b": np.array(["x", "y"], object)}
+    dataset = episodes([2], observations=None, **arrays)
+    assert edit(dataset, join="observations=observations/*")["observations"][1].tolist() == [2]
+    assert not caplog.text
+    edit(dataset, join="observations")
+    assert "takes the place of observations/b" in caplog.text

@@ -139,3 +139,88 @@ def test_long_blocks_give_what_the_formula_does(episodes):
     expected = (raw - raw.mean(0, np.float64)) / raw.std(0, np.float64)
     result = normalize(episodes([7000], observations=raw), clip=2)
     np.testing.assert_allclose(result["observations"][:], expected.clip(-2, 2), atol=1e-6)
+
+
+def released(figures):
+    """As version 0.1.0 wrote them."""
+    return {key: value for key, value in figures.items() if key != "describes"}
+
+
+@pytest.mark.parametrize("form", [dict, released])
+def test_raw_statistics_do_not_normalize_twice(episodes, form):
+    figures = form(offlinekit.stats(dataset := episodes([4])))
+    once = normalize(dataset, stats=figures, eps=0.1, clip=9)
+    with pytest.raises(DataError, match="observations is normalized already"):
+        normalize(once, stats=figures, field="observations=min-max")
+    undone = normalize(once, inverse=True, field="observations")
+    again = normalize(undone, stats=figures, field="observations=min-max")
+    np.testing.assert_allclose(again["observations"][[0, 3], 0], [-1, 1], atol=1e-5)
+
+
+def test_statistics_of_normalized_values_fit_only_those(episodes, caplog):
+    once = normalize(dataset := episodes([4]), field="observations=min-max")
+    figures = json.loads(json.dumps(offlinekit.stats(once)))
+    assert normalize(once, stats=figures)["observations"][:].std() == pytest.approx(1)
+    assert not caplog.text
+    with pytest.raises(DataError, match="is not normalized, but the values behind"):
+        normalize(dataset, stats=figures)
+    normalize(once, stats=released(figures))
+    assert "does not record whether its figures are of such values" in caplog.text
+
+
+def test_statistics_from_before_a_scaling_are_warned_of_but_not_before_a_clip(episodes, caplog):
+    figures = offlinekit.stats(dataset := episodes([4]))
+    normalize(offlinekit.edit(dataset, clip="observations=2"), stats=figures)
+    assert not caplog.text
+    normalize(offlinekit.edit(dataset, scale="observations=2"), stats=figures)
+    assert "take the statistics again" in caplog.text
+
+
+@pytest.mark.parametrize("form", [dict, released])
+@pytest.mark.parametrize("field", [{}, "actions"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"field": "actions=min-max"},
+        {"field": "actions=quantile", "leave": "actions=0"},
+        {"field": "actions", "eps": 0.5},
+    ],
+    ids=str,
+)
+def test_inverse_with_statistics_takes_the_recorded_method(episodes, caplog, form, field, options):
+    figures = form(offlinekit.stats(dataset := episodes([4], actions=RAW[:, [0, 0]])))
+    scaled = offlinekit.edit(normalize(dataset, stats=figures, **options), scale="actions=2")
+    restored = normalize(scaled, inverse=True, stats=figures, field=field)
+    np.testing.assert_allclose(restored["actions"][:], RAW[:, [0, 0]], atol=1e-6)
+    assert restored["observations"] is dataset["observations"]
+    assert restored.manifest.transforms == () and not caplog.text
+
+
+def test_inverse_with_another_method_or_other_statistics(episodes, caplog):
+    normalized = normalize(dataset := episodes([2]), field="actions=min-max")
+    with pytest.raises(DataError, match="records is min-max, not standard"):
+        normalize(
+            normalized, inverse=True, stats=offlinekit.stats(dataset), field="actions=standard"
+        )
+    others = offlinekit.stats(episodes([4], actions=[[10.0], [10], [10], [30]]))
+    moved = normalize(normalized, inverse=True, stats=others)
+    assert moved["actions"][:, 0].tolist() == pytest.approx([10, 30])
+    assert "will not be the original ones" in caplog.text
+
+
+def test_columns_to_leave_in_a_group(episodes):
+    pair = [[0.0, 10], [2, 30]]
+    dataset = episodes([2], actions=None, **{"actions/arm": pair, "actions/hand": pair})
+
+    def last_row(data, leave):
+        result = normalize(data, field="actions", leave=leave)
+        return [*result["actions/arm"][1], *result["actions/hand"][1]]
+
+    with pytest.raises(DataError, match="in each member or across them"):
+        last_row(dataset, "actions=-1")
+    assert last_row(dataset, "actions/hand=-1") == [1, 1, 1, 30]
+    assert last_row(dataset, "actions/*=-1") == [1, 30, 1, 30]
+    named = offlinekit.edit(dataset, names=["actions/arm=x,y", "actions/hand=turn,grip"])
+    assert last_row(named, "actions=grip,x") == [2, 1, 1, 30]
+    with pytest.raises(DataError, match="no column 'z'"):
+        last_row(named, "actions=grip,z")

@@ -97,6 +97,7 @@ def test_the_file(episodes, run):
         content = json.load(file)
     assert list(content.pop("fields")) == ["observations", "actions", "rewards"]
     assert content == {
+        "describes": {path: {"transforms": []} for path in ("observations", "actions", "rewards")},
         "format": "offlinekit-stats",
         "format_version": 1,
         "episodes": 2,

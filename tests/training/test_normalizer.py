@@ -111,5 +111,24 @@ def test_an_export_does_not_pass_as_raw_data(prepared, tmp_path, name, to):
 
 
 def test_moved_columns_are_warned_of(episodes, caplog):
-    Normalizer.from_file(offlinekit.mix(offlinekit.edit(episodes([2]), slice="observations=0")))
+    dataset = episodes([2], observations=np.eye(2), **{"infos/a": [1, 2]})
+    Normalizer.from_file(offlinekit.edit(dataset, slice="observations=:", rename="infos/a=infos/b"))
+    assert not caplog.text
+    Normalizer.from_file(offlinekit.mix(offlinekit.edit(dataset, slice="observations=0")))
     assert "`edit` (slice), which is not replayed" in caplog.text
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(0, 1), (0.3, -0.7), (-10, 5)])
+def test_scaled_rewards_are_replayed_to_the_last_bit(episodes, tmp_path, scale, shift):
+    rewards = np.random.default_rng(0).normal(size=50)
+    options = {"scale": {"rewards": scale}, "shift": {"rewards": shift}}
+    offlinekit.save(offlinekit.edit(episodes([50], rewards=rewards), **options), tmp_path / "a.h5")
+    replayed = Normalizer.from_file(tmp_path / "a.h5").reward(rewards)
+    assert_equal(replayed, rewards * scale + shift)
+    assert_equal(replayed, offlinekit.load(tmp_path / "a.h5")["rewards"])
+
+
+def test_clipped_integers_stay_integers(episodes):
+    dataset = offlinekit.edit(episodes([2], observations=[[1], [9]]), clip="observations=0:5")
+    replayed = Normalizer.from_file(dataset).observation(np.array([9]))
+    np.testing.assert_array_equal(replayed, dataset["observations"][1], strict=True)

@@ -1,96 +1,115 @@
-"""Changes to one field that keep its final values, its space and its transforms true."""
+"""Putting new values in a field, and noticing what that leaves out of date."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.core import paths, spaces, views
+from offlinekit.core import paths, views
+from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.description import Description
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.transforms import Absorbing, Transform
-from offlinekit.core.types import Array, Json
-
-_FROM_REWARDS = ("returns_to_go", "sample_weights")
-
-
-def mapped(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
-    """Apply a function of rows to a field, its final values, and its twin in `next_actions`."""
-    finals = dict(dataset.finals)
-    if path in finals:
-        finals[path] = Final(views.Mapped(function, finals[path].values), finals[path].known)
-    changed = [path, f"next_{path}"] if follows(dataset, f"next_{path}") else [path]
-    fields = {**dataset.fields, **{each: views.Mapped(function, dataset[each]) for each in changed}}
-    return replace(dataset, fields=fields, finals=finals)
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.transforms import of_field
+from offlinekit.core.types import Array
+from offlinekit.stages.toolkit.draft import Draft
 
 
-def follows(dataset: Dataset, path: str) -> bool:
-    """Whether `path` holds next actions, and so changes only as its actions do."""
-    actions = dataset.fields.get(path.removeprefix("next_")) if path.startswith("next_") else None
-    return actions is not None and path in dataset and dataset[path].shape == actions.shape
+def with_field(
+    dataset: Dataset, path: str, values: Field | Array, final: Final | None = None
+) -> Dataset:
+    """Add a field, or put new values in the place of one and forget all about the old.
 
-
-def matching_changeable(dataset: Dataset, pattern: str) -> list[str]:
-    """Return the fields that a pattern covers, of those whose values a stage may change."""
-    found = paths.matching(dataset.fields, pattern, dataset.name)
-    if changeable := [p for p in found if p not in paths.END_MARKS and not follows(dataset, p)]:
-        return changeable
-    raise DataError(
-        f"{dataset.name}: {pattern} cannot be changed by itself: flags never are, and next_actions "
-        "changes with actions. Leave it out."
-    )
-
-
-def with_field(dataset: Dataset, path: str, field: Field) -> Dataset:
-    """Add a field, or put new values in the place of one, forgetting all about the old."""
+    Args:
+        dataset: The dataset, which is not changed.
+        path: The field's name, such as `rewards` or `infos/cost`.
+        values: A row for each step.
+        final: Its value after each episode's last step, where it has one.
+    """
+    field = values if isinstance(values, Field) else ArrayField(np.asarray(values))
+    if paths.root_of(path) not in paths.END_MARKS:
+        paths.require_field_name(path)
+    if field.shape[:1] != (dataset.steps,):
+        raise DataError(
+            f"{dataset.name}: the new {path} has the shape {field.shape}, but there are "
+            f"{dataset.steps:,} steps. Give one row for each."
+        )
     if taken := paths.clash([*dataset.fields, path]):
         raise DataError(
             f"{dataset.name}: {path} does not fit, as {taken} would be both an array and a group. "
             "Choose another name, or drop what is there."
         )
-    manifest = dataset.manifest.about({*dataset.fields} - {path})
+    finals = {name: each for name, each in dataset.finals.items() if name != path}
     return replace(
-        dataset,
+        _forgetting(dataset, path),
         fields={**dataset.fields, path: field},
-        finals={name: final for name, final in dataset.finals.items() if name != path},
-        manifest=manifest.with_rewards_changed() if path == "rewards" else manifest,
+        finals=finals | ({path: final} if final else {}),
     )
 
 
-def with_space(dataset: Dataset, path: str, space: Json | None) -> Dataset:
-    others = {name: each for name, each in dataset.manifest.spaces.items() if name != path}
-    manifest = replace(dataset.manifest, spaces=others | ({path: space} if space else {}))
+def mapped(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
+    """Put a function of a field's rows in its place. Nothing is computed until it is read.
+
+    The function is also applied to the field's final values and, for actions, to `next_actions`.
+    Column names stay if the rows keep their shape. Units, the space and recorded transforms may no
+    longer hold, and are dropped.
+
+    Args:
+        dataset: The dataset, which is not changed.
+        path: The field.
+        function: Takes a block of any number of rows, none included, and returns as many. It must
+            treat each row on its own, and not write into the block.
+    """
+    field = dataset[path]
+    if of_field(dataset.manifest, path):
+        log.warning(
+            f"{dataset.name}: {path} is changed in a way that cannot be recorded, so Normalizer no "
+            "longer replays what was done to it before. Change it before `edit` and `normalize`."
+        )
+    description = Description(timing=field.description.timing)
+    if views.Mapped(function, field).row_shape == field.row_shape:
+        description = replace(field.description, units=None)
+    draft = Draft(_forgetting(dataset, path))
+    for each in draft.changeable(path):
+        draft.remake(each, function, description, space=None)
+    return draft.finished()
+
+
+def _forgetting(dataset: Dataset, path: str) -> Dataset:
+    """Drop the space and transforms of a field that is about to get other values."""
+    if paths.root_of(path) in ("observations", "rewards"):
+        refuse_if_absorbed(dataset, f"change its {path}")
+    manifest = dataset.manifest.about({*dataset.fields} - {path})
+    if path == "rewards":
+        manifest = manifest.with_rewards_changed()
     return replace(dataset, manifest=manifest)
 
 
-def mapped_monotonic(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
-    """As `mapped`, for a function that keeps or reverses each column's order: bounds map too."""
-    space, field = dataset.manifest.spaces.get(path), dataset[path]
-    if space is not None:
-        ends = np.stack(spaces.bounds(space, field.row_shape))
-        with np.errstate(over="ignore"):
-            ends = function(ends.astype(np.result_type(field.dtype, np.float32)))
-        space = spaces.box(ends.min(axis=0), ends.max(axis=0))
-    return with_space(mapped(dataset, path, function), path, space)
+def changed_fields(before: Dataset, after: Dataset) -> set[str]:
+    """Return the fields whose values a stage may have changed. A new description is no change."""
+
+    def values_of(field: Field | None) -> Field | None:
+        return values_of(field.below[0]) if isinstance(field, views.Described) else field
+
+    return {p for p in after.fields if values_of(after[p]) is not values_of(before.fields.get(p))}
 
 
-def with_transforms(dataset: Dataset, *added: Transform, without: str | None = None) -> Dataset:
-    """Record transforms, after dropping those of the field `without`. Absorbing stays last."""
-    kept = [step for step in dataset.manifest.transforms if step.field != without]
-    transforms = sorted([*kept, *added], key=lambda step: isinstance(step, Absorbing))
-    return replace(dataset, manifest=replace(dataset.manifest, transforms=tuple(transforms)))
+def derived_from(dataset: Dataset) -> dict[str, str]:
+    """Return the field from which each derived one was computed: `{"returns_to_go": "rewards"}`."""
+    sources = {path: "rewards" for path in ("returns_to_go", "sample_weights") if path in dataset}
+    sources |= {path: path.removeprefix("next_") for path in dataset.paths("next_actions")}
+    sums = {p: p.removesuffix("_to_go") for p in dataset.paths("infos") if p.endswith("_to_go")}
+    return sources | {path: summed for path, summed in sums.items() if summed in dataset}
 
 
 def warn_if_stale(before: Dataset, after: Dataset) -> None:
     """Warn of a derived field that was computed from values which have now changed."""
-    changed = {path for path in after.fields if after[path] is not before.fields.get(path)}
-    sources = {derived: "rewards" for derived in _FROM_REWARDS if derived in after}
-    sources |= {path: path.removeprefix("next_") for path in after.paths("next_actions")}
-    for derived, root in sources.items():
-        if root in changed and derived not in changed:
+    changed = changed_fields(before, after)
+    for derived, source in derived_from(after).items():
+        if source in changed and derived not in changed:
             log.warning(
-                f"{after.name}: {derived} was derived from the {root} as they were before this "
+                f"{after.name}: {derived} was derived from the {source} as they were before this "
                 "stage. Derive it again if it should follow them."
             )

@@ -1,0 +1,177 @@
+"""A dataset whose fields are being changed, one at a time."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import paths, spaces, views
+from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.description import Description, column_count
+from offlinekit.core.errors import DataError
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
+from offlinekit.core.transforms import Absorbing, Affine, by_field
+from offlinekit.core.types import Array, Json
+
+
+class Draft:
+    """Changes fields so that all that is known of each stays true, and then makes a dataset.
+
+    That is a field's final values, description, space and recorded transforms and, for actions,
+    its twin in `next_actions`. A change takes the same time however many fields there are. Other
+    fields stay the same objects, so that they need not be decoded or copied.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.original, self.name = dataset, dataset.name
+        self.fields, self.finals = dict(dataset.fields), dict(dataset.finals)
+        self.spaces = dict(dataset.manifest.spaces)
+        # What was done to each field, in order. Absorbing is not among them.
+        self.steps = by_field(dataset.manifest)
+
+    def finished(self) -> Dataset:
+        """Return the changed dataset, or the original itself if nothing has changed."""
+        manifest = self.original.manifest
+        if self.fields == self.original.fields and not self._has_other_steps():
+            return self.original
+        absorbing = (step for step in manifest.transforms if isinstance(step, Absorbing))
+        manifest = replace(
+            manifest, spaces=self.spaces, transforms=tuple(chain(*self.steps.values(), absorbing))
+        )
+        return replace(self.original, fields=self.fields, finals=self.finals, manifest=manifest)
+
+    def _has_other_steps(self) -> bool:
+        now = {path: steps for path, steps in self.steps.items() if steps}
+        return now != by_field(self.original.manifest)
+
+    def affines(self, path: str) -> list[Affine]:
+        """Return a field's normalizations, scales and clips."""
+        return [step for step in self.steps[path] if isinstance(step, Affine)]
+
+    def changeable(self, pattern: str) -> list[str]:
+        """Return the fields that a pattern covers, of those whose values a stage may change."""
+        is_exact = pattern in self.fields
+        found = [pattern] if is_exact else paths.matching(self.fields, pattern, self.name)
+        if changeable := [p for p in found if p not in paths.END_MARKS and not self._is_twin(p)]:
+            return changeable
+        raise DataError(
+            f"{self.name}: {pattern} cannot be changed by itself: flags never are, and "
+            "next_actions changes with actions. Leave it out."
+        )
+
+    def numeric(self, pattern: str) -> list[str]:
+        """Return the fields to do arithmetic on. Images and bool count only if named exactly."""
+        return [
+            path
+            for path in self.changeable(pattern)
+            if self.fields[path].kind in ("float", "integer")
+            or (path == pattern and self.fields[path].is_numeric)
+        ]
+
+    def warn_of_doubtful_images(self, skipped: Iterable[str]) -> None:
+        for path in skipped:
+            if _is_doubtful_image(field := self.fields[path]):
+                kind = "float" if field.dtype.kind == "f" else "integer"
+                log.warning(
+                    f"{self.name}: {path} is skipped, as its rows {field.row_shape} are shaped "
+                    "like an image. If it holds no pictures, first use "
+                    f"`edit --kind {path}={kind}`."
+                )
+
+    def holds_discrete_actions(self, path: str) -> bool:
+        """Whether a field holds the numbers of choices, on which arithmetic means nothing.
+
+        Its space says so. Where the source states none, one integer per step is taken for a choice.
+        """
+        if paths.root_of(path) != "actions":
+            return False
+        if path in self.spaces:
+            return spaces.is_discrete(self.spaces[path])
+        return self.fields[path].kind == "integer" and self.fields[path].row_shape in ((), (1,))
+
+    def note_discrete(self, path: str, done: str) -> None:
+        log.info(
+            f"{self.name}: {path} is discrete, so it is not {done}. If its values are amounts, "
+            f"first use `edit --cast {path}=float32`."
+        )
+
+    def describe(self, path: str, **changes: Any) -> None:
+        """Change what a field says of itself, and no value. Raises ValueError if it cannot be."""
+        for each in self._with_twin(path):
+            self.fields[each] = views.described(self.fields[each], **changes)
+
+    def remake(
+        self,
+        path: str,
+        function: Callable[[Array], Array],
+        description: Description,
+        space: Json | None,
+    ) -> None:
+        """Put a function of a field's rows in its place. The caller sees to its `steps`."""
+        for each in self._with_twin(path):
+            self.fields[each] = views.Mapped(function, self.fields[each], description=description)
+        if final := self.finals.get(path):
+            values = views.Mapped(function, final.values, description=description)
+            self.finals[path] = Final(values, final.known)
+        if space is None:
+            self.spaces.pop(path, None)
+        else:
+            self.spaces[path] = space
+
+    def apply(self, step: Affine) -> None:
+        """Apply a normalization, scale or clip, and record it."""
+        dtype = self.fields[step.field].dtype
+        if paths.root_of(step.field) == "actions" and dtype.kind in "iu":
+            step = replace(step, integers=dtype.name)
+        self._rescale(step, step.apply, step.apply)
+        self.steps[step.field].append(step)
+
+    def invert(self, step: Affine) -> None:
+        """Apply the inverse of one. The caller sees to the field's `steps`."""
+        # Bounds may be infinite, so they are not rounded to integers.
+        self._rescale(step, step.invert, replace(step, integers=None).invert)
+
+    def _rescale(
+        self, step: Affine, on_values: Callable[[Array], Array], on_bounds: Callable[[Array], Array]
+    ) -> None:
+        field, space = self.fields[step.field], self.spaces.get(step.field)
+        if space is not None:
+            # Each column's order is kept or reversed, so its bounds map to its new bounds.
+            ends = np.stack(spaces.bounds(space, field.row_shape))
+            with np.errstate(over="ignore", invalid="ignore"):
+                ends = on_bounds(ends.astype(np.result_type(field.dtype, np.float32)))
+            space = spaces.box(ends.min(axis=0), ends.max(axis=0))
+        self.remake(step.field, on_values, _with_units_left(field, step), space)
+
+    def _with_twin(self, path: str) -> list[str]:
+        return [path, f"next_{path}"] if self._is_twin(f"next_{path}") else [path]
+
+    def _is_twin(self, path: str) -> bool:
+        """Whether a field holds next actions, and so changes only as its actions do."""
+        if not path.startswith("next_") or path not in self.fields:
+            return False
+        actions = self.fields.get(path.removeprefix("next_"))
+        return actions is not None and actions.shape == self.fields[path].shape
+
+
+def _is_doubtful_image(field: Field) -> bool:
+    """Whether only its shape makes it an image, and it may as well hold tokens or a grid."""
+    if field.kind != "image" or field.description.kind or field.dtype in (np.uint8, np.uint16):
+        return False
+    return len(field.row_shape) == 2 or field.row_shape[field.channel_axis or 0] not in (1, 3, 4)
+
+
+def _with_units_left(field: Field, step: Affine) -> Description:
+    """Only the columns that are neither shifted nor scaled are still in their units."""
+    is_unchanged = (step.offset == 0) & (step.scale == 1)
+    if field.description.units is None or is_unchanged.all():
+        return field.description
+    columns = column_count(field.row_shape)
+    by_column = np.broadcast_to(is_unchanged, field.row_shape).reshape(-1, columns).T
+    units = tuple(
+        field.description.unit_of(i) if by_column[i].all() else "" for i in range(columns)
+    )
+    return replace(field.description, units=units)
