@@ -6,41 +6,48 @@ from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.core import paths, spaces, views
+from offlinekit.core import history, paths, spaces, timing, views
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.dtypes import common_dtype, promoted
 from offlinekit.core.episode_columns import join_columns
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, dtype_name
+from offlinekit.core.fields import Field, disagreement, dtype_name
 from offlinekit.core.manifest import Manifest
 from offlinekit.core.transforms import absorbing_style, from_normalization, of_field
 from offlinekit.core.types import Array
+
+# Fields that a mixture cannot do without: any other that the inputs disagree on is left out.
+_ESSENTIAL = ("observations", "actions")
 
 
 def combine(parts: Sequence[Dataset]) -> Dataset:
     """Join datasets of different origins, in order. Each brings its own sources.
 
-    A field that only some have is left out with a warning. Observations and actions must agree in
-    shape, and all must have been normalized and absorbed alike.
+    A field that only some have is left out with a warning. Values that would mean different things
+    in different parts are refused. Weights are joined as they are: see `statistics.weights.join`.
     """
     if len(parts) == 1:
         return parts[0]
     _require_same_style(parts)
+    _require_same_rotations(parts)
+    _warn_of_other_conventions(parts)
+    for path in parts[0].paths("infos"):
+        if any(path in part.finals for part in parts) and all(path in part for part in parts):
+            parts = timing.aligned(parts, path)
     shared = _shared_fields(parts)
     parts = [part.with_fields(shared) for part in parts]
     for path in shared:
         parts = _with_common_transforms(parts, path)
-    first_sources = views.offsets_of([len(part.manifest.sources) for part in parts]).tolist()
-    renumbered = [
-        replace(part, columns={**part.columns, "source": part.columns["source"] + first})
-        for part, first in zip(parts, first_sources, strict=False)
-    ]
-    metadata = {
-        _source_key(key, first, part): value
-        for part, first in zip(parts, first_sources, strict=False)
-        for key, value in part.metadata.items()
-    }
+        if path.endswith("_to_go"):
+            _require_same_discount(parts, path)
+    first_sources = views.offsets_of([len(part.manifest.sources) for part in parts])[:-1].tolist()
+    renumbered: list[Dataset] = []
+    metadata: dict[str, Array] = {}
+    for part, first in zip(parts, first_sources, strict=True):
+        columns = {**part.columns, "source": part.columns["source"] + first}
+        renumbered.append(replace(part, columns=columns))
+        metadata |= {_metadata_key(key, first, part): value for key, value in part.metadata.items()}
     return replace(concatenate(renumbered), manifest=_joint_manifest(parts), metadata=metadata)
 
 
@@ -72,14 +79,14 @@ def concatenate(parts: Sequence[Dataset]) -> Dataset:
             for mask in dict.fromkeys(mask for part in parts for mask in part.episode_masks)
         },
         step_masks={
-            mask: views.concatenate([part.step_masks.get(mask, _none(part)) for part in parts])
+            mask: views.concatenate([part.step_masks.get(mask, _no_steps(part)) for part in parts])
             for mask in dict.fromkeys(mask for part in parts for mask in part.step_masks)
         },
         inputs=tuple(source for part in parts for source in part.inputs),
     )
 
 
-def _none(part: Dataset) -> Field:
+def _no_steps(part: Dataset) -> Field:
     return views.Constant((part.steps,), False, bool)
 
 
@@ -89,22 +96,21 @@ def _joint(fields: list[Field], name: str, path: str) -> Field:
 
 
 def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
-    first, shared = parts[0], []
+    """Return the fields that all the parts have, and have alike."""
+    shared = []
     left_out: dict[str, list[str]] = {}
     for path in dict.fromkeys(path for part in parts for path in part.fields):
         if lacking := next((part for part in parts if path not in part), None):
             left_out.setdefault(f"missing from {lacking.name}", []).append(path)
-        elif other := next((part for part in parts if not _fits(first[path], part[path])), None):
-            if paths.root_of(path) in ("observations", "actions"):
-                raise DataError(
-                    f"{path} is {_describe(first[path])} in {first.name} but "
-                    f"{_describe(other[path])} in {other.name}. Make them alike with `edit` first."
-                )
-            left_out.setdefault(f"of another shape or type in {other.name}", []).append(path)
-        else:
+        elif (difference := _difference(parts, path)) is None:
             shared.append(path)
-    for root in ("observations", "actions"):
+        elif paths.root_of(path) in _ESSENTIAL:
+            raise DataError(f"{path} {difference}. Make them alike with `edit` first.")
+        else:
+            left_out.setdefault(f"it {difference}", []).append(path)
+    for root in _ESSENTIAL:
         if all(part.paths(root) for part in parts) and not paths.under(shared, root):
+            first = parts[0]
             other = next(part for part in parts if part.paths(root) != first.paths(root))
             raise DataError(
                 f"{first.name} has {listing(first.paths(root))} but {other.name} has "
@@ -115,7 +121,27 @@ def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
     return shared
 
 
-def _fits(first: Field, second: Field) -> bool:
+def _difference(parts: Sequence[Dataset], path: str) -> str | None:
+    """Return why a field of these parts cannot be joined, in words that follow its name."""
+    first = parts[0]
+    for other in parts[1:]:
+        if not _can_join(first[path], other[path]):
+            return (
+                f"is {_describe(first[path])} in {first.name} but "
+                f"{_describe(other[path])} in {other.name}"
+            )
+    # A part that states nothing agrees with all, so each description meets every other one.
+    described: list[Dataset] = []
+    for part in parts:
+        for earlier in described:
+            if conflict := disagreement(earlier[path], part[path]):
+                return f"is described differently in {earlier.name} and {part.name}: {conflict}"
+        if all(earlier[path].description != part[path].description for earlier in described):
+            described.append(part)
+    return None
+
+
+def _can_join(first: Field, second: Field) -> bool:
     # Pixels of different types are in different units, so promoting them would mislead.
     if "image" in (first.kind, second.kind) and first.dtype != second.dtype:
         return False
@@ -125,6 +151,42 @@ def _fits(first: Field, second: Field) -> bool:
 
 def _describe(field: Field) -> str:
     return f"{dtype_name(field.dtype)} of shape {field.row_shape}"
+
+
+def _require_same_discount(parts: Sequence[Dataset], path: str) -> None:
+    names = {history.discount_of(part.manifest.history, path): part.name for part in parts}
+    found = [f"{discount:g} in {name}" for discount, name in names.items() if discount is not None]
+    if len(found) > 1:
+        raise DataError(
+            f"{path} has the discount {found[0]} but {found[1]}. Derive it again in one of them, "
+            "with the other's --discount."
+        )
+
+
+def _require_same_rotations(parts: Sequence[Dataset]) -> None:
+    names = {history.euler_conventions(part.manifest.history): part.name for part in parts}
+    found = [f"{listing(sorted(used))} in {name}" for used, name in names.items() if used]
+    if len(found) > 1:
+        raise DataError(
+            f"The 6D rotations were made with --euler {found[0]} but {found[1]}, so the same "
+            "angles have different values. Make them again with one convention."
+        )
+
+
+def _warn_of_other_conventions(parts: Sequence[Dataset]) -> None:
+    """Readers note what no array shows, such as the order of a quaternion's components."""
+    stated: dict[str, dict[str, str]] = {}
+    for part in parts:
+        for number in np.unique(part.columns["source"]):
+            conventions = part.manifest.sources[number].details.get("conventions", {})
+            for what, value in conventions.items():
+                stated.setdefault(what, {}).setdefault(value, part.name)
+    for what, names in stated.items():
+        if len(names) > 1:
+            found = listing(f"{value} in {name}" for value, name in names.items())
+            log.warning(
+                f"The inputs differ in {what}: {found}. Their values are joined as they are."
+            )
 
 
 def _require_same_style(parts: Sequence[Dataset]) -> None:
@@ -166,17 +228,19 @@ def _joint_manifest(parts: Sequence[Dataset]) -> Manifest:
         path: spaces.union([part.manifest.spaces.get(path) for part in parts], field.row_shape)
         for path, field in parts[0].fields.items()
     }
-    histories = [list(part.manifest.history) for part in parts]
+    histories = [part.manifest.history for part in parts]
     return Manifest(
         sources=tuple(source for part in parts for source in part.manifest.sources),
         spaces={path: space for path, space in joint.items() if space is not None},
-        history=({"stage": "concatenate", "options": {}, "inputs": histories},),
+        history=history.joined({"stage": "concatenate", "options": {}}, histories),
         transforms=parts[0].manifest.transforms,
         tags={key: value for part in parts for key, value in part.manifest.tags.items()},
+        extra={key: value for part in parts for key, value in part.manifest.extra.items()},
     )
 
 
-def _source_key(key: str, first: int, part: Dataset) -> str:
+def _metadata_key(key: str, first: int, part: Dataset) -> str:
+    """Return where a part's metadata goes in a mixture in which its sources start at `first`."""
     if len(part.manifest.sources) > 1 and (match := re.fullmatch(r"sources/(\d+)/(.*)", key, re.S)):
         return f"sources/{first + int(match[1])}/{match[2]}"
     return f"sources/{first}/{key}"

@@ -1,25 +1,35 @@
-"""Expressions such as `return > 100 and length >= 50`. They are parsed, never passed to `eval`."""
+"""Expressions such as `return > 100 and length >= 50`. They are parsed, never passed to `eval`.
+
+This module knows the syntax. `core.operands` has the arithmetic, and `statistics.variables` gives
+the names their values.
+"""
 
 import ast
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from offlinekit.core import limits
-from offlinekit.core.errors import DataError, UsageError, suggestion
-from offlinekit.core.types import TEXT, Array, BoolArray
+from offlinekit.core import limits, operands
+from offlinekit.core.errors import UsageError, listing
+from offlinekit.core.operands import Value
 
 _TOKEN = re.compile(
-    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d[\w.]*|\.\d\w*"""
-    r"|`(?P<quoted>[^`]+)`|(?P<name>[^\W\d]\w*(?:[/.]\w+)*)(?P<call>\s*\()?"
+    r"""
+      '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*"                  # text
+    | \d[\w.]* | \.\d\w*                                     # a number
+    | `(?P<quoted>[^`]+)`                                    # any name, in backticks
+    | (?P<name>[^\W\d]\w*(?:[/.]\w+)*) (?P<call>\s*\()?      # a name, a path or a function
+    """,
+    re.VERBOSE,
 )
 _WORDS = {"and": "and", "or": "or", "not": "not", "in": "in", "true": "True", "false": "False"}
-_ARITHMETIC: dict[type, Any] = {
+_ARITHMETIC: dict[type, np.ufunc] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
     ast.Mult: np.multiply,
@@ -28,7 +38,7 @@ _ARITHMETIC: dict[type, Any] = {
     ast.Mod: np.mod,
     ast.Pow: np.power,
 }
-_COMPARISONS: dict[type, Any] = {
+_COMPARISONS: dict[type, np.ufunc] = {
     ast.Eq: np.equal,
     ast.NotEq: np.not_equal,
     ast.Lt: np.less,
@@ -36,15 +46,34 @@ _COMPARISONS: dict[type, Any] = {
     ast.Gt: np.greater,
     ast.GtE: np.greater_equal,
 }
-# Each but `abs` reduces the columns of a row to one value.
-_FUNCTIONS: dict[str, Callable[[Array], Any]] = {
-    "abs": np.abs,
-    "norm": lambda rows: np.linalg.norm(rows, axis=1),
-    "sum": lambda rows: rows.sum(axis=1),
-    "min": lambda rows: rows.min(axis=1),
-    "max": lambda rows: rows.max(axis=1),
-    "any": lambda rows: rows.any(axis=1),
-    "all": lambda rows: rows.all(axis=1),
+# Functions that need only the row in hand.
+_ROW_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "abs": operands.absolute,
+    "sqrt": partial(operands.each, np.sqrt),
+    "exp": partial(operands.each, np.exp),
+    "log": partial(operands.each, np.log),
+    "floor": partial(operands.each, np.floor),
+    "clip": operands.clip,
+    "where": operands.where,
+    "norm": partial(operands.summed, np.linalg.norm),
+    "sum": partial(operands.summed, np.sum),
+    "mean": partial(operands.summed, np.mean),
+    "min": partial(operands.over_columns, np.min),
+    "max": partial(operands.over_columns, np.max),
+    "any": partial(operands.over_columns, np.any),
+    "all": partial(operands.over_columns, np.all),
+}
+# Functions that need a whole episode. Whoever has the dataset works them out.
+_EPISODE_FUNCTIONS = (
+    *("total", "discounted", "average", "lowest", "highest"),
+    *("first", "last", "ever", "always", "steps_until"),
+)
+_FUNCTIONS = (*_ROW_FUNCTIONS, *_EPISODE_FUNCTIONS)
+# Every other function takes one argument.
+_PARAMETERS = {
+    "clip": ("x", "low", "high"),
+    "where": ("condition", "a", "b"),
+    "discounted": ("x", "discount"),
 }
 _ALLOWED: tuple[type, ...] = (
     *(ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not, ast.USub, ast.UAdd, ast.BinOp),
@@ -54,101 +83,108 @@ _ALLOWED: tuple[type, ...] = (
 _MOST_NESTING = 100
 
 
-class Value(NamedTuple):
-    """A value per row, or a constant; and the rows for which it is missing."""
+@dataclass(frozen=True)
+class EpisodeCall:
+    """A call such as `total(infos/costs)`, whose argument has a value per step."""
 
-    values: Any
-    missing: Any = False
-
-    def truth(self) -> BoolArray:
-        """Zero, empty text, NaN and a missing value are false."""
-        values = _single(self.values)
-        truth: BoolArray = values.astype(bool) & (values == values) & np.logical_not(self.missing)
-        return truth
+    function: str
+    argument: "Expression"
+    discount: float = 1.0
 
 
 @dataclass(frozen=True)
 class Expression:
+    """A parsed expression. `evaluate` needs a value for each of its `variables` and `calls`."""
+
     text: str
+    # The option that it was given to, for messages.
     option: str
     tree: ast.expr
-    # The variables, by their stand-ins in the tree: `return` and `a/b` are no names to Python.
-    variables: Mapping[str, str]
+    variables: Sequence[str] = ()
+    # Each call of an episode function, by the name that stands for it in the tree.
+    calls: Mapping[str, EpisodeCall] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, text: str, option: str, known: Collection[str] = ()) -> "Expression":
-        """`a/b` is one name if it is among the `known` ones, and otherwise a division."""
+        """Check the syntax. `a/b` is one name if it is among the `known`, else a division."""
         if len(text) > limits.MAX_EXPRESSION_LENGTH:
             raise UsageError(
                 f"{option}: the expression has {len(text):,} characters, and the limit is "
                 f"{limits.MAX_EXPRESSION_LENGTH:,}. Build it in steps, with masks."
             )
-        variables: dict[str, str] = {}
-        source = _TOKEN.sub(
-            lambda match: _rewritten(match, known, variables), " ".join(text.splitlines())
-        )
+        translator = _Translator(known)
+        source = translator.to_python(" ".join(text.splitlines())).strip()
         try:
             with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(source.strip(), mode="eval").body
+                tree = ast.parse(source, mode="eval").body
             _require_allowed(tree, 0)
+            return _Builder(text, option, translator.names).build(tree)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise UsageError(
                 f"{option}: cannot read {text!r}: {getattr(error, 'msg', error)}. "
                 "Write it like: return > 100 and (success or label == 'expert')"
             ) from error
-        return cls(text, option, tree, {key: name for name, key in variables.items()})
 
-    @classmethod
-    def over(cls, text: str, option: str, known: Collection[str], where: str) -> "Expression":
-        """Parse, and refuse a variable that is not among the `known` ones."""
-        expression = cls.parse(text, option, known)
-        for name in expression.variables.values():
-            if name not in known:
-                raise DataError(
-                    f"{where}: {option} uses {name}, which it does not have. "
-                    f"{suggestion(name, known)}"
-                )
-        return expression
-
-    def evaluate(self, values: Mapping[str, Value], rows: int) -> Value:
-        """Return one value per row, given each variable's."""
-        named = {key: values[name] for key, name in self.variables.items()}
+    def evaluate(self, inputs: Mapping[str, Value], rows: int, *, single: bool = False) -> Value:
+        """Return the value of each of `rows` rows. With `single`, it must have no columns."""
         try:
             with np.errstate(all="ignore"):
-                result, missing = _evaluate(self.tree, named)
-                return Value(np.broadcast_to(_single(result), rows), np.broadcast_to(missing, rows))
+                prepared = {name: operands.from_stored(value) for name, value in inputs.items()}
+                result = operands.to_stored(_evaluate(self.tree, prepared))
+                values = operands.single(result.values) if single else result.values
         except (TypeError, ValueError, IndexError, OverflowError) as error:
-            cause = "text and numbers do not mix" if isinstance(error, TypeError) else error
-            raise UsageError(f"{self.option}: cannot work out {self.text!r}: {cause}.") from error
-
-
-def _rewritten(match: re.Match[str], known: Collection[str], variables: dict[str, str]) -> str:
-    def stand_in(name: str) -> str:
-        return variables.setdefault(name, f"v{len(variables)}")
-
-    name, call = match["name"], match["call"] or ""
-    if match["quoted"]:
-        return stand_in(match["quoted"])
-    if not name:
-        return match[0]
-    if name.lower() in _WORDS:
-        return _WORDS[name.lower()] + call
-    if call and name in _FUNCTIONS:
-        return match[0]
-    # The longest known name at the start is the variable, and the rest divides it.
-    for cut in (len(name), *reversed([i for i, letter in enumerate(name) if letter == "/"])):
-        head = name[:cut].replace(".", "/")
-        # Unless what follows is a number or a known name, the whole is a mistyped name.
-        after = re.match(r"/\w*", name[cut:])
-        divides = (
-            not after
-            or after[0][1:2].isdigit()
-            or any(k.partition("/")[0] == after[0][1:] for k in known)
+            raise UsageError(f"{self.option}: cannot work out {self.text!r}: {error}.") from error
+        return result._replace(
+            values=np.broadcast_to(values, (rows, *values.shape[1:])),
+            missing=np.broadcast_to(result.missing, rows),
         )
-        if (head in known and divides) or (call and cut == name.rfind("/")):
-            rest = _TOKEN.sub(lambda m: _rewritten(m, known, variables), name[cut:] + call)
-            return stand_in(head) + rest
-    return stand_in(name) + call
+
+
+class _Translator:
+    """Rewrites an expression so that Python can parse it: `return` and `a/b` are no names there."""
+
+    def __init__(self, known: Collection[str]) -> None:
+        self.known = known
+        # The name that each stand-in replaces.
+        self.names: dict[str, str] = {}
+
+    def to_python(self, text: str) -> str:
+        return _TOKEN.sub(self._token, text)
+
+    def _token(self, match: re.Match[str]) -> str:
+        name, call = match["name"], match["call"] or ""
+        if match["quoted"]:
+            return self._stand_in(match["quoted"])
+        if not name or (call and name in _FUNCTIONS):
+            return match[0]
+        if name.lower() in _WORDS:
+            return _WORDS[name.lower()] + call
+        variable, rest = self._split(name, is_call=bool(call))
+        return self._stand_in(variable) + self.to_python(rest + call)
+
+    def _split(self, name: str, *, is_call: bool) -> tuple[str, str]:
+        """Part `infos/cost/length` into the longest known name, and the `/length` that divides it.
+
+        What follows must be a number, a known name or a function. Otherwise the whole is taken
+        for one mistyped name, which makes the better message.
+        """
+        slashes = [place for place, letter in enumerate(name) if letter == "/"]
+        for cut in (len(name), *reversed(slashes)):
+            variable, rest = name[:cut].replace(".", "/"), name[cut:]
+            if variable in self.known and (not rest or self._can_divide(rest[1:])):
+                return variable, rest
+            if is_call and slashes and cut == slashes[-1]:
+                return variable, rest
+        return name, ""
+
+    def _can_divide(self, text: str) -> bool:
+        word = re.split(r"[/.]", text)[0]
+        return word[:1].isdigit() or any(name.partition("/")[0] == word for name in self.known)
+
+    def _stand_in(self, name: str) -> str:
+        stand_in = f"v{len(self.names)}"
+        self.names[stand_in] = name
+        return stand_in
 
 
 def _require_allowed(node: ast.AST, depth: int) -> None:
@@ -156,102 +192,156 @@ def _require_allowed(node: ast.AST, depth: int) -> None:
         raise ValueError(f"it is nested over {_MOST_NESTING} deep")
     if not isinstance(node, _ALLOWED):
         raise ValueError("it may hold only comparisons, arithmetic, and, or, not and in")
-    if isinstance(node, ast.Call) and (
-        getattr(node.func, "id", "") not in _FUNCTIONS or len(node.args) != 1
-    ):
-        raise ValueError(f"the functions are {', '.join(_FUNCTIONS)}, each of one argument")
+    if isinstance(node, ast.Call):
+        function = getattr(node.func, "id", "")
+        if function not in _FUNCTIONS:
+            raise ValueError(f"the functions are {', '.join(_FUNCTIONS)}")
+        parameters = _PARAMETERS.get(function, ("x",))
+        if len(node.args) != len(parameters):
+            raise ValueError(f"the form is {function}({', '.join(parameters)})")
     if isinstance(node, ast.Constant) and not isinstance(node.value, int | float | str):
         raise ValueError(f"{node.value!r} is neither a number nor text")
     for child in ast.iter_child_nodes(node):
         _require_allowed(child, depth + 1)
 
 
-def _evaluate(node: ast.expr, named: Mapping[str, Value]) -> Value:
+class _Builder(ast.NodeTransformer):
+    """Puts the real names back in a tree, and takes the calls of episode functions out of it."""
+
+    def __init__(self, text: str, option: str, names: Mapping[str, str]) -> None:
+        self.text, self.option, self.names = text, option, names
+        self.variables: list[str] = []
+        self.calls: dict[str, EpisodeCall] = {}
+        self.is_in_index = False
+
+    def build(self, tree: ast.expr) -> Expression:
+        tree = self.visit(tree)
+        variables = tuple(dict.fromkeys(self.variables))
+        return Expression(self.text, self.option, tree, variables, self.calls)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        name = self.names.get(node.id, node.id)
+        if self.is_in_index:
+            # A column's name needs no quotes.
+            return ast.Constant(name)
+        self.variables.append(name)
+        return ast.Name(name)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        target = self.visit(node.value)
+        self.is_in_index = True
+        index = self.visit(node.slice)
+        self.is_in_index = False
+        return ast.Subscript(target, index)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        function = ast.unparse(node.func)
+        if function in _ROW_FUNCTIONS:
+            return ast.Call(node.func, [self.visit(argument) for argument in node.args], [])
+        argument = _Builder(self.text, self.option, self.names).build(node.args[0])
+        name = f"{function}() number {len(self.calls)}"
+        self.calls[name] = EpisodeCall(function, argument, *map(_discount, node.args[1:]))
+        return ast.Name(name)
+
+
+def _discount(node: ast.expr) -> float:
     match node:
-        case ast.Constant(value):
-            return Value(value)
+        case ast.Constant(int(number) | float(number)) if 0 <= number <= 1:
+            return float(number)
+    raise ValueError("a discount is a number between 0 and 1, as in discounted(reward, 0.99)")
+
+
+def _evaluate(node: ast.expr, inputs: Mapping[str, Value]) -> Value:
+    def all_of(nodes: Sequence[ast.expr]) -> list[Value]:
+        return [_evaluate(each, inputs) for each in nodes]
+
+    match node:
+        case ast.Constant(int() | float() | str() as value):
+            return operands.constant(value)
         case ast.Name(name):
-            return named[name]
-        case ast.BoolOp(operator, operands):
+            return inputs[name]
+        case ast.List(members) | ast.Tuple(members):
+            return operands.side_by_side(all_of(members))
+        case ast.BoolOp(operator, parts):
             join = np.logical_and if isinstance(operator, ast.And) else np.logical_or
-            return Value(reduce(join, (_evaluate(each, named).truth() for each in operands)))
+            return Value(reduce(join, (part.truth() for part in all_of(parts))))
         case ast.UnaryOp(ast.Not(), operand):
-            return Value(~_evaluate(operand, named).truth())
-        case ast.UnaryOp(operator, operand):
-            values, missing = _evaluate(operand, named)
-            number = values if isinstance(values, int | float) else _numeric(values)
-            return Value(-number if isinstance(operator, ast.USub) else number, missing)
+            return Value(~_evaluate(operand, inputs).truth())
+        case ast.UnaryOp(ast.USub(), operand):
+            return operands.negative(_evaluate(operand, inputs))
+        case ast.UnaryOp(ast.UAdd(), operand):
+            return _evaluate(operand, inputs)
         case ast.BinOp(left, operator, right):
-            (a, lacks_a), (b, lacks_b) = _evaluate(left, named), _evaluate(right, named)
-            result = _ARITHMETIC[type(operator)](*_aligned(_numeric(a), _numeric(b)))
-            return Value(result, lacks_a | lacks_b)
-        case ast.Compare(left, operators, others):
-            pairs = zip([left, *others], operators, others, strict=False)
-            return Value(reduce(np.logical_and, (_compare(*pair, named) for pair in pairs)))
-        case ast.Call(ast.Name(name), [argument]):
-            values, missing = _evaluate(argument, named)
-            rows = np.atleast_1d(_numeric(values))
-            return Value(
-                _FUNCTIONS[name](rows.reshape(len(rows), np.prod(rows.shape[1:], dtype=int))),
-                missing,
-            )
+            return operands.arithmetic(_ARITHMETIC[type(operator)], *all_of([left, right]))
+        case ast.Compare():
+            return reduce(partial(operands.comparison, np.logical_and), _comparisons(node, inputs))
+        case ast.Call(ast.Name(function), arguments):
+            return _ROW_FUNCTIONS[function](*all_of(arguments))
         case ast.Subscript(target, index):
-            values, missing = _evaluate(target, named)
-            inner = index.elts if isinstance(index, ast.Tuple) else [index]
-            return Value(np.asarray(values)[(slice(None), *map(_index, inner))], missing)
-    raise ValueError("a list can only follow `in`")
+            return _columns(_evaluate(target, inputs), index)
+    raise ValueError("a range such as 0:3 can only pick columns, as in x[0:3]")
 
 
-def _compare(
-    left: ast.expr, operator: ast.cmpop, right: ast.expr, named: Mapping[str, Value]
-) -> Any:
-    """A comparison with a missing value is false."""
-    a, missing = _evaluate(left, named)
-    if not isinstance(operator, ast.In | ast.NotIn):
-        b, lacks_b = _evaluate(right, named)
-        if _is_text(a) != _is_text(b):
-            raise TypeError
-        result, missing = _COMPARISONS[type(operator)](*_aligned(a, b)), missing | lacks_b
-    elif isinstance(right, ast.List | ast.Tuple):
-        equal = (_compare(left, ast.Eq(), member, named) for member in right.elts)
-        result = reduce(np.logical_or, equal, np.False_) ^ isinstance(operator, ast.NotIn)
-    else:
-        b, lacks_b = _evaluate(right, named)
-        if not (_is_text(a) and _is_text(b)):
-            raise ValueError("`in` looks for text in text, or for a value in a [list]")
-        found = np.asarray(np.frompyfunc(str.__contains__, 2, 1)(*_aligned(b, a)), bool)
-        result, missing = found ^ isinstance(operator, ast.NotIn), missing | lacks_b
-    return np.logical_and(*_aligned(result, np.logical_not(missing)))
+def _comparisons(node: ast.Compare, inputs: Mapping[str, Value]) -> Iterator[Value]:
+    """Yield the result of each link of a chain such as `0 < x <= 1`."""
+    for operator, (left, right) in zip(
+        node.ops, pairwise([node.left, *node.comparators]), strict=True
+    ):
+        value = _evaluate(left, inputs)
+        if type(operator) in _COMPARISONS:
+            yield operands.comparison(_COMPARISONS[type(operator)], value, _evaluate(right, inputs))
+            continue
+        if isinstance(right, ast.List | ast.Tuple):
+            members = (_evaluate(member, inputs) for member in right.elts)
+            matches = (operands.comparison(np.equal, value, member) for member in members)
+            either = partial(operands.comparison, np.logical_or)
+            found, missing = reduce(either, matches, operands.constant(False)), value.missing
+        else:
+            text = _evaluate(right, inputs)
+            found, missing = operands.contains(value, text), value.missing | text.missing
+        # `not in` is a comparison too, and so false of a missing value.
+        wanted = operands.constant(isinstance(operator, ast.In))
+        yield operands.comparison(np.equal, found._replace(missing=missing), wanted)
 
 
-def _index(node: ast.expr) -> int | slice:
+def _columns(value: Value, index: ast.expr) -> Value:
+    """Apply `x[0]`, `x[1:3]`, `x[[0, 2]]` or `x['gripper']`. Commas part the axes, as in NumPy."""
+    axes = index.elts if isinstance(index, ast.Tuple) else [index]
+    # Only the last axis has names. A scalar's one name is no column to pick.
+    last_axis = value.values.ndim - 2
+    picks = [_index(axis, value.names if n == last_axis else None) for n, axis in enumerate(axes)]
+    if len(picks) > last_axis + 1:
+        raise ValueError(f"it indexes more axes than rows of shape {value.values.shape[1:]} have")
+    values, names = value.values, value.names
+    # From the last axis back, so that an axis that goes does not renumber those still to do.
+    for axis, pick in reversed(list(enumerate(picks, 1))):
+        width = values.shape[axis]
+        if not isinstance(pick, slice) and not all(-width <= n < width for n in np.ravel(pick)):
+            raise ValueError(f"there is no column {pick} among {width}")
+        values = values[(slice(None),) * axis + (pick,)]
+    if names and len(picks) > last_axis:
+        names = None if isinstance(picks[-1], int) else np.array(names)[picks[-1]].tolist()
+    return value._replace(values=values, names=names)
+
+
+def _index(node: ast.expr, names: Sequence[str] | None) -> Any:
     if isinstance(node, ast.Slice):
-        return slice(*(part and _index(part) for part in (node.lower, node.upper, node.step)))
-    try:
-        return ast.literal_eval(node).__index__()  # type: ignore[no-any-return]
-    except (ValueError, AttributeError):
-        raise ValueError("an index must be a whole number") from None
+        parts = (node.lower, node.upper, node.step)
+        return slice(*(part and _column_number(part, names) for part in parts))
+    if isinstance(node, ast.List):
+        return [_column_number(member, names) for member in node.elts]
+    return _column_number(node, names)
 
 
-def _is_text(values: Any) -> bool:
-    return isinstance(values, str) or getattr(values, "dtype", None) == TEXT
-
-
-def _numeric(values: Any) -> Array:
-    if _is_text(values):
-        raise TypeError
-    return np.asarray(values, np.float64)
-
-
-def _aligned(a: Any, b: Any) -> tuple[Any, Any]:
-    """Line two operands up by their rows, where NumPy would line up their last axes."""
-    rank = max(np.ndim(a), np.ndim(b))
-    a, b = (x.reshape(x.shape + (1,) * (rank - x.ndim)) if np.ndim(x) else x for x in (a, b))
-    return a, b
-
-
-def _single(values: Any) -> Array:
-    array = np.asarray(values, TEXT if isinstance(values, str) else None)
-    if np.prod(array.shape[1:]) != 1:
-        raise ValueError("it gives several values per row; pick one, as in x[0], or use any(x)")
-    return array.reshape(array.shape[:1])
+def _column_number(node: ast.expr, names: Sequence[str] | None) -> int:
+    match node:
+        case ast.Constant(int(number)):
+            return int(number)
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+            return -number
+        case ast.Constant(str(name)) if name and names and name in names:
+            return names.index(name)
+        case ast.Constant(str(name)):
+            known = listing(filter(None, names or ()), 40)
+            raise ValueError(f"no column is named {name!r} (the names: {known})")
+    raise ValueError("a column is picked by a whole number or by its name")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.core import views
+from offlinekit.core import paths, views
 from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset, End, Final
 from offlinekit.core.types import IndexArray
@@ -23,6 +23,7 @@ def take_rows(dataset: Dataset, runs: views.Runs, lengths: IndexArray) -> Datase
 def _take(
     dataset: Dataset, episodes: IndexArray, starts: IndexArray, lengths: IndexArray
 ) -> Dataset:
+    """Make an episode of each run of rows, with the columns and finals of `episodes[i]`."""
     chosen = views.Runs.of_rows(episodes)
     return replace(
         take_rows(dataset, views.Runs(starts, lengths), lengths),
@@ -56,7 +57,10 @@ def take_pieces(dataset: Dataset, starts: IndexArray, stops: IndexArray) -> Data
     for path in {*dataset.finals, *dataset.paths("observations")} if len(cut) else ():
         whole = pieces.final(path)
         following = views.take(dataset[path], stops[cut])
-        finals[path] = Final(views.Patched(whole.values, cut, following), whole.known | is_cut)
+        # Where an info's timing is not stated, having a final value is what tells it.
+        keeps_timing = paths.is_under(path, "infos") and not dataset[path].description.timing
+        known = whole.known if keeps_timing else whole.known | is_cut
+        finals[path] = Final(views.Patched(whole.values, cut, following), known)
 
     truncated = cut[~dataset["terminals"].take(stops[cut] - 1)]
     timeouts = views.filled(pieces["timeouts"], pieces.last_rows[truncated], True)
@@ -71,8 +75,9 @@ def take_pieces(dataset: Dataset, starts: IndexArray, stops: IndexArray) -> Data
         "first_step": pieces.columns["first_step"] + skipped,
     }
     if "segments" in columns:
-        columns["segments"] = (columns["segments"] - skipped[:, None]).clip(
-            0, pieces.lengths[:, None]
-        )
+        # They end at the length or, by robomimic's rule, at the last step.
+        ends_at_last_step = columns["segments"][:, -1] == dataset.lengths[episodes] - 1
+        ends = pieces.lengths - ends_at_last_step
+        columns["segments"] = (columns["segments"] - skipped[:, None]).clip(0, ends[:, None])
     fields = {**pieces.fields, "timeouts": timeouts}
     return replace(pieces, fields=fields, finals=finals, columns=columns)

@@ -1,43 +1,54 @@
 """Add fields that are computed within each episode."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core import paths, views
+from offlinekit.core import history, paths, timing, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, End
-from offlinekit.core.errors import DataError, UsageError, counted
+from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.expressions import Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.parameters import Option
+from offlinekit.core.pieces import Wholes
 from offlinekit.core.transforms import affines
-from offlinekit.core.types import BoolArray, FloatArray, IndexArray, PathLike
+from offlinekit.core.types import FloatArray, PathLike
+from offlinekit.stages.toolkit import attach as own_values
 from offlinekit.stages.toolkit import step_rules
-from offlinekit.stages.toolkit.attach import attached_path, with_attached
 from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
 from offlinekit.stages.toolkit.returns_to_go import ReturnsToGo
 from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics import per_episode
-from offlinekit.statistics.jumps import state_of
+from offlinekit.statistics import per_episode, weights
 from offlinekit.statistics.variables import Variables
-
-_GRIPPER_CLOSED = "observations/robot_state/gripper_position > 0.5"
 
 
 def _check(given: Mapping[str, Any]) -> None:
     if not given:
         raise UsageError("Name something to derive, such as --returns-to-go or --timesteps.")
     for name, values in given.get("attach", {}).items():
-        attached_path(name)
+        own_values.attached_path(name)
         if isinstance(values, str) and not values:
             raise UsageError(f"--attach needs a file for {name}, as in --attach {name}=values.npy")
+    computed = given.get("compute", {})
+    for name, text in computed.items():
+        own_values.check_computed(name, text)
+        Expression.parse(text, "--compute")
+    is_discounted = any("discounted_return" in text for text in computed.values())
+    if "discount" in given and not (is_discounted or given.keys() & {"returns_to_go", "to_go"}):
+        raise UsageError(
+            "--discount goes with --returns-to-go, --to-go, or discounted_return in --compute."
+        )
     if given.get("temperature", 1) <= 0:
         raise UsageError("--temperature must be above 0.")
+
+
+def _field_paths(names: Sequence[str], option: str) -> tuple[str, ...]:
+    return tuple(map(own_values.field_path, names))
 
 
 @stage(check=_check)
@@ -48,17 +59,20 @@ def derive(
     attach: Annotated[Mapping[str, PathLike | ArrayLike], Option("NAME=FILE.npy")] = {},
     time_limit: Annotated[int | None, Option("N", least=1)] = None,
     success_reward: bool = False,
+    compute: Annotated[Mapping[str, str], Option("NAME=EXPR")] = {},
     delay_rewards: bool = False,
     returns_to_go: bool = False,
-    discount: Annotated[float, Option("G", least=0, most=1, needs=("returns_to_go",))] = 1.0,
+    to_go: Annotated[Sequence[str], Option("FIELD", parse=_field_paths)] = (),
+    discount: Annotated[float, Option("G", least=0, most=1)] = 1.0,
     sample_weights: Literal["return", "advantage"] | None = None,
-    temperature: Annotated[float, Option("T", needs=("sample_weights",))] = 0.1,
+    temperature: Annotated[float, Option("T", needs=("sample_weights",))] = weights.TEMPERATURE,
     next_actions: bool = False,
     timesteps: bool = False,
     segments: bool = False,
+    segment_rule: Annotated[Literal["cycle", "robomimic"], Option(needs=("segments",))] = "cycle",
     closed: Annotated[
-        str, Option("EXPR", check=Expression.parse, needs=("segments",))
-    ] = _GRIPPER_CLOSED,
+        str | None, Option("EXPR", check=Expression.parse, needs=("segments",))
+    ] = None,
 ) -> Dataset:
     """Add or replace fields that are computed within each episode, in the order listed.
 
@@ -68,144 +82,172 @@ def derive(
             episodes/NAME with one per episode.
         time_limit: An episode that reaches this many steps ends in a timeout, not a terminal.
         success_reward: rewards: 1 on the last step of a success, else 0.
+        compute: A field, terminals, timeouts or episodes/NAME, from an expression. Each sees the
+            ones before it.
         delay_rewards: rewards: the whole return on the last step.
         returns_to_go: returns_to_go[t] = rewards[t] + G * returns_to_go[t+1].
-        discount: The G of `returns_to_go`.
+        to_go: The same sums of another field: infos/costs gives infos/costs_to_go.
+        discount: The G of `returns_to_go` and `to_go`, and of discounted_return in `compute`.
         sample_weights: sample_weights: a softmax, over steps, of this figure scaled to 0-1.
         temperature: The temperature of that softmax.
         next_actions: next_actions; an episode's last is repeated.
         timesteps: timesteps: the step's number in its source episode.
         segments: episodes/segments: start, first close of the gripper, next open, end.
-        closed: When the gripper is closed.
+        segment_rule: With robomimic, as its R2D2Dataset has them: a gripper that starts closed
+            counts, and the end is the last step.
+        closed: When the gripper is closed. Default: DROID's reading is over 0.5 or, by robomimic's
+            rule, its command is over 0.
 
     Examples:
         offlinekit derive hopper.hdf5 -o out.hdf5 --returns-to-go --discount 0.99 --timesteps
+        offlinekit derive hopper.hdf5 -o out.hdf5 --compute 'rewards=reward - 100 * terminals'
+        offlinekit derive safe.hdf5 -o out.hdf5 --to-go infos/costs
         offlinekit derive hopper.hdf5 -o out.hdf5 --attach rewards=learned.npy
     """
     refuse_if_absorbed(dataset, "derive fields")
     result = dataset
-    for name, values in attach.items():
-        result = with_attached(result, name, values)
+    # Next observations are checked against the observations, so they come after them.
+    for name in sorted(attach, key=own_values.is_next_observation):
+        result = own_values.with_attached(result, name, attach[name])
     if time_limit is not None:
         result = _timed_out_at(result, time_limit)
     if success_reward:
-        result = with_field(result, "rewards", _on_last_rows(result, _successes(result)))
+        result = _with_success_reward(result)
+    for name, text in compute.items():
+        result = own_values.with_computed(result, name, text, discount)
     if delay_rewards:
-        delayed = _on_last_rows(result, per_episode.returns(result))
-        # A scale carries over to a sum of rewards, but an offset or a clip does not.
-        if any(step.offset.any() or step.clip for step in affines(result.manifest, "rewards")):
-            result = with_field(result, "rewards", delayed)
-        result = replace(result, fields={**result.fields, "rewards": delayed})
-    if returns_to_go:
-        field = ReturnsToGo(*per_episode.real_rewards(result), discount)
-        result = with_field(result, "returns_to_go", field)
+        result = _with_delayed_rewards(result)
+    for path in dict.fromkeys(["rewards", *to_go] if returns_to_go else to_go):
+        result = _with_sums_to_go(result, path, discount)
     if sample_weights is not None:
-        weights = softmax_over_rows(_scores(result, sample_weights), result.lengths, temperature)
-        result = with_field(result, "sample_weights", views.per_step(weights, result.offsets))
+        chances = weights.sample_weights(result, sample_weights, temperature)
+        result = with_field(result, "sample_weights", views.per_step(chances, result.offsets))
     if next_actions:
         result = _with_next_actions(result)
     if timesteps:
         first_steps = views.per_step(result.columns["first_step"], result.offsets)
-        numbers = views.Mapped(np.add, first_steps, per_episode.steps(result))
-        result = with_field(result, "timesteps", numbers)
+        steps = views.Mapped(np.add, first_steps, per_episode.steps(result))
+        result = with_field(result, "timesteps", steps)
     if segments:
-        is_closed = step_rules.read_flags(Variables(result).steps_where(closed, "--closed"))
-        columns = {**result.columns, "segments": gripper_segments(is_closed, result)}
-        missing = {name: flags for name, flags in result.missing.items() if name != "segments"}
-        result = replace(result, columns=columns, missing=missing)
+        result = _with_segments(result, segment_rule, closed)
     warn_if_stale(dataset, result)
+    _warn_of_lost_finals(dataset, result)
     return result
-
-
-def _scores(dataset: Dataset, figure: str) -> FloatArray:
-    """The return; or for `advantage`, the residual of its fit on the first observation."""
-    returns = per_episode.returns(dataset)
-    first = np.empty((dataset.episodes, 0))
-    if figure == "advantage":
-        state = state_of(dataset[path] for path in dataset.paths("observations"))
-        if state is None:
-            raise DataError(
-                f"{dataset.name}: advantage weights need observations that are not images or "
-                "text. Use --sample-weights return."
-            )
-        first = state.take(dataset.first_rows)
-    if len(bad := np.flatnonzero(~np.isfinite(returns) | ~np.isfinite(first).all(axis=1))):
-        raise DataError(
-            f"{dataset.name}: episode {bad[0]} holds NaN or infinity, so it cannot be weighed. "
-            "Find such values with `check`, and leave the episodes out with `select`."
-        )
-    if figure == "return":
-        return returns
-    inputs = np.column_stack([first, np.ones(len(first))])
-    residuals: FloatArray = returns - inputs @ np.linalg.lstsq(inputs, returns)[0]
-    # A perfect fit leaves only rounding error, which must not be blown up into weights.
-    return residuals if np.ptp(residuals) > 1e-9 * np.abs(returns).max() else 0 * residuals
-
-
-def softmax_over_rows(scores: FloatArray, lengths: IndexArray, temperature: float) -> FloatArray:
-    """Return each episode's probability per row, as exp(score scaled to 0-1 / temperature)."""
-    scaled = (scores - scores.max()) / (np.ptp(scores) or 1.0)
-    weights: FloatArray = np.exp(scaled / temperature)
-    return weights / float((weights * lengths).sum())
-
-
-def gripper_segments(closed: BoolArray, dataset: Dataset) -> IndexArray:
-    """Return (0, first close, next open, length) per episode; thirds where it never does both."""
-    segments = dataset.lengths[:, None] * np.arange(4) // 3
-    starts, stops = step_rules.runs_of(closed, dataset.offsets)
-    owners = dataset.episode_of(starts)
-    cycles = (starts > dataset.offsets[owners]) & (stops < dataset.offsets[owners + 1])
-    cycled, first = np.unique(owners[cycles], return_index=True)
-    rows = np.stack([starts[cycles][first], stops[cycles][first]], axis=1)
-    segments[cycled, 1:3] = rows - dataset.first_rows[cycled, None]
-    return segments
 
 
 def _timed_out_at(dataset: Dataset, limit: int) -> Dataset:
     """Make a timeout of each end at or past the limit, for sources with one flag for both."""
     rows = dataset.last_rows[dataset.columns["first_step"] + dataset.lengths >= limit]
-    flags = {flag: views.filled(dataset[flag], rows, flag == "timeouts") for flag in paths.FLAGS}
+    flags = {
+        "terminals": views.filled(dataset["terminals"], rows, False),
+        "timeouts": views.filled(dataset["timeouts"], rows, True),
+    }
     return replace(dataset, fields={**dataset.fields, **flags})
 
 
-def _successes(dataset: Dataset) -> FloatArray:
+def _with_success_reward(dataset: Dataset) -> Dataset:
     success = Variables(dataset).per_episode("success", "--success-reward")
     if success.missing.any():
         raise DataError(
             f"{dataset.name}: success is unknown for {counted(success.missing.sum(), 'episode')}, "
             "so they can be given no reward. Keep the others with: select --where 'success >= 0'"
         )
-    # Every piece of a successful episode says so, but only the last can hold the success.
-    source, episode, step = (
-        np.diff(dataset.columns[n]) for n in ("source", "source_episode", "first_step")
-    )
-    rewarded = success.truth()
-    if "success" in dataset.columns:
-        rewarded = rewarded & ~np.append((source == 0) & (episode == 0) & (step > 0), False)
-        if cut := int((rewarded & (dataset.columns["end"] == End.CUT)).sum()):
-            log.warning(
-                f"{dataset.name}: in {counted(cut, 'episode')} the reward is on the last step that "
-                "was kept, which is not the last there was. If it should not be, derive first."
-            )
-    return rewarded.astype(np.float64)
+    wholes = Wholes(dataset)
+    rewarded = success.truth()[wholes.last_pieces]
+    # Infos show success in the steps that are left. A column may speak of steps that are gone.
+    is_cut = rewarded & (dataset.columns["end"][wholes.last_pieces] == End.CUT)
+    if "success" in dataset.columns and is_cut.any():
+        log.warning(
+            f"{dataset.name}: in {counted(is_cut.sum(), 'episode')} the reward is on the last step "
+            "that was kept, which is not the last there was. If it should not be, derive first."
+        )
+    return with_field(dataset, "rewards", _rewards_at_ends(wholes, rewarded.astype(np.float64)))
 
 
-def _on_last_rows(dataset: Dataset, values: FloatArray) -> Field:
+def _with_delayed_rewards(dataset: Dataset) -> Dataset:
+    wholes = Wholes(dataset)
+    delayed = _rewards_at_ends(wholes, per_episode.whole_returns(wholes))
+    wholes.warn_of(wholes.lack_steps, "the delayed reward")
+    # A recorded scale is still true of a sum of rewards, but an offset or a clip is not.
+    if any(step.offset.any() or step.clip for step in affines(dataset.manifest, "rewards")):
+        return with_field(dataset, "rewards", delayed)
+    return replace(dataset, fields={**dataset.fields, "rewards": delayed})
+
+
+def _rewards_at_ends(wholes: Wholes, values: FloatArray) -> Field:
+    """Return rewards of 0, but for a value on the last step of each whole episode."""
+    dataset = wholes.dataset
     is_double = "rewards" in dataset and dataset["rewards"].dtype == np.float64
     dtype = np.float64 if is_double else np.float32
     zeros = views.Constant((dataset.steps,), 0, dtype)
-    return views.Patched(zeros, dataset.last_rows, ArrayField(values.astype(dtype)))
+    return views.Patched(zeros, wholes.offsets[1:] - 1, ArrayField(values.astype(dtype)))
+
+
+def _with_sums_to_go(dataset: Dataset, path: str, discount: float) -> Dataset:
+    field = per_episode.rewards_of(dataset) if path == "rewards" else dataset[path]
+    target = history.to_go_path(path)
+    if path != "rewards" and not paths.is_under(path, "infos"):
+        raise UsageError(
+            f"--to-go sums rewards or an info, and {path} is neither. Make an info of it first, "
+            f"as in --compute infos/x={path} --to-go infos/x"
+        )
+    if field.row_shape not in ((), (1,)) or not field.is_numeric:
+        raise DataError(
+            f"{dataset.name}: --to-go needs one number per step, but {path} is {field.dtype} "
+            f"{field.shape}. Pick one, as in --compute infos/x={path}[0] --to-go infos/x"
+        )
+    wholes = Wholes(dataset)
+    wholes.warn_of(wholes.lack_later_steps, target)
+    terms = views.reshape_rows(timing.after_step(dataset, path), ())
+    return with_field(dataset, target, ReturnsToGo(terms, wholes.offsets, discount))
 
 
 def _with_next_actions(dataset: Dataset) -> Dataset:
-    """An episode's last action has no successor, and is repeated."""
+    """An episode's last action is repeated, unless the dataset has the one that followed it."""
     actions = paths.matching(dataset.fields, "actions", dataset.name)
-    if count := int((~per_episode.terminated(dataset) & ~dataset.has_final(actions)).sum()):
+    is_unknown = ~per_episode.terminated(dataset) & ~dataset.has_final(actions)
+    if cut := int((is_unknown & (dataset.columns["end"] == End.CUT)).sum()):
         log.warning(
-            f"{dataset.name}: next_actions repeats the action on {counted(count, 'last row')} with "
-            "no terminal, where the next is unknown. If steps were cut away, derive it before that."
+            f"{dataset.name}: next_actions repeats the action on {counted(cut, 'last row')} whose "
+            "next step was cut away. Derive it before the `select` that did so."
         )
+    elif is_unknown.any():
+        log.info(f"next_actions repeats the action at {counted(is_unknown.sum(), 'timeout')}.")
     result = dataset.with_fields(p for p in dataset.fields if paths.root_of(p) != "next_actions")
     for path in actions:
         result = with_field(result, f"next_{path}", dataset.successors(path))
     return result
+
+
+def _with_segments(dataset: Dataset, rule: str, closed: str | None) -> Dataset:
+    """Find (0, first close, next open, end) per episode; thirds where it never does both."""
+    from offlinekit.formats.droid import names
+
+    as_robomimic = rule == "robomimic"
+    if closed is None:
+        closed = f"{names.GRIPPER_COMMAND} > 0" if as_robomimic else names.GRIPPER_CLOSED
+    is_closed = step_rules.read_flags(Variables(dataset).steps_where(closed, "--closed"))
+    starts, stops = step_rules.runs_of(is_closed, dataset.offsets)
+    episodes = dataset.episode_of(starts)
+    opens_again = stops < dataset.offsets[episodes + 1]
+    was_open = starts > dataset.offsets[episodes]
+    grasps = np.flatnonzero(opens_again & (was_open | as_robomimic))
+    grasping, firsts = np.unique(episodes[grasps], return_index=True)
+
+    segments = dataset.lengths[:, None] * np.arange(4) // 3
+    segments[grasping, 1] = starts[grasps[firsts]] - dataset.first_rows[grasping]
+    segments[grasping, 2] = stops[grasps[firsts]] - dataset.first_rows[grasping]
+    if as_robomimic:
+        segments[:, 3] -= 1
+    return own_values.with_column(dataset, "segments", segments, "--segments")
+
+
+def _warn_of_lost_finals(before: Dataset, after: Dataset) -> None:
+    """One observation with no final values leaves every last step without a next observation."""
+    lacking = [path for path in after.paths("observations") if path not in after.finals]
+    if lacking and before.has_final().any():
+        log.warning(
+            f"{after.name}: the new {listing(lacking)} has no value after an episode's last step, "
+            "so those steps no longer have a next observation. Give it with "
+            f"--attach next_{lacking[0]}=FILE.npy, or compute it from observations alone."
+        )

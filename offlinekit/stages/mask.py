@@ -2,24 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from fractions import Fraction
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Any, TypeAlias, Unpack
 
-import numpy as np
-
-from offlinekit.core import paths
+from offlinekit.core import paths, pieces
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted
+from offlinekit.core.errors import UsageError, counted
 from offlinekit.core.expressions import Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
-from offlinekit.core.parameters import Option, text_of
-from offlinekit.core.types import BoolArray, IndexArray
-from offlinekit.stages.toolkit.criteria import Criteria, check_criteria, choose, is_random
-from offlinekit.stages.toolkit.sizes import parse_fraction
+from offlinekit.core.parameters import Option
+from offlinekit.core.types import BoolArray
+from offlinekit.stages.toolkit import splits
+from offlinekit.stages.toolkit.criteria import Chosen, Criteria, check_criteria, choose, is_random
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.statistics.duplicates import first_copies
 from offlinekit.statistics.variables import Variables
+
+SplitKey: TypeAlias = Annotated[
+    str | None, Option("EXPR", check=Expression.parse, needs=("split",))
+]
 
 
 def _check(given: Mapping[str, Any]) -> None:
@@ -27,8 +28,13 @@ def _check(given: Mapping[str, Any]) -> None:
         raise UsageError("Give either --name with criteria, or --split NAME=SHARE for each part.")
     for name in given.get("split") or [given["name"]]:
         paths.require_plain_name(name, "mask")
+    if "stable" in given and "stratify" in given:
+        raise UsageError(
+            "--stable places each episode without regard to the others, so it cannot --stratify. "
+            "Use one of the two."
+        )
     check_criteria(given, need_some="name" in given)
-    _shares(given.get("split", {}))
+    splits.parse_shares(given.get("split", {}))
 
 
 @stage(check=_check)
@@ -38,101 +44,62 @@ def mask(
     *,
     name: Annotated[str | None, Option("NAME")] = None,
     split: Annotated[Mapping[str, float | str], Option("NAME=SHARE")] = {},
-    stratify: Annotated[
-        str | None, Option("EXPR", check=Expression.parse, needs=("split",))
-    ] = None,
+    stratify: SplitKey = None,
+    group_by: SplitKey = None,
     group_duplicates: Annotated[bool, Option(needs=("split",))] = False,
+    stable: Annotated[bool, Option(needs=("split",))] = False,
     **criteria: Unpack[Criteria],
 ) -> Dataset:
     """Name a set of episodes or steps, or split the episodes.
 
-    No row changes, and a mask of the same name is replaced. The criteria are those of select.
+    No row changes, and a mask of the same name is replaced. The criteria are those of select. The
+    pieces of one episode always stay in one split.
 
     Args:
         dataset: A dataset, a path or an id.
         name: Store what the criteria choose under this name.
         split: Or deal it out at random, in these shares, such as 0.9 or 90%.
         stratify: Give each split its share of each value of this expression.
+        group_by: Keep episodes with the same value of this expression in one split.
         group_duplicates: Keep identical episodes in one split.
+        stable: Let each episode keep its split when others are added. Shares are then approximate.
 
     Examples:
         offlinekit mask hopper.hdf5 -o masked.hdf5 --name best --top 25
         offlinekit mask all.hdf5 -o out.hdf5 --split train=0.9 --split valid=0.1 --stratify expert
+        offlinekit mask droid.hdf5 -o out.hdf5 --split a=0.8 --split b=0.2 --group-by attrs/lab
     """
-    chosen = choose(dataset, criteria)
+    chosen, seed = choose(dataset, criteria), criteria["seed"]
     if name is not None:
-        masks = {name: chosen.flags}
-    elif chosen.by_step:
-        raise UsageError("--split divides whole episodes. Choose the steps with `select` first.")
-    else:
-        groups = first_copies(dataset) if group_duplicates else np.arange(dataset.episodes)
-        masks = _split(dataset, chosen.flags, _shares(split), groups, stratify, criteria)
-    for each, flags in masks.items():
-        noun = "step" if chosen.by_step else "episode"
-        log.info(f"Mask {each}: {flags.sum():,} of {counted(len(flags), noun)}.")
-    of_episodes = {n: flags for n, flags in dataset.episode_masks.items() if n not in masks}
-    of_steps = {n: flags for n, flags in dataset.step_masks.items() if n not in masks}
+        masked = _with_masks(dataset, {name: chosen.flags}, chosen)
+        return masked.recording("mask", seed=seed if is_random(criteria) else None)
     if chosen.by_step:
-        of_steps |= {each: ArrayField(flags) for each, flags in masks.items()}
+        raise UsageError("--split divides whole episodes. Choose the steps with `select` first.")
+
+    variables, shares = Variables(dataset, criteria["discount"]), splits.parse_shares(split)
+    keys, key = [pieces.origins(dataset)], None
+    if group_duplicates:
+        keys.append(first_copies(dataset))
+    if group_by is not None:
+        key = variables.per_episode(group_by, "--group-by", single=False)
+        keys.append(splits.classes_of(key))
+    groups = splits.groups_of(keys)
+    if stable:
+        masks = splits.dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
     else:
-        of_episodes |= masks
-    result = replace(dataset, episode_masks=of_episodes, step_masks=of_steps)
-    return result.recording("mask", seed=criteria["seed"] if split or is_random(criteria) else None)
+        strata = None if stratify is None else variables.per_episode(stratify, "--stratify")
+        masks = splits.dealt(dataset, groups, chosen.flags, shares, strata, seed)
+    return _with_masks(dataset, masks, chosen).recording("mask", seed=seed)
 
 
-def _shares(split: Mapping[str, float | str]) -> dict[str, Fraction]:
-    shares = {
-        name: parse_fraction(text_of(share, "--split")) or Fraction(0)
-        for name, share in split.items()
-    }
-    if not all(shares.values()) or sum(shares.values()) > 1 + 1e-9:
-        raise UsageError(
-            "--split takes shares above 0 that add up to 1 or less, as in "
-            "--split train=0.9 --split valid=0.1"
-        )
-    return shares
-
-
-def _split(
-    dataset: Dataset,
-    chosen: BoolArray,
-    shares: Mapping[str, Fraction],
-    groups: IndexArray,
-    stratify: str | None,
-    criteria: Criteria,
-) -> dict[str, BoolArray]:
-    """Deal out groups: single episodes, or sets of duplicates."""
-    rng = np.random.default_rng([criteria["seed"], 2])
-    left = rng.permutation(np.unique(groups[chosen]))
-    if stratify is not None:
-        variables = Variables(dataset, criteria["discount"])
-        values, missing = variables.per_episode(stratify, "--stratify")
-        strata = np.where(missing, -1, np.unique(values, return_inverse=True)[1])
-        left = left[np.argsort(strata[left], kind="stable")]
-    masks = {}
-    for name, count in split_counts(shares, len(left), dataset.name).items():
-        picks = evenly_spread(count, len(left), rng)
-        masks[name] = np.isin(groups, left[picks]) & chosen
-        left = np.delete(left, picks)
-    return {name: masks[name] for name in shares}
-
-
-def split_counts(shares: Mapping[str, Fraction], total: int, where: str) -> dict[str, int]:
-    """Round each share down, to at least 1. If they add up to 1, the largest takes what is left."""
-    counts = {name: max(1, int(share * total)) for name, share in shares.items()}
-    largest = max(shares, key=lambda name: shares[name])
-    spare = total - sum(counts.values())
-    if spare < 0 or sum(shares.values()) > 1 - 1e-9:
-        counts[largest] += spare
-    if counts[largest] < 1:
-        raise DataError(
-            f"{where}: {counted(total, 'distinct episode')} cannot fill {len(shares)} splits. "
-            "Make fewer splits, or choose more episodes."
-        )
-    return dict(sorted(counts.items(), key=lambda item: item[1]))
-
-
-def evenly_spread(count: int, total: int, rng: "np.random.Generator") -> IndexArray:
-    """Pick `count` of `total` places at equal steps, so that every stretch gets its share."""
-    picks: IndexArray = (np.arange(count) * total + rng.integers(total)) // count
-    return picks
+def _with_masks(dataset: Dataset, masks: Mapping[str, BoolArray], chosen: Chosen) -> Dataset:
+    """Store masks of what was `chosen`, episodes or steps, in place of any of those names."""
+    of_episodes = {name: each for name, each in dataset.episode_masks.items() if name not in masks}
+    of_steps = {name: each for name, each in dataset.step_masks.items() if name not in masks}
+    for name, flags in masks.items():
+        log.info(f"Mask {name}: {flags.sum():,} of {counted(len(flags), chosen.noun)}.")
+        if chosen.by_step:
+            of_steps[name] = ArrayField(flags)
+        else:
+            of_episodes[name] = flags
+    return replace(dataset, episode_masks=of_episodes, step_masks=of_steps)

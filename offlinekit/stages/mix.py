@@ -2,32 +2,37 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core import subsets
+from offlinekit.core import history, subsets
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.parameters import Option
-from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.core.pieces import Wholes
+from offlinekit.core.types import TEXT, IndexArray
 from offlinekit.io import Data
+from offlinekit.stages.toolkit.attach import with_column
 from offlinekit.stages.toolkit.stage import stage
+from offlinekit.statistics import weights
 
 
 def _check(given: Mapping[str, Any]) -> None:
-    weights = given.get("weight", ())
-    if weights and max(weights) == 0:
+    if "weight" in given and max(given["weight"]) == 0:
         raise UsageError("--weight must be above 0 for one input at least.")
-    if bool(given["datasets"]) == ("expert" in given or "offline" in given):
+    roles = [role for role in ("expert", "offline") if role in given]
+    if bool(given["datasets"]) == bool(roles):
         raise UsageError("Give the inputs either as they are, or with --expert and --offline.")
-    if "expert_ratio" in given and not ("expert" in given and "offline" in given):
+    if roles and all(given.get(f"{role}_episodes") == 0 for role in roles):
+        raise UsageError("No episodes are asked of any input. Ask for some, or for all.")
+    if "expert_ratio" in given and len(roles) < 2:
         raise UsageError("--expert-ratio goes with --expert and --offline.")
-    inputs = sum(len(given.get(name, ())) for name in ("datasets", "expert", "offline"))
+    inputs = sum(len(given.get(name, ())) for name in ("datasets", *roles))
     for name in ("weight", "label"):
         if name in given and len(given[name]) != inputs:
             raise UsageError(
@@ -41,8 +46,12 @@ def mix(
     *datasets: Data,
     expert: Annotated[Sequence[Data] | Data, Option("IN")] = (),
     offline: Annotated[Sequence[Data] | Data, Option("IN")] = (),
-    expert_episodes: Annotated[int | None, Option("N", least=1, needs=("expert",))] = None,
-    offline_episodes: Annotated[int | None, Option("N", least=1, needs=("offline",))] = None,
+    expert_episodes: Annotated[
+        int | Literal["all"] | None, Option("N", least=0, needs=("expert",))
+    ] = "all",
+    offline_episodes: Annotated[
+        int | Literal["all"] | None, Option("N", least=0, needs=("offline",))
+    ] = "all",
     expert_ratio: Annotated[float | None, Option("R", least=0, most=1, needs=("steps",))] = None,
     steps: Annotated[int | None, Option("N", least=1, needs=("expert_ratio",))] = None,
     replace: Annotated[bool, Option(needs=("expert_ratio",))] = False,
@@ -59,8 +68,8 @@ def mix(
         datasets: Datasets, paths or ids, to join as they are.
         expert: Or inputs to mark as expert, in the expert column.
         offline: And inputs to mark as not expert.
-        expert_episodes: Take this many episodes, the first, of each expert input.
-        offline_episodes: Take this many episodes, the first, of each offline input.
+        expert_episodes: Take this many episodes, the first, of each expert input: 0, more, or all.
+        offline_episodes: The same, of each offline input.
         expert_ratio: Draw episodes so that this share of the steps is expert.
         steps: With `expert_ratio`: draw whole episodes until there are this many steps.
         replace: With `expert_ratio`: let episodes be drawn more than once.
@@ -74,90 +83,115 @@ def mix(
         offlinekit mix --expert e.hdf5 --offline r.hdf5 --expert-ratio 0.1 --steps 1e6 -o out.hdf5
         offlinekit mix sim.hdf5 real.hdf5 --label sim --label real --balance -o mixed.hdf5
     """
-    experts = [_first(each, expert_episodes, "--expert-episodes") for each in io.as_list(expert)]
-    others = [_first(each, offline_episodes, "--offline-episodes") for each in io.as_list(offline)]
-    parts = [*map(io.open, datasets), *experts, *others]
-    mixture = combine(parts)
-    # Per episode, the input it came from.
-    inputs = np.repeat(np.arange(len(parts)), [part.episodes for part in parts])
+    given = [
+        *map(io.open, datasets),
+        *(_in_role(each, "expert", expert_episodes) for each in io.as_list(expert)),
+        *(_in_role(each, "offline", offline_episodes) for each in io.as_list(offline)),
+    ]
+    places = [place for place, part in enumerate(given) if part is not None]
+    parts = [part for part in given if part is not None]
+    if not parts:
+        raise DataError("The episodes that were asked for hold no steps. Ask for more.")
+    weights.warn_of_partial_masks(parts)
+    stands_alone = balance or len(parts) == 1
+    mixture = combine(parts if stands_alone else [weights.at_unit_scale(part) for part in parts])
+    # For each episode, the place of its input among those given.
+    inputs = np.repeat(places, [part.episodes for part in parts])
     if expert_ratio is not None and steps is not None:
-        drawn = _draw(mixture, inputs < len(experts), expert_ratio, steps, replace, seed)
+        drawn = _draw(mixture, expert_ratio, steps, replace, np.random.default_rng(seed))
         mixture, inputs = subsets.take_episodes(mixture, drawn), inputs[drawn]
 
-    columns = {} if datasets else {"expert": inputs < len(experts)}
     if label:
-        columns["label"] = np.array([as_text(each) for each in label], TEXT)[inputs]
-    if weight or balance or "source_weight" in mixture.columns:
-        columns["source_weight"] = _weights(mixture, inputs, len(parts), weight, balance)
-    recorded = mixture.manifest.recording(
-        "mix", experts=len(experts) or None, seed=None if expert_ratio is None else seed
-    )
-    entry = {**recorded.history[-1], "inputs": [list(part.manifest.history) for part in parts]}
-    return dataclasses.replace(
-        mixture,
-        columns={**mixture.columns, **columns},
-        missing={name: flags for name, flags in mixture.missing.items() if name not in columns},
-        manifest=dataclasses.replace(mixture.manifest, history=(entry,)),
-    )
-
-
-def _weights(
-    mixture: Dataset, inputs: IndexArray, count: int, weight: Sequence[float], balance: bool
-) -> Array:
-    """The weight of each step. Weights from an earlier mixture are multiplied in."""
-    earlier = mixture.columns.get("source_weight", np.ones(mixture.episodes))
-    weights = np.where(mixture.missing.get("source_weight", False), 1.0, earlier)
+        labels = np.array([as_text(each) for each in label], TEXT)
+        mixture = with_column(mixture, "label", labels[inputs], "--label")
     if balance:
-        totals = np.bincount(inputs, weights * mixture.lengths, count)
-        weights /= np.where(totals > 0, totals, 1.0)[inputs]
-    return weights * np.array(weight)[inputs] if weight else weights
+        mixture = weights.balanced(mixture, inputs)
+    else:
+        mixture = weights.with_joint_sample_weights(mixture, parts)
+    if weight or "source_weight" in mixture.columns:
+        factors = np.array(weight)[inputs] if weight else 1.0
+        mixture = weights.with_source_weights(mixture, weights.source_weights(mixture) * factors)
+
+    experts = sum(place < len(io.as_list(expert)) for place in places)
+    entry = mixture.manifest.recording(
+        "mix", experts=experts or None, seed=None if expert_ratio is None else seed
+    ).history[-1]
+    joined = history.joined(entry, [part.manifest.history for part in parts])
+    return dataclasses.replace(
+        mixture, manifest=dataclasses.replace(mixture.manifest, history=joined)
+    )
+
+
+def _in_role(data: Data, role: str, count: int | str | None) -> Dataset | None:
+    """Return the first `count` episodes of an expert or offline input, marked as that."""
+    if count == 0:
+        return None
+    dataset = io.open(data)
+    marks = np.full(dataset.episodes, role == "expert")
+    # Calling an expert's episode offline data is usual, as in DemoDICE's union. The reverse is not.
+    if role == "expert" and "expert" in dataset.columns:
+        kept = dataset.columns["expert"] | dataset.missing.get("expert", False)
+        if kept.any() and not kept.all():
+            marks = kept
+            log.warning(
+                f"{dataset.name} is given as expert, but is a mixture: "
+                f"{counted((~kept).sum(), 'episode')} of it will stay marked as offline data. To "
+                "mark them as expert, first use `derive --compute episodes/expert=true`."
+            )
+    dataset = with_column(dataset, "expert", marks, f"--{role}")
+    return _first(dataset, count, f"--{role}-episodes") if isinstance(count, int) else dataset
+
+
+def _first(dataset: Dataset, count: int, option: str) -> Dataset | None:
+    """Return the first `count` whole episodes."""
+    numbers = Wholes(dataset).of_episode
+    if _is_read_as_qlearning(dataset):
+        # That drops an episode whose only step is a timeout. The papers still count it.
+        numbers = dataset.columns["source_episode"]
+    if count > numbers[-1] + 1:
+        raise DataError(
+            f"{dataset.name}: {option} asks for {counted(count, 'episode')}, but there are "
+            f"{numbers[-1] + 1:,}. Ask for fewer, or for all."
+        )
+    kept = np.flatnonzero(numbers < count)
+    return subsets.take_episodes(dataset, kept) if len(kept) else None
+
+
+def _is_read_as_qlearning(dataset: Dataset) -> bool:
+    """Whether `--qlearning` alone can have taken episodes out of its one source."""
+    stages = dataset.manifest.history
+    is_only_read = all(entry["stage"] == "convert" for entry in stages)
+    is_qlearning = any("qlearning" in entry["options"] for entry in stages)
+    return is_only_read and is_qlearning and not dataset.manifest.sources[0].skipped
 
 
 def _draw(
-    mixture: Dataset, is_expert: Array, ratio: float, total: int, repeats: bool, seed: int
+    mixture: Dataset, ratio: float, total: int, repeats: bool, rng: "np.random.Generator"
 ) -> IndexArray:
-    """Draw whole expert episodes up to their share of the steps, then others to the total."""
-    rng = np.random.default_rng(seed)
-    share = round(total * ratio)
-    experts = _until(share, np.flatnonzero(is_expert), mixture, "expert", repeats, rng)
-    expert_steps = int(mixture.lengths[experts].sum())
-    others = _until(
-        total - expert_steps, np.flatnonzero(~is_expert), mixture, "offline", repeats, rng
-    )
-    steps = expert_steps + int(mixture.lengths[others].sum())
+    """Draw whole expert episodes up to their share of the steps, then others up to the total."""
+    wholes = Wholes(mixture)
+    lengths, is_expert = np.diff(wholes.offsets), mixture.columns["expert"][wholes.first_pieces]
+
+    def until(steps: int, pool: IndexArray, role: str) -> IndexArray:
+        available = int(lengths[pool].sum())
+        if steps <= 0:
+            return pool[:0]
+        if steps > available and not (repeats and available):
+            fix = (
+                "Lower --steps, or let episodes repeat with --replace" if available else "Add some"
+            )
+            raise DataError(
+                f"{mixture.name}: the mixture needs {steps:,} {role} steps, but there are "
+                f"{available:,}. {fix}."
+            )
+        drawn = pool[:0] if repeats else rng.permutation(pool)
+        while lengths[drawn].sum() < steps:
+            drawn = np.append(drawn, rng.choice(pool, steps * len(pool) // available + 1))
+        return np.sort(drawn[: lengths[drawn].cumsum().searchsorted(steps) + 1])
+
+    experts = until(round(total * ratio), np.flatnonzero(is_expert), "expert")
+    expert_steps = int(lengths[experts].sum())
+    others = until(total - expert_steps, np.flatnonzero(~is_expert), "offline")
+    steps = expert_steps + int(lengths[others].sum())
     log.info(f"Drew {steps:,} steps in whole episodes, {expert_steps / steps:.1%} of them expert.")
-    return np.concatenate([experts, others])
-
-
-def _until(
-    steps: int,
-    pool: IndexArray,
-    mixture: Dataset,
-    kind: str,
-    repeats: bool,
-    rng: "np.random.Generator",
-) -> IndexArray:
-    if steps <= 0:
-        return pool[:0]
-    available = int(mixture.lengths[pool].sum())
-    if steps > available and not repeats:
-        raise DataError(
-            f"{mixture.name}: the mixture needs {steps:,} {kind} steps, but there are "
-            f"{available:,}. Lower --steps, or let episodes repeat with --replace."
-        )
-    drawn = pool[:0] if repeats else rng.permutation(pool)
-    while mixture.lengths[drawn].sum() < steps:
-        drawn = np.append(drawn, rng.choice(pool, steps * len(pool) // available + 1))
-    return np.sort(drawn[: mixture.lengths[drawn].cumsum().searchsorted(steps) + 1])
-
-
-def _first(data: Data, count: int | None, option: str) -> Dataset:
-    dataset = io.open(data)
-    if count is None:
-        return dataset
-    if count > dataset.episodes:
-        raise DataError(
-            f"{dataset.name}: {option} asks for {counted(count, 'episode')}, but there are "
-            f"{dataset.episodes:,}. Ask for fewer, or leave the option out to take all."
-        )
-    return subsets.take_episodes(dataset, np.arange(count))
+    return wholes.pieces_of(np.concatenate([experts, others]))

@@ -9,6 +9,7 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.stages.toolkit.criteria import Criteria, check_criteria, choose, is_random
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.stages.toolkit.step_rules import runs_of
+from offlinekit.statistics.weights import with_balance_kept
 
 
 @stage(check=check_criteria)
@@ -18,7 +19,7 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
     Each criterion acts within what the ones above it left. Each run of kept steps becomes an
     episode, whose final observation is the row that followed it. An expression may use return,
     discounted_return, length, terminated, max_reward, min_reward and any episode column; for steps,
-    any field and step too.
+    any field and step too; and total(x), ever(x) and the like reduce a field over an episode.
 
     Args:
         dataset: A dataset, a path or an id.
@@ -33,4 +34,5 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
         result = subsets.take_pieces(dataset, *runs_of(chosen.flags, dataset.offsets))
     else:
         result = subsets.take_episodes(dataset, np.flatnonzero(chosen.flags))
+    result = with_balance_kept(dataset, result)
     return result.recording("select", seed=criteria["seed"] if is_random(criteria) else None)

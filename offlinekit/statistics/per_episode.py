@@ -1,39 +1,22 @@
-"""One figure per episode, from a pass over a per-step field."""
+"""One figure per episode, from a pass over a per-step field.
+
+The self-loop that `absorb` adds is no real step, and counts in none of them.
+"""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from offlinekit.core import views
 from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
+from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.storage import runner
-
-
-def reduce_episodes(
-    field: Field, offsets: IndexArray, operation: np.ufunc, start: float
-) -> FloatArray:
-    """Reduce a field of single numbers within each episode, in float64. Empty ones get `start`."""
-    filled = np.flatnonzero(np.diff(offsets))
-    result = np.full(len(offsets) - 1, start)
-    reduce = partial(_reduce_block, field, np.append(offsets[filled], offsets[-1]), operation)
-    with np.errstate(invalid="ignore"):
-        for first, values in runner.anywhere(reduce, field.spans()):
-            episodes = filled[first : first + len(values)]
-            result[episodes] = operation(result[episodes], values)
-    return result
-
-
-def _reduce_block(
-    field: Field, offsets: IndexArray, operation: np.ufunc, span: tuple[int, int]
-) -> tuple[int, FloatArray]:
-    first, last = views.part_range(offsets, *span)
-    starts = offsets[first:last].clip(min=span[0]) - span[0]
-    with np.errstate(invalid="ignore"):
-        return first, operation.reduceat(field.read(*span).astype(np.float64), starts)
 
 
 def real_lengths(dataset: Dataset) -> IndexArray:
@@ -41,48 +24,84 @@ def real_lengths(dataset: Dataset) -> IndexArray:
     return dataset.lengths - ends_in_loop(dataset)
 
 
-def real_rewards(dataset: Dataset) -> tuple[Field, IndexArray]:
-    """Return the rewards without those of self-loops, and where each episode starts in them."""
+def real_rows(dataset: Dataset, field: Field) -> Field:
+    """Return a field without the rows of self-loops."""
+    return views.take(field, views.Runs(dataset.first_rows, real_lengths(dataset)))
+
+
+def rewards_of(dataset: Dataset) -> Field:
     if "rewards" not in dataset:
         raise DataError(
             f"{dataset.name}: there are no rewards, so episodes have no return. "
             "Use another column, or add rewards with `derive`."
         )
-    lengths = real_lengths(dataset)
-    rewards = views.take(dataset["rewards"], views.Runs(dataset.first_rows, lengths))
-    return rewards, views.offsets_of(lengths)
+    return dataset["rewards"]
 
 
 def returns(dataset: Dataset) -> FloatArray:
-    return reduce_episodes(*real_rewards(dataset), np.add, 0.0)
+    """Return the sum of each episode's rewards. A piece of an episode has its own."""
+    rewards = real_rows(dataset, rewards_of(dataset))
+    return reduce_episodes(rewards, views.offsets_of(real_lengths(dataset)), np.add)
 
 
-def discounted_returns(dataset: Dataset, discount: float) -> FloatArray:
-    """Return the sum of discount^t * reward[t] over each episode."""
-    rewards, offsets = real_rewards(dataset)
-    terms = views.Mapped(partial(_discounted, discount), rewards, _steps(offsets))
-    return reduce_episodes(terms, offsets, np.add, 0.0)
-
-
-def _discounted(discount: float, rewards: Array, steps: IndexArray) -> Array:
-    return rewards * np.power(discount, steps)
-
-
-def steps(dataset: Dataset) -> Field:
-    """Return each row's position in its episode."""
-    return _steps(dataset.offsets)
-
-
-def _steps(offsets: IndexArray) -> Field:
-    rows = views.RowNumbers(int(offsets[-1]))
-    return views.Mapped(np.subtract, rows, views.per_step(offsets[:-1], offsets))
-
-
-def any_step(flags: Field, dataset: Dataset) -> BoolArray:
-    return reduce_episodes(flags, dataset.offsets, np.maximum, 0.0) > 0
+def whole_returns(wholes: Wholes) -> FloatArray:
+    """Return the sum of the rewards in all the pieces of each whole episode."""
+    return wholes.totals(returns(wholes.dataset))
 
 
 def terminated(dataset: Dataset) -> BoolArray:
     """Per episode: whether it ends in a terminal state."""
     ends: BoolArray = dataset["terminals"].take(dataset.last_rows) | ends_in_loop(dataset)
     return ends
+
+
+def steps(dataset: Dataset) -> Field:
+    """Return each row's position in its episode."""
+    return _positions(dataset.offsets)
+
+
+def _positions(offsets: IndexArray) -> Field:
+    rows = views.RowNumbers(int(offsets[-1]))
+    return views.Mapped(np.subtract, rows, views.per_step(offsets[:-1], offsets))
+
+
+def discounted(field: Field, offsets: IndexArray, discount: float) -> Field:
+    """Return discount^t * field[t], where t is the row's position in its episode."""
+    return views.Mapped(partial(_discounted, discount), field, _positions(offsets))
+
+
+def _discounted(discount: float, values: Array, steps: IndexArray) -> Array:
+    factors = np.power(discount, steps)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(values * factors.reshape(-1, *(1,) * (values.ndim - 1)))
+
+
+def reduce_episodes(
+    field: Field, offsets: IndexArray, operation: np.ufunc, dtype: DTypeLike = np.float64
+) -> Array:
+    """Reduce each column of a field within each episode, in `dtype`. One of no rows gets 0."""
+    filled = np.flatnonzero(np.diff(offsets))
+    result = np.zeros((len(offsets) - 1, *field.row_shape), dtype)
+    edges = np.append(offsets[filled], offsets[-1])
+    done = 0
+    for first, values in runner.anywhere(
+        partial(_reduce_block, field, edges, operation, result.dtype), field.spans()
+    ):
+        episodes = filled[first : first + len(values)]
+        if first < done:
+            # This episode began in the block before.
+            with np.errstate(invalid="ignore"):
+                values[:1] = operation(result[episodes[:1]], values[:1])
+        result[episodes] = values
+        done = first + len(values)
+    return result
+
+
+def _reduce_block(
+    field: Field, offsets: IndexArray, operation: np.ufunc, dtype: Any, span: tuple[int, int]
+) -> tuple[int, Array]:
+    """Return the first episode that a block touches, and the result for each that it does."""
+    first, last = views.part_range(offsets, *span)
+    starts = offsets[first:last].clip(min=span[0]) - span[0]
+    with np.errstate(invalid="ignore"):
+        return first, operation.reduceat(field.read(*span).astype(dtype), starts, dtype=dtype)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offlinekit
-from offlinekit import DataError, derive, select
+from offlinekit import DataError, UsageError, derive, select
 from offlinekit.stages.toolkit import returns_to_go
 from tests.support.data import flags, set_rows
 
@@ -112,3 +112,127 @@ def test_attached_flags_are_0_or_1(episodes, tmp_path):
     np.save(file := tmp_path / "success.npy", [np.nan])
     with pytest.raises(DataError, match="holds nan, which bool cannot"):
         derive(episodes([1]), attach={"episodes/success": file})
+
+
+def test_computed_fields_flags_and_columns(episodes):
+    dataset = episodes(
+        [3, 2], [0], observations=np.float32([[0, 0], [3, 4], [6, 8], [1, 1], [3, 4]])
+    )
+    result = derive(
+        dataset,
+        compute={
+            "distance": "norm(observations - [3, 4])",
+            "rewards": "(infos/distance < 0.5) - 1 - 100 * terminals",
+            "episodes/success": "ever(reward == 0) and not terminated",
+            "episodes/start": "first(observations)",
+            "episodes/label": "where(success, 'good', 'bad')",
+            "dones": "1.0 * last_step",
+        },
+        returns_to_go=True,
+    )
+    distances = np.linalg.norm(dataset["observations"][:] - [3, 4], axis=1)
+    np.testing.assert_allclose(result["infos/distance"][:], distances, 1e-6)
+    np.testing.assert_equal(result["rewards"][:], np.float32([-1, 0, -101, -1, 0]), strict=True)
+    assert result["returns_to_go"][:].tolist() == [-102, -101, -101, -1, 0]
+    assert result["infos/dones"][:].tolist() == [0, 0, 1, 0, 1]
+    assert result.columns["label"].tolist() == ["bad", "good"]
+    assert result.columns["attrs/start"].tolist() == [[0, 0], [1, 1]]
+
+
+def test_cal_qls_returns_for_episodes_that_fail(episodes):
+    dataset = episodes([3, 2], rewards=np.float32([0, 0, 1, 0, 0]))
+    summed = derive(dataset, compute="rewards=10 * reward - 5", returns_to_go=True, discount=0.9)
+    text = "returns_to_go=where(last(reward) == -5, reward / (1 - 0.9), returns_to_go)"
+    expected = [-5 - 0.9 * 5 + 0.81 * 5, -5 + 0.9 * 5, 5, -50, -50]
+    np.testing.assert_allclose(derive(summed, compute=text)["returns_to_go"][:], expected, 1e-6)
+
+
+def test_every_episode_still_ends_in_a_flag_after_flags_are_computed(episodes):
+    dataset = episodes([3, 2], [0])
+    result = derive(dataset, compute="terminals=reward == 1 or reward == 4")
+    assert (set_rows(result["terminals"]), set_rows(result["timeouts"])) == ([1, 4], [2, 4])
+    assert set_rows(derive(result, compute="timeouts=false")["timeouts"]) == [2]
+    attached = derive(dataset, attach={"terminals": [0, 1, 0, 0, 1]})
+    assert (set_rows(attached["terminals"]), set_rows(attached["timeouts"])) == ([1, 4], [2, 4])
+    with pytest.raises(DataError, match="true inside episode 0"):
+        derive(dataset, compute="timeouts=step == 1")
+
+
+def test_a_computed_observation_has_final_values_if_its_parts_do(episodes, caplog):
+    dataset = episodes([2, 1])
+    loaded = offlinekit.load(derive(dataset, compute="observations=[observations * 2, length]"))
+    expected = np.float32([[2, 2], [3, 2], [5, 1]])
+    np.testing.assert_equal(loaded["next_observations"], expected, strict=True)
+    assert loaded["has_next"].all() and not caplog.text
+    assert not derive(dataset, compute="observations=[observations, reward]").has_final().any()
+    assert "no longer have a next observation" in caplog.text
+
+
+def test_a_column_is_missing_where_what_it_is_computed_from_is(episodes):
+    dataset = offlinekit.mix(offlinekit.mix(expert=episodes([1])), episodes([1]))
+    result = derive(dataset, compute="episodes/bonus=expert + 4")
+    assert result.columns["attrs/bonus"].tolist() == [5, 0]
+    assert result.missing["attrs/bonus"].tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"compute": text} for text in ("x", "x=1 +", "absorbing=1", "next_observations=1")),
+        {"compute": "x=1", "discount": 0.9},
+        {"to_go": "terminals"},
+        {"timesteps": True, "segment_rule": "robomimic"},
+    ],
+    ids=str,
+)
+def test_bad_options_fail_before_any_file_is_opened(options):
+    with pytest.raises(UsageError):
+        derive("no such file", **options)
+
+
+def test_costs_to_go(episodes):
+    dataset = episodes([3, 2], **{"infos/costs": [[1], [0], [1], [1], [1]]})
+    result = derive(dataset, to_go=["costs", "rewards"], discount=0.5)
+    assert result["infos/costs_to_go"][:].tolist() == [1.25, 0.5, 1, 1.5, 1]
+    assert result["returns_to_go"][:].tolist() == [1, 2, 2, 5, 4]
+
+
+def test_sums_run_on_through_the_pieces_of_an_episode_and_say_what_they_miss(episodes, caplog):
+    dataset = episodes([5, 1], rewards=[1.0, 2, 4, 8, 16, 32])
+    assert derive(select(dataset, last=2), returns_to_go=True)["returns_to_go"][0] == 24
+    assert not caplog.text
+    pieces = select(dataset, stride=2)
+    assert derive(pieces, returns_to_go=True)["returns_to_go"][:].tolist() == [21, 20, 16, 32]
+    assert "returns_to_go covers only the steps that are left of 1 episode" in caplog.text
+    assert derive(pieces, delay_rewards=True)["rewards"][:].tolist() == [0, 0, 21, 32]
+    weights = derive(pieces, sample_weights="return", temperature=1)["sample_weights"][:]
+    np.testing.assert_allclose(weights, np.exp([0, 0, 0, 1]) / (3 + np.e))
+
+
+def test_success_in_the_infos_rewards_one_piece(episodes):
+    pieces = select(episodes([8], **{"infos/success": flags(8, [2, 4])}), stride=2)
+    assert derive(pieces, success_reward=True)["rewards"][:].tolist() == [0, 0, 0, 1]
+
+
+def test_attached_next_observations_give_the_final_values(episodes, caplog):
+    dataset, rows = episodes([2, 2]), np.float32([[0], [2], [10], [12]])
+    result = derive(dataset, attach={"next_observations": rows + 2, "observations": rows})
+    loaded = offlinekit.load(result)
+    assert (loaded["next_observations"] == rows + 2).all() and loaded["has_next"].all()
+    assert not result.paths("infos") and not caplog.text
+    with pytest.raises(DataError, match="row 0 is not row 1 of observations"):
+        derive(dataset, attach={"next_observations": rows})
+    derive(dataset, attach={"observations": rows})
+    assert "no longer have a next observation" in caplog.text
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12))
+def test_segments_by_robomimics_rule(episodes, closed):
+    steps = len(closed)
+    arrays = {"actions": None, "actions/gripper_position": np.array(closed) * 0.1}
+    result = derive(episodes([steps], **arrays), segments=True, segment_rule="robomimic")
+    expected = [0, steps // 3, 2 * steps // 3, steps - 1]
+    if any(closed) and not all(closed[closed.index(True) :]):
+        expected[1:3] = closed.index(True), closed.index(False, closed.index(True))
+    assert result.columns["segments"].tolist() == [expected]
+    assert select(result, first=1).columns["segments"].tolist() == [[0, 0, 0, 0]]

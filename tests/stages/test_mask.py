@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from offlinekit import DataError, UsageError, mask, mix, select
+from offlinekit import DataError, UsageError, derive, mask, mix, select
 from offlinekit.core import fields
+from offlinekit.stages.toolkit.splits import groups_of
 from offlinekit.statistics.duplicates import first_copies
+from tests.support.data import set_rows
 
 SPLIT = {"train": 0.9, "valid": 0.1}
 
@@ -70,9 +72,73 @@ def test_one_episode_cannot_be_split(episodes):
         *({"name": name, "top": 1} for name in ("../x", "a/b", "", "..", "\x1b[2J")),
         *({"name": "m"}, {"top": 1}, {"split": {"a": 0.9, "b": 0.2}}, {"split": "a"}),
         {"name": "m", "top": 1, "stratify": "expert"},
+        {"split": SPLIT, "stable": True, "stratify": "expert"},
     ],
     ids=ascii,
 )
 def test_bad_options(options):
     with pytest.raises(UsageError):
         mask("unused", **options)
+
+
+def sides(dataset, keys):
+    """Return the sides that each key is on."""
+    found = {}
+    for key, is_valid in zip(keys, dataset.episode_masks["valid"].tolist(), strict=True):
+        found.setdefault(key, set()).add(is_valid)
+    return found
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_pieces_and_copies_stay_on_one_side(episodes, stable):
+    pieces = select(episodes([5] * 50), where_step="step != 2")
+    for dataset in (pieces, mix(select(pieces, episodes="::2"), select(pieces, episodes="1::2"))):
+        result = mask(dataset, split=SPLIT, stable=stable)
+        found = list(sides(result, dataset.columns["source_episode"]).values())
+        assert found.count({True}) + found.count({False}) == 50
+        assert stable or found.count({True}) == 5
+
+
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("key", ["attrs/scene", "[episode % 8, episode % 5]"])
+def test_a_group_stays_on_one_side(episodes, stable, key):
+    scenes = [f"scene {number % 40}" for number in range(200)]
+    dataset = derive(episodes([1] * 200), attach={"episodes/scene": scenes})
+    found = list(sides(mask(dataset, split=SPLIT, group_by=key, stable=stable), scenes).values())
+    assert found.count({True}) + found.count({False}) == 40
+    assert stable or found.count({True}) == 4
+
+
+def test_groups_that_share_a_duplicate_are_one():
+    scenes, copies = np.array([0, 0, 1, 1, 2, 3]), np.array([5, 6, 7, 6, 7, 8])
+    assert groups_of([scenes, copies]).tolist() == [0, 0, 0, 0, 0, 5]
+
+
+def test_a_stable_split_holds_as_episodes_come_and_go(episodes):
+    old = episodes([2] * 1000)
+    new = episodes([3] * 200, observations=np.arange(600.0)[:, None] / 7)
+
+    def valid(dataset, seed=0):
+        return mask(dataset, split=SPLIT, stable=True, seed=seed).episode_masks["valid"]
+
+    assert 70 < valid(old).sum() < 130 and (valid(old) != valid(old, seed=1)).any()
+    assert (valid(mix(old, new))[:1000] == valid(old)).all()
+    assert (valid(mix(new, select(old, episodes="500:")))[200:] == valid(old)[500:]).all()
+
+
+def test_stable_sides_never_change_between_releases(episodes):
+    options = {"split": {"a": 0.5, "b": 0.5}, "stable": True}
+    dataset = episodes([2] * 12)
+    assert set_rows(mask(dataset, **options).episode_masks["a"]) == [0, 2, 3, 4, 6, 7, 9, 10, 11]
+    assert set_rows(mask(dataset, **options, group_by="episode").episode_masks["a"]) == [
+        3,
+        4,
+        5,
+        6,
+        9,
+    ]
+
+
+def test_a_stable_split_that_leaves_a_side_empty_is_refused(episodes):
+    with pytest.raises(DataError, match="puts none of its 1 distinct episode in"):
+        mask(episodes([3]), split=SPLIT, stable=True)

@@ -1,8 +1,16 @@
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit import DataError, UsageError, absorb, mask, mix, normalize
+from offlinekit import DataError, UsageError, absorb, derive, mask, mix, normalize, select
+from offlinekit.core import history, views
+from offlinekit.core.dataset import Final
+from offlinekit.core.fields import ArrayField
 from tests.support.data import rows_of, set_rows
 
 
@@ -35,7 +43,6 @@ def test_weights_balance_and_labels(episodes):
     assert result.columns["source_weight"].tolist() == [0.5, 0.5, 0.25]
     assert result.columns["label"].tolist() == ["sim", "sim", "real"]
     again = mix(result, episodes([1]))
-    assert again.columns["source_weight"].tolist() == [0.5, 0.5, 0.25, 1]
     assert again.missing["label"].tolist() == [False, False, False, True]
 
 
@@ -110,3 +117,133 @@ def test_success_by_the_infos_counts_where_the_column_is_missing(episodes, tmp_p
     labelled = offlinekit.derive(signalled, attach={"episodes/success": file})
     chosen = mask(mix(labelled, signalled), name="good", where="success")
     assert set_rows(chosen.episode_masks["good"]) == [0, 3]
+
+
+def shares(dataset):
+    """Return each source's share of the weight of all steps."""
+    steps = np.repeat(np.arange(dataset.episodes), dataset.lengths)
+    weights = dataset.columns.get("source_weight", np.ones(dataset.episodes))[steps]
+    if "sample_weights" in dataset:
+        weights = weights * dataset["sample_weights"][:]
+    return np.bincount(dataset.columns["source"][steps], weights / weights.sum())
+
+
+def test_counts_of_0_and_all(episodes):
+    inputs = {"expert": episodes([1, 1], actions=None), "offline": episodes([2, 2])}
+    result = mix(**inputs, expert_episodes=0, offline_episodes="all", label=["a", "b"])
+    assert (result.columns["label"].tolist(), "actions" in result) == (["b", "b"], True)
+    assert not result.columns["expert"].any() and len(result.manifest.sources) == 1
+    assert mix(**inputs, offline_episodes="0").columns["expert"].tolist() == [True, True]
+    with pytest.raises(UsageError, match="No episodes"):
+        mix(**inputs, expert_episodes=0, offline_episodes=0)
+
+
+def test_counts_and_draws_take_all_the_pieces_of_an_episode(episodes):
+    pieces = select(episodes([3] * 4), stride=2)
+    assert rows_of(mix(expert=pieces, expert_episodes=1)) == [[0], [2]]
+    drawn = mix(expert=pieces, offline=pieces, expert_ratio=0.5, steps=6)
+    assert drawn.columns["first_step"].tolist() == [0, 2] * 3
+
+
+@pytest.mark.parametrize(("lengths", "steps"), [([3, 1, 4, 3], 2), ([1, 3, 4, 3], 2)])
+def test_an_episode_that_qlearning_empties_still_counts(episodes, lengths, steps):
+    expert = offlinekit.open(episodes(lengths).name, qlearning=True)
+    assert mix(expert=expert, expert_episodes=2).steps == steps
+
+
+def test_a_mixtures_offline_episodes_become_expert_only_on_request(episodes, caplog):
+    mixture = mix(expert=episodes([1]), offline=episodes([1, 1]))
+    assert not mix(offline=mixture).columns["expert"].any() and not caplog.text
+    assert mix(expert=mixture).columns["expert"].tolist() == [True, False, False]
+    (advice,) = re.findall(r"compute=(\{.*\})", caplog.text)
+    assert mix(expert=derive(mixture, compute=json.loads(advice))).columns["expert"].all()
+
+
+def test_a_mask_that_one_input_lacks_is_pointed_out(episodes, caplog):
+    mix(mask(episodes([1, 1]), split={"train": 0.5, "valid": 0.5}), episodes([1]))
+    assert re.search(r"in1.hdf5 lacks masks .* none of it is in train, valid", caplog.text)
+
+
+def test_a_new_input_weighs_what_its_size_does_beside_a_balanced_mixture(episodes):
+    balanced = mix(episodes([50] * 4), episodes([50] * 20), balance=True)
+    for earlier in (balanced, mix(balanced, label="old")):
+        np.testing.assert_allclose(shares(mix(earlier, episodes([100]))), np.array([6, 6, 1]) / 13)
+
+
+def test_weights_that_were_given_keep_their_scale(episodes):
+    weighted = mix(episodes([1]), episodes([1]), weight=[3, 5])
+    assert mix(weighted, episodes([1])).columns["source_weight"].tolist() == [3, 5, 1]
+
+
+def test_select_keeps_the_shares_of_balanced_inputs(episodes):
+    pair = mix(episodes([2] * 3), episodes([4] * 3))
+    balanced = mix(pair, episodes([5] * 10), balance=True, weight=[1, 3])
+    np.testing.assert_allclose(shares(select(balanced, episodes="0,3,6")), [1 / 12, 2 / 12, 3 / 4])
+    np.testing.assert_allclose(shares(select(balanced, episodes="3:", first=1)), [0, 1 / 4, 3 / 4])
+
+
+def test_sample_weights_are_derived_again_over_the_mixture(episodes, caplog):
+    raw = [episodes([2, 2], rewards=[0.0, 0, 0, 1]), episodes([1] * 3, rewards=[5.0, 7, 9])]
+    parts = [derive(part, sample_weights="return", temperature=0.5) for part in raw]
+    expected = np.exp(np.array([0, 0, 1, 1, 5, 7, 9]) / 9 / 0.5)
+    np.testing.assert_allclose(mix(*parts)["sample_weights"][:], expected / expected.sum())
+    np.testing.assert_allclose(shares(mix(*parts, balance=True)), [0.5, 0.5])
+    assert not caplog.text
+    assert "sample_weights" not in mix(parts[0], derive(raw[1], sample_weights="return"))
+    assert "Left out sample_weights" in caplog.text
+
+
+def test_sums_to_go_of_different_discounts_are_refused(episodes):
+    def summed(discount):
+        dataset = episodes([2], **{"infos/costs": [1, 1]})
+        return derive(dataset, to_go="costs", discount=discount)
+
+    earlier = mix(summed(0.9), summed(0.9))
+    with pytest.raises(DataError, match=r"infos/costs_to_go has the discount 0.9 in .* but 1 in"):
+        mix(earlier, summed(1))
+    again = derive(summed(1), to_go="costs", discount=0.9)
+    assert mix(earlier, again)["infos/costs_to_go"][:].tolist() == pytest.approx([1.9, 1] * 3)
+
+
+def test_rotations_of_different_conventions_are_refused(episodes):
+    angles = episodes([1], actions=[[0.3, 0.4, 0.5]])
+    first, second = (offlinekit.edit(angles, rot6d="actions", euler=e) for e in ("xyz", "XYZ"))
+    with pytest.raises(DataError, match=r"6D rotations were made with .*xyz.* but XYZ"):
+        mix(first, second)
+
+
+def described(dataset, path, **description):
+    return replace(
+        dataset, fields={**dataset.fields, path: views.described(dataset[path], **description)}
+    )
+
+
+def test_descriptions_survive_and_must_agree(episodes, caplog):
+    plain = episodes([2], **{"infos/x": [1, 2]})
+    metres = described(plain, "actions", names=["x"], units="m")
+    kept = select(mix(plain, metres), stride=2)["actions"].description
+    assert (kept.names, kept.units) == (("x",), "m")
+    with pytest.raises(DataError, match=r"actions is described differently .* units m against mm"):
+        mix(plain, metres, described(plain, "actions", units="mm"))
+    early, late = (described(plain, "infos/x", timing=when) for when in ("before", "after"))
+    assert "infos/x" not in mix(early, late) and "timing before against after" in caplog.text
+
+
+def test_success_is_read_at_its_own_step_in_inputs_of_either_timing(episodes):
+    short = episodes([3], **{"infos/success": [False, True, False]})
+    final = Final(ArrayField(np.array([False])), np.array([True]))
+    long = replace(short, finals={**short.finals, "infos/success": final})
+    mixture = mix(long, short)
+    assert set_rows(mixture["infos/success"]) == [0, 4]
+    assert select(mixture, stop_at_success=True).lengths.tolist() == [1, 2]
+
+
+def test_appending_does_not_nest_the_history(episodes, tmp_path):
+    day = mask(episodes([1]), name="all", top=1)
+    total = day
+    for number in range(200):
+        total = mix(total, day) if number % 2 else mix(day, total)
+    offlinekit.save(total, tmp_path / "total.hdf5")
+    stages = offlinekit.open(tmp_path / "total.hdf5").manifest.history
+    counts = Counter(entry["stage"] for entry in history.entries(stages))
+    assert counts == {"convert": 201, "mask": 201, "mix": 200}

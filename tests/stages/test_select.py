@@ -182,3 +182,74 @@ def test_masks_and_columns_follow_their_rows(five):
     assert result.episode_masks["good"].tolist() == [True, False]
     assert set_rows(result.step_masks["high"]) == [1, 2]
     assert result.columns["seed"].tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("every", [2, 5, 10])
+def test_every_kth_by_rank_is_dwbcs_expert_set(episodes, every):
+    returns = np.random.default_rng(0).normal(size=400)
+    best = np.argsort(-returns)[: len(returns) // 20]
+    dataset, criteria = episodes([1] * 400, rewards=returns), {"top": "5%", "ranks": f"1::{every}"}
+    assert select(dataset, **criteria).columns["source_episode"].tolist() == sorted(best[1::every])
+    assert select(dataset, **criteria, invert=True).episodes == 400 - len(best[1::every])
+
+
+def test_sampled_steps_are_smodices_success_examples(episodes):
+    goals = flags(60, [14, 15, 29, 50])
+    dataset = episodes([30, 30], **{"infos/goal": goals})
+    pool = {row for goal in np.flatnonzero(goals) for row in range(goal - 10, goal)}
+    criteria = {"where_step": "steps_until(infos/goal) <= 10"}
+
+    def drawn(size, seed=0):
+        result = select(dataset, **criteria, sample_steps=size, seed=seed)
+        return result["observations"][:, 0].tolist()
+
+    assert drawn("all") == sorted(pool) and len(drawn("50%")) == len(pool) // 2
+    assert len(set(drawn(12))) == 12 and set(drawn(12)) <= pool
+    assert drawn(12) == drawn(12) != drawn(12, seed=1)
+    marked = mask(dataset, name="m", **criteria, sample_steps=12)
+    assert set_rows(marked.step_masks["m"]) == drawn(12)
+    with pytest.raises(DataError, match=f"asks for 99 steps, but there are {len(pool)}"):
+        drawn(99)
+
+
+def test_success_and_totals_see_all_the_pieces_of_an_episode(episodes, caplog):
+    arrays = {"rewards": [2.0, 0, 2, 0, 2, 5, 0], "infos/success": flags(7, [2])}
+    pieces = select(episodes([5, 2], **arrays), stride=2)
+    assert rows_of(select(pieces, where="success")) == [[0], [2], [4]]
+    assert rows_of(select(pieces, stop_at_success=True)) == [[0], [2], [5]]
+    for size in (1, "3steps"):
+        caplog.clear()
+        assert rows_of(select(pieces, top=size, by="total(reward)")) == [[0], [2], [4]]
+        assert "total() covers only the steps that are left of 2 episodes" in caplog.text
+
+
+def test_the_return_of_a_piece_is_said_to_be_that(episodes, caplog):
+    pieces = select(episodes([3, 1], rewards=[2.0, 0, 2, 3]), stride=2)
+    assert rows_of(select(pieces, top=1)) == [[3]]
+    assert "return is that of each piece" in caplog.text and "use total(reward)" in caplog.text
+
+
+def test_length_and_samples_are_of_single_pieces(episodes, caplog):
+    pieces = select(episodes([6]), where_step="step != 2")
+    assert rows_of(select(pieces, top=1, by="length")) == [[3, 4, 5]] and not caplog.text
+    assert select(pieces, sample=1).episodes == 1 and "takes pieces" in caplog.text
+
+
+def test_copies_of_an_episode_are_not_its_pieces(episodes, caplog):
+    inputs = {"expert": episodes([2], rewards=[1.0, 1]), "offline": episodes([1])}
+    copies = offlinekit.mix(**inputs, expert_ratio=1, steps=6, replace=True)
+    assert select(copies, where="total(reward) == 2").episodes == 3 and not caplog.text
+
+
+def test_ranks_are_those_from_before_rewards_were_standardized(episodes):
+    dataset = episodes([20, 5, 5], rewards=np.repeat([1, 1.5, 1.2], [20, 5, 5]))
+    standardized = offlinekit.normalize(dataset, field="rewards")
+    assert select(standardized, top=1).lengths.tolist() == [20]
+    # A shift that the user chose, such as a cost per step, is meant to count.
+    assert select(offlinekit.edit(dataset, shift="rewards=-1"), top=1).lengths.tolist() == [5]
+
+
+def test_a_condition_that_names_self_loops_decides_on_them(episodes):
+    dataset = offlinekit.absorb(episodes([2, 2], [0, 1]))
+    assert select(dataset, where_step="not absorbing")["absorbing"][:].tolist() == [False] * 4
+    assert select(dataset, where_step="absorbing")["absorbing"][:].tolist() == [True] * 2

@@ -1,36 +1,35 @@
 """The criteria that `select` and `mask` share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 
+from offlinekit.core import views
 from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.expressions import Expression
+from offlinekit.core.feedback import log
 from offlinekit.core.indices import Indices, indices, parse_indices
 from offlinekit.core.parameters import Option
+from offlinekit.core.pieces import Wholes
+from offlinekit.core.transforms import affines, composed
 from offlinekit.core.types import TEXT, BoolArray, IndexArray
 from offlinekit.stages.toolkit import step_rules
 from offlinekit.stages.toolkit.sizes import Size
 from offlinekit.statistics.per_episode import real_lengths
 from offlinekit.statistics.variables import Variables
 
-EPISODE_CRITERIA = ("mask", "episodes", "where", "top", "sample")
-STEP_CRITERIA = ("stop_at_success", "drop_idle", "where_step", "first", "last", "stride")
-
-
-@dataclass(frozen=True, eq=False)
-class Chosen:
-    """A bool per episode; or, where single steps were chosen, a bool per step."""
-
-    flags: BoolArray
-    by_step: bool
-
+_EPISODE_CRITERIA = {"episodes", "where", "top", "ranks", "sample"}
+_STEP_CRITERIA = {
+    *("stop_at_success", "drop_idle", "where_step"),
+    *("first", "last", "stride", "sample_steps"),
+}
 
 Expressed: TypeAlias = Annotated[str | None, Option("EXPR", check=Expression.parse)]
+Positions: TypeAlias = Annotated[Indices | None, Option("A:B", check=parse_indices)]
 Sized: TypeAlias = Annotated[str | int | float | None, Option("SIZE", check=Size.parse)]
 Steps: TypeAlias = Annotated[int | None, Option("K", least=1)]
 
@@ -43,8 +42,9 @@ class Criteria(TypedDict, total=False):
         episodes: Episodes by position, as in 0:200 or 3,7,-1. From Python also a slice, a range, a
             list of positions, or a boolean for each episode.
         where: Episodes for which this expression holds.
-        top: The best episodes: 25, 10%, or a budget of steps: 5000steps, 10%steps.
-        by: What `top` ranks by.
+        top: The best episodes: 25, 10%, all, or a budget of steps: 5000steps, 10%steps.
+        ranks: Episodes by rank, the best being 0: 1::5 is every fifth from the second best.
+        by: What `top` and `ranks` rank by.
         discount: The discount of discounted_return.
         sample: Episodes at random; sizes as for `top`.
         stop_at_success: Steps up to each episode's first success.
@@ -55,15 +55,19 @@ class Criteria(TypedDict, total=False):
         last: This many steps from the end of each episode.
         stride: Every K-th step. Self-loops stay.
         random_offset: Start each episode's `stride` at random.
+        sample_steps: Steps at random, from all episodes together: 500, 10% or all.
         invert: All that the criteria did not choose, within `mask`.
         seed: The seed of random draws.
     """
 
     mask: Annotated[Sequence[str], Option("NAME")]
-    episodes: Annotated[Indices | None, Option("A:B", check=parse_indices)]
+    episodes: Positions
     where: Expressed
     top: Sized
-    by: Annotated[str, Option("EXPR", check=Expression.parse, needs=("top",), default="return")]
+    ranks: Positions
+    by: Annotated[
+        str, Option("EXPR", check=Expression.parse, needs=("top", "ranks"), default="return")
+    ]
     discount: Annotated[float, Option("G", least=0, most=1, default=0.99)]
     sample: Sized
     stop_at_success: bool
@@ -73,131 +77,205 @@ class Criteria(TypedDict, total=False):
     last: Steps
     stride: Steps
     random_offset: Annotated[bool, Option(needs=("stride",))]
+    sample_steps: Sized
     invert: bool
     seed: Annotated[int, Option("N", least=0, default=0)]
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """A bool per episode; or, where single steps were chosen, a bool per step."""
+
+    flags: BoolArray
+    by_step: bool
+
+    @property
+    def noun(self) -> str:
+        return "step" if self.by_step else "episode"
 
 
 def check_criteria(given: Mapping[str, Any], *, need_some: bool = True) -> None:
     texts = [value for value in given.values() if isinstance(value, str)]
     if "discount" in given and not any("discounted_return" in text for text in texts):
         raise UsageError("--discount goes with discounted_return, as in --by discounted_return.")
-    if need_some and not given.keys() & {*EPISODE_CRITERIA, *STEP_CRITERIA}:
+    if need_some and not given.keys() & {"mask", *_EPISODE_CRITERIA, *_STEP_CRITERIA}:
         raise UsageError("Give a criterion, such as --mask, --episodes, --where or --top.")
 
 
 def is_random(criteria: Criteria) -> bool:
-    return criteria["sample"] is not None or criteria["random_offset"]
+    return bool(_given(criteria) & {"sample", "random_offset", "sample_steps"})
 
 
-def _is_set(value: object) -> bool:
-    return value is not None and value is not False
+def _given(criteria: Criteria) -> set[str]:
+    return {name for name, value in criteria.items() if value is not None and value is not False}
 
 
 def choose(dataset: Dataset, criteria: Criteria) -> Chosen:
-    episodes, step_mask = _masked(criteria, dataset)
-    narrowing = {
-        name for name in (*EPISODE_CRITERIA[1:], *STEP_CRITERIA) if _is_set(criteria.get(name))
-    }
+    """Apply the criteria. Choosing nothing is an error."""
+    given = _given(criteria)
+    within, step_mask = _masked(dataset, criteria["mask"])
     flags = np.zeros(dataset.episodes, bool)
-    flags[_episodes(criteria, dataset, np.flatnonzero(episodes))] = True
-    within, by_step = episodes, step_mask is not None or bool(narrowing & {*STEP_CRITERIA})
+    flags[_episodes(dataset, np.flatnonzero(within), criteria)] = True
+    by_step = step_mask is not None or bool(given & _STEP_CRITERIA)
     if by_step:
-        within = np.repeat(episodes, dataset.lengths) & (True if step_mask is None else step_mask)
-        flags = _steps(criteria, dataset, np.repeat(flags, dataset.lengths) & within)
+        within = np.repeat(within, dataset.lengths)
+        if step_mask is not None:
+            within &= step_mask
+        flags = _steps(dataset, np.repeat(flags, dataset.lengths) & within, criteria)
     if criteria["invert"]:
         # With nothing but a mask to go by, it is the mask that is inverted.
-        flags = within & ~flags if narrowing else ~flags
+        flags = within & ~flags if given & (_EPISODE_CRITERIA | _STEP_CRITERIA) else ~flags
+    chosen = Chosen(flags, by_step)
     if not flags.any():
-        noun = "step" if by_step else "episode"
+        in_mask = f" ({within.sum():,} in the mask)" if criteria["mask"] else ""
         raise DataError(
-            f"{dataset.name}: the criteria choose none of its {counted(len(flags), noun)}"
-            f"{f' ({within.sum():,} in the mask)' if criteria['mask'] else ''}. "
-            "Loosen them; `info` shows the range of returns and lengths."
+            f"{dataset.name}: the criteria choose none of its {counted(len(flags), chosen.noun)}"
+            f"{in_mask}. Loosen them; `info` shows the range of returns and lengths."
         )
-    return Chosen(flags, by_step)
+    return chosen
 
 
-def _masked(criteria: Criteria, dataset: Dataset) -> tuple[BoolArray, BoolArray | None]:
-    episodes, step_mask = np.ones(dataset.episodes, bool), None
-    for name in criteria["mask"]:
+def _masked(dataset: Dataset, names: Sequence[str]) -> tuple[BoolArray, BoolArray | None]:
+    """Return the episodes that the masks share and, if any is a step mask, the steps."""
+    episodes, steps = np.ones(dataset.episodes, bool), None
+    for name in names:
         if name in dataset.episode_masks:
             episodes &= dataset.episode_masks[name]
         elif name in dataset.step_masks:
             flags = step_rules.read_flags(dataset.step_masks[name])
-            step_mask = flags if step_mask is None else step_mask & flags
+            steps = flags if steps is None else steps & flags
         else:
-            names = listing([*dataset.episode_masks, *dataset.step_masks])
+            known = listing([*dataset.episode_masks, *dataset.step_masks])
             raise DataError(
-                f"{dataset.name}: there is no mask {name!r}. Its masks: {names}. "
+                f"{dataset.name}: there is no mask {name!r}. Its masks: {known}. "
                 "Make one with `offlinekit mask`."
             )
-    if step_mask is not None:
-        episodes &= np.logical_or.reduceat(step_mask, dataset.first_rows)
-    return episodes, step_mask
+    if steps is not None:
+        episodes &= np.logical_or.reduceat(steps, dataset.first_rows)
+    return episodes, steps
 
 
-def _episodes(criteria: Criteria, dataset: Dataset, left: IndexArray) -> IndexArray:
-    variables = Variables(dataset, criteria["discount"])
-    if criteria["episodes"] is not None:
+def _episodes(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArray:
+    """Narrow down the episodes `left`, which stay in file order."""
+    if (positions := criteria["episodes"]) is not None:
         left = left[
-            np.unique(
-                indices(criteria["episodes"], "--episodes", len(left), "episodes", dataset.name)
-            )
+            np.unique(indices(positions, "--episodes", len(left), "episodes", dataset.name))
         ]
-    if criteria["where"] is not None:
-        left = left[variables.episodes_where(criteria["where"], "--where")[left]]
-    if criteria["top"] is not None:
-        left = _front(
-            _ranked(criteria, variables, left), Size.parse(criteria["top"], "--top"), dataset
-        )
-    if criteria["sample"] is not None:
-        shuffled = np.random.default_rng(criteria["seed"]).permutation(left)
-        left = _front(shuffled, Size.parse(criteria["sample"], "--sample"), dataset)
+    if (condition := criteria["where"]) is not None:
+        variables = Variables(dataset, criteria["discount"])
+        left = left[variables.episodes_where(condition, "--where")[left]]
+    if criteria["top"] is not None or criteria["ranks"] is not None:
+        left = _by_rank(dataset, left, criteria)
+    if (size := criteria["sample"]) is not None:
+        left = _sampled(dataset, left, Size.parse(size, "--sample"), criteria["seed"])
     return left
 
 
-def _ranked(criteria: Criteria, variables: Variables, left: IndexArray) -> IndexArray:
-    """Best first. Ties go to the earlier episode; NaN and missing values come last."""
-    values, missing = variables.per_episode(criteria["by"], "--by")
-    if values.dtype == TEXT:
+def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArray:
+    """Apply `top` and `ranks`. Ties go to the earlier; NaN and missing values come last."""
+    variables = Variables(_with_plain_rewards(dataset), criteria["discount"], rounds_sums=False)
+    score = variables.per_episode(criteria["by"], "--by")
+    if score.values.dtype == TEXT:
         raise UsageError(f"--by needs a number per episode, and {criteria['by']} is text.")
-    unranked = (missing | (values != values))[left]
-    # Ranks, unlike negated values, are exact for every dtype.
-    ranks = np.unique(values[left], return_inverse=True)[1]
-    return left[np.argsort(np.where(unranked, 1, -ranks), kind="stable")]
+    # Sort by place among the distinct scores: negating the scores themselves could overflow.
+    places = np.unique(score.values, return_inverse=True)[1]
+    keys = np.where(score.missing | np.isnan(score.values), 1, -places)
+
+    # A function over whole episodes, such as `total`, ranks those. Any other score ranks pieces.
+    wholes, expression = Wholes(dataset), variables.parse(criteria["by"], "--by")
+    is_shared = np.array_equal(keys, keys[wholes.first_pieces][wholes.of_episode])
+    candidates = wholes.of_episode[left] if expression.calls and is_shared else left
+    _, firsts, candidates = np.unique(candidates, return_index=True, return_inverse=True)
+    ranked = np.argsort(keys[left[firsts]], kind="stable")
+
+    if (size := criteria["top"]) is not None:
+        lengths = np.add.reduceat(real_lengths(dataset)[left], firsts)
+        ranked = ranked[: Size.parse(size, "--top").of_episodes(lengths[ranked], dataset.name)]
+    if (ranks := criteria["ranks"]) is not None:
+        ranked = ranked[indices(ranks, "--ranks", len(ranked), "ranked episodes", dataset.name)]
+    is_taken = np.isin(candidates, ranked)
+    if not variables.has_warned and "length" not in expression.variables:
+        _warn_if_parted(wholes, left[is_taken], left[~is_taken], "ranking")
+    return left[is_taken]
 
 
-def _steps(criteria: Criteria, dataset: Dataset, kept: BoolArray) -> BoolArray:
-    """A self-loop is no step: it stays if the step before it does, whatever the stride."""
+def _with_plain_rewards(dataset: Dataset) -> Dataset:
+    """Take back the offset that `normalize` subtracted from rewards, for the sake of ranking.
+
+    Subtracting the mean reward from each step costs a long episode more than a short one.
+    """
+    steps = affines(dataset.manifest, "rewards")
+    if not any(step.offset.any() and not step.is_edit for step in steps):
+        return dataset
+    # What the offsets came to, on the scale that the rewards now have.
+    shift = sum(
+        step.offset / composed(steps[place:])[1]
+        for place, step in enumerate(steps)
+        if not step.is_edit
+    )
+    if any(step.clip and not step.is_edit for step in steps):
+        log.warning(
+            f"{dataset.name}: `normalize` clipped the rewards, which can change the ranks of "
+            "episodes. Rank them before normalizing."
+        )
+    rewards = views.Mapped(
+        np.add, dataset["rewards"], views.Constant((dataset.steps,), shift, float)
+    )
+    return replace(dataset, fields={**dataset.fields, "rewards": rewards})
+
+
+def _sampled(dataset: Dataset, left: IndexArray, size: Size, seed: int) -> IndexArray:
+    shuffled = np.random.default_rng(seed).permutation(left)
+    count = size.of_episodes(real_lengths(dataset)[shuffled], dataset.name)
+    _warn_if_parted(Wholes(dataset), shuffled[:count], shuffled[count:], "--sample")
+    return np.sort(shuffled[:count])
+
+
+def _warn_if_parted(wholes: Wholes, taken: IndexArray, others: IndexArray, what: str) -> None:
+    parted = np.intersect1d(wholes.of_episode[taken], wholes.of_episode[others])
+    if len(parted):
+        log.warning(
+            f"{wholes.dataset.name}: {what} takes pieces of episodes one by one, and took only "
+            f"some of those of {counted(len(parted), 'episode')}. For whole episodes, choose them "
+            "before the `select` that cut them."
+        )
+
+
+def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
+    """Narrow down the steps `kept`.
+
+    A self-loop is no step, so no rule counts or tests it: it stays if the step that enters it does,
+    whatever the stride. Only a `where_step` that names `absorbing` decides for itself.
+    """
+    offsets = dataset.offsets
     loops = dataset.last_rows[ends_in_loop(dataset)]
     loops = loops[kept[loops]]
-    entered = kept[loops - 1] & ~np.isin(loops, dataset.first_rows)
+    is_entered = kept[loops - 1] & ~np.isin(loops, dataset.first_rows)
     kept[loops] = False
     if criteria["stop_at_success"]:
         kept = step_rules.until_success(kept, dataset)
-    if criteria["drop_idle"] is not None:
-        kept &= step_rules.active(dataset, str(criteria["drop_idle"]))
-    if criteria["where_step"] is not None:
-        test = Variables(dataset, criteria["discount"]).steps_where(
-            criteria["where_step"], "--where-step"
-        )
-        kept = step_rules.where(kept, test, dataset.offsets)
-    if criteria["first"] is not None:
-        kept = step_rules.first(kept, dataset, criteria["first"])
-    if criteria["last"] is not None:
-        kept = step_rules.last(kept, dataset, criteria["last"])
-    loops = loops[kept[loops - 1] | ~entered]
-    if criteria["stride"] is not None:
-        stride = min(criteria["stride"], 1 << 31)
-        spread = stride if criteria["random_offset"] else 1
-        offsets = np.random.default_rng([criteria["seed"], 1]).integers(
-            spread, size=dataset.episodes
-        )
-        kept = step_rules.strided(kept, dataset, stride, offsets)
+    if (rule := criteria["drop_idle"]) is not None:
+        kept &= step_rules.active(dataset, str(rule))
+    if (condition := criteria["where_step"]) is not None:
+        variables = Variables(dataset, criteria["discount"])
+        test = variables.steps_where(condition, "--where-step")
+        kept = step_rules.where(kept, test, offsets)
+        if "absorbing" in variables.parse(condition, "--where-step").variables:
+            loops = loops[test.take(loops)]
+            is_entered = np.zeros(len(loops), bool)
+    if (count := criteria["first"]) is not None:
+        kept = step_rules.first(kept, offsets, count)
+    if (count := criteria["last"]) is not None:
+        kept = step_rules.last(kept, offsets, count)
+    loops = loops[kept[loops - 1] | ~is_entered]
+    if (stride := criteria["stride"]) is not None:
+        stride = min(stride, 1 << 31)
+        rng = np.random.default_rng([criteria["seed"], 1])
+        phases = rng.integers(stride if criteria["random_offset"] else 1, size=dataset.episodes)
+        kept = step_rules.strided(kept, offsets, stride, phases)
+    if (size := criteria["sample_steps"]) is not None:
+        count = Size.parse(size, "--sample-steps").of(int(kept.sum()), "steps", dataset.name)
+        kept = step_rules.sampled(kept, count, np.random.default_rng([criteria["seed"], 3]))
+        loops = loops[kept[loops - 1] & ~np.isin(loops, dataset.first_rows)]
     kept[loops] = True
     return kept
-
-
-def _front(ordered: IndexArray, size: Size, dataset: Dataset) -> IndexArray:
-    """Return the first of some episodes, in file order."""
-    return np.sort(ordered[: size.count(real_lengths(dataset)[ordered], dataset.name)])

@@ -1,4 +1,4 @@
-"""Discounted returns-to-go, as a lazy field."""
+"""Discounted sums to the end of each episode, as a lazy field."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from offlinekit.storage import runner
 _BLOCK_ROWS = 1 << 14
 
 
-def discounted_suffix_sums(rewards: Array, steps_left: IndexArray, discount: float) -> FloatArray:
+def _suffix_sums(rewards: Array, steps_left: IndexArray, discount: float) -> FloatArray:
     """Return G, where G[t] = rewards[t] + discount * G[t+1] while steps_left[t] > 0.
 
     Each pass doubles how far every sum reaches, so T steps take log2(T) passes.
@@ -24,37 +24,42 @@ def discounted_suffix_sums(rewards: Array, steps_left: IndexArray, discount: flo
 
 
 class ReturnsToGo(Field):
-    """The sum of discount^k * rewards[t+k] from each step t to the end of its episode."""
+    """The sum of discount^k * rewards[t+k] from each step t to the end of its episode.
+
+    A block's sums need only its own rewards and the sum at the first row of the next block. Those
+    first sums are worked out at once, and the rest when they are read.
+    """
 
     def __init__(self, rewards: Field, offsets: IndexArray, discount: float) -> None:
-        self.rewards, self.offsets, self.discount = rewards, offsets, discount
+        self.below, self.offsets, self.discount = (rewards,), offsets, discount
         self.shape = rewards.shape
         self.dtype = np.dtype(np.float64 if rewards.dtype == np.float64 else np.float32)
         self.edges = np.append(np.arange(0, len(rewards), _BLOCK_ROWS), len(rewards))
-        # The value at the first row of each block, which the block before it needs.
-        self.heads = np.array([*runner.anywhere(self._own_head, range(len(self.edges) - 1)), 0.0])
-        runs_on = self._steps_left(self.edges[:-1]) >= np.diff(self.edges)
-        for block in np.flatnonzero(runs_on)[::-1]:
-            self.heads[block] += discount**_BLOCK_ROWS * self.heads[block + 1]
+        blocks = range(len(self.edges) - 1)
+        self.first_sums = np.array([*runner.anywhere(self._first_sum_within, blocks), 0.0])
+        outlasts_block = self._steps_left(self.edges[:-1]) >= np.diff(self.edges)
+        for block in np.flatnonzero(outlasts_block)[::-1]:
+            self.first_sums[block] += discount**_BLOCK_ROWS * self.first_sums[block + 1]
 
     def _steps_left(self, rows: IndexArray) -> IndexArray:
         return self.offsets[self.offsets.searchsorted(rows, "right")] - rows - 1
 
-    def _own_head(self, block: int) -> float:
+    def _first_sum_within(self, block: int) -> float:
+        """Return the sum at a block's first row, of the rewards in that block alone."""
         start, stop = self.edges[block : block + 2].tolist()
         count = min(stop - start, int(self._steps_left(np.array([start]))[0]) + 1)
-        rewards = self.rewards.read(start, start + count)
+        rewards = self.below[0].read(start, start + count)
         return float((rewards * np.power(self.discount, np.arange(count))).sum())
 
     def read(self, start: int, stop: int) -> Array:
-        parts = [
-            self._block(block)[low:high] for block, low, high in overlaps(self.edges, start, stop)
-        ]
+        touched = overlaps(self.edges, start, stop)
+        parts = [self._block(block)[low:high] for block, low, high in touched]
         return np.concatenate([self.empty(0), *parts], dtype=self.dtype)
 
     def _block(self, block: int) -> FloatArray:
         start, stop = self.edges[block : block + 2].tolist()
-        rewards = np.append(self.rewards.read(start, stop), self.heads[block + 1])
+        # The next block's first sum serves as one more reward, which ends the sums.
+        rewards = np.append(self.below[0].read(start, stop), self.first_sums[block + 1])
         steps_left = np.append(self._steps_left(np.arange(start, stop)), 0)
         with np.errstate(invalid="ignore"):
-            return discounted_suffix_sums(rewards, steps_left, self.discount)[:-1]
+            return _suffix_sums(rewards, steps_left, self.discount)[:-1]

@@ -1,4 +1,4 @@
-"""How many episodes to take: `25`, `10%`, `0.1`, `5000steps` or `10%steps`."""
+"""How much to take: `25`, `10%`, `0.1`, `all`, `5000steps` or `10%steps`."""
 
 import re
 from dataclasses import dataclass
@@ -20,35 +20,39 @@ def parse_fraction(text: str) -> Fraction | None:
 class Size:
     amount: Fraction
     is_share: bool
+    # Whether episodes are measured by their steps, and not counted.
     in_steps: bool
     option: str
 
     @classmethod
     def parse(cls, size: str | float, option: str) -> "Size":
-        text = text_of(size, option)
-        number = text.strip().lower().removesuffix("steps").strip().replace("_", "")
-        amount, in_steps = parse_fraction(number), text.strip().lower().endswith("steps")
-        is_share = amount is not None and (number.endswith("%") or "." in number or amount < 1)
-        if not amount or (is_share and amount > 1) or (not is_share and amount.denominator > 1):
-            raise UsageError(
-                f"{option} takes a count (25), a share (10%) or a budget of steps (5000steps, "
-                f"10%steps), above 0; not {text!r}."
-            )
-        return cls(amount, is_share, in_steps, option)
+        text = text_of(size, option).strip().lower()
+        number = "100%" if text == "all" else text.removesuffix("steps").strip().replace("_", "")
+        if amount := parse_fraction(number):
+            is_share = number.endswith("%") or "." in number or amount < 1
+            if amount <= 1 if is_share else amount.denominator == 1:
+                return cls(amount, is_share, text.endswith("steps"), option)
+        raise UsageError(
+            f"{option} takes a count (25), a share (10%), all, or a budget of steps (5000steps, "
+            f"10%steps), above 0; not {text!r}."
+        )
 
-    def count(self, lengths: IndexArray, where: str) -> int:
-        """Return how many to take from the front of episodes with these lengths: at least 1.
-
-        A share is rounded down. A budget stops at the first episode that does not fit.
-        """
-        available = int(lengths.sum()) if self.in_steps else len(lengths)
+    def of(self, available: int, noun: str, where: str) -> int:
+        """Return how many to take. A share is rounded down, to at least 1 if there is any."""
         wanted = int(self.amount * available if self.is_share else self.amount)
         if wanted > available:
             raise DataError(
-                f"{where}: {self.option} asks for {wanted:,} "
-                f"{'steps' if self.in_steps else 'episodes'}, but there are {available:,} to "
-                "choose from. Ask for fewer."
+                f"{where}: {self.option} asks for {wanted:,} {noun}, but there are {available:,} "
+                f"to choose from. Ask for fewer, or for all."
             )
-        return max(
-            1, int(lengths.cumsum().searchsorted(wanted, "right")) if self.in_steps else wanted
-        )
+        return max(wanted, min(1, available))
+
+    def of_episodes(self, lengths: IndexArray, where: str) -> int:
+        """Return how many to take from the front of episodes with these lengths.
+
+        A budget of steps takes the first episode, and then stops at the first that does not fit.
+        """
+        if not self.in_steps:
+            return self.of(len(lengths), "episodes", where)
+        budget = self.of(int(lengths.sum()), "steps", where)
+        return max(1, int(lengths.cumsum().searchsorted(budget, "right")))

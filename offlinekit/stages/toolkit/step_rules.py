@@ -1,6 +1,10 @@
-"""Rules that choose steps. Each takes a bool per step, and returns the steps that are left."""
+"""Rules that choose steps. Each takes a bool per step, `kept`, and returns the steps that are left.
 
-from collections.abc import Iterable
+They work on runs of consecutive kept steps, of which there are far fewer than steps. `offsets` is
+always the row at which each episode starts, and then the number of steps.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,36 +12,37 @@ from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
+from offlinekit.core.pieces import Wholes
+from offlinekit.core.timing import success_after_step
 from offlinekit.core.types import Array, BoolArray, IndexArray
-from offlinekit.statistics.variables import success_after_step
 from offlinekit.storage import runner
 
-IDLE_RULES = ("movement", "openpi")
-_MOVEMENT, _VELOCITY = "infos/controller_info/movement_enabled", "actions/joint_velocity"
-# openpi's rule: the change that counts as none, the shortest idle run that goes, the shortest
-# active run that stays, and the steps trimmed from the end of each of those.
-_STILL, _IDLE_STEPS, _ACTIVE_STEPS, _TRIMMED_STEPS = 1e-3, 7, 16, 10
+# openpi's rule for DROID. A step is idle if no command has changed by this much.
+_LEAST_CHANGE = 1e-3
+_SHORTEST_IDLE_RUN_DROPPED = 7
+_SHORTEST_ACTIVE_RUN_KEPT = 16
+_STEPS_TRIMMED_FROM_RUNS = 10
 
 
 def runs_of(kept: BoolArray, offsets: IndexArray) -> tuple[IndexArray, IndexArray]:
     """Return the start and stop of each run of kept steps. No run crosses an episode's end."""
+    # Whether row i is in the same run as row i - 1.
     joined = np.zeros(len(kept) + 1, bool)
     joined[1:-1] = kept[:-1] & kept[1:]
     joined[offsets] = False
     return np.flatnonzero(kept & ~joined[:-1]), np.flatnonzero(kept & ~joined[1:]) + 1
 
 
-def mask_of(starts: IndexArray, stops: IndexArray, steps: int) -> BoolArray:
-    """The inverse of `runs_of`. Runs that are empty or less are passed over."""
-    edges, real = np.zeros(steps + 1, np.int8), stops > starts
-    edges[starts[real]] += 1
-    edges[stops[real]] -= 1
+def _flags_of(starts: IndexArray, stops: IndexArray, steps: int) -> BoolArray:
+    """The inverse of `runs_of`. A run that stops at or before its start is passed over."""
+    edges, is_run = np.zeros(steps + 1, np.int8), stops > starts
+    edges[starts[is_run]] += 1
+    edges[stops[is_run]] -= 1
     return edges[:-1].cumsum(dtype=np.int8).view(bool)
 
 
 def read_flags(flags: Field) -> BoolArray:
-    blocks: Iterable[Array] = runner.anywhere(lambda span: flags.read(*span), flags.spans())
-    return np.concatenate(list(blocks))
+    return np.concatenate(list(runner.anywhere(lambda span: flags.read(*span), flags.spans())))
 
 
 def where(kept: BoolArray, test: Field, offsets: IndexArray) -> BoolArray:
@@ -49,46 +54,67 @@ def where(kept: BoolArray, test: Field, offsets: IndexArray) -> BoolArray:
     return result
 
 
-def _ranked_runs(kept: BoolArray, dataset: Dataset) -> tuple[Array, Array, Array, Array]:
-    """Return each run's start and stop, and its episode's kept steps before and after it."""
-    starts, stops = runs_of(kept, dataset.offsets)
-    episodes, ranks = dataset.episode_of(starts), views.offsets_of(stops - starts)
-    before = ranks[:-1] - ranks[episodes.searchsorted(episodes, "left")]
-    return starts, stops, before, ranks[episodes.searchsorted(episodes, "right")] - ranks[1:]
+class _Runs(NamedTuple):
+    starts: IndexArray
+    stops: IndexArray
+    episodes: IndexArray
+    # How many steps of each run's episode are kept before it, and after it.
+    before: IndexArray
+    after: IndexArray
 
 
-def first(kept: BoolArray, dataset: Dataset, count: int) -> BoolArray:
-    starts, stops, before, _ = _ranked_runs(kept, dataset)
-    return mask_of(starts, np.minimum(stops, starts + min(count, len(kept)) - before), len(kept))
+def _counted_runs(kept: BoolArray, offsets: IndexArray) -> _Runs:
+    starts, stops = runs_of(kept, offsets)
+    episodes = offsets.searchsorted(starts, "right") - 1
+    kept_so_far = views.offsets_of(stops - starts)
+    before = kept_so_far[:-1] - kept_so_far[episodes.searchsorted(episodes, "left")]
+    after = kept_so_far[episodes.searchsorted(episodes, "right")] - kept_so_far[1:]
+    return _Runs(starts, stops, episodes, before, after)
 
 
-def last(kept: BoolArray, dataset: Dataset, count: int) -> BoolArray:
-    starts, stops, _, after = _ranked_runs(kept, dataset)
-    return mask_of(np.maximum(starts, stops - min(count, len(kept)) + after), stops, len(kept))
+def first(kept: BoolArray, offsets: IndexArray, count: int) -> BoolArray:
+    runs = _counted_runs(kept, offsets)
+    room = min(count, len(kept)) - runs.before
+    return _flags_of(runs.starts, np.minimum(runs.stops, runs.starts + room), len(kept))
 
 
-def strided(kept: BoolArray, dataset: Dataset, stride: int, offsets: IndexArray) -> BoolArray:
-    """Keep every `stride`-th kept step of episode e, from the one of rank `offsets[e]`."""
-    starts, stops, before, _ = _ranked_runs(kept, dataset)
-    starts = starts + (offsets[dataset.episode_of(starts)] - before) % stride
-    counts = np.maximum(0, -((starts - stops) // stride))
-    ranks = views.offsets_of(counts)
+def last(kept: BoolArray, offsets: IndexArray, count: int) -> BoolArray:
+    runs = _counted_runs(kept, offsets)
+    room = min(count, len(kept)) - runs.after
+    return _flags_of(np.maximum(runs.starts, runs.stops - room), runs.stops, len(kept))
+
+
+def strided(kept: BoolArray, offsets: IndexArray, stride: int, phases: IndexArray) -> BoolArray:
+    """Keep every `stride`-th kept step of episode e, after skipping the first `phases[e]`."""
+    runs = _counted_runs(kept, offsets)
+    firsts = runs.starts + (phases[runs.episodes] - runs.before) % stride
+    counts = (runs.stops - firsts + stride - 1) // stride
+    places_in_run = np.arange(counts.sum()) - np.repeat(views.offsets_of(counts)[:-1], counts)
     result = np.zeros_like(kept)
-    result[np.repeat(starts - stride * ranks[:-1], counts) + stride * np.arange(ranks[-1])] = True
+    result[np.repeat(firsts, counts) + stride * places_in_run] = True
+    return result
+
+
+def sampled(kept: BoolArray, count: int, rng: "np.random.Generator") -> BoolArray:
+    result = np.zeros_like(kept)
+    result[rng.choice(np.flatnonzero(kept), count, replace=False)] = True
     return result
 
 
 def until_success(kept: BoolArray, dataset: Dataset) -> BoolArray:
-    """Keep each episode up to and including its first success; failing that, its first terminal."""
-    signal = success_after_step(dataset)
-    reached = where(kept, dataset["terminals"] if signal is None else signal, dataset.offsets)
-    rows = np.flatnonzero(first(reached, dataset, 1))
-    return kept & ~mask_of(rows + 1, dataset.offsets[dataset.episode_of(rows) + 1], len(kept))
+    """Keep each whole episode up to and including its first success, or else its first terminal."""
+    signal, offsets = success_after_step(dataset), Wholes(dataset).offsets
+    reached = where(kept, dataset["terminals"] if signal is None else signal, offsets)
+    rows = np.flatnonzero(first(reached, offsets, 1))
+    episode_stops = offsets[offsets.searchsorted(rows, "right")]
+    return kept & ~_flags_of(rows + 1, episode_stops, len(kept))
 
 
 def active(dataset: Dataset, rule: str) -> BoolArray:
     """Return the steps of a DROID dataset at which the robot is not idle."""
-    path = _MOVEMENT if rule == "movement" else _VELOCITY
+    from offlinekit.formats.droid import names
+
+    path = names.MOVEMENT_ENABLED if rule == "movement" else names.JOINT_VELOCITY_COMMAND
     if path not in dataset:
         raise DataError(
             f"{dataset.name}: --drop-idle {rule} needs {path}, which is missing. "
@@ -96,16 +122,21 @@ def active(dataset: Dataset, rule: str) -> BoolArray:
         )
     if rule == "movement":
         return read_flags(views.cast(views.reshape_rows(dataset[path], ()), bool))
-    still_after = read_flags(views.Mapped(_is_still, dataset[path], dataset.successors(path)))
-    idle = np.roll(still_after, 1)
+    is_still_after = read_flags(views.Mapped(_is_still, dataset[path], dataset.successors(path)))
+    idle = np.roll(is_still_after, 1)
     idle[dataset.first_rows] = False
-    starts, stops = runs_of(idle, dataset.offsets)
-    long = stops - starts >= _IDLE_STEPS
-    starts, stops = runs_of(~mask_of(starts[long], stops[long], len(idle)), dataset.offsets)
-    long = stops - starts >= _ACTIVE_STEPS
-    return mask_of(starts[long], stops[long] - _TRIMMED_STEPS, len(idle))
+    pauses = _long_runs(idle, dataset.offsets, _SHORTEST_IDLE_RUN_DROPPED)
+    moving = ~_flags_of(*pauses, dataset.steps)
+    starts, stops = _long_runs(moving, dataset.offsets, _SHORTEST_ACTIVE_RUN_KEPT)
+    return _flags_of(starts, stops - _STEPS_TRIMMED_FROM_RUNS, dataset.steps)
+
+
+def _long_runs(flags: BoolArray, offsets: IndexArray, least: int) -> tuple[IndexArray, IndexArray]:
+    starts, stops = runs_of(flags, offsets)
+    is_long = stops - starts >= least
+    return starts[is_long], stops[is_long]
 
 
 def _is_still(commands: Array, following: Array) -> Array:
-    still = np.abs(following - commands) < _STILL
-    return np.asarray(still.all(axis=tuple(range(1, still.ndim))))
+    is_still = np.abs(following - commands) < _LEAST_CHANGE
+    return np.asarray(is_still.all(axis=tuple(range(1, is_still.ndim))))

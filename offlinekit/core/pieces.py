@@ -1,0 +1,94 @@
+"""Which episodes are pieces of one.
+
+When `select` cuts steps out of an episode, each run of kept steps becomes an episode of its own: a
+piece. The pieces lie next to each other, and the columns `source`, `source_episode` and
+`first_step` tell where each came from. Together they are a whole episode, or a "whole" for short.
+An episode that was never cut is a whole of one piece.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from offlinekit.core.dataset import Dataset, End
+from offlinekit.core.errors import counted
+from offlinekit.core.feedback import log
+from offlinekit.core.types import Array, BoolArray, IndexArray
+
+
+class Wholes:
+    """A dataset's episodes, grouped into the wholes that they are pieces of."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        columns = dataset.columns
+        same_origin = (np.diff(columns["source"]) == 0) & (np.diff(columns["source_episode"]) == 0)
+        # The steps between one piece and the next. Below 0, the next is a copy and not a piece.
+        gaps = np.diff(columns["first_step"]) - dataset.lengths[:-1]
+        continues = np.append(False, same_origin & (gaps >= 0))
+        self._follows_gap = continues & np.append(False, gaps > 0)
+        # The number of each episode's whole, and the first and last episode of each whole.
+        self.of_episode: IndexArray = np.cumsum(~continues) - 1
+        self.first_pieces: IndexArray = np.flatnonzero(~continues)
+        self.last_pieces: IndexArray = np.append(self.first_pieces[1:], dataset.episodes) - 1
+
+    def __len__(self) -> int:
+        return len(self.first_pieces)
+
+    @property
+    def offsets(self) -> IndexArray:
+        """The row at which each whole starts, and then the number of steps."""
+        return np.append(self.dataset.first_rows[self.first_pieces], self.dataset.steps)
+
+    def totals(self, values: Array) -> Array:
+        """Add up a number per episode, such as its length, over the pieces of each whole."""
+        return np.add.reduceat(values, self.first_pieces)
+
+    def pieces_of(self, wholes: IndexArray) -> IndexArray:
+        """Return the episodes of these wholes, which may repeat, in their order."""
+        counts = (self.last_pieces - self.first_pieces + 1)[wholes]
+        shifts = self.first_pieces[wholes] - (counts.cumsum() - counts)
+        episodes: IndexArray = np.arange(counts.sum()) + np.repeat(shifts, counts)
+        return episodes
+
+    @cached_property
+    def lack_later_steps(self) -> BoolArray:
+        """Per whole: whether steps were cut from between its pieces, or from its end.
+
+        A cut at a terminal loses nothing that a return should count.
+        """
+        is_cut = self.dataset.columns["end"][self.last_pieces] == End.CUT
+        last_rows = self.dataset.last_rows[self.last_pieces[is_cut]]
+        is_cut[is_cut] = ~self.dataset["terminals"].take(last_rows)
+        lack: BoolArray = is_cut | np.logical_or.reduceat(self._follows_gap, self.first_pieces)
+        return lack
+
+    @property
+    def lack_steps(self) -> BoolArray:
+        """Per whole: whether any of its steps were cut away."""
+        starts_late: BoolArray = self.dataset.columns["first_step"][self.first_pieces] > 0
+        return starts_late | self.lack_later_steps
+
+    def warn_of(self, lacking: BoolArray, figure: str) -> None:
+        """Say that `figure`, which is meant to cover whole episodes, cannot do so for these."""
+        if lacking.any():
+            log.warning(
+                f"{self.dataset.name}: {figure} covers only the steps that are left of "
+                f"{counted(lacking.sum(), 'episode')}, in all their pieces. For it to cover the "
+                "steps that were cut away too, use it before the `select` that cut them."
+            )
+
+
+def origins(dataset: Dataset) -> IndexArray:
+    """Return a number per episode that is the same for all pieces and copies of a source episode.
+
+    That holds too where one file came into a mixture twice, and so is two of its sources.
+    """
+    first_with: dict[object, int] = {}
+    firsts = [
+        first_with.setdefault((source.name, source.digest or source.stamp or number), number)
+        for number, source in enumerate(dataset.manifest.sources)
+    ]
+    sources = np.array(firsts)[dataset.columns["source"]]
+    numbers: IndexArray = dataset.columns["source_episode"] * len(firsts) + sources
+    return numbers
