@@ -21,9 +21,9 @@ from offlinekit.formats.arrays.layouts import episode_names
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.flat.breaks import leads_to
 from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.spool import Spool, SpooledField
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.numpy.trees import leaves
+from offlinekit.storage.scratch import ScratchField, ScratchFile
 
 # An array up to this size is stored in its episode's pickle. A larger one is read by rows.
 _SMALL_BYTES = 8 << 10
@@ -105,7 +105,7 @@ class _SpooledEpisodes(EpisodeTrees):
     """Episodes that were written to a temporary file as they came."""
 
     def __init__(self, episodes: Iterable[Any], where: str) -> None:
-        self.spool = Spool()
+        self.scratch = ScratchFile()
         # Where each episode's pickle lies, and its size.
         self.places: list[tuple[int, int]] = []
         for index, episode in enumerate(episodes):
@@ -121,15 +121,15 @@ class _SpooledEpisodes(EpisodeTrees):
                 small[name] = _storable(value) if array is None else array
             else:
                 small[name] = None  # It keeps its place in the order.
-                large[name] = self.spool.write(raw_bytes(array)), array.shape, array.dtype
+                large[name] = self.scratch.write(raw_bytes(array)), array.shape, array.dtype
         data = pickle.dumps((small, large))
-        self.places.append((self.spool.write(memoryview(data)), len(data)))
+        self.places.append((self.scratch.write(memoryview(data)), len(data)))
 
     def tree(self, index: int) -> Any:
         offset, size = self.places[index]
-        self.spool.read_into(memoryview(data := bytearray(size)), offset)
+        self.scratch.read_into(memoryview(data := bytearray(size)), offset)
         small, large = pickle.loads(data)
-        return small | {name: SpooledField(self.spool, *place) for name, place in large.items()}
+        return small | {name: ScratchField(self.scratch, *place) for name, place in large.items()}
 
 
 def _numbers(value: Any) -> Array | None:

@@ -26,9 +26,9 @@ from offlinekit.formats.flat.breaks import among, union
 from offlinekit.formats.flat.end_rows import is_zero
 from offlinekit.formats.flat.final_infos import FINAL_NAMES
 from offlinekit.formats.flat.naming import NamedArrays
-from offlinekit.formats.flat.spool import Spool, SpooledField
 from offlinekit.storage import cache
 from offlinekit.storage.digests import raw_bytes
+from offlinekit.storage.scratch import ScratchField, ScratchFile
 
 
 def split_final_row(named: NamedArrays) -> None:
@@ -128,12 +128,12 @@ class _EnvByEnv(Field):
         return ArrayField(self.base.read(0, self.steps).swapaxes(0, 1).reshape(self.shape))
 
     def _spooled(self) -> Field:
-        spool = Spool()
+        scratch = ScratchFile()
         for start, stop in self.base.spans():
             by_env = np.ascontiguousarray(self.base.read(start, stop).swapaxes(0, 1))
             for env, rows in enumerate(by_env):
-                spool.write(raw_bytes(rows), (env * self.steps + start) * self.row_bytes)
-        return SpooledField(spool, 0, self.shape, self.dtype)
+                scratch.write(raw_bytes(rows), (env * self.steps + start) * self.row_bytes)
+        return ScratchField(scratch, 0, self.shape, self.dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker may be on another machine, so it makes a copy of its own.

@@ -14,7 +14,7 @@ from offlinekit.core.types import Array, Shape
 from offlinekit.storage.digests import raw_bytes
 
 
-class Spool:
+class ScratchFile:
     """A temporary file, which is deleted when this object is.
 
     A copy made by pickle, as for a worker process, reads the same file and does not delete it.
@@ -67,13 +67,15 @@ def _remove(descriptor: int, path: str, owner: int) -> None:
             os.remove(path)
 
 
-class SpooledField(Field):
-    """An array of numbers whose bytes lie in a spool, from `offset` on."""
+class ScratchField(Field):
+    """An array of numbers whose bytes lie in a scratch file, from `offset` on."""
 
-    def __init__(self, spool: Spool, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
-        self.spool, self.offset, self.shape, self.dtype = spool, offset, shape, dtype
+    def __init__(
+        self, scratch: ScratchFile, offset: int, shape: Shape, dtype: np.dtype[Any]
+    ) -> None:
+        self.scratch, self.offset, self.shape, self.dtype = scratch, offset, shape, dtype
 
     def read(self, start: int, stop: int) -> Array:
         values = self.empty(stop - start)
-        self.spool.read_into(raw_bytes(values), self.offset + start * self.row_bytes)
+        self.scratch.read_into(raw_bytes(values), self.offset + start * self.row_bytes)
         return values
