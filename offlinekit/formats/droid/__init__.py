@@ -1,8 +1,8 @@
 """DROID, earlier called R2D2: a folder per episode, with `trajectory.h5` and videos."""
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.formats.droid.folders import episode_folders
 from offlinekit.formats.droid.options import DroidOptions
-from offlinekit.formats.droid.tree import episode_folders
 from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group

@@ -45,8 +45,8 @@ class CameraChoice:
     def choose(self, present: Sequence[Collection[str]], where: str) -> list[str]:
         """Return the pictures to read, given those that each episode has.
 
-        Unless named, a picture is read if at least half the episodes have it: counting only
-        those with any, where the user insists on pictures.
+        A camera that `--cameras` does not name is read if at least half the episodes have it.
+        If the user asked for pictures, episodes that have none at all are not counted.
         """
         counts = Counter(name for names in present for name in names if self.considers(name))
         is_named = self.names not in ([], ["all"], ["none"])

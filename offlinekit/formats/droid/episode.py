@@ -1,5 +1,6 @@
-"""One DROID episode as arrays under our names."""
+"""DROID's episodes as arrays and columns under our names."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,15 +12,15 @@ import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.errors import DataError, listing
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, PathLike, Shape
-from offlinekit.formats.droid.columns import columns_of
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.types import Array, PathLike
 from offlinekit.formats.droid.names import IMAGES, our_path, stored_paths
 from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.survey import Fault, Recording
-from offlinekit.formats.episodic.protocol import Gap, Rows
+from offlinekit.formats.episodic import Episode, Episodes, IncompleteError
 from offlinekit.storage import runner
-from offlinekit.storage.cache import Recent
+from offlinekit.storage.cache import LruCache
+from offlinekit.storage.files import read_json
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 from offlinekit.storage.media.video import Frames, Video, resized
@@ -27,67 +28,85 @@ from offlinekit.storage.media.video import Frames, Video, resized
 # Per thread: more rows than a writer takes of the small arrays at a time.
 _REVISITED_ROWS = 6000
 _LARGEST_AHEAD_BYTES = 1 << 20
+# The collector, who is a real person; and copies of the controller's last row.
+_LEFT_OUT = ("user", "user_id", "failure", "controller_on", "movement_enabled")
+_FROM_METADATA = ("uuid", "lab", "timestamp", "building", "scene_id", "success", "current_task")
 
 
 @dataclass
 class _Visits:
-    """A writer goes through the same episodes once for each of some 70 arrays.
+    """How often an episode was opened lately, and the arrays that were read before being asked for.
 
-    Opening a file costs more than reading an array of it, so a second visit soon after the first
-    reads all the rest, to be handed out once each.
+    A writer goes through the same episodes once for each of some 70 arrays, and opening a file
+    costs more than reading an array. So the second visit reads all the small ones.
     """
 
     count: int = 0
     ahead: dict[str, Array] = field(default_factory=dict)
 
 
-class DroidReader:
+class DroidEpisodes(Episodes):
+    """The recordings that the survey found.
+
+    Args:
+        pictures: The cameras to read, such as `wrist`.
+        allowed: The folders into which links may lead.
+    """
+
     batch_size = 4
-    most_open = 4
 
     def __init__(
-        self, pictures: Sequence[str], options: DroidOptions, allowed: Sequence[PathLike]
+        self,
+        where: str,
+        recordings: Sequence[Recording],
+        pictures: Sequence[str],
+        options: DroidOptions,
+        allowed: Sequence[PathLike],
     ) -> None:
-        self.pictures, self.options, self.allowed = pictures, options, allowed
-        self.videos: Recent[Frames] = Recent(3 * len(pictures))
-        self.visits: Recent[_Visits] = Recent(_REVISITED_ROWS * min(runner.current().jobs, 8))
+        super().__init__(where, [recording.name for recording in recordings])
+        self.recordings, self.pictures = recordings, pictures
+        self.options, self.allowed = options, allowed
+        self.videos: LruCache[Frames] = LruCache(3 * len(pictures))
+        self.visits: LruCache[_Visits] = LruCache(_REVISITED_ROWS * min(runner.current().jobs, 8))
 
-    def open(self, key: Recording) -> "DroidEpisode":
-        if key.fault:
-            raise DataError(key.fault.message)
-        return DroidEpisode(self, key)
+    def open(self, index: int) -> Episode:
+        if fault := self.recordings[index].fault:
+            raise DataError(fault.message)
+        return _Episode(self, self.recordings[index])
 
-    def where(self, key: Recording) -> str:
-        return key.where
+    def place(self, index: int) -> str:
+        return self.recordings[index].where
 
-    def label(self, key: Recording) -> str:
-        return key.label
+    def files(self, index: int) -> Iterable[Path]:
+        recording = self.recordings[index]
+        return filter(None, (recording.trajectory, recording.metadata, *recording.video_files))
 
-    def files(self, key: Recording) -> Iterable[Path]:
-        return filter(None, (key.trajectory, key.metadata, *key.video_files))
+    def close(self) -> None:
+        self.videos.clear()
 
 
-class DroidEpisode:
-    def __init__(self, reader: DroidReader, recording: Recording) -> None:
-        self.reader, self.recording = reader, recording
-        self._scanned: dict[str, Leaf] = {}
+class _Episode(Episode):
+    def __init__(self, source: DroidEpisodes, recording: Recording) -> None:
+        self.source, self.recording = source, recording
+        # The arrays by our path, once `paths` has listed them. Only the scan calls that.
+        self._listed: dict[str, Leaf] = {}
 
     @cached_property
     def root(self) -> Group:
-        return Hdf5File(self.recording.trajectory, self.reader.allowed, self.recording.where).root
+        return Hdf5File(self.recording.trajectory, self.source.allowed, self.recording.where).root
 
     def length(self) -> int:
-        """Where a video is one frame short, the last row is no step."""
-        pictures = map(self.recording.pictures.get, self.reader.pictures)
+        """The rows, or one fewer if a video that is read is one frame short."""
+        pictures = map(self.recording.pictures.get, self.source.pictures)
         frames = [picture.frames for picture in pictures if isinstance(picture, Video)]
         return min([self.recording.rows, *frames])
 
     def paths(self) -> list[str]:
-        wanted = [name for name in self.reader.pictures if self.reader.options.wants(IMAGES + name)]
+        wanted = [name for name in self.source.pictures if self.source.options.wants(IMAGES + name)]
         if absent := [name for name in wanted if name not in self.recording.pictures]:
-            raise Gap(f"{self.recording.where} has no pictures of {listing(absent)}.")
-        self._scanned = self._leaves()
-        return [*self._scanned, *(IMAGES + name for name in self.reader.pictures)]
+            raise IncompleteError(f"{self.recording.where} has no pictures of {listing(absent)}.")
+        self._listed = self._leaves()
+        return [*self._listed, *(IMAGES + name for name in self.source.pictures)]
 
     def _leaves(self) -> dict[str, Leaf]:
         """Return the arrays that are not pictures, by our path."""
@@ -98,24 +117,24 @@ class DroidEpisode:
         leaves = self.root.leaves(is_skipped).items()
         return {our_path(stored, self.recording.roles) or "": leaf for stored, leaf in leaves}
 
-    def array(self, path: str) -> Rows:
+    def array(self, path: str) -> Field:
         if path.startswith(IMAGES):
             return self._picture(path.removeprefix(IMAGES))
-        if path in self._scanned:
-            return self._rows(path, self._scanned[path])
-        visits = self.reader.visits.get(self.recording.where, _Visits, self.recording.rows)
+        if path in self._listed:
+            return self._rows(path, self._listed[path])
+        visits = self.source.visits.get(self.recording.where, _Visits, self.recording.rows)
         visits.count += 1
         if visits.count == 2:
             visits.ahead = self._small_arrays()
         if (values := visits.ahead.pop(path, None)) is not None:
-            return values
+            return ArrayField(values)
         return self._rows(path, self._find(path))
 
     def _small_arrays(self) -> dict[str, Array]:
         return {
             path: self._rows(path, leaf)[:]
             for path, leaf in self._leaves().items()
-            if self.reader.options.wants(path) and leaf.id.get_storage_size() < _LARGEST_AHEAD_BYTES
+            if self.source.options.wants(path) and leaf.stored_bytes < _LARGEST_AHEAD_BYTES
         }
 
     def _find(self, path: str) -> Leaf:
@@ -125,13 +144,15 @@ class DroidEpisode:
                 return self.root.leaf(stored)
         return self.root.leaf(last)
 
-    def _rows(self, path: str, leaf: Leaf) -> Rows:
-        """The row after the last step, if there is one, is kept of the robot's state alone."""
+    def _rows(self, path: str, leaf: Leaf) -> Field:
+        """Where the last row is no step, only the robot's state keeps it, as its final value."""
         self._require_all_rows(leaf)
-        rows = self.recording.rows if paths.is_under(path, "observations") else self.length()
+        values: Field = leaf
+        if not paths.is_under(path, "observations") and self.length() < len(leaf):
+            values = views.first_rows(leaf, self.length())
         # convert_droid.py gives scalar commands a column.
         is_scalar = path == f"actions/{leaf.path.rpartition('/')[2]}" and leaf.shape[1:] == (1,)
-        return _Head(leaf, (rows,) if is_scalar else (rows, *leaf.shape[1:]))
+        return views.reshape_rows(values, ()) if is_scalar else values
 
     def _require_all_rows(self, leaf: Leaf) -> None:
         if leaf.shape[:1] != (self.recording.rows,):
@@ -140,12 +161,12 @@ class DroidEpisode:
                 f"{leaf.path} for {self.recording.rows:,} steps: the recording was cut off."
             )
 
-    def _picture(self, name: str) -> Rows:
-        picture, size = self.recording.pictures[name], self.reader.options.image_size
+    def _picture(self, name: str) -> Field:
+        picture, size = self.recording.pictures[name], self.source.options.image_size
         if isinstance(picture, Fault):
             raise DataError(picture.message)
         if isinstance(picture, Video):
-            return self.reader.videos.get(picture, lambda: Frames(picture, self.length(), size))
+            return self.source.videos.get(picture, lambda: Frames(picture, self.length(), size))
         self._require_all_rows(leaf := self.root.leaf(picture))
         images: Field = field_of(leaf)
         if size is None or images.row_shape[:2] == (size[1], size[0]):
@@ -155,20 +176,43 @@ class DroidEpisode:
         return views.Mapped(partial(resized, size), images)
 
     def columns(self) -> Mapping[str, Any]:
-        return columns_of(self.recording, self.root.attrs())
+        return _columns_of(self.recording, self.root.attrs())
 
 
-@dataclass(frozen=True, eq=False)
-class _Head:
-    """The first rows of an array, in another shape."""
+def _columns_of(recording: Recording, attrs: Mapping[str, Array]) -> dict[str, Any]:
+    """Return the columns from the trajectory's attributes and from the metadata file."""
+    values = {
+        **(_metadata(recording.metadata) if recording.metadata else {}),
+        **{name: _scalar_or_json(value) for name, value in attrs.items() if name not in _LEFT_OUT},
+        **{f"{role}_serial": serial for serial, role in recording.roles.items()},
+    }
+    columns: dict[str, Any] = {}
+    success = values.pop("success", None)
+    if success in (True, False):
+        columns["success"] = bool(success)
+    elif outcome := _outcome(recording.trajectory):
+        columns["success"] = outcome == "success"
+    if "current_task" in values:
+        columns["task"] = str(values.pop("current_task"))
+    if "version_number" in values:
+        values["version_number"] = str(values["version_number"])
+    return columns | {f"attrs/{paths.escape(name)}": value for name, value in values.items()}
 
-    leaf: Leaf
-    shape: Shape
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.leaf.dtype
+def _scalar_or_json(value: Array) -> Any:
+    # Lists, such as those of tasks, differ in length and even in type from episode to episode.
+    return json.dumps(value.tolist(), ensure_ascii=False) if value.ndim else value.item()
 
-    def __getitem__(self, rows: slice, /) -> Array:
-        values = self.leaf[slice(*rows.indices(self.shape[0]))]
-        return values.reshape(len(values), *self.shape[1:])
+
+def _metadata(path: Path) -> dict[str, Any]:
+    stored = read_json(path)
+    if not isinstance(stored, dict):
+        raise DataError(f"{path}: this is not a JSON object. Correct it, or remove it.")
+    known = {n: stored[n] for n in _FROM_METADATA if isinstance(stored.get(n), str | int | float)}
+    return {"uuid": path.stem[len("metadata_") :], **known}
+
+
+def _outcome(trajectory: Path) -> str | None:
+    """An aborted recording has no attribute, but lies under success/ or failure/<date>/<time>/."""
+    folders = (folder.name.lower() for folder in trajectory.absolute().parents[1:3])
+    return next((name for name in folders if name in ("success", "failure")), None)

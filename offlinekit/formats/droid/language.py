@@ -1,7 +1,7 @@
 """Instructions, which DROID keeps in one JSON file for all episodes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,9 +39,9 @@ def _instructions(entry: Any) -> list[str]:
 
 
 def with_language(
-    dataset: Dataset, annotations: Mapping[str, list[str]], path: PathLike, labels: Sequence[str]
+    dataset: Dataset, annotations: Mapping[str, list[str]], path: PathLike
 ) -> Dataset:
-    """Add `language`, and `attrs/language2` and so on. `labels` name the dataset's episodes."""
+    """Add `language`, and `attrs/language2` and so on."""
     uuids = dataset.columns.get("attrs/uuid", np.full(dataset.episodes, ""))
     found = [annotations.get(uuid, []) if uuid else [] for uuid in uuids.tolist()]
     counts = np.array([len(texts) for texts in found])
@@ -51,7 +51,7 @@ def with_language(
         columns[name] = np.array([texts[n] if n < len(texts) else "" for texts in found], TEXT)
         if (counts <= n).any():
             missing[name] = counts <= n
-    if gaps := [label for label, texts in zip(labels, found, strict=True) if not texts]:
+    if gaps := dataset.columns["name"][counts == 0].tolist():
         log.warning(
             f"{os.fspath(path)} has no instruction for {counted(len(gaps), 'episode')}, marked in "
             f"episodes/missing/language: {listing(gaps, _MOST_LISTED)}.",

@@ -1,9 +1,10 @@
-"""Our names for DROID's cameras and arrays."""
+"""Our names for DROID's cameras and arrays, and what their numbers mean."""
 
 import re
 from collections.abc import Mapping
 
 from offlinekit.core import paths
+from offlinekit.core.description import Description
 
 IMAGES = "observations/images/"
 RIGHT = "_right"
@@ -16,12 +17,47 @@ GRIPPER_READING = "observations/robot_state/gripper_position"
 GRIPPER_COMMAND = "actions/gripper_position"
 GRIPPER_CLOSED = f"{GRIPPER_READING} > 0.5"
 
+# The nominal steps per second. Real logs run a little slower, as their timestamps show.
+CONTROL_RATE = 15.0
+
+_XYZ, _ANGLES = ("x", "y", "z"), ("roll", "pitch", "yaw")
+_POSE = (_XYZ + _ANGLES, ("m",) * 3 + ("rad",) * 3)
+# A "velocity" command is a fraction of the largest move in one step: 1.0 means 0.075 m.
+_MOVE, _TURN = "0.075 m/step", "0.15 rad/step"
+# By a pattern of paths: the names of the columns, and their units.
+_COLUMNS: dict[str, tuple[tuple[str, ...] | None, str | tuple[str, ...]]] = {
+    r".*[/_]cartesian_position": _POSE,
+    r"infos/camera_extrinsics/.*": _POSE,
+    r"actions/cartesian_velocity": (_XYZ + _ANGLES, (_MOVE,) * 3 + (_TURN,) * 3),
+    r"actions/joint_velocity": (None, "0.2 rad/step"),
+    r"actions/gripper_velocity": (None, "0.25 closed/step"),
+    r".*[/_]gripper_position": (None, "fraction closed"),
+    r".*/joint_positions?": (None, "rad"),
+    r".*/joint_velocities": (None, "rad/s"),
+    r".*_torques_\w+": (None, "N m"),
+    r".*_ms|infos/timestamp/(control/.*|cameras/.*|robot_state/read_.*)": (None, "ms"),
+    r"actions/abs_pos": (_XYZ, "m"),
+    r"actions/abs_rot_euler": (_ANGLES, "rad"),
+    r"actions/rel_pos": (_XYZ, _MOVE),
+    r"actions/rel_rot_euler": (_ANGLES, _TURN),
+}
+
 _WRIST_TYPE = 0
+# An array that is named after a camera: its group, the serial, and the rest of its name.
 _BY_SERIAL = re.compile(
     r"((?:camera_(?:type|extrinsics|intrinsics)|timestamp/cameras)/)([^_/]+)(.*)"
 )
-# What convert_droid.py adds.
+# An array that convert_droid.py adds: its group, the number of an external camera, and the eye.
 _ADDED = re.compile(r"camera/(\w+)/(?:hand_camera|varied_camera_(\d))_(left|right)(?:_image)?")
+
+
+def description_of(path: str) -> Description:
+    """Return the column names, units and timing of the field at one of our paths."""
+    found = (columns for pattern, columns in _COLUMNS.items() if re.fullmatch(pattern, path))
+    names, units = next(found, (None, None))
+    # All is read before the command is sent, but for the clock, which also times the step's end.
+    is_before = path.startswith("infos/") and not path.startswith("infos/timestamp/")
+    return Description(names=names, units=units, timing="before" if is_before else None)
 
 
 def roles_of(camera_types: Mapping[str, int]) -> dict[str, str]:

@@ -1,23 +1,25 @@
 """Reads one DROID trajectory, or a folder tree of them."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import counted, listing
 from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Json
+from offlinekit.formats.droid import names
 from offlinekit.formats.droid.cameras import CameraChoice
-from offlinekit.formats.droid.episode import DroidReader
+from offlinekit.formats.droid.episode import DroidEpisodes
+from offlinekit.formats.droid.folders import Folder, episode_folders
 from offlinekit.formats.droid.language import read_annotations, with_language
-from offlinekit.formats.droid.names import IMAGES
 from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
-from offlinekit.formats.droid.tree import Folder, episode_folders
-from offlinekit.formats.episodic.assembly import assemble
+from offlinekit.formats.episodic import assemble
 from offlinekit.formats.probe import Probe
 from offlinekit.storage import runner
 from offlinekit.storage.files import unreadable
@@ -25,18 +27,6 @@ from offlinekit.storage.files import unreadable
 _SURVEY_BATCH = 16
 # Above this, a default conversion is large enough to be a surprise.
 _LARGE_PICTURE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class _OpenVideos:
-    """Closes the videos with the dataset. Their files and stamps are those of the episodes."""
-
-    reader: DroidReader
-    files: tuple[Path, ...] = ()
-    stamp: str = ""
-
-    def close(self) -> None:
-        self.reader.videos.clear()
 
 
 def read_episodes(probe: Probe[DroidOptions]) -> Dataset:
@@ -55,20 +45,23 @@ def read_episodes(probe: Probe[DroidOptions]) -> Dataset:
     if not pictures and not options.cameras and any(len(f.trajectories) > 1 for _, f in episodes):
         log.info(f"{probe.name}: its trajectory_im files have pictures. --cameras all reads those.")
 
-    reader = DroidReader(pictures, options, allowed)
+    source = Source(probe.base_name, "droid", fps=names.CONTROL_RATE)
     dataset = assemble(
-        reader,
-        recordings,
-        name=probe.name,
-        source=Source(probe.base_name, "droid"),
-        options=options,
-        inputs=(_OpenVideos(reader),),
+        DroidEpisodes(probe.name, recordings, pictures, options, allowed), source, options
     )
+    fields = {path: _described(path, field) for path, field in dataset.fields.items()}
     kept = [recordings[index] for index in dataset.columns["source_episode"]]
-    dataset = _with_notes(dataset, kept, is_default=not choice.insists)
-    if options.language:
-        dataset = with_language(dataset, annotations, options.language, [r.label for r in kept])
-    return dataset
+    dataset = _with_notes(replace(dataset, fields=fields), kept, is_default=not choice.insists)
+    return with_language(dataset, annotations, options.language) if options.language else dataset
+
+
+def _described(path: str, field: Field) -> Field:
+    if field.encoding:
+        return views.described(field, expected_as_pixels=True)
+    description = names.description_of(path)
+    if description.misfit(field.row_shape, field.dtype):  # Another robot's, with other columns.
+        return field
+    return views.with_description(field, description)
 
 
 def _episodes(probe: Probe[DroidOptions], choice: CameraChoice) -> list[tuple[Recording, Folder]]:
@@ -83,9 +76,9 @@ def _episodes(probe: Probe[DroidOptions], choice: CameraChoice) -> list[tuple[Re
     for folder in episode_folders(root):
         trajectory = _trajectory_in(folder, choice)
         where = os.path.join(probe.name, trajectory.relative_to(root))
-        label = as_text(folder.path.relative_to(root).as_posix())
+        name = as_text(folder.path.relative_to(root).as_posix())
         recording = Recording(
-            trajectory.name if folder.path == root else label, where, trajectory, folder.metadata
+            trajectory.name if folder.path == root else name, where, trajectory, folder.metadata
         )
         if folder.error:
             recording = replace(recording, fault=Fault(unreadable(where, folder.error).message))
@@ -102,7 +95,7 @@ def _episodes(probe: Probe[DroidOptions], choice: CameraChoice) -> list[tuple[Re
 
 
 def _trajectory_in(folder: Folder, choice: CameraChoice) -> Path:
-    """The original, unless it is gone, or pictures are asked for that only a copy has."""
+    """Return trajectory.h5, unless it is gone or only trajectory_im128.h5 has the pictures."""
     files = folder.trajectories or {0: folder.path / "trajectory.h5"}
     copy = files[max(files)]
     needs_copy = choice.insists and not any(name.endswith(".mp4") for name in folder.recordings())
@@ -111,7 +104,7 @@ def _trajectory_in(folder: Folder, choice: CameraChoice) -> Path:
 
 def _with_notes(dataset: Dataset, kept: list[Recording], *, is_default: bool) -> Dataset:
     """Say what was chosen, and record it in the manifest."""
-    details: Json = {"euler_angles": "xyz, about fixed axes"}
+    details: Json = {"euler_angles": "xyz, about fixed axes", "pose_frame": "the robot's base"}
     if trimmed := int((dataset.lengths < [recording.rows for recording in kept]).sum()):
         details["episodes_trimmed_to_video"] = trimmed
         log.info(
@@ -124,7 +117,10 @@ def _with_notes(dataset: Dataset, kept: list[Recording], *, is_default: bool) ->
             f"{dataset.name}: convert_droid.py made {listing(skewed)} with the Euler angles in "
             "the wrong order. They are kept as stored; `edit --rot6d` makes true ones."
         )
-    images = [dataset[path] for path in dataset.paths(IMAGES.rstrip("/"))]
+    pictures = (picture for recording in kept for picture in recording.pictures.values())
+    if dataset.paths(names.IMAGES.rstrip("/")) and any(isinstance(p, str) for p in pictures):
+        details["missing_frames"] = "black, where convert_droid.py ran out of video"
+    images = [dataset[path] for path in dataset.paths(names.IMAGES.rstrip("/"))]
     if is_default and images and images[0].row_bytes > _LARGE_PICTURE_BYTES:
         size = sum(image.row_bytes for image in images) * dataset.steps
         log.info(

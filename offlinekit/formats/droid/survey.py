@@ -8,7 +8,7 @@ from offlinekit.core.errors import DataError
 from offlinekit.core.types import PathLike
 from offlinekit.formats.droid import names
 from offlinekit.formats.droid.cameras import CameraChoice
-from offlinekit.formats.droid.tree import Folder
+from offlinekit.formats.droid.folders import Folder
 from offlinekit.storage.files import read_json, reading
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
 from offlinekit.storage.media.video import Video, read_header
@@ -28,7 +28,8 @@ class Fault:
 class Recording:
     """One episode, as far as it is known without reading its arrays."""
 
-    label: str
+    # Its folder within the source, and how messages refer to it.
+    name: str
     where: str
     trajectory: Path
     metadata: Path | None
@@ -43,6 +44,8 @@ class Recording:
 
 @dataclass(frozen=True)
 class Surveyor:
+    """Fills in a batch of recordings. It reads the videos' headers, and decodes no frame."""
+
     choice: CameraChoice
     allowed: Sequence[PathLike]
 
@@ -85,6 +88,7 @@ class Surveyor:
 
 
 def _optional(group: Group, path: str) -> Group | None:
+    """Return the group at a path, if there is one."""
     for name in path.split("/"):
         if name not in group:
             return None
@@ -108,6 +112,7 @@ def _roles(root: Group) -> dict[str, str]:
 
 
 def _held_pictures(root: Group) -> dict[str, str]:
+    """Return the pictures inside a trajectory_im128.h5: the path of each camera's array."""
     group = _optional(root, "observation/camera/image")
     stored = [f"{group.path}/{name}" for name in group.names()] if group else []
     ours = {names.our_path(path, {}) or "": path for path in stored}
@@ -115,6 +120,7 @@ def _held_pictures(root: Group) -> dict[str, str]:
 
 
 def _eye(recording: Recording, path: Path, half: int, *, is_stereo: bool) -> Video | None:
+    """Return the left (`half` 0) or right (1) eye of a video. A mono video has no right eye."""
     video = read_header(path, f"{recording.where}: the video {path.name}")
     width, height = video.size
     if is_stereo or width > _STEREO_ASPECT * height:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +12,9 @@ from offlinekit.core import paths
 from offlinekit.core.dtypes import held
 from offlinekit.core.episode_columns import column_path
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, Shape
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.types import Array
+from offlinekit.storage.media.frames import recognised
 
 # An episode's length is the number of rows of the first of these that it has.
 _TELLING_LENGTH = ("actions", "rewards", "next_observations", *paths.FLAGS, "observations")
@@ -24,19 +25,6 @@ class IncompleteError(DataError):
 
     It is left out and listed, whatever `--on-error` says.
     """
-
-
-Gap = IncompleteError
-
-
-class Rows(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def __getitem__(self, rows: slice, /) -> Array: ...
 
 
 class Episode(ABC):
@@ -56,7 +44,7 @@ class Episode(ABC):
         """Return the paths of its arrays, such as `observations/camera` and `actions`."""
 
     @abstractmethod
-    def array(self, path: str) -> Rows:
+    def array(self, path: str) -> Field:
         """Return an array of T rows, or of T+1 whose last is the value after the last step."""
 
     def columns(self) -> Mapping[str, Any]:
@@ -71,7 +59,8 @@ class ArrayEpisode(Episode):
         arrays: By path: `observations`, `actions`, `rewards`, `terminals`, `timeouts`,
             `next_observations`, or a name under one of those or under `infos`. Each has T rows.
             Observations and infos may have T+1, ending with the value after the last step.
-            A `Field` is read only when its rows are needed.
+            A `Field` is read only when its rows are needed, and may describe its columns.
+            Rows that are JPEG or PNG files become frames.
         columns: Values that describe the whole episode. `success`, `seed`, `task` and `language`
             become the episode columns of those names, and any other goes under `attrs/`.
         length: T. Default: the rows of the actions, or else of the rewards, flags or observations.
@@ -95,9 +84,11 @@ class ArrayEpisode(Episode):
     def paths(self) -> Iterable[str]:
         return self._arrays
 
-    def array(self, path: str) -> Field | Array:
-        array = self._arrays[path]
-        return array if isinstance(array, Field) else held(array)
+    def array(self, path: str) -> Field:
+        if isinstance(array := self._arrays[path], Field):
+            return array
+        frames = recognised(array, path) if isinstance(array, np.ndarray | list | tuple) else None
+        return ArrayField(held(array)) if frames is None else frames
 
     def columns(self) -> dict[str, Array]:
         named = (column_path(name, held(value)[None]) for name, value in self._columns.items())

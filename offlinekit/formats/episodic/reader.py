@@ -1,31 +1,27 @@
 """Makes a dataset of a source's episodes: decides which are bad, and lays the rest end to end."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset, End, Final, Input, origin_columns
-from offlinekit.core.dtypes import promote
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.episode_columns import join_columns
 from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField, Field, dtype_name, kind_of
+from offlinekit.core.fields import Field, dtype_name
 from offlinekit.core.manifest import Manifest, Source
-from offlinekit.core.types import Array, IndexArray, Json, Shape
-from offlinekit.formats.episodic.protocol import Episode, Episodes
+from offlinekit.core.types import TEXT, Array, IndexArray, Json, Shape
+from offlinekit.formats.episodic.fields import EpisodeRows, EpisodeStore
+from offlinekit.formats.episodic.protocol import Episodes
 from offlinekit.formats.episodic.scan import Batch, Scan, Scanner
 from offlinekit.formats.options import ReadOptions
-from offlinekit.storage import runner
-from offlinekit.storage.cache import Recent
-from offlinekit.storage.files import reading
+from offlinekit.storage import cache, runner
+from offlinekit.storage.files import sound_episodes
 
-# How much of a source's small arrays is kept from the scan, to spare opening them again.
-_KEPT_BYTES = 48 << 20
 # A run that a bad episode will stop still scans this many, to say how many others are bad.
 _SCANNED_BEFORE_STOPPING = 500
 _ESSENTIAL = ("observations", "actions", "rewards")
@@ -49,13 +45,13 @@ def assemble(
     where = episodes.where
     if not episodes.names:
         raise DataError(f"{where}: there are no episodes in it. Check the path.")
-    scan = _scan(episodes, options)
+    scan = _scan(episodes, options, inputs)
     _reject_misfits(scan, episodes)
     _require_usable(scan, episodes, options)
     batches = scan.batches
     options.choose(dict.fromkeys(path for batch in batches for path in batch.available), where)
 
-    store = _Store(episodes, scan)
+    store = EpisodeStore(episodes, scan)
     fields, finals = _fields(batches, store)
     flags, end = _flags(batches, store.offsets, where)
     columns, missing = join_columns(
@@ -64,11 +60,12 @@ def assemble(
         where,
         [batch.missing for batch in batches],
     )
+    names = np.array([as_text(episodes.names[index]) for index in store.indices.tolist()], TEXT)
     return Dataset(
         where,
         {**fields, **flags},
         store.lengths,
-        {**origin_columns(end, store.indices), **columns},
+        {**origin_columns(end, store.indices), "name": names, **columns},
         Manifest((_completed(source, scan, episodes),)),
         finals,
         missing,
@@ -76,15 +73,18 @@ def assemble(
     )
 
 
-def _scan(episodes: Episodes, options: ReadOptions) -> Scan:
+def _scan(episodes: Episodes, options: ReadOptions, inputs: tuple[Input, ...]) -> Scan:
     indices, size = range(len(episodes.names))[: options.limit], episodes.batch_size
-    allowance = 0 if runner.current().cluster else _KEPT_BYTES // len(indices)
+    # Small arrays are kept from the scan, to spare opening them again. Half the room is left over.
+    allowance = 0 if runner.current().cluster else cache.room() // (2 * len(indices))
     tasks = [indices[first : first + size] for first in indices[::size]]
-    scanner, scan = Scanner(episodes, options, allowance), Scan()
+    shared_stamp = " ".join(each.stamp for each in inputs)
+    scanner = Scanner(episodes, options, allowance, shared_stamp, sound_episodes.get())
+    scan = Scan()
     for part in runner.anywhere(scanner, tasks, "Scanning episodes", holds_gil=True):
         scan.extend(part)
         will_stop = options.on_error == "stop" and scan.bad
-        if will_stop and scan.batches and len(scan.stamps) >= _SCANNED_BEFORE_STOPPING:
+        if will_stop and scan.batches and scan.count >= _SCANNED_BEFORE_STOPPING:
             break
     return scan
 
@@ -97,10 +97,9 @@ def _reject_misfits(scan: Scan, episodes: Episodes) -> None:
     for batch in scan.batches:
         names = {root for root in _ESSENTIAL if paths.under(batch.specs, root)}
         for path, spec in batch.specs.items():
-            is_camera = kind_of(spec.row_shape, spec.dtype) == "image"
-            if is_camera or paths.root_of(path) == "observations":
+            if spec.is_image or paths.root_of(path) == "observations":
                 names.add(path)
-            if is_camera or paths.root_of(path) in _ESSENTIAL:
+            if spec.is_image or paths.root_of(path) in _ESSENTIAL:
                 forms[path][spec.form] += len(batch)
         holders.update(dict.fromkeys(names, len(batch)))
 
@@ -141,7 +140,7 @@ def _misfit(batch: Batch, required: list[str], usual: dict[str, tuple[Shape, boo
 
 def _require_usable(scan: Scan, episodes: Episodes, options: ReadOptions) -> None:
     """Stop at bad episodes. `--on-error skip` is advised only if it would leave some."""
-    faults, scanned = scan.bad or scan.incomplete, len(scan.stamps)
+    faults, scanned = scan.bad or scan.incomplete, scan.count
     if not scan.batches:
         lead = f"{episodes.where}: none of its episodes can be read. The first: "
         raise DataError((lead if scanned > 1 else "") + faults[min(faults)])
@@ -166,12 +165,15 @@ def _completed(source: Source, scan: Scan, episodes: Episodes) -> Source:
     if any(spec.final_in not in (None, path) for path, spec in scan.batches[0].specs.items()):
         details["largest_next_difference"] = max(batch.next_difference for batch in scan.batches)
     faults = sorted((scan.bad | scan.incomplete).items())
+    stamps = np.zeros(scan.count, np.uint64)
+    for batch in scan.batches:
+        stamps[batch.indices] = batch.stamps
     return replace(
         source,
-        size=source.size + scan.size,
+        size=source.size + sum(scan.files.values()),
         details=details,
         skipped=tuple(_skipped(episodes, index, message) for index, message in faults),
-        stamps=np.array(scan.stamps, np.uint64),
+        stamps=stamps,
     )
 
 
@@ -185,75 +187,7 @@ def _skipped(episodes: Episodes, index: int, message: str) -> Json:
     return {"episode": episodes.names[index], "reason": reason}
 
 
-class _Store:
-    """The sound episodes, of which the last few used stay open. It is the dataset's `Input`."""
-
-    # Each episode has a stamp of its own, in `Source.stamps`.
-    stamp = ""
-
-    def __init__(self, episodes: Episodes, scan: Scan) -> None:
-        self.episodes, self._files = episodes, scan.files
-        self.indices = np.concatenate([batch.indices for batch in scan.batches])
-        self.lengths = np.concatenate([batch.lengths for batch in scan.batches])
-        self.offsets = views.offsets_of(self.lengths)
-        self._open: Recent[Episode] = Recent(episodes.most_open)
-
-    def read_into(self, out: Array, episode: int, path: str, start: int) -> None:
-        index = int(self.indices[episode])
-        where = self.episodes.place(index)
-        with reading(where):
-            array = self._open.get(index, lambda: self.episodes.open(index)).array(path)
-            values = array[start : start + len(out)]
-        if values.shape != out.shape:
-            raise DataError(f"{where}: {path} changed while it was being read. Run this again.")
-        out[:] = promote(values, out.dtype, f"{where}: {path}")
-
-    @property
-    def files(self) -> Iterator[Path]:
-        return map(Path, self._files)
-
-    def close(self) -> None:
-        self._open.clear()
-        self.episodes.close()
-
-
-class _Steps(Field):
-    """The first T rows of one array of each episode, end to end."""
-
-    holds_gil = True
-
-    def __init__(self, store: _Store, path: str, row_shape: Shape, dtype: np.dtype[Any]) -> None:
-        self.store, self.path = store, path
-        self.shape, self.dtype = (int(store.offsets[-1]), *row_shape), dtype
-
-    def read(self, start: int, stop: int) -> Array:
-        values, at = self.empty(stop - start), 0
-        for episode, low, high in views.overlaps(self.store.offsets, start, stop):
-            self.store.read_into(values[at : at + high - low], episode, self.path, low)
-            at += high - low
-        return values
-
-
-class _Finals(Field):
-    """A row per episode: the last of the array `holders[i]`. Where that is None, its last step."""
-
-    def __init__(self, steps: _Steps, holders: Sequence[str | None]) -> None:
-        self.steps, self.holders = steps, holders
-        self.shape, self.dtype = (len(holders), *steps.row_shape), steps.dtype
-
-    def read(self, start: int, stop: int) -> Array:
-        return self.take(np.arange(start, stop))
-
-    def take(self, rows: IndexArray) -> Array:
-        values, store, path = self.empty(len(rows)), self.steps.store, self.steps.path
-        for at, episode in enumerate(rows.tolist()):
-            holder, length = self.holders[episode], int(store.lengths[episode])
-            row = length if holder == path else length - 1
-            store.read_into(values[at : at + 1], episode, holder or path, row)
-        return values
-
-
-def _fields(batches: list[Batch], store: _Store) -> tuple[dict[str, Field], dict[str, Final]]:
+def _fields(batches: list[Batch], store: EpisodeStore) -> tuple[dict[str, Field], dict[str, Final]]:
     """Return the fields that every episode has in one shape, and their final values."""
     where, left_out = store.episodes.where, []
     fields: dict[str, Field] = {}
@@ -263,11 +197,9 @@ def _fields(batches: list[Batch], store: _Store) -> tuple[dict[str, Field], dict
         if len(specs) < len(batches) or len({spec.form for spec in specs}) > 1:
             left_out.append(path)
             continue
-        dtype = np.result_type(*{spec.dtype for spec in specs})
-        steps = _Steps(store, path, specs[0].row_shape, dtype)
-        fields[path] = _kept_or(steps, [b.rows.get(path) for b in batches], f"{where}: {path}")
+        fields[path] = EpisodeRows.of_steps(store, path, batches)
         if any(spec.final_in for spec in specs):
-            finals[path] = _final(steps, batches)
+            finals[path] = _final(store, path, batches)
     if "rewards" in fields:
         fields["rewards"] = views.reshape_rows(fields["rewards"], ())
     if left_out:
@@ -288,24 +220,15 @@ def _difference(path: str, batches: list[Batch], episodes: Episodes) -> str:
     return f"Of {path}, {listing((f'{name} has {has}' for has, name in examples.items()), 3)}."
 
 
-def _final(steps: _Steps, batches: list[Batch]) -> Final:
-    path, where = steps.path, f"{steps.store.episodes.where}: {steps.path}"
-    holders = [batch.specs[path].final_in for batch in batches for _ in batch.indices]
-    if paths.root_of(path) == "infos" and None in holders:
+def _final(store: EpisodeStore, path: str, batches: list[Batch]) -> Final:
+    is_known = [batch.specs[path].final_in is not None for batch in batches]
+    if paths.root_of(path) == "infos" and not all(is_known):
         log.warning(
-            f"{where} has T+1 rows in some episodes and T in others, so it may describe the state "
-            "before the step in some and after it in others."
+            f"{store.episodes.where}: {path} has T+1 rows in some episodes and T in others, so it "
+            "may describe the state before the step in some and after it in others."
         )
-    values = _kept_or(_Finals(steps, holders), [b.finals.get(path) for b in batches], where)
-    return Final(values, np.array([holder is not None for holder in holders]))
-
-
-def _kept_or(lazy: Field, kept: list[Array | None], where: str) -> Field:
-    """Return the rows that the scan kept if it kept those of every batch, or else `lazy`."""
-    present = [promote(part, lazy.dtype, where) for part in kept if part is not None]
-    if len(present) < len(kept):
-        return lazy
-    return views.concatenate([ArrayField(part) for part in present])
+    known = np.repeat(is_known, [len(batch) for batch in batches])
+    return Final(EpisodeRows.of_finals(store, path, batches), known)
 
 
 def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[str, Field], Array]:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,14 +11,15 @@ import numpy as np
 import xxhash
 
 from offlinekit.core import limits, paths
+from offlinekit.core.description import Description, default_kind
 from offlinekit.core.dtypes import as_flags, differing_rows, held
 from offlinekit.core.episode_columns import join_columns
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import BLOCK_BYTES, kind_of
+from offlinekit.core.fields import BLOCK_BYTES, ArrayField, Field
 from offlinekit.core.types import TEXT, Array, BoolArray, IndexArray, Shape
-from offlinekit.formats.episodic.protocol import Episode, Episodes, IncompleteError, Rows
+from offlinekit.formats.episodic.protocol import Episodes, IncompleteError
 from offlinekit.formats.options import ReadOptions
-from offlinekit.storage.files import reading, stamp_of
+from offlinekit.storage.files import identity_of, noting_links, reading
 
 # Opening an array costs more than reading one this small, so the scan keeps its rows.
 _SMALL_BYTES = 8 << 10
@@ -31,6 +33,12 @@ class Spec(NamedTuple):
     dtype: np.dtype[Any]
     # The array whose last row is the value after the last step: this one, or its `next_` twin.
     final_in: str | None
+    description: Description
+    encoding: str | None
+
+    @property
+    def is_image(self) -> bool:
+        return (self.description.kind or default_kind(self.row_shape, self.dtype)) == "image"
 
     @property
     def form(self) -> tuple[Shape, bool]:
@@ -51,6 +59,7 @@ class _Scanned:
     flags: dict[str, Array] = field(default_factory=dict)
     columns: dict[str, Array] = field(default_factory=dict)
     next_difference: float = 0.0
+    stamp: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +80,8 @@ class Batch:
     missing: dict[str, BoolArray]
     # The largest rounding error between a stored next observation and the following row.
     next_difference: float
+    # For each episode, a number that changes whenever its rows may have.
+    stamps: Array
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -84,37 +95,40 @@ class Scan:
     # Why each episode cannot be used, by its index. See `IncompleteError` for the difference.
     bad: dict[int, str] = field(default_factory=dict)
     incomplete: dict[int, str] = field(default_factory=dict)
-    # Of all episodes, bad ones too: their own files and the total size of those, and for each
-    # episode a number that changes when its files do.
-    files: list[str] = field(default_factory=list)
-    size: int = 0
-    stamps: list[int] = field(default_factory=list)
+    # How many episodes were scanned, and the size of each file that they have or link to.
+    count: int = 0
+    files: dict[str, int] = field(default_factory=dict)
 
     def extend(self, other: "Scan") -> None:
         self.batches += other.batches
         self.bad |= other.bad
         self.incomplete |= other.incomplete
-        self.files += other.files
-        self.size += other.size
-        self.stamps += other.stamps
+        self.count += other.count
+        self.files |= other.files
 
 
 @dataclass(frozen=True, eq=False)
 class Scanner:
-    """Scans a range of episodes. It may run in another process."""
+    """Scans a range of episodes. It may run in another process.
+
+    Attributes:
+        allowance: How many bytes of each episode's small arrays may be kept.
+        shared_stamp: Text that changes when the files that all the episodes share do.
+        known_sound: The stamps of episodes that an earlier run read whole, without fault.
+    """
 
     episodes: Episodes
     options: ReadOptions
-    # How many bytes of each episode's small arrays may be kept.
     allowance: int
+    shared_stamp: str
+    known_sound: frozenset[int]
 
     def __call__(self, indices: range) -> Scan:
-        scan, sound = Scan(), []
+        scan, sound = Scan(count=len(indices)), []
         for index in indices:
-            self._note_files(index, scan)
             try:
-                with reading(where := self.episodes.place(index)):
-                    sound.append(self._scan(index, self.episodes.open(index), where))
+                with reading(self.episodes.place(index)):
+                    sound.append(self._scan(index, scan))
             except IncompleteError as error:
                 scan.incomplete[index] = error.message
             except DataError as error:
@@ -123,15 +137,38 @@ class Scanner:
             scan.batches.append(_batch(list(alike), self.episodes.where))
         return scan
 
-    def _note_files(self, index: int, scan: Scan) -> None:
-        files = filter(os.path.isfile, self.episodes.files(index))
-        statuses = {str(file): os.stat(file) for file in files}
-        stamp = " ".join([self.episodes.names[index], *map(stamp_of, statuses.values())])
-        scan.files += statuses
-        scan.size += sum(status.st_size for status in statuses.values())
-        scan.stamps.append(xxhash.xxh3_64_intdigest(stamp.encode(errors="replace")))
+    def _scan(self, index: int, scan: Scan) -> _Scanned:
+        where = self.episodes.place(index)
+        with noting_links() as linked:
+            try:
+                scanned, arrays = self._open(index, where)
+            finally:  # No output may replace the files of a bad episode either.
+                files = filter(os.path.isfile, (*self.episodes.files(index), *sorted(linked)))
+                statuses = {str(file): os.stat(file) for file in files}
+                scan.files |= {file: status.st_size for file, status in statuses.items()}
+        parts = [self._common_stamp, self.episodes.names[index]]
+        parts += [*map(identity_of, statuses.values())]
+        parts += [f"{path} {array.shape} {array.dtype.char}" for path, array in arrays.items()]
+        scanned.stamp = xxhash.xxh3_64_intdigest("\n".join(parts).encode(errors="replace"))
 
-    def _scan(self, index: int, episode: Episode, where: str) -> _Scanned:
+        for flag in paths.FLAGS:
+            if flag in arrays:
+                values = arrays.pop(flag).read(0, scanned.length)
+                scanned.flags[flag] = as_flags(values, f"{where}: {flag}")
+        for path in arrays:
+            if paths.root_of(path) != "next_observations":
+                scanned.specs[path] = _spec(path, arrays, scanned.length)
+        _keep_small_arrays(scanned, arrays, self.allowance)
+        self._verify(scanned, arrays, where)
+        return scanned
+
+    @cached_property
+    def _common_stamp(self) -> str:
+        return f"{self.shared_stamp} {replace(self.options, limit=None)}"
+
+    def _open(self, index: int, where: str) -> tuple[_Scanned, dict[str, Field]]:
+        """Return an episode with its columns, and the arrays that are wanted of it."""
+        episode = self.episodes.open(index)
         scanned = _Scanned(index, episode.length(), tuple(episode.paths()))
         if not 0 < scanned.length <= limits.MAX_STEPS:
             raise DataError(f"{where} has {scanned.length or 'no'} steps.")
@@ -140,25 +177,25 @@ class Scanner:
         arrays = {path: array for path, array in wanted.items() if array.shape[:1] != (0,)}
         for path, array in arrays.items():
             _require_shape(array, path, scanned.length, where)
-        for flag in paths.FLAGS:
-            if flag in arrays:
-                values = arrays.pop(flag)[0 : scanned.length]
-                scanned.flags[flag] = as_flags(values, f"{where}: {flag}")
-
-        for path in arrays:
-            if paths.root_of(path) != "next_observations":
-                _add_spec(scanned, path, arrays, where)
-        _keep_small_arrays(scanned, arrays, self.allowance)
-        if self.options.on_error == "skip":
-            # Damage must show now, while the episode can still be left out.
-            for path in (path for path in scanned.specs if path not in scanned.rows):
-                for start, stop in _spans(arrays[path]):
-                    arrays[path][start:stop]
         scanned.columns = {name: held(value)[None] for name, value in episode.columns().items()}
-        return scanned
+        return scanned, arrays
+
+    def _verify(self, scanned: _Scanned, arrays: dict[str, Field], where: str) -> None:
+        """Make the checks that read whole arrays. Frames are not decoded for a second run."""
+        is_known = scanned.stamp in self.known_sound
+        for path, spec in scanned.specs.items():
+            if is_known and spec.is_image:
+                continue
+            if spec.final_in and spec.final_in != path:
+                difference = _next_difference(arrays[path], arrays[spec.final_in], path, where)
+                scanned.next_difference = max(scanned.next_difference, difference)
+            elif self.options.on_error == "skip" and path not in scanned.rows and not is_known:
+                # Damage must show now, while the episode can still be left out.
+                for start, stop in _spans(arrays[path]):
+                    arrays[path].read(start, stop)
 
 
-def _require_shape(array: Rows, path: str, length: int, where: str) -> None:
+def _require_shape(array: Field, path: str, length: int, where: str) -> None:
     root = paths.root_of(path)
     if root not in _ROOTS:
         raise DataError(f"{where}: {path} is not the name of a field. Call it infos/{path}.")
@@ -173,27 +210,28 @@ def _require_shape(array: Rows, path: str, length: int, where: str) -> None:
         raise DataError(f"{where}: rewards is not one number per step. Use --drop rewards.")
 
 
-def _add_spec(scanned: _Scanned, path: str, arrays: dict[str, Rows], where: str) -> None:
-    array, final_in = arrays[path], None
-    if array.shape[0] > scanned.length:
-        final_in = path
-    elif f"next_{path}" in arrays:
-        final_in = f"next_{path}"
-        difference = _next_difference(array, arrays[final_in], path, where)
-        scanned.next_difference = max(scanned.next_difference, difference)
-    dtype = np.result_type(array.dtype, arrays[final_in or path].dtype)
-    scanned.specs[path] = Spec(array.shape[1:], dtype, final_in)
+def _spec(path: str, arrays: dict[str, Field], length: int) -> Spec:
+    array, description = arrays[path], arrays[path].description
+    final_in = path if len(array) > length else f"next_{path}" if f"next_{path}" in arrays else None
+    if final_in == path and paths.root_of(path) == "infos":
+        description = replace(description, timing="before")  # The first row is from the reset.
+    final = arrays[final_in or path]
+    dtype = array.dtype if final is array else np.result_type(array.dtype, final.dtype)
+    is_stored_alike = (array.encoding, array.dtype) == (final.encoding, final.dtype)
+    return Spec(
+        array.row_shape, dtype, final_in, description, array.encoding if is_stored_alike else None
+    )
 
 
-def _next_difference(observations: Rows, following: Rows, path: str, where: str) -> float:
+def _next_difference(observations: Field, following: Field, path: str, where: str) -> float:
     """Require that each next observation is the following row. Return the largest rounding."""
     fix = "Leave them out with --drop next_observations."
     if observations.shape != following.shape:
         raise DataError(f"{where}: next_{path} and {path} differ in shape. {fix}")
     largest = 0.0
     for start, stop in _spans(observations):
-        after = observations[start + 1 : min(stop + 1, observations.shape[0])]
-        rows, difference = differing_rows(following[start:stop][: len(after)], after)
+        after = observations.read(start + 1, min(stop + 1, len(observations)))
+        rows, difference = differing_rows(following.read(start, stop)[: len(after)], after)
         if len(rows):
             raise DataError(
                 f"{where}: next_{path} at step {start + rows[0]} is not {path} at the step after. "
@@ -203,30 +241,33 @@ def _next_difference(observations: Rows, following: Rows, path: str, where: str)
     return largest
 
 
-def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Rows], allowance: int) -> None:
+def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Field], allowance: int) -> None:
     """Keep each small array, or at least its final value, while the allowance lasts."""
     # Beside decoding pictures, opening an episode again for its rows costs nothing.
-    has_pictures = any(kind_of(a.shape[1:], a.dtype) == "image" for a in arrays.values())
+    has_pictures = any(spec.is_image for spec in scanned.specs.values())
     length = scanned.length
     for path, spec in scanned.specs.items():
         array = arrays[path]
+        if spec.encoding or spec.description.kind == "bytes":
+            continue
         room, row_bytes = min(allowance, _SMALL_BYTES), _row_bytes(array)
         if not has_pictures and (length + 1) * row_bytes <= room:
-            array = array[0 : array.shape[0]]
-            scanned.rows[path] = array[0:length]
+            array = ArrayField(array.read(0, len(array)))
+            scanned.rows[path] = array.read(0, length)
             allowance -= length * row_bytes
         if spec.final_in and row_bytes <= room:
             holder = array if spec.final_in == path else arrays[spec.final_in]
-            scanned.finals[path] = holder[holder.shape[0] - 1 : holder.shape[0]]
+            scanned.finals[path] = holder.read(len(holder) - 1, len(holder))
             allowance -= row_bytes
 
 
-def _row_bytes(array: Rows) -> int:
+def _row_bytes(array: Field) -> int:
+    # `Field.row_bytes` reads some rows of text to measure them, which is too slow per episode.
     item_bytes = 64 if array.dtype == TEXT else array.dtype.itemsize
     return max(1, math.prod(array.shape[1:]) * item_bytes)
 
 
-def _spans(array: Rows) -> list[tuple[int, int]]:
+def _spans(array: Field) -> list[tuple[int, int]]:
     rows, step = array.shape[0], max(1, BLOCK_BYTES // _row_bytes(array))
     return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
@@ -249,4 +290,5 @@ def _batch(episodes: list[_Scanned], where: str) -> Batch:
         columns=columns,
         missing=missing,
         next_difference=max(episode.next_difference for episode in episodes),
+        stamps=np.array([episode.stamp for episode in episodes], np.uint64),
     )

@@ -16,7 +16,7 @@ from offlinekit.core.dtypes import as_text, held
 from offlinekit.core.errors import DataError
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, Json
-from offlinekit.formats.minari.layout import ABSENT
+from offlinekit.formats.minari.layout import ABSENT, DESCRIBED
 from offlinekit.formats.minari.spaces import Declared, declared_fields
 from offlinekit.storage.files import parse_json
 
@@ -24,13 +24,16 @@ SPACE_KEYS = {"observations": "observation_space", "actions": "action_space"}
 SCORE_KEYS = ("ref_min_score", "ref_max_score")
 # These describe the files, not the data, so they would be wrong for any copy.
 _STORAGE_KEYS = ("total_episodes", "total_steps", "dataset_size", "data_format", "jpeg_encoding")
-_NOT_METADATA = (*_STORAGE_KEYS, *SPACE_KEYS.values(), *SCORE_KEYS, "minari_version", ABSENT)
+_ELSEWHERE_KEYS = (*SPACE_KEYS.values(), *SCORE_KEYS, "minari_version", ABSENT, DESCRIBED)
+_NOT_METADATA = (*_STORAGE_KEYS, *_ELSEWHERE_KEYS)
 # Ends the name of a value that is no array, and so is held as JSON text.
 JSON_ENDING = ".json"
 
 
 @dataclass(frozen=True)
 class Description:
+    """The keys and values, and how messages refer to their file."""
+
     values: Json
     where: str
 
@@ -45,12 +48,20 @@ class Description:
 
     @property
     def total_episodes(self) -> int | None:
-        return _whole(self.values.get("total_episodes"))
+        return _count(self.values.get("total_episodes"))
 
     @property
     def absent(self) -> tuple[str, ...]:
+        """The members that an export filled with stand-ins."""
         listed = self.values.get(ABSENT)
         return tuple(m for m in ("actions", "rewards") if isinstance(listed, list) and m in listed)
+
+    def of_field(self, path: str) -> Json:
+        """Return the kind, column names, units and timing that an export noted for a field."""
+        match self.values.get(DESCRIBED):
+            case {"fields": dict(fields)} if isinstance(stated := fields.get(path), dict):
+                return {k: stated[k] for k in ("kind", "names", "units", "timing") if k in stated}
+        return {}
 
     def declared(self, component: Callable[[str], str]) -> dict[str, Declared]:
         """Return what the spaces say of each field. `component` names a Dict's member."""
@@ -72,14 +83,17 @@ class Description:
             spec = self.nested("env_spec")
         spec = spec if isinstance(spec, dict) else {}
         details = {key: self.text(key) for key in ("dataset_id", "minari_version")}
+        described = self.values.get(DESCRIBED)
+        fps = _finite(described.get("fps")) if isinstance(described, dict) else None
         return Source(
             name,
             "minari",
             size,
             env_id=as_text(spec["id"]) if isinstance(spec.get("id"), str) else None,
-            step_limit=_whole(spec.get("max_episode_steps")),
+            step_limit=_count(spec.get("max_episode_steps")),
             ref_min_score=_finite(self.values.get("ref_min_score")),
             ref_max_score=_finite(self.values.get("ref_max_score")),
+            fps=fps if fps and fps > 0 else None,
             details={"storage": storage} | {key: text for key, text in details.items() if text},
         )
 
@@ -115,6 +129,7 @@ def carried_values(dataset: Dataset) -> tuple[Json, list[str]]:
 
 
 def _stated_values(dataset: Dataset, index: int) -> Json:
+    """Return the keys of metadata.json that one source brought."""
     values = {}
     for name, array in source_metadata(dataset, index).items():
         group, _, key = name.partition("/")
@@ -125,7 +140,7 @@ def _stated_values(dataset: Dataset, index: int) -> Json:
             )
             values[paths.unescape(key.removesuffix(JSON_ENDING))] = value
     for key in ("author", "author_email"):
-        if isinstance(values.get(key), str):  # As before 0.5, which would split it into letters.
+        if isinstance(values.get(key), str):  # As before 0.5. Now it would be split into letters.
             values[key] = [values[key]]
     for key in ("env_spec", "eval_env_spec"):
         if values.get(key) == "None":
@@ -145,7 +160,7 @@ def as_array(value: Any) -> Array | None:
     return None
 
 
-def _whole(value: Any) -> int | None:
+def _count(value: Any) -> int | None:
     return value if type(value) is int and value >= 0 else None
 
 

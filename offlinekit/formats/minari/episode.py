@@ -1,18 +1,36 @@
-"""What an episode means in every storage: its members' lengths, and its attributes."""
+"""What episodes mean in every storage: their numbers, their members' lengths, their attributes."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-
-import numpy as np
 
 from offlinekit.core import paths
-from offlinekit.core.errors import DataError
-from offlinekit.core.types import TEXT, Array, Shape
-from offlinekit.formats.episodic.protocol import Rows
+from offlinekit.core.episode_columns import column_path
+from offlinekit.core.errors import DataError, counted
+from offlinekit.core.feedback import log
+from offlinekit.core.types import Array, Shape
+from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.layout import MEMBERS, PADDED
 
-# Attributes that are columns of the same name, if they are a single value of this type.
-_COLUMNS = {"success": np.dtype(bool), "task": TEXT, "language": TEXT}
+_MOST_MISSING_EPISODES = 100_000
+
+
+def episode_count(numbers: Collection[int], description: Description) -> int:
+    """Return how many episodes there should be, given the numbers of those that are there.
+
+    Minari numbers them from 0 with no gaps, so any that is missing counts as a bad episode.
+    """
+    stated = description.total_episodes
+    count = max(max(numbers, default=-1) + 1, stated or 0)
+    if count - len(numbers) > _MOST_MISSING_EPISODES:
+        raise DataError(
+            f"{description.where}: there should be {count:,} episodes, but there are "
+            f"{len(numbers):,}. Copy or download the dataset again."
+        )
+    if stated is not None and count > stated:
+        log.warning(
+            f"{description.where} counts {counted(stated, 'episode')}, but there are more, as "
+            f"after an interrupted recording. Reading all {len(numbers):,}."
+        )
+    return count
 
 
 def require_members(present: Collection[str], where: str) -> None:
@@ -21,55 +39,45 @@ def require_members(present: Collection[str], where: str) -> None:
             raise DataError(f"{where} has no {member}. Record or download the dataset again.")
 
 
+def other_members(present: Collection[str], infos: Collection[str]) -> dict[str, str]:
+    """Return the members that Minari does not define, such as `state`, by our path: as infos."""
+    others = {}
+    for member in sorted({*present} - {*MEMBERS.values()}):
+        name = paths.escape(member)
+        while name in infos or f"infos/{name}" in others:
+            name += "_"
+        others[f"infos/{name}"] = member
+    return others
+
+
 def require_rows(path: str, shape: Shape, steps: int, where: str) -> None:
-    """Hold an array to Minari's rule, which Minari itself never checks."""
+    """Hold an array to Minari's rule, which Minari itself never checks. An empty one is absent."""
     rows, root = shape[0] if shape else 1, paths.root_of(path)
-    if root == "observations" and rows != steps + 1:
+    if root == "observations" and rows not in (0, steps + 1):
         raise DataError(f"{where} has {rows:,} {path} for {steps:,} steps; Minari stores one more.")
-    if root == "actions" and rows != steps:
+    if root == "actions" and rows not in (0, steps):
         raise DataError(f"{where} has {rows:,} {path} for {steps:,} steps.")
-    if root == "infos" and rows not in (steps, steps + 1):
+    if root == "infos" and rows not in (0, steps, steps + 1):
         raise DataError(
             f"{where} has {rows:,} rows of {path} for {steps:,} steps, so they cannot be matched "
             f"to steps. Leave it out with --drop {path}."
         )
 
 
+def not_frames(where: str) -> DataError:
+    return DataError(f"{where}: frame 0 is not a JPEG file. Copy or download the dataset again.")
+
+
 def columns_of(attributes: Mapping[str, Array]) -> dict[str, Array]:
     """Return the episode columns for attributes whose names are paths."""
     columns = {}
     for name, value in attributes.items():
-        if name == "seed" and not value.shape:
-            if value.dtype.kind in "iu" and value >= 0:
-                columns[name] = value.astype(np.uint64)
-                continue
-            if value.item() == "None":  # How releases before 0.5 say that there was none.
-                continue
-        if name in _COLUMNS and (value.shape, value.dtype) == ((), _COLUMNS[name]):
-            columns[name] = value
-        elif name != PADDED:
+        # Releases before 0.5 say "None" where there was no seed.
+        if name == PADDED or (name == "seed" and value.tolist() == "None"):
+            continue
+        if name in ("seed", "task", "language") or (name == "success" and value.dtype == bool):
+            path, column = column_path(name, value[None])
+            columns[path] = column[0]
+        else:
             columns[f"attrs/{name}"] = value
     return columns
-
-
-def padded_paths(attributes: Mapping[str, Array]) -> list[str]:
-    listed: list[str] = attributes[PADDED].ravel().tolist() if PADDED in attributes else []
-    return listed
-
-
-@dataclass(frozen=True)
-class Unpadded:
-    """An array without its last row, which only stands in for an unknown one."""
-
-    base: Rows
-
-    @property
-    def shape(self) -> Shape:
-        return (self.base.shape[0] - 1, *self.base.shape[1:])
-
-    @property
-    def dtype(self) -> np.dtype[np.generic]:
-        return self.base.dtype
-
-    def __getitem__(self, rows: slice) -> Array:
-        return self.base[slice(*rows.indices(self.shape[0]))]

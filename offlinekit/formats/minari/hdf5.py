@@ -1,100 +1,53 @@
 """Episodes in main_data.hdf5: a group each."""
 
 import math
-import os
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-import h5py
 import numpy as np
 
-from offlinekit.core import limits, paths
+from offlinekit.core import limits, paths, views
+from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
 from offlinekit.core.types import Array
-from offlinekit.formats.episodic.protocol import Rows
+from offlinekit.formats.episodic import Episode, Episodes
 from offlinekit.formats.minari import episode
-from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS
-from offlinekit.formats.minari.spaces import Declared
+from offlinekit.formats.minari.description import Description
+from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS, PADDED
 from offlinekit.formats.options import ReadOptions
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
-from offlinekit.storage.media.jpeg import JpegFrames, is_jpeg
+from offlinekit.storage.media.frames import recognised
+
+# A member of the recorder's own that has no row per step is an episode column up to this size.
+_LARGEST_VALUE_BYTES = 64 << 10
 
 
-@dataclass(frozen=True, eq=False)
-class Hdf5Episodes:
-    """Opens episodes by number."""
-
-    file: Hdf5File
-    declared: Mapping[str, Declared]
-    absent: tuple[str, ...]
-    options: ReadOptions
-    # Minari 0.5.3 encoded any array that looked like frames, whatever its space.
-    infos_may_be_jpeg: bool
-
+class Hdf5Episodes(Episodes):
     batch_size = 100
     most_open = 8
 
-    @property
-    def root(self) -> Group:
-        return self.file.root
+    def __init__(self, file: Hdf5File, description: Description, options: ReadOptions) -> None:
+        matches = map(EPISODE_GROUP.fullmatch, file.root.names())
+        count = episode.episode_count([int(match[1]) for match in matches if match], description)
+        super().__init__(file.name, [f"episode_{number}" for number in range(count)])
+        self.file, self.options = file, options
+        self.declared, self.absent = description.declared(as_text), description.absent
 
-    def numbers(self) -> list[int]:
-        return [int(m[1]) for m in map(EPISODE_GROUP.fullmatch, self.root.names()) if m]
-
-    def linked_files(self) -> list[Path]:
-        """Return the other files that hold episodes, as before 0.5 in combined datasets."""
-        found = set()
-        for name in filter(EPISODE_GROUP.fullmatch, self.root.names()):
-            with suppress(DataError):  # The scan reports it.
-                if self.root.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_EXTERNAL:
-                    found.add(Path(os.fsdecode(h5py.h5f.get_name(self.root[name].id))))
-        return sorted(found)
-
-    def open(self, key: int) -> "_Episode":
-        root, name, where = self.root, self.label(key), self.where(key)
+    def open(self, index: int) -> Episode:
+        root, name, where = self.file.root, self.names[index], self.place(index)
         if name not in root or isinstance(group := root[name], Leaf):
             raise DataError(f"{where} is missing. Copy or download the dataset again.")
         return _Episode(self, group, where)
 
-    def where(self, key: int) -> str:
-        return f"{self.file.name}: {self.label(key)}"
 
-    def label(self, key: int) -> str:
-        return f"episode_{key}"
-
-    def files(self, key: int) -> Iterable[Path]:
-        return ()
-
-
-@dataclass(frozen=True, eq=False)
-class OpenFile:
-    """The input behind `Hdf5Episodes`."""
-
-    episodes: Hdf5Episodes
-
-    @property
-    def files(self) -> Iterable[Path]:
-        return self.episodes.file.files
-
-    @property
-    def stamp(self) -> str:
-        return self.episodes.file.stamp
-
-    def close(self) -> None:
-        self.episodes.file.close()
-
-
-class _Episode:
+class _Episode(Episode):
     def __init__(self, source: Hdf5Episodes, group: Group, where: str) -> None:
         self._source, self._group, self._where = source, group, where
-        self._arrays: dict[str, Rows] = {}
+        self._arrays: dict[str, Field] = {}
         self._found: list[str] = []
         self._visits = 0
-        # Infos that hold one value for the whole episode.
+        # Infos that hold a value of the whole episode, rather than one per step.
         self._constants: dict[str, Array] = {}
 
     @cached_property
@@ -104,9 +57,21 @@ class _Episode:
         return {"/".join(map(_component, name.split("/"))): found[name] for name in sorted(found)}
 
     @cached_property
+    def _others(self) -> dict[str, str]:
+        """The members that Minari does not define, by our path."""
+        if {*self._group.names()} <= {*MEMBERS.values()}:
+            return {}
+        if "infos" not in self._group:
+            return episode.other_members(self._group.names(), ())
+        if isinstance(infos := self._group["infos"], Leaf):  # Nothing can be put under an array.
+            return {}
+        return episode.other_members(self._group.names(), infos.names())
+
+    @cached_property
     def _steps(self) -> int:
         episode.require_members(self._group.names(), self._where)
-        return (*self.array("terminals").shape, 0)[0]
+        shape = self.array("terminals").shape
+        return shape[0] if shape else 0
 
     def length(self) -> int:
         return self._steps
@@ -115,8 +80,11 @@ class _Episode:
         for path, member in MEMBERS.items():
             if member in self._group and path not in self._source.absent:
                 self._visit(path, self._group, member)
-        for path in self._arrays.keys() & episode.padded_paths(self._attributes):
-            self._arrays[path] = episode.Unpadded(self._arrays[path])
+        for path, member in self._others.items():
+            self._visit(path, self._group, member)
+        padded = self._attributes[PADDED].ravel().tolist() if PADDED in self._attributes else []
+        for path in self._arrays.keys() & padded:
+            self._arrays[path] = views.first_rows(self._arrays[path], self._steps)
         return self._found
 
     def _visit(self, path: str, group: Group, name: str) -> None:
@@ -130,46 +98,48 @@ class _Episode:
         is_wanted = self._source.options.wants(path)
         if path in self._arrays or not (is_wanted or _is_named_inside(path, self._source.options)):
             self._found.append(path)
-        elif not isinstance(node := group[name], Leaf):
+        elif isinstance(node := group[name], Group):
             for member in sorted(node.names(), key=paths.natural_key):
                 self._visit(f"{path}/{member}", node, member)
-        elif isinstance(node, Leaf) and not node.shape and path.startswith("infos/"):
-            self._constants |= {path: node.load()} if is_wanted else {}
+        elif self._is_constant(path, node):
+            if is_wanted:
+                self._constants[path] = node.load()
         else:
             self._found.append(path)
             if is_wanted:
                 episode.require_rows(path, node.shape, self._steps, self._where)
                 self._arrays[path] = self._decoded(path, node)
 
-    def array(self, path: str) -> Rows:
+    def _is_constant(self, path: str, leaf: Leaf) -> bool:
+        if not leaf.shape:
+            return path.startswith("infos/")
+        if leaf.shape[0] in (0, self._steps, self._steps + 1):
+            return False
+        is_small = leaf.stored_bytes <= _LARGEST_VALUE_BYTES
+        return is_small and any(paths.is_under(path, other) for other in self._others)
+
+    def array(self, path: str) -> Field:
         if path not in self._arrays:
-            root, *below = path.split("/")
-            node: Group | Leaf = self._group[MEMBERS[root]]
-            while below and not isinstance(node, Leaf):
-                node = node[below.pop(0)]
-            if below or not isinstance(node, Leaf):
-                raise DataError(f"{self._where}: {path} is not an array. Check the file's format.")
-            self._arrays[path] = self._decoded(path, node)
+            root, *inner = path.split("/")
+            stored = [MEMBERS[root], *inner]
+            if inner and root == "infos" and (other := self._others.get(f"infos/{inner[0]}")):
+                stored = [other, *inner[1:]]
+            self._arrays[path] = self._decoded(path, self._group.leaf("/".join(stored)))
         return self._arrays[path]
 
-    def _decoded(self, path: str, leaf: Leaf) -> Rows:
-        """Frames are rows of varying length, or a matrix if they all came to the same size."""
-        dtype, rank = leaf.stored_dtype, len(leaf.shape)
-        is_matrix = rank == 2 and dtype.char == "B"
-        is_ragged = rank == 1 and dtype.hasobject and h5py.check_vlen_dtype(dtype) == np.uint8
-        if not (is_matrix or is_ragged) or not leaf.shape[0]:
-            return leaf
+    def _decoded(self, path: str, leaf: Leaf) -> Field:
+        """JPEG frames are rows of varying length, or a matrix if all came to the same size."""
         declared = self._source.declared.get(path)
         stated = declared.row_shape if declared else None
-        if stated is None:
-            may_be = is_ragged or self._source.infos_may_be_jpeg or paths.root_of(path) != "infos"
-            is_frames = may_be and is_jpeg(leaf.stored(slice(1))[0])
-        elif leaf.shape[1:] == (math.prod(stated),):
-            # A file can chance to be as long as the frame that it holds.
-            is_frames = len(stated) > 1 and is_jpeg(leaf.stored(slice(1))[0])
-        else:
-            is_frames = len(stated) > 1 or is_jpeg(leaf.stored(slice(1))[0])
-        return JpegFrames(leaf.stored, leaf.shape[0], stated, leaf.where) if is_frames else leaf
+        if stated == leaf.row_shape:
+            return leaf  # Its space says what the rows are, whatever they look like.
+        frames = recognised(leaf, leaf.where, stated)
+        if stated is not None and (frames is None or not frames.encoding):
+            is_matrix = leaf.stored_dtype == np.uint8 and len(leaf.shape) == 2
+            is_files = frames is not None or (is_matrix and leaf.shape[1] != math.prod(stated))
+            if len(stated) > 1 and is_files:
+                raise episode.not_frames(leaf.where)
+        return leaf if frames is None else frames
 
     def columns(self) -> dict[str, Array]:
         return episode.columns_of(self._attributes | self._constants)

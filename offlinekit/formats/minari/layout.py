@@ -15,11 +15,11 @@ MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
 NAMESPACE_FILE = "namespace_metadata.json"
 TABLE_STORAGES = ("arrow", "parquet")
-# A namespace has at least two characters.
+# `[namespace/]name-v0`. Minari needs a namespace to have at least two characters.
 DATASET_ID = re.compile(r"(?:[-\w]{2,}/|(?:[-\w]+/){2,})?[-\w]+-v\d+")
 EPISODE_GROUP = re.compile(r"episode_(0|[1-9][0-9]{0,17})")
 EPISODE_FOLDER = re.compile(r"(0|[1-9][0-9]{0,17})")
-_OWN = re.compile(r"(main_data|additional_data_\d+)\.hdf5|metadata\.json|\d+")
+_FILE_OF_MINARI = re.compile(r"(main_data|additional_data_\d+)\.hdf5|metadata\.json|\d+")
 
 # Our name for each member of an episode -> Minari's.
 MEMBERS = {
@@ -33,9 +33,13 @@ MEMBERS = {
 # Episode attributes that follow from the data. They are computed afresh, never carried.
 REWARD_STATISTICS = ("sum", "mean", "std", "min", "max")
 COMPUTED = ("id", "total_steps", *(f"rewards_{name}" for name in REWARD_STATISTICS))
-# How an export marks what Minari demands and the data lacks: a key of metadata.json that lists
-# whole members, and an episode attribute that lists the observations whose last row is a repeat.
+
+# What an export adds, so that reading it gives the dataset back. Minari ignores these.
+# A key of metadata.json: the members that Minari demands, but that hold only stand-ins.
 ABSENT = "offlinekit_absent"
+# A key of metadata.json: the steps per second, and each field's column names, units and timing.
+DESCRIBED = "offlinekit_described"
+# An attribute of an episode: the observations whose last row only repeats the one before.
 PADDED = "offlinekit_padded"
 
 
@@ -43,7 +47,20 @@ def root_folder() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
+def namespaces(dataset_id: str) -> list[Path]:
+    """Return the namespaces of an id, innermost first: `a/b` and `a` for `a/b/c-v0`."""
+    return list(Path(dataset_id).parents[:-1])
+
+
+def mark_namespaces(dataset_id: str) -> None:
+    """Give the folders above a dataset in Minari's root the file that makes them namespaces."""
+    for namespace in namespaces(dataset_id):
+        if not (file := root_folder() / namespace / NAMESPACE_FILE).exists():
+            file.write_text("{}")
+
+
 def tuple_member(index: int) -> str:
+    """Return the name that a member of a Tuple space has in HDF5."""
     return f"_index_{index}"
 
 
@@ -74,7 +91,9 @@ def is_replaceable(folder: Path) -> bool:
         return set(os.listdir(place)) - {".DS_Store"}
 
     data = folder / "data"
-    return names(folder) == {"data"} and _holds_data(data) and all(map(_OWN.fullmatch, names(data)))
+    if names(folder) != {"data"} or not _holds_data(data):
+        return False
+    return all(map(_FILE_OF_MINARI.fullmatch, names(data)))
 
 
 def collection(folder: Path, depth: int = 0) -> list[Path]:

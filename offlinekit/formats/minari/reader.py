@@ -5,26 +5,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset, Input
+from offlinekit.core import paths, views
+from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Json
-from offlinekit.formats.episodic.assembly import assemble
+from offlinekit.formats.episodic import assemble
 from offlinekit.formats.minari import layout
-from offlinekit.formats.minari.arrow import TableEpisodes
+from offlinekit.formats.minari.arrow import BATCH_ROWS, TableEpisodes
 from offlinekit.formats.minari.description import Description
-from offlinekit.formats.minari.hdf5 import Hdf5Episodes, OpenFile
+from offlinekit.formats.minari.hdf5 import Hdf5Episodes
 from offlinekit.formats.minari.spaces import Declared
-from offlinekit.formats.minari.tables import BATCH_ROWS, library
 from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.files import InputFile, read_json
 from offlinekit.storage.hdf5.opening import is_hdf5
 from offlinekit.storage.hdf5.tree import Hdf5File
-
-_MOST_MISSING_EPISODES = 100_000
 
 
 def read(probe: Probe) -> Dataset:
@@ -41,36 +39,41 @@ def read(probe: Probe) -> Dataset:
     shared = [InputFile(metadata_file)] if metadata_file else []
     episodes: Hdf5Episodes | TableEpisodes
     if description and storage in layout.TABLE_STORAGES:
-        declared = description.declared(lambda key: paths.escape(as_text(key)))
-        name = os.fspath(folder)
-        episodes = TableEpisodes(folder.absolute(), name, storage, declared, description.absent)
-        library(storage, name)  # Imported once, before the scan forks.
-        inputs: tuple[Input, ...] = tuple(shared)
+        episodes = TableEpisodes(folder, storage, description)
     else:
         file = _main_file(main_file, folder, storage, home, options)
-        if description is None:
+        if description is None:  # Before 0.5, the root's attributes describe the dataset.
             values = {key: value.tolist() for key, value in file.root.attrs().items()}
             description = Description(values, file.name)
-        declared = description.declared(as_text)
-        may_be_jpeg = description.text("minari_version") in (None, "0.5.3")
-        episodes = Hdf5Episodes(file, declared, description.absent, options, may_be_jpeg)
-        if metadata_file is None or description.values.get("combined_datasets"):
-            shared += map(InputFile, episodes.linked_files())
-        inputs = (OpenFile(episodes), *shared)
-        shared.append(file)
+        episodes = Hdf5Episodes(file, description, options)
+        shared.insert(0, file)
 
     base_name = as_text(home.name) if is_whole and home != folder.absolute() else probe.base_name
-    dataset = assemble(
-        episodes,
-        _keys(episodes.numbers(), description),
-        name=probe.name,
-        source=description.source(base_name, sum(file.size for file in shared), storage),
-        options=options,
-        inputs=inputs,
-    )
+    source = description.source(base_name, sum(file.size for file in shared), storage)
+    dataset = replace(assemble(episodes, source, options, tuple(shared)), name=probe.name)
     _report(dataset, description, storage)
-    manifest = replace(dataset.manifest, spaces=_true_spaces(dataset, declared))
-    return replace(dataset, manifest=manifest, metadata=description.metadata())
+    return replace(
+        dataset,
+        fields={path: _described(dataset, path, description) for path in dataset.fields},
+        manifest=replace(dataset.manifest, spaces=_true_spaces(dataset, episodes.declared)),
+        metadata=description.metadata(),
+    )
+
+
+def _described(dataset: Dataset, path: str, description: Description) -> Field:
+    field = dataset[path]
+    if field.encoding:
+        field = views.described(field, expected_as_pixels=True)
+    # Infos of T+1 rows start at the reset. Those of T rows are what each step returned.
+    if paths.root_of(path) == "infos" and path not in dataset.finals:
+        field = views.described(field, timing="after")
+    if not (stated := description.of_field(path)):
+        return field
+    try:
+        return views.described(field, **stated)
+    except (ValueError, TypeError) as error:
+        log.warning(f"{description.where}: left out its description of {path}, which {error}.")
+        return field
 
 
 def _locate(probe: Probe) -> tuple[Path, Path | None]:
@@ -119,23 +122,6 @@ def _main_file(
             else f"{path}: this is not an HDF5 file. Copy or download the dataset again."
         )
     return Hdf5File(path, (home, layout.root_folder(), *options.allow_links))
-
-
-def _keys(numbers: list[int], description: Description) -> range:
-    """Minari numbers episodes from 0 with no gaps, so any that is missing is a bad episode."""
-    stated = description.total_episodes
-    count = max(max(numbers, default=-1) + 1, stated or 0)
-    if count - len(numbers) > _MOST_MISSING_EPISODES:
-        raise DataError(
-            f"{description.where}: there should be {count:,} episodes, but there are "
-            f"{len(numbers):,}. Copy or download the dataset again."
-        )
-    if stated is not None and count > stated:
-        log.warning(
-            f"{description.where} counts {counted(stated, 'episode')}, but there are more, as "
-            f"after an interrupted recording. Reading all {len(numbers):,}."
-        )
-    return range(count)
 
 
 def _report(dataset: Dataset, description: Description, storage: str) -> None:

@@ -69,15 +69,16 @@ def nested_space(group: str, fields: Mapping[str, Field], known: Mapping[str, Js
 
 
 def _leaf_space(field: Field, space: Json) -> Json:
-    shape, is_whole = field.row_shape, field.dtype.kind in "iu"
+    """Return the known space if the field still suits it, and otherwise a Box or Text that does."""
+    shape, is_integer = field.row_shape, field.dtype.kind in "iu"
     match space:
         case {"type": "Text"} if field.dtype == TEXT:
             return space
         case _ if field.dtype == TEXT:
             return _text_space(field)
-        case {"type": "Discrete"} if is_whole and not shape:
+        case {"type": "Discrete"} if is_integer and not shape:
             return {**space, "dtype": "int64"}
-        case {"type": "MultiDiscrete"} if is_whole and shape:
+        case {"type": "MultiDiscrete"} if is_integer and shape:
             return {**space, "dtype": field.dtype.name}
         case {"type": "MultiBinary"} if shape:
             return {"type": "MultiBinary", "n": shape[0] if len(shape) == 1 else list(shape)}

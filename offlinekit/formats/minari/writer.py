@@ -5,22 +5,24 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.description import default_kind
 from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import TEXT, Array, Json, PathLike
+from offlinekit.core.types import Array, BoolArray, Json, PathLike
 from offlinekit.formats import exporting
+from offlinekit.formats.episodic.writer import Member, write_episodes
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.description import SPACE_KEYS, carried_values
-from offlinekit.formats.minari.groups import Attribute, Member, write_episodes
 from offlinekit.formats.minari.spaces import nested_space
 from offlinekit.storage.atomic import atomic_folder
-from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
 
 _ID_FORM = "[namespace/]name-v0, in letters, digits, - and _"
 
@@ -29,19 +31,24 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
     dataset_id = _dataset_id(target, dataset_id)
     absent = [group for group in ("actions", "rewards") if not dataset.paths(group)]
     fields = _fields(dataset, absent)
-    members = {_stored_name(path): _member(dataset, path, field) for path, field in fields.items()}
-    padded = {p: ~dataset.has_final([p]) for p in paths.under(fields, "observations")}
+    padded = {path: ~dataset.has_final([path]) for path in paths.under(fields, "observations")}
     attributes, lost_columns = _attributes(dataset)
     values, lost_metadata = carried_values(dataset)
+    values |= {"dataset_id": dataset_id}
+    if absent:
+        values[layout.ABSENT] = absent
+    if described := _descriptions(dataset):
+        values[layout.DESCRIBED] = described
 
     with atomic_folder(target, dataset.inputs, "a Minari dataset", layout.is_replaceable) as folder:
         main_file = folder / "data" / layout.MAIN_FILE
         main_file.parent.mkdir()
         with hdf5_output(main_file, compression) as out:
-            write_episodes(out, dataset.offsets, members, attributes, padded, compression)
-        values |= _own_values(dataset, fields, main_file) | {"dataset_id": dataset_id}
-        values |= {layout.ABSENT: absent} if absent else {}
+            _write_groups(out, dataset, fields, attributes, padded, compression)
+        values |= _own_values(dataset, fields, main_file)
         main_file.with_name(layout.METADATA_FILE).write_text(json.dumps(values, sort_keys=True))
+        if by_path := _path_under_root(target):
+            layout.mark_namespaces(by_path)
 
     _report(dataset, absent, int(np.any(list(padded.values()), axis=0).sum()))
     exporting.report_lost(
@@ -49,20 +56,48 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
         {
             "the episode columns": lost_columns,
             "the masks": [*dataset.episode_masks, *dataset.step_masks],
-            "the last value of": paths.under(dataset.finals, "actions"),
             "the metadata": lost_metadata,
         },
     )
+
+
+def _write_groups(
+    out: Hdf5Writer,
+    dataset: Dataset,
+    fields: dict[str, Field],
+    attributes: dict[str, str],
+    padded: dict[str, BoolArray],
+    compression: str,
+) -> None:
+    members = [_member(dataset, path, field) for path, field in fields.items()]
+    names = [f"episode_{number}" for number in range(dataset.episodes)]
+    groups = write_episodes(out, dataset, "/", names, members, compression)
+    for episode, (group, rows) in enumerate(groups):
+        group.group("infos")  # Minari expects it, even if empty.
+        rewards = rows["rewards"].astype(np.float64)
+        values: dict[str, Any] = {"id": episode, "total_steps": len(rewards)}
+        if np.isfinite(rewards).all():
+            values |= {f"rewards_{n}": getattr(rewards, n)() for n in layout.REWARD_STATISTICS}
+        if repeated := [path for path, is_padded in padded.items() if is_padded[episode]]:
+            values[layout.PADDED] = repeated
+        for name, column in attributes.items():
+            if not (column in dataset.missing and dataset.missing[column][episode]):
+                values[name] = dataset.columns[column][episode]
+        for name, value in values.items():
+            group.set_attribute(name, value)
+
+
+def _path_under_root(target: PathLike) -> str | None:
+    place, root = Path(os.path.abspath(target)), layout.root_folder().resolve()
+    place = place.parent.resolve() / place.name
+    return place.relative_to(root).as_posix() if place.is_relative_to(root) else None
 
 
 def _dataset_id(target: PathLike, given: str | None) -> str:
     """Under Minari's root a dataset's id is its path. Elsewhere it comes from the folder's name."""
     if given is not None and not layout.DATASET_ID.fullmatch(given):
         raise UsageError(f"--dataset-id cannot be {given!r}. Give it the form {_ID_FORM}.")
-    place = Path(os.path.abspath(target))
-    place, root = place.parent.resolve() / place.name, layout.root_folder().resolve()
-    if place.is_relative_to(root):
-        by_path = place.relative_to(root).as_posix()
+    if by_path := _path_under_root(target):
         if not layout.DATASET_ID.fullmatch(by_path):
             raise UsageError(
                 f"{target}: under Minari's root the path is the id, and {by_path!r} is not one. "
@@ -71,7 +106,7 @@ def _dataset_id(target: PathLike, given: str | None) -> str:
         if given not in (None, by_path):
             log.warning(f"Minari will not list {target}: its id is {given}, not {by_path}.")
         return given or by_path
-    name = re.sub(r"[^-\w]", "_", place.name)
+    name = re.sub(r"[^-\w]", "_", os.path.basename(os.path.abspath(target)))
     return given or (name if layout.DATASET_ID.fullmatch(name) else f"{name}-v0")
 
 
@@ -79,10 +114,12 @@ def _fields(dataset: Dataset, absent: list[str]) -> dict[str, Field]:
     """Return every array that Minari needs or can hold, by our path."""
     fields = {**dataset.fields, "timeouts": exporting.closing_timeouts(dataset)}
     for path, field in fields.items():
-        if paths.root_of(path) in SPACE_KEYS and field.dtype == TEXT and field.row_shape:
+        has_no_space = field.kind == "bytes" or (field.kind == "text" and field.row_shape)
+        if paths.root_of(path) in SPACE_KEYS and has_no_space:
+            content = "bytes" if field.kind == "bytes" else "several texts per step"
             raise DataError(
-                f"{dataset.name}: {path} has several texts per step, and Minari has no space for "
-                f"that. Leave it out with --drop {path}."
+                f"{dataset.name}: {path} has {content}, and Minari has no space for that. "
+                f"Leave it out with --drop {path}."
             )
     if "actions" in absent:
         fields["actions"] = ArrayField(np.empty((dataset.steps, 0), np.float32))
@@ -106,32 +143,47 @@ def _stored_name(path: str) -> str:
 
 
 def _member(dataset: Dataset, path: str, field: Field) -> Member:
-    if paths.root_of(path) == "observations":
-        final = dataset.final(path)
-        unknown = np.flatnonzero(~final.known)
-        repeats = views.take(field, dataset.last_rows[unknown])
-        values = views.Patched(final.values, unknown, repeats) if final.known.any() else repeats
-        return Member(field, values, np.ones(dataset.episodes, bool))
-    if path in dataset.finals and _stored_name(path).startswith("infos/"):
-        return Member(field, dataset.finals[path].values, dataset.finals[path].known)
-    return Member(field, None, np.zeros(dataset.episodes, bool))
+    name, final = _stored_name(path), dataset.finals.get(path)
+    if paths.root_of(name) == "observations":
+        return Member(field, whole=name, final=final)
+    if paths.root_of(name) == "infos" and final:
+        return Member(field, whole=name, final=final, pads=False)
+    return Member(field, name, is_returned=name == "rewards")
 
 
-def _attributes(dataset: Dataset) -> tuple[dict[str, Attribute], list[str]]:
-    """Return the episode columns by attribute name, and those whose name is taken."""
-    attributes: dict[str, Attribute] = {}
+def _descriptions(dataset: Dataset) -> Json:
+    """Return what the fields say of themselves, where reading the export would not find it."""
+    fields = {}
+    for path, field in dataset.fields.items():
+        stated, name = field.description, _stored_name(path)
+        entry: Json = {key: v for key in ("names", "units") if (v := getattr(stated, key))}
+        if field.kind not in ("bytes", default_kind(field.row_shape, field.dtype)):
+            entry["kind"] = field.kind
+        # Minari's own infos of T rows are from after each step.
+        if name.startswith("infos/") and path not in dataset.finals and stated.timing != "after":
+            entry["timing"] = stated.timing
+        if entry:
+            fields[name if name.startswith("infos/") else path] = entry
+    rates = {dataset.manifest.sources[index].fps for index in np.unique(dataset.columns["source"])}
+    described = {"fields": fields, "fps": rates.pop() if len(rates) == 1 else None}
+    return {key: value for key, value in described.items() if value}
+
+
+def _attributes(dataset: Dataset) -> tuple[dict[str, str], list[str]]:
+    """Return the column to write as each attribute, and the columns whose name is taken."""
+    attributes: dict[str, str] = {}
     lost = []
     for column in sorted(exporting.own_columns(dataset), key=lambda c: c.startswith("attrs/")):
         name, values = column.removeprefix("attrs/"), dataset.columns[column]
         if name in (*layout.COMPUTED, layout.PADDED, *attributes) or _is_odd_seed(name, values):
             lost.append(column)
         else:
-            missing = dataset.missing.get(column, np.zeros(dataset.episodes, bool))
-            attributes[name] = Attribute(values, missing)
+            attributes[name] = column
     return attributes, lost
 
 
 def _is_odd_seed(name: str, values: Array) -> bool:
+    """Minari takes any attribute called `seed` for one integer."""
     return name == "seed" and (values.dtype.kind not in "iu" or values.ndim > 1)
 
 

@@ -1,76 +1,79 @@
-"""The demos of a file as episodes."""
+"""The demos of one file, as episodes."""
 
-import math
-from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from offlinekit.core import paths, views
+from offlinekit.core.dtypes import as_flags
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField
+from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.types import Array
-from offlinekit.formats.episodic.protocol import Rows
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.robomimic.columns import columns_of
-from offlinekit.formats.robomimic.layout import DEMO_NAME, INITIAL_STATE, Layout, layout_of
-from offlinekit.storage.cache import Recent
-from offlinekit.storage.hdf5.fields import GzipField, field_of
+from offlinekit.formats.episodic import Episode, Episodes
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.robomimic.attributes import columns_of
+from offlinekit.formats.robomimic.layout import (
+    DEMO_NAME,
+    INITIAL_STATE,
+    DemoOptions,
+    layout_of,
+    rows_of,
+)
+from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.media.frames import recognised
 
-# Whatever their length, these have a row per step, or one value for the demo.
+# A demo whose `num_samples` disagrees with its arrays has it in this column, for the reader to see.
+WRONG_COUNT = "attrs/num_samples"
+
+# Whatever their length, the former have a row per step, and the latter one value for the demo.
 _PER_STEP = ("obs", "next_obs", "states", "actions_abs", "action_dict", "datagen_info")
 _PER_DEMO = (INITIAL_STATE, "src_demo_inds")
 # An unknown array with the wrong number of rows is a value of the demo up to this size.
 _LARGEST_VALUE_BYTES = 64 << 10
-# From this size on, finding an array's chunks costs less than inflating through h5py.
+# From this size on, finding an array's chunks costs less than inflating them through h5py.
 _LARGE_BYTES = 1 << 20
 
 
-class Demos:
-    """Opens demos by name. It is also the dataset's input."""
+class Demos(Episodes):
+    """The groups under `data`, in the order of their numbers.
 
-    batch_size = 32
+    Args:
+        prefix: Put before each demo's name, where the file is one of several in a folder.
+    """
+
     most_open = 16
 
-    def __init__(self, file: Hdf5File, options: ReadOptions) -> None:
+    def __init__(self, file: Hdf5File, options: DemoOptions, prefix: str = "") -> None:
         self.file, self.options = file, options
-        # Listing `data` costs as much as reading many demos, so it is done once.
-        self._data: Recent[Group] = Recent(1)
-        self.names = sorted(filter(self._is_demo, self.data.names()), key=paths.natural_key)
-        self.layout = layout_of(self.data, self.names)
+        self.groups = sorted(filter(self._is_demo, self.data.names()), key=paths.natural_key)
+        self.layout = layout_of(self.data, self.groups, options.map)
+        super().__init__(file.name, [prefix + name for name in self.groups])
 
     @property
     def data(self) -> Group:
-        return self._data.get(None, lambda: self.file.root.group("data"))
+        return self.file.root.group("data")
 
     def _is_demo(self, name: str) -> bool:
         if name.startswith("demo") and name[-1].isdigit():
             return True
-        node = self.data[name]
-        return isinstance(node, Group) and any(key in node for key in ("obs", "states", "actions"))
+        telling = ("obs", "observations", "states", "actions", "action")
+        return isinstance(node := self.data[name], Group) and any(key in node for key in telling)
 
-    def open(self, key: str) -> "Demo":
-        return Demo(self.data.group(key), self.layout, self.options)
+    def open(self, index: int) -> "Demo":
+        return Demo(self.data.group(self.groups[index]), self)
 
-    def where(self, key: str) -> str:
-        return f"{self.file.name}: data/{key}"
-
-    def label(self, key: str) -> str:
-        return key
-
-    def files(self, key: str) -> Iterable[Path]:
-        return ()
-
-    def close(self) -> None:
-        self._data.clear()
-        self.file.close()
+    def place(self, index: int) -> str:
+        return f"{self.where}: data/{self.groups[index]}"
 
 
-class Demo:
-    def __init__(self, group: Group, layout: Layout, options: ReadOptions) -> None:
-        self.group, self.layout, self.options = group, layout, options
+class Demo(Episode):
+    def __init__(self, group: Group, demos: Demos) -> None:
+        self.group, self._layout, self._options = group, demos.layout, demos.options
         self._leaves: dict[str, Leaf] = {}
-        self._arrays: dict[str, Rows] = {}
+        self._arrays: dict[str, Field] = {}
         self._dropped: list[str] = []
 
     @cached_property
@@ -79,34 +82,50 @@ class Demo:
 
     @cached_property
     def _members(self) -> dict[str, Leaf]:
-        self._leaves |= (members := self.group.leaves(self._is_dropped))
+        """Every array that is not dropped, by its path in the demo."""
+        members = self.group.leaves(lambda s: self._layout.disowns(s) or self._is_dropped(s))
+        self._leaves |= members
         return members
 
     def _is_dropped(self, stored: str) -> bool:
         """An array that `--drop` names is not even opened, so that it cannot be in the way."""
-        path = self.layout.our_path(stored)
-        holds_flat = stored in ("obs", "next_obs") and paths.root_of(path) == "infos"
-        if holds_flat or paths.root_of(stored) in _PER_DEMO:
+        if not self._options.drop or paths.root_of(stored) in _PER_DEMO:
             return False
-        dropping = [pattern for pattern in self.options.drop if paths.matches(path, pattern)]
-        names_inside = any(
-            p.startswith(f"{path}/") and p not in dropping for p in self.options.drop
-        )
-        if is_dropped := bool(dropping) and not names_inside and not self.options.wants(path):
-            self._dropped.append(path)
-        return is_dropped
+        path, drop = self._layout.our_path(stored), self._options.drop
+        if any(name.startswith(f"{stored}/") for name in self._layout.names.values()):
+            return False  # It holds a field that goes by another name, as `obs` holds `obs/flat`.
+        matching = [pattern for pattern in drop if paths.matches(path, pattern)]
+        # A pattern that names something inside must find it, or it would be taken for a typo.
+        names_inside = any(p.startswith(f"{path}/") and p not in matching for p in drop)
+        if not matching or names_inside or self._options.wants(path):
+            return False
+        self._dropped.append(path)
+        return True
+
+    @cached_property
+    def _stated_length(self) -> int | None:
+        stated = self._attrs.get("num_samples")
+        # Isaac Lab states 0 for a demo without actions.
+        if stated is None or stated.size != 1 or stated.dtype.kind not in "iuf" or not stated.any():
+            return None
+        return int(stated.item())
 
     @cached_property
     def _length(self) -> int:
-        stated = self._attrs.get("num_samples")
-        # Isaac Lab states 0 for a demo without actions.
-        if stated is not None and stated.size == 1 and stated.dtype.kind in "iuf" and stated.any():
-            return int(stated.item())
-        telling = (self.layout.actions, "dones", "rewards", "obs", "states")
-        for node in (self.group[name] for name in telling if name in self.group):
-            leaves = [node] if isinstance(node, Leaf) else node.leaves().values()
-            if rows := next((leaf.shape[0] for leaf in leaves if leaf.shape), 0):
-                return rows
+        """The arrays decide. `num_samples` only tells T from T+1 where all may have a final row."""
+        for root in ("actions", "terminals", "rewards", "observations"):
+            for path in paths.under(self._layout.names, root):
+                if (stored := self._layout.names[path]) and (rows := self._rows_at(stored)):
+                    ends_in_final = root == "observations" and self._stated_length == rows - 1
+                    return rows - ends_in_final
+        return self._rows_at("states")
+
+    def _rows_at(self, stored: str) -> int:
+        if leaves := [self._members[name] for name in paths.under(self._members, stored)]:
+            return next(filter(None, map(rows_of, leaves)), 0)
+        # A dropped array counts too, as the length must not depend on what is read.
+        with suppress(DataError):
+            return rows_of(self.group[stored])
         return 0
 
     def length(self) -> int:
@@ -114,80 +133,94 @@ class Demo:
 
     def paths(self) -> list[str]:
         stored = [name for name in self._members if self._is_per_step(name)]
-        found = [*map(self.layout.our_path, stored), *self._dropped]
-        for path in filter(self.options.wants, found):
-            root = paths.root_of(path)
-            if root == "next_observations" and path.removeprefix("next_") not in found:
+        found = [*map(self._layout.our_path, stored), *self._dropped]
+        for path in filter(self._options.wants, paths.under(found, "next_observations")):
+            if path.removeprefix("next_") not in found and self.array(path).shape[:1] != (0,):
                 raise DataError(
-                    f"{self.group.where} has {self.layout.stored_path(path)}, but no such "
+                    f"{self.group.where} has {self._layout.stored_path(path)}, but no such "
                     f"observation. Leave it out with --drop {path}."
                 )
-            if root == "actions" and (shape := self.array(path).shape)[:1] != (self._length,):
+        for path in filter(self._options.wants, paths.under(found, "actions")):
+            # Any other array may end with a value after the last step, but not an action.
+            if self.array(path).shape[:1] == (self._length + 1,):
                 raise DataError(
-                    f"{self.group.where} has {shape[0] if shape else 0:,} rows of {path}, but its "
-                    f"num_samples or other arrays say {self._length:,}. Correct what is wrong."
+                    f"{self.group.where} has {self._length + 1:,} rows of {path} for "
+                    f"{self._length:,} steps."
                 )
         return found
 
     def _is_per_step(self, stored: str) -> bool:
         leaf, root = self._members[stored], paths.root_of(stored)
-        if not self.layout.our_path(stored).startswith("infos/"):
+        if not self._layout.our_path(stored).startswith("infos/"):
             return True
         # Where there is no simulator, `states` is empty.
         if root in _PER_DEMO or not leaf.shape or leaf.shape[0] == 0:
             return False
         has_rows = leaf.shape[0] - self._length in (0, 1)
-        return has_rows or root in _PER_STEP or _size(leaf) > _LARGEST_VALUE_BYTES
+        return has_rows or root in _PER_STEP or leaf.stored_bytes > _LARGEST_VALUE_BYTES
 
-    def array(self, path: str) -> Rows:
+    def array(self, path: str) -> Field:
         if path not in self._arrays:
-            self._arrays[path] = self._rows(path)
+            self._arrays[path] = self._open_array(path)
         return self._arrays[path]
 
-    def _rows(self, path: str) -> Rows:
-        stored = self.layout.stored_path(path)
+    def _open_array(self, path: str) -> Field:
+        stored = self._layout.stored_path(path)
         leaf = self._leaf(stored)
         if paths.root_of(path) == "observations" and self.has_states_after_steps:
-            return self._states_from_start(
-                leaf, self._leaf(stored.replace("states", INITIAL_STATE, 1))
-            )
-        if _size(leaf) >= _LARGE_BYTES and isinstance(field := field_of(leaf), GzipField):
-            return field
-        return leaf
+            initial = self._leaf(stored.replace("states", INITIAL_STATE, 1))
+            return _states_from_start(leaf, initial)
+        if path == "terminals" and "terminals" not in self._options.map:
+            return self._terminals(leaf, stored.lower())
+        if (frames := recognised(leaf, leaf.where)) is not None:
+            return frames
+        return field_of(leaf) if leaf.stored_bytes >= _LARGE_BYTES else leaf
 
     def _leaf(self, stored: str) -> Leaf:
-        return self._leaves.get(stored) or self.group.leaf(stored)
+        return self._leaves[stored] if stored in self._leaves else self.group.leaf(stored)
+
+    def _terminals(self, leaf: Leaf, name: str) -> Field:
+        """A `done` is set at a timeout too. It is a terminal only where there is no timeout."""
+        timeouts = self._layout.names.get("timeouts", "")
+        has_timeouts = timeouts in self.group and self._leaf(timeouts).shape[:1] == leaf.shape[:1]
+        if not (name in aliases.NOT_DONE or (name in aliases.DONE and has_timeouts)):
+            return leaf
+        done = as_flags(leaf[:], leaf.where) ^ (name in aliases.NOT_DONE)
+        if has_timeouts:
+            done &= ~as_flags(self._leaf(timeouts)[:], self._leaf(timeouts).where)
+        return ArrayField(done)
 
     @property
     def has_states_after_steps(self) -> bool:
-        return self.layout.observations == "states" and INITIAL_STATE in self.group
-
-    def _states_from_start(self, states: Leaf, initial: Leaf) -> Rows:
-        if initial.shape != (1, *states.shape[1:]) or initial.dtype != states.dtype:
-            raise DataError(
-                f"{initial.where} is not one row like those of states, so the state before the "
-                "first action is unknown. Leave that observation out with --drop."
-            )
-        return views.concatenate([ArrayField(initial[:]), ArrayField(states.load())])
+        return self._layout.observations == "states" and INITIAL_STATE in self.group
 
     def value_arrays(self) -> dict[str, Leaf]:
         """Return the arrays that hold a value of the whole demo."""
-        members = self._members.items()
-        return {name: leaf for name, leaf in members if _size(leaf) and not self._is_per_step(name)}
+        filled = ((name, leaf) for name, leaf in self._members.items() if leaf.stored_bytes)
+        return {name: leaf for name, leaf in filled if not self._is_per_step(name)}
 
-    def columns(self) -> dict[str, Array | str]:
+    def columns(self) -> dict[str, Any]:
         values = {_column_path(name): value for name, value in self._attrs.items()}
         values |= {name: leaf.load() for name, leaf in self.value_arrays().items()}
-        if "datagen_info" in self.group and self.options.wants("infos/datagen_info"):
+        if "datagen_info" in self.group and self._options.wants("infos/datagen_info"):
             # MimicGen notes its environment interface here.
             notes = self.group["datagen_info"].attrs().items()
             values |= {f"datagen_info/{paths.escape(name)}": value for name, value in notes}
-        return {**columns_of(values), DEMO_NAME: self.group.path.rpartition("/")[2]}
+        columns = columns_of(values) | {DEMO_NAME: self.group.path.rpartition("/")[2]}
+        if self._stated_length not in (None, self._length):
+            columns[WRONG_COUNT] = np.array(self._stated_length)
+        return columns
+
+
+def _states_from_start(states: Leaf, initial: Leaf) -> Field:
+    """Return T+1 states: the initial one, and then those after each step."""
+    if initial.shape != (1, *states.shape[1:]) or initial.dtype != states.dtype:
+        raise DataError(
+            f"{initial.where} is not one row like those of states, so the state before the "
+            "first action is unknown. Leave that observation out with --drop."
+        )
+    return views.concatenate([ArrayField(initial[:]), ArrayField(states.load())])
 
 
 def _column_path(attribute: str) -> str:
     return "/".join(map(paths.escape, attribute.split("/")))
-
-
-def _size(leaf: Leaf) -> int:
-    return math.prod(leaf.shape) * leaf.stored_dtype.itemsize

@@ -1,12 +1,16 @@
-"""Which arrays of a file's demos are the observations and the actions."""
+"""Which arrays of a file's demos are the observations, actions, rewards and flags."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from offlinekit.core import paths
-from offlinekit.core.errors import DataError
+from offlinekit.core.errors import DataError, listing
+from offlinekit.core.types import Shape
+from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.naming import renamed
+from offlinekit.formats.flat.options import NameMap
+from offlinekit.formats.options import ReadOptions
 from offlinekit.storage.hdf5.tree import Group, Leaf
 
 # robomimic's own name for observations that are one array.
@@ -15,48 +19,136 @@ FLAT = "flat"
 INITIAL_STATE = "initial_state"
 # The episode column that holds each demo's name.
 DEMO_NAME = "attrs/demo_name"
+# Our name for each part of a demo -> robomimic's.
+OWN_NAMES = {
+    "observations": "obs",
+    "next_observations": "next_obs",
+    "actions": "actions",
+    "rewards": "rewards",
+    "terminals": "dones",
+}
+_PARTS = (*OWN_NAMES, "timeouts")
+_ONE_NUMBER_PER_STEP = ("rewards", *paths.FLAGS)
+
+
+@dataclass(frozen=True)
+class DemoOptions(ReadOptions):
+    """The options that demos share with flat files, where `FlatOptions` explains them."""
+
+    map: NameMap = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The same for all the demos of a file, so that one which lacks an array counts as bad."""
+    """The same for all the demos of a file, so that one which lacks an array counts as bad.
 
-    observations: str = "obs"
-    actions: str = "actions"
+    Attributes:
+        names: Our path for an array or group -> the file's. Whatever is not listed is an info.
+            An empty name says that the file has no such field, as `--map rewards=` does.
+    """
 
-    @cached_property
-    def _roots(self) -> dict[str, str]:
-        roots = {self.observations: "observations", self.actions: "actions"}
-        if self.observations != "states":
-            roots[f"next_{self.observations}"] = "next_observations"
-        return roots | {"rewards": "rewards", "dones": "terminals"}
+    names: Mapping[str, str]
+
+    @property
+    def observations(self) -> str | None:
+        return self.names.get("observations")
+
+    def disowns(self, stored: str) -> bool:
+        """Whether `--map` says that there is no such field as this array would be."""
+        is_named = any(stored == paths.root_of(theirs) for theirs in self.names.values())
+        absent = (OWN_NAMES.get(ours, ours) for ours, theirs in self.names.items() if not theirs)
+        return not is_named and stored in absent
 
     def our_path(self, stored: str) -> str:
-        for theirs, ours in self._roots.items():
-            if paths.is_under(stored, theirs):
-                return ours + stored.removeprefix(theirs)
-        return f"infos/{stored}"
+        renames = [(t, ours) for ours, t in self.names.items() if t and paths.is_under(stored, t)]
+        if not renames:
+            return f"infos/{stored}"
+        theirs, ours = max(renames)  # The longest, so that a member can leave its group.
+        return ours + stored.removeprefix(theirs)
 
     def stored_path(self, path: str) -> str:
-        for theirs, ours in self._roots.items():
-            if paths.is_under(path, ours):
-                return theirs + path.removeprefix(ours)
-        return path.removeprefix("infos/")
+        renames = [(ours, t) for ours, t in self.names.items() if t and paths.is_under(path, ours)]
+        if not renames:
+            return path.removeprefix("infos/")
+        ours, theirs = max(renames)
+        return theirs + path.removeprefix(ours)
 
 
-def layout_of(data: Group, demos: Sequence[str]) -> Layout:
-    """`states` and `action_dict` stand in only if no demo has `obs`, or `actions`."""
-    observations, actions = "states", "action_dict"
+def layout_of(data: Group, demos: Sequence[str], given: Mapping[str, str]) -> Layout:
+    """Choose each part's array: by `--map`, else by robomimic's name, else by a usual one."""
+    found = _members(data, demos)
+    if given and found:
+        renamed(_shapes(found), given, data.file.name)  # It refuses a name that is not there.
+    own = {"observations": ["obs"], "actions": ["actions", "action_dict"]}
+    chosen = dict(given)
+    for ours, candidates in own.items():
+        free = [name for name in candidates if name in found and name not in given.values()]
+        if free and not paths.under(given, ours):
+            chosen[ours] = free[0]
+
+    # Beside robomimic's own names, `r` or `d` is more likely a radius or a distance.
+    usual = [name for name in found if len(name) > 1 or "obs" not in found]
+    names = aliases.with_aliases(usual, chosen)
+    telling = found.get(names.get("actions", ""), found.get(names.get("observations", "")))
+    misfits = [
+        names[ours]
+        for ours in _ONE_NUMBER_PER_STEP
+        if names.get(ours, "") not in ("", OWN_NAMES.get(ours), given.get(ours))
+        and not _is_number_per_step(found[names[ours]], telling)
+    ]
+    names = aliases.with_aliases({*usual} - {*misfits}, chosen)
+    names = {ours: theirs for ours, theirs in names.items() if ours in given or ours in _PARTS}
+    if found and not paths.under(names, "observations"):
+        arrays = (f"{name} {shape}" for name, shape in _shapes(found).items())
+        raise DataError(
+            f"{data.file.name}: its demos have no observations under a usual name. They hold "
+            f"{listing(arrays)}. Name them with --map observations=NAME --map actions=NAME."
+        )
+
+    # A later demo may have what the ones looked at lack.
+    for ours in ("next_observations", "rewards", "terminals"):
+        is_free = not paths.under(names, ours) and OWN_NAMES[ours] not in names.values()
+        if is_free and (ours != "next_observations" or names.get("observations") == "obs"):
+            names[ours] = OWN_NAMES[ours]
+    obs = found.get("obs")
+    if names.get("observations") == "obs" and isinstance(obs, Group) and obs.names() == [FLAT]:
+        names["observations"] = f"obs/{FLAT}"
+        if names.get("next_observations") == "next_obs":
+            names["next_observations"] = f"next_obs/{FLAT}"
+    return Layout(names)
+
+
+def _members(data: Group, demos: Sequence[str]) -> dict[str, Group | Leaf]:
+    """Return the members that are not empty, of the demos up to one with `obs` and `actions`."""
+    found: dict[str, Group | Leaf] = {}
     for name in demos:
         with suppress(DataError):  # The scan reports it.
             demo = data.group(name)
-            if "actions" in demo:
-                actions = "actions"
-            if observations == "states" and "obs" in demo:
-                obs = demo["obs"]
-                if isinstance(obs, Leaf) or obs.names():
-                    is_flat = isinstance(obs, Group) and obs.names() == [FLAT]
-                    observations = f"obs/{FLAT}" if is_flat else "obs"
-        if observations != "states" and actions == "actions":
+            for member in (member for member in demo.names() if member not in found):
+                with suppress(DataError):
+                    node = demo[member]
+                    if node.names() if isinstance(node, Group) else node.shape and node.shape[0]:
+                        found[member] = node
+        if "obs" in found and "actions" in found:
             break
-    return Layout(observations, actions)
+    return found
+
+
+def _shapes(members: Mapping[str, Group | Leaf]) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    for name, node in members.items():
+        leaves = node.leaves() if isinstance(node, Group) else {"": node}
+        shapes |= {f"{name}/{path}".rstrip("/"): leaf.shape for path, leaf in leaves.items()}
+    return shapes
+
+
+def rows_of(node: Group | Leaf) -> int:
+    """Return the rows of an array, or of the first array in a group that has any."""
+    leaves = [node] if isinstance(node, Leaf) else node.leaves().values()
+    return next((leaf.shape[0] for leaf in leaves if leaf.shape and leaf.shape[0]), 0)
+
+
+def _is_number_per_step(node: Group | Leaf, telling: Group | Leaf | None) -> bool:
+    """Tell a `reward` for each step from a demo's total, by the rows of the actions or the like."""
+    is_column = isinstance(node, Leaf) and node.shape[1:] in ((), (1,))
+    return is_column and telling is not None and rows_of(telling) - rows_of(node) in (0, 1)

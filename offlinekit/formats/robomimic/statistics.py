@@ -1,41 +1,71 @@
-"""Offsets and scales in the layout in which robomimic's checkpoints keep them."""
+"""The offsets and scales that robomimic 0.5 computes, in the layout of its checkpoints."""
 
+import json
 import math
-from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.fields import Field, channel_axis
+from offlinekit.core import paths, views
+from offlinekit.core.absorbing import real_fields
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.fields import Field
 from offlinekit.core.manifest import strict_json
 from offlinekit.core.types import Array, Json
+from offlinekit.formats.robomimic.attributes import ROBOSUITE, env_args
+from offlinekit.formats.robomimic.writer import action_arrays, observation_keys
 from offlinekit.statistics.per_column import figures_of
 from offlinekit.statistics.scaling import offset_and_scale
 
 ACTION_METHODS = ("min-max", "standard", "none")
+# robomimic adds this to the std of every observation.
 _OBSERVATION_EPS = 1e-3
+# The other arrays of a demo that a config can name among its `action_keys`.
+_OTHER_ACTIONS = ("infos/action_dict", "infos/actions_abs")
 
 
-def robomimic_statistics(
-    observations: Mapping[str, Field], actions: Mapping[str, Field], action_method: str
-) -> Json:
-    """The fields come under robomimic's keys. Each array is float32, with a leading axis of 1."""
+def statistics_of(dataset: Dataset, action_method: str) -> Json:
+    """Return the statistics by the keys of an export. Each is float32, with a leading axis of 1."""
+    fields = {path: field for path, field in real_fields(dataset).items() if field.is_numeric}
+    keys = observation_keys(dataset)
+    others = (path for group in _OTHER_ACTIONS for path in paths.under(fields, group))
+    actions = {path.removeprefix("infos/"): fields[path] for path in others} | action_arrays(fields)
+    clips_depth = json.loads(env_args(dataset))["type"] != ROBOSUITE
     return {
-        "obs_normalization_stats": {key: _of_observation(f) for key, f in observations.items()},
+        "obs_normalization_stats": {
+            key: _of_observation(fields[path], clips_depth)
+            for path, key in keys.items()
+            if path in fields
+        },
         "action_normalization_stats": {
-            key: _of_action(f, action_method) for key, f in actions.items()
+            key: _of_action(field, action_method) for key, field in sorted(actions.items())
         },
     }
 
 
-def _of_observation(field: Field) -> Json:
+def robomimic_statistics(
+    observations: dict[str, Field], actions: dict[str, Field], action_method: str
+) -> Json:
+    return {
+        "obs_normalization_stats": {k: _of_observation(f, False) for k, f in observations.items()},
+        "action_normalization_stats": {k: _of_action(f, action_method) for k, f in actions.items()},
+    }
+
+
+def _of_observation(field: Field, clips_depth: bool) -> Json:
+    """robomimic sees colour (H, W, 3) and depth (H, W, 1) channel first, and all else as it is.
+
+    It divides colour by 255, and clips it and any depth but robosuite's to between 0 and 1.
+    """
+    channels = field.row_shape[2:] if field.kind == "image" else ()
+    is_colour, is_depth = channels == (3,), channels == (1,)
+    unit = 255 if is_colour else 1
+    if (is_colour and field.dtype != np.uint8) or (is_depth and clips_depth):
+        field = views.Mapped(partial(np.clip, a_min=0, a_max=unit), field)
     figures = _per_value(field)
-    mean, std = figures["mean"], figures["std"]
-    if field.kind == "image":
-        # That trainer sees pictures channel-first, between 0 and 1.
-        unit = 255 if field.dtype == np.uint8 else 1
-        axis = channel_axis(field.row_shape, field.dtype) or 0
-        mean, std = (np.moveaxis(np.atleast_3d(x), axis, 0) / unit for x in (mean, std))
+    mean, std = figures["mean"] / unit, figures["std"] / unit
+    if is_colour or is_depth:
+        mean, std = np.moveaxis(mean, 2, 0), np.moveaxis(std, 2, 0)
     return _entry(mean, std + _OBSERVATION_EPS)
 
 
@@ -46,6 +76,7 @@ def _of_action(field: Field, method: str) -> Json:
 
 
 def _per_value(field: Field) -> dict[str, Array]:
+    """Return the figures of each value in a row, even of each pixel, in the shape of a row."""
     flat = views.reshape_rows(field, (math.prod(field.row_shape),))
     figures = figures_of(flat, quantiles=False)
     return {name: values.reshape(field.row_shape or 1) for name, values in figures.items()}
@@ -53,6 +84,6 @@ def _per_value(field: Field) -> dict[str, Array]:
 
 def _entry(offset: Array, scale: Array) -> Json:
     entry: Json = strict_json(
-        {"offset": np.array([offset], "f4"), "scale": np.array([scale], "f4")}
+        {"offset": np.array([offset], np.float32), "scale": np.array([scale], np.float32)}
     )
     return entry

@@ -1,57 +1,66 @@
 """Writes a robomimic file, and says what it has no place for."""
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import counted
+from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.errors import counted, listing
 from offlinekit.core.feedback import log
-from offlinekit.core.types import Array, IndexArray, PathLike
+from offlinekit.core.fields import Field
+from offlinekit.core.transforms import side_by_side
+from offlinekit.core.types import Json, PathLike
 from offlinekit.formats import exporting
-from offlinekit.formats.robomimic.columns import demo_values, stored_value
-from offlinekit.formats.robomimic.layout import DEMO_NAME
-from offlinekit.formats.robomimic.members import Member, members_of, native_details
-from offlinekit.formats.robomimic.metadata import write_metadata
-from offlinekit.storage import runner
+from offlinekit.formats.episodic.writer import Member, write_episodes
+from offlinekit.formats.robomimic import attributes
+from offlinekit.formats.robomimic.layout import DEMO_NAME, FLAT, OWN_NAMES
 from offlinekit.storage.atomic import atomic_file
-from offlinekit.storage.blocks import PIECE_BYTES
-from offlinekit.storage.hdf5.objects import NewGroup, Storage
-from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
+from offlinekit.storage.hdf5.objects import NewGroup
+from offlinekit.storage.hdf5.writer import hdf5_output
 
-_EPISODES_PER_PIECE = 500
-
-
-class _Part(NamedTuple):
-    """Some steps of one episode, by array name, ready to be written."""
-
-    episode: int
-    start: int
-    arrays: dict[str, Array | list[bytearray]]
+# A command of 1 is often stored a rounding error above it.
+_LARGEST_ACTION = 1 + 1e-6
 
 
-def write_file(dataset: Dataset, target: PathLike, compression: str) -> None:
-    members, names = members_of(dataset), _demo_names(dataset)
-    columns, lost_columns = demo_values(dataset)
+def write_file(
+    dataset: Dataset, target: PathLike, compression: str, *, exclude_next_obs: bool
+) -> None:
+    members, names = _members(dataset, exclude_next_obs), _demo_names(dataset)
+    columns, lost_columns = attributes.attribute_names(dataset)
+    largest_action = 0.0
     with atomic_file(target, dataset.inputs) as path, hdf5_output(path, compression) as out:
-        storages = {member: Storage(member.field, compression) for member in members}
-        _write_demos(out, dataset, names, storages, columns)
-        write_metadata(out, dataset)
+        demos = write_episodes(out, dataset, "data", names, members, compression)
+        for episode, (demo, rows) in enumerate(demos):
+            _write_columns(demo, dataset, episode, columns)
+            if "actions" in rows:
+                largest_action = max(largest_action, np.abs(rows["actions"]).max(initial=0))
+        attributes.write_metadata(out, dataset)
         for name, mask in sorted(dataset.episode_masks.items()):
             # robomimic decodes these, so they must come back as bytes.
             out.write_array(f"mask/{name}", np.array(names, "S")[mask])
     _report(dataset, members, lost_columns)
+    if largest_action > _LARGEST_ACTION:
+        log.info(
+            f"The actions reach {largest_action:.6g} in size, and robomimic expects -1 to 1. Have "
+            "its action_config scale them, or use `normalize --field actions=min-max` first."
+        )
+
+
+def _native_layout(dataset: Dataset) -> Json:
+    """Return what the reader noted of the layout, if all the sources are robomimic files.
+
+    Such a dataset goes back as it came, for the sake of the tools that wrote it.
+    """
+    sources = dataset.manifest.sources
+    return sources[0].details if all(source.format == "robomimic" for source in sources) else {}
 
 
 def _demo_names(dataset: Dataset) -> list[str]:
     """A whole file keeps its names. Any other dataset is numbered from 0."""
-    native = native_details(dataset) or {}
-    if native.get("demos") == dataset.episodes and DEMO_NAME in dataset.columns:
+    if _native_layout(dataset).get("demos") == dataset.episodes and DEMO_NAME in dataset.columns:
         names: list[str] = dataset.columns[DEMO_NAME].tolist()
         matches = (re.fullmatch(r"demo_([0-9]{1,18})", name) for name in names)
         numbers = [int(match[1]) for match in matches if match]
@@ -60,74 +69,105 @@ def _demo_names(dataset: Dataset) -> list[str]:
     return [f"demo_{number}" for number in range(dataset.episodes)]
 
 
-def _write_demos(
-    out: Hdf5Writer,
-    dataset: Dataset,
-    names: Sequence[str],
-    storages: Mapping[Member, Storage],
-    columns: Mapping[str, str],
-) -> None:
-    data, offsets = out.file.create_group("data").id, dataset.offsets
-    rows = max(1, PIECE_BYTES // sum(member.field.row_bytes for member in storages))
-    cuts = np.union1d(np.arange(0, dataset.steps, rows), offsets[::_EPISODES_PER_PIECE])
-    pieces = list(pairwise(np.union1d(cuts, dataset.steps).tolist()))
-    for parts in runner.in_threads(partial(_prepare, offsets, storages), pieces, "Writing"):
-        for episode, start, arrays in parts:
-            if start == 0:
-                demo, length = NewGroup(data, names[episode]), int(dataset.lengths[episode])
-                for member, storage in storages.items():
-                    for name in member.names:
-                        demo.create(name, length + (name == member.whole), storage)
-                demo.set_attribute("num_samples", length)
-                _write_values(demo, dataset, episode, columns)
-            for name, values in arrays.items():
-                demo.write(name, start, values)
-            out.check()
+def observation_keys(dataset: Dataset) -> dict[str, str]:
+    """Return each observation's key in `obs`.
+
+    robomimic cannot cache a key with a slash, so only a file that came nested goes back nested.
+    """
+    came_as_obs = _native_layout(dataset).get("observations") in ("obs", f"obs/{FLAT}")
+    separator = "/" if came_as_obs else "_"
+    taken: list[str] = []
+    return {
+        path: _claim(separator.join(path.split("/")[1:]) or FLAT, taken)
+        for path in dataset.paths("observations")
+    }
 
 
-def _prepare(
-    offsets: IndexArray, storages: Mapping[Member, Storage], piece: tuple[int, int]
-) -> list[_Part]:
-    """Read and compress each row once, though it is both an observation and a next one."""
-    start, stop = piece
-    spans = views.overlaps(offsets, start, stop)
-    parts = [_Part(episode, low, {}) for episode, low, _ in spans]
-    first, is_cut = spans[0][0], stop < offsets[spans[-1][0] + 1]
-    ended = len(spans) - int(is_cut)
-    for member, storage in storages.items():
-        looks_ahead = bool(member.after or member.whole)
-        block = member.field.read(start, stop + int(looks_ahead and is_cut))
-        known, finals = np.zeros(ended, bool), block
-        if looks_ahead and member.final and member.final.known[first : first + ended].any():
-            known = member.final.known[first : first + ended]
-            finals = member.final.values.read(first, first + ended)
-        at = 0
-        for index, (part, (_, low, high)) in enumerate(zip(parts, spans, strict=True)):
-            steps, ends = high - low, index < ended
-            values, at = block[at : at + steps + (not ends)], at + steps
-            if looks_ahead and ends:
-                last = finals[index : index + 1] if known[index] else values[-1:]
-                values = np.concatenate([values, last])
-            rows = storage.prepare(values)
-            for name, chosen in (
-                (member.before, slice(steps)),
-                (member.after, slice(1, None)),
-                (member.whole, slice(steps + ends)),
-            ):
-                if name:
-                    part.arrays[name] = rows[chosen]
-    return parts
+def action_arrays(fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Return `actions`, and for a group of actions also each one in `action_dict`."""
+    actions = {path: _with_column(fields[path]) for path in paths.under(fields, "actions")}
+    arrays = {path.replace("actions/", "action_dict/", 1): field for path, field in actions.items()}
+    numeric = [field for field in actions.values() if field.is_numeric]
+    if numeric and "actions" not in arrays:
+        arrays["actions"] = views.Mapped(side_by_side, *numeric)
+    return arrays
 
 
-def _write_values(
+def _members(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
+    members = _observations(dataset, exclude_next_obs)
+    for name, field in action_arrays(dataset.fields).items():
+        is_continuous = name == "actions" and field.dtype.kind == "f"
+        members.append(Member(field, name, is_returned=is_continuous))
+    if "rewards" in dataset:
+        members.append(Member(dataset["rewards"], "rewards"))
+    members.append(Member(views.cast(dataset["terminals"], np.int64), "dones"))
+
+    taken = [name for member in members for name in member.names]
+    is_native = bool(_native_layout(dataset))
+    for path, field in dataset.fields.items():
+        if paths.root_of(path) not in (*OWN_NAMES, "timeouts"):
+            name = path.removeprefix("infos/")
+            name = _claim(path if paths.root_of(name) in OWN_NAMES.values() else name, taken)
+            if is_native and dataset.has_final([path]).all():
+                members.append(Member(field, whole=name, final=dataset.finals[path]))
+            else:
+                members.append(Member(field, name))
+    return members
+
+
+def _observations(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
+    native, keys = _native_layout(dataset), observation_keys(dataset)
+    were_states = native.get("observations") == "states"
+    has_finals = any(dataset.has_final([path]).any() for path in keys)
+    came_without_next = native and not (native.get("has_next_obs") or were_states or has_finals)
+    has_next = not (exclude_next_obs or came_without_next)
+    # A simulator can be reset to states only if they are as it gave them.
+    is_edited = any(entry["stage"] == "edit" for entry in dataset.manifest.history)
+    are_states = were_states and not (is_edited or dataset.manifest.transforms)
+    members = []
+    for path, key in keys.items():
+        field, final = dataset[path], dataset.finals.get(path)
+        after = f"next_obs/{key}" if has_next else None
+        as_column = final and Final(_with_column(final.values), final.known)
+        members.append(Member(_with_column(field), f"obs/{key}", after, final=as_column))
+        if are_states:
+            members.append(_states(field, final, path.replace("observations", "states", 1), native))
+    if renamed := [f"obs/{k}" for path, k in keys.items() if path.partition("/")[2] not in ("", k)]:
+        log.info(f"robomimic needs flat observation names: they are {listing(renamed, 4)}.")
+    return members
+
+
+def _states(field: Field, final: Final | None, name: str, native: Json) -> Member:
+    if native.get("states_after_steps"):
+        return Member(field, after=name, final=final)
+    if final and final.known.all():
+        return Member(field, whole=name, final=final)
+    return Member(field, name)
+
+
+def _claim(name: str, taken: list[str]) -> str:
+    """Return a name like this one that is not taken, nor inside or above one that is; take it."""
+    while any(paths.is_under(name, other) or paths.is_under(other, name) for other in taken):
+        name = name.replace("/", "_", 1) if "/" in name else f"{name}_"
+    taken.append(name)
+    return name
+
+
+def _with_column(field: Field) -> Field:
+    """robomimic needs a scalar per step to have the shape (T, 1)."""
+    return field if field.row_shape else views.reshape_rows(field, (1,))
+
+
+def _write_columns(
     demo: NewGroup, dataset: Dataset, episode: int, columns: Mapping[str, str]
 ) -> None:
-    """Columns become attributes, but for those that came from a demo's arrays."""
-    arrays = (native_details(dataset) or {}).get("value_arrays", ())
+    """Columns become attributes, unless they came from arrays of a demo."""
+    demo.set_attribute("num_samples", int(dataset.lengths[episode]))
+    arrays = _native_layout(dataset).get("value_arrays", ())
     for name, column in columns.items():
         if column in dataset.missing and dataset.missing[column][episode]:
             continue
-        value: Any = stored_value(name, column, dataset.columns[column][episode])
+        value = attributes.attribute_value(name, column, dataset.columns[column][episode])
         group, _, inner = name.rpartition("/")
         if name in arrays:
             demo.set_array(name, value)
@@ -138,6 +178,12 @@ def _write_values(
 
 
 def _report(dataset: Dataset, members: list[Member], lost_columns: list[str]) -> None:
+    parts = [p.removeprefix("actions/") for p in dataset.paths("actions") if dataset[p].is_numeric]
+    if parts and "actions" not in dataset:
+        log.info(
+            "The actions are in action_dict, and side by side in `actions`: "
+            f"{listing(parts, len(parts))}. Choose among them with --keep or --drop."
+        )
     if any(member.after for member in members):
         exporting.report_padded(int((~dataset.has_final()).sum()))
     timeouts = dataset["timeouts"].take(dataset.last_rows)
@@ -147,14 +193,14 @@ def _report(dataset: Dataset, members: list[Member], lost_columns: list[str]) ->
             f"robomimic has no timeouts: `dones` marks terminal states only, so it stays 0 at the "
             f"end of {counted(cut, 'episode')}."
         )
-    carried = [member.final for member in members]
-    others = (path for path in dataset.finals if paths.root_of(path) != "observations")
+    written = [member.final for member in members]
+    infos = paths.under(dataset.finals, "infos")
     exporting.report_lost(
         "robomimic",
         {
             "the episode columns": lost_columns,
             "the step masks": dataset.step_masks,
-            "the last value of": (path for path in others if dataset.finals[path] not in carried),
+            "the last value of": [path for path in infos if dataset.finals[path] not in written],
             "the timeout of": [f"{counted(both, 'episode')} that also terminated"] if both else [],
         },
     )

@@ -164,7 +164,7 @@ def test_what_cannot_be_given_is_refused(tmp_path, options, error, message):
 
 def test_pyav_is_needed_only_for_pictures(both, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(OfflinekitError, match=r"(?s)--cameras none.*\[video\]"):
+    with pytest.raises(OfflinekitError, match=r"(?s)cameras.*none.*\[video\]"):
         offlinekit.open(both, on_error="skip")
     assert offlinekit.open(both, cameras="none").steps == 5
 
@@ -189,7 +189,7 @@ def test_the_copy_is_read_only_where_the_original_will_not_do(tmp_path, caplog):
     droid.write_episode(tmp_path, 6)
     droid.write_im128(tmp_path, 6, idle=[0])
     assert offlinekit.open(tmp_path).lengths.tolist() == [6]
-    assert "--cameras" in caplog.text
+    assert "files have pictures" in caplog.text
     assert offlinekit.open(tmp_path, cameras="wrist").lengths.tolist() == [5]
     droid.write_episode(tmp_path, 6, frames=6)
     assert offlinekit.open(tmp_path, cameras="wrist").lengths.tolist() == [6]
@@ -206,6 +206,6 @@ def test_the_bytes_do_not_depend_on_the_jobs(tmp_path, run):
 
 def test_a_size_without_pictures_is_only_a_warning(tmp_path, caplog):
     assert offlinekit.open(droid.write_episode(tmp_path, 2), image_size=128).steps == 2
-    assert "--image-size resizes nothing" in caplog.text
+    assert "resizes nothing" in caplog.text
     with pytest.raises(DataError, match="no episode has pictures of any camera"):
         offlinekit.open(tmp_path, cameras="all")

@@ -11,7 +11,7 @@ import pytest
 
 import offlinekit
 from offlinekit.core.errors import DataError
-from offlinekit.formats.episodic import reader
+from offlinekit.formats.episodic import scan
 from tests.support import droid
 from tests.support.data import read_hdf5
 from tests.support.rules import assert_canonical, manifest_of
@@ -141,7 +141,7 @@ def test_a_bad_episode_stops_the_run_or_is_listed(tmp_path, run, spoil, reason):
 def test_arrays_read_again_from_their_files_are_the_same(tmp_path, monkeypatch):
     droid.write_tree(tmp_path / "tree", 7, 5)
     offlinekit.convert(tmp_path / "tree", tmp_path / "kept.hdf5")
-    monkeypatch.setattr(reader, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
     dataset = pickle.loads(pickle.dumps(offlinekit.open(tmp_path / "tree")))
     for name in ("first.hdf5", "second.hdf5"):
         offlinekit.save(dataset, tmp_path / name)
@@ -166,8 +166,8 @@ def test_an_input_file_cannot_be_the_output(tmp_path):
 
 
 def test_options_of_flat_files_are_refused(tmp_path):
-    with pytest.raises(DataError, match="--qlearning does not apply to DROID"):
-        offlinekit.open(droid.write_episode(tmp_path, 3), qlearning=True)
+    with pytest.raises(DataError, match="does not apply to the droid format"):
+        offlinekit.open(droid.write_episode(tmp_path, 3), boundaries="flags")
 
 
 def test_damage_gives_a_message_or_a_result(tmp_path):
@@ -208,3 +208,21 @@ def test_a_folder_that_cannot_be_listed_is_a_bad_episode(tmp_path, monkeypatch):
 def test_a_tree_among_other_data_says_where_it_is(tmp_path, run):
     droid.write_tree(tmp_path / "data" / "robot", 2, 2)
     assert "found 2 DROID episodes under robot/LAB" in run("info", "data").stderr
+
+
+def test_the_stated_units_hold_on_the_real_episode(real):
+    dataset = offlinekit.open(real / "droid")
+    assert dataset.manifest.sources[0].fps == 15
+    moving = dataset["infos/controller_info/movement_enabled"][:]
+    for velocity, target, state, columns in (
+        ("cartesian_velocity", "cartesian_position", "cartesian_position", slice(3)),
+        ("joint_velocity", "joint_position", "joint_positions", slice(7)),
+    ):
+        command, position = dataset[f"actions/{velocity}"], dataset[f"actions/{target}"]
+        size, unit = command.description.unit_of(0).split()
+        assert unit == f"{position.description.unit_of(0)}/step"
+        step = position[:] - dataset[f"infos/action/robot_state/{state}"][:]
+        expected = float(size) * command[:]
+        np.testing.assert_allclose(step[moving, columns], expected[moving, columns], atol=1e-6)
+    pose = dataset["observations/robot_state/cartesian_position"].description
+    assert pose.names == ("x", "y", "z", "roll", "pitch", "yaw")

@@ -176,8 +176,8 @@ def test_names_cannot_leave_their_group(create, tmp_path):
 
 
 def test_options_for_flat_files_are_refused(recorded):
-    with pytest.raises(DataError, match="--qlearning does not apply to a Minari dataset"):
-        offlinekit.open(recorded("0.5.3/hdf5-v0"), qlearning=True)
+    with pytest.raises(DataError, match="does not apply to the minari format"):
+        offlinekit.open(recorded("0.5.3/hdf5-v0"), boundaries="flags")
 
 
 @pytest.mark.parametrize("link", ["hard", "soft"])

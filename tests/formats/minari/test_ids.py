@@ -13,9 +13,11 @@ import pytest
 import offlinekit
 from offlinekit import DataError
 from offlinekit.formats.minari.ids import listed_ids
+from tests.support.processes import command
 
 REPOSITORY, COMMIT = "local/lab", "c" * 40
-DATA = "counter-v0/data/main_data.hdf5"
+DATA, METADATA = "counter-v0/data/main_data.hdf5", "counter-v0/data/metadata.json"
+NAMESPACE = "namespace_metadata.json"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -62,14 +64,15 @@ def hub(recorded, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests = []
         server.files = {
-            "namespace_metadata.json": b'{"datasets": ["lab/counter-v0"]}',
-            "counter-v0/data/metadata.json": json.dumps(metadata).encode(),
+            NAMESPACE: b'{"datasets": ["lab/counter-v0"]}',
+            METADATA: json.dumps(metadata).encode(),
             DATA: (data / "main_data.hdf5").read_bytes(),
         }
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
         monkeypatch.setenv("MINARI_REMOTE", "hf://local")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -91,39 +94,59 @@ def test_local_ids_need_no_network(recorded, root, hub):
     assert not hub.requests
 
 
-def test_download_and_refresh(root, hub, run):
-    run("convert", "lab/counter-v0", "-o", "out.hdf5")
-    assert offlinekit.open("out.hdf5").lengths.tolist() == [3, 2]
-    assert sorted(str(path.relative_to(root / "lab")) for path in root.rglob("*.*")) == sorted(
-        hub.files
-    )
+def files_under(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def test_download_and_refresh(root, hub, tmp_path):
+    # Hugging Face's client reads its settings when it is imported, so each run is a new process.
+    done = command("convert", "lab/counter-v0", "-o", tmp_path / "out.hdf5")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert offlinekit.open(tmp_path / "out.hdf5").lengths.tolist() == [3, 2]
+    assert files_under(root / "lab") == sorted(hub.files)
+    assert (root / "lab/namespace_metadata.json").read_bytes() == hub.files[NAMESPACE]
     hub.requests.clear()
     (root / "lab" / DATA).write_bytes(b"damaged")
-    run("info", "lab/counter-v0", status=1)
+    with pytest.raises(DataError, match="not an HDF5 file"):
+        offlinekit.open("lab/counter-v0")
     assert not hub.requests
-    assert offlinekit.open("lab/counter-v0", refresh=True).steps == 5
+    assert command("info", "lab/counter-v0", "--refresh").returncode == 0
+    assert offlinekit.open("lab/counter-v0").steps == 5
+
+
+def test_an_address_names_its_server_and_the_parts_of_a_combination_stay(root, hub, monkeypatch):
+    monkeypatch.setenv("MINARI_REMOTE", "hf://elsewhere")
+    metadata = json.loads(hub.files[METADATA]) | {"combined_datasets": ["lab/counter-v0"]}
+    hub.files["both-v0/data/metadata.json"] = json.dumps(metadata).encode()
+    hub.files["both-v0/data/main_data.hdf5"] = hub.files[DATA]
+    assert json.loads(command("info", "hf://local/lab/both-v0", "--json").stdout)["steps"] == 5
+    assert files_under(root / "lab") == sorted(hub.files)
+    assert not any("elsewhere" in request for request in hub.requests)
+    hub.requests.clear()
+    assert offlinekit.open("hf://local/lab/counter-v0").steps == 5 and not hub.requests
 
 
 def test_a_failed_download_leaves_things_as_they_were(recorded, root, hub):
     hub.files[DATA] = None
     earlier = recorded("0.4.3/toy-counter-v0", root / "lab/counter-v0")
     before = sorted(root.rglob("*"))
-    with pytest.raises(DataError, match="lab/counter-v0: it cannot be downloaded"):
-        offlinekit.open("lab/counter-v0", refresh=True)
+    done = command("info", "lab/counter-v0", "--refresh")
+    assert done.returncode == 1 and "lab/counter-v0: it cannot be downloaded" in done.stderr
     assert sorted(root.rglob("*")) == before
     assert offlinekit.open(earlier).steps == 5
 
 
 def test_a_mistyped_id(recorded, root):
     recorded("0.4.3/toy-counter-v0", root / "lab/counter-v0")
-    with pytest.raises(DataError, match=r"(?s)Couldn't find any version.*mean lab/counter-v0"):
-        offlinekit.open("lob/counter-v0")
+    said = command("info", "lob/countr-v0").stderr
+    assert "no data for it" in said and "Did you mean lab/counter-v0" in said
     assert [path.name for path in root.iterdir()] == ["lab"]
 
 
 def test_remote_ids(recorded, root):
-    local = recorded("0.4.3/toy-counter-v0", root / "mine-v0")
-    assert listed_ids(remote=True) == {"lab/counter-v0": None, "mine-v0": local}
+    recorded("0.4.3/toy-counter-v0", root / "mine-v0")
+    listed = command("list", "--remote").stdout
+    assert "lab/counter-v0" in listed and "mine-v0" in listed
 
 
 def test_without_minari(monkeypatch, recorded, root):

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError
+from offlinekit.formats.episodic import scan
 from tests.support.rules import assert_canonical
 
 
@@ -129,7 +130,7 @@ def test_infos_are_stored_unshifted(create):
 
 def test_infos_of_another_length_are_refused_until_dropped(create):
     folder = create({"infos": {"rare": [5], "usual": [1, 2, 3]}})
-    with pytest.raises(DataError, match=r"episode_0 has 1 rows of infos/rare.*--drop infos/rare"):
+    with pytest.raises(DataError, match=r"episode_0 has 1 rows of infos/rare.*drop.*infos/rare"):
         offlinekit.open(folder)
     assert offlinekit.open(folder, drop="infos/rare").paths("infos") == ["infos/usual"]
 
@@ -257,3 +258,21 @@ def test_early_column_rewards_and_unflagged_ends(create):
     assert dataset["rewards"][:].tolist() == [1, 1, 1]
     assert dataset["timeouts"][:].tolist() == [False, False, True]
     assert dataset.columns["end"].tolist() == [1]
+
+
+def test_members_that_minari_does_not_define_are_kept(create, caplog, monkeypatch):
+    folder = create({"infos": {"clock": [1, 2, 3]}})
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        file["episode_0"].update({"state/qpos": [4, 5, 6, 7], "clock": [8, 9, 10], "goal": [1, 2]})
+    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    dataset = offlinekit.open(folder)
+    assert with_final(dataset, "infos/state/qpos", 0).tolist() == [4, 5, 6, 7]
+    assert dataset["infos/clock"][:].tolist() == [1, 2, 3]
+    assert dataset["infos/clock_"][:].tolist() == [8, 9, 10]
+    assert dataset.columns["attrs/infos/goal"].tolist() == [[1, 2]] and not caplog.text
+
+
+def test_infos_say_whether_they_are_from_before_or_after_the_step(create):
+    dataset = offlinekit.open(create({"infos": {"from_reset": [0, 1, 2, 3], "stepped": [1, 2, 3]}}))
+    timings = [dataset[f"infos/{name}"].description.timing for name in ("from_reset", "stepped")]
+    assert timings == ["before", "after"]

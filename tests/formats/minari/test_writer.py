@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import h5py
 import minari
+import minari.namespace
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -10,7 +11,8 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
-from offlinekit.formats.minari import groups
+from offlinekit.formats.episodic import writer
+from tests.support import droid
 from tests.support.data import counting, rollouts
 
 
@@ -68,7 +70,7 @@ def test_every_space_survives_with_no_environment(every_space, storage, assert_s
 
 @pytest.mark.parametrize("compression", ["auto", "none", "gzip", "lzf"])
 def test_episodes_that_span_pieces(every_space, assert_survives, compression, monkeypatch, root):
-    monkeypatch.setattr(groups, "PIECE_BYTES", 30_000)  # Two steps, with their frames.
+    monkeypatch.setattr(writer, "PIECE_BYTES", 30_000)  # Two steps, with their frames.
     assert_survives(every_space("hdf5"), compression=compression)
     with h5py.File(root / "mine/out-v0/data/main_data.hdf5") as file:
         stored = [file[f"episode_0/observations/{name}"].compression for name in ("camera", "box")]
@@ -227,7 +229,7 @@ def test_the_id_outside_the_root(flat, run, output, options, expected):
 
 @pytest.mark.parametrize("bad", ["door", "../door-v0", "a/door-v0", "/lab/door-v0", "do.or-v0"])
 def test_an_id_that_minari_would_refuse(flat, tmp_path, bad):
-    with pytest.raises(UsageError, match="--dataset-id"):
+    with pytest.raises(UsageError, match="Give it the form"):
         offlinekit.export(flat(rollouts([2])), tmp_path / "out", to="minari", dataset_id=bad)
 
 
@@ -255,3 +257,22 @@ def test_the_same_bytes_twice_and_only_a_dataset_is_replaced(recorded, tmp_path)
         mine.unlink()
     with pytest.raises(DataError, match="holds an input"):
         offlinekit.export(out, out, to="minari")
+
+
+def test_the_folders_above_an_export_become_namespaces(root, flat):
+    (root / "lab").mkdir(parents=True)
+    (root / "lab/namespace_metadata.json").write_text('{"description": "ours"}')
+    offlinekit.export(flat(rollouts([2])), root / "lab/door/human-v0", to="minari")
+    assert minari.namespace.list_local_namespaces() == ["lab", "lab/door"]
+    assert minari.namespace.get_namespace_metadata("lab") == {"description": "ours"}
+    assert offlinekit.open(root).steps == 2
+
+
+def test_names_units_timing_and_fps_come_back(tmp_path):
+    source = offlinekit.open(droid.write_episode(tmp_path / "episode", 3))
+    offlinekit.export(source, tmp_path / "out-v0", to="minari")
+    back = offlinekit.open(tmp_path / "out-v0")
+    assert back.manifest.sources[0].fps == 15
+    assert back["infos/controller_info/movement_enabled"].description.timing == "before"
+    for path, field in source.fields.items():
+        assert back[path].description == field.description, path

@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 
@@ -5,10 +6,11 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
+from PIL import Image
 
 import offlinekit
 from offlinekit.core.errors import DataError
-from offlinekit.formats.episodic import reader
+from offlinekit.formats.episodic import scan
 from offlinekit.formats.robomimic import demos
 from tests.support import robomimic
 from tests.support.data import read_hdf5
@@ -101,12 +103,11 @@ def test_states_recorded_after_each_step_are_moved_before_it(write):
     assert loaded["next_observations/articulation/robot/joint_position"][:, 0].tolist() == [1, 2, 3]
 
 
-def test_instructions_of_libero_and_robocasa(write, caplog):
+def test_instructions_of_libero_and_robocasa(write):
     info = {"problem_info": json.dumps({"language_instruction": '"open the drawer"'})}
     info["macros_image_convention"] = "opengl"
     with offlinekit.open(write({"demo_0": robomimic.libero_demo(3)}, data_attrs=info)) as dataset:
         assert dataset.columns["language"].tolist() == ["open the drawer"]
-    assert "after the action of its row" in caplog.text
     both = counting_demos([1, 1])
     both["demo_1"]["@ep_meta"] = json.dumps({"lang": "pick up the mug"})
     dataset = offlinekit.open(write(both))
@@ -136,9 +137,9 @@ def test_other_layouts(write, members, fields):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (counting_demo(3) | {"@num_samples": 2}, "3 rows of actions.*num_samples"),
+        (counting_demo(3) | {"actions": np.ones((2, 2))}, "3 rows of .* for 2 steps"),
         (counting_demo(3) | {"states": np.zeros((2, 5))}, "2 rows of infos/states for 3 steps"),
-        (counting_demo(3) | {"next_obs/gripper": np.ones((3, 1))}, "--drop next_observations"),
+        (counting_demo(3) | {"next_obs/gripper": np.ones((3, 1))}, "drop.*next_observations"),
         (counting_demo(3) | {"next_obs/odd": np.ones(3)}, "no such observation"),
         (counting_demo(3) | {"dones": [0, 0.5, 1]}, "must be 0 or 1"),
         (counting_demo(3, without=["obs", "next_obs"]), "has no observations"),
@@ -176,7 +177,7 @@ def test_a_link_out_of_the_folder_is_refused(tmp_path, write):
     (tmp_path / "inner").mkdir()
     with h5py.File(tmp_path / "inner" / "in.hdf5", "w") as file:
         file["data/demo_0"] = h5py.ExternalLink(str(other), "data/demo_0")
-    with pytest.raises(DataError, match="--allow-links"):
+    with pytest.raises(DataError, match="outside the input's own folder"):
         offlinekit.open(tmp_path / "inner" / "in.hdf5")
     assert offlinekit.open(tmp_path / "inner" / "in.hdf5", allow_links=tmp_path).steps == 2
 
@@ -189,7 +190,7 @@ def test_storage_does_not_change_the_result(tmp_path, write, monkeypatch, option
     expected = offlinekit.load(robomimic.write_demos(tmp_path / "clean.hdf5", clean))
     for members in clean.values():
         members["actions"] = members["actions"].astype(">f8")
-    monkeypatch.setattr(reader, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
     monkeypatch.setattr(demos, "_LARGE_BYTES", 1000)
     found = offlinekit.load(pickle.loads(pickle.dumps(offlinekit.open(write(clean, **options)))))
     assert found.keys() == expected.keys()
@@ -215,3 +216,138 @@ def test_damage_gives_a_message_or_a_result(write):
                 assert "in.hdf5" in str(error)
                 refused += 1
     assert refused > 30
+
+
+def home_made(steps=3, **others):
+    rows = np.arange(steps, dtype=float)
+    return {"state": rows[:, None], "action": -rows[:, None], "reward": rows + 1} | others
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminals", "timeouts"),
+    [
+        ({"terminated": [0, 0, 1], "truncated": [0, 0, 0]}, [0, 0, 1], [0, 0, 0]),
+        ({"dones": [0, 0, 1], "truncated": [0, 0, 1]}, [0, 0, 0], [0, 0, 1]),
+        ({"done": [0, 0, 1]}, [0, 0, 1], [0, 0, 0]),
+        ({"not_done": [1, 1, 0]}, [0, 0, 1], [0, 0, 0]),
+    ],
+)
+def test_the_usual_names_work_inside_demos(write, caplog, flags, terminals, timeouts):
+    demo = home_made(next_state=[[1.0], [2], [3]], **flags)
+    arrays = offlinekit.load(write({"demo_0": demo}))
+    assert arrays["observations"].ravel().tolist() == [0, 1, 2]
+    assert arrays["next_observations"].ravel().tolist() == [1, 2, 3]
+    assert arrays["actions"].ravel().tolist() == [0, -1, -2]
+    assert arrays["rewards"].tolist() == [1, 2, 3]
+    assert (arrays["terminals"].tolist(), arrays["timeouts"].tolist()) == (terminals, timeouts)
+    assert not any(record.levelname == "WARNING" for record in caplog.records)
+
+
+def test_names_that_only_resemble_the_usual_ones_stay_what_they_were(write):
+    others = {"reward": [7.5], "d": [0.3, 0.2, 0.1], "timeout": np.ones((3, 2))}
+    dataset = offlinekit.open(write({"demo_0": counting_demo(3, without=["rewards"]) | others}))
+    assert "rewards" not in dataset and dataset.columns["attrs/reward"].tolist() == [[7.5]]
+    assert {"infos/d", "infos/timeout"} <= dataset.fields.keys()
+
+
+def test_map_works_inside_demos(write):
+    given = {"observations/arm": "obs/eef_pos", "observations/sim": "states", "actions": "torque"}
+    demo = counting_demo(2, without=["next_obs"]) | {"torque": [[5], [6]]}
+    path = write({"demo_0": demo})
+    dataset = offlinekit.open(path, map=given | {"rewards": ""})
+    assert dataset["actions"][:].tolist() == [[5], [6]]
+    assert dataset["observations/sim"][:, 0].tolist() == [0.5, 1.5]
+    assert sorted(dataset.paths("observations")) == ["observations/arm", "observations/sim"]
+    assert sorted(dataset.paths("infos")) == ["infos/actions", "infos/obs/gripper"]
+    assert "rewards" not in dataset
+    with pytest.raises(DataError, match=r"no 'torq'.*Did you mean torque"):
+        offlinekit.open(path, map={"actions": "torq"})
+
+
+def test_unknown_names_are_listed_with_their_shapes(write):
+    path = write({"demo_0": {"sensors": np.ones((4, 9)), "command": np.ones((4, 2))}})
+    with pytest.raises(DataError, match=r"command \(4, 2\).*sensors \(4, 9\)"):
+        offlinekit.open(path)
+
+
+@pytest.mark.parametrize("stated", [2, 4, 30])
+def test_a_count_that_disagrees_with_the_arrays_is_a_warning(write, caplog, stated):
+    demos = counting_demos([2, 3])
+    demos["demo_1"]["@num_samples"] = stated
+    dataset = offlinekit.open(write(demos))
+    assert dataset.lengths.tolist() == [2, 3] and "attrs/num_samples" not in dataset.columns
+    assert [f"demo_1 says {stated} and has 3" in text for text in caplog.messages] == [True]
+
+
+def test_a_wrong_total_is_a_warning(write, caplog):
+    assert offlinekit.open(write(counting_demos([2, 3]), data_attrs={"total": 9})).steps == 5
+    assert "total says 9 steps, but the demos have 5" in caplog.text
+
+
+def test_empty_arrays_are_absent(write):
+    demo = counting_demo(3, without=["next_obs"]) | {"rewards": [], "dones": [], "obs/depth": []}
+    dataset = offlinekit.open(write({"demo_0": demo | {"next_obs/depth": []}}))
+    assert dataset.steps == 3 and not {"rewards", "observations/depth"} & dataset.fields.keys()
+
+
+def test_a_folder_of_libero_tasks(tmp_path, run):
+    (tmp_path / "libero/spatial").mkdir(parents=True)
+    for task, steps in (("task_10", 4), ("task_9", 2)):
+        info = {"problem_info": json.dumps({"language_instruction": task})}
+        demos = {f"demo_{n}": robomimic.libero_demo(steps + n) for n in range(2)}
+        path = tmp_path / f"libero/spatial/{task}.hdf5"
+        robomimic.write_demos(path, demos, None, info | {"macros_image_convention": "opengl"})
+    said = run("convert", "libero", "-o", "out.hdf5").stderr
+    assert said.count("upside down") == said.count("after the action of its row") == 1
+    assert "arning" not in said
+    assert_canonical("out.hdf5")
+    dataset = offlinekit.open("out.hdf5")
+    assert dataset.lengths.tolist() == [2, 3, 4, 5]
+    assert dataset.columns["language"].tolist() == ["task_9"] * 2 + ["task_10"] * 2
+    assert dataset.columns["name"][3] == "spatial/task_10.hdf5/demo_1"
+    assert offlinekit.open("libero/spatial", limit=3).lengths.tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("attrs", "fps"),
+    [
+        ({"env_args": {"env_kwargs": {"control_freq": 20}}}, 20),
+        ({"env_info": {"control_freq": 10}}, 10),
+        ({"env_args": {"sim_args": {"dt": 1 / 120, "decimation": 4}}}, 30),
+        ({"env_args": {"env_kwargs": {"control_freq": 0}}}, None),
+    ],
+)
+def test_the_control_rate_is_the_fps(write, attrs, fps):
+    attrs = {name: json.dumps(value) for name, value in attrs.items()}
+    assert offlinekit.open(write(counting_demos([2]), None, attrs)).manifest.sources[0].fps == fps
+
+
+def test_states_say_whether_they_are_from_before_or_after_the_step(write):
+    before = offlinekit.open(write(counting_demos([2])))["infos/states"].description.timing
+    isaac = offlinekit.open(write({"demo_0": robomimic.isaac_demo(2)}))
+    after = isaac["infos/states/articulation/robot/joint_position"].description.timing
+    assert (before, after) == ("before", "after")
+
+
+@pytest.mark.parametrize("storage", ["strings", "varying", "padded"])
+@pytest.mark.parametrize("codec", ["JPEG", "PNG"])
+def test_frames_that_the_recorder_encoded(write, tmp_path, storage, codec):
+    files, frames = [], []
+    for frame in np.random.default_rng(0).integers(0, 256, (4, 12, 16, 3), np.uint8):
+        Image.fromarray(frame).save(file := io.BytesIO(), codec)
+        files.append(file.getvalue())
+        frames.append(np.asarray(Image.open(file)))
+    stored = np.array(files)
+    if storage == "padded":
+        stored = stored.view(np.uint8).reshape(4, -1)
+    elif storage == "varying":
+        stored = np.empty(4, h5py.vlen_dtype(np.uint8))
+        stored[:] = [np.frombuffer(file + bytes(n), np.uint8) for n, file in enumerate(files)]
+    demo = counting_demo(3) | {"obs/cam": stored[:3], "next_obs/cam": stored[1:]}
+    dataset = offlinekit.open(write({"demo_0": demo, "demo_1": demo}))
+    assert dataset["observations/cam"].encoding == codec.lower()
+    offlinekit.save(dataset, tmp_path / "canonical.hdf5")
+    offlinekit.export(tmp_path / "canonical.hdf5", tmp_path / "out.hdf5", to="robomimic")
+    exported = robomimic.contents(tmp_path / "out.hdf5")
+    np.testing.assert_array_equal(exported["data/demo_1/obs/cam"], frames[:3])
+    np.testing.assert_array_equal(exported["data/demo_1/next_obs/cam"], frames[1:])

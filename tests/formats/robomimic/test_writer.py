@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.formats.robomimic import exported_keys, writer
+from offlinekit.formats.episodic import writer
+from offlinekit.formats.robomimic import exported_keys
 from tests.support import droid, robomimic
 from tests.support.data import counting, rollouts
 from tests.support.robomimic import contents, counting_demo, counting_demos
@@ -176,3 +177,62 @@ def test_exported_keys_name_the_arrays_of_the_export(tmp_path, flat, export):
         for path, key in keys.items():
             name = f"obs/{key}" if path.startswith("observations") else key
             np.testing.assert_array_equal(after[f"data/demo_0/{name}"].flat, dataset[path][:].flat)
+
+
+def test_next_obs_can_be_left_out(flat, export, caplog):
+    dataset = flat(rollouts([3, 2]))
+    whole, lean = export(dataset), export(dataset, exclude_next_obs=True)
+    np.testing.assert_equal(lean, {k: v for k, v in whole.items() if "next_obs" not in k})
+    assert len(lean) == len(whole) - 2 and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stated", "kind"), [({"type": 2, "sim_args": {"dt": 0.5}}, 2), ({"env_type": 1}, 1)]
+)
+def test_env_args_gains_the_keys_that_robomimic_reads(tmp_path, export, stated, kind):
+    stated = {"env_name": "Stack", **stated}
+    path = tmp_path / "in.hdf5"
+    robomimic.write_demos(path, counting_demos([2]), None, {"env_args": json.dumps(stated)})
+    assert json.loads(export(path)["data@env_args"]) == stated | {"type": kind, "env_kwargs": {}}
+
+
+def isaac_file(path, version):
+    demo = robomimic.isaac_demo(2) | {"states/rigid_object/cube/root_pose": np.ones((2, 7))}
+    robomimic.write_demos(path, {"demo_0": demo})
+    with h5py.File(path, "a") as file:
+        file.attrs.update({"format_version": version} if version else {})
+        file["data"].attrs.update({"robot": "franka", "day": path.stem})
+    return offlinekit.open(path)
+
+
+def test_a_merge_keeps_the_attributes_that_its_files_share(tmp_path, export):
+    merged = export(offlinekit.mix(*(isaac_file(tmp_path / f"{n}.hdf5", 1) for n in "ab")))
+    assert (merged["@format_version"], merged["data@robot"]) == (1, "franka")
+    assert "data@day" not in merged and merged["metadata/sources/1/day"] == b"b"
+
+
+def test_files_with_two_orders_of_quaternions_are_not_joined_in_silence(tmp_path, export, caplog):
+    new, old = isaac_file(tmp_path / "new.hdf5", 1), isaac_file(tmp_path / "old.hdf5", 0)
+    pose = "infos/states/rigid_object/cube/root_pose"
+    assert [each[pose].description.names[3] for each in (new, old)] == ["qx", "qw"]
+    merged = export(offlinekit.mix(*(offlinekit.edit(each, drop=pose) for each in (new, old))))
+    assert "@format_version" not in merged and "differ in format_version" in caplog.text
+
+
+@pytest.mark.parametrize(("largest", "is_noted"), [(1 + 1e-8, False), (-1.8, True)])
+def test_actions_outside_robomimics_range_are_noted(tmp_path, run, largest, is_noted):
+    demos = counting_demos([2, 2])
+    demos["demo_1"]["actions"][1, 0] = largest
+    robomimic.write_demos(tmp_path / "in.hdf5", demos)
+    said = run("export", "in.hdf5", "--to", "robomimic", "-o", "out.hdf5").stderr
+    assert ("reach 1.8 in size" in said) == ("expects -1 to 1" in said) == is_noted
+
+
+@pytest.mark.parametrize("to", ["robomimic", "minari"])
+def test_bytes_stay_bytes(tmp_path, to):
+    packets = np.array([b"\xff\0a", b"\0\0\xfe"], "V3")
+    source = robomimic.write_demos(
+        tmp_path / "in.h5", {"demo_0": counting_demo(2) | {"can": packets}}
+    )
+    offlinekit.export(source, tmp_path / "out", to=to)
+    assert offlinekit.open(tmp_path / "out")["infos/can"][:].tolist() == [b"\xff\0a", b"\0\0\xfe"]

@@ -1,4 +1,4 @@
-"""Finds the episodes in a folder tree, and the files of each."""
+"""Finds the episodes' folders in a tree, and the files in each."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class Folder:
 
     @property
     def is_episode(self) -> bool:
-        """One that has lost its trajectory counts too, so that it is reported."""
+        """Whether an episode was recorded here. One that has lost its trajectory is a bad one."""
         has_remains = bool(self.metadata or self._subfolder("recordings"))
         return bool(self.trajectories or (has_remains and _START_TIME.fullmatch(self.path.name)))
 
@@ -55,7 +55,7 @@ class Folder:
 
 
 def episode_folders(root: Path) -> Iterator[Folder]:
-    """Yield them by folder name, and within a day by start time. Each comes once, links or not."""
+    """Yield them in order of name, and within a day by start time. A link repeats none."""
     return _walk(root, _DEEPEST, set())
 
 
@@ -80,6 +80,7 @@ def _walk(path: Path, levels: int, seen: set[tuple[int, int]]) -> Iterator[Folde
 
 
 def _order(name: str) -> tuple[list[int], list[tuple[str, int]], str]:
+    """A sort key. A name such as `Fri_Jul__7_09:42:23_2023` sorts by the time that it gives."""
     time = []
     if match := _START_TIME.fullmatch(name):
         month, *day_and_time, year = match.groups()
