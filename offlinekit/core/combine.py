@@ -14,7 +14,7 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, disagreement, dtype_name
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.transforms import absorbing_style, from_normalization, of_field
+from offlinekit.core.transforms import absorbing_style, by_field, from_normalization
 from offlinekit.core.types import Array
 
 # Fields that a mixture cannot do without: any other that the inputs disagree on is left out.
@@ -32,13 +32,10 @@ def combine(parts: Sequence[Dataset]) -> Dataset:
     _require_same_style(parts)
     _require_same_rotations(parts)
     _warn_of_other_conventions(parts)
-    for path in parts[0].paths("infos"):
-        if any(path in part.finals for part in parts) and all(path in part for part in parts):
-            parts = timing.aligned(parts, path)
+    parts = timing.aligned(parts)
     shared = _shared_fields(parts)
-    parts = [part.with_fields(shared) for part in parts]
+    parts = _with_common_transforms([part.with_fields(shared) for part in parts])
     for path in shared:
-        parts = _with_common_transforms(parts, path)
         if path.endswith("_to_go"):
             _require_same_discount(parts, path)
     first_sources = views.offsets_of([len(part.manifest.sources) for part in parts])[:-1].tolist()
@@ -199,27 +196,34 @@ def _require_same_style(parts: Sequence[Dataset]) -> None:
             )
 
 
-def _with_common_transforms(parts: list[Dataset], path: str) -> list[Dataset]:
+def _with_common_transforms(parts: list[Dataset]) -> list[Dataset]:
     """Refuse different normalizations. Different edits before them made the inputs alike."""
-    chains = [of_field(part.manifest, path) for part in parts]
-    if all(chain == chains[0] for chain in chains):
+    chains = [by_field(part.manifest) for part in parts]
+    first = chains[0]
+    unlike = [path for path in parts[0].fields if any(each[path] != first[path] for each in chains)]
+    if not unlike:
         return parts
-    kept = [from_normalization(chain) for chain in chains]
-    for part, chain in zip(parts, kept, strict=True):
-        if chain != kept[0]:
-            raise DataError(
-                f"{path} is normalized differently in {parts[0].name} and {part.name}. "
-                "Mix first and normalize the mixture, or give both the same --stats."
-            )
+    forgotten = []
+    for path in unlike:
+        kept = from_normalization(first[path])
+        for part, chain in zip(parts, chains, strict=True):
+            if from_normalization(chain[path]) != kept:
+                raise DataError(
+                    f"{path} is normalized differently in {parts[0].name} and {part.name}. "
+                    "Mix first and normalize the mixture, or give both the same --stats."
+                )
+        forgotten += first[path][: len(first[path]) - len(kept)]
     log.warning(
-        f"{path} was changed by `edit` in some inputs only. The mixture takes the values "
-        "as they now are, and evaluation will not replay those edits."
+        f"{listing(unlike)} was changed by `edit` in some inputs only. The mixture takes the "
+        "values as they now are, and evaluation will not replay those edits."
     )
+    # By identity: an equal edit may come again after the normalization, and that one stays.
+    gone = set(map(id, forgotten))
+    transforms = tuple(step for step in parts[0].manifest.transforms if id(step) not in gone)
     result = []
-    for part, chain in zip(parts, chains, strict=True):
-        others = (step for step in part.manifest.transforms if step not in chain)
-        manifest = part.manifest.with_rewards_changed() if path == "rewards" else part.manifest
-        result.append(replace(part, manifest=replace(manifest, transforms=(*kept[0], *others))))
+    for part in parts:
+        manifest = part.manifest.with_rewards_changed() if "rewards" in unlike else part.manifest
+        result.append(replace(part, manifest=replace(manifest, transforms=transforms)))
     return result
 
 

@@ -340,6 +340,8 @@ def _column_number(node: ast.expr, names: Sequence[str] | None) -> int:
         case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
             return -number
         case ast.Constant(str(name)) if name and names and name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"several columns are named {name!r}; pick one by its number")
             return names.index(name)
         case ast.Constant(str(name)):
             known = listing(filter(None, names or ()), 40)

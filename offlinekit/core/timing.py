@@ -33,24 +33,29 @@ def _choose_rows(flags: BoolArray, if_set: Array, otherwise: Array) -> Array:
     return np.where(flags, if_set.T, otherwise.T).T
 
 
-def aligned(parts: Sequence[Dataset], path: str) -> list[Dataset]:
-    """Return datasets that are to be joined, with one timing for the info `path` if they can have.
+def aligned(parts: Sequence[Dataset]) -> list[Dataset]:
+    """Return datasets that are to be joined, with one timing for each info that can have one.
 
     Where some have T+1 rows and the others the T from after each step, all get the latter. Only
     the rows of the resets are lost.
     """
+    mixed = {path for path in parts[0].paths("infos") if _is_stored_both_ways(parts, path)}
+    result = []
+    for part in parts:
+        moved = {path: views.described(after_step(part, path), timing="after") for path in mixed}
+        finals = {path: final for path, final in part.finals.items() if path not in mixed}
+        result.append(replace(part, fields={**part.fields, **moved}, finals=finals))
+    return result
+
+
+def _is_stored_both_ways(parts: Sequence[Dataset], path: str) -> bool:
+    if not all(path in part for part in parts):
+        return False
     usual = "after" if path in _SUCCESS_FIELDS else None
-    short = [part[path].description.timing or usual for part in parts if path not in part.finals]
-    if len(short) == len(parts) or set(short) != {"after"}:
-        return list(parts)
-    return [
-        replace(
-            part,
-            fields={**part.fields, path: views.described(after_step(part, path), timing="after")},
-            finals={other: final for other, final in part.finals.items() if other != path},
-        )
-        for part in parts
+    of_t_rows = [
+        part[path].description.timing or usual for part in parts if path not in part.finals
     ]
+    return len(of_t_rows) < len(parts) and set(of_t_rows) == {"after"}
 
 
 def success_path(dataset: Dataset) -> str | None:

@@ -14,6 +14,7 @@ from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
+from offlinekit.core.operands import narrowed
 from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.storage import runner
@@ -65,9 +66,31 @@ def _positions(offsets: IndexArray) -> Field:
     return views.Mapped(np.subtract, rows, views.per_step(offsets[:-1], offsets))
 
 
-def discounted(field: Field, offsets: IndexArray, discount: float) -> Field:
-    """Return discount^t * field[t], where t is the row's position in its episode."""
-    return views.Mapped(partial(_discounted, discount), field, _positions(offsets))
+def reduced(function: str, field: Field, offsets: IndexArray, discount: float) -> Array:
+    """Apply one of the expressions' functions over an episode, such as `total` or `last`."""
+    reduce = partial(reduce_episodes, field, offsets)
+    lengths = np.diff(offsets)
+    match function:
+        case "first" | "last":
+            rows = offsets[:-1] if function == "first" else offsets[1:] - 1
+            values = np.zeros((len(rows), *field.row_shape), field.dtype)
+            values[lengths > 0] = field.take(rows[lengths > 0])
+            return values
+        case "lowest" | "always":
+            return reduce(np.minimum, field.dtype)
+        case "highest" | "ever":
+            return reduce(np.maximum, field.dtype)
+        case "discounted":
+            terms = views.Mapped(partial(_discounted, discount), field, _positions(offsets))
+            return reduce_episodes(terms, offsets, np.add)
+        case "average":
+            return np.asarray((reduce(np.add).T / lengths.clip(min=1)).T)
+    totals = reduce(np.add)
+    if field.dtype.kind == "f":
+        return totals
+    # float64 holds whole numbers exactly only up to 2 ** 53.
+    is_exact = np.abs(totals).max() < 2**53
+    return totals.astype(np.int64) if is_exact else narrowed(reduce(np.add, object))
 
 
 def _discounted(discount: float, values: Array, steps: IndexArray) -> Array:

@@ -4,19 +4,19 @@
 `core.pieces`) get the same value. `return` and `length` are each piece's own.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
 
 from offlinekit.core import paths, timing, views
 from offlinekit.core.dataset import Dataset, End, Final
-from offlinekit.core.dtypes import cast_checked
 from offlinekit.core.errors import DataError, UsageError, counted, suggestion
+from offlinekit.core.expression_fields import lazy_truth, lazy_value, with_fields
 from offlinekit.core.expressions import EpisodeCall, Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.operands import Value, narrowed
+from offlinekit.core.operands import Value
 from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import Array, BoolArray, IndexArray
 from offlinekit.statistics import per_episode
@@ -90,12 +90,14 @@ class Variables:
         if not names or not all(name in dataset.finals for name in names):
             return None
         inputs = {
-            name: _with_fields(value, ArrayField)
+            name: with_fields(value, ArrayField)
             for name, value in self._episode_inputs(expression).items()
         }
         for name in names:
             inputs[name] = Value(dataset.finals[name].values, names=dataset[name].description.names)
-        return Final(_lazy(expression, inputs, dataset.episodes).values, dataset.has_final(names))
+        return Final(
+            lazy_value(expression, inputs, dataset.episodes).values, dataset.has_final(names)
+        )
 
     def parse(self, text: str, option: str) -> Expression:
         """Parse, and refuse a variable that the dataset does not have."""
@@ -207,7 +209,7 @@ class Variables:
     def _lazy_inputs(self, expression: Expression, *, after_step: bool) -> dict[str, Value]:
         spread = partial(views.per_step, offsets=self.dataset.offsets)
         inputs = {
-            name: _with_fields(value, spread)
+            name: with_fields(value, spread)
             for name, value in self._episode_inputs(expression).items()
         }
         for name in self._step_inputs(expression):
@@ -223,11 +225,11 @@ class Variables:
     def _lazy(self, expression: Expression, *, after_step: bool = False) -> Value:
         """Return a Value of fields with a row per step, in place of arrays."""
         inputs = self._lazy_inputs(expression, after_step=after_step)
-        return _lazy(expression, inputs, self.dataset.steps)
+        return lazy_value(expression, inputs, self.dataset.steps)
 
     def _truth(self, expression: Expression, *, after_step: bool = False) -> Field:
         inputs = self._lazy_inputs(expression, after_step=after_step)
-        return _mapped(partial(_truth, expression), inputs, self.dataset.steps)
+        return lazy_truth(expression, inputs, self.dataset.steps)
 
     def _steps_until(self, condition: Expression) -> Field:
         hits = np.append(views.true_rows(self._truth(condition)), self.dataset.steps)
@@ -263,7 +265,7 @@ class Variables:
     def _reduced(self, function: str, field: Field, lengths: IndexArray, discount: float) -> Value:
         """Reduce a field over runs of real steps that have these lengths."""
         real, offsets = per_episode.real_rows(self.dataset, field), views.offsets_of(lengths)
-        values = _reduced(function, real, offsets, discount)
+        values = per_episode.reduced(function, real, offsets, discount)
         if self.rounds_sums and field.dtype == np.float32:
             with np.errstate(over="ignore"):
                 values = values.astype(np.float32)
@@ -280,98 +282,8 @@ class Variables:
             self.has_warned = bool(lacking.any())
 
 
-def _reduced(function: str, field: Field, offsets: IndexArray, discount: float) -> Array:
-    reduce = partial(per_episode.reduce_episodes, field, offsets)
-    lengths = np.diff(offsets)
-    match function:
-        case "first" | "last":
-            rows = offsets[:-1] if function == "first" else offsets[1:] - 1
-            values = np.zeros((len(rows), *field.row_shape), field.dtype)
-            values[lengths > 0] = field.take(rows[lengths > 0])
-            return values
-        case "lowest" | "always":
-            return reduce(np.minimum, field.dtype)
-        case "highest" | "ever":
-            return reduce(np.maximum, field.dtype)
-        case "discounted":
-            terms = per_episode.discounted(field, offsets, discount)
-            return per_episode.reduce_episodes(terms, offsets, np.add)
-        case "average":
-            return np.asarray((reduce(np.add).T / lengths.clip(min=1)).T)
-    totals = reduce(np.add)
-    if field.dtype.kind == "f":
-        return totals
-    # float64 holds whole numbers exactly only up to 2 ** 53.
-    is_exact = np.abs(totals).max() < 2**53
-    return totals.astype(np.int64) if is_exact else narrowed(reduce(np.add, object))
-
-
 def _distances(hits: IndexArray, offsets: IndexArray, rows: IndexArray) -> Array:
     """Return how far each row is from the next later hit in its episode, or infinity."""
     following = hits[hits.searchsorted(rows, "right")]
     stops = offsets[offsets.searchsorted(rows, "right")]
     return np.where(following < stops, following - rows, np.inf).astype(np.float32)
-
-
-def _with_fields(value: Value, to_field: Callable[[Array], Field]) -> Value:
-    missing = to_field(value.missing) if np.any(value.missing) else False
-    return value._replace(values=to_field(value.values), missing=missing)
-
-
-def _lazy(expression: Expression, inputs: Mapping[str, Value], rows: int) -> Value:
-    """Return an expression's result as lazy fields, given its inputs as such."""
-    sample = expression.evaluate({name: _no_rows(value) for name, value in inputs.items()}, 0)
-    values = _mapped(partial(_values, expression, sample.values.dtype), inputs, rows)
-    if sample.names:
-        values = views.described(values, names=sample.names)
-    may_be_missing = any(value.missing is not False for value in inputs.values())
-    missing = _mapped(partial(_missing, expression), inputs, rows) if may_be_missing else False
-    return sample._replace(values=values, missing=missing)
-
-
-def _no_rows(value: Value) -> Value:
-    return value._replace(values=value.values.empty(0), missing=False)
-
-
-def _mapped(
-    function: Callable[[dict[str, Value], int], Array], inputs: Mapping[str, Value], rows: int
-) -> Field:
-    """Return the field whose blocks are `function(the inputs' blocks, the number of rows)`."""
-    fields: list[Field] = [views.RowNumbers(rows)]
-    for value in inputs.values():
-        none_missing = views.Constant((rows,), False, bool)
-        fields += [value.values, none_missing if value.missing is False else value.missing]
-    templates = {name: _no_rows(value) for name, value in inputs.items()}
-    return views.Mapped(partial(_on_blocks, function, templates), *fields)
-
-
-def _on_blocks(
-    function: Callable[[dict[str, Value], int], Array],
-    templates: Mapping[str, Value],
-    rows: IndexArray,
-    *blocks: Array,
-) -> Array:
-    pairs = zip(templates.items(), blocks[::2], blocks[1::2], strict=True)
-    inputs = {
-        name: template._replace(values=values, missing=missing)
-        for (name, template), values, missing in pairs
-    }
-    return function(inputs, len(rows))
-
-
-def _values(
-    expression: Expression, dtype: np.dtype[np.generic], inputs: dict[str, Value], rows: int
-) -> Array:
-    values: Array = expression.evaluate(inputs, rows).values
-    if values.dtype == dtype:
-        return values
-    # Whole numbers outgrew int64 in this block, or were divided by zero.
-    return cast_checked(values, dtype, f"{expression.option} {expression.text}")
-
-
-def _missing(expression: Expression, inputs: dict[str, Value], rows: int) -> Array:
-    return np.asarray(expression.evaluate(inputs, rows).missing)
-
-
-def _truth(expression: Expression, inputs: dict[str, Value], rows: int) -> Array:
-    return expression.evaluate(inputs, rows, single=True).truth()

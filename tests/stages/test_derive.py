@@ -214,6 +214,12 @@ def test_success_in_the_infos_rewards_one_piece(episodes):
     assert derive(pieces, success_reward=True)["rewards"][:].tolist() == [0, 0, 0, 1]
 
 
+def test_next_actions_reach_the_rows_that_qlearning_drops(episodes, caplog):
+    dataset = offlinekit.open(episodes([4, 4]).name, qlearning=True)
+    assert derive(dataset, next_actions=True)["next_actions"][:, 0].tolist() == [1, 2, 3, 5, 6, 7]
+    assert not caplog.text
+
+
 def test_attached_next_observations_give_the_final_values(episodes, caplog):
     dataset, rows = episodes([2, 2]), np.float32([[0], [2], [10], [12]])
     result = derive(dataset, attach={"next_observations": rows + 2, "observations": rows})

@@ -125,3 +125,9 @@ def test_a_step_cannot_take_a_value_that_its_episode_lacks(episodes):
 def test_a_wrong_name_gets_advice(episodes, text, message):
     with pytest.raises(DataError, match=message):
         of_episodes(episodes([1], **{"infos/costs": [1]}), text)
+
+
+def test_whole_numbers_that_do_not_fit_their_field_are_refused(episodes):
+    with pytest.raises(DataError, match=r"but also nan.*Multiply it by 1.0"):
+        of_steps(episodes([3]), "4 % step")
+    np.testing.assert_equal(of_steps(episodes([3]), "4 % step * 1.0"), [np.nan, 0, 0])

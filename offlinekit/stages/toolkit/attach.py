@@ -147,12 +147,11 @@ def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Da
     timings = {dataset[each].description.timing for each in used}
     if is_of_infos and len(timings) == 1:
         field = views.described(field, timing=timings.pop())
-    result = with_field(dataset, path, field)
     has_final = is_of_infos or paths.is_under(path, "observations")
     if has_final and (final := variables.final(text, "--compute")):
-        final = Final(views.cast(final.values, field.dtype), final.known)
-        result = replace(result, finals={**result.finals, path: final})
-    return result
+        values = views.cast(final.values, field.dtype)
+        return with_field(dataset, path, field, Final(values, final.known))
+    return with_field(dataset, path, field)
 
 
 def _with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
