@@ -55,12 +55,17 @@ def main(path, episodes, seed):
         print(f"{name} policy: mean return {mean_return(act, episodes, seed):.1f}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", help="CartPole data with an episode mask named expert")
+def run(main, description):
+    """Call `main` with the command line's arguments."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("path", help="CartPole data, as `make demo` leaves it in masked.hdf5")
     parser.add_argument("--episodes", type=int, default=10, help="how many to evaluate")
     parser.add_argument("--seed", type=int, default=0)
     try:
         main(**vars(parser.parse_args()))
     except OfflinekitError as error:
         parser.exit(1, f"Error: {error}\n")
+
+
+if __name__ == "__main__":
+    run(main, __doc__)

@@ -8,12 +8,9 @@ DemoDICE weighs each step by how much likelier the expert is to take it, and clo
 weights. Cloning with equal weights is the baseline.
 """
 
-import argparse
-
 import numpy as np
-from behaviour_cloning import mean_return
+from behaviour_cloning import mean_return, run
 
-from offlinekit import OfflinekitError
 from offlinekit.training import DiceSampler, MixedSampler
 
 DISCOUNT, BATCHES = 0.99, 400
@@ -84,11 +81,4 @@ def main(path, episodes, seed):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", help="a mixture of CartPole data, with absorbing states")
-    parser.add_argument("--episodes", type=int, default=10, help="how many to evaluate")
-    parser.add_argument("--seed", type=int, default=0)
-    try:
-        main(**vars(parser.parse_args()))
-    except OfflinekitError as error:
-        parser.exit(1, f"Error: {error}\n")
+    run(main, __doc__)

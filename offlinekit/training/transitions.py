@@ -53,7 +53,7 @@ class Transitions(Items):
         n_step: The most steps that a transition covers. Default: 1.
         discount: The discount per step. Default: 0.99.
         action_chunks: Give the `actions` of all the steps, as (n_step, A), and `valid`, (n_step,),
-            which is false after the first k. The last action is repeated there.
+            which is false past the steps that it covers. There the last action is repeated.
         frame_stack: Join each observation to those before it, oldest first: images on their
             channels, all else on the last axis. An episode's first observation is repeated.
     """

@@ -7,6 +7,8 @@ from numpy.testing import assert_equal
 import offlinekit
 from offlinekit.training import (
     DiceSampler,
+    Goal,
+    MixedSampler,
     PrioritizedSampler,
     Transitions,
     UniformSampler,
@@ -98,4 +100,25 @@ def test_priorities_reach_the_workers_through_draws_and_are_refused_without(path
     sampler.update(everything, (everything == 7).float())
     assert {index for batch in batches for index in batch["indices"].tolist()} == {7}
     with pytest.raises(offlinekit.UsageError, match="would never see updated priorities"):
+        list(loader(sampler, batch_size=None, **FORK))
+
+
+@pytest.mark.parametrize("workers", [FORK, SPAWN], ids=["fork", "spawn"])
+def test_goals_and_shares_are_the_same_with_workers_as_without(path, workers):
+    def build():
+        options = {"n_step": 3, "goals": {"goal": Goal(random=0.5, rewards=(-1, 0))}}
+        long = UniformSampler(path, where="length > 30", where_step="step > 2", **options)
+        return MixedSampler([long, PrioritizedSampler(path, **options)], 32)
+
+    sampler = build()
+    batches = loader(sampler, sampler=sampler.draws, batch_size=None, **workers)
+    assert_equal(arrays_of(batches), list(build()))
+
+
+def test_a_replay_buffer_is_asked_only_in_the_main_process(path):
+    buffer = UniformSampler(path).data
+    sampler = MixedSampler([path, lambda count: buffer[:count]], 8)
+    first = arrays_of(loader(sampler, sampler=sampler.draws, batch_size=None, **FORK))[0]
+    assert_equal(first["rewards"][1::2], buffer[:4]["rewards"])
+    with pytest.raises(offlinekit.UsageError, match="would never see the rows"):
         list(loader(sampler, batch_size=None, **FORK))
