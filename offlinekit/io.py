@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from offlinekit.core.parameters import (
 )
 from offlinekit.core.types import Array, Json, PathLike
 from offlinekit.formats import registry
+from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, write_shards
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.exporting import Compression
@@ -31,6 +33,7 @@ from offlinekit.storage import runner
 from offlinekit.storage.atomic import atomic_file, require_not_input, write_on_worker
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
+from offlinekit.storage.media.codecs import ImageCodec
 
 # A dataset, or the path or id of one.
 Data: TypeAlias = Dataset | PathLike
@@ -76,6 +79,7 @@ def open(
     limit: int | None = None,
     on_error: OnError = "stop",
     allow_links: Sequence[PathLike] = (),
+    fps: float | None = None,
     **options: Any,
 ) -> Dataset:
     """Open a file, folder or dataset id of any supported format. Rows are read when asked for.
@@ -83,7 +87,7 @@ def open(
     Args:
         source: A path, an id such as `hopper-medium-v2`, or a list of them, which are joined.
     """
-    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
     arguments = reading_arguments(on_error=on_error, allow_links=allow_links, **options)
     sources = as_list(source)
     if not sources:
@@ -109,6 +113,7 @@ def load(
     limit: int | None = None,
     on_error: OnError = "stop",
     allow_links: Sequence[PathLike] = (),
+    fps: float | None = None,
     **options: Any,
 ) -> dict[str, Array]:
     """Read a dataset into memory, as a dict of arrays with a row per step, keyed by path.
@@ -120,7 +125,7 @@ def load(
         source: A dataset, a path or an id.
         fields: Names or globs of the fields to read. Default: all.
     """
-    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
     dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
     patterns = ["*"] if fields is None else [fields] if isinstance(fields, str) else fields
     chosen = [p for each in patterns for p in paths.matching(dataset.fields, each, dataset.name)]
@@ -140,6 +145,8 @@ def save(
     output: PathLike,
     *,
     compression: Compression = "auto",
+    image_codec: ImageCodec = None,
+    thin: bool = False,
     tags: Annotated[Mapping[str, str], Option("KEY=VALUE")] = {},
     shard_size: Annotated[str | None, Option("SIZE")] = None,
     resume: bool = False,
@@ -150,6 +157,9 @@ def save(
         dataset: A dataset, a path or an id.
         output: Where to write.
         compression: With auto, images get gzip and the rest none.
+        image_codec: Store images as jpeg[:QUALITY], png, h264[:CRF] or av1[:CRF]; as they arrive
+            (copy); or as pixels. Default: copy, but pixels for DROID and Minari.
+        thin: Do not copy large unchanged fields: refer to the canonical input that holds them.
         tags: Record these in the manifest.
         shard_size: Write a folder of shards of this size: 512MB, or 10000steps.
         resume: Write shards, keeping those of an earlier run.
@@ -158,11 +168,15 @@ def save(
     _refuse_numpy_name(output, dataset)
     all_tags = {**dataset.manifest.tags, **tags}
     dataset = replace(dataset, manifest=replace(dataset.manifest, tags=all_tags))
-    if shard_size or resume or runner.current().cluster:
-        write_shards(dataset, output, compression, shard_size or DEFAULT_SIZE, resume=resume)
+    as_shards = bool(shard_size or resume or runner.current().cluster)
+    place = Path(os.path.realpath(output))
+    folder = place if as_shards else place.parent
+    dataset, plan = planned(dataset, folder, compression, image_codec, is_thin=thin)
+    if as_shards:
+        write_shards(dataset, output, plan, shard_size or DEFAULT_SIZE, resume=resume)
     else:
         with atomic_file(output, dataset.inputs) as path:
-            write_file(dataset, path, compression)
+            write_file(dataset, path, plan)
 
 
 def _refuse_numpy_name(output: PathLike, dataset: Dataset) -> None:
@@ -182,7 +196,10 @@ def convert(
     limit: int | None = None,
     on_error: OnError = "stop",
     allow_links: Sequence[PathLike] = (),
+    fps: float | None = None,
     compression: Compression = "auto",
+    image_codec: str | None = None,
+    thin: bool = False,
     tags: Mapping[str, str] = {},
     shard_size: str | None = None,
     resume: bool = False,
@@ -193,9 +210,18 @@ def convert(
     Args:
         source: A path, an id, or a list of them, which are joined.
     """
-    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
     dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
-    save(dataset, output, compression=compression, tags=tags, shard_size=shard_size, resume=resume)
+    save(
+        dataset,
+        output,
+        compression=compression,
+        image_codec=image_codec,
+        thin=thin,
+        tags=tags,
+        shard_size=shard_size,
+        resume=resume,
+    )
 
 
 add_documented_arguments(convert, documented_arguments(save))

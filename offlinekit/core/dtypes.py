@@ -33,6 +33,11 @@ def as_text(value: object) -> str:
     return str(value).encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
 
 
+def as_byte_string(value: Any) -> bytes:
+    """Return a value of the kind `bytes`. Where that was joined with text, it may be a `str`."""
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
 def held(values: Any) -> Array:
     """Return a source's array, list or scalar in its held dtype.
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,15 @@ class Route(NamedTuple):
     rows: IndexArray
 
 
+class Location(NamedTuple):
+    """An array in a canonical file or folder of shards, which a thin file can refer to."""
+
+    path: Path
+    # Of the file's manifest, or of the folder's index.
+    digest: str
+    array: str
+
+
 class Field(ABC):
     """An array with a row per step. Index it like a NumPy array to read some of it.
 
@@ -61,7 +71,9 @@ class Field(ABC):
     below: tuple["Field", ...] = ()
     # The codec, such as "jpeg" or "av1", if every row is a frame that is stored in it.
     encoding: str | None = None
-    # Set on a field that is read straight from a canonical file: what the manifest records.
+    # Set on a field that is read straight from a canonical file: where it lies, and the digest
+    # that the manifest records for its values.
+    location: Location | None = None
     recorded_digest: str | None = None
 
     @abstractmethod

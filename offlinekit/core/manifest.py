@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from offlinekit.core.errors import DataError
 from offlinekit.core.transforms import Transform, parse_transform
 from offlinekit.core.types import Array, Json
 
@@ -75,6 +76,17 @@ class Manifest:
             if value is not None and value is not False and value != [] and value != {}
         }
         return replace(self, history=(*self.history, {"stage": stage, "options": given}))
+
+    def with_fps(self, fps: float, where: str) -> Self:
+        """Return this manifest with a rate for each source that states none."""
+        unstated = [source for source in self.sources if source.fps is None]
+        other = next((s.fps for s in self.sources if s.fps and not math.isclose(s.fps, fps)), None)
+        if other and not unstated:
+            raise DataError(
+                f"{where} states {other:g} steps per second, not {fps:g}. Leave out --fps; "
+                "to lower the rate, use `select --stride`."
+            )
+        return replace(self, sources=tuple(replace(s, fps=s.fps or fps) for s in self.sources))
 
     def about(self, fields: Container[str]) -> Self:
         """Return this manifest without the spaces and transforms of any other fields."""

@@ -58,13 +58,14 @@ def spread(values: Array, offsets: IndexArray, rows: IndexArray) -> Array:
 def split_rows(offsets: IndexArray, rows: IndexArray) -> list[tuple[int, IndexArray, IndexArray]]:
     """Return (part, places among `rows`, rows within the part) for each part that they touch."""
     parts = spread(np.arange(len(offsets) - 1), offsets, rows)
-    order = np.argsort(parts, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1) if len(rows) else []
-    touched = [int(parts[places[0]]) for places in groups]
-    return [
-        (part, places, rows[places] - offsets[part])
-        for part, places in zip(touched, groups, strict=True)
-    ]
+    return [(part, places, rows[places] - offsets[part]) for part, places in grouped(parts)]
+
+
+def grouped(numbers: IndexArray) -> list[tuple[int, IndexArray]]:
+    """Return each distinct number, with the places at which it stands."""
+    order = np.argsort(numbers, kind="stable")
+    edges = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
+    return [(int(numbers[order[a]]), order[a:b]) for a, b in pairwise(edges) if b > a]
 
 
 def gathered(field: Field, routes: Sequence[Route]) -> Array:
@@ -215,7 +216,7 @@ def concatenate(parts: Sequence[Field]) -> Field:
     if len(parts) == 1:
         return parts[0]
     # Nesting would grow without bound when one dataset is appended to again and again.
-    nested = (part.below if isinstance(part, Concatenated) else (part,) for part in parts)
+    nested = (p.below if isinstance(p, Concatenated) and not p.location else (p,) for p in parts)
     return Concatenated([inner for part in nested for inner in part])
 
 

@@ -21,6 +21,7 @@ class ReadOptions:
         limit: Read at most this many episodes, the first.
         on_error: Stop at a bad episode, or leave it out and list it.
         allow_links: Follow HDF5 links into these folders too.
+        fps: Record this rate, in steps per second, for a source that states none.
     """
 
     format: str | None = None
@@ -29,6 +30,7 @@ class ReadOptions:
     limit: Annotated[int | None, Option("N", least=1)] = None
     on_error: Literal["stop", "skip"] = "stop"
     allow_links: Annotated[Sequence[PathLike], Option("FOLDER", recorded=False)] = ()
+    fps: Annotated[float | None, Option("RATE", least=0.001, most=1e6)] = None
 
     def __post_init__(self) -> None:
         for pattern in self.drop:

@@ -137,13 +137,15 @@ def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
 
 
 def _is_narrowed(arguments: Arguments) -> bool:
-    return bool(arguments.given.keys() & {"keep", "drop", "limit"})
+    return bool(arguments.given.keys() & {"keep", "drop", "limit", "fps"})
 
 
 def _limited(dataset: Dataset, arguments: Arguments) -> Dataset:
     limit = arguments.values["limit"]
     if limit and limit < dataset.episodes:
         dataset = take_episodes(dataset, np.arange(limit))
+    if fps := arguments.values["fps"]:
+        dataset = replace(dataset, manifest=dataset.manifest.with_fps(fps, dataset.name))
     return dataset.recording("convert", **reading_parameters().for_history(arguments.given))
 
 

@@ -18,6 +18,7 @@ from offlinekit.core.parameters import (
     documented_arguments,
 )
 from offlinekit.core.types import PathLike
+from offlinekit.formats.canonical.holders import as_if_at, reads_holders
 from offlinekit.formats.options import InapplicableOptionError
 from offlinekit.inspection.stats import pooled
 from offlinekit.recipes.file import read_recipe
@@ -25,6 +26,7 @@ from offlinekit.recipes.plan import Step, as_options, plan
 from offlinekit.statistics.stored import write_json
 from offlinekit.storage import atomic
 from offlinekit.storage.files import InputFile
+from offlinekit.storage.media.codecs import ImageCodec
 
 
 @checked
@@ -35,6 +37,8 @@ def run(
     *,
     seed: Annotated[int, Option("N", least=0)] = 0,
     imports: Annotated[Sequence[str], Option("MODULE")] = (),
+    image_codec: ImageCodec = None,
+    thin: bool = False,
     tags: Annotated[Mapping[str, str], Option("KEY=VALUE")] = {},
     shard_size: Annotated[str | None, Option("SIZE")] = None,
     resume: bool = False,
@@ -52,29 +56,36 @@ def run(
     loaded = read_recipe(recipe)
     steps = plan(loaded, parameters or {}, seed, imports)
 
+    targets = {step: Path(output, step.output) for step in steps if step.output}
+    shared = {"image_codec": image_codec, "thin": thin, "shard_size": shard_size, "resume": resume}
+    savings: dict[Step, dict[str, Any]] = {
+        step: {**step.saving, **{key: value for key, value in shared.items() if value}}
+        | {"tags": {**step.saving.get("tags", {}), **tags}}
+        for step in targets
+    }
+    is_thin = any(saving.get("thin") for saving in savings.values())
+
     results: dict[Step, Any] = {}
     read: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
-    for step in steps:
-        with _in_step(loaded.name, step):
-            inputs = _opened_inputs(step, results)
-            results[step] = _result(step, inputs, steps)
-        values = (results[step], *(each for group in inputs.values() for each in group))
-        read += [
-            source for value in values if isinstance(value, Dataset) for source in value.inputs
-        ]
-    if seed and not any(_has_drawn(step, result) for step, result in results.items()):
-        log.info(f"{loaded.name}: no step draws at random, so --seed changes nothing.")
-
-    targets = {step: Path(output, step.output) for step in steps if step.output}
-    for target in targets.values():
-        atomic.require_not_input(target, read)
-    shared = {"shard_size": shard_size, "resume": resume}
-    with atomic.together():
-        for step, target in targets.items():
+    with atomic.together() as batch:
+        for step in steps:
             with _in_step(loaded.name, step):
-                saving = {**step.saving, **{key: value for key, value in shared.items() if value}}
-                saving["tags"] = {**step.saving.get("tags", {}), **tags}
-                _write(step, results[step], target, saving)
+                inputs = _opened_inputs(step, results)
+                results[step] = result = _result(step, inputs, steps)
+                values = (result, *(each for group in inputs.values() for each in group))
+                read += [i for value in values if isinstance(value, Dataset) for i in value.inputs]
+                if is_thin and step in targets and _may_hold(result, savings[step]):
+                    # Later steps go on from this output, so that thin ones can refer to it.
+                    _write(step, result, targets[step], savings.pop(step) | {"thin": False})
+                    written = batch.ready[-1]
+                    results[step] = as_if_at(io.open(written.temporary), written.place)
+        if seed and not any(_has_drawn(step, result) for step, result in results.items()):
+            log.info(f"{loaded.name}: no step draws at random, so --seed changes nothing.")
+        for target in targets.values():
+            atomic.require_not_input(target, read)
+        for step, saving in savings.items():
+            with _in_step(loaded.name, step):
+                _write(step, results[step], targets[step], saving)
     for target in targets.values():
         log.info(f"Wrote {target}.")
     return list(targets.values())
@@ -97,6 +108,11 @@ def _in_step(recipe: str, step: Step) -> Iterator[None]:
     except OfflinekitError as error:
         kind = next(k for k in (DataError, UsageError, OfflinekitError) if isinstance(error, k))
         raise kind(f"{where}: {spelling.for_recipe(error.message)}") from error
+
+
+def _may_hold(result: Any, saving: Mapping[str, Any]) -> bool:
+    """Whether a step's output will be a canonical file or folder that needs no other."""
+    return isinstance(result, Dataset) and not (saving.get("thin") and reads_holders(result))
 
 
 def _opened_inputs(step: Step, results: Mapping[Step, Any]) -> dict[str, list[Any]]:

@@ -295,7 +295,7 @@ def _temporary(place: Path, create: Callable[[Path], None]) -> Iterator[Path]:
             path = _temporary_name(place)
             _unfinished.add(path)
             create(path)
-            descriptor = lock(path)
+            descriptor = lock(path, shared=True)
         yield path
     finally:
         _remove(path)
@@ -307,17 +307,18 @@ def _temporary_name(place: Path) -> Path:
     return place.with_name(f".{place.name[:40]}.{os.urandom(6).hex()}{SUFFIX}")
 
 
-def lock(path: Path, *, if_unsupported: bool = True) -> int | None:
+def lock(path: Path, *, if_unsupported: bool = True, shared: bool = False) -> int | None:
     """Return a descriptor that holds a lock on `path`; None if it is gone or someone else has it.
 
-    On a file system with no locks, `if_unsupported` says whether to go on as if locked.
+    On a file system with no locks, `if_unsupported` says whether to go on as if locked. A
+    `shared` lock keeps other runs off too, but lets HDF5 open the file, as a thin recipe does.
     """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except FileNotFoundError:
         return None
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         locked = True
     except OSError as error:
         locked = if_unsupported and not isinstance(error, BlockingIOError)

@@ -1,10 +1,15 @@
 """The rules of the canonical format, stated with plain h5py and none of offlinekit."""
 
 import json
+from io import BytesIO
+from itertools import pairwise
+from pathlib import Path
 
+import av
 import h5py
 import numpy as np
 import xxhash
+from PIL import Image
 
 from tests.support.data import read_hdf5
 
@@ -23,15 +28,70 @@ def manifest_of(path):
 
 
 def digest_of(values):
+    if values.dtype.kind == "O" and isinstance(values.flat[0], np.ndarray):
+        body = b"".join(len(item).to_bytes(8, "little") + bytes(item) for item in values.flat)
+        return xxhash.xxh3_128_hexdigest(b"bytes\n" + body)
     text = values.dtype.kind == "O"
     header = " ".join(["text" if text else values.dtype.name, *map(str, values.shape[1:])])
     body = b"".join(item + b"\0" for item in values.flat) if text else values.tobytes()
     return xxhash.xxh3_128_hexdigest(f"{header}\n".encode() + body)
 
 
+def stored_files(group):
+    data, offsets = group["data"][:], group["offsets"][:]
+    assert (data.dtype, offsets.dtype, group["data"].chunks) == (np.uint8, np.int64, None)
+    assert (offsets[0], offsets[-1]) == (0, len(data))
+    return [data[start:stop].tobytes() for start, stop in pairwise(offsets)]
+
+
+def rows_at(path, name):
+    """Return an array of a file or a folder of shards, decoded, or fetched from its holders."""
+    if Path(path).is_dir():
+        return np.concatenate([rows_at(shard, name) for shard in sorted(Path(path).glob("*.hdf5"))])
+    with h5py.File(path) as file:
+        if isinstance(group := file[name], h5py.Dataset):
+            return group[()]
+        encoding, shape = group.attrs["encoding"], group.attrs["shape"]
+        if encoding in ("jpeg", "png"):
+            return np.stack([Image.open(BytesIO(f)) for f in stored_files(group)]).reshape(shape)
+        if encoding == "thin":
+            holders = group["holders"].asstr()
+            parts = [rows_at(Path(path).parent / place, array) for place, _, array in holders]
+        else:
+            parts = [_played(clip)[:, : shape[1], : shape[2]] for clip in stored_files(group)]
+        assert set(group["runs"][:, 0]) == set(range(len(parts))), "a part is not used"
+        return np.concatenate([parts[k][first : first + n] for k, first, n in group["runs"]])
+
+
+def _played(clip):
+    with av.open(BytesIO(clip)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def _arrays_and_digests(path, manifest):
+    arrays = read_hdf5(path)
+    recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]} | manifest["arrays"]
+    digests = {}
+    with h5py.File(path) as file:
+        for name in [name for name in recorded if isinstance(file[name], h5py.Group)]:
+            assert file.attrs["format_version"] == 2
+            attrs = file[name].attrs
+            lines = [" ".join([attrs["encoding"], attrs["dtype"], *map(str, attrs["shape"])])]
+            for key, member in sorted(file[name].items()):
+                assert recorded[f"{name}/{key}"] == digest_of(member[()])
+                lines.append(f"{key} {digest_of(member[()])}")
+                arrays.pop(f"{name}/{key}", None)
+            digests[name] = xxhash.xxh3_128_hexdigest("".join(f"{s}\n" for s in lines).encode())
+            assert digests[name] == recorded[name]
+            arrays[name] = rows_at(path, name)
+            assert arrays[name].shape == tuple(attrs["shape"])
+    return arrays, digests
+
+
 def assert_canonical(path):
     """Assert every rule of the format, and return the file's arrays."""
-    arrays, manifest = read_hdf5(path), manifest_of(path)
+    manifest = manifest_of(path)
+    arrays, group_digests = _arrays_and_digests(path, manifest)
     for name, dtype in ORIGINS.items():
         assert arrays[f"episodes/{name}"].dtype == dtype
     lengths = arrays["episodes/length"]
@@ -40,7 +100,7 @@ def assert_canonical(path):
     fields = [name for name in arrays if name.split("/")[0] in PER_STEP]
     assert sorted(entry["path"] for entry in manifest["fields"]) == sorted(fields)
     for entry in manifest["fields"]:
-        assert entry["digest"] == digest_of(arrays[entry["path"]])
+        assert entry["path"] in group_digests or entry["digest"] == digest_of(arrays[entry["path"]])
     for name, values in arrays.items():
         if name in fields or name.startswith("masks/steps/"):
             assert len(values) == lengths.sum(), name

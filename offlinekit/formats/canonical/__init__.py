@@ -2,8 +2,9 @@
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.holders import read_folder
 from offlinekit.formats.canonical.reader import read_file
-from offlinekit.formats.canonical.shards import is_shard_folder, read_shards, shard_files
+from offlinekit.formats.canonical.shards import is_shard_folder, shard_files
 from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Hdf5File
@@ -16,14 +17,18 @@ def detect(probe: Probe) -> bool:
 
 
 def read(probe: Probe) -> Dataset:
-    options = probe.options
-    dataset = read_shards(probe) if probe.path.is_dir() else read_file(probe.require_hdf5())
-    return dataset.with_fields(options.choose(dataset.fields, probe.name))
+    if probe.path.is_dir():
+        dataset = read_folder(probe.path, probe.name)
+    else:
+        dataset = read_file(probe.require_hdf5())
+    return dataset.with_fields(probe.options.choose(dataset.fields, probe.name))
 
 
 def files_of(probe: Probe) -> list[Hdf5File]:
     """Return the one file, or all the shards."""
-    return shard_files(probe) if probe.path.is_dir() else [probe.require_hdf5().file]
+    if probe.path.is_dir():
+        return shard_files(probe.path, probe.name)
+    return [probe.require_hdf5().file]
 
 
 FORMAT = Format(layout.FORMAT, detect=detect, read=read, tried=0)

@@ -39,7 +39,7 @@ def fingerprints(dataset: Dataset, spans: list[tuple[int, int]], compression: st
 
 def _only_converted(history: list[Json]) -> bool:
     return all(
-        entry["stage"] in ("convert", "concatenate")
+        entry["stage"] in ("convert", "concatenate", "encode")
         and all(map(_only_converted, entry.get("inputs", ())))
         for entry in history
     )

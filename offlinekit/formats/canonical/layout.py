@@ -1,7 +1,7 @@
 """Where each part of a dataset lies in a canonical file."""
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import default_kind
+from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField, Field
 
 FORMAT = "offlinekit"
@@ -15,11 +15,16 @@ COLUMNS, FINAL, HAS_FINAL, MISSING = (
 EPISODE_MASKS, STEP_MASKS, METADATA = "masks/episodes/", "masks/steps/", "metadata/"
 
 
-def version_needed(dataset: Dataset) -> int:
-    """Return 1, unless a reader of version 1 would misread this dataset or call it broken."""
-    fields = dataset.fields.values()
-    declares_kinds = any(f.kind != default_kind(f.row_shape, f.dtype) for f in fields)
-    return max([2 if declares_kinds else 1, *(t.version for t in dataset.manifest.transforms)])
+def broken(where: str, fault: str) -> DataError:
+    return DataError(
+        f"{where}: not a valid canonical file: {fault}. Make it again from its source."
+    )
+
+
+def bulk_arrays(dataset: Dataset) -> dict[str, Field]:
+    """Return, by path in the file, the arrays that may be encoded or thin."""
+    finals = {FINAL + path: final.values for path, final in dataset.finals.items()}
+    return {**dataset.fields, **finals}
 
 
 def side_arrays(dataset: Dataset) -> dict[str, Field]:

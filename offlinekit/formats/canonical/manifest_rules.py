@@ -6,31 +6,34 @@ from typing import Any
 
 from offlinekit.core import spaces
 from offlinekit.core.description import Description
+from offlinekit.core.fields import Field
 from offlinekit.core.transforms import misfits, parse_transform
 from offlinekit.core.types import Json
-from offlinekit.storage.hdf5.tree import Leaf
+from offlinekit.formats.canonical.groups import FieldGroup
 
 
-def manifest_faults(manifest: Json, leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
-    """Yield what is at fault, and how."""
+def manifest_faults(
+    manifest: Json, forms: Mapping[str, Field | FieldGroup]
+) -> Iterator[tuple[str, str]]:
+    """Yield what is at fault and how, such as ("manifest", "holds NaN")."""
     try:
         json.dumps(manifest, allow_nan=False)
     except ValueError:
         yield "manifest", "holds NaN or Infinity, which strict JSON does not have"
     for entry in manifest["fields"]:
-        leaf = leaves.get(entry["path"])
-        if leaf is None:
+        form = forms.get(entry["path"])
+        if form is None:
             continue
-        if cause := Description.from_json(entry).misfit(leaf.shape[1:], leaf.dtype):
-            yield leaf.path, f"does not fit the manifest: it {cause}"
+        if cause := Description.from_json(entry).misfit(form.shape[1:], form.dtype):
+            yield entry["path"], f"does not fit the manifest: it {cause}"
     for path, space in manifest["spaces"].items():
         try:
             if space["type"] != "Text":
-                spaces.bounds(space, leaves[path].shape[1:])
+                spaces.bounds(space, forms[path].shape[1:])
         except (KeyError, TypeError, ValueError):
             yield "manifest", f"has a space for {path} that fits no such field"
     steps = [parse_transform(stored) for stored in manifest["transforms"]]
-    for number in misfits(steps, {path: leaf.shape[1:] for path, leaf in leaves.items()}):
+    for number in misfits(steps, {path: form.shape[1:] for path, form in forms.items()}):
         yield "manifest", f"has a transform, number {number}, that does not fit the file"
     if not _is_history(manifest["history"]):
         yield "manifest", "has a history entry with no stage or no options"

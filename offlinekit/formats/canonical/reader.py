@@ -1,6 +1,7 @@
 """Opens a canonical file. It checks the structure; `check` reads the values and digests too."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,15 +12,20 @@ from offlinekit.core.dataset import Dataset, End, Final, origin_columns
 from offlinekit.core.description import Description, default_kind
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
+from offlinekit.core.fields import Field, Location
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.types import Array, Json, Shape
+from offlinekit.core.types import Array, IndexArray, Json, Shape
 from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.frames import encoded_field
+from offlinekit.formats.canonical.groups import THIN, FieldGroup
+from offlinekit.formats.canonical.layout import broken
 from offlinekit.formats.canonical.manifest_rules import manifest_faults
+from offlinekit.formats.canonical.thin import Holder, holders_named, thin_field
 from offlinekit.storage.digests import digest_of_lines
 from offlinekit.storage.files import parse_json, reading
 from offlinekit.storage.hdf5.fields import field_of
-from offlinekit.storage.hdf5.tree import Group, Leaf
+from offlinekit.storage.hdf5.tree import Group, Leaf, load_all
+from offlinekit.storage.media.frames import ByteRows, holds_byte_rows
 
 Value = TypeVar("Value")
 
@@ -36,10 +42,15 @@ def stored_manifest(root: Group) -> Json:
     return manifest
 
 
+def manifest_digest(root: Group) -> str:
+    """Return the digest of the manifest as it now stands."""
+    return digest_of_lines([str(root.attrs(lambda name: name == "manifest").get("manifest"))])
+
+
 def manifest_change(root: Group) -> str | None:
     """Return a message if the manifest is not the one that was written."""
-    attrs = root.attrs(lambda name: name in ("manifest", "manifest_digest"))
-    if str(attrs.get("manifest_digest")) in ("None", digest_of_lines([str(attrs["manifest"])])):
+    recorded = root.attrs(lambda name: name == "manifest_digest").get("manifest_digest")
+    if recorded is None or str(recorded) == manifest_digest(root):
         return None
     return (
         f"{root.where}: the manifest no longer matches its digest, so the normalization that it "
@@ -57,69 +68,158 @@ def require_version(version: Any, where: str) -> None:
         )
 
 
-def broken(where: str, fault: str) -> DataError:
-    return DataError(
-        f"{where}: not a valid canonical file: {fault}. Make it again from its source."
-    )
+class StoredFile:
+    """The arrays of a canonical file, as its manifest lists them. No holder is opened.
 
+    Attributes:
+        digests: What the manifest records, by path.
+        leaves: Every HDF5 array, members of groups included.
+        groups: The encoded and thin fields, and their final values.
+        forms: The shape and dtype of every array as a reader sees it. A group is one array.
+    """
 
-def read_file(root: Group) -> Dataset:
-    stored = stored_manifest(root)
-    with reading(f"{root.where}: manifest"):
-        manifest = Manifest.from_json(stored)
-        entries = {entry["path"]: entry for entry in stored["fields"]}
-        digests = {path: entry["digest"] for path, entry in entries.items()}
-        order, recorded = list(digests), {**digests, **stored["arrays"]}
-    leaves = root.leaves()
-    for path in (*recorded, layout.LENGTH, *paths.FLAGS):
-        if path not in leaves:
-            raise broken(root.where, f"{path} is missing")
+    def __init__(self, root: Group) -> None:
+        self.root, self.manifest = root, stored_manifest(root)
+        with reading(f"{root.where}: manifest"):
+            self._entries = {entry["path"]: entry for entry in self.manifest["fields"]}
+            self.digests: dict[str, str] = {
+                **{path: entry["digest"] for path, entry in self._entries.items()},
+                **self.manifest["arrays"],
+            }
+        self.leaves = root.leaves()
+        parents = {path.rpartition("/")[0] for path in self.leaves}
+        self.groups = {
+            path: FieldGroup.read(root.group(path))
+            for path in self.digests
+            if path in parents and path.removeprefix(layout.FINAL) in self._entries
+        }
+        self.forms: dict[str, Field | FieldGroup] = {
+            path: ByteRows(leaf, is_padded=False) if self._is_bytes(path, leaf) else leaf
+            for path, leaf in self.leaves.items()
+            if path.rpartition("/")[0] not in self.groups
+        }
+        self.forms |= self.groups
+        self._digest = manifest_digest(root)
 
-    lengths = leaves[layout.LENGTH].load()
-    if lengths.ndim != 1 or lengths.dtype != np.int64 or len(lengths) == 0 or lengths.min() < 1:
-        raise broken(root.where, f"{layout.LENGTH} must be int64, with each at least 1")
-    # Fields that a user added with h5py come after those in the manifest.
-    order = [
-        path for path in dict.fromkeys([*order, *leaves]) if paths.root_of(path) in paths.ROOTS
-    ]
-    _require_shapes(leaves, order, int(lengths.sum()), len(lengths))
-    with reading(f"{root.where}: manifest"):
-        for path, fault in manifest_faults(stored, leaves):
-            raise broken(root.where, f"{path} {fault}")
-    if message := manifest_change(root):
-        log.warning(message)
+    def _is_bytes(self, path: str, leaf: Leaf) -> bool:
+        return path.removeprefix(layout.FINAL) in self._entries and holds_byte_rows(leaf)
 
-    def lazy(path: str) -> Field:
-        field = field_of(leaves[path])
-        field.recorded_digest = recorded.get(path)
-        if entry := entries.get(path.removeprefix(layout.FINAL)):
+    @property
+    def field_paths(self) -> list[str]:
+        """The per-step fields. Any that a user added with h5py come after those in the manifest."""
+        listed = dict.fromkeys([*self._entries, *self.forms])
+        return [path for path in listed if paths.root_of(path) in paths.ROOTS]
+
+    def is_thin(self, path: str) -> bool:
+        return path in self.groups and self.groups[path].encoding == THIN
+
+    def own_field(self, path: str) -> Field:
+        """Return an array whose rows are in this very file."""
+        form = self.forms[path]
+        if isinstance(form, FieldGroup):
+            with self._naming(path):
+                where = f"{self.root.where}: {path}"
+                field = encoded_field(form, self.digests.get(f"{path}/data"), where)
+        else:
+            field = field_of(form) if isinstance(form, Leaf) else form
+            field.recorded_digest = self.digests.get(path)
+        if path in self.digests:
+            field.location = Location(self.root.file.path, self._digest, path)
+        return self._described(field, path)
+
+    def own_fields(self) -> dict[str, Field]:
+        """Return the fields and final values that a thin file can find here."""
+        listed = (path for path in self.forms if path.removeprefix(layout.FINAL) in self._entries)
+        return {path: self.own_field(path) for path in listed if not self.is_thin(path)}
+
+    def thin_field(self, path: str) -> tuple[Field, list[Holder]]:
+        """Return an array whose rows are in other files, having opened those."""
+        # Imported here because a holder is itself a canonical file, or a folder of them.
+        from offlinekit.formats.canonical.holders import open_holder
+
+        holders, arrays = [], []
+        with self._naming(path):
+            for relative, digest, array in holders_named(self.groups[path]):
+                holders.append(holder := open_holder(self.root.file, relative, digest))
+                if array not in holder.arrays:
+                    raise ValueError(f"names {array} in {relative}, which does not hold it")
+                arrays.append(holder.arrays[array])
+            field = thin_field(self.groups[path], arrays, holders)
+        return self._described(field, path), holders
+
+    def _described(self, field: Field, path: str) -> Field:
+        if entry := self._entries.get(path.removeprefix(layout.FINAL)):
             field.description = _description(entry, field)
         return field
 
+    @contextmanager
+    def _naming(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise broken(self.root.where, f"{path} {error}") from error
+
+
+def read_file(root: Group) -> Dataset:
+    file = StoredFile(root)
+    with reading(f"{root.where}: manifest"):
+        manifest = Manifest.from_json(file.manifest)
+    lengths = _checked_lengths(file)
+    if message := manifest_change(root):
+        log.warning(message)
+
+    holders: dict[Holder, None] = {}
+
+    def lazy(path: str) -> Field:
+        if not file.is_thin(path):
+            return file.own_field(path)
+        field, its_holders = file.thin_field(path)
+        holders.update(dict.fromkeys(its_holders))
+        return field
+
     def loaded(prefix: str) -> dict[str, Array]:
-        return {name: leaf.load() for name, leaf in _below(leaves, prefix).items()}
+        return load_all(_below(file.leaves, prefix))
 
     reserved = (layout.FINAL, layout.HAS_FINAL, layout.MISSING)
     columns = {
         name: leaf[:]
-        for name, leaf in _below(leaves, layout.COLUMNS).items()
+        for name, leaf in _below(file.leaves, layout.COLUMNS).items()
         if not leaf.path.startswith(reserved) and leaf.path != layout.LENGTH
     }
     _require_origins(columns, manifest, root.where)
     known = loaded(layout.HAS_FINAL)
+    fields = {path: lazy(path) for path in file.field_paths}
+    finals = {path: Final(lazy(layout.FINAL + path), known[path]) for path in known}
+    step_masks = _below(file.leaves, layout.STEP_MASKS)
     return Dataset(
         name=root.file.name,
-        fields={path: lazy(path) for path in order},
+        fields=fields,
         lengths=lengths,
         columns=columns,
         manifest=manifest,
-        finals={path: Final(lazy(layout.FINAL + path), known[path]) for path in known},
+        finals=finals,
         missing=loaded(layout.MISSING),
         episode_masks=loaded(layout.EPISODE_MASKS),
-        step_masks={n: lazy(leaf.path) for n, leaf in _below(leaves, layout.STEP_MASKS).items()},
+        step_masks={name: lazy(leaf.path) for name, leaf in step_masks.items()},
         metadata=loaded(layout.METADATA),
-        inputs=(root.file,),
+        inputs=(root.file, *(each for holder in holders for each in holder.inputs)),
     )
+
+
+def _checked_lengths(file: StoredFile) -> IndexArray:
+    """Return the episodes' lengths, having made sure that all the arrays fit them."""
+    where = file.root.where
+    for path in (*file.digests, layout.LENGTH, *paths.FLAGS):
+        if path not in file.leaves and path not in file.groups:
+            raise broken(where, f"{path} is missing")
+    lengths = file.leaves[layout.LENGTH].load()
+    if lengths.ndim != 1 or lengths.dtype != np.int64 or len(lengths) == 0 or lengths.min() < 1:
+        raise broken(where, f"{layout.LENGTH} must be int64, with each at least 1")
+    _require_shapes(file, int(lengths.sum()), len(lengths))
+    with reading(f"{where}: manifest"):
+        if fault := next(manifest_faults(file.manifest, file.forms), None):
+            raise broken(where, " ".join(fault))
+    return lengths
 
 
 def _description(entry: Json, field: Field) -> Description:
@@ -133,29 +233,26 @@ def _below(leaves: Mapping[str, Value], prefix: str) -> dict[str, Value]:
     return {p.removeprefix(prefix): leaf for p, leaf in leaves.items() if p.startswith(prefix)}
 
 
-def _require_shapes(
-    leaves: Mapping[str, Leaf], fields: list[str], steps: int, episodes: int
-) -> None:
+def _require_shapes(file: StoredFile, steps: int, episodes: int) -> None:
+    forms, fields, where = file.forms, set(file.field_paths), file.root.where
     flags = (layout.HAS_FINAL, layout.MISSING, layout.EPISODE_MASKS, layout.STEP_MASKS)
-    for path, leaf in leaves.items():
+    for path, form in forms.items():
         per_step = path in fields or path.startswith(layout.STEP_MASKS)
         if not (per_step or path.startswith((layout.COLUMNS, layout.EPISODE_MASKS))):
             continue
-        is_flag = path in (*paths.FLAGS, "absorbing") or path.startswith(flags)
-        row_shape: Shape = () if is_flag or path == "rewards" else leaf.shape[1:]
-        dtype = np.dtype(bool) if is_flag else leaf.dtype
+        is_flag = path in paths.END_MARKS or path.startswith(flags)
+        row_shape: Shape = () if is_flag or path == "rewards" else form.shape[1:]
+        dtype = np.dtype(bool) if is_flag else form.dtype
         for prefix, twin in ((layout.FINAL, layout.HAS_FINAL), (layout.HAS_FINAL, layout.FINAL)):
             name = path.removeprefix(prefix)
-            if name != path and (name not in fields or twin + name not in leaves):
-                raise broken(leaf.file.name, f"{path} needs {name} and {twin}{name} beside it")
+            if name != path and (name not in fields or twin + name not in forms):
+                raise broken(where, f"{path} needs {name} and {twin}{name} beside it")
         if path.startswith(layout.FINAL):
-            field = leaves[path.removeprefix(layout.FINAL)]
+            field = forms[path.removeprefix(layout.FINAL)]
             row_shape, dtype = field.shape[1:], field.dtype
         expected = (steps if per_step else episodes, *row_shape)
-        if (leaf.shape, leaf.dtype) != (expected, dtype):
-            raise broken(
-                leaf.file.name, f"{path} is {leaf.dtype} {leaf.shape}, not {dtype} {expected}"
-            )
+        if (form.shape, form.dtype) != (expected, dtype):
+            raise broken(where, f"{path} is {form.dtype} {form.shape}, not {dtype} {expected}")
 
 
 def _require_origins(columns: Mapping[str, Array], manifest: Manifest, where: str) -> None:

@@ -22,7 +22,7 @@ from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.types import PathLike
 from offlinekit.formats.canonical.fingerprints import fingerprints
-from offlinekit.formats.canonical.layout import version_needed
+from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.shards import INDEX, INDEX_FORMAT, Shard, is_shard_folder
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.storage import atomic, runner
@@ -46,25 +46,25 @@ _UNITS = {
 
 
 def write_shards(
-    dataset: Dataset, output: PathLike, compression: str, size: str, *, resume: bool
+    dataset: Dataset, output: PathLike, plan: Plan, size: str, *, resume: bool
 ) -> None:
     """`size` is that of a shard before compression, such as `512MB`, or else `10000steps`."""
     spans = _spans(dataset, size)
     with atomic.output_errors(output), atomic.together() as batch:
         place = atomic.checked_folder(output, dataset.inputs, _KIND, _holds_only_shards)
         workspace = batch.cleanup.enter_context(_workspace(place, resume=resume))
-        keys = fingerprints(dataset, spans, compression)
+        keys = fingerprints(dataset, spans, str(plan))
         if resume:
             _adopt(place, workspace)
         done = {key: shard for key in keys if (shard := _finished(workspace, key))}
         if resume:
             log.info(f"{output}: keeping {len(done):,} of {counted(len(keys), 'shard')}.")
         tasks = [(key, span) for key, span in zip(keys, spans, strict=True) if key not in done]
-        write = partial(_write_shard, dataset, workspace, compression)
+        write = partial(_write_shard, dataset, workspace, plan)
         written = runner.anywhere(write, tasks, "Writing shards", holds_gil=True)
         done |= {key: shard for (key, _), shard in zip(tasks, written, strict=True)}
         with atomic.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
-            _publish(dataset, {key: done[key] for key in keys}, workspace, folder)
+            _publish(dataset, plan, {key: done[key] for key in keys}, workspace, folder)
 
 
 def _spans(dataset: Dataset, size: str) -> list[tuple[int, int]]:
@@ -111,12 +111,12 @@ def _clear(workspace: Path) -> None:
 
 
 def _write_shard(
-    dataset: Dataset, workspace: Path, compression: str, task: tuple[str, tuple[int, int]]
+    dataset: Dataset, workspace: Path, plan: Plan, task: tuple[str, tuple[int, int]]
 ) -> Shard:
     key, span = task
     part, target = subsets.take_episodes(dataset, np.arange(*span)), workspace / f"{key}.hdf5"
     with atomic.working_file(target) as path:
-        write_file(part, path, compression)
+        write_file(part, path, plan)
         shard = Shard(
             target.name, part.episodes, part.steps, path.stat().st_size, digest_of_file(path)
         )
@@ -162,7 +162,9 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy2(source, target)  # This file system has no hard links.
 
 
-def _publish(dataset: Dataset, shards: dict[str, Shard], workspace: Path, folder: Path) -> None:
+def _publish(
+    dataset: Dataset, plan: Plan, shards: dict[str, Shard], workspace: Path, folder: Path
+) -> None:
     records = {}
     for number, (key, shard) in enumerate(shards.items()):
         path = folder / f"shard-{number:05}.hdf5"
@@ -171,7 +173,7 @@ def _publish(dataset: Dataset, shards: dict[str, Shard], workspace: Path, folder
     (folder / _RECORDS).write_text(json.dumps(records))
     index = {
         "format": INDEX_FORMAT,
-        "format_version": version_needed(dataset),
+        **plan.index_entries(),
         "episodes": dataset.episodes,
         "steps": dataset.steps,
         "shards": [record["shard"] for record in records.values()],

@@ -10,7 +10,6 @@ from offlinekit.core.errors import DataError
 from offlinekit.core.manifest import Manifest
 from offlinekit.core.types import Json
 from offlinekit.formats.canonical.reader import read_file, require_version
-from offlinekit.formats.probe import Probe
 from offlinekit.storage import runner
 from offlinekit.storage.digests import digest_of_file
 from offlinekit.storage.files import InputFile, read_json, reading
@@ -62,20 +61,20 @@ def read_index(folder: Path, name: str) -> tuple[list[Shard], Json]:
         return shards, index["manifest"]
 
 
-def shard_files(probe: Probe) -> list[Hdf5File]:
-    return [_file(probe.path, probe.name, shard) for shard in read_index(probe.path, probe.name)[0]]
+def shard_files(folder: Path, name: str) -> list[Hdf5File]:
+    return [_file(folder, name, shard) for shard in read_index(folder, name)[0]]
 
 
-def read_shards(probe: Probe) -> Dataset:
-    shards, manifest = read_index(probe.path, probe.name)
-    index = InputFile(probe.path / INDEX)
+def read_shards(folder: Path, name: str) -> Dataset:
+    shards, manifest = read_index(folder, name)
+    index = InputFile(folder / INDEX)
     is_small = sum(shard.size for shard in shards) <= _HASHED_BYTES
     hash_from = 0 if is_small else index.path.stat().st_mtime_ns
-    read = partial(_read_shard, probe.path.absolute(), probe.name, hash_from)
+    read = partial(_read_shard, folder.absolute(), name, hash_from)
     parts = list(runner.anywhere(read, shards, "Opening shards", holds_gil=len(shards) > 16))
     dataset = concatenate(parts)
     inputs = (index, *dataset.inputs)
-    return replace(dataset, name=probe.name, manifest=Manifest.from_json(manifest), inputs=inputs)
+    return replace(dataset, name=name, manifest=Manifest.from_json(manifest), inputs=inputs)
 
 
 def _file(folder: Path, name: str, shard: Shard) -> Hdf5File:

@@ -14,7 +14,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.manifest_rules import manifest_faults
-from offlinekit.formats.canonical.reader import broken, manifest_change, stored_manifest
+from offlinekit.formats.canonical.reader import StoredFile, manifest_change
 from offlinekit.inspection.check.findings import Finding, attempt
 from offlinekit.storage import runner
 from offlinekit.storage.blocks import Span, pieces_of
@@ -45,15 +45,13 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
     root = file.root
     for path in _links(root):
         yield _broken(root, path, "is a link")
-    manifest, leaves = stored_manifest(root), root.leaves()
-    with reading(f"{root.where}: manifest"):
-        recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]}
-        recorded |= manifest["arrays"]
+    stored = StoredFile(root)
+    leaves, recorded = stored.leaves, stored.digests
     if message := manifest_change(root):
         yield Finding("digest-mismatch", message, "manifest")
-    yield from _changes({path: leaves[path] for path in recorded if path in leaves}, recorded)
+    yield from _changes(stored)
     with reading(root.where):
-        faults = [*_layout_faults(leaves), *manifest_faults(manifest, leaves)]
+        faults = [*_layout_faults(leaves), *manifest_faults(stored.manifest, stored.forms)]
     yield from (_broken(root, path, fault) for path, fault in faults)
     reserved = {path for path, _ in faults}
     for path in (path for path in leaves if path not in recorded and path not in reserved):
@@ -65,7 +63,7 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
 
 
 def _broken(root: Group, path: str, fault: str) -> Finding:
-    return Finding.of_error("broken-format", broken(root.where, f"{path} {fault}"), path)
+    return Finding.of_error("broken-format", layout.broken(root.where, f"{path} {fault}"), path)
 
 
 def _links(root: Group) -> list[str]:
@@ -99,20 +97,26 @@ def _layout_faults(leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
             yield path, "is negative"
 
 
-def _changes(leaves: Mapping[str, Leaf], recorded: Mapping[str, str]) -> Iterator[Finding]:
-    for path, digest in _digests(leaves).items():
+def _changes(stored: StoredFile) -> Iterator[Finding]:
+    recorded = stored.digests
+    found = _digests(stored)
+    # A member that has changed is reported by itself, so here the attributes are what is checked.
+    found |= {path: group.digest(path, recorded) for path, group in stored.groups.items()}
+    for path, digest in found.items():
         if isinstance(digest, Finding):
             yield digest
         elif digest != recorded[path]:
             message = (
-                f"{leaves[path].where} no longer matches its digest: it was edited or damaged "
-                "after it was written. Copy the file again, or make it again from its source."
+                f"{stored.root.where}: {path} no longer matches its digest: it was edited or "
+                "damaged after it was written. Copy the file again, or make it again from its "
+                "source."
             )
             yield Finding("digest-mismatch", message, path)
 
 
-def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | Finding]:
-    """Return each array's digest, or why it could not be read."""
+def _digests(stored: StoredFile) -> dict[str, str | Finding]:
+    """Return the digest of each array that the manifest lists, or why it could not be read."""
+    leaves = {path: stored.leaves[path] for path in stored.digests if path in stored.leaves}
     results: dict[str, str | Finding] = {}
     fields: dict[str, Field] = {}
     for path, leaf in leaves.items():
@@ -121,7 +125,7 @@ def _digests(leaves: Mapping[str, Leaf]) -> dict[str, str | Finding]:
                 with reading(leaf.where):
                     results[path] = digest_of_array(leaf.load())
             else:
-                fields[path] = field_of(leaf)
+                fields[path] = stored.own_field(path) if path in stored.forms else field_of(leaf)
         except DataError as error:
             results[path] = Finding.of_error("digest-mismatch", error, path)
     digests = {path: Digest(field) for path, field in fields.items()}

@@ -1,16 +1,17 @@
 """Writes fields to an HDF5 file in bounded memory. The same arrays always give the same bytes."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from h5py import h5d, h5p
 
+from offlinekit.core.dtypes import as_byte_string
 from offlinekit.core.errors import require_choice
 from offlinekit.core.fields import BLOCK_BYTES, Field, origins
 from offlinekit.core.types import TEXT, Array
@@ -24,6 +25,8 @@ from offlinekit.storage.hdf5.opening import limit_metadata_cache
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
 Observer = Callable[[str, int, Array], None]
+
+_BYTES = h5py.vlen_dtype(np.uint8)
 
 
 class _Sink:
@@ -103,80 +106,98 @@ class Hdf5Writer:
         self.file.create_dataset(path, data=data, dtype=h5py.string_dtype() if is_text else None)
         self._sink.check()
 
-    def write_fields(self, arrays: Mapping[str, Field], observer: Observer | None = None) -> None:
-        """Write fields, reading and compressing their blocks in threads."""
-        targets = {path: _Target(self, path, field) for path, field in arrays.items()}
+    def write_fields(
+        self,
+        arrays: Mapping[str, Field],
+        observer: Observer | None = None,
+        *,
+        compression: str | None = None,
+        unobserved: Container[str] = (),
+    ) -> None:
+        """Write fields, reading and compressing their blocks in threads.
+
+        Args:
+            observer: Is shown every block, as for hashing.
+            compression: Replaces that of the file, for these arrays.
+            unobserved: Images that the observer is not shown. If they are stored as gzip frames
+                already, they are then copied without being inflated.
+        """
+        targets = {
+            path: _Target(self, path, field, compression or self._compression, path in unobserved)
+            for path, field in arrays.items()
+        }
         pieces = pieces_of(arrays, {path: target.chunk_rows for path, target in targets.items()})
-        # Processes pay where reading holds the GIL, if nearly nothing need be sent back.
-        bulk = [t for t in targets.values() if len(t.field) * t.field.row_bytes > BLOCK_BYTES]
-        in_place = all(target.offset is not None for target in bulk)
-        forks = in_place and any(target.field.holds_gil for target in bulk)
+        # Processes pay where reading holds the GIL, but only if they write their blocks themselves.
+        large = [t for t in targets.values() if len(t.field) * t.field.row_bytes > BLOCK_BYTES]
+        forks = all(t.is_contiguous for t in large) and any(t.field.holds_gil for t in large)
         run = runner.in_processes if forks else runner.in_threads
-        prepared = run(partial(_prepare, targets, forks or observer is None), pieces, "Writing")
-        for piece, blocks in zip(pieces, prepared, strict=True):
-            for (path, start, stop), (values, streams) in zip(piece, blocks, strict=True):
-                if values is not None:
-                    targets[path].finish(start, values, streams)
-                    self.check()
-                if observer:
-                    observer(
-                        path,
-                        start,
-                        targets[path].written(start, stop) if values is None else values,
-                    )
+        prepare = partial(_prepare, targets, observer is not None and not forks)
+        for piece, blocks in zip(pieces, run(prepare, pieces, "Writing"), strict=True):
+            for (path, start, stop), block in zip(piece, blocks, strict=True):
+                target = targets[path]
+                target.finish(start, block)
+                self.check()
+                if observer and path not in unobserved:
+                    values = target.written(start, stop) if block.values is None else block.values
+                    observer(path, start, values)
 
 
-def _prepare(
-    targets: dict[str, "_Target"], drops_written: bool, piece: list[Span]
-) -> list[tuple[Array | None, list[Any]]]:
-    """Rows that are already written are not held if no one wants them, or sent back by a fork."""
-    blocks = ((targets[path], *targets[path].prepare(start, stop)) for path, start, stop in piece)
-    return [
-        (None if drops_written and t.offset is not None else rows, streams)
-        for t, rows, streams in blocks
-    ]
+class _Block(NamedTuple):
+    """Rows on their way to the file."""
+
+    # None once they are written and no longer needed, or if they were never decoded.
+    values: Array | None
+    # The compressed chunks, for a gzip array.
+    streams: Sequence[bytes | bytearray] = ()
+
+
+def _prepare(targets: dict[str, "_Target"], keeps_written: bool, piece: list[Span]) -> list[_Block]:
+    return [targets[path].prepare(start, stop, keeps_written) for path, start, stop in piece]
 
 
 class _Target:
     """One array of the output. `prepare` runs in any thread; `finish` runs in order."""
 
-    def __init__(self, writer: Hdf5Writer, path: str, field: Field) -> None:
-        self.field, self.sink = field, writer._sink
-        self.filter = filter_for(field, writer._compression)
-        self.chunk_rows, self.offset = 1, None
+    def __init__(
+        self, writer: Hdf5Writer, path: str, field: Field, compression: str, is_unobserved: bool
+    ) -> None:
+        self.field, self.sink, self.is_unobserved = field, writer._sink, is_unobserved
+        self.filter = filter_for(field, compression)
+        self.chunk_rows = chunk_rows_for(field) if self.filter else 1
         options: dict[str, Any] = {"dtype": field.dtype}
         if field.dtype == TEXT:
-            options["dtype"] = h5py.string_dtype()
+            options["dtype"] = _BYTES if field.kind == "bytes" else h5py.string_dtype()
         elif self.filter:
-            self.chunk_rows = chunk_rows_for(field)
             options |= {"chunks": (self.chunk_rows, *field.row_shape), "compression": self.filter}
         else:
             # With its place fixed now, any thread can write the array without HDF5.
             options |= {"dcpl": h5p.create(h5p.DATASET_CREATE), "fill_time": "never"}
             options["dcpl"].set_alloc_time(h5d.ALLOC_TIME_EARLY)
         self.dataset = writer.file.create_dataset(path, field.shape, **options)
-        if "dcpl" in options:
-            self.offset = self.dataset.id.get_offset()
+        offset = self.dataset.id.get_offset() if "dcpl" in options else None
+        self.is_contiguous, self.offset = offset is not None, offset or 0
 
-    def prepare(self, start: int, stop: int) -> tuple[Array, list[Any]]:
+    def prepare(self, start: int, stop: int, keeps_written: bool) -> _Block:
+        is_gzip_image = self.filter == "gzip" and self.field.kind == "image"
+        stored = _gzip_streams(self.field, start, stop) if is_gzip_image else None
+        if stored and self.is_unobserved:
+            return _Block(None, stored)
         values = np.ascontiguousarray(self.field.read(start, stop))
-        if (
-            values.shape != (stop - start, *self.field.row_shape)
-            or values.dtype != self.field.dtype
-        ):
+        expected = (stop - start, *self.field.row_shape), self.field.dtype
+        if (values.shape, values.dtype) != expected:
             raise AssertionError(f"{self.field} gave a block of {values.shape} {values.dtype}")
-        if self.offset is not None:
+        if self.is_contiguous:
             self.sink.write_at(raw_bytes(values), self.offset + start * self.field.row_bytes)
+            return _Block(values if keeps_written else None)
         if self.filter != "gzip":
-            return values, []
-        stored = _gzip_streams(self.field, start, stop) if self.field.kind == "image" else None
-        rows = range(0, len(values), self.chunk_rows)
-        return values, stored or [self._deflate(values[i : i + self.chunk_rows]) for i in rows]
+            return _Block(values)
+        chunks = (values[i : i + self.chunk_rows] for i in range(0, len(values), self.chunk_rows))
+        return _Block(values, stored or [self._deflate(chunk) for chunk in chunks])
 
     def written(self, start: int, stop: int) -> Array:
         """Read back rows of a contiguous array."""
         values = self.field.empty(stop - start)
-        place = (self.offset or 0) + start * self.field.row_bytes
+        place = self.offset + start * self.field.row_bytes
         os.preadv(self.sink.descriptor, [raw_bytes(values)], place)
         return values
 
@@ -186,12 +207,19 @@ class _Target:
             rows = np.concatenate([rows, padding])
         return deflated(rows)
 
-    def finish(self, start: int, values: Array, streams: list[Any]) -> None:
-        corner = (0,) * len(self.field.row_shape)
-        for index, stream in enumerate(streams):
+    def finish(self, start: int, block: _Block) -> None:
+        values, corner = block.values, (0,) * len(self.field.row_shape)
+        for index, stream in enumerate(block.streams):
             self.dataset.id.write_direct_chunk((start + index * self.chunk_rows, *corner), stream)
-        if not streams and self.offset is None and values.size:
-            self.dataset[start : start + len(values)] = values
+        if block.streams or self.is_contiguous or values is None or not values.size:
+            return
+        rows = np.s_[start : start + len(values)]
+        if self.field.kind == "bytes":
+            # Plain assignment would take rows of equal length for a matrix.
+            items = (np.frombuffer(as_byte_string(item), np.uint8) for item in values.flat)
+            self.dataset.write_direct(np.fromiter(items, _BYTES).reshape(values.shape), None, rows)
+        else:
+            self.dataset[rows] = values
 
 
 def _gzip_streams(field: Field, start: int, stop: int) -> list[bytes] | None:

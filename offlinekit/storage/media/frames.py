@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from offlinekit.core.description import Description
+from offlinekit.core.dtypes import as_byte_string
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
 from offlinekit.core.views import Mapped, Runs
@@ -58,7 +59,7 @@ def recognised(stored: Stored, where: str, shape: Shape | None = None) -> Field 
 
 def holds_byte_rows(leaf: Leaf) -> bool:
     """Whether an HDF5 array is of variable-length uint8, which is how we store bytes."""
-    return len(leaf.shape) == 1 and h5py.check_vlen_dtype(leaf.stored_dtype) == np.uint8
+    return len(leaf.shape) == 1 and h5py.check_vlen_dtype(leaf.stored_dtype) == np.dtype(np.uint8)
 
 
 def as_bytes(field: Field) -> Field:
@@ -67,7 +68,7 @@ def as_bytes(field: Field) -> Field:
 
 
 def encoded_texts(values: Array) -> Array:
-    items = [item.encode() if isinstance(item, str) else item for item in values.flat]
+    items = list(map(as_byte_string, values.flat))
     return _objects(items).reshape(values.shape)
 
 
@@ -82,7 +83,7 @@ class ByteRows(Field):
 
     def __init__(self, stored: Leaf | Field | Array, *, is_padded: bool) -> None:
         self.shape, self.dtype, self._is_padded = stored.shape[:1], TEXT, is_padded
-        # An open HDF5 array cannot be pickled, so it is found again for each read.
+        # A leaf would keep its file open, so it is found again for each read.
         self._leaf = (stored.file, stored.path) if isinstance(stored, Leaf) else None
         self._array = None if isinstance(stored, Leaf) else stored
 
@@ -95,11 +96,14 @@ class ByteRows(Field):
         assert stored is not None
         values = _stored_rows(stored, start, stop)
         if values.dtype.kind == "O":
-            items = [i.encode() if isinstance(i, str) else bytes(i) for i in values.flat]
+            items = list(map(as_byte_string, values.flat))
         else:
             # Not `tolist`, which drops the zeros at the end of a fixed-length string.
             items = [values[row : row + 1].tobytes() for row in range(len(values))]
         return _objects([item.rstrip(b"\0") for item in items] if self._is_padded else items)
+
+    def stamp(self, start: int, stop: int) -> str | None:
+        return f"{self._leaf[0].stamp} {self._leaf[1]} {start} {stop}" if self._leaf else None
 
     def take(self, rows: IndexArray) -> Array:
         spans = Runs.of_rows(rows).spans(0, len(rows))

@@ -103,3 +103,13 @@ def test_joined_fields_keep_what_is_not_disputed():
     joined = joined_description([metres, plain])
     assert (joined.names, joined.units) == (("x", "y", "", ""), ("m", "m", "", ""))
     assert joined.of_columns([2, 1]).names == ("", "y")
+
+
+def test_fps_is_recorded_where_the_source_has_none(dataset, run):
+    run("convert", "in.hdf5", "-o", "plain.hdf5")
+    assert "fps" not in manifest_of("plain.hdf5")["sources"][0]
+    for source in ("in.hdf5", "plain.hdf5"):
+        run("select", source, "--first", 2, "--fps", 12.5, "-o", "a.hdf5")
+        assert manifest_of("a.hdf5")["sources"][0]["fps"] == 12.5
+    run("convert", "a.hdf5", "--fps", 12.5, "-o", "b.hdf5")
+    assert "states 12.5" in run("convert", "a.hdf5", "--fps", 30, "-o", "b.hdf5", status=1).stderr

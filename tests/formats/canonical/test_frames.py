@@ -1,0 +1,261 @@
+"""Encoded frames: what is stored, that stages only copy them, and that damage is found."""
+
+import logging
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import offlinekit as ok
+from offlinekit.core import views
+from offlinekit.core.fields import ArrayField
+from offlinekit.storage.media import video
+from offlinekit.storage.media.frames import recognised
+from offlinekit.training import Windows
+from tests.formats.canonical.conftest import footage
+from tests.support.droid import write_video
+from tests.support.rules import assert_canonical, manifest_of, stored_files
+
+RGB = "observations/rgb"
+CODECS = ["jpeg", "png", "h264", "av1"]
+
+
+def files_in(path, field=RGB):
+    with h5py.File(path) as file:
+        return stored_files(file[field])
+
+
+def encodings(path):
+    return {p: field.encoding for p, field in ok.open(path).fields.items() if field.kind == "image"}
+
+
+def with_fields(**fields):
+    dataset = ok.open("pixels.hdf5")
+    return replace(dataset, fields=dataset.fields | {f"infos/{k}": v for k, v in fields.items()})
+
+
+def last_stage(path):
+    return manifest_of(path)["history"][-1]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_frames_read_as_any_library_decodes_them(cameras, codec, run):
+    run("convert", "pixels.hdf5", "--image-codec", codec, "-o", "a.hdf5")
+    stored, read = assert_canonical("a.hdf5"), ok.load("a.hdf5")
+    assert_array_equal(read[RGB], stored[RGB], strict=True)
+    assert_array_equal(read[f"next_{RGB}"][[4, 5, 13, 19]], stored[f"episodes/final/{RGB}"])
+    for path in (RGB, f"next_{RGB}"):
+        errors = np.abs(read[path].astype(int) - cameras[path]).mean(axis=(1, 2, 3))
+        assert errors.max() <= (0 if codec == "png" else 3)
+    rows = [19, 3, 3, 5, 0, 12]
+    assert_array_equal(pickle.loads(pickle.dumps(ok.open("a.hdf5")))[RGB][rows], read[RGB][rows])
+    setting = {"jpeg": "jpeg:90", "h264": "h264:23", "av1": "av1:30"}.get(codec)
+    assert last_stage("a.hdf5")["options"].get("image_codec") == setting
+    assert ok.check("a.hdf5")["findings"] == ok.check("pixels.hdf5")["findings"]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_bytes_do_not_depend_on_the_number_of_cores(cameras, codec):
+    for jobs in (1, 3):
+        with ok.workers(jobs):
+            ok.convert("pixels.hdf5", f"{jobs}.hdf5", image_codec=codec)
+    assert Path("1.hdf5").read_bytes() == Path("3.hdf5").read_bytes()
+
+
+CHAIN = [
+    lambda data: ok.mask(data, split={"train": 0.5, "valid": 0.5}),
+    lambda data: ok.select(data, episodes="0,2,3", first=5),
+    lambda data: ok.mix(data, data),
+    lambda data: ok.normalize(data),
+    lambda data: ok.select(data, stride=2),
+]
+
+
+@pytest.mark.parametrize(
+    ("codec", "shard_size"), [("jpeg", None), ("png", "6steps"), ("h264", None), ("av1", "6steps")]
+)
+def test_a_chain_of_stages_copies_frames(cameras, no_decoding, codec, shard_size):
+    ok.convert("pixels.hdf5", "0", image_codec=codec, shard_size=shard_size)
+    ok.convert("0", "decoded.hdf5", image_codec="pixels")
+    expected = "decoded.hdf5"
+    for number, stage in enumerate(CHAIN):
+        with no_decoding():
+            ok.save(stage(str(number)), str(number + 1), shard_size=shard_size)
+        expected = stage(expected)
+    assert encodings("5") == {RGB: codec}
+    for path, values in ok.load(expected).items():
+        assert_array_equal(ok.load("5")[path], values)
+    assert_canonical("5/shard-00001.hdf5" if shard_size else "5")
+
+
+def test_gzip_frames_are_not_inflated_and_keep_their_digest(cameras, no_decoding):
+    with no_decoding():
+        ok.save(ok.normalize(CHAIN[0]("pixels.hdf5")), "a.hdf5")
+    assert_array_equal(assert_canonical("a.hdf5")[RGB], cameras[RGB])
+
+
+def test_an_edit_of_gzip_frames_is_never_hidden_by_a_copy(cameras, caplog):
+    with h5py.File("pixels.hdf5", "r+") as file:
+        file[RGB][3] = 0
+    ok.convert("pixels.hdf5", "copy.hdf5")
+    assert "digest-mismatch" in str(ok.check("copy.hdf5"))
+    ok.convert("copy.hdf5", "accepted.hdf5", image_codec="pixels")
+    assert "no longer matches its digest" in caplog.text
+    assert_canonical("accepted.hdf5")
+
+
+def test_only_the_clips_in_use_are_kept_and_final_frames_share_them(cameras):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec="h264")
+    clips = files_in("a.hdf5")
+    ok.save(ok.select("a.hdf5", episodes="2,3", first=3), "b.hdf5")
+    assert files_in("b.hdf5") == clips[2:]
+    with h5py.File("b.hdf5") as file:
+        assert file[f"{RGB}/runs"][:].tolist() == [[0, 0, 3], [1, 0, 3]]
+        assert file[f"episodes/final/{RGB}/runs"][:].tolist() == [[0, 3, 1], [1, 3, 1]]
+        assert file[f"{RGB}/data"] == file[f"episodes/final/{RGB}/data"]
+
+
+def test_frames_are_encoded_again_only_for_a_new_quality(cameras):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec="jpeg:70")
+    for codec, is_copy in [("jpeg", True), ("copy", True), ("JPEG:70", True), ("jpeg:20", False)]:
+        ok.convert("a.hdf5", "b.hdf5", image_codec=codec)
+        assert (files_in("b.hdf5") == files_in("a.hdf5")) == is_copy
+        assert (manifest_of("b.hdf5")["history"] == manifest_of("a.hdf5")["history"]) == is_copy
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "h264"])
+def test_a_mixture_of_encodings_loses_nothing_unasked(cameras, codec, caplog):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec=codec)
+    mixture = ok.mix("a.hdf5", "pixels.hdf5")
+    with caplog.at_level(logging.INFO):
+        ok.save(mixture, "b.hdf5")
+    assert "several encodings" in caplog.text
+    assert_array_equal(assert_canonical("b.hdf5")[RGB], mixture[RGB][:])
+    ok.save(mixture, "c.hdf5", image_codec=codec)
+    assert files_in("c.hdf5") == files_in("a.hdf5") * 2
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_measurements_are_never_made_lossy(cameras, codec):
+    rng = np.random.default_rng(0)
+    images = {
+        "range": rng.integers(60_000, size=(20, 32, 32), dtype=np.uint16),
+        "floats": rng.random((20, 32, 32, 3), np.float32),
+        "wrist_depth": rng.integers(255, size=(20, 32, 32, 3), dtype=np.uint8),
+        "planes": rng.integers(255, size=(20, 3, 32, 32), dtype=np.uint8),
+    }
+    dataset = with_fields(**{name: ArrayField(values) for name, values in images.items()})
+    ok.save(dataset, "a.hdf5", image_codec=codec)
+    for name, values in images.items():
+        assert_array_equal(ok.open("a.hdf5")[f"infos/{name}"][:], values, strict=True)
+    encoded = [path for path, encoding in encodings("a.hdf5").items() if encoding]
+    assert encoded == [RGB, *(["infos/range", "infos/wrist_depth"] if codec == "png" else [])]
+
+
+@pytest.mark.parametrize(
+    ("codec", "shape"),
+    [("av1", (9, 33, 3)), ("h264", (35, 9, 3)), ("jpeg", (33, 35, 1)), ("png", (33, 35, 1))],
+)
+def test_odd_sizes_and_grey(cameras, codec, shape):
+    frames = footage(20, *shape[:2])[..., : shape[2]]
+    ok.save(with_fields(odd=ArrayField(frames)), "a.hdf5", image_codec=codec)
+    read = ok.open("a.hdf5")["infos/odd"]
+    assert read.encoding == codec
+    assert_array_equal(read[:], assert_canonical("a.hdf5")["infos/odd"], strict=True)
+    assert np.abs(read[:].astype(int) - frames).mean() < 3
+
+
+@pytest.mark.parametrize("options", [{"g": 7, "bf": 3}, {"codec": "mpeg4", "g": 12}], ids=str)
+def test_a_video_that_arrives_encoded_is_copied_only_on_request_if_pixels_are_expected(
+    cameras, options, no_decoding, caplog
+):
+    path = write_video(Path("camera.mp4"), 21, **options)
+    frames = video.Frames(video.read_header(path, "camera"), 20)
+    dataset = with_fields(camera=views.described(frames, expected_as_pixels=True))
+    with caplog.at_level(logging.INFO):
+        ok.save(dataset, "default.hdf5")
+    assert "copy" in caplog.text
+    assert encodings("default.hdf5")["infos/camera"] is None
+    with no_decoding():
+        ok.save(dataset, "copied.hdf5", image_codec="copy")
+    assert files_in("copied.hdf5", "infos/camera") == [path.read_bytes()]
+    rows = np.random.default_rng(0).integers(20, size=30)
+    copied, default = (ok.open(f"{name}.hdf5")["infos/camera"] for name in ("copied", "default"))
+    assert_array_equal(np.stack([copied[row] for row in rows]), default[rows])
+
+
+def test_pictures_and_bytes_that_arrive_so_stay_so(cameras):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec="jpeg")
+    files = files_in("a.hdf5")
+    blobs = [bytes([255, row, 0]) for row in range(20)]
+    dataset = with_fields(camera=recognised(np.array(files), "x"), blob=recognised(blobs, "x"))
+    ok.save(dataset, "b.hdf5")
+    ok.save(ok.select("b.hdf5", episodes="1:"), "c.hdf5")
+    assert files_in("c.hdf5", "infos/camera") == files[5:]
+    assert [bytes(row) for row in assert_canonical("c.hdf5")["infos/blob"]] == blobs[5:]
+    blob = ok.open("c.hdf5")["infos/blob"]
+    assert (blob.kind, blob[:].tolist()) == ("bytes", blobs[5:])
+    assert ok.check("c.hdf5")["ok"]
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "av1"])
+def test_samplers_and_exports_read_encoded_frames(cameras, codec):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec=codec)
+    ok.convert("a.hdf5", "b.hdf5", image_codec="pixels")
+    for name in "ab":
+        ok.export(f"{name}.hdf5", f"{name}-robomimic.hdf5", to="robomimic")
+    assert Path("a-robomimic.hdf5").read_bytes() == Path("b-robomimic.hdf5").read_bytes()
+    assert ok.diff("a.hdf5", "b.hdf5")["same"]
+    first, second = (Windows(f"{name}.hdf5", frame_stack=3) for name in "ab")
+    for index in (0, 7, 19):
+        np.testing.assert_equal(first[index], second[index])
+
+
+def replace_member(name, change):
+    def damage(group):
+        values = change(group[name][:])
+        del group[name]
+        group[name] = values
+
+    return damage
+
+
+DAMAGE = {
+    "offsets that rise": replace_member("offsets", lambda offsets: offsets[::-1]),
+    "the member offsets": replace_member("offsets", lambda offsets: offsets / 1),
+    "do not add up": replace_member("runs", lambda runs: runs + np.array([9, 0, 0])),
+    "out of range": replace_member("runs", lambda runs: -runs),
+    "where 1,006 are needed": replace_member("runs", lambda runs: runs + np.array([0, 1001, 0])),
+    "sound encoding, shape and dtype": lambda group: group.attrs.pop("shape"),
+    "needs one picture": lambda group: group.attrs.update(encoding="png"),
+}
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+def test_a_broken_group_is_refused_and_found(cameras, words):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec="h264")
+    with h5py.File("a.hdf5", "r+") as file:
+        DAMAGE[words](file[RGB])
+    with pytest.raises(ok.DataError, match=f"a.hdf5.*{RGB}.*{words}"):
+        ok.open("a.hdf5")[RGB][0]
+    assert not ok.check("a.hdf5")["ok"]
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "av1"])
+def test_a_changed_byte_is_found_and_not_hidden_by_a_copy(cameras, codec, caplog):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec=codec)
+    with h5py.File("a.hdf5", "r+") as file:
+        file[f"{RGB}/data"][700] ^= 1
+    assert f"{RGB}/data no longer matches" in str(ok.check("a.hdf5"))
+    ok.convert("a.hdf5", "b.hdf5")
+    assert f"{RGB}/data no longer matches" in caplog.text
+
+
+@pytest.mark.parametrize("codec", ["webp", "png:3", "jpeg:0", "jpeg:", "av1:64", "h264:x"])
+def test_a_bad_codec_is_refused_before_any_work(run, codec):
+    result = run("convert", "none.hdf5", "--image-codec", codec, "-o", "a.hdf5", status=2)
+    assert "--image-codec" in result.stderr
