@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from offlinekit.core.errors import DataError, UsageError, suggestion
 
+# The fields that say why an episode ends, and those that `derive` works out from others.
 FLAGS = ("terminals", "timeouts")
 END_MARKS = (*FLAGS, "absorbing")
 DERIVED = ("returns_to_go", "sample_weights", "timesteps", "next_actions")
@@ -14,6 +15,7 @@ ROOTS = ("observations", "actions", "rewards", *END_MARKS, *DERIVED, "infos")
 
 
 def root_of(path: str) -> str:
+    """Return the first component: `infos` for `infos/qpos`."""
     return path.partition("/")[0]
 
 
@@ -23,6 +25,7 @@ def is_under(path: str, group: str) -> bool:
 
 
 def under(paths: Iterable[str], group: str) -> list[str]:
+    """Return the paths that are `group` or lie inside it."""
     return [path for path in paths if is_under(path, group)]
 
 
@@ -57,14 +60,21 @@ def choose(paths: Iterable[str], keep: Sequence[str], drop: Sequence[str], where
 
 
 def escape(key: object) -> str:
-    """Turn any key of a source into one path component, one that cannot climb out of its group."""
+    """Turn any key of a source into one path component, which cannot climb out of its group.
+
+    `a/b` becomes `a%2Fb`, `..` becomes `%2E%2E`, and the empty key `%`. A `%` is itself escaped
+    only where it could be mistaken for one of those, so `top 5% runs` stays as it is.
+    """
     text = re.sub(r"%(?=2F|2E|25|00|$)", "%25", str(key))
-    if text in ("", ".", ".."):
-        return "%2E" * len(text) or "%"
+    if text == "":
+        return "%"
+    if text in (".", ".."):
+        return text.replace(".", "%2E")
     return text.replace("/", "%2F").replace("\0", "%00")
 
 
 def unescape(component: str) -> str:
+    """Undo `escape`."""
     if component == "%":
         return ""
     return re.sub(r"%(2F|2E|25|00)", lambda match: chr(int(match[1], 16)), component)
@@ -95,7 +105,7 @@ def require_field_name(path: str) -> None:
 
 
 def clash(paths: Iterable[str]) -> str | None:
-    """Return a path that is both an array and a group of others, if there is one."""
+    """Return a path that is both an array and a group, as `a` is among `a` and `a/b`; or None."""
     known = set(paths)
     for path in sorted(known):
         parts = path.split("/")

@@ -49,12 +49,14 @@ class InputFile:
             status = self.path.stat()
         # `total_size` also counts the files that it links to.
         self.size = self.total_size = status.st_size
+        self.changed_ns = status.st_mtime_ns
         self._stamp_at_opening, self._inode = stamp_of(status), status.st_ino
         # This file, and each that a link in it has led to so far.
         self._identities = {self.path: identity_of(status)}
         self._register()
 
     def _register(self) -> None:
+        """Give it a place among the open files, until it is dropped."""
         self._key = object()
         weakref.finalize(self, _open_files.pop, self._key)
 
@@ -67,6 +69,10 @@ class InputFile:
         """Text that changes when this file does, or one that it links to."""
         return " ".join(self._identities.values())
 
+    def identify_by(self, digest: str) -> None:
+        """Make a known digest of the file's bytes its `stamp`, which then survives a copy."""
+        self._identities[self.path] = digest
+
     def note_link(self, target: Path) -> None:
         """Count another file as part of this input."""
         if target not in self._identities:
@@ -77,7 +83,7 @@ class InputFile:
             noted.add(target)
 
     def handle(self, opener: Callable[[Path], Handle]) -> Handle:
-        """Return what `opener` makes of this file, opening it if it is not open."""
+        """Return `opener(path)`, which is called only once while the file stays open."""
         handles = _open_files.get(self._key, dict)
         if opener not in handles:
             with reading(self.name):
@@ -90,7 +96,7 @@ class InputFile:
         return cast(Handle, handles[opener])
 
     def _is_overwritten(self) -> bool:
-        """An open file that was replaced by a rename, or removed, can still be read as it was."""
+        """Whether the open file was written to. If it was replaced or removed, it still reads."""
         try:
             status = os.stat(self.path)
         except OSError:
@@ -152,9 +158,10 @@ def noting_links() -> Iterator[set[Path]]:
 
 
 class reading:
-    """Turn whatever a library raises on a damaged input into one message about `where`.
+    """Inside this block, turn whatever a library raises into one message about the input `where`.
 
-    Not a generator: from Python 3.12 one ties the error into a cycle, which keeps the file open.
+    It is a class because, from Python 3.12, `contextmanager` ties the error into a reference cycle,
+    which keeps the file open.
     """
 
     def __init__(self, where: str) -> None:
@@ -169,6 +176,7 @@ class reading:
 
 
 def unreadable(where: str, error: Exception) -> DataError:
+    """Return the error that a user sees for a failure to read `where`."""
     if isinstance(error, FileNotFoundError):
         return DataError(f"{where}: there is no such file or folder. Check the path.")
     if isinstance(error, PermissionError):
