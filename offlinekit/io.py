@@ -244,7 +244,8 @@ def export(
     if to != "dice":
         _refuse_numpy_name(output, dataset)
     write = partial(_write, dataset, to, own)
-    if cluster := runner.current().cluster:
+    cluster = runner.current().cluster
+    if cluster and not registry.formats()[to].writes_in_parts:
         # One worker writes it all, so that the data does not pass through this process.
         write_on_worker(cluster, write, output)
     else:

@@ -1,13 +1,24 @@
 """What a format provides. Each module or package of one has a `FORMAT = Format(...)`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
+
+
+class RemoteFolder(Protocol):
+    """A folder on a server, whose files are fetched only if they are needed."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """All its files, sorted, by their paths from it, such as `meta/info.json`."""
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Download these files, if it has them. Returns the local folder in which they now lie."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,10 @@ class Format:
             None if it is no id of this format.
         list_ids: Gets whether to ask a server too. Returns the ids, each with its local path if
             it has one.
+        files_needed: Gets a folder on a server, and the options. Returns the files that reading it
+            takes, or None if it is not in this format. By default all of them are fetched.
+        writes_in_parts: Whether `write` shares its work out itself, through `write_parts`. On a
+            cluster, any other export is written by one worker.
         tried: When `detect` is asked: formats with a smaller number come first.
     """
 
@@ -37,4 +52,6 @@ class Format:
     options: type[ReadOptions] = ReadOptions
     open_id: Callable[..., Dataset | None] | None = None
     list_ids: Callable[[bool], Mapping[str, Path | None]] | None = None
+    files_needed: Callable[[RemoteFolder, Any], Iterable[str] | None] | None = None
+    writes_in_parts: bool = False
     tried: int = 50
