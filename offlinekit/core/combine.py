@@ -174,7 +174,7 @@ def _warn_of_other_conventions(parts: Sequence[Dataset]) -> None:
     """Readers note what no array shows, such as the order of a quaternion's components."""
     stated: dict[str, dict[str, str]] = {}
     for part in parts:
-        for number in np.unique(part.columns["source"]):
+        for number in np.flatnonzero(np.bincount(part.columns["source"])):
             conventions = part.manifest.sources[number].details.get("conventions", {})
             for what, value in conventions.items():
                 stated.setdefault(what, {}).setdefault(value, part.name)

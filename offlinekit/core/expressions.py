@@ -239,7 +239,8 @@ class _Builder(ast.NodeTransformer):
         if function in _ROW_FUNCTIONS:
             return ast.Call(node.func, [self.visit(argument) for argument in node.args], [])
         argument = _Builder(self.text, self.option, self.names).build(node.args[0])
-        name = f"{function}() number {len(self.calls)}"
+        # No variable has such a name, and the dots tell one call from another.
+        name = f"{function}(...{'.' * len(self.calls)})"
         self.calls[name] = EpisodeCall(function, argument, *map(_discount, node.args[1:]))
         return ast.Name(name)
 

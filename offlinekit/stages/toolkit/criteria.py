@@ -185,7 +185,8 @@ def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArr
     wholes, expression = Wholes(dataset), variables.parse(criteria["by"], "--by")
     is_shared = np.array_equal(keys, keys[wholes.first_pieces][wholes.of_episode])
     candidates = wholes.of_episode[left] if expression.calls and is_shared else left
-    _, firsts, candidates = np.unique(candidates, return_index=True, return_inverse=True)
+    is_first = np.diff(candidates, prepend=-1) > 0
+    firsts, candidates = np.flatnonzero(is_first), is_first.cumsum() - 1
     ranked = np.argsort(keys[left[firsts]], kind="stable")
 
     if (size := criteria["top"]) is not None:
@@ -232,6 +233,8 @@ def _sampled(dataset: Dataset, left: IndexArray, size: Size, seed: int) -> Index
 
 
 def _warn_if_parted(wholes: Wholes, taken: IndexArray, others: IndexArray, what: str) -> None:
+    if len(wholes) == wholes.dataset.episodes:
+        return
     parted = np.intersect1d(wholes.of_episode[taken], wholes.of_episode[others])
     if len(parted):
         log.warning(
