@@ -1,7 +1,7 @@
 """Prepare data for offline reinforcement learning and imitation learning.
 
-The names in `__all__`, and `offlinekit.training`, are the public API; all else is private. Each is
-imported on first use, so that the command line starts quickly.
+The names in `__all__`, `offlinekit.training` and `offlinekit.extend` are the public API; all else
+is private. Each is imported on first use, so that the command line starts quickly.
 """
 
 from importlib import import_module
@@ -16,9 +16,20 @@ if TYPE_CHECKING:
     from offlinekit.inspection.diff import diff
     from offlinekit.inspection.report import report
     from offlinekit.inspection.stats import info, stats
-    from offlinekit.io import convert, export, list_datasets, load, open, save, workers
+    from offlinekit.io import (
+        convert,
+        export,
+        from_arrays,
+        from_episodes,
+        list_datasets,
+        load,
+        open,
+        save,
+        workers,
+    )
     from offlinekit.recipes.run import run
     from offlinekit.stages.absorb import absorb
+    from offlinekit.stages.apply import apply
     from offlinekit.stages.derive import derive
     from offlinekit.stages.edit import edit
     from offlinekit.stages.mask import mask
@@ -28,7 +39,17 @@ if TYPE_CHECKING:
 
 # Any other name is a stage, in the module of that name.
 _HOMES = {
-    "io": ("open", "load", "save", "convert", "export", "list_datasets", "workers"),
+    "io": (
+        "open",
+        "from_arrays",
+        "from_episodes",
+        "load",
+        "save",
+        "convert",
+        "export",
+        "list_datasets",
+        "workers",
+    ),
     "inspection.stats": ("info", "stats"),
     "inspection.check": ("check",),
     "inspection.diff": ("diff",),
@@ -45,12 +66,15 @@ __all__ = [
     "UsageError",
     "__version__",
     "absorb",
+    "apply",
     "check",
     "convert",
     "derive",
     "diff",
     "edit",
     "export",
+    "from_arrays",
+    "from_episodes",
     "info",
     "list_datasets",
     "load",

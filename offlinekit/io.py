@@ -7,14 +7,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, overload
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from offlinekit.core import paths
-from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import UsageError, suggestion
+from offlinekit.core.fields import Field
 from offlinekit.core.parameters import (
     Arguments,
     Option,
@@ -29,6 +28,7 @@ from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, write_shards
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.exporting import Compression
 from offlinekit.formats.options import ReadOptions
+from offlinekit.statistics import weights
 from offlinekit.storage import runner
 from offlinekit.storage.atomic import atomic_file, require_not_input, write_on_worker
 from offlinekit.storage.blocks import read_whole
@@ -41,9 +41,9 @@ OnError: TypeAlias = Literal["stop", "skip"]
 Function = TypeVar("Function", bound=Any)
 
 
-def as_list(data: Data | Sequence[Data]) -> list[Data]:
+def as_list(data: Data | Sequence[Data] | Mapping[str, Any]) -> list[Data]:
     if isinstance(data, Mapping):
-        raise UsageError("This is a dict, not a dataset or a path. Wrap it in from_arrays(...).")
+        return [from_arrays(data)]
     return [data] if isinstance(data, Dataset | str | os.PathLike) else list(data)
 
 
@@ -71,7 +71,7 @@ def given_reading(**options: Any) -> dict[str, Any]:
 
 @takes_reading_options
 def open(
-    source: Data | Sequence[Data],
+    source: Data | Sequence[Data] | Mapping[str, Any],
     *,
     format: str | None = None,
     keep: Sequence[str] = (),
@@ -92,7 +92,7 @@ def open(
     sources = as_list(source)
     if not sources:
         raise UsageError("Name at least one input.")
-    return combine(
+    return weights.join(
         [
             registry.narrowed(each, arguments)
             if isinstance(each, Dataset)
@@ -127,21 +127,64 @@ def load(
     """
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
     dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
-    patterns = ["*"] if fields is None else [fields] if isinstance(fields, str) else fields
-    chosen = [p for each in patterns for p in paths.matching(dataset.fields, each, dataset.name)]
-    observations = paths.under(chosen, "observations")
-    arrays = read_whole(
-        {path: dataset[path] for path in chosen}
-        | {f"next_{path}": dataset.successors(path) for path in observations}
-    )
-    has_next = np.ones(dataset.steps, bool)
-    has_next[dataset.last_rows] = dataset.has_final(observations or None)
-    return {**arrays, "has_next": has_next}
+    from offlinekit.formats.arrays.memory import with_episode_ends
+
+    return with_episode_ends(read_whole(dataset.transitions(fields)), dataset.last_rows)
+
+
+@takes_reading_options
+def from_arrays(
+    arrays: Mapping[str, Any],
+    lengths: ArrayLike | None = None,
+    *,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    fps: float | None = None,
+    **options: Any,
+) -> Dataset:
+    """Make a dataset of arrays with a row per step. They get the names and rules that files get.
+
+    NumPy arrays are not copied, so leave them as they are while the dataset is in use.
+
+    Args:
+        arrays: A mapping, nested or not, of anything that NumPy can make an array of. What
+            `offlinekit.load` returns is one.
+        lengths: The steps of each episode. Default: what the flags and next observations show.
+    """
+    from offlinekit.formats.arrays import memory
+
+    arguments = reading_arguments(keep=keep, drop=drop, limit=limit, fps=fps, **options)
+    return registry.read_memory(partial(memory.from_arrays, arrays, lengths), arguments)
+
+
+@takes_reading_options
+def from_episodes(
+    episodes: Iterable[Mapping[str, Any]],
+    *,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: OnError = "stop",
+    fps: float | None = None,
+    **options: Any,
+) -> Dataset:
+    """Make a dataset of episodes. They are taken one at a time, and kept in a temporary file.
+
+    Args:
+        episodes: Any iterable of mappings, each with an episode's arrays of T rows. Observations
+            and infos may have T+1. A single value, such as `success`, becomes an episode column.
+    """
+    from offlinekit.formats.arrays import memory
+
+    options |= {"keep": keep, "drop": drop, "limit": limit, "fps": fps}
+    arguments = reading_arguments(on_error=on_error, **options)
+    return registry.read_memory(partial(memory.from_episodes, episodes), arguments)
 
 
 @checked
 def save(
-    dataset: Data,
+    dataset: Data | Mapping[str, Any],
     output: PathLike,
     *,
     compression: Compression = "auto",
@@ -154,7 +197,7 @@ def save(
     """Write a canonical file. It replaces `output` only once it is whole.
 
     Args:
-        dataset: A dataset, a path or an id.
+        dataset: A dataset, a path, an id, or a dict of arrays as `from_arrays` takes.
         output: Where to write.
         compression: With auto, images get gzip and the rest none.
         image_codec: Store images as jpeg[:QUALITY], png, h264[:CRF] or av1[:CRF]; as they arrive
@@ -227,20 +270,34 @@ def convert(
 add_documented_arguments(convert, documented_arguments(save))
 
 
+@overload
 def export(
     dataset: Data, output: PathLike, *, to: str, compression: Compression = "auto", **options: Any
-) -> None:
+) -> None: ...
+@overload
+def export(dataset: Data, *, to: str, **options: Any) -> dict[str, Array]: ...
+def export(
+    dataset: Data,
+    output: PathLike | None = None,
+    *,
+    to: str,
+    compression: Compression = "auto",
+    **options: Any,
+) -> dict[str, Array] | None:
     """Write another tool's format, and warn of what that format cannot hold.
 
     Args:
         dataset: A dataset, a path or an id.
-        output: Where to write.
-        to: The format: dice, d4rl, minari, robomimic, ted, or that of a plug-in.
+        output: Where to write. With none, the arrays of a dice or d4rl export are returned.
+        to: The format, such as dice, d4rl, minari, robomimic or ted.
         compression: With auto, images get gzip and the rest none.
-        options: The format's own, such as `split_trajs`: see `offlinekit export --help`.
+        options: The format's own, such as `field`: see `offlinekit export --help`.
     """
     own = registry.writer_options({"to": to, "compression": compression, **options})
     dataset = open(dataset)
+    if output is None:
+        own.pop("compression", None)
+        return _exported_arrays(dataset, to, own)
     if to != "dice":
         _refuse_numpy_name(output, dataset)
     write = partial(_write, dataset, to, own)
@@ -250,6 +307,14 @@ def export(
         write_on_worker(cluster, write, output)
     else:
         write(output)
+    return None
+
+
+def _exported_arrays(dataset: Dataset, to: str, options: Mapping[str, Any]) -> dict[str, Array]:
+    if (arrays_of := registry.formats()[to].arrays) is None:
+        raise UsageError(f"The {to} format is more than a dict of arrays. Give an output.")
+    arrays = arrays_of(dataset, **options)
+    return {**arrays, **read_whole({k: v for k, v in arrays.items() if isinstance(v, Field)})}
 
 
 def _write(dataset: Dataset, to: str, options: Mapping[str, Any], output: PathLike) -> None:

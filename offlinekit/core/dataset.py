@@ -1,6 +1,6 @@
 """The lazy dataset: what every reader gives, every stage takes and every writer pulls from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -13,7 +13,7 @@ from offlinekit.core import paths, views
 from offlinekit.core.errors import DataError, listing, suggestion
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 
 
 class End(IntEnum):
@@ -53,9 +53,21 @@ class Input(Protocol):
 class Dataset:
     """Steps in episodes, laid end to end. Inside an episode, row i+1 follows row i.
 
-    `dataset["observations"][:100]` reads rows of a field. The public attributes are `steps`,
-    `episodes`, `lengths`, `fields`, `columns`, `missing`, `episode_masks`, `step_masks` and
-    `metadata`; they mirror the canonical file.
+    Nothing is read until it is asked for: `dataset["observations"][:100]` reads 100 rows of that
+    field. `close()`, or a `with` block, lets go of the files. Only what is listed here is public.
+
+    Attributes:
+        steps: N, the number of steps.
+        episodes: E, the number of episodes.
+        lengths: (E,) The steps of each episode.
+        returns: (E,) The sum of each episode's rewards, in float64.
+        fields: The per-step arrays by path. Each has a `shape` and a `dtype`, and reads the rows
+            that it is indexed with.
+        columns: The (E, ...) episode columns by name, such as `success` and `attrs/lab`.
+        missing: For a column that some episodes lack, (E,) booleans that say which.
+        episode_masks: (E,) booleans by name.
+        step_masks: Fields of (N,) booleans by name.
+        metadata: Arrays that are neither per step nor per episode.
     """
 
     # How messages refer to this dataset: its path, as the user gave it.
@@ -89,6 +101,55 @@ class Dataset:
     @property
     def episodes(self) -> int:
         return len(self.lengths)
+
+    @cached_property
+    def returns(self) -> FloatArray:
+        from offlinekit.statistics import per_episode  # It reads on all cores, as `core` cannot.
+
+        returns = per_episode.returns(self)
+        returns.flags.writeable = False
+        return returns
+
+    def episode(self, index: int) -> dict[str, Array]:
+        """Read one episode, as a dict of arrays like the one that `offlinekit.load` gives.
+
+        Args:
+            index: Its position. A negative one counts from the end.
+        """
+        if not -self.episodes <= index < self.episodes:
+            raise IndexError(f"{self.name} has {self.episodes:,} episodes, so none is {index}")
+        return self._read_episode(self._all_transitions, index % self.episodes)
+
+    def iter_episodes(self, fields: Iterable[str] | None = None) -> Iterator[dict[str, Array]]:
+        """Read the episodes one at a time, as `episode` does.
+
+        Args:
+            fields: Names or globs of the fields to read. Default: all.
+        """
+        chosen = self.transitions(fields)
+        return (self._read_episode(chosen, index) for index in range(self.episodes))
+
+    def _read_episode(self, fields: Mapping[str, Field], index: int) -> dict[str, Array]:
+        start, stop = self.offsets[index : index + 2].tolist()
+        return {path: np.array(field.read(start, stop)) for path, field in fields.items()}
+
+    @cached_property
+    def _all_transitions(self) -> dict[str, Field]:
+        return self.transitions()
+
+    def transitions(self, fields: Iterable[str] | None = None) -> dict[str, Field]:
+        """Return the fields that some patterns match, their next observations, and `has_next`."""
+        patterns = ["*"] if fields is None else [fields] if isinstance(fields, str) else fields
+        chosen = [
+            path for each in patterns for path in paths.matching(self.fields, each, self.name)
+        ]
+        observations = paths.under(chosen, "observations")
+        unknown = self.last_rows[~self.has_final(observations or None)]
+        return {
+            **{path: self[path] for path in chosen},
+            **{f"next_{path}": self.successors(path) for path in observations},
+            "has_next": views.filled(views.Constant((self.steps,), True, bool), unknown, False),
+        }
 
     @cached_property
     def offsets(self) -> IndexArray:

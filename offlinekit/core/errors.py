@@ -18,6 +18,10 @@ UNSUPPORTED_SYSTEM = (
 class OfflinekitError(Exception):
     """Base of every error that offlinekit raises on purpose."""
 
+    def __init__(self, *args: object, message: str | None = None) -> None:
+        # PyTorch's DataLoader raises a worker's error again by this keyword.
+        super().__init__(*(args if message is None else [message]))
+
     @property
     def message(self) -> str:
         """The text with its options as flags, for the shell or to go inside another message."""

@@ -260,12 +260,16 @@ class Parameters(Mapping[str, Parameter]):
 
 @cache
 def parameters_of(function: Callable[..., Any]) -> Parameters:
-    """Return the keyword-only parameters of a function, or the fields of a dataclass."""
+    """Return a function's keyword-only parameters and any after a `/`, or a dataclass's fields."""
     function = inspect.unwrap(function)
     helps = documented_arguments(function)
     found = []
-    for each in inspect.signature(function, eval_str=True).parameters.values():
-        if each.kind is each.KEYWORD_ONLY or is_dataclass(function):
+    listed = inspect.signature(function, eval_str=True).parameters.values()
+    takes_any = is_dataclass(function) or any(each.kind is each.POSITIONAL_ONLY for each in listed)
+    for each in listed:
+        if each.kind is each.KEYWORD_ONLY or (
+            takes_any and each.kind is each.POSITIONAL_OR_KEYWORD
+        ):
             default = {} if repr(each.default) == "<factory>" else each.default
             found.append(_parameter(each.name, each.annotation, default, helps))
         elif get_origin(each.annotation) is Unpack:
@@ -332,9 +336,13 @@ def show_options(function: Callable[..., Any], parameters: Parameters) -> None:
     signature = inspect.signature(function, eval_str=True)
     listed = list(signature.parameters.values())
     others = [each for each in listed if each.name not in parameters]
+    kinds = {each.name: each.kind for each in listed}
     options = [
         inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.annotation
+            name,
+            kinds.get(name, inspect.Parameter.KEYWORD_ONLY),
+            default=each.default,
+            annotation=each.annotation,
         )
         for name, each in parameters.items()
     ]

@@ -37,6 +37,8 @@ _VALUE_WORDS = {"all", "none", "local", "observations", "actions", "rewards", "i
 
 # Each flag in a row of them, with the values that it is given there.
 Mentioned: TypeAlias = dict[str, list[str]]
+# The value of a switch, such as --strict.
+_SET = "\0"
 
 _switches: set[str] = set()
 _choices: dict[str, set[str]] = {}
@@ -92,7 +94,10 @@ def _mentioned_at(message: str, start: int) -> tuple[Mentioned, int]:
     while match := _OPTION.match(message, start):
         flag, word = match["flag"], match["word"]
         values = mentioned.setdefault(flag, [])
-        if word and _is_value(flag, word):
+        if flag in _switches and word != "takes":
+            values.append(_SET)
+            start = match.end("flag")
+        elif word and _is_value(flag, word):
             values.append(word.strip("'"))
             start = match.end()
         else:
@@ -101,7 +106,7 @@ def _mentioned_at(message: str, start: int) -> tuple[Mentioned, int]:
 
 
 def _is_value(flag: str, word: str) -> bool:
-    if flag in _switches or word.startswith(("--", "(")):
+    if word.startswith(("--", "(")):
         return False
     is_plain = word.isalpha() and word.islower()
     return not is_plain or word in _VALUE_WORDS or word in _choices.get(flag, ())
@@ -111,12 +116,12 @@ def _in_python(mentioned: Mentioned, stage: str | None) -> str:
     arguments = []
     for flag, values in mentioned.items():
         keyword = "parameters" if flag == "--set" else keyword_of(flag)
-        if values and all(re.match(r"[^\s=]+=(?!=)", value) for value in values):
+        if _SET in values:
+            argument = f"{keyword}=True"
+        elif values and all(re.match(r"[^\s=]+=(?!=)", value) for value in values):
             argument = f"{keyword}={_literal(dict(value.split('=', 1) for value in values))}"
         elif values:
             argument = f"{keyword}={_literal(values if len(values) > 1 else values[0])}"
-        elif flag in _switches:
-            argument = f"{keyword}=True"
         else:
             argument = f"{keyword}=..." if stage or flag in _OF_WORKERS else f"`{keyword}`"
         arguments.append(f"workers({argument})" if flag in _OF_WORKERS else argument)
@@ -127,12 +132,14 @@ def _in_recipe(mentioned: Mentioned, stage: str | None) -> str:
     keys = []
     for flag, values in mentioned.items():
         key = flag.removeprefix("--")
-        if len(values) == 1 and "=" not in values[0]:
+        if _SET in values:
+            keys.append(f"{key} = true")
+        elif len(values) == 1 and "=" not in values[0]:
             keys.append(f"{key} = {_literal(values[0])}")
         elif values:
             keys.append(f"{key} = {_literal(values)}")
         else:
-            keys.append(f"{key} = true" if flag in _switches else f"`{key}`")
+            keys.append(f"`{key}`")
     return ", ".join(keys) + (f" in a step of {stage}" if stage else "")
 
 

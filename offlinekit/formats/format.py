@@ -42,6 +42,8 @@ class Format:
             takes, or None if it is not in this format. By default all of them are fetched.
         writes_in_parts: Whether `write` shares its work out itself, through `write_parts`. On a
             cluster, any other export is written by one worker.
+        arrays: Gets a dataset, and returns the arrays that `write` would store, for an export
+            with no file.
         tried: When `detect` is asked: formats with a smaller number come first.
     """
 
@@ -54,4 +56,5 @@ class Format:
     list_ids: Callable[[bool], Mapping[str, Path | None]] | None = None
     files_needed: Callable[[RemoteFolder, Any], Iterable[str] | None] | None = None
     writes_in_parts: bool = False
+    arrays: Callable[..., Mapping[str, Any]] | None = None
     tried: int = 50

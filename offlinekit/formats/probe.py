@@ -35,6 +35,8 @@ class Probe(Generic[Options]):
     def __init__(self, path: PathLike, options: Options, name: str | None = None) -> None:
         self.path, self.options = Path(path), options
         self.name = name or os.fspath(path)
+        # The name of the format that is asked about it.
+        self.format = ""
 
     @property
     def base_name(self) -> str:

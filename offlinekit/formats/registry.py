@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted, listing
+from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.parameters import Arguments, Option, Parameter, Parameters, parameters_of
 from offlinekit.core.plugins import load_plugins
@@ -27,6 +27,7 @@ from offlinekit.storage.files import reading
 
 # What several formats share. These are no formats, and are not imported until one needs them.
 _SHARED = ("flat", "episodic")
+_WITH_MANIFEST = ("offlinekit", "dice")
 _MOST_LISTED = 50
 
 
@@ -115,6 +116,13 @@ def read(source: PathLike, arguments: Arguments) -> Dataset:
     return converted(dataset, arguments)
 
 
+def read_memory(read: Callable[[Any], Dataset], arguments: Arguments) -> Dataset:
+    """Call a reader of what Python hands in, with the options that a file of arrays gets."""
+    format = formats()["arrays"]
+    arguments = applicable(arguments, format, "arrays")
+    return converted(read(options_for(format, arguments)), arguments)
+
+
 def converted(dataset: Dataset, arguments: Arguments) -> Dataset:
     """Finish what a reader gave. Reading a foreign format counts as `convert` in the history."""
     stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
@@ -147,6 +155,13 @@ def _limited(dataset: Dataset, arguments: Arguments) -> Dataset:
     if fps := arguments.values["fps"]:
         dataset = replace(dataset, manifest=dataset.manifest.with_fps(fps, dataset.name))
     return dataset.recording("convert", **reading_parameters().for_history(arguments.given))
+
+
+def records_its_history(path: PathLike) -> bool:
+    """Whether a file or folder has a manifest: it is canonical, or a dice export that has one."""
+    probe = Probe(path, ReadOptions())
+    with reading(probe.name):
+        return any(detect(probe) for name in _WITH_MANIFEST if (detect := formats()[name].detect))
 
 
 def options_for(format: Format, arguments: Arguments) -> Any:
@@ -185,7 +200,7 @@ def _format_of(probe: Probe[Any], arguments: Arguments) -> Format:
         raise DataError(f"{probe.name}: {problem}. Record, copy or download it again.")
     named = arguments.values["format"]
     for format in [formats()[named]] if named else formats().values():
-        probe.options = options_for(format, arguments)
+        probe.format, probe.options = format.name, options_for(format, arguments)
         if format.read and (named or (format.detect and format.detect(probe))):
             return format
     raise _unrecognised(probe)
@@ -202,11 +217,6 @@ def _report_skipped(dataset: Dataset) -> None:
 
 
 def _unrecognised(probe: Probe) -> DataError:
-    if probe.hdf5 is not None:
-        return DataError(
-            f"{probe.name}: HDF5 in no known layout; it holds {listing(probe.hdf5.names())}. "
-            "If those are flat arrays, name them: --map observations=NAME --map actions=NAME."
-        )
     if probe.head.startswith(b"version https://git-lfs"):
         return DataError(
             f"{probe.name}: this is a Git LFS pointer, not the data. Run: git lfs pull"

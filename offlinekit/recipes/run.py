@@ -53,6 +53,7 @@ def run(
         seed: The seed of every step that names none.
         imports: Let the recipe name functions of these modules.
     """
+    atomic.require_not_input(output, ())
     loaded = read_recipe(recipe)
     steps = plan(loaded, parameters or {}, seed, imports)
 

@@ -29,9 +29,17 @@ def test_help_imports_nothing_but_click():
 
 
 def test_the_public_names():
-    public = {"open", "load", "save", "workers", "list_datasets", "__version__", *COMMANDS} - {
-        "list"
-    }
+    public = {
+        "open",
+        "load",
+        "save",
+        "workers",
+        "list_datasets",
+        "from_arrays",
+        "from_episodes",
+        "__version__",
+        *COMMANDS,
+    } - {"list"}
     assert set(offlinekit.__all__) == public | {
         "Dataset",
         "OfflinekitError",

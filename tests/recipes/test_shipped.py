@@ -1,7 +1,6 @@
 """Each shipped recipe against its rule in plain NumPy, and against its own `--dry-run` commands."""
 
 import json
-import shlex
 from pathlib import Path
 
 import h5py
@@ -10,105 +9,27 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from offlinekit.recipes.file import shipped
-from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
+from tests.support.data import GOLDEN, assert_golden, rollouts, write_hdf5
 from tests.support.droid import write_tree
+from tests.support.methods import (
+    KEYS,
+    absorbed,
+    assert_has,
+    joined,
+    qlearning_episodes,
+    standardized,
+    whole_episodes,
+    with_indicator,
+)
 from tests.support.rules import assert_canonical
-
-KEYS = ("observations", "actions", "next_observations", "rewards", "terminals")
-
-
-@pytest.fixture
-def prepare(run):
-    """Run a recipe, check that its shell commands give the same files, and return the outputs."""
-
-    def read(path):
-        return json.loads(path.read_text()) if path.suffix == ".json" else read_hdf5(path)
-
-    def both_ways(recipe, **parameters):
-        settings = [f"--set={key}={value}" for key, value in parameters.items()]
-        run("run", recipe, *settings, "-o", "direct")
-        for line in run("run", recipe, *settings, "-o", "by hand", "--dry-run").stdout.splitlines():
-            run(*shlex.split(line)[1:])
-        outputs = {path.stem: read(path) for path in Path("direct").iterdir()}
-        np.testing.assert_equal({p.stem: read(p) for p in Path("by hand").glob("*.*")}, outputs)
-        return outputs
-
-    return both_ways
-
-
-@pytest.fixture
-def files(tmp_path):
-    """Three D4RL files. Episodes of 12 steps time out; each file ends in an unflagged tail."""
-
-    def write(name, seed):
-        lengths = [12, 5, 7, 12, 3, 9, 12, 4, 6, 8, 12, 2, 10, 5]
-        arrays = rollouts(lengths, [length < 12 for length in lengths], seed=seed)
-        arrays["terminals"][-1] = False
-        arrays["actions"] *= 1.2
-        write_hdf5(tmp_path / name, arrays)
-        return arrays
-
-    return {name: write(name, seed) for seed, name in enumerate(("expert", "medium", "offline"))}
-
-
-def whole_episodes(arrays):
-    """Cut after each flag. The last is the unflagged tail."""
-    cuts = np.flatnonzero(arrays["terminals"] | arrays["timeouts"]) + 1
-    return [
-        {key: arrays[key][rows] for key in arrays}
-        for rows in np.split(np.arange(len(arrays["rewards"])), cuts)
-    ]
-
-
-def qlearning_episodes(arrays):
-    """Timeout rows and the file's last row go, and the next observation is the following row."""
-    last = np.arange(len(arrays["rewards"])) == len(arrays["rewards"]) - 1
-    following = np.roll(arrays["observations"], -1, axis=0)
-    episodes = whole_episodes(
-        arrays | {"next_observations": following, "goes": arrays["timeouts"] | last}
-    )
-    return [{key: episode[key][~episode["goes"]] for key in KEYS} for episode in episodes]
-
-
-def joined(episodes, keys=KEYS):
-    return {
-        key: np.concatenate([episode[key] for episode in episodes]).astype(float) for key in keys
-    }
-
-
-def standardized(rows, by, eps, keys=("observations", "next_observations")):
-    mean, std = by[keys[0]].mean(0), by[keys[0]].std(0)
-    return rows | {key: (rows[key] - mean) / (std + eps) for key in keys}
-
-
-def with_indicator(rows):
-    return rows | {
-        key: np.pad(rows[key], ((0, 0), (0, 1))) for key in ("observations", "next_observations")
-    }
-
-
-def absorbed(rows, entering=1, loop=1, action=1):
-    rows, ends = with_indicator(rows), rows["terminals"] == 1
-    state = np.eye(rows["observations"].shape[1])[-1]
-    rows["next_observations"][ends] = state
-    loops = {key: values[ends] for key, values in rows.items()}
-    loops["observations"][:], loops["rewards"][:], loops["terminals"][:] = state, 0, loop
-    loops["actions"] *= action
-    rows["terminals"] = rows["terminals"] * entering
-    return {key: np.concatenate([rows[key], loops[key]]) for key in rows}
-
-
-def assert_has(arrays, expected):
-    for key, values in expected.items():
-        assert arrays[key].shape == np.shape(values), key
-        np.testing.assert_allclose(arrays[key], values, 1e-5, 1e-5, err_msg=key)
 
 
 def test_every_shipped_recipe_has_its_test_and_is_listed(run):
     listed = json.loads(run("run", "--list", "--json").stdout)
-    assert list(listed) == list(shipped()) and len(listed) == 14
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert list(listed) == list(shipped())
     for name, recipe in listed.items():
-        assert recipe["description"] and f"test_{name.replace('-', '_')}" in globals()
+        assert recipe["description"] and f"def test_{name.replace('-', '_')}(" in tests
 
 
 def test_smodice_on_the_golden_inputs(prepare):
@@ -327,17 +248,6 @@ def test_droid_on_the_real_episode(prepare, real):
     actions = prepare("droid", data=real / "droid")["dataset"]["actions"]
     assert actions.shape == (202, 10) and np.abs(actions).max() <= 1
     assert_has(assert_canonical("direct/dataset.hdf5"), {"actions": droid_actions(real / "droid")})
-
-
-@pytest.mark.parametrize("to", ["minari", "robomimic", None])
-def test_an_input_that_is_not_flat_gets_advice_that_works(run, to):
-    writing = ["export", "--to", to] if to else ["convert"]
-    run(*writing, GOLDEN / "offline.hdf5", "-o", "data-v0")
-    arguments = ["run", "td3-bc", "--set", "data=data-v0", "-o", "out"]
-    advice = run(*arguments, status=1).stderr.split()[-2:]
-    assert advice[0] == "--set" and advice[1].endswith(".qlearning=false")
-    run(*arguments, *advice)
-    assert read_hdf5("out/dataset.hdf5")["N"] == 547
 
 
 def test_advice_to_drop_an_option_with_a_value(run):

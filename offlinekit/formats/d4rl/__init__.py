@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.fields import Field
 from offlinekit.core.parameters import Option
 from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Compression
+from offlinekit.formats.exporting import Carried, Compression
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
@@ -55,10 +56,20 @@ def list_ids(remote: bool) -> dict[str, Path | None]:
     return ids.listed_ids()
 
 
-def write(dataset: Dataset, target: PathLike, *, compression: Compression = "auto") -> None:
+def arrays(dataset: Dataset, *, field: Carried = {}) -> dict[str, Field]:
     from offlinekit.formats.d4rl import writer
 
-    writer.write(dataset, target, compression=compression)
+    return writer.arrays_of(dataset, field)
 
 
-FORMAT = Format("d4rl", detect, read, write, FlatOptions, open_id, list_ids, tried=10)
+def write(
+    dataset: Dataset, target: PathLike, *, compression: Compression = "auto", field: Carried = {}
+) -> None:
+    from offlinekit.formats.d4rl import writer
+
+    writer.write(dataset, target, compression, field)
+
+
+FORMAT = Format(
+    "d4rl", detect, read, write, FlatOptions, open_id, list_ids, arrays=arrays, tried=10
+)

@@ -3,11 +3,14 @@
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, PathLike
+from offlinekit.formats.exporting import Carried
 from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 
 
-def write(dataset: Dataset, target: PathLike, *, split_trajs: bool = False) -> None:
+def write(
+    dataset: Dataset, target: PathLike, *, split_trajs: bool = False, field: Carried = {}
+) -> None:
     """Write a folder of memory-mapped tensors.
 
     Args:
@@ -15,7 +18,7 @@ def write(dataset: Dataset, target: PathLike, *, split_trajs: bool = False) -> N
     """
     from offlinekit.formats.ted import writer
 
-    writer.write(dataset, target, split_trajs)
+    writer.write(dataset, target, split_trajs, field)
 
 
 def is_export(probe: Probe) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import counted
+from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, IndexArray, Json, PathLike, Shape
@@ -35,8 +35,10 @@ _UNSAFE_IN_FILE_NAMES = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
 _MUCH_PADDING = 10
 
 
-def write(dataset: Dataset, target: PathLike, split_trajs: bool) -> None:
-    tensors = _tensors(dataset)
+def write(
+    dataset: Dataset, target: PathLike, split_trajs: bool, carried: Mapping[str, str]
+) -> None:
+    tensors = _with_carried(_tensors(dataset), dataset, carried)
     batch: Shape = (dataset.steps,)
     if split_trajs:
         batch = (dataset.episodes, int(dataset.lengths.max()))
@@ -52,12 +54,18 @@ def write(dataset: Dataset, target: PathLike, split_trajs: bool) -> None:
 
 
 def _is_ted(folder: Path) -> bool:
-    """Whether a folder is a saved TensorDict of transitions, with nothing else beside it."""
+    """Whether a folder is a saved TensorDict of transitions, with nothing else in it."""
+    return (folder / "next").is_dir() and _is_tensordict(folder)
+
+
+def _is_tensordict(folder: Path) -> bool:
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
         own = {"meta.json", *(_file_name(key) + end for key in meta for end in ("", ".memmap"))}
-        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
-        return meta["_type"] == _TENSORDICT and "next" in meta and names <= own
+        members = [path for path in folder.iterdir() if not path.name.startswith(".")]
+        if meta["_type"] != _TENSORDICT or not {path.name for path in members} <= own:
+            return False
+        return all(_is_tensordict(path) for path in members if path.is_dir())
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
@@ -66,10 +74,13 @@ def _tensors(dataset: Dataset) -> dict[Key, Field]:
     """What holds before a step lies at the root, and what the step leads to under `next`."""
     tensors: dict[Key, Field] = {}
     for path, field in dataset.fields.items():
-        if field.kind != "text" and path not in ("rewards", *paths.FLAGS):
-            tensors[_key(path)] = field
-            if paths.root_of(path) == "observations" or path in dataset.finals:
+        if field.is_numeric and path not in ("rewards", *paths.FLAGS):
+            tensors[_key(path)], root = field, paths.root_of(path)
+            if root == "observations" or (root == "infos" and path in dataset.finals):
                 tensors[("next", *_key(path))] = dataset.successors(path)
+            elif root == "infos" and field.description.timing == "after":
+                tensors[("next", *_key(path))] = field
+                tensors[_key(path)] = _previous(field, dataset)
     if "rewards" in dataset:
         tensors["next", "reward"] = views.reshape_rows(dataset["rewards"], (1,))
 
@@ -82,6 +93,28 @@ def _tensors(dataset: Dataset) -> dict[Key, Field]:
         tensors[(name,)] = views.reshape_rows(views.flags_at(rows, dataset.steps), (1,))
     tensors[("episode",)] = views.per_step(np.arange(dataset.episodes), dataset.offsets)
     return tensors
+
+
+def _with_carried(
+    tensors: Mapping[Key, Field], dataset: Dataset, carried: Mapping[str, str]
+) -> dict[Key, Field]:
+    """In `--field`, a nested key is spelt with slashes: next/cost=infos/costs."""
+    own = {"/".join(map(paths.escape, key)): field for key, field in tensors.items()}
+    more = exporting.carried_fields(dataset, carried)
+    for name, field in more.items():
+        if not field.is_numeric or any(map(_RESERVED.fullmatch, name.split("/"))):
+            raise DataError(
+                f"{dataset.name}: a TensorDict cannot hold {name}: it takes numbers, under any "
+                "name but shape, device and _type. Change or leave out that --field."
+            )
+    named = exporting.with_carried(own, carried, more, dataset.name)
+    return {tuple(map(paths.unescape, name.split("/"))): field for name, field in named.items()}
+
+
+def _previous(field: Field, dataset: Dataset) -> Field:
+    """Return each row's predecessor in its episode. As in TorchRL, a first row gets zeros."""
+    rows = views.Runs(np.array([0, 0]), np.array([1, dataset.steps - 1]))
+    return views.filled(views.take(field, rows), dataset.first_rows, 0)
 
 
 def _key(path: str) -> Key:
@@ -148,7 +181,7 @@ class _Padded(Field):
 
 
 def _report(dataset: Dataset) -> None:
-    text = [path for path, field in dataset.fields.items() if field.kind == "text"]
+    text = [path for path, field in dataset.fields.items() if not field.is_numeric]
     followed = [p for p in dataset.paths("observations") if p not in text]
     exporting.report_padded(int((~dataset.has_final(followed)).sum()))
     lost = {
@@ -161,6 +194,11 @@ def _report(dataset: Dataset) -> None:
     for path in dataset.fields:
         if path not in text and any(map(_RESERVED.fullmatch, path.split("/")[1:])):
             log.warning(f"Wrote {path} as {'/'.join(_key(path))}: tensordict reserves that name.")
+    if odd := [p for p in dataset.fields if any(_file_name(key) != key for key in _key(p))]:
+        log.warning(
+            f"tensordict before 0.11 drops {listing(odd)} without a word, for the spaces or signs "
+            "in the name. To load it there, rename it first with `edit --rename`."
+        )
     if inner := len(np.setdiff1d(views.true_rows(dataset["terminals"]), dataset.last_rows)):
         log.warning(
             f"done is also set on {counted(inner, 'terminal row')} inside episodes. "

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from offlinekit import io
 from offlinekit.core.dataset import Dataset
@@ -13,12 +13,16 @@ from offlinekit.core.parameters import Arguments, Parameters, parameters_of, sho
 from offlinekit.core.spelling import flag_of
 
 Given = ParamSpec("Given")
-Function = TypeVar("Function", bound=Callable[..., Dataset])
+Variadic = TypeVar("Variadic", bound="_TakesSeveral")
 # Gets the options that differ from their defaults, and raises UsageError if they do not fit.
 Check: TypeAlias = Callable[[Mapping[str, Any]], None]
 
 # Every stage's command, or its step in a recipe, has these already.
 _RESERVED = ("output", "json", "jobs", "quiet", "debug", "help", "input", "command", "when")
+
+
+class _TakesSeveral(Protocol):
+    def __call__(self, *datasets: Dataset) -> Dataset: ...
 
 
 @dataclass(frozen=True)
@@ -70,16 +74,17 @@ class _Decorator:
         self.check = check
 
     @overload
+    def __call__(self, function: Variadic) -> Variadic: ...  # type: ignore[overload-overlap]
+    @overload
     def __call__(
         self, function: Callable[Concatenate[Dataset, Given], Dataset]
     ) -> Callable[Concatenate[io.Data, Given], Dataset]: ...
-    @overload
-    def __call__(self, function: Function) -> Function: ...
     def __call__(self, function: Callable[..., Dataset]) -> Callable[..., Dataset]:
         parameters = parameters_of(function)
         first, *others = inspect.signature(function).parameters.values()
-        if any(other.kind < other.KEYWORD_ONLY for other in others):
-            raise TypeError(f"{function.__name__} must take a dataset, then options after a *.")
+        positional = [other.name for other in others if other.kind < other.KEYWORD_ONLY]
+        if not all(name in parameters for name in positional):
+            raise TypeError(f"{function.__name__} must take (dataset, /, *, options).")
         for name in parameters:
             if name in _RESERVED or name in parameters_of(io.save):
                 raise TypeError(f"{function.__name__}: every stage has {flag_of(name)} already.")
@@ -87,10 +92,14 @@ class _Decorator:
         declared = Stage(name, function, parameters, self.check, first.kind is first.VAR_POSITIONAL)
 
         @wraps(function)
-        def call(*inputs: io.Data, **options: Any) -> Dataset:
-            if len(inputs) != 1 and not declared.takes_several:
-                raise TypeError(f"{function.__name__}() takes one dataset, then keywords.")
-            return declared(inputs, options)
+        def call(*arguments: Any, **options: Any) -> Dataset:
+            if declared.takes_several:
+                return declared(arguments, options)
+            if not 1 <= len(arguments) <= 1 + len(positional):
+                raise TypeError(f"{function.__name__}() takes one dataset, then its options.")
+            return declared(
+                arguments[:1], dict(zip(positional, arguments[1:], strict=False), **options)
+            )
 
         show_options(call, parameters)
         signature = inspect.signature(call)
@@ -99,6 +108,8 @@ class _Decorator:
         return call
 
 
+@overload
+def stage(function: Variadic, /) -> Variadic: ...  # type: ignore[overload-overlap]
 @overload
 def stage(
     function: Callable[Concatenate[Dataset, Given], Dataset], /

@@ -1,0 +1,101 @@
+"""Reads a dice export back as a dataset, with each self-loop at the end of its episode again."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from offlinekit.core import views
+from offlinekit.core.dataset import Dataset, Final, origin_columns
+from offlinekit.core.description import Description
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
+from offlinekit.core.manifest import Manifest
+from offlinekit.core.types import Array, Json
+from offlinekit.formats.dice import manifest
+from offlinekit.formats.probe import Probe
+from offlinekit.storage.files import InputFile, parse_json
+from offlinekit.storage.hdf5.fields import field_of
+from offlinekit.storage.numpy.reader import open_arrays
+
+
+def read(probe: Probe) -> Dataset:
+    stored = _stored_manifest(probe)
+    file, arrays = _open(probe)
+    episodes = {name: manifest.unpacked(text) for name, text in stored["episodes"].items()}
+    steps, loops = episodes["steps"], episodes["loop"].astype(bool)
+    transitions, total = int(steps.sum()), int(steps.sum() + loops.sum())
+    for name in ("next_observations", *(entry["array"] for entry in stored["fields"])):
+        if name not in arrays or len(arrays[name]) != total or (steps + loops).min() < 1:
+            raise DataError(
+                f"{probe.name}: {name} no longer has the {total:,} rows that were exported. "
+                "Export it again, or read its rows as they are: --from arrays."
+            )
+
+    # Each episode's transitions, and then its self-loop, from among those at the end of the file.
+    starts = np.stack([views.offsets_of(steps)[:-1], transitions + loops.cumsum() - 1], axis=1)
+    rows = views.Runs(starts.ravel(), np.stack([steps, loops], axis=1).ravel())
+    last_rows = (steps + loops).cumsum() - 1
+    fields = {
+        entry["path"]: _restored(views.take(arrays[entry["array"]], rows), entry)
+        for entry in stored["fields"]
+    }
+    fields["timeouts"] = views.flags_at(last_rows[episodes["timeout"] > 0], total)
+    if stored["absorbing"]:
+        fields["absorbing"] = views.flags_at(last_rows[loops], total)
+    following = views.take(arrays["next_observations"], rows.at(last_rows))
+    final = Final(views.cast(following, fields["observations"].dtype), episodes["has_final"] > 0)
+    dataset = Dataset(
+        probe.name,
+        fields,
+        steps + loops,
+        _columns(episodes),
+        Manifest.from_json(stored["dataset"]),
+        {"observations": final},
+        inputs=(file,),
+    )
+    return dataset.with_fields(probe.options.choose(dataset.fields, probe.name))
+
+
+def _stored_manifest(probe: Probe) -> Json:
+    if (text := manifest.stored_text(probe)) is None:
+        raise DataError(
+            f"{probe.name}: this is no dice export with a manifest. Export it again, or read its "
+            "rows as they are: --from arrays."
+        )
+    stored: Json = parse_json(text, f"{probe.name}: manifest")
+    if stored["format_version"] > manifest.FORMAT_VERSION:
+        raise DataError(
+            f"{probe.name}: its manifest is of version {stored['format_version']}, and this "
+            f"offlinekit reads up to {manifest.FORMAT_VERSION}. Upgrade offlinekit to read it."
+        )
+    if not stored["is_whole"]:
+        raise DataError(
+            f"{probe.name}: --field replaced or left out its observations, next observations or "
+            "terminals, so its episodes cannot be rebuilt. Use the dataset that was exported."
+        )
+    return stored
+
+
+def _open(probe: Probe) -> tuple[InputFile, dict[str, Field]]:
+    if (root := probe.hdf5) is not None:
+        leaves = root.leaves().items()
+        return root.file, {path: field_of(leaf) for path, leaf in leaves if leaf.shape}
+    file = InputFile(probe.path, probe.name)
+    return file, {name: each for name, each in open_arrays(file).items() if isinstance(each, Field)}
+
+
+def _restored(field: Field, entry: Json) -> Field:
+    """Whole numbers and flags were written as float32, which held them exactly."""
+    dtype = np.dtype(entry["dtype"])
+    field = field if dtype.kind == "f" else views.cast(field, dtype)
+    description = Description.from_json(entry)
+    return views.with_description(field, replace(description, extra={}))
+
+
+def _columns(episodes: Mapping[str, Array]) -> dict[str, Array]:
+    dtypes = {name: column.dtype for name, column in origin_columns(np.zeros(0)).items()}
+    dtypes |= {"expert": np.dtype(bool)}
+    return {
+        name: episodes[name].astype(dtype) for name, dtype in dtypes.items() if name in episodes
+    }

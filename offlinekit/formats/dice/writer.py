@@ -1,0 +1,241 @@
+"""Writes a dice export: float32 transitions, with the self-loops of absorbing states last."""
+
+import json
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from offlinekit.core import history, paths, subsets, views
+from offlinekit.core.absorbing import ends_in_loop, real_fields
+from offlinekit.core.dataset import Dataset, origin_columns
+from offlinekit.core.dtypes import cast_checked
+from offlinekit.core.errors import DataError, UsageError, counted, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field
+from offlinekit.core.transforms import affines, composed
+from offlinekit.core.types import Array, PathLike
+from offlinekit.formats import exporting
+from offlinekit.formats.dice import manifest
+from offlinekit.statistics.per_column import figures_of
+from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.numpy.writer import write_npz
+
+# Without these as they are, the episodes cannot be read back.
+_ESSENTIAL = ("observations", "next_observations", "terminals")
+
+
+def write(dataset: Dataset, target: PathLike, compression: str, carried: Mapping[str, str]) -> None:
+    as_npz = Path(target).suffix.lower() == ".npz"
+    if as_npz and compression == "lzf":
+        raise UsageError("An .npz file cannot have --compression lzf. Use --compression gzip.")
+    with atomic_file(target, dataset.inputs) as path:
+        export = Export(dataset, carried)
+        if as_npz:
+            write_npz(path, export.arrays, compress=compression == "gzip")
+            manifest.append_to_npz(path, export.manifest())
+        else:
+            with hdf5_output(path, compression) as out:
+                out.write_fields(export.fields)
+                for name, value in export.figures.items():
+                    out.write_array(name, value)
+                out.file.attrs["manifest"] = export.manifest()
+    export.report()
+
+
+class Export:
+    """The arrays of an export. None is read until it is written."""
+
+    def __init__(self, dataset: Dataset, carried: Mapping[str, str]) -> None:
+        _require_plain_arrays(dataset)
+        self.dataset, self.carried = dataset, carried
+        self.loops = ends_in_loop(dataset)
+        self.is_terminal = dataset["terminals"].take(dataset.last_rows)
+        # A last row is no transition if its successor is unknown, unless that does not matter.
+        self.dropped = ~dataset.has_final() & ~self.is_terminal & ~self.loops
+        # Per episode, the rows that are written before the self-loops.
+        self.steps = dataset.lengths - self.loops - self.dropped
+        if self.steps.sum() == 0:
+            raise DataError(
+                f"{dataset.name}: no step has a known next observation, so there are no "
+                "transitions. Check the episode boundaries with `info`."
+            )
+        self.figures = self._figures()
+        self.fields = self._fields()
+        self.arrays: dict[str, Field | Array] = {**self.fields, **self.figures}
+
+    def _fields(self) -> dict[str, Field]:
+        dataset = self.dataset
+        experts = dataset.columns.get("expert", np.zeros(dataset.episodes, bool))
+        per_step = {
+            "observations": dataset["observations"],
+            "actions": dataset.fields.get("actions"),
+            "next_observations": dataset.successors("observations", stand_ins=True),
+            "rewards": dataset.fields.get("rewards"),
+            "terminals": dataset["terminals"],
+            "experts": views.per_step(experts, dataset.offsets),
+        }
+        rows = self._rows(dataset)
+        fields = {
+            name: views.take(each, rows) for name, each in per_step.items() if each is not None
+        }
+        starts = dataset.first_rows[dataset.columns["initial"]]
+        fields["initial_observations"] = views.take(dataset["observations"], starts)
+
+        if self.carried:
+            # Without the dropped rows, so that `last_step` marks the last that is written.
+            written = self._without_dropped_rows()
+            rows = self._rows(written)
+            more = exporting.carried_fields(written, self.carried, reserved=self.figures)
+            more = {name: views.take(each, rows) for name, each in more.items()}
+            fields = exporting.with_carried(fields, self.carried, more, dataset.name)
+        for name, each in fields.items():
+            if not each.is_numeric:
+                raise DataError(
+                    f"{dataset.name}: the dice format holds only numbers, and {name} is "
+                    f"{each.kind}. Leave it out."
+                )
+        return {name: _single(each, f"{dataset.name}: {name}") for name, each in fields.items()}
+
+    def _without_dropped_rows(self) -> Dataset:
+        if not self.dropped.any():
+            return self.dataset
+        stops = self.dataset.offsets[1:] - self.dropped
+        kept = stops > self.dataset.first_rows
+        return subsets.take_pieces(self.dataset, self.dataset.first_rows[kept], stops[kept])
+
+    def _rows(self, dataset: Dataset) -> views.Runs:
+        """Return the rows to write, of the dataset with or without its dropped rows."""
+        loops = ends_in_loop(dataset)
+        steps = self.steps if dataset is self.dataset else dataset.lengths - loops
+        loop_rows = dataset.last_rows[loops]
+        starts = np.concatenate([dataset.first_rows, loop_rows])
+        return views.Runs(starts, np.concatenate([steps, np.ones_like(loop_rows)]))
+
+    def _figures(self) -> dict[str, Array]:
+        real, initial = real_fields(self.dataset), self.dataset.columns["initial"]
+        figures = {
+            "N": np.array(self.steps.sum()),
+            "N_initial_observations": np.array(initial.sum()),
+        }
+        for path, name in (("observations", "observation_dim"), ("actions", "action_dim")):
+            if path in real:
+                figures[name] = np.array(math.prod(real[path].row_shape))
+        for path, name in (("observations", "observation"), ("rewards", "reward")):
+            if path in real:
+                mean, std = _mean_and_std(self.dataset, real[path], path)
+                figures |= {f"{name}_mean": mean, f"{name}_std": std}
+        return figures
+
+    def _paths(self) -> dict[str, str]:
+        """Return the field that each array holds, where it holds one as it is."""
+        named = {name: name for name in self.fields if name in self.dataset}
+        named |= {name: path for name, path in self.carried.items() if path}
+        return {
+            name: path
+            for name, path in named.items()
+            if path in self.dataset and path not in ("timeouts", "absorbing")
+        }
+
+    def manifest(self) -> str:
+        """Return the JSON by which the export can be opened as a dataset."""
+        dataset, holds = self.dataset, self._paths()
+        columns = {
+            name: column
+            for name, column in dataset.columns.items()
+            if name in origin_columns(np.zeros(0)) or name == "expert"
+        }
+        columns |= {
+            "steps": self.steps,
+            "loop": self.loops,
+            "timeout": dataset["timeouts"].take(dataset.last_rows) | self.dropped,
+            "has_final": dataset.has_final() | self.dropped,
+        }
+        kept = self.steps + self.loops > 0
+        fields = [
+            {"array": name, "path": path, "dtype": dataset[path].dtype.name}
+            | {"kind": dataset[path].kind, **dataset[path].description.to_json()}
+            for name, path in holds.items()
+        ]
+        # What an expression made is no field of the dataset, and comes back as an info.
+        fields += [
+            {"array": name, "path": f"infos/{name}", "dtype": "float32", "kind": None}
+            for name in self.carried.keys() & self.fields.keys() - holds.keys()
+            if f"infos/{name}" not in holds.values()
+        ]
+        recorded = dataset.manifest.about(list(holds.values()))
+        content = {
+            "format": manifest.FORMAT,
+            "format_version": manifest.FORMAT_VERSION,
+            "dataset": recorded.recording("export", to="dice", field=self.carried).to_json(),
+            "fields": sorted(fields, key=lambda entry: list(self.fields).index(entry["array"])),
+            "episodes": {name: manifest.packed(column[kept]) for name, column in columns.items()},
+            "absorbing": "absorbing" in dataset,
+            "is_whole": not self.carried.keys() & {*_ESSENTIAL},
+        }
+        return json.dumps(content, sort_keys=True, allow_nan=False)
+
+    def report(self) -> None:
+        """Say what was written and what was not. Only what a user can change is a warning."""
+        dataset = self.dataset
+        loops = f" and {counted(self.loops.sum(), 'self-loop')}" if self.loops.any() else ""
+        log.info(f"The export holds {counted(self.steps.sum(), 'transition')}{loops}.")
+        if self.dropped.any():
+            log.info(f"Left out {counted(self.dropped.sum(), 'last row')} with no known successor.")
+        if padded := int((~dataset.has_final() & self.is_terminal).sum()):
+            log.info(f"After {counted(padded, 'terminal')}, the next observation is a stand-in.")
+        self._report_late_starts()
+        carried = (*self._paths().values(), *paths.END_MARKS)
+        lost = [path for path in dataset.fields if path not in carried]
+        masks = [*dataset.episode_masks, *dataset.step_masks]
+        derived = [path for path in lost if paths.root_of(path) != "infos"]
+        exporting.report_lost("dice", {"the fields": derived, "the masks": masks})
+        columns = [name for name in exporting.own_columns(dataset) if name != "expert"]
+        if others := [*paths.under(lost, "infos"), *(f"episodes/{name}" for name in columns)]:
+            log.info(f"Not exported: {listing(others, 6)}. --field OUT=FIELD carries any of them.")
+
+    def _report_late_starts(self) -> None:
+        columns = self.dataset.columns
+        late = int((columns["initial"] & (columns["first_step"] > 0)).sum())
+        if not late or "initial_observations" not in self.fields:
+            return
+        fact = f"{late:,} of the initial_observations are no resets, only the first steps kept."
+        # Thinning episodes from a random offset, as DAC does, means to lose their first steps.
+        entries = history.entries(self.dataset.manifest.history)
+        if any("random_offset" in entry["options"] for entry in entries):
+            log.info(fact)
+        else:
+            log.warning(f"{fact} If your method needs resets, keep each episode's first step.")
+
+
+def _require_plain_arrays(dataset: Dataset) -> None:
+    for root in ("observations", "actions"):
+        members = dataset.paths(root)
+        if members and (members != [root] or dataset[root].kind == "text"):
+            raise DataError(
+                f"{dataset.name}: the dice format needs {root} as one numeric array, not "
+                f"{listing(members, 4)}. Join the ones you need with `edit --join` first."
+            )
+
+
+def _single(field: Field, where: str) -> Field:
+    if np.can_cast(field.dtype, np.float32):
+        return views.cast(field, np.float32)
+    return views.Mapped(partial(cast_checked, dtype=np.dtype(np.float32), where=where), field)
+
+
+def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Array]:
+    """With these, `(x - mean) / (std + eps)` repeats the normalization, if there was one."""
+    if steps := [step for step in affines(dataset.manifest, path) if step.method != "clip"]:
+        mean, scale = composed(steps)
+        std = scale - next((step.eps for step in reversed(steps) if step.eps), 0.0)
+    else:
+        figures = figures_of(field, quantiles=False)
+        mean, std = figures["mean"], figures["std"]
+    if field.kind != "image":
+        shape = field.row_shape or (1,)
+        mean, std = (np.broadcast_to(x, shape).reshape(field.row_shape) for x in (mean, std))
+    return np.array(mean, np.float32), np.array(std, np.float32)

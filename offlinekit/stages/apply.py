@@ -1,0 +1,292 @@
+"""Run your own function on each episode, to add or replace fields."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from importlib import import_module
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.absorbing import refuse_if_absorbed
+from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.dtypes import differing_rows, held, promoted
+from offlinekit.core.episode_columns import join_columns
+from offlinekit.core.errors import DataError, UsageError, suggestion
+from offlinekit.core.feedback import log, progress
+from offlinekit.core.fields import Field
+from offlinekit.core.parameters import Option
+from offlinekit.core.types import TEXT, Array, Shape
+from offlinekit.stages.toolkit.attach import attached_path, with_attached
+from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
+from offlinekit.stages.toolkit.stage import stage
+from offlinekit.storage.spool import Spool
+
+EpisodeFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+_COLUMN = "episodes/"
+
+
+def _require_function(function: object, flag: str) -> None:
+    module, _, name = str(function).partition(":")
+    is_named = all(part.isidentifier() for part in (*module.split("."), name))
+    if not (callable(function) or is_named):
+        raise UsageError(
+            f"{flag} takes a function, or its name as in my_rewards:relabel for relabel() in "
+            f"my_rewards.py; not {function!r}."
+        )
+
+
+@stage
+def apply(
+    dataset: Dataset,
+    /,
+    function: Annotated[EpisodeFunction | str, Option("MODULE:NAME", check=_require_function)],
+    *,
+    fields: Annotated[Sequence[str], Option("GLOB")] = (),
+) -> Dataset:
+    """Run your own function on each episode, to add or replace fields and episode columns.
+
+    The function gets an episode of T steps as a dict of arrays by path: its fields,
+    next_observations and has_next, and its episode columns as episodes/NAME. It returns a dict:
+
+        "rewards": (T,)             replaces a field; an unknown name goes under infos
+        "observations": (T+1, ...)  the last row is the value after the last step
+        "score": 0.7                a single value is an episode column, as is "episodes/NAME"
+
+    It is called once for each episode, in order, before the stage returns.
+
+    Args:
+        dataset: A dataset, a path or an id.
+        function: The function, or its module and name. The module may lie in the working folder.
+        fields: Read only these fields for it, as to leave out cameras. The others stay as they are.
+
+    Examples:
+        offlinekit apply hopper.hdf5 -o relabelled.hdf5 --function my_rewards:relabel
+    """
+    refuse_if_absorbed(dataset, "apply a function to it")
+    call = _imported(function) if isinstance(function, str) else function
+    given = dataset.transitions(fields or None)
+    results = _Results(dataset, given, getattr(call, "__name__", "the function"))
+    with progress("Applying", dataset.episodes, "episode") as advance:
+        for index in range(dataset.episodes):
+            results.add(index, _called(call, _episode(dataset, given, index), results.place(index)))
+            advance(1)
+    result = results.dataset()
+    warn_if_stale(dataset, result)
+    return result.recording("apply", made=results.names())
+
+
+def _imported(text: str) -> EpisodeFunction:
+    name_of_module, _, name = text.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for results.
+            module = import_module(name_of_module)
+    except Exception as error:
+        raise UsageError(
+            f"{text}: its module does not import ({type(error).__name__}: {error}). Mend that, or "
+            "put the module in the working folder or on PYTHONPATH."
+        ) from error
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        raise UsageError(f"{text}: {module.__name__} has no {name}. {suggestion(name, functions)}")
+    function: EpisodeFunction = functions[name]
+    return function
+
+
+def _episode(dataset: Dataset, given: Mapping[str, Field], index: int) -> dict[str, Any]:
+    start, stop = dataset.offsets[index : index + 2].tolist()
+    columns = {
+        _COLUMN + name: np.array(column[index : index + 1])[0]
+        for name, column in dataset.columns.items()
+        if name not in dataset.missing or not dataset.missing[name][index]
+    }
+    return {path: np.array(field.read(start, stop)) for path, field in given.items()} | columns
+
+
+def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> dict[str, Array]:
+    """Return the function's results by name. Those that it hands back unchanged are left out."""
+    # It may write into its arrays and return them, so they are compared with copies.
+    before = {name: np.array(value) for name, value in episode.items()}
+    objects = dict(episode)
+    try:
+        returned = function(episode)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"{place} raised {type(error).__name__}: {error}. In the shell, --debug shows where."
+        ) from error
+    if not isinstance(returned, Mapping):
+        raise DataError(
+            f"{place} returned {type(returned).__name__}. "
+            'Return a dict, such as {"rewards": rewards}.'
+        )
+    results = {}
+    for name, value in _flattened(returned).items():
+        try:
+            array = held(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise DataError(f"{place} returned {name}, which makes no array: {error}") from error
+        if not (name in objects and value is objects[name] and _is_same(array, before[name])):
+            results[name] = array
+    return results
+
+
+def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        is_group = isinstance(value, Mapping)
+        flat |= _flattened(value, f"{prefix}{key}/") if is_group else {f"{prefix}{key}": value}
+    return flat
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+
+
+class _NewField:
+    """What the function made of one field, in the episodes where it changed it."""
+
+    def __init__(self, where: str, row_shape: Shape, is_text: bool) -> None:
+        self.form = row_shape, is_text
+        self.rows, self.finals = Spool(where), Spool(where)
+        self.episodes: list[int] = []
+        # Per episode in that list: whether the function gave the value after the last step.
+        self.has_final: list[bool] = []
+
+
+class _Results:
+    """Collects what the function returns, episode by episode, and puts it into the dataset."""
+
+    def __init__(self, dataset: Dataset, given: Mapping[str, Field], function: str) -> None:
+        self.before, self.given, self.function = dataset, given, function
+        self.fields: dict[str, _NewField] = {}
+        self.columns: list[dict[str, Array]] = []
+
+    def place(self, index: int) -> str:
+        return f"{self.before.name}: episode {index}: {self.function}"
+
+    def names(self) -> list[str]:
+        return [*self.fields, *dict.fromkeys(name for each in self.columns for name in each)]
+
+    def add(self, index: int, results: dict[str, Array]) -> None:
+        self.columns.append({})
+        for name, values in results.items():
+            if paths.root_of(name) == "next_observations":
+                if name.removeprefix("next_") not in results:
+                    raise DataError(
+                        f"{self.place(index)} returned {name}, which is the next row of the "
+                        "observations and cannot change alone. Return the observations with it."
+                    )
+            elif name.startswith(_COLUMN) or not (
+                values.shape or paths.root_of(name) in paths.ROOTS
+            ):
+                self.columns[-1][attached_path(_COLUMN + name.removeprefix(_COLUMN))] = values[None]
+            else:
+                self._add_rows(index, name, values, results.get(f"next_{name}"))
+
+    def _add_rows(self, index: int, name: str, values: Array, following: Array | None) -> None:
+        path, steps, place = attached_path(name), int(self.before.lengths[index]), self.place(index)
+        may_have_final = paths.root_of(path) in ("observations", "infos")
+        if values.shape[:1] not in ((steps,), (steps + may_have_final,)):
+            raise DataError(
+                f"{place} returned {name} of shape {values.shape} for {steps:,} steps. Return a "
+                f"row per step, or name it {_COLUMN}{name} if it describes the whole episode."
+            )
+        is_known = len(values) > steps
+        if following is not None and paths.root_of(path) == "observations" and not is_known:
+            if following.shape != values.shape or len(
+                differing_rows(following[:-1], values[1:])[0]
+            ):
+                raise DataError(
+                    f"{place} returned a next_{name} that is not {name} a step later. "
+                    "Compute both in the same way."
+                )
+            values, is_known = np.concatenate([values, following[-1:]]), True
+        form = values.shape[1:], values.dtype == TEXT
+        new = self.fields.setdefault(path, _NewField(f"{self.before.name}: {path}", *form))
+        if form != new.form:
+            raise DataError(
+                f"{place} returned {name} as {values.dtype} {values.shape}, but in episode "
+                f"{new.episodes[0]} its rows had another shape or type. Return the same for all."
+            )
+        new.rows.append(values[:steps])
+        new.finals.append(values[-1:])
+        new.episodes.append(index)
+        new.has_final.append(is_known)
+
+    def dataset(self) -> Dataset:
+        result = self.before
+        for path, new in self.fields.items():
+            result = self._with_field(result, path, new)
+        counts = [1] * result.episodes
+        columns, missing = join_columns(self.columns, counts, result.name)
+        for name, values in columns.items():
+            result = _with_column(result, name, values, missing.get(name))
+        if not self.names():
+            log.warning(f"{result.name}: {self.function} changed nothing in any episode.")
+        return result
+
+    def _with_field(self, dataset: Dataset, path: str, new: _NewField) -> Dataset:
+        rows, finals = new.rows.field(), new.finals.field()
+        known = np.zeros(dataset.episodes, bool)
+        known[new.episodes] = new.has_final
+        if path in self.given and path in dataset.finals:
+            # The function cannot know more of the value after the last step than it was given.
+            known &= dataset.finals[path].known
+        elif paths.root_of(path) == "observations":
+            known &= self.given["has_next"].take(dataset.last_rows)
+        changed = np.isin(np.arange(dataset.episodes), new.episodes)
+        is_new_observation = paths.root_of(path) == "observations" and path not in self.before
+        had = self.before.has_final(None if is_new_observation else [path])
+        if (had & changed & ~known).any():
+            log.warning(
+                f"{dataset.name}: the new {path} has no value after an episode's last step, so "
+                "that step's successor is now unknown. To keep it, return T+1 rows."
+            )
+        if not changed.all():
+            old = self._unchanged(path, rows, int(np.argmin(changed)))
+            steps = np.flatnonzero(np.repeat(changed, dataset.lengths))
+            rows = _patched(old, steps, rows, f"{dataset.name}: {path}")
+            old_finals = dataset.final(path).values
+            finals = _patched(
+                old_finals, np.flatnonzero(changed), finals, f"{dataset.name}: {path}"
+            )
+            known |= dataset.has_final([path]) & ~changed
+        if known.any():
+            return with_field(dataset, path, rows, Final(finals, known))
+        return with_attached(dataset, path, rows)
+
+    def _unchanged(self, path: str, new: Field, episode: int) -> Field:
+        """Return the field that episodes keep if the function gives them none."""
+        old = self.before.fields.get(path)
+        if old is None or (old.row_shape, old.dtype == TEXT) != (new.row_shape, new.dtype == TEXT):
+            raise DataError(
+                f"{self.place(episode)} returned no new {path}, which it did for other episodes. "
+                "Return it for all."
+            )
+        return old
+
+
+def _patched(old: Field, rows: Array, new: Field, where: str) -> Field:
+    dtype = np.result_type(old.dtype, new.dtype)
+    return views.Patched(promoted(old, dtype, where), rows, promoted(new, dtype, where))
+
+
+def _with_column(dataset: Dataset, path: str, values: Array, lacking: Array | None) -> Dataset:
+    """Episodes that were given no value keep their old one, or else lack it."""
+    name = path.removeprefix(_COLUMN)
+    old = dataset.columns.get(name)
+    if lacking is not None and old is not None and old.shape == values.shape:
+        values = np.where(lacking.reshape(-1, *[1] * (values.ndim - 1)), old, values)
+        lacking = lacking & dataset.missing.get(name, False)
+    result = with_attached(dataset, path, values)
+    if lacking is None or not lacking.any():
+        return result
+    return replace(result, missing={**result.missing, name: lacking})
