@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import reduce
 from types import SimpleNamespace
 
 import numpy as np
@@ -179,14 +180,24 @@ def test_a_torch_file_needs_a_safe_torch(real, monkeypatch, name, torch, message
         open_arrays(real / "torch" / name)
 
 
-def test_containers_that_hold_themselves_or_multiply(tmp_path, caplog):
-    loop, rows = {}, [0]
+def test_containers_that_hold_themselves(tmp_path, caplog):
+    loop, rows = {}, []
     loop["again"] = loop
-    for _ in range(12):
-        rows = [rows] * 10
+    rows += [rows, rows]
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(loop))
     with pytest.raises(DataError, match="nested over 32 deep"):
         open_arrays(tmp_path / "a.pkl")
     (tmp_path / "b.pkl").write_bytes(pickle.dumps({"x": rows}))
     assert open_arrays(tmp_path / "b.pkl") == {}
-    assert "too large or too deeply nested" in caplog.text
+    assert "too deeply nested" in caplog.text
+
+
+@pytest.mark.parametrize("repeat", [lambda x: [x] * 10, lambda x: [0, {"a": [x] * 10}]])
+@pytest.mark.parametrize("name", ["a.pkl", "a.npz"])
+def test_a_small_file_that_names_one_list_very_often_is_refused(tmp_path, repeat, name):
+    boxed = np.empty((), object)
+    boxed[()] = {"x": reduce(lambda rows, _: repeat(rows), range(9), [0.0])}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(boxed.item()))
+    np.savez(tmp_path / "a.npz", x=boxed)
+    with pytest.raises(DataError, match="repeats its lists so often"):
+        open_arrays(tmp_path / name)

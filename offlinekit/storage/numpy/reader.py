@@ -23,7 +23,7 @@ from offlinekit.storage.numpy.members import Member
 from offlinekit.storage.numpy.pickles import is_pickle, load_pickle
 from offlinekit.storage.numpy.stand_ins import Opaque
 from offlinekit.storage.numpy.torch_files import is_torch, load_torch
-from offlinekit.storage.numpy.trees import Arrays, flatten, unwrapped
+from offlinekit.storage.numpy.trees import Arrays, expanded_bytes, flatten, unwrapped
 
 _NPY, _ZIP, _GZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b"
 _HEAD_BYTES = 1024
@@ -86,6 +86,14 @@ def open_tree(file: InputFile, is_dropped: Callable[[str], bool] = lambda name: 
                 )
     if isinstance(tree, Opaque):
         raise DataError(f"{file.name} cannot be read: {tree.fault}.")
+    most = max(limits.UNQUESTIONED_BYTES, limits.MAX_INFLATION * file.size)
+    with reading(file.name):
+        size = expanded_bytes(tree)
+    if size > most:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, but repeats its lists so often that they would "
+            f"take {size:,} as arrays; the limit is {most:,}. Check that it holds a dataset."
+        )
     return tree
 
 

@@ -17,7 +17,6 @@ Arrays: TypeAlias = dict[str, Field | Array]
 
 # Gym puts this in the info of an episode's last step alone.
 TIME_LIMIT_KEY = "TimeLimit.truncated"
-_MOST_STACKED_BYTES = 16 * limits.MAX_LOADED_BYTES
 
 
 def unwrapped(value: Any) -> Any:
@@ -115,22 +114,41 @@ def _as_array(value: Any) -> Field | Array:
         # NumPy would turn the numbers into text.
         if len({isinstance(row, str | bytes) for row in value}) > 1:
             raise ValueError("it mixes text and numbers")
-    _require_plain_and_bounded(value)
+    _require_plain(value)
     return held(value)
 
 
-def _require_plain_and_bounded(value: Any) -> None:
-    """Follow the first items of nested lists, to refuse what NumPy should not be handed.
-
-    A short pickle can name one list many times over, or put a list in itself.
-    """
-    count = 1
+def _require_plain(value: Any) -> None:
+    """Follow the first items of nested lists, to refuse what NumPy should not be handed."""
     for _ in range(limits.MAX_NESTING):
+        if isinstance(value, Opaque):
+            raise ValueError(value.fault)
         if not (isinstance(value, list | tuple) and value):
-            break
-        count, value = count * len(value), value[0]
-    if isinstance(value, Opaque):
-        raise ValueError(value.fault)
-    is_too_deep = isinstance(value, list | tuple) and value
-    if is_too_deep or (count > 1 and count * getattr(value, "nbytes", 8) > _MOST_STACKED_BYTES):
-        raise ValueError("its lists are too large or too deeply nested")
+            return
+        value = value[0]
+    raise ValueError("its lists are too deeply nested")
+
+
+def expanded_bytes(tree: Any) -> int:
+    """Return about how much memory a tree would take as arrays.
+
+    That can be far more than it takes now: a short pickle can name one list a billion times.
+    """
+    sizes: dict[int, int] = {}
+
+    def size_of(value: Any) -> int:
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return value.nbytes
+        if isinstance(value, str | bytes):
+            return len(value)
+        if not isinstance(value, dict | list | tuple | np.ndarray):
+            return 8
+        if id(value) not in sizes:
+            sizes[id(value)] = 0  # For what holds itself, which `leaves` deals with.
+            items = value.flat if isinstance(value, np.ndarray) else value
+            sizes[id(value)] = 8 + sum(
+                map(size_of, value.values() if isinstance(value, dict) else items)
+            )
+        return sizes[id(value)]
+
+    return size_of(tree)

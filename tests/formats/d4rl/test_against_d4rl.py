@@ -68,12 +68,9 @@ def test_qlearning_without_timeouts_counts_each_episode_whole(flat):
     assert rows_of(dataset) == [[0, 1], [2, 3, 4], [6, 7, 8], [10]]
 
 
-def test_qlearning_is_refused_on_other_formats(run):
+def test_qlearning_is_not_needed_where_the_episodes_are_known(run):
     run("convert", GOLDEN / "expert.hdf5", "-o", "a.hdf5")
-    assert (
-        "--qlearning does not apply"
-        in run("convert", "a.hdf5", "--qlearning", "-o", "b", status=1).stderr
-    )
+    assert "--qlearning is not needed" in run("convert", "a.hdf5", "--qlearning", "-o", "b").stderr
 
 
 @given(LENGTHS, st.integers(0, 99), st.booleans(), st.sampled_from([None, "gzip"]))
