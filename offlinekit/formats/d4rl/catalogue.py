@@ -5,10 +5,11 @@ File names, step limits and reference scores are those of D4RL 1.1 (Fu et al., 2
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path, PurePosixPath
 
+from offlinekit.formats.d4rl import antmaze
 from offlinekit.formats.flat.boundaries import BoundaryHints
 
 
@@ -145,8 +146,7 @@ def _locomotion() -> Iterator[Entry]:
 
 
 def _antmaze() -> Iterator[Entry]:
-    """Terminals mark the goal and reset nothing. Before v2, the timeouts miss the resets too."""
-    by_jumps = BoundaryHints("jumps", jump_distance=5.0, jump_columns=(0, 2))
+    """Terminals mark the goal and reset nothing. Only v2's timeouts can be relied on."""
     for name, (maze, old_maze, starts, goals) in _ANTMAZE.items():
         limit = 700 if maze == "umaze" else 1000
         kind = f"noisy_multistart_{starts}_multigoal_{goals}_sparse"
@@ -154,6 +154,12 @@ def _antmaze() -> Iterator[Entry]:
         eval_kind = f"noisy_multistart_True_multigoal_{goals == (maze == 'umaze')}_sparse"
         # The collector notices its limit one step late.
         by_timeouts = BoundaryHints("timeouts", step_limit=limit + 1)
+        by_jumps = BoundaryHints(
+            "jumps",
+            jump_distance=antmaze.JUMP_DISTANCE,
+            jump_columns=(0, 2),
+            find_resets=partial(antmaze.find_resets, limit),
+        )
         for id, path, rule in (
             (f"{name}-v0", f"ant_maze_new/Ant_maze_{old_maze}_{kind}", by_jumps),
             (f"{name}-v1", f"ant_maze_v1/Ant_maze_{maze}_{kind}", by_jumps),

@@ -115,6 +115,30 @@ def test_each_family_has_its_boundary_rule(named, name, steps, given, lengths):
     assert offlinekit.open(named(name, steps, **given)).lengths.tolist() == lengths
 
 
+@pytest.mark.parametrize(
+    ("id", "lengths", "flagged"),
+    [
+        ("antmaze-umaze-v0", [701, 701, 701, 90], [699, 1399, 2099]),
+        ("antmaze-umaze-diverse-v0", [1001, 1001, 1001, 90], []),
+        ("antmaze-eval-large-play-v0", [1001] * 4, None),
+        ("antmaze-medium-play-v1", [1001] * 4, [1000, 2001, 3002, 4003]),
+        ("antmaze-medium-play-v1", [30, 50, 20, 10], [29, 79, 99]),
+    ],
+)
+def test_an_antmaze_reset_close_to_where_the_ant_was(named, caplog, id, lengths, flagged):
+    xy = np.repeat([0, 1, 20, 22], lengths)
+    dataset = offlinekit.open(named(f"{id}.hdf5", len(xy), xy=xy, timeouts=flagged))
+    assert dataset.lengths.tolist() == lengths
+    assert "WARNING" not in caplog.text
+
+
+def test_antmaze_jumps_that_fit_no_rule_get_a_warning(named, caplog):
+    path = named("antmaze-umaze-v0.hdf5", 9, xy=np.repeat([0, 1, 20], 3), timeouts=None)
+    assert offlinekit.open(path).lengths.tolist() == [6, 3]
+    assert "It is cut at the jumps alone" in caplog.text
+    assert offlinekit.open(path, boundaries="jumps", jump_distance=0.5).lengths.tolist() == [3] * 3
+
+
 def test_an_option_overrides_the_rule(named):
     path = named("antmaze-umaze-v2.hdf5", 10, terminals=[4, 5, 6], timeouts=[9])
     assert offlinekit.open(path, boundaries="flags").lengths.tolist() == [5, 1, 1, 3]
