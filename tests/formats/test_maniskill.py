@@ -1,0 +1,89 @@
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal, assert_equal
+
+import offlinekit
+from offlinekit import DataError
+from tests.support.inputs import write_maniskill
+
+
+@pytest.fixture
+def recording(tmp_path):
+    return write_maniskill(tmp_path / "demos")
+
+
+def edit_json(recording, change):
+    description = json.loads((path := Path(recording).with_suffix(".json")).read_text())
+    change(description)
+    path.write_text(json.dumps(description))
+
+
+def test_a_real_recording_gives_the_same_arrays_as_without_its_json_and_more(real, caplog):
+    path = real / "maniskill/trajectory.h5"
+    dataset = offlinekit.open(path)
+    assert dataset.lengths.tolist() == [50, 50]
+    assert np.flatnonzero(dataset["timeouts"][:]).tolist() == [49, 99]
+    (source,) = dataset.manifest.sources
+    assert (source.format, source.env_id, source.step_limit) == ("maniskill", "PickCube-v1", 50)
+    assert dataset.columns["seed"].tolist() == [0, 0]
+    assert dataset.columns["success"].tolist() == [False, False]
+    assert dataset.columns["attrs/control_mode"].tolist() == ["pd_joint_delta_pos"] * 2
+    with h5py.File(path) as file:
+        assert_array_equal(dataset.finals["observations"].values[1], file["traj_1/obs"][50])
+    assert_equal(offlinekit.load(dataset), offlinekit.load(path, format="arrays"))
+    assert "WARNING" not in caplog.text
+
+
+def test_the_json_is_matched_by_id_and_flags_inside_an_episode_are_ordinary(recording, caplog):
+    edit_json(recording, lambda description: description["episodes"].reverse())
+    dataset = offlinekit.open(recording)
+    assert dataset.lengths.tolist() == [5, 6, 7]
+    assert dataset.columns["seed"].tolist() == [100, 102, 110]
+    assert np.flatnonzero(dataset["terminals"][:]).tolist() == [3, 4, 8, 9, 10, 14, 15, 16, 17]
+    assert np.flatnonzero(dataset["timeouts"][:]).tolist() == [4, 10, 17]
+    assert json.loads(dataset.metadata["env_info"].item())["env_kwargs"] == {"obs_mode": "state"}
+    assert "WARNING" not in caplog.text
+
+
+def test_the_states_stand_in_where_no_observations_were_recorded(recording):
+    expected = offlinekit.open(recording)["infos/env_states/actors/cube"][:]
+    mapped = offlinekit.open(recording, map={"observations": "env_states"})
+    assert "infos/obs" in mapped
+    recording = write_maniskill(recording.parent / "other")
+    with h5py.File(recording, "r+") as file:
+        for group in file.values():
+            del group["obs"]
+            group.create_group("obs")
+    for dataset in (mapped, offlinekit.open(recording)):
+        assert_array_equal(dataset["observations/actors/cube"][:], expected)
+
+
+def test_a_json_that_disagrees_with_the_file_is_named(recording, caplog):
+    def spoil(description):
+        description["episodes"][1]["elapsed_steps"] = 9
+        description["episodes"][2]["episode_id"] = 11
+
+    edit_json(recording, spoil)
+    assert offlinekit.open(recording).missing["seed"].tolist() == [False, False, True]
+    assert "lacks traj_11" in caplog.text
+    assert "not the number of actions in traj_2." in caplog.text
+
+
+def test_a_json_with_no_episodes_gets_advice_that_works(recording):
+    edit_json(recording, lambda description: description.update(episodes=[7]))
+    with pytest.raises(DataError, match=r"trajectory\.json: ManiSkill writes .*arrays"):
+        offlinekit.open(recording)
+    assert offlinekit.open(recording, format="arrays").lengths.tolist() == [5, 6, 7]
+
+
+def test_a_folder_must_hold_one_recording(recording):
+    assert offlinekit.open(recording.parent).manifest.sources[0].env_id == "PickCube-v1"
+    for file in list(recording.parent.iterdir()):
+        shutil.copy(file, file.with_stem("trajectory.rgb"))
+    with pytest.raises(DataError, match=r"trajectory\.h5, trajectory\.rgb\.h5\. Name the file"):
+        offlinekit.open(recording.parent)
