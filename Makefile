@@ -1,6 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 PEERS := .venv-peers
+TFDS := .venv-tfds
+LEROBOT := .venv-lerobot
+LEROBOT_V2 := .venv-lerobot-v2
+CLIENTS := $(PEERS) $(TFDS) $(LEROBOT) $(LEROBOT_V2)
 OLDEST := .venv-oldest
 BIN := $(VENV)/bin
 
@@ -16,8 +20,12 @@ include examples/demo.mk
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses auto
 
-test-peers: $(PEERS)/.installed
-	$(PEERS)/bin/pytest -m peers tests/peers
+# These clients cannot share an environment, so each runs its own tests.
+test-peers: $(CLIENTS:=/.installed)
+	$(PEERS)/bin/pytest -m peers tests/peers --ignore-glob '*_lerobot*' --ignore-glob '*_tfds*'
+	$(TFDS)/bin/pytest -m peers tests/peers/test_tfds*.py
+	$(LEROBOT)/bin/python -m pytest -m peers tests/peers/test_lerobot*.py
+	$(LEROBOT_V2)/bin/python -m pytest -m peers tests/peers/test_lerobot*.py
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest --numprocesses auto
@@ -35,7 +43,7 @@ format: $(VENV)/.lint
 docs: $(VENV)/.demo
 	$(BIN)/python docs/generate_commands.py > docs/commands.md
 
-bench: $(VENV)/.test $(PEERS)/.installed
+bench: $(VENV)/.test $(CLIENTS:=/.installed)
 	$(BIN)/python -m benchmarks --peers $(PEERS)/bin/python $(JOBS)
 
 clean:
@@ -48,7 +56,7 @@ $(VENV)/.demo: pyproject.toml
 
 # Without --no-deps, d4rl and robomimic pull in simulators, and then fail to import.
 $(VENV)/.test: $(VENV)/.demo requirements/test.txt
-	$(BIN)/pip install --quiet --editable '.[arrow,images,video,dask,demo]' -r requirements/test.txt
+	$(BIN)/pip install --quiet --editable '.[arrow,images,video,rlds,dask,demo]' -r requirements/test.txt
 	$(BIN)/pip install --quiet --no-deps d4rl==1.1
 	touch $@
 
@@ -61,6 +69,27 @@ $(PEERS)/.installed: pyproject.toml requirements/peers.txt
 	$(PEERS)/bin/pip install --quiet torch==2.13.0
 	$(PEERS)/bin/pip install --quiet --editable . -r requirements/peers.txt
 	$(PEERS)/bin/pip install --quiet --no-deps d4rl==1.1 robomimic==0.3.0
+	touch $@
+
+$(TFDS)/.installed: pyproject.toml requirements/tfds.txt
+	$(PYTHON) -m venv $(TFDS)
+	$(TFDS)/bin/pip install --quiet --editable '.[images,rlds]' -r requirements/tfds.txt
+	touch $@
+
+# LeRobot needs Python 3.12, and a torch, torchvision and torchcodec that were built together.
+# conda-forge has those for the CPU, so this one needs micromamba.
+$(LEROBOT)/.installed: pyproject.toml requirements/lerobot.txt
+	test -d $(LEROBOT)/conda-meta || micromamba create --quiet --yes --prefix $(CURDIR)/$(LEROBOT) \
+		--channel conda-forge python=3.12 pip 'pytorch=2.10=cpu*' 'torchvision=*=cpu*' \
+		'torchcodec=0.10=cpu*' 'numpy<2.3'
+	$(LEROBOT)/bin/pip install --quiet --editable '.[arrow,images,video]' -r requirements/lerobot.txt
+	$(LEROBOT)/bin/pip install --quiet --no-deps lerobot==0.6.1
+	touch $@
+
+$(LEROBOT_V2)/.installed: $(LEROBOT)/.installed requirements/lerobot-v2.txt
+	$(LEROBOT)/bin/python -m venv --system-site-packages $(LEROBOT_V2)
+	$(LEROBOT_V2)/bin/pip install --quiet -r requirements/lerobot-v2.txt
+	$(LEROBOT_V2)/bin/pip install --quiet --no-deps lerobot==0.3.3
 	touch $@
 
 # Each library at the lower bound that pyproject.toml states; gym at the version that d4rl is tested with.
