@@ -4,26 +4,31 @@ A contiguous array needs its length before it is written. So frames that must be
 put in a temporary file, and `data` is then a view of stretches of that file and of the inputs.
 """
 
+import io
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import IO
 
 import numpy as np
 
-from offlinekit.core import views
+from offlinekit.core import pieces, views
+from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField, Field, Route, origins
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.formats.canonical.frames import PackedFiles, PackedVideo
 from offlinekit.formats.canonical.groups import FieldGroup, runs_of
 from offlinekit.storage import runner
-from offlinekit.storage.media import clips, pictures
+from offlinekit.storage.media import mp4, pictures
 from offlinekit.storage.media.clips import Clip
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.pictures import PictureFrames
 from offlinekit.storage.media.video import ClipFrames
+
+# The rate at which players show the clips of a source that states none.
+_PLAYING_FPS = 30
 
 
 class Spool(Field):
@@ -93,7 +98,8 @@ def picture_group(field: Field, codec: Codec, spool: Spool) -> FieldGroup:
 def _copyable(field: Field, rows: IndexArray, codec: Codec) -> Iterator[Route]:
     """Yield the origins of those rows that are stored in this codec already."""
     if not codec.reencodes:
-        yield from (route for route in origins(field, rows) if codec.copies(route.field))
+        found = origins(field, rows, stop_at=lambda each: isinstance(each, PackedVideo))
+        yield from (route for route in found if codec.copies(route.field))
 
 
 def _pictures(field: Field, codec: Codec, rows: IndexArray) -> list[bytes]:
@@ -128,41 +134,33 @@ def _require_leave_to_encode(field: Field, codec: Codec) -> None:
         )
 
 
-def video_groups(
-    steps: Field, finals: Field | None, offsets: IndexArray, codec: Codec, fps: float, spool: Spool
-) -> list[FieldGroup]:
+def video_groups(dataset: Dataset, path: str, codec: Codec, spool: Spool) -> list[FieldGroup]:
     """Return a field as clips, and then its final frames, if it has any, in the very same clips.
 
     An episode's clips are copied if they hold all its frames, and else it is encoded as one clip.
-
-    Args:
-        offsets: Of the episodes.
     """
-    parts = [steps] if finals is None else [steps, finals]
+    parts = [dataset[path], *([dataset.finals[path].values] if path in dataset.finals else [])]
     whole = views.Concatenated(parts)
+    steps, all_episodes = np.arange(dataset.steps), np.arange(dataset.episodes)
+    episode_of_row = np.append(dataset.episode_of(steps), all_episodes)[: len(whole)]
     found = _ClipFinder(whole, codec)
-    is_missing = found.numbers < 0
-    needs_clip = np.logical_or.reduceat(is_missing[: len(steps)], offsets[:-1])
-    if finals is not None:
-        needs_clip |= is_missing[len(steps) :]
-    if needs_clip.any():
-        _require_leave_to_encode(whole, codec)
+    found.cut_shared_videos(pieces.origins(dataset)[episode_of_row], spool)
 
     def rows_of(episode: int) -> IndexArray:
-        rows = np.arange(offsets[episode], offsets[episode + 1])
-        return rows if finals is None else np.append(rows, len(steps) + episode)
+        rows = np.arange(*dataset.offsets[episode : episode + 2])
+        return np.append(rows, dataset.steps + episode) if len(parts) > 1 else rows
 
     def encode(episode: int) -> bytes:
-        blocks = views.take(whole, rows_of(episode)).blocks()
-        frames, size = chain.from_iterable(blocks), (whole.shape[2], whole.shape[1])
-        return clips.encode_clip(frames, size, codec.name, codec.setting, fps)
+        source = dataset.manifest.sources[dataset.columns["source"][episode]]
+        frames = views.take(whole, rows_of(episode))
+        return mp4.encode_clip(frames, codec, source.fps or _PLAYING_FPS)
 
-    episodes = np.flatnonzero(needs_clip).tolist()
+    if episodes := np.unique(episode_of_row[found.numbers < 0]).tolist():
+        _require_leave_to_encode(whole, codec)
     encoded = runner.in_threads(encode, episodes, "Encoding video")
     for episode, file in zip(episodes, encoded, strict=True):
-        (start, stop), rows = spool.append([file]).tolist(), rows_of(episode)
-        found.numbers[rows] = found.number_of(Clip(spool, start, stop, (spool, start), ""))
-        found.frames[rows] = np.arange(len(rows))
+        rows = rows_of(episode)
+        found.move(rows, file, np.arange(len(rows)), spool)
 
     runs = [runs_of(found.numbers[a:b], found.frames[a:b]) for a, b in pairwise(whole.offsets)]
     packed = _pack_clips(found.clips, runs)
@@ -196,6 +194,8 @@ class _ClipFinder:
     def __init__(self, field: Field, codec: Codec) -> None:
         self.clips: list[Clip] = []
         self._by_key: dict[Hashable, int] = {}
+        # The numbers of the clips that are videos of a foreign source.
+        self._foreign: set[int] = set()
         self.numbers, self.frames = np.full(len(field), -1), np.zeros(len(field), np.int64)
         for places, origin, rows in _copyable(field, np.arange(len(field)), codec):
             if isinstance(origin, PackedVideo):
@@ -207,6 +207,32 @@ class _ClipFinder:
                 if origin.clip.key not in self._by_key:
                     origin.checked_index()
                 self.numbers[places], self.frames[places] = self.number_of(origin.clip), rows
+                self._foreign.add(self.number_of(origin.clip))
+
+    def cut_shared_videos(self, episodes: IndexArray, spool: Spool) -> None:
+        """Give each source episode a clip of its own, where a video holds much more than it.
+
+        Args:
+            episodes: For each row, a number that stands for its source episode.
+        """
+        candidates = np.flatnonzero(np.isin(self.numbers, list(self._foreign)))
+        pairs = self.numbers[candidates] * (episodes.max() + 1) + episodes[candidates]
+        for _, places in views.grouped(pairs):
+            rows = candidates[places]
+            clip, frames = self.clips[self.numbers[rows[0]]], self.frames[rows]
+            start, stop = int(frames.min()), int(frames.max()) + 1
+            # A recording often has a frame more than it has steps.
+            is_whole = stop - start >= len(clip.index.stamps) - 1
+            if not is_whole and (packets := mp4.Packets.around(clip, start, stop)):
+                mp4.write_mp4(file := io.BytesIO(), [packets])
+                # In a clip that can be cut, a key frame has the same number as its packet.
+                self.move(rows, file.getvalue(), frames - packets.numbers.start, spool)
+
+    def move(self, rows: IndexArray, file: bytes, frames: IndexArray, spool: Spool) -> None:
+        """Make these rows be the given frames of a new clip."""
+        start, stop = spool.append([file]).tolist()
+        clip = Clip(spool, start, stop, len(frames), (spool, start), "a new clip")
+        self.numbers[rows], self.frames[rows] = self.number_of(clip), frames
 
     def number_of(self, clip: Clip) -> int:
         if clip.key not in self._by_key:

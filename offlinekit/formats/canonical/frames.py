@@ -80,7 +80,9 @@ class PackedVideo(Field):
         data, (start, stop) = self.files.data, self.files.offsets[number : number + 2].tolist()
         # By its digest, the data of a field is known to be that of its final frames too.
         key = data.file.path, data.file.stamp, data.recorded_digest or data.path, start
-        return Clip(data, start, stop, key, f"{self.where}: clip {number:,}")
+        return Clip(
+            data, start, stop, int(self._frames_used[number]), key, f"{self.where}: clip {number:,}"
+        )
 
     def _frames(self, number: int) -> ClipFrames:
         count, size = int(self._frames_used[number]), (self.shape[2], self.shape[1])
@@ -96,12 +98,14 @@ class PackedVideo(Field):
         return parts[0] if len(parts) == 1 else np.concatenate([self.empty(0), *parts])
 
     def take(self, rows: IndexArray) -> Array:
+        return views.gathered(self, self.route(rows))
+
+    def route(self, rows: IndexArray) -> list[Route]:
         clips, frames = self.locate(rows)
-        routes = [
+        return [
             Route(places, self._frames(clip), frames[places])
             for clip, places in views.grouped(clips)
         ]
-        return views.gathered(self, routes)
 
     def stamp(self, start: int, stop: int) -> str | None:
         return self.files.stamp(start, stop)

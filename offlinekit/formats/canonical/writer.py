@@ -25,9 +25,6 @@ from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
 from offlinekit.storage.media.pictures import PICTURE_ENCODINGS
 
-# The rate at which players show the clips of a source that states none.
-_PLAYING_FPS = 30
-
 
 def write_file(dataset: Dataset, path: Path, plan: Plan) -> None:
     """Write to `path` as it is. The caller makes the output atomic."""
@@ -59,14 +56,12 @@ def _groups(dataset: Dataset, plan: Plan, spool: Spool) -> dict[str, FieldGroup]
     bulk = layout.bulk_arrays(dataset)
     relative_paths = {path: relative for path, (relative, _) in plan.holders.items()}
     groups = {path: thin_group(bulk[path], relative_paths) for path in plan.thin}
-    fps = next((source.fps for source in dataset.manifest.sources if source.fps), _PLAYING_FPS)
     for path, codec in plan.codecs.items():
         places = [place for place in (path, layout.FINAL + path) if place in bulk]
         if codec.name in PICTURE_ENCODINGS:
             made = [picture_group(bulk[place], codec, spool) for place in places]
         else:
-            finals = bulk.get(layout.FINAL + path)
-            made = video_groups(bulk[path], finals, dataset.offsets, codec, fps, spool)
+            made = video_groups(dataset, path, codec, spool)
         groups |= zip(places, made, strict=True)
     return groups
 

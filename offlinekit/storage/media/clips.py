@@ -1,4 +1,4 @@
-"""Decodes and encodes MP4 clips, by frame number. A video's clock is not the robot's.
+"""Decodes MP4 clips, by frame number. A video's clock is not the robot's.
 
 A clip is opened once, to list where its packets lie. From then on packets are read from the bytes
 and handed straight to a decoder, so a random frame costs no opening and no seeking, and one decoder
@@ -9,36 +9,30 @@ import io
 import os
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cache as remembered
+from functools import cached_property
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core.errors import DataError, OfflinekitError, import_extra
+from offlinekit.core.errors import DataError, import_extra
 from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.core.types import Array, BoolArray, IndexArray
 from offlinekit.storage import cache
 from offlinekit.storage.files import reading
 
 # (width, height)
 Size: TypeAlias = tuple[int, int]
 
-# Every second frame that we write is a key frame, so any frame costs at most two to decode.
-KEY_FRAME_INTERVAL = 2
-_ENCODERS = {
-    "h264": ("libx264", {"threads": "1"}),
-    "av1": ("libsvtav1", {"preset": "10", "svtav1-params": "lp=1"}),
-}
-VIDEO_ENCODINGS = tuple(_ENCODERS)
-
+# Decoders that are not named after their codec.
+_CODECS = {"libdav1d": "av1", "libaom-av1": "av1"}
 # FFmpeg's numbers for colour matrices and ranges. Its scaler uses the same for the matrices.
-_BT709, _BT470, _BT601 = 1, 5, 6
+_BT709, _BT470, BT601 = 1, 5, 6
 _OTHER_THAN_BT601 = (_BT709, 4, 7, 9)
-_LIMITED_RANGE, _FULL_RANGE = 1, 2
+LIMITED_RANGE, _FULL_RANGE = 1, 2
 
 
 def pyav() -> ModuleType:
@@ -69,13 +63,23 @@ def damaged(where: str, fault: str) -> DataError:
     return DataError(f"{where} is damaged: {fault}. Copy or export it again.")
 
 
+def encoding_of(decoder: str) -> str:
+    return _CODECS.get(decoder, decoder)
+
+
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """An MP4 file, which is `data[start:stop]`. Clips with the same `key` are the same file."""
+    """An MP4 file, which is `data[start:stop]`.
+
+    Attributes:
+        frames: About how many it has, to weigh its index in the cache.
+        key: Equal for clips that are the same file. None if no other can be.
+    """
 
     data: Field
     start: int
     stop: int
+    frames: int
     key: Hashable
     where: str
 
@@ -83,11 +87,24 @@ class Clip:
         first = min(self.start + offset, self.stop)
         return self.data.read(first, min(first + size, self.stop))
 
-    @property
+    def open(self) -> Any:
+        return open_mp4(_ClipFile(self))
+
+    @cached_property
     def index(self) -> "Index":
-        weight = 2000 + (self.stop - self.start) // 64  # A guess, from typical packet sizes.
+        if self.key is None:
+            return Index(self)
+        weight = 1500 + 41 * self.frames
         index: Index = cache.recent.get((Index, self.key), lambda: Index(self), weight)
         return index
+
+    def packet(self, number: int) -> Any:
+        offset, size, stamp = self.index.packets[number].tolist()
+        # A packet of FFmpeg's own making has the padding that its decoders read into.
+        packet = pyav().Packet(size)
+        packet.update(self.read(offset, size))
+        packet.pts = stamp
+        return packet
 
 
 class _ClipFile(io.RawIOBase):
@@ -120,15 +137,18 @@ class Index:
         packets: (offset, size, time stamp) of each, in the order of decoding.
         stamps: The time stamp of each frame, in the order shown. An edit list may hide some.
         first_packets: For each frame, the packet of the last key frame that is not after it.
+        longest_group: The most packets from one key frame to the next.
+        can_be_cut: Whether the packets from any key frame on decode without those before.
     """
 
     def __init__(self, clip: Clip) -> None:
-        with reading(clip.where), open_mp4(_ClipFile(clip)) as container:
+        with reading(clip.where), clip.open() as container:
             stream = video_stream(container, clip.where)
             context = stream.codec_context
             self.codec: tuple[str, bytes | None] = context.name, context.extradata
             self.size: Size = context.width, context.height
             self.colours: tuple[int, int] = context.colorspace, context.color_range
+            self.pix_fmt: str = context.pix_fmt
             found = [
                 (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard, p.is_corrupt)
                 for p in container.demux(stream)
@@ -143,43 +163,55 @@ class Index:
         keys = np.flatnonzero(is_key)
         self.first_packets = np.append(0, keys)[stamps[keys].searchsorted(self.stamps, "right")]
         self.longest_group = int(np.diff(keys, prepend=0, append=len(table)).max())
+        self.is_key: BoolArray = is_key.copy()
+        # In an "open" group, frames that are shown before its key frame lean on the last group.
+        is_open = stamps < np.maximum.accumulate(np.where(is_key, stamps, stamps.min(initial=0)))
+        self.can_be_cut = bool(is_key[:1].all() and not is_open.any() and not is_hidden.any())
+
+    @property
+    def settings(self) -> Hashable:
+        """All that a decoder is told before its first packet."""
+        return self.codec, self.size, self.colours
 
 
 class Decoder:
-    """Decodes the frames of clips that share their codec's settings. For one thread at a time."""
+    """Decodes the frames of clips that share their settings. For one thread at a time.
+
+    Attributes:
+        position: The number of the frame that `next_frame` gives.
+    """
+
+    position: int
+    _clip: Clip
+    _index: Index
+    # Whether this clip's key frames have proved not to be enough to start from.
+    _from_start: bool
 
     def __init__(self, index: Index) -> None:
-        name, settings = self._codec = index.codec
-        self._colours = index.colours
+        name, extradata = index.codec
         self._context = pyav().CodecContext.create(name, "r")
-        self._context.extradata = settings
+        self._context.extradata = extradata
         self._context.width, self._context.height = index.size
         # A stream that does not state its colours has them from its file's header.
         self._context.colorspace, self._context.color_range = index.colours
         # The callers are threads already. FFmpeg's default is to paint over damage.
         self._context.thread_count = 1
         self._context.options = {"err_detect": "explode"}
-        self._size, self._packet = index.size, pyav().Packet
         self.converter = Converter()
 
     @classmethod
-    def borrow(cls, clip: Clip, index: Index) -> "Decoder":
-        """Return a decoder for `clip`: the one that this thread last gave back, if that suits."""
-        key = threading.get_ident(), index.codec, index.size, index.colours
-        decoder = _spare_decoders.pop(key) or cls(index)
+    def borrow(cls, clip: Clip) -> "Decoder":
+        """Return a decoder for `clip`: one that this thread gave back, if it suits."""
+        index = clip.index
+        decoder = _spare_decoders.pop((threading.get_ident(), index.settings)) or cls(index)
         decoder._clip, decoder._index, decoder._from_start = clip, index, False
         decoder.position = len(index.stamps)
         return decoder
 
     def give_back(self) -> None:
+        key = threading.get_ident(), self._index.settings
         del self._clip, self._index
-        _spare_decoders.put((threading.get_ident(), self._codec, self._size, self._colours), self)
-
-    _clip: Clip
-    _index: Index
-    _from_start: bool
-    # The number of the frame that `next_frame` gives.
-    position: int
+        _spare_decoders.put(key, self)
 
     def approach(self, number: int) -> None:
         """Stand at or before a frame, and as near to it as can be reached without decoding."""
@@ -223,14 +255,7 @@ class Decoder:
     def _read_packet(self) -> Any:
         """After the last packet comes None, which makes the decoder give up what it holds."""
         number, self._next_packet = self._next_packet, self._next_packet + 1
-        if number == len(self._index.packets):
-            return None
-        offset, size, stamp = self._index.packets[number].tolist()
-        # A packet of FFmpeg's own making has the padding that its decoders read into.
-        packet = self._packet(size)
-        packet.update(self._clip.read(offset, size))
-        packet.pts = stamp
-        return packet
+        return self._clip.packet(number) if number < len(self._index.packets) else None
 
 
 _spare_decoders: cache.LruCache[Decoder] = cache.LruCache(16)
@@ -269,39 +294,10 @@ def _stated_colours(frame: Any) -> dict[str, int]:
     return {
         "src_colorspace": matrix,
         "dst_colorspace": _BT709 if matrix == _BT470 else _BT470,
-        "src_color_range": _FULL_RANGE if is_full else _LIMITED_RANGE,
+        "src_color_range": _FULL_RANGE if is_full else LIMITED_RANGE,
     }
 
 
 def even(size: Size) -> Size:
     """Return the size at which frames are encoded: colour is stored for blocks of 2 x 2."""
     return size[0] + size[0] % 2, size[1] + size[1] % 2
-
-
-def encode_clip(frames: Iterable[Array], size: Size, encoding: str, crf: int, fps: float) -> bytes:
-    """Return an MP4 of uint8 RGB frames. The same frames give the same bytes, on any core count.
-
-    Args:
-        size: Of the frames. An odd side gains a copy of its last row or column.
-        crf: The constant rate factor: lower is better and larger.
-        fps: The rate at which a player shows them.
-    """
-    encoder, options = _ENCODERS[encoding]
-    if encoder not in pyav().codecs_available:
-        raise OfflinekitError(
-            f"--image-codec {encoding} needs {encoder}, which this PyAV was built without. "
-            "Upgrade it with: pip install --upgrade av"
-        )
-    os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every clip.
-    file, converter, (width, height) = io.BytesIO(), Converter(), even(size)
-    padding = (0, height - size[1]), (0, width - size[0]), (0, 0)
-    with pyav().open(file, "w", format="mp4") as container:
-        options = {**options, "crf": str(crf), "g": str(KEY_FRAME_INTERVAL)}
-        stream = container.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        stream.codec_context.colorspace, stream.codec_context.color_range = _BT601, _LIMITED_RANGE
-        for pixels in frames:
-            padded = pixels if size == (width, height) else np.pad(pixels, padding, "edge")
-            container.mux(stream.encode(converter.to_yuv(padded)))
-        container.mux(stream.encode())
-    return file.getvalue()

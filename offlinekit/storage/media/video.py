@@ -16,8 +16,6 @@ from offlinekit.storage.media.clips import Clip, Converter, Decoder, Index, Size
 
 # With key frames at least this often, it costs little to start afresh for each read.
 _SHORT_GROUP = 4
-# Decoders that are not named after their codec.
-_CODECS = {"libdav1d": "av1", "libaom-av1": "av1"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,10 @@ def read_header(path: Path, where: str) -> Video:
     with reading(where), clips.open_mp4(str(path.absolute())) as container:
         stream = clips.video_stream(container, where)
         context = stream.codec_context
-        encoding = _CODECS.get(context.name, context.name)
-        frames = stream.frames if _count_is_sound(stream) else len(_clip(path, where).index.stamps)
+        encoding = clips.encoding_of(context.name)
+        frames = stream.frames
+        if not _count_is_sound(stream):
+            frames = len(_clip(path, frames, where).index.stamps)
         return Video(path, where, frames, (context.width, context.height), encoding)
 
 
@@ -52,9 +52,9 @@ def _count_is_sound(stream: Any) -> bool:
     return bool(stream.duration * stream.time_base * stream.average_rate == stream.frames)
 
 
-def _clip(path: Path, where: str) -> Clip:
+def _clip(path: Path, frames: int, where: str) -> Clip:
     file = InputFile(path, where)
-    return Clip(_FileBytes(file), 0, file.size, (file.path, file.stamp), where)
+    return Clip(_FileBytes(file), 0, file.size, frames, (file.path, file.stamp), where)
 
 
 class _FileBytes(Field):
@@ -109,7 +109,7 @@ class ClipFrames(Field):
         index = self.checked_index()
         if index.longest_group <= _SHORT_GROUP:
             with reading(self.clip.where):
-                decoder = Decoder.borrow(self.clip, index)
+                decoder = Decoder.borrow(self.clip)
                 for image, number in zip(images, numbers, strict=True):
                     image[:] = self._decode(decoder, number, keeps_passed=False)
             decoder.give_back()
@@ -117,7 +117,7 @@ class ClipFrames(Field):
 
         with self._lock, reading(self.clip.where):
             # A decoder that fails stands nowhere, so it is put back only after it has succeeded.
-            decoder, given = self._paused.pop(None) or (Decoder.borrow(self.clip, index), {})
+            decoder, given = self._paused.pop(None) or (Decoder.borrow(self.clip), {})
             for image, number in zip(images, numbers, strict=True):
                 ready = given[number] if number in given else cache.recent.pop(self._key(number))
                 image[:] = self._decode(decoder, number, keeps_passed) if ready is None else ready
@@ -153,7 +153,9 @@ class Frames(ClipFrames):
     def __init__(self, video: Video, count: int, size: Size | None = None) -> None:
         is_unchanged = video.half is None and size in (None, video.size)
         encoding = video.encoding if is_unchanged else None
-        super().__init__(_clip(video.path, video.where), count, size or video.size, encoding)
+        super().__init__(
+            _clip(video.path, video.frames, video.where), count, size or video.size, encoding
+        )
         self.video = video
 
     def checked_index(self) -> Index:

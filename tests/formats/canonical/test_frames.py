@@ -173,9 +173,11 @@ def test_odd_sizes_and_grey(cameras, codec, shape):
 def test_a_video_that_arrives_encoded_is_copied_only_on_request_if_pixels_are_expected(
     cameras, options, no_decoding, caplog
 ):
-    path = write_video(Path("camera.mp4"), 21, **options)
-    frames = video.Frames(video.read_header(path, "camera"), 20)
-    dataset = with_fields(camera=views.described(frames, expected_as_pixels=True))
+    path = write_video(Path("camera.mp4"), 6, **options)
+    frames = video.Frames(video.read_header(path, "camera"), 5)
+    camera = views.described(frames, expected_as_pixels=True)
+    dataset = ok.open("pixels.hdf5", limit=1, drop=RGB)
+    dataset = replace(dataset, fields=dataset.fields | {"infos/camera": camera})
     with caplog.at_level(logging.INFO):
         ok.save(dataset, "default.hdf5")
     assert "copy" in caplog.text
@@ -183,9 +185,21 @@ def test_a_video_that_arrives_encoded_is_copied_only_on_request_if_pixels_are_ex
     with no_decoding():
         ok.save(dataset, "copied.hdf5", image_codec="copy")
     assert files_in("copied.hdf5", "infos/camera") == [path.read_bytes()]
-    rows = np.random.default_rng(0).integers(20, size=30)
+    rows = np.random.default_rng(0).integers(5, size=12)
     copied, default = (ok.open(f"{name}.hdf5")["infos/camera"] for name in ("copied", "default"))
     assert_array_equal(np.stack([copied[row] for row in rows]), default[rows])
+
+
+@pytest.mark.parametrize("options", [{"g": 6, "bf": 3}, {"g": 2}], ids=str)
+def test_a_video_of_many_episodes_is_cut_into_a_clip_for_each(cameras, options, no_decoding):
+    path = write_video(Path("all.mp4"), 40, sc_threshold=0, **options)
+    frames = views.take(video.Frames(video.read_header(path, "all"), 40), np.arange(13, 33))
+    with no_decoding():
+        ok.save(with_fields(camera=frames), "a.hdf5")
+    assert_array_equal(assert_canonical("a.hdf5")["infos/camera"], frames[:])
+    assert_array_equal(ok.open("a.hdf5")["infos/camera"][:], frames[:])
+    clips = files_in("a.hdf5", "infos/camera")
+    assert len(clips) == 4 and max(map(len, clips)) < path.stat().st_size
 
 
 def test_pictures_and_bytes_that_arrive_so_stay_so(cameras):

@@ -62,7 +62,9 @@ def test_a_thin_chain_equals_the_whole_chain_after_a_move(
     ok.convert(last, "made-whole.hdf5")
     for key in ("fields", "arrays", "history"):
         assert manifest_of("made-whole.hdf5")[key] == manifest_of("whole.hdf5")[key]
-    np.testing.assert_equal(Windows(last, frame_stack=2)[3], Windows("whole.hdf5", 2)[3])
+    np.testing.assert_equal(
+        Windows(last, frame_stack=2)[3], Windows("whole.hdf5", frame_stack=2)[3]
+    )
 
 
 def test_a_mixture_has_several_holders_in_any_encodings(cameras):

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from offlinekit.core.errors import DataError
+from offlinekit.core.fields import ArrayField
 from offlinekit.storage import cache
-from offlinekit.storage.media import clips, video
-from tests.support.droid import write_video
+from offlinekit.storage.media import clips, mp4, video
+from offlinekit.storage.media.codecs import Codec
+from tests.support.droid import frame_numbers, write_video
 
 FRAMES = 40
 ENCODINGS = {
@@ -166,11 +168,52 @@ def test_colours_follow_the_matrix_and_range_that_the_video_states(tmp_path, col
     np.testing.assert_allclose(frames_of(path)[1, 8, 8], [200, 40, 40], atol=3)
 
 
-@pytest.mark.parametrize("encoding", clips.VIDEO_ENCODINGS)
+@pytest.mark.parametrize("encoding", ["h264", "av1"])
 def test_a_clip_of_ours_keeps_its_colours_in_any_player(tmp_path, encoding):
     frames = np.broadcast_to(np.uint8([200, 40, 40]), (5, 65, 67, 3))
-    (tmp_path / "a.mp4").write_bytes(clips.encode_clip(frames, (67, 65), encoding, 20, 29.97))
+    (tmp_path / "a.mp4").write_bytes(
+        mp4.encode_clip(ArrayField(frames), Codec(encoding, 20), 29.97)
+    )
     assert video.read_header(tmp_path / "a.mp4", "video").encoding == encoding
     played = decoded(tmp_path / "a.mp4")
     assert played.shape == (5, 66, 68, 3)
     np.testing.assert_allclose(played[:, :65, :67], frames, atol=4)
+
+
+def times_of(path):
+    with av.open(str(path)) as container:
+        return [frame.pts * frame.time_base for frame in container.decode(video=0)]
+
+
+@pytest.mark.parametrize("fps", [15, Fraction(30000, 1001)])
+def test_copied_packets_give_the_same_frames_at_exact_times(path, tmp_path, fps):
+    frames, expected = frames_of(path), decoded(path)
+    spans = [(start, stop) for start in range(0, 36, 7) for stop in (start + 3, FRAMES)]
+    copies = [(s, p) for s in spans if (p := mp4._own_packets(frames, np.arange(*s))) is not None]
+    assert bool(copies) == frames.clip.index.can_be_cut
+    if copies:
+        mp4.write_mp4(tmp_path / "b.mp4", [packets for _, packets in copies], float(fps))
+        wanted = np.concatenate([expected[slice(*span)] for span, _ in copies])
+        np.testing.assert_array_equal(decoded(tmp_path / "b.mp4"), wanted)
+        assert times_of(tmp_path / "b.mp4") == [i / Fraction(fps) for i in range(len(wanted))]
+
+
+def test_frames_that_cannot_be_copied_are_encoded(tmp_path):
+    frames = frames_of(write_video(tmp_path / "a.mp4", FRAMES, g=10, sc_threshold=0))
+    parts = [mp4.packets_of(frames, start, stop, 30) for start, stop in [(3, 9), (11, 20)]]
+    assert [(p.is_copy, p.encoding, p.frames) for p in parts] == [
+        (False, "av1", 6),
+        (False, "av1", 9),
+    ]
+    assert parts[0].settings == parts[1].settings
+    assert mp4.packets_of(frames, 10, 20, 30).is_copy
+    mp4.write_mp4(tmp_path / "b.mp4", parts, 30)
+    assert list(frame_numbers(decoded(tmp_path / "b.mp4"))) == [*range(3, 9), *range(11, 20)]
+
+
+def test_a_real_av1_video_is_cut_without_loss(real, tmp_path):
+    frames = frames_of(next((real / "lerobot/v21-g1/videos").rglob("episode_000029.mp4")))
+    packets = mp4.packets_of(frames, 100, 105, 30)
+    assert (packets.is_copy, packets.pix_fmt, packets.size) == (True, "yuv420p", (640, 480))
+    mp4.write_mp4(tmp_path / "b.mp4", [packets], 30)
+    np.testing.assert_array_equal(decoded(tmp_path / "b.mp4"), frames[100:105])

@@ -1,0 +1,188 @@
+"""Makes MP4 files: by encoding frames, or by copying the packets of others with no loss."""
+
+import io
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from offlinekit.core import views
+from offlinekit.core.errors import OfflinekitError
+from offlinekit.core.fields import ArrayField, Field, origins
+from offlinekit.core.types import IndexArray
+from offlinekit.storage.media import clips
+from offlinekit.storage.media.clips import Clip, Converter, Size, pyav
+from offlinekit.storage.media.codecs import Codec
+from offlinekit.storage.media.video import ClipFrames
+
+# Every second frame that we write is a key frame, so any frame costs at most two to decode.
+_KEY_FRAME_INTERVAL = 2
+# Each works on one thread, so that its output does not depend on the machine's cores.
+_ENCODERS = {
+    "h264": ("libx264", {"threads": "1"}),
+    "av1": ("libsvtav1", {"preset": "12", "svtav1-params": "lp=1"}),
+}
+
+
+def encode_clip(frames: Field, codec: Codec, fps: float) -> bytes:
+    """Return an MP4 of uint8 RGB frames. An odd side gains a copy of its last row or column.
+
+    Args:
+        fps: The rate at which a player shows them.
+    """
+    encoder, options = _ENCODERS[codec.name]
+    if encoder not in pyav().codecs_available:
+        raise OfflinekitError(
+            f"Encoding {codec.name} needs {encoder}, which this PyAV was built without. "
+            "Upgrade it with: pip install --upgrade av"
+        )
+    os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every clip.
+    _, height, width, _ = frames.shape
+    padding = (0, height % 2), (0, width % 2), (0, 0)
+    file, converter = io.BytesIO(), Converter()
+    with pyav().open(file, "w", format="mp4") as container:
+        options = {**options, "crf": str(codec.setting), "g": str(_KEY_FRAME_INTERVAL)}
+        stream = container.add_stream(encoder, _rate(fps), options)
+        (stream.width, stream.height), stream.pix_fmt = clips.even((width, height)), "yuv420p"
+        stream.codec_context.colorspace = clips.BT601
+        stream.codec_context.color_range = clips.LIMITED_RANGE
+        for pixels in chain.from_iterable(frames.blocks()):
+            padded = np.pad(pixels, padding, "edge") if height % 2 or width % 2 else pixels
+            container.mux(stream.encode(converter.to_yuv(padded)))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def _rate(fps: float) -> Fraction:
+    """FFmpeg takes rates as fractions, and the AV1 encoder only those from 1 to 240."""
+    return Fraction(min(max(fps, 1), 240)).limit_denominator(1001)
+
+
+@dataclass(frozen=True, eq=False)
+class Packets:
+    """Consecutive packets of a clip, from a key frame on, that decode without any others.
+
+    Attributes:
+        numbers: Their places in the clip's index.
+        is_copy: Whether they are a source's own, and so lose nothing.
+    """
+
+    clip: Clip
+    numbers: range
+    is_copy: bool = True
+
+    @classmethod
+    def around(cls, clip: Clip, start: int, stop: int) -> "Packets | None":
+        """Return the fewest packets that give frames `start:stop`. None if it cannot be cut."""
+        index = clip.index
+        if not index.can_be_cut:
+            return None
+        stamps = index.packets[:, 2]
+        first = int(index.first_packets[start])
+        # Frames are not decoded in the order shown, but never before their key frame.
+        nearby = stamps[first : stop + index.longest_group]
+        last = first + int(np.flatnonzero(nearby <= index.stamps[stop - 1])[-1])
+        return cls(clip, range(first, last + 1))
+
+    @property
+    def _table(self) -> IndexArray:
+        return self.clip.index.packets[self.numbers.start : self.numbers.stop]
+
+    @property
+    def frames(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._table[:, 1].sum())
+
+    @property
+    def encoding(self) -> str:
+        return clips.encoding_of(self.clip.index.codec[0])
+
+    @property
+    def pix_fmt(self) -> str:
+        return self.clip.index.pix_fmt
+
+    @property
+    def size(self) -> Size:
+        return self.clip.index.size
+
+    @property
+    def settings(self) -> Hashable:
+        """Packets whose settings are equal can share one file."""
+        return self.clip.index.settings
+
+
+def packets_of(
+    field: Field,
+    start: int,
+    stop: int,
+    fps: float,
+    encoding: str | None = None,
+    crf: int | None = None,
+) -> Packets:
+    """Return rows `start:stop` of an RGB field as video, with exactly those frames.
+
+    Args:
+        encoding: `h264` or `av1`. By default the source's own packets are taken where they give
+            just these frames, and else the frames are encoded as AV1.
+    """
+    if encoding is None and (own := _own_packets(field, np.arange(start, stop))):
+        return own
+    frames = views.take(field, np.arange(start, stop))
+    file = encode_clip(frames, Codec(encoding or "av1", crf), fps)
+    data = ArrayField(np.frombuffer(file, np.uint8))
+    clip = Clip(data, 0, len(file), len(frames), key=None, where="a new video")
+    return Packets(clip, range(len(frames)), is_copy=False)
+
+
+def _own_packets(field: Field, rows: IndexArray) -> Packets | None:
+    _, origin, frames = next(origins(field, rows))
+    if not isinstance(origin, ClipFrames) or not origin.encoding:
+        return None
+    first = int(frames[0])
+    if not np.array_equal(frames, np.arange(first, first + len(rows))):
+        return None
+    if origin.checked_index().size != origin.size:
+        return None
+    packets = Packets.around(origin.clip, first, first + len(rows))
+    return packets if packets and packets.frames == len(rows) else None
+
+
+def write_mp4(target: Path | IO[bytes], parts: Sequence[Packets], fps: float | None = None) -> None:
+    """Write packets of equal `settings` end to end, so that frame i is shown at exactly i / fps.
+
+    Args:
+        fps: Default: that of the first part's clip.
+    """
+    with parts[0].clip.open() as source:
+        template = source.streams.video[0]
+        tick = 1 / Fraction(fps or template.average_rate or 30).limit_denominator(1001)
+        file = os.fspath(target) if isinstance(target, Path) else target
+        with pyav().open(file, "w", format="mp4") as container:
+            # Unless it is opaque, PyAV looks for an encoder with the name of the decoder.
+            stream = container.add_stream_from_template(template, opaque=True)
+            stream.time_base = tick
+            for packet in _retimed(parts):
+                packet.stream, packet.time_base = stream, tick
+                container.mux(packet)
+
+
+def _retimed(parts: Sequence[Packets]) -> Iterable[Any]:
+    """Yield the packets, with the number of its frame as the time of each."""
+    shown = [part._table[:, 2].argsort().argsort() for part in parts]
+    # No frame may be decoded after it is shown, so decoding starts this many frames early.
+    delay = max(int((np.arange(len(order)) - order).max()) for order in shown)
+    first_frames = views.offsets_of([part.frames for part in parts]).tolist()
+    for part, order, first in zip(parts, shown, first_frames, strict=False):
+        for place, number in enumerate(part.numbers):
+            packet = part.clip.packet(number)
+            packet.pts, packet.dts = first + int(order[place]), first + place - delay
+            packet.duration, packet.is_keyframe = 1, bool(part.clip.index.is_key[number])
+            yield packet
