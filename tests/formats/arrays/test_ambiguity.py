@@ -8,13 +8,10 @@ from numpy.testing import assert_array_equal
 import offlinekit
 from offlinekit import DataError
 from tests.support.data import counting, flags
+from tests.support.saving import warnings_in
 
 ROWS = np.arange(5.0)
 LATE = [0.0, 1, 2, 3, 4]
-
-
-def warnings_in(caplog):
-    return " ".join(r.getMessage() for r in caplog.records if r.levelname == "WARNING")
 
 
 def rlds(actions):
@@ -84,7 +81,7 @@ def test_two_leading_axes(save, caplog, name, observed, others, lengths, warning
     rows = np.random.default_rng(0).random((3, observed, 4))
     dataset = offlinekit.open(save({"obs": rows, "actions": rows[:, :5, :2]} | others, name))
     assert dataset.lengths.tolist() == lengths
-    assert warning in warnings_in(caplog) if warning else "`lengths`" not in warnings_in(caplog)
+    assert warning in warnings_in(caplog) if warning else "axes" not in warnings_in(caplog)
     if len(lengths) == 3:
         expected = np.concatenate([each[:n] for each, n in zip(rows, lengths, strict=True)])
         assert_array_equal(dataset["observations"][:], expected)

@@ -1,0 +1,221 @@
+"""Following the advice of a message gives the right data, and all of it."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import offlinekit
+from offlinekit.cli.main import cli
+from tests.support.data import flags
+from tests.support.saving import (
+    assert_episodes,
+    joined,
+    save_as,
+    stacked,
+    transitions,
+    walks,
+    with_next,
+)
+
+EPISODES = walks([5, 7, 4, 6])
+EVEN = walks([6, 6, 6, 6])
+STEPS = transitions(EPISODES)
+ODD_NAMES = {
+    "observations": "my_state",
+    "next_observations": "my_next",
+    "actions": "ctrl",
+    "rewards": "step_reward",
+    "terminals": "is_terminated",
+    "timeouts": "was_truncated",
+}
+OPTION = re.compile(r"--[a-z-]+(?: [\w=,/*-]*[\w=*])?")
+
+
+def odd(arrays):
+    return {ODD_NAMES[name]: values for name, values in arrays.items()}
+
+
+def numbered(pattern, dicts):
+    return {pattern.format(k=k, i=i): v for i, each in enumerate(dicts) for k, v in each.items()}
+
+
+def tuples(arrays):
+    order = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    return [*zip(*(arrays[name] for name in order), strict=True)]
+
+
+def write(files):
+    """Save these files, and return the name of the source that they make."""
+    for name, value in files.items():
+        save_as(Path(name), value)
+    return next(iter(files)).partition("/")[0]
+
+
+APART = [odd(each) for each in EPISODES]
+UNKNOWN_NAMES = {
+    "npz": {"a b.npz": odd(STEPS)},
+    "hdf5": {"a.hdf5": odd(STEPS)},
+    "a file per field": {"run": odd(STEPS)},
+    "steps as dicts": {
+        "a.pkl": [dict(zip(odd(STEPS), s, strict=True)) for s in zip(*STEPS.values(), strict=True)]
+    },
+    "steps as tuples": {"a.pkl": tuples(STEPS)},
+    "boxed steps": {"a.pkl": {"data": odd(STEPS), "env": "Walk"}},
+    "boxed in hdf5": {"a.hdf5": {f"data/{k}": v for k, v in odd(STEPS).items()}},
+    "a list of episodes": {"a.pkl": APART},
+    "episodes of tuples": {"a.pkl": [tuples(with_next(each)) for each in EPISODES]},
+    "a dict of episodes": {"a.pkl": {f"run{i}": each for i, each in enumerate(APART)}},
+    "a list in each field": {"a.pkl": {name: [each[name] for each in APART] for name in APART[0]}},
+    "groups": {"a.hdf5": numbered("traj_{i}/{k}", APART)},
+    "groups in a group": {"a.hdf5": numbered("episodes/{i}/{k}", APART)},
+    "groups in an npz": {"a.npz": numbered("ep{i}/{k}", APART)},
+    "numbered in hdf5": {"a.hdf5": numbered("{k}_{i}", APART)},
+    "numbered in an npz": {"a.npz": numbered("{k}_{i}", APART)},
+    "a file per episode": {f"run/{i}.npz": each for i, each in enumerate(APART)},
+    "a folder per episode": {f"run/ep{i}/data.hdf5": each for i, each in enumerate(APART)},
+    "a file per episode and field": numbered("run/{k}_{i}.npy", APART),
+}
+
+
+@pytest.mark.parametrize("case", UNKNOWN_NAMES)
+def test_unknown_names_get_a_whole_command(run, case):
+    said = run("info", write(UNKNOWN_NAMES[case]), status=1).stderr
+    assert re.search(r"^ +(my_state|0) +\(\d+, 3\) float32$", said, re.M)
+    (command,) = re.findall(r"^ +offlinekit (convert .*)$", said, re.M)
+    assert "Warning" not in run(*shlex.split(command)).stderr
+    assert_episodes(offlinekit.open("converted.hdf5"), EPISODES)
+
+
+def with_reset_rows(episodes):
+    """Return the rows that a vector environment of Gymnasium 1 gives."""
+    rows = joined(
+        [
+            {k: v if k == "observations" else np.concatenate([v, 0 * v[:1]]) for k, v in e.items()}
+            for e in episodes
+        ]
+    )
+    return rows | {"next_observations": np.roll(rows["observations"], -1, axis=0)}
+
+
+def with_first_row(episode):
+    rows = {
+        k: v if k == "observations" else np.concatenate([0 * v[:1], v]) for k, v in episode.items()
+    }
+    return rows | {"is_first": flags(len(rows["actions"]), [0])}
+
+
+def zero_padded(arrays, rows):
+    return {
+        name: np.concatenate([v, np.zeros((rows - len(arrays["actions"]), *v.shape[1:]), v.dtype)])
+        for name, v in arrays.items()
+    }
+
+
+def without(arrays, *names):
+    return {name: values for name, values in arrays.items() if name not in names}
+
+
+TWO_ENVS = stacked([with_reset_rows(EVEN[:2]), with_reset_rows(EVEN[2:])], axis=1)
+CHUNKS = [transitions(EPISODES[:2]), transitions(EPISODES[2:])]
+NO_FLAGS = [without(each, "terminals", "timeouts") for each in EVEN]
+# The files, the right episodes, and for each message in turn, words from the advice that fits.
+CASES = {
+    "padded episodes": (
+        {"a.npz": stacked([zero_padded(each, 8) for each in EPISODES])},
+        EPISODES,
+        ["padded episodes"],
+    ),
+    "several episodes in each row": (
+        {"a.npz": stacked([transitions(EVEN[:2]), transitions(EVEN[2:])])},
+        EVEN,
+        ["padded episodes", "several episodes"],
+    ),
+    "episodes with no flags": ({"a.npz": stacked(NO_FLAGS)}, NO_FLAGS, ["If it is right"]),
+    "a vector environment": ({"a.npz": TWO_ENVS}, EVEN, ["only resets"]),
+    "a folder of its rollouts": (
+        {
+            "run/0.npz": {k: v[:9] for k, v in TWO_ENVS.items()},
+            "run/1.npz": {k: v[9:] for k, v in TWO_ENVS.items()},
+        },
+        EVEN,
+        ["is environments", "only resets"],
+    ),
+    "one environment's resets": ({"a.npz": with_reset_rows(EPISODES)}, EPISODES, ["only resets"]),
+    "resets with no next observations": (
+        {"a.hdf5": without(with_reset_rows(EPISODES), "next_observations")},
+        EPISODES,
+        ["only resets"],
+    ),
+    "unfilled slots": ({"a.npz": zero_padded(STEPS, 40)}, EPISODES, ["Leave them out"]),
+    "a position alone": (
+        {"a.npz": {k: np.roll(v, 10, axis=0) for k, v in STEPS.items()} | {"ptr": 10}},
+        EPISODES,
+        ["wrapped around"],
+    ),
+    "placeholders": (
+        {"a.npz": joined([with_first_row(each) for each in EPISODES])},
+        EPISODES,
+        ["Confirm that"],
+    ),
+    "files of several episodes": (
+        {
+            f"run/{i}.npz": chunk
+            for i, chunk in enumerate([transitions(EPISODES[:3]), with_next(EPISODES[3])])
+        },
+        EPISODES,
+        ["cut it"],
+    ),
+    "files that end episodes at terminals": (
+        {f"run/{i}.npz": without(chunk, "timeouts") for i, chunk in enumerate(CHUNKS)},
+        EPISODES,
+        ["cut it"],
+    ),
+    "next observations of something else": (
+        {"a.npz": joined(EPISODES) | {"next_observations": np.zeros((22, 5))}},
+        EPISODES,
+        ["Ignore"],
+    ),
+    "a bad episode": (
+        {"a.pkl": [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]},
+        EPISODES,
+        ["Use"],
+    ),
+    "several rewards": (
+        {"a.npz": STEPS | {"rewards": np.ones((22, 2))}},
+        [without(each, "rewards") for each in EPISODES],
+        ["leave them out"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_options_that_a_message_names(run, case):
+    files, episodes, hints = CASES[case]
+    arguments = ["convert", write(files), "-o", "out.hdf5", "-q"]
+    for hint in hints:
+        said = " ".join(CliRunner().invoke(cli, arguments).stderr.split())
+        arguments += OPTION.search(said, said.index(hint))[0].split()
+    assert "Warning" not in run(*arguments).stderr or "--on-error" in arguments
+    assert_episodes(offlinekit.open("out.hdf5"), episodes)
+
+
+def test_files_that_list_episodes_are_named_one_by_one(run):
+    write({"run/0.pkl": EPISODES[:2], "run/1.pkl": EPISODES[2:]})
+    said = " ".join(run("info", "run", status=1).stderr.split())
+    pattern, output = re.search(r"offlinekit convert (\S+) -o (\S+)", said).groups()
+    run("convert", *sorted(Path().glob(pattern)), "-o", output)
+    assert_episodes(offlinekit.open(output), EPISODES)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "first"), [("{k}_{i}", "my_state_0"), ("e{i}/{k}", "e0/my_state")]
+)
+def test_mapping_one_episode_of_many_is_warned_of(run, pattern, first):
+    path = write({"a.npz": numbered(pattern, APART)})
+    said = run("info", path, "--map", f"observations={first}").stderr
+    assert "--map observations=my_state" in " ".join(said.split())
+    assert offlinekit.open(path, map={"observations": "my_state"}).episodes == 4
