@@ -23,6 +23,8 @@ from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
 _ONE_PER_STEP = ("rewards", *paths.FLAGS)
 # A layout is told from this many items of a list: the first alone may be a one-step episode.
 _GLANCE = 16
+# In rows this short, what follows a flag is too little to tell padding by.
+_FEW_ENVS = 4
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
@@ -260,7 +262,7 @@ def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
     flags = None if is_list else end_flags(values, options.map)
     if flags is None or not flags[:, :-1].any() or flags.any(axis=1).all():
         return False
-    if is_padding_after(flags, fields["observations"]):
+    if observed[1] > _FEW_ENVS and is_padding_after(flags, fields["observations"]):
         return False
     # What is left to rule out is (envs, steps). There the state moves in small steps along axis 1.
     down, across = (np.abs(np.diff(head.astype(np.float32), axis=axis)).mean() for axis in (0, 1))

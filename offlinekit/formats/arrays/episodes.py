@@ -23,6 +23,7 @@ from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.flat import aliases, end_rows, marks, naming, vector_envs
 from offlinekit.formats.flat.advice import UnknownNamesError
 from offlinekit.formats.flat.aliases import FLAT_ROOTS
+from offlinekit.formats.flat.breaks import leads_to
 from offlinekit.formats.flat.naming import NamedArrays
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.reader import read_recordings
@@ -30,12 +31,18 @@ from offlinekit.storage.files import InputFile, reading
 from offlinekit.storage.numpy.trees import flatten, items_of, stacked, unwrapped
 
 _SAMPLED_EPISODES = 4
+_COMPARED_ROWS = 4096
 _LARGEST_COLUMN_BYTES = 64 << 10
-_OR_ENVS = "; if each of these is one step of a vector environment, --axes steps,envs"
+_CUT_ADVICE = "To cut it at its flags, use --boundaries flags"
+_OR_ENVS = "; if each part is only one step of a vector environment, --axes steps,envs"
 
 
 class _NotPerStepError(OfflinekitError):
     """The arrays named in `args` fitted the sampled episodes by chance. No episode is at fault."""
+
+
+class _SeveralEpisodesError(OfflinekitError):
+    """What was taken for an episode is several. To skip it as a bad episode would lose data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +141,10 @@ def read_episodes(
         dataset = _read_as_recordings(episodes, source, options, inputs)
     else:
         options.refuse_boundaries(where, "arrays that keep each episode apart")
-        dataset = _assemble(episodes, sample, source, options, inputs)
+        try:
+            dataset = _assemble(episodes, sample, source, options, inputs)
+        except _SeveralEpisodesError as error:
+            raise DataError(error.message) from None
     shared, faults = flatten(episodes.shared, where)
     for name, fault in faults.items():
         log.warning(f"{where}: left out {name}: {fault}.")
@@ -192,6 +202,7 @@ def _assemble(
     for named in sample:
         with suppress(DataError), reading(where):
             sound.append(_as_one_episode(named, options))
+            _require_no_break(named, options)
     conventions = episodes.conventions = _conventions_of(sound, options, where)
     dataset = None
     while dataset is None:
@@ -238,10 +249,22 @@ def _as_one_episode(named: NamedArrays, options: FlatOptions) -> NamedArrays:
     naming.spread_episode_flags(named, np.array([named.steps]))
     naming.settle_terminals(named, options.map)
     if marks.marks_several(named):
-        raise DataError(
-            f"{named.where} holds several episodes. To cut it at its flags, use --boundaries flags."
-        )
+        message = f"{named.where} holds several episodes. {_CUT_ADVICE}{_OR_ENVS}."
+        raise (_SeveralEpisodesError if options.on_error == "stop" else DataError)(message)
     return named
+
+
+def _require_no_break(named: NamedArrays, options: FlatOptions) -> None:
+    """Refuse next observations that show resets. The scan would only say to drop them."""
+    wanted = {path: field for path, field in named.fields.items() if options.wants(path)}
+    if options.on_error == "stop" and paths.under(wanted, "next_observations") and _is_sound(named):
+        rows = np.arange(min(named.steps - 1, _COMPARED_ROWS))
+        if len(resets := rows[~leads_to(wanted, rows, rows + 1)]) and len(resets) < len(rows):
+            raise _SeveralEpisodesError(
+                f"{named.where} holds several episodes: its next observation at row {resets[0]:,} "
+                f"is not the row after. {_CUT_ADVICE}; if the next observations are what is "
+                "wrong, --drop next_observations."
+            )
 
 
 def _conventions_of(sample: list[NamedArrays], options: FlatOptions, where: str) -> _Conventions:

@@ -126,6 +126,8 @@ def _among_members(
     name = _only_list(members, options.map)
     if name is not None and axes.are_episodes(members[name], options, where):
         return _listed(members.pop(name), members, where)
+    if ragged := [rows for rows in members.values() if axes.is_ragged(rows)]:
+        return _RowPerEpisode(where, members, len(ragged[0]))
     return None
 
 

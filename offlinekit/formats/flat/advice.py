@@ -25,7 +25,8 @@ _MOST_LISTED = 30
 _HINTS = {
     "next_observations": r"next|prime|tp1",
     "timeouts": r"trunc|time_?out|time_?limit",
-    "terminals": r"done|termina|finish|stop|(^|_)end(ed)?$",
+    "dones": r"done",
+    "terminals": r"termina|finish|stop|(^|_)end(ed)?$",
     "rewards": r"(^|_)rew|reward",
     "episode_ids": r"^(ep|episode|traj|trajectory|trial|run|rollout)(_?(id|idx|index|num))?$",
     "actions": r"(^|[_/])act|ctrl|control|cmd|command|torque|^u$",
@@ -90,29 +91,34 @@ def _guess_names(arrays: Arrays, mapping: Mapping[str, str]) -> dict[str, str]:
     guesses: dict[str, str] = {}
 
     def choose(ours: str, names: list[str]) -> None:
-        if names and ours not in mapping and ours not in guesses:
+        rivals = ("dones", "terminals") if ours in ("dones", "terminals") else (ours,)
+        if names and {*mapping, *guesses}.isdisjoint(rivals):
             guesses[ours] = ",".join(names)
             for name in names:
                 del free[name]
 
+    in_tuples = {name for name in free if paths.root_of(name).isdigit()}
     for ours, hint in _HINTS.items():
-        names = [name for name in free if re.search(hint, name.lower())]
+        hinted = (name for name in free if re.search(hint, name.lower()))
+        names = [name for name in hinted if ours == "timeouts" or name not in in_tuples]
         choose(ours, names if ours.endswith(("observations", "actions")) else names[:1])
     vectors = [name for name, array in free.items() if len(array.shape) > 1]
-    if not all(name.isdigit() for name in free):
+    if not in_tuples:
         # A wrong `rewards` is worse than none, so of named arrays only the observations are tried.
         choose("observations", vectors or [*free])
         return dict(sorted(guesses.items(), key=lambda item: item[0] != "observations"))
 
     # The members of a tuple. They come in the order (state, action, reward, flags), with the next
     # state anywhere.
+    free = {name: array for name, array in free.items() if name.isdigit()}
     first = free[next(iter(free))] if free else None
     choose("observations", [*free][:1])
     choose("next_observations", [name for name in free if _follows(free[name], first)][:1])
     choose("actions", [*free][:1])
     numbers = [name for name, array in free.items() if array.shape[1:] in ((), (1,))]
     choose("rewards", [name for name in numbers if free[name].dtype != bool][:1])
-    for flag in paths.FLAGS:
+    # Beside a time limit in the infos, as the old Gym has it, the one flag is set at every end.
+    for flag in ("dones",) if "timeouts" in guesses else paths.FLAGS:
         flags = (name for name in numbers if name in free and np.isin(free[name][:], (0, 1)).all())
         choose(flag, [*flags][:1])
     return guesses

@@ -62,7 +62,9 @@ def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, st
     Args:
         names: The paths of the source's arrays or groups.
         given: What `--map` says. Ours that neither it nor the source has are left out.
+            `dones` gives the terminals, from which `settle_terminals` takes the timeouts.
     """
+    given = {"terminals" if ours == "dones" else ours: theirs for ours, theirs in given.items()}
     names = sorted(names, reverse=True)  # Of `obs` and `Obs`, the lower case then wins.
     roots = [paths.root_of(name) for name in names]
     has_plain_names = any(root.lower() in ALIASES["observations"] for root in roots)

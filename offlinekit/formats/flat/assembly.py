@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from offlinekit.core import paths, subsets, views
+from offlinekit.core import paths, spaces, subsets, views
 from offlinekit.core.dataset import Dataset, End, Final, Input, origin_columns
 from offlinekit.core.dtypes import as_flags, promoted
 from offlinekit.core.errors import DataError
@@ -185,6 +185,10 @@ def _rewards(fields: Mapping[str, Field], name: str) -> Field:
 
 def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
     """Keep the rows that `d4rl.qlearning_dataset` keeps, each with the row that follows it."""
+    # The cast below would hide that integer actions are choices, so their space says it.
+    discrete = (path for path in dataset.paths("actions") if dataset[path].kind == "integer")
+    choices = {path: spaces.of_choices(dataset[path]) for path in discrete}
+    manifest = replace(dataset.manifest, spaces=choices | dict(dataset.manifest.spaces))
     fields = dict(dataset.fields)
     for path, field in dataset.fields.items():
         is_cast = paths.root_of(path) in ("observations", "actions", "rewards")
@@ -200,7 +204,7 @@ def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
             "which leaves no steps. Convert without it."
         )
     pieces = subsets.take_pieces(
-        replace(dataset, fields=fields), dataset.first_rows[kept], stops[kept]
+        replace(dataset, fields=fields, manifest=manifest), dataset.first_rows[kept], stops[kept]
     )
     # After a terminal, the following row is another episode's: a stand-in, not a final value.
     following = views.Runs.of_rows(stops[kept])

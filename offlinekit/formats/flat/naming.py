@@ -1,7 +1,7 @@
 """Gives a source's arrays our names, and their flags our meaning."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from offlinekit.storage.numpy.trees import Arrays, flatten, leaves
 
 # Beside `dones_float`, jaxrl and IQL keep this array, which is 0 at a terminal state alone.
 _MASKS = "masks"
-_MAPPABLE = (*FLAT_ROOTS, *aliases.EPISODE_MARKS)
+_MAPPABLE = (*FLAT_ROOTS, "dones", *aliases.EPISODE_MARKS)
 
 
 @dataclass(eq=False)
@@ -94,6 +94,9 @@ def name_arrays(
     values = dense_infos(tree, where) if is_of_vector_env else leaves(tree, where, stacking=True)
     pictures = {name: recognised(value, f"{where}: {name}") for name, value in values.items()}
     values |= {name: field for name, field in pictures.items() if field is not None}
+    infos = options.map.get("infos", "")
+    if infos in map(str, tree) and not paths.under(values, infos):  # Each step's dict is empty.
+        options = replace(options, map={**options.map, "infos": ""})
     return name_flattened(*flatten(values, where), options, where, source)
 
 
@@ -252,7 +255,9 @@ def settle_terminals(named: NamedArrays, given: Mapping[str, str]) -> None:
     fields = named.fields
     if "terminals" not in fields or "terminals" in given:
         return
-    theirs = aliases.undecorated(named.mapping.get("terminals", ""))
+    theirs = (
+        "dones" if "dones" in given else aliases.undecorated(named.mapping.get("terminals", ""))
+    )
     if theirs in (_MASKS, *aliases.NOT_DONE):
         fields["terminals"] = views.Mapped(np.logical_not, named.flags("terminals"))
     has_timeouts = "timeouts" in fields and len(fields["timeouts"]) == len(fields["terminals"])

@@ -64,6 +64,12 @@ UNKNOWN_NAMES = {
         "a.pkl": [dict(zip(odd(STEPS), s, strict=True)) for s in zip(*STEPS.values(), strict=True)]
     },
     "steps as tuples": {"a.pkl": tuples(STEPS)},
+    "steps of the old Gym": {
+        "a.pkl": [
+            (*step[:4], step[4] or step[5], {"TimeLimit.truncated": True} if step[5] else {})
+            for step in tuples(STEPS)
+        ]
+    },
     "boxed steps": {"a.pkl": {"data": odd(STEPS), "env": "Walk"}},
     "boxed in hdf5": {"a.hdf5": {f"data/{k}": v for k, v in odd(STEPS).items()}},
     "a list of episodes": {"a.pkl": APART},
@@ -185,7 +191,7 @@ CASES = {
         ["Use"],
     ),
     "several rewards": (
-        {"a.npz": STEPS | {"rewards": np.ones((22, 2))}},
+        {"a.npz": STEPS | {"rewards": np.ones((22, 5))}},
         [without(each, "rewards") for each in EPISODES],
         ["leave them out"],
     ),

@@ -27,7 +27,9 @@ def save_episodes(request, save, tmp_path):
         if request.param == "list":
             return save(dicts, "a.pkl")
         if request.param == "folder":
-            return [save(each, f"run/{i}.npz") for i, each in enumerate(dicts)][0].parent
+            for number, each in enumerate(dicts):
+                save(each, f"run/{number}.npz")
+            return tmp_path / "run"
         return save(joined(dicts), request.param)
 
     return invoke

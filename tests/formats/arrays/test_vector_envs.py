@@ -151,7 +151,7 @@ def test_the_mode_is_never_guessed(save, caplog, mode):
 
 
 def test_the_wrong_mode_does_not_drop_steps_in_silence(save, caplog):
-    with pytest.raises(DataError, match="row 3 follows a flag.* it is a real step"):
+    with pytest.raises(DataError, match=r"row 3 follows a flag.* it is a real step"):
         offlinekit.open(save(transitions(walks([3, 4]))), autoreset="next-step")
     offlinekit.open(save(arrays_of(rollout("same-step")[0])), autoreset="next-step")
     assert "it has a reward" in warnings_in(caplog)

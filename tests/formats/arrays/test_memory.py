@@ -1,0 +1,178 @@
+"""Arrays and episodes that are handed in from Python."""
+
+import gc
+import pickle
+import tempfile
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import offlinekit
+from offlinekit import DataError, UsageError
+from tests.support.data import GOLDEN, flags
+from tests.support.saving import (
+    assert_episodes,
+    joined,
+    stacked,
+    transitions,
+    walks,
+    warnings_in,
+    with_next,
+)
+
+EPISODES = walks([5, 1, 4])
+
+
+class Tensor:
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+def assert_same(dataset, other):
+    assert dataset.lengths.tolist() == other.lengths.tolist()
+    assert dataset.has_final().tolist() == other.has_final().tolist()
+    loaded, expected = offlinekit.load(dataset), offlinekit.load(other)
+    assert loaded.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_array_equal(loaded[name], values, strict=True, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, Tensor, list])
+def test_anything_with_an_array_under_the_usual_names(kind):
+    steps = transitions(EPISODES)
+    arrays = {"obs": {"arm": kind(steps["observations"])}, "acts": kind(steps["actions"])}
+    dataset = offlinekit.from_arrays(arrays | {"dones": kind(flags(10, [4, 5, 9]))})
+    assert dataset.lengths.tolist() == [5, 1, 4]
+    assert_array_equal(dataset["observations/arm"][:], steps["observations"], strict=True)
+
+
+def test_open_files_are_mappings_too(save):
+    steps = transitions(EPISODES)
+    with np.load(save(steps)) as archive, h5py.File(save(steps, "a.hdf5")) as file:
+        datasets = [offlinekit.from_arrays(archive), offlinekit.from_arrays(file)]
+    for dataset in datasets:
+        assert_episodes(dataset, EPISODES)
+
+
+def test_lengths_and_reading_options():
+    unflagged = [{name: each[name] for name in ("observations", "actions")} for each in EPISODES]
+    assert_episodes(offlinekit.from_arrays(joined(unflagged), [5, 1, 4]), unflagged)
+    arrays = {"x": np.arange(10.0), "u": np.ones(10), "goal": [7, 8, 9]}
+    dataset = offlinekit.from_arrays(
+        arrays, [5, 1, 4], map={"observations": "x"}, drop="infos", limit=2
+    )
+    assert (dataset.lengths.tolist(), dataset.columns["attrs/goal"].tolist()) == ([5, 1], [7, 8])
+    assert not dataset.paths("infos")
+    assert offlinekit.from_arrays(stacked(walks([4, 4])), [2, 4]).lengths.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "lengths", "error", "message"),
+    [
+        ({"obs": np.ones(5)}, [2, 2], DataError, "add up to 4, but there are 5"),
+        ({"obs": np.ones(5)}, [5, 0], UsageError, "at least 1"),
+        ({"obs": np.ones(5)}, [2.5, 2.5], UsageError, "number of steps"),
+        ({"x": np.ones((5, 2))}, None, DataError, r"x +\(5, 2\) float64"),
+        (EPISODES, None, UsageError, "from_episodes"),
+    ],
+)
+def test_bad_arrays(arrays, lengths, error, message):
+    with pytest.raises(error, match=message):
+        offlinekit.from_arrays(arrays, lengths)
+
+
+@st.composite
+def grid_episodes(draw):
+    """With two states, a final one is often the next episode's first. Terminals fall anywhere."""
+    steps = draw(st.integers(1, 4))
+    rows = steps + draw(st.booleans())
+    return {
+        "observations": draw(st.lists(st.integers(0, 1), min_size=rows, max_size=rows)),
+        "actions": np.arange(1, steps + 1),
+        "terminals": draw(st.lists(st.booleans(), min_size=steps, max_size=steps)),
+        "timeouts": flags(steps, [-1] if draw(st.booleans()) else []),
+    }
+
+
+@given(st.lists(grid_episodes(), min_size=1, max_size=5))
+def test_what_load_returns_keeps_every_episode(episodes):
+    dataset = offlinekit.from_episodes(episodes)
+    assert dataset.lengths.tolist() == [len(each["actions"]) for each in episodes]
+    assert_same(offlinekit.from_arrays(offlinekit.load(dataset)), dataset)
+    assert_same(offlinekit.from_episodes(dataset.iter_episodes()), dataset)
+
+
+@pytest.mark.parametrize(
+    "name", ["flat/maze2d.hdf5", "flat/soccer.hdf5", "minari/D4RL/door/human-v2"]
+)
+def test_real_files_come_back_from_load(real, tmp_path, caplog, name):
+    dataset = offlinekit.open(real / name)
+    caplog.clear()
+    offlinekit.save(offlinekit.load(dataset), tmp_path / "a.hdf5")
+    assert_same(offlinekit.open(tmp_path / "a.hdf5"), dataset)
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("style", ["smodice", "dac"])
+def test_self_loops_stay_in_their_episodes(save, style):
+    dataset = offlinekit.absorb(GOLDEN / "offline.hdf5", style=style)
+    loaded = offlinekit.load(dataset)
+    for again in (offlinekit.from_arrays(loaded), offlinekit.open(save(loaded, "a.hdf5"))):
+        assert again.lengths.tolist() == dataset.lengths.tolist()
+        assert_array_equal(again.successors("observations")[:], loaded["next_observations"])
+
+
+@pytest.mark.parametrize("form", [dict, with_next, lambda e: {k: Tensor(v) for k, v in e.items()}])
+def test_episodes_from_a_generator(form):
+    episodes = walks([5, 1, 2000])
+    dataset = offlinekit.from_episodes(form(each) | {"seed": i} for i, each in enumerate(episodes))
+    assert_episodes(pickle.loads(pickle.dumps(dataset)), episodes)
+    assert dataset.columns["seed"].tolist() == [0, 1, 2]
+
+
+def test_an_endless_generator_that_reuses_its_arrays():
+    def episodes():
+        rows = np.zeros(3)
+        while True:
+            rows += 1
+            yield {"obs": rows, "note": ["a", "b", "c"], "policy": lambda: 0}
+
+    dataset = offlinekit.from_episodes(episodes(), limit=2)
+    assert dataset["observations"][:].tolist() == [1, 1, 1, 2, 2, 2]
+    assert dataset["infos/note"][:].tolist() == [*"abcabc"]
+
+
+def test_episodes_are_kept_in_a_file_that_goes_with_the_dataset(tmp_path, monkeypatch):
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    tracemalloc.start()
+    dataset = offlinekit.from_episodes({"obs": np.full((64, 2048), i, float)} for i in range(40))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 << 20
+    with offlinekit.workers(2):
+        offlinekit.save(dataset, tmp_path / "a.hdf5")
+    assert offlinekit.open(tmp_path / "a.hdf5")["observations"][::64, 0].tolist() == [*range(40)]
+    assert len([*folder.iterdir()]) == 1
+    del dataset
+    gc.collect()
+    assert not [*folder.iterdir()]
+
+
+def test_bad_episodes():
+    episodes = [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]
+    with pytest.raises(DataError, match="episode 3 has 2 rows of rewards for 5 steps"):
+        offlinekit.from_episodes(episodes)
+    assert_episodes(offlinekit.from_episodes(episodes, on_error="skip"), EPISODES)
+    with pytest.raises(DataError, match="no episodes"):
+        offlinekit.from_episodes([])
+    with pytest.raises(UsageError, match="from_arrays"):
+        offlinekit.from_episodes(EPISODES[0])
