@@ -12,6 +12,7 @@ from offlinekit.core.dtypes import as_flags, promoted
 from offlinekit.core.errors import DataError, UsageError, listing, suggestion
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.transforms import side_by_side
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.advice import UnknownNamesError
@@ -108,7 +109,7 @@ def name_flattened(
     source: str | None = None,
 ) -> NamedArrays:
     """As `name_arrays`, given the arrays by path and what is wrong with the other values."""
-    arrays = _with_joined(arrays, options.map, where)
+    arrays = with_joined(arrays, options.map, where)
     candidates = [name for name, array in arrays.items() if array.shape or _is_flag(name, array)]
     mapping = aliases.with_aliases([*candidates, *faults], options.map)
     if {_MASKS, "dones_float"} <= {*candidates} and _MASKS not in mapping.values():
@@ -162,7 +163,7 @@ def _drop_empty(named: NamedArrays) -> None:
             named.mapping.pop(name, None)
 
 
-def _with_joined(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
+def with_joined(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
     """Carry out each glob and list of `--map`. What it makes is named by the glob or list itself.
 
     Numbers and vectors are joined into one vector. Anything else, such as cameras, makes a group.
@@ -199,15 +200,11 @@ def _joined(parts: Mapping[str, Field], where: str) -> Field:
         sizes = (f"{name} has {len(part):,}" for name, part in parts.items())
         raise DataError(f"{where} would join arrays whose rows differ in number: {listing(sizes)}.")
     dtype = np.result_type(*{part.dtype for part in parts.values()})
-    joined = views.Mapped(_side_by_side, *(promoted(p, dtype, where) for p in parts.values()))
+    joined = views.Mapped(side_by_side, *(promoted(p, dtype, where) for p in parts.values()))
     columns = []
     for name, part in parts.items():
         columns += [f"{name}_{i}" for i in range(part.row_shape[0])] if part.row_shape else [name]
     return views.described(joined, names=tuple(columns))
-
-
-def _side_by_side(*parts: Array) -> Array:
-    return np.column_stack(parts)
 
 
 def _nothing_to_map(theirs: str, names: Mapping[str, object], where: str) -> DataError:
