@@ -103,35 +103,17 @@ def _copyable(field: Field, rows: IndexArray, codec: Codec) -> Iterator[Route]:
 
 
 def _pictures(field: Field, codec: Codec, rows: IndexArray) -> list[bytes]:
-    """Return the file of each row: the source's own if it has one, and else a new one."""
-    files = np.full(len(rows), b"", object)
-    for places, origin, inner in _copyable(field, rows, codec):
-        if isinstance(origin, PictureFrames):
-            files[places] = np.fromiter(origin.checked_files(inner), object, len(places))
-    for place, frame in _decoded(field, codec, rows, np.flatnonzero(files == b"")):
-        is_jpeg = codec.name == "jpeg"
-        files[place] = (
-            pictures.encode_jpeg(frame, codec.setting) if is_jpeg else pictures.encode_png(frame)
-        )
-    return list(files)
+    if codec.copies(field) and sum(len(r.rows) for r in _copyable(field, rows, codec)) < len(rows):
+        raise _mixed_encodings(codec)
+    return pictures.files_of(field, rows, codec)
 
 
-def _decoded(
-    field: Field, codec: Codec, rows: IndexArray, places: IndexArray
-) -> Iterator[tuple[int, Array]]:
-    if len(places):
-        _require_leave_to_encode(field, codec)
-        frames = views.take(field, rows[places]).read(0, len(places))
-        yield from zip(places.tolist(), frames, strict=True)
-
-
-def _require_leave_to_encode(field: Field, codec: Codec) -> None:
-    """A field that says it is all in one codec is copied unasked, so it must never be encoded."""
-    if codec.copies(field):
-        raise DataError(
-            f"Some frames are {codec.name} and others are not, so they cannot all be copied. "
-            "Choose one encoding, as with --image-codec pixels or --image-codec jpeg:90."
-        )
+def _mixed_encodings(codec: Codec) -> DataError:
+    """A field that claims to be all in one codec is copied unasked, so it is never encoded."""
+    return DataError(
+        f"Some frames are {codec.name} and others are not, so they cannot all be copied. "
+        "Choose one encoding, as with --image-codec pixels or --image-codec jpeg:90."
+    )
 
 
 def video_groups(dataset: Dataset, path: str, codec: Codec, spool: Spool) -> list[FieldGroup]:
@@ -155,8 +137,9 @@ def video_groups(dataset: Dataset, path: str, codec: Codec, spool: Spool) -> lis
         frames = views.take(whole, rows_of(episode))
         return mp4.encode_clip(frames, codec, source.fps or _PLAYING_FPS)
 
-    if episodes := np.unique(episode_of_row[found.numbers < 0]).tolist():
-        _require_leave_to_encode(whole, codec)
+    episodes = np.unique(episode_of_row[found.numbers < 0]).tolist()
+    if episodes and codec.copies(whole):
+        raise _mixed_encodings(codec)
     encoded = runner.in_threads(encode, episodes, "Encoding video")
     for episode, file in zip(episodes, encoded, strict=True):
         rows = rows_of(episode)

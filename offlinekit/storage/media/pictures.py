@@ -2,17 +2,19 @@
 
 import math
 import struct
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from offlinekit.core import limits
+from offlinekit.core import limits, views
 from offlinekit.core.description import Description, default_kind
 from offlinekit.core.dtypes import fitting_shape
 from offlinekit.core.errors import DataError, import_extra
-from offlinekit.core.fields import Field
+from offlinekit.core.fields import Field, origins
 from offlinekit.core.types import Array, IndexArray, Shape
+from offlinekit.storage.media.codecs import Codec
 
 # What each kind of file starts with, and what stands at its end.
 _SIGNATURES = {"jpeg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
@@ -149,6 +151,21 @@ def _decode_png(file: bytes, out: Array) -> None:
     if frame.dtype != out.dtype:
         raise ValueError("its depth differs from that of the first frame")
     out[:] = frame.reshape(out.shape)
+
+
+def files_of(field: Field, rows: IndexArray, codec: Codec) -> list[bytes]:
+    """Return a JPEG or PNG file for each row: the one that it is stored as, or else a new one."""
+    files = [b""] * len(rows)
+    for places, origin, inner in () if codec.reencodes else origins(field, rows):
+        if isinstance(origin, PictureFrames) and codec.copies(origin):
+            for place, file in zip(places.tolist(), origin.checked_files(inner), strict=True):
+                files[place] = file
+    if others := [place for place, file in enumerate(files) if not file]:
+        encode = encode_png if codec.name == "png" else partial(encode_jpeg, quality=codec.setting)
+        frames = views.take(field, rows[others]).read(0, len(others))
+        for place, frame in zip(others, frames, strict=True):
+            files[place] = encode(frame)
+    return files
 
 
 def encode_jpeg(frame: Array, quality: int) -> bytes:
