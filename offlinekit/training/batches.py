@@ -1,6 +1,5 @@
 """The form in which a policy sees data: the same in training and at evaluation."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -80,10 +79,3 @@ def as_observation(values: Array, row_shape: Shape, scaled: bool) -> Array:
     if scaled:
         return np.divide(values, 255, dtype=np.float32)
     return values if row_shape else values[..., None]
-
-
-def joined(parts: Sequence[Array], leading: Shape) -> Array:
-    """Put arrays side by side, each flattened past the `leading` axes that they share."""
-    widths = (math.prod(part.shape[len(leading) :]) for part in parts)
-    columns = [part.reshape(*leading, width) for part, width in zip(parts, widths, strict=True)]
-    return np.concatenate(columns, axis=-1)

@@ -33,9 +33,11 @@ class Target(NamedTuple):
     elsewhere: float
     reached: float
 
-    def rewards_at(self, rows: IndexArray) -> Array:
-        """`rows` has a last axis of steps for each item."""
-        return np.where(rows == self.rows[..., None], self.reached, self.elsewhere)
+    def rewards_and_masks(self, steps: IndexArray) -> dict[str, Array]:
+        """`steps` has a row for each item, or a last axis of several."""
+        is_goal = steps == (self.rows[..., None] if steps.ndim > self.rows.ndim else self.rows)
+        rewards = np.where(is_goal, self.reached, self.elsewhere)
+        return {"rewards": rewards.astype(np.float32), "masks": (~is_goal).astype(np.float32)}
 
 
 class ItemIndex:
@@ -108,6 +110,7 @@ class Items(ABC):
             self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)
         # Per episode: whether it ends in the self-loop of an absorbing state.
         self.loops = ends_in_loop(self.dataset)
+        self._columns = selection.episode_columns(self.dataset)
 
     @property
     def episodes(self) -> int:
@@ -170,9 +173,11 @@ class Items(ABC):
                 "the episodes whole: mark the steps with `mask`, and give that as step_mask."
             )
 
-    def _origins(self, rows: IndexArray, episodes: IndexArray) -> Batch:
-        """Return what says where each item is from: `label_id`, `episode` and `step`."""
+    def _of_episodes(self, rows: IndexArray, episodes: IndexArray) -> Batch:
+        """Return what an item has once and not per step: its label, position and columns."""
         batch = {}
+        if self._columns:
+            batch = batches.nested({name: each[episodes] for name, each in self._columns.items()})
         if self.labels:
             is_label = self.selected.label_ids[episodes][..., None] == np.arange(len(self.labels))
             batch["label_id"] = is_label.astype(np.float32)

@@ -1,6 +1,6 @@
 """Reads the chosen fields at any rows, in the form that a batch has them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,24 +58,31 @@ class RowReader:
         is_own = values.flags.writeable and values.flags.c_contiguous
         return (values if is_own else values.copy()).reshape(rows.shape + field.row_shape)
 
-    def observe(self, rows: IndexArray, episodes: IndexArray) -> Arrays:
-        """Return the observations at these rows.
+    def observe(self, rows: IndexArray, episodes: IndexArray, only: Sequence[str] = ()) -> Arrays:
+        """Return the observations at these rows: all, or `only` some.
 
         The row just past an episode's end stands for its final observation or, where that is
         unknown, for its last row again.
         """
+        fields = only or self.observations
         if self._frame_stack == 1:
-            return self._frames(rows, episodes)
+            return self._frames(fields, rows, episodes)
         earlier = np.add.outer(np.arange(1 - self._frame_stack, 1), rows)
-        frames = self._frames(np.maximum(earlier, self._dataset.offsets[episodes]), episodes)
+        frames = self._frames(
+            fields, np.maximum(earlier, self._dataset.offsets[episodes]), episodes
+        )
         return {path: _stacked(each, self._dataset[path]) for path, each in frames.items()}
 
     def observe_before_and_after(
-        self, rows: IndexArray, last_rows: IndexArray, episodes: IndexArray
+        self,
+        rows: IndexArray,
+        last_rows: IndexArray,
+        episodes: IndexArray,
+        only: Sequence[str] = (),
     ) -> Arrays:
         """Return the observations at `rows`, those that follow `last_rows`, and `has_next`."""
         # One gather for both, so that an encoded frame is decoded once.
-        both = self.observe(np.array([rows, last_rows + 1]), episodes)
+        both = self.observe(np.array([rows, last_rows + 1]), episodes, only)
         has_next: BoolArray = self._has_final[episodes] | (last_rows + 1 < self._ends[episodes])
         return {
             **{path: pair[0] for path, pair in both.items()},
@@ -97,12 +104,12 @@ class RowReader:
         others = {path: values for path, values in arrays.items() if path not in self.actions}
         return batches.nested(others | {"actions": joined})
 
-    def _frames(self, rows: IndexArray, episodes: IndexArray) -> Arrays:
+    def _frames(self, fields: Sequence[str], rows: IndexArray, episodes: IndexArray) -> Arrays:
         is_final = rows == self._ends[episodes]
         inside, final_places = rows - is_final, np.flatnonzero(is_final)
         ended = self._dataset.episode_of(inside.take(final_places)) if len(final_places) else None
         arrays = {}
-        for path in self.observations:
+        for path in fields:
             row_shape, values = self._fields[path].row_shape, self.take(path, inside)
             if ended is not None and path in self._finals:
                 known = self._dataset.finals[path].known[ended]

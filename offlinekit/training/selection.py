@@ -33,6 +33,8 @@ class Selected:
     """The chosen episodes and fields of all the inputs, end to end."""
 
     dataset: Dataset
+    # The same, input by input, without those of which nothing is chosen.
+    parts: Sequence[Dataset]
     input_count: int
     labels: tuple[str, ...]
     # Per episode: the input it came from, the place of its label in `labels`, and its number
@@ -53,6 +55,7 @@ class SelectionOptions(TypedDict, total=False):
     observations: Keys
     actions: Keys
     fields: Keys
+    columns: Keys
     mask: str | None
     where: str | None
     step_mask: str | None
@@ -76,6 +79,8 @@ class Selection:
         actions: The same for actions. A group's members are joined, in the order given.
         fields: The other fields to give. Default: `rewards`, `terminals`, `timeouts` and
             `absorbing`, where there are any.
+        columns: Episode columns to give, such as `language`: one value an item. Where only some
+            episodes have a column of numbers, `missing` says which items lack it.
         mask: Use only the episodes of this episode mask.
         where: Use only the episodes for which this expression holds, such as `"return > 100"`.
         step_mask: An item's own step is always one of this step mask, though it may reach others.
@@ -93,6 +98,7 @@ class Selection:
     observations: Keys = None
     actions: Keys = None
     fields: Keys = None
+    columns: Keys = None
     mask: str | None = None
     where: str | None = None
     step_mask: str | None = None
@@ -138,6 +144,22 @@ class Selection:
         )
         return [path for path in named if paths.root_of(path) not in ("observations", "actions")]
 
+    def episode_columns(self, dataset: Dataset) -> dict[str, Array]:
+        """Return the episode columns to give, under their paths in a batch."""
+        chosen = {}
+        for name in as_list(self.columns or [], "columns"):
+            # A source's own columns are under `attrs/`, and expressions too know them without it.
+            path = name if name in dataset.columns else f"attrs/{name}"
+            if path not in dataset.columns:
+                raise DataError(
+                    f"{dataset.name}: there is no episode column {name!r}. "
+                    f"{suggestion(name, dataset.columns)}"
+                )
+            chosen[path] = dataset.columns[path]
+            if chosen[path].dtype != TEXT and path in dataset.missing:
+                chosen[f"missing/{path}"] = dataset.missing[path]
+        return chosen
+
     def apply(self, source: Sources) -> Selected:
         """Open the inputs, and join the chosen part of each."""
         sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
@@ -163,7 +185,7 @@ class Selection:
         texts = [text for each in self._labels(wholes) for text in each]
         ids = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         label_ids = np.array([ids[texts[number]] for number in numbers] if ids else [], np.int64)
-        return Selected(combine(parts), len(wholes), tuple(ids), inputs, label_ids, numbers)
+        return Selected(combine(parts), parts, len(wholes), tuple(ids), inputs, label_ids, numbers)
 
     def _episodes(self, dataset: Dataset) -> IndexArray:
         chosen = np.ones(dataset.episodes, bool)
@@ -191,11 +213,13 @@ class Selection:
     def _part(self, dataset: Dataset, episodes: IndexArray) -> Dataset:
         """Unused fields go before the inputs are joined, so they need agree only in the others."""
         step_masks = self._step_masks(dataset)
+        # `WeightedSampler` may have to work the weights out again from the rewards.
+        weighing = ("sample_weights", "rewards") if "sample_weights" in dataset else ()
         used = [
             *chosen_paths(dataset, "observations", self.observations),
             *action_paths(dataset, self.actions),
             *self.other_paths(dataset),
-            *(path for path in (*paths.END_MARKS, "sample_weights") if path in dataset),
+            *(path for path in (*paths.END_MARKS, *weighing) if path in dataset),
         ]
         part = replace(
             dataset.with_fields(used), metadata={}, episode_masks={}, step_masks=step_masks

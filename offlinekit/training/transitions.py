@@ -113,7 +113,7 @@ class Transitions(Items):
             arrays[path] = reader.take(path, last_rows if is_of_last else rows)
         if self._is_discounted or target:
             arrays |= self._over_steps(rows, last_rows, target)
-        return reader.as_batch(arrays) | self._origins(rows, episodes)
+        return reader.as_batch(arrays) | self._of_episodes(rows, episodes)
 
     def _last_rows(
         self, rows: IndexArray, episodes: IndexArray, target: Target | None
@@ -138,8 +138,9 @@ class Transitions(Items):
         if self._action_chunks:
             arrays = {path: reader.take(path, steps) for path in reader.actions} | {"valid": valid}
         if target:
-            arrays["rewards"] = self._summed(target.rewards_at(steps), valid, np.float32)
-            arrays["masks"] = (last_rows != target.rows).astype(np.float32)
+            reached = target.rewards_and_masks(steps)
+            arrays["rewards"] = self._summed(reached["rewards"], valid, np.float32)
+            arrays["masks"] = reached["masks"][..., -1]
         elif "rewards" in reader.others:
             rewards = reader.take("rewards", steps)
             dtype = np.float64 if rewards.dtype == np.float64 else np.float32

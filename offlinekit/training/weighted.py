@@ -9,10 +9,16 @@ from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, require_choice
 from offlinekit.core.types import TEXT, FloatArray
+from offlinekit.statistics.weights import (
+    at_unit_scale,
+    source_weights,
+    with_joint_sample_weights,
+    with_source_weights,
+)
 from offlinekit.training.batches import Keys, as_list
 from offlinekit.training.items import Items
 from offlinekit.training.samplers import Draw, ItemSampler, SamplerOptions
-from offlinekit.training.selection import Sources, require_one_each
+from offlinekit.training.selection import Selected, Sources, require_one_each
 from offlinekit.training.signatures import with_options_of
 from offlinekit.training.sum_tree import as_weights
 
@@ -57,13 +63,17 @@ class WeightedSampler(ItemSampler):
         if balance and selected.input_count == 1:
             raise UsageError("balance needs a list of datasets. For one file, use `mix --balance`.")
 
+        if selected.input_count > 1 and weights is None and not balance:
+            dataset = _with_joint_weights(selected, stored)
+            stored = _stored_names(dataset, by)
+
         # A draw takes two steps: a group of items by its mass, then one of its members. A group is
         # an episode, which saves memory, unless weights vary from row to row.
         self._by_row = "sample_weights" in stored
         counts, inputs = np.diff(self.data.index.episode_offsets), selected.inputs
-        per_item = _source_weights(dataset) if "source_weight" in stored else np.ones(len(counts))
+        per_item = _episode_weights(dataset) if "source_weight" in stored else np.ones(len(counts))
         if self._by_row:
-            masses = np.repeat(per_item, counts) * _row_weights(self.data)
+            masses = np.repeat(per_item, counts) * _row_weights(dataset, self.data.index.rows)
             inputs = np.repeat(inputs, counts)
         else:
             masses = per_item * counts
@@ -100,15 +110,23 @@ def _stored_names(dataset: Dataset, by: Keys) -> list[str]:
     return names
 
 
-def _row_weights(data: Items) -> FloatArray:
-    field, where = data.dataset["sample_weights"], f"{data.dataset.name}: sample_weights"
+def _with_joint_weights(selected: Selected, stored: list[str]) -> Dataset:
+    """Each input's stored weights are relative to that input. Make them compare, as `mix` does."""
+    dataset = selected.dataset
+    if "source_weight" in stored:
+        scaled = [source_weights(at_unit_scale(part)) for part in selected.parts]
+        dataset = with_source_weights(dataset, np.concatenate(scaled))
+    if "sample_weights" in stored:
+        dataset = with_joint_sample_weights(dataset, selected.parts)
+    return dataset
+
+
+def _row_weights(dataset: Dataset, rows: views.Runs) -> FloatArray:
+    field, where = dataset["sample_weights"], f"{dataset.name}: sample_weights"
     if field.row_shape not in ((), (1,)) or field.dtype == TEXT:
         raise DataError(f"{where} is not one number per step. Make it with `derive`.")
-    return as_weights(views.take(field, data.index.rows)[:].ravel(), where, DataError)
+    return as_weights(views.take(field, rows)[:].ravel(), where, DataError)
 
 
-def _source_weights(dataset: Dataset) -> FloatArray:
-    """Return each episode's weight. One with no weight of its own has 1."""
-    lacking = dataset.missing.get("source_weight", False)
-    weights = np.where(lacking, 1.0, dataset.columns["source_weight"])
-    return as_weights(weights, f"{dataset.name}: episodes/source_weight", DataError)
+def _episode_weights(dataset: Dataset) -> FloatArray:
+    return as_weights(source_weights(dataset), f"{dataset.name}: episodes/source_weight", DataError)

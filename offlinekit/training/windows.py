@@ -1,23 +1,32 @@
 """Runs of consecutive steps, padded at an episode's ends."""
 
-from collections.abc import Mapping
-from typing import Literal, TypeAlias, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted, require_choice
+from offlinekit.core.errors import DataError, UsageError, counted, listing, require_choice
 from offlinekit.core.feedback import log
-from offlinekit.core.transforms import absorbing_style, affines
-from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.core.transforms import absorbing_style
+from offlinekit.core.types import BoolArray, IndexArray
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
-from offlinekit.training.reader import RowReader
+from offlinekit.training.padding import PadValue, fills_of, padded
+from offlinekit.training.reader import Arrays, RowReader
 from offlinekit.training.selection import Selection, SelectionOptions, Sources, whole_number
 from offlinekit.training.signatures import with_options_of
 
-PadValue: TypeAlias = float | Literal["repeat", "raw-zero"]
+
+class _Span(NamedTuple):
+    """The steps at which a window has some fields, counted from t."""
+
+    # The key of `offsets` that gave it, if any.
+    name: str | None
+    # One number, for fields with no time axis, or a list.
+    offsets: IndexArray
+    paths: list[str]
 
 
 @with_options_of(Selection)
@@ -27,11 +36,16 @@ class Windows(Items):
     It never crosses an episode's ends: there it is padded or, without padding, does not exist.
     With T = `frame_stack - 1 + seq_length`, `windows[i]` is a dict of arrays of shape (T, ...), and
     `windows[indices]` one of shape (B, T, ...). The defaults are robomimic's `SequenceDataset`.
+    With `offsets`, each field has steps of its own, as with LeRobot's `delta_timestamps`.
 
     Args:
         source: A path, a dataset id, a `Dataset`, or a list of them.
         frame_stack: How many steps a window has up to and including t.
         seq_length: How many steps it has from t on.
+        offsets: In place of those two: the steps to give of each field, group or glob, counted
+            from t, such as `{"observations": [-1, 0], "actions": range(16)}`. A later entry wins.
+            Other fields are step t alone, with no time axis. `pad_masks` has an array for each
+            key, which is false on padding.
         pad_frame_stack: Pad the windows that start before their episode, or else leave them out.
         pad_seq_length: The same for those that end after it.
         pad_side: Where the padding for steps after the episode's end goes. With `left`, the real
@@ -52,6 +66,7 @@ class Windows(Items):
         *,
         frame_stack: int = 1,
         seq_length: int = 1,
+        offsets: Mapping[str, Sequence[int] | IndexArray] | None = None,
         pad_frame_stack: bool = True,
         pad_seq_length: bool = True,
         pad_side: Literal["right", "left"] = "right",
@@ -64,17 +79,57 @@ class Windows(Items):
         before = whole_number("frame_stack", frame_stack) - 1
         after = whole_number("seq_length", seq_length) - 1
         require_choice("pad_side", pad_side, ("right", "left"))
-        self._span, self._pads_left = np.arange(-before, after + 1), pad_side == "left"
-        self._pad_mask, self._successors = pad_mask, next_observations
+        if offsets is not None and (before or after or pad_mask or pad_side == "left"):
+            raise UsageError(
+                "offsets gives each field its own steps, and its own entry in pad_masks. "
+                "Leave out frame_stack, seq_length, pad_mask and pad_side."
+            )
+        self._pads_left, self._pad_mask = pad_side == "left", pad_mask
+        self._successors = next_observations
 
         super().__init__(source, Selection(**options))
         self.stops = self.dataset.offsets[1:] - (self.loops & (not self.selection.self_loops))
         self._goal_rows = _goal_rows(self.dataset, self.loops) if goal else None
+        self.reader = RowReader(self.dataset, self.selection, finals=next_observations or goal)
+        self._fills = fills_of(self.dataset, self.reader.paths, pad_values)
+        if offsets is None:
+            self._spans = [_Span(None, np.arange(-before, after + 1), self.reader.paths)]
+        else:
+            self._spans = self._spans_of(offsets)
+            reach = np.concatenate([[0], *(span.offsets.ravel() for span in self._spans)])
+            before, after = -int(reach.min()), int(reach.max())
         self._index_steps(0 if pad_frame_stack else before, 0 if pad_seq_length else after)
         if before or after:
             self.warn_if_single_steps("a window")
-        self.reader = RowReader(self.dataset, self.selection, finals=next_observations or goal)
-        self._fills = _fills(self.dataset, self.reader.paths, pad_values)
+
+    def _spans_of(self, offsets: Mapping[str, Sequence[int] | IndexArray]) -> list[_Span]:
+        example = 'as in offsets={"observations": [-1, 0], "actions": range(16)}'
+        if not isinstance(offsets, Mapping):
+            raise UsageError(f"offsets takes a list of steps for each field or group, {example}.")
+        reader, steps = self.reader, {name: np.asarray(each) for name, each in offsets.items()}
+        keys: dict[str, str | None] = dict.fromkeys(reader.paths)
+        for name, each in steps.items():
+            if each.ndim != 1 or len(each) == 0 or each.dtype.kind not in "iu":
+                raise UsageError(f"offsets[{name!r}] must list whole numbers of steps, {example}.")
+            where = f"{self.dataset.name}: offsets, among the fields that are read"
+            keys |= dict.fromkeys(paths.matching(reader.paths, name, where), name)
+
+        def require_same_steps(fields: list[str], reason: str) -> None:
+            found = {tuple(steps[key]) if (key := keys[path]) else None for path in fields}
+            if len(found) > 1:
+                raise UsageError(f"Give {listing(fields)} the same offsets: {reason}.")
+
+        require_same_steps(reader.actions, "they are joined into one array")
+        if self._successors:
+            require_same_steps(reader.observations, "next_observations has one has_next for all")
+        return [
+            _Span(
+                name,
+                np.zeros((), np.int64) if name is None else steps[name].astype(np.int64),
+                [path for path, key in keys.items() if key == name],
+            )
+            for name in (*steps, None)
+        ]
 
     def _index_steps(self, before: int, after: int) -> None:
         """Let a window start at each step that has this many real steps before and after it."""
@@ -111,40 +166,63 @@ class Windows(Items):
         episode = views.RowNumbers(self.episodes)[index]
         first = self.dataset.first_rows[episode]
         steps = np.arange(first, self.stops[episode])
-        return self._read(steps, np.ones(len(steps), bool), episode) | self._origins(first, episode)
-
-    def fetch(self, rows: IndexArray, episodes: IndexArray, target: Target | None = None) -> Batch:
-        wanted = rows[..., None] + self._span
-        first = np.maximum(wanted[..., :1], self.dataset.offsets[episodes][..., None])
-        last = self.stops[episodes][..., None] - 1
-        if self._pads_left:
-            wanted = wanted - np.maximum(wanted[..., -1:] - last, 0)
-        steps = np.minimum(np.maximum(wanted, first), last)
-        return self._read(steps, steps == wanted, episodes, target) | self._origins(rows, episodes)
-
-    def _read(
-        self,
-        steps: IndexArray,
-        is_real: BoolArray,
-        episodes: IndexArray,
-        target: Target | None = None,
-    ) -> Batch:
-        reader, owners = self.reader, episodes[..., None]
-        if self._successors:
-            arrays = reader.observe_before_and_after(steps, steps, owners)
-        else:
-            arrays = reader.observe(steps, owners)
-        arrays |= {path: reader.take(path, steps) for path in (*reader.actions, *reader.others)}
-        if target:
-            arrays["rewards"] = target.rewards_at(steps).astype(np.float32)
-            arrays["masks"] = (steps != target.rows[..., None]).astype(np.float32)
-        for path in arrays.keys() & self._fills.keys():
-            arrays[path] = _padded(arrays[path], is_real, self._fills[path])
-        batch = reader.as_batch(arrays)
+        is_real = np.ones(len(steps), bool)
+        batch = self.reader.as_batch(self._read(self.reader.paths, steps, is_real, episode))
         if self._pad_mask:
             batch["pad_mask"] = is_real[..., None]
+        return batch | self._of_episodes(first, episode)
+
+    def fetch(self, rows: IndexArray, episodes: IndexArray, target: Target | None = None) -> Batch:
+        arrays: Arrays = {}
+        masks: Batch = {}
+        for span in self._spans:
+            steps, is_real = self._steps(rows, episodes, span.offsets)
+            arrays |= self._read(span.paths, steps, is_real, episodes)
+            if target and span is self._span_of_rewards:
+                arrays |= target.rewards_and_masks(steps)
+            if span.name is not None:
+                masks.setdefault("pad_masks", {})[span.name] = is_real
+            elif self._pad_mask:
+                masks["pad_mask"] = is_real[..., None]
+        return self.reader.as_batch(arrays) | masks | self._of_episodes(rows, episodes)
+
+    @property
+    def _span_of_rewards(self) -> _Span:
+        return next((span for span in self._spans if "rewards" in span.paths), self._spans[-1])
+
+    def _steps(
+        self, rows: IndexArray, episodes: IndexArray, offsets: IndexArray
+    ) -> tuple[IndexArray, BoolArray]:
+        """Return the nearest real row to each that is wanted, and whether it is that very row."""
+        if offsets.ndim == 0:
+            return rows, np.ones(np.shape(rows), bool)
+        wanted = rows[..., None] + offsets
+        first, last = self.dataset.offsets[episodes][..., None], self.stops[episodes][..., None] - 1
+        if self._pads_left:
+            first = np.maximum(first, wanted[..., :1])
+            wanted = wanted - np.maximum(wanted[..., -1:] - last, 0)
+        steps = np.minimum(np.maximum(wanted, first), last)
+        return steps, steps == wanted
+
+    def _read(
+        self, fields: list[str], steps: IndexArray, is_real: BoolArray, episodes: IndexArray
+    ) -> Arrays:
+        reader, arrays = self.reader, {}
+        owners = episodes[..., None] if steps.ndim > episodes.ndim else episodes
+        observed = [path for path in fields if path in reader.observations]
+        if observed and self._successors:
+            arrays = reader.observe_before_and_after(steps, steps, owners, observed)
+        elif observed:
+            arrays = reader.observe(steps, owners, observed)
+        arrays |= {path: reader.take(path, steps) for path in fields if path not in arrays}
+        for path in arrays.keys() & self._fills.keys():
+            arrays[path] = padded(arrays[path], is_real, self._fills[path])
+        return arrays
+
+    def _of_episodes(self, rows: IndexArray, episodes: IndexArray) -> Batch:
+        batch = super()._of_episodes(rows, episodes)
         if self._goal_rows is not None:
-            batch["goal"] = reader.observations_at(self._goal_rows[episodes], episodes)
+            batch["goal"] = self.reader.observations_at(self._goal_rows[episodes], episodes)
         return batch
 
 
@@ -156,48 +234,3 @@ def _goal_rows(dataset: Dataset, loops: BoolArray) -> IndexArray:
         is_absorbed = loops | (dataset.final("observations").values[:, -1] == 1)
         rows = np.maximum(rows - is_absorbed - loops, dataset.first_rows)
     return rows
-
-
-def _fills(
-    dataset: Dataset, fields: list[str], given: PadValue | Mapping[str, PadValue]
-) -> dict[str, Array]:
-    """Return what padding holds, for each array of a window that does not repeat a step."""
-    chosen: dict[str, PadValue] = {}
-    for pattern, value in (given if isinstance(given, Mapping) else {"*": given}).items():
-        if not isinstance(value, int | float | np.number) and value not in ("repeat", "raw-zero"):
-            raise UsageError(f'pad_values takes a number, "repeat" or "raw-zero", not {value!r}.')
-        chosen |= dict.fromkeys(
-            paths.matching(fields, pattern, f"{dataset.name}: pad_values"), value
-        )
-    fills = {
-        path: _raw_zero(dataset, path) if value == "raw-zero" else np.array(value)
-        for path, value in chosen.items()
-        if value != "repeat" and dataset[path].is_numeric
-    }
-    for path in paths.under(fills, "observations"):
-        fills |= {f"next_{path}": fills[path], "has_next": np.array(False)}
-    return fills
-
-
-def _raw_zero(dataset: Dataset, path: str) -> Array:
-    """Return what a row of zeros would have become, had it been in the source."""
-    if not (steps := affines(dataset.manifest, path)):
-        return np.array(0)
-    row = np.zeros(dataset[path].row_shape)
-    has_indicator = path == "observations" and absorbing_style(dataset.manifest)
-    scaled = row[:-1] if has_indicator else row
-    for step in steps:
-        scaled[...] = step.apply(scaled)
-    return row
-
-
-def _padded(values: Array, is_real: BoolArray, fill: Array) -> Array:
-    """Put `fill` at the other steps. Flags and integers widen to hold it: False and True, and 2."""
-    if values.dtype.kind != "f":
-        is_whole = bool(np.all(np.isfinite(fill)) and np.all(fill == np.round(fill)))
-        if not is_whole:
-            values = values.astype(np.result_type(values.dtype, np.float32))
-        elif not np.array_equal(fill.astype(np.int64).astype(values.dtype), fill):
-            values = values.astype(np.int64)
-    values[~is_real] = fill
-    return values

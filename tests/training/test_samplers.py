@@ -199,3 +199,30 @@ def test_initial_observations_come_only_from_episodes_with_a_step_of_the_mask(ma
 def test_a_seed_gives_the_batches_that_it_gave_in_the_first_release(make, sampler, indices):
     drawing = sampler(make([30, 70], columns={"source_weight": [3.0, 1.0]}), 4, seed=7)
     assert [drawing.sample()["indices"].tolist() for _ in range(2)] == indices
+
+
+def test_the_weights_of_a_list_of_datasets_compare_as_those_of_their_mixture_do(make):
+    def shares(source, **options):
+        return WeightedSampler(source, DRAWS, **options).sample()["label_id"].argmax(axis=1)
+
+    small, large = (
+        offlinekit.derive(make([1] * count), sample_weights="return", temperature=1.0)
+        for count in (2, 5)
+    )
+    joint = np.exp(np.arange(5) / 4)
+    assert_drawn(shares([small, large], fields=[]), [joint[:2].sum(), joint.sum()])
+    assert_drawn(shares([small, large], balance=True), [1, 1])
+
+    balanced = offlinekit.mix(make([2]), make([10]), balance=True)
+    assert_drawn(shares([balanced, make([4])], labels=["old", "new"]), [12, 4])
+
+
+@pytest.mark.parametrize("name", ["dataset.hdf5", "dataset.npz"])
+def test_a_dice_export_gives_the_transitions_of_its_source(tmp_path, name):
+    mixture = offlinekit.mix(expert=GOLDEN / "expert.hdf5", offline=GOLDEN / "offline.hdf5")
+    prepared = offlinekit.absorb(offlinekit.normalize(mixture))
+    offlinekit.export(prepared, tmp_path / name, to="dice")
+    exported, source = (
+        DiceSampler(each, n_step=3).sample() for each in (tmp_path / name, prepared)
+    )
+    assert_equal(exported, source)

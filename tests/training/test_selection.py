@@ -98,3 +98,13 @@ def test_episodes_are_numbered_through_all_inputs_even_one_that_gives_none(make)
     assert (batch["episode"].tolist(), batch["label_id"].argmax(1).tolist()) == ([3, 3], [1, 1])
     with pytest.raises(DataError, match="holds for none of the episodes"):
         Transitions(inputs, where="length == 3")
+
+
+def test_episode_columns_come_once_an_item_and_say_where_they_are_missing(make):
+    columns = {"language": np.array(["wipe", "pour"], object), "attrs/height": [0.5, 0.7]}
+    windows = Windows([make([1, 1], columns=columns), make([1])], columns=["language", "height"])
+    batch = windows[:]
+    assert batch["language"].tolist() == ["wipe", "pour", ""]
+    assert batch["attrs"]["height"][:2].tolist() == [0.5, 0.7]
+    assert batch["missing"]["attrs"]["height"].tolist() == [False, False, True]
+    assert windows[1]["language"] == windows.__getitems__([1])[0]["language"] == "pour"

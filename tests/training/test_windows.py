@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
-from offlinekit.training import Windows
+from offlinekit.core.fields import ArrayField
+from offlinekit.training import Goal, UniformSampler, Windows
 from offlinekit.training.batches import map_arrays
 
 
@@ -312,3 +314,62 @@ def test_statistics_are_those_of_the_steps_of_the_mask(make):
     assert (
         windows.stats["fields"]["actions"] == offlinekit.stats(path, mask="on")["fields"]["actions"]
     )
+
+
+def test_each_field_has_its_own_steps_and_pad_mask(recorded):
+    source, episodes = recorded
+    offsets = {"observations": [-3, 0], "actions": range(-1, 4)}
+    windows = Windows(source, offsets=offsets)
+    starts = [(episode, t) for episode in episodes for t in range(len(episode["rewards"]))]
+    for window, (episode, t) in zip(windows, starts, strict=True):
+        length = len(episode["rewards"])
+        assert window["rewards"] == episode["rewards"][t]
+        for name, steps in offsets.items():
+            wanted = t + np.array(steps)
+            assert_equal(window[name], episode[name][wanted.clip(0, length - 1)])
+            assert_equal(window["pad_masks"][name], (wanted >= 0) & (wanted < length))
+    unpadded = Windows(source, offsets=offsets, pad_frame_stack=False, pad_seq_length=False)
+    assert len(unpadded) == (7 - 6) + (12 - 6)
+
+
+def test_offsets_read_only_the_frames_that_they_name(robot):
+    class Counted(ArrayField):
+        def take(self, rows):
+            taken.extend(rows.tolist())
+            return super().take(rows)
+
+    dataset, taken = offlinekit.open(robot), []
+    camera = {"observations/camera": Counted(dataset["observations/camera"][:])}
+    offsets = {"observations": [-1, 0], "observations/camera": [0], "actions": range(16)}
+    windows = Windows(replace(dataset, fields=dataset.fields | camera), offsets=offsets)
+    window = windows[4]
+    assert taken == [4]
+    assert window["observations"]["arm"]["joints"].tolist() == [[3, 30], [4, 40]]
+    assert window["actions"].shape == (16, 3)
+
+
+def test_offsets_go_with_pad_values_next_observations_and_goal_rewards(make):
+    options = {"offsets": {"actions": [0, 1]}, "pad_values": -1, "next_observations": True}
+    windows = Windows(make([2]), **options)
+    assert windows[1]["actions"].tolist() == [[1], [-1]]
+    assert (windows[1]["next_observations"].tolist(), windows[1]["has_next"]) == ([1.5], True)
+    batch = UniformSampler(windows, 20, goals={"g": Goal(rewards=(0, 1))}).sample()
+    assert_equal(batch["rewards"], batch["indices"])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"offsets": {"actions": [0.1]}}, UsageError, "whole numbers of steps"),
+        ({"offsets": {"actions": 16}}, UsageError, "whole numbers of steps"),
+        ({"offsets": {"action": [0]}}, DataError, "no field matches 'action'"),
+        ({"offsets": {"actions/grip": [0]}}, UsageError, "joined into one array"),
+        ({"offsets": {"*/camera": [0]}, "next_observations": True}, UsageError, "has_next"),
+        ({"offsets": {"actions": [0]}, "seq_length": 2}, UsageError, "Leave out frame_stack"),
+        ({"pad_values": "zero"}, UsageError, "takes a number"),
+        ({"columns": "langauge"}, DataError, "no episode column"),
+    ],
+)
+def test_bad_offsets_and_padding_are_refused(robot, options, error, message):
+    with pytest.raises(error, match=message):
+        Windows(robot, **options)

@@ -1,14 +1,14 @@
 """Episodes that occur more than once, and those on both sides of a split."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 
+from offlinekit.core import history, pieces
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import counted, listing
-from offlinekit.core.types import Json
 from offlinekit.inspection.check.findings import Finding, named
 from offlinekit.statistics.duplicates import first_copies
 from offlinekit.statistics.per_episode import real_lengths
@@ -31,8 +31,7 @@ def repeats(dataset: Dataset) -> Iterator[Finding]:
         )
         yield Finding("duplicate-episodes", message, episode=int(copies[0]), count=len(copies))
 
-    columns = dataset.columns
-    origins = columns["source_episode"] * len(dataset.manifest.sources) + columns["source"]
+    origins = pieces.origins(dataset)
     for first, second in _split_pairs(dataset):
         one, other = dataset.episode_masks[first], dataset.episode_masks[second]
         shared = np.isin(originals, originals[one]) | np.isin(origins, origins[one])
@@ -40,7 +39,7 @@ def repeats(dataset: Dataset) -> Iterator[Finding]:
             message = (
                 f"The mask {second} shares {named(leaks)} with {first}, "
                 "as the same episode, a copy or another piece of it. "
-                "Split with --group-duplicates, and before cutting episodes into pieces."
+                "Split again with `mask --group-duplicates`."
             )
             field = f"masks/episodes/{second}"
             yield Finding("split-leak", message, field, int(leaks[0]), count=len(leaks))
@@ -52,7 +51,9 @@ def _split_pairs(dataset: Dataset) -> list[tuple[str, str]]:
     Those are the parts of one `mask --split`, and names such as `fold1_train` and `fold1_valid`.
     """
     masks = dataset.episode_masks
-    pairs = [pair for split in _splits(dataset.manifest.history) for pair in combinations(split, 2)]
+    runs = history.options_of(dataset.manifest.history, "mask")
+    pairs = [pair for options in runs[::-1] for pair in combinations(options.get("split", ()), 2)]
+    # By a name with its side left out: the number of each mask's side in `_SIDE`, and its name.
     families: dict[str, list[tuple[int, str]]] = {}
     for name in masks:
         if side := _SIDE.search(name):
@@ -61,11 +62,3 @@ def _split_pairs(dataset: Dataset) -> list[tuple[str, str]]:
         pairs += [(a, b) for (i, a), (j, b) in combinations(sorted(family), 2) if i != j]
     distinct = {frozenset(pair): pair for pair in pairs if {*pair} <= masks.keys()}
     return list(distinct.values())
-
-
-def _splits(history: Iterable[Json]) -> Iterator[list[str]]:
-    for entry in history:
-        for earlier in entry.get("inputs", ()):
-            yield from _splits(earlier)
-        if entry.get("stage") == "mask":
-            yield list(entry["options"].get("split", ()))
