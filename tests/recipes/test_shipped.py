@@ -171,7 +171,7 @@ def test_decision_transformer(prepare, files, percent, delayed):
 
 @pytest.mark.parametrize("discount", [1, 0.2])
 def test_percent_bc(prepare, files, discount):
-    episodes = qlearning_episodes(files["medium"])
+    episodes = qlearning_episodes(files["medium"])[:-1]
     scores = [np.polyval(episode["rewards"][::-1], discount) for episode in episodes]
     rows = joined([episodes[i] for i in np.sort(np.argsort(scores)[-int(0.3 * len(episodes)) :])])
     output = prepare("percent-bc", data="medium", percent=30, discount=discount)["dataset"]

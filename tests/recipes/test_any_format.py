@@ -1,0 +1,92 @@
+"""A shipped recipe takes data of any format as it is, and an ordinary run gives no warning."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import offlinekit
+from tests.support.data import GOLDEN, rollouts, write_hdf5
+
+SIZES = {"expert_episodes": 2, "imperfect_expert_episodes": 2, "offline_episodes": 3}
+# The inputs of each recipe, and the counts that small data needs.
+RECIPES = {
+    "smodice": (["expert", "offline"], {"expert_episodes": 2}),
+    "demodice": (["expert", "offline"], SIZES),
+    "lobsdice": (["expert", "medium", "offline"], SIZES),
+    "valuedice": (["expert"], {}),
+    "dac": (["expert"], {"episodes": 3, "stride": 2}),
+    **{
+        name: (["data"], {})
+        for name in ("optidice", "td3-bc", "iql", "iql-antmaze", "percent-bc", "robomimic")
+    },
+    "decision-transformer": (["data"], {}),
+}
+
+
+def prepared(recipe, data, output, caplog):
+    inputs, sizes = RECIPES[recipe]
+    caplog.clear()
+    offlinekit.run(recipe, output, dict.fromkeys(inputs, data) | sizes)
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
+    return offlinekit.load(Path(output, "dataset.hdf5"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_golden_file(recipe, tmp_path, caplog):
+    assert prepared(recipe, GOLDEN / "expert.hdf5", tmp_path, caplog)["actions"].shape[1] == 3
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_real_minari(recipe, real, tmp_path, caplog):
+    arrays = prepared(recipe, real / "minari/D4RL/door/human-v2", tmp_path, caplog)
+    assert arrays["actions"].shape[1] == 28 and arrays["has_next"].all()
+    if recipe in ("optidice", "td3-bc", "iql", "iql-antmaze"):
+        assert len(arrays["actions"]) == 6729
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"robomimic"}))
+def test_every_format_with_dict_observations_gives_the_same_arrays(recipe, tmp_path, caplog):
+    arrays = rollouts([6, 9, 4, 7, 8, 5], [True, False, True, True, False, True])
+    plain = offlinekit.open(write_hdf5(tmp_path / "plain.hdf5", arrays))
+    for name in ("observations", "next_observations"):
+        values = arrays.pop(name)
+        arrays |= {f"{name}/a": values[:, :1], f"{name}/b": values[:, 1:]}
+    grouped = offlinekit.from_arrays(arrays)
+    offlinekit.save(grouped, tmp_path / "canonical.hdf5")
+    offlinekit.export(grouped, tmp_path / "minari-v0", to="minari")
+    expected = prepared(recipe, plain, tmp_path / "expected", caplog)
+    for data in (tmp_path / "canonical.hdf5", tmp_path / "minari-v0"):
+        np.testing.assert_equal(prepared(recipe, data, tmp_path / "out", caplog), expected)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_discrete_actions_stay_as_they_are(recipe, tmp_path, caplog):
+    arrays = rollouts([6, 9, 4, 7, 8, 5]) | {"actions": np.arange(39) % 4}
+    offlinekit.export(offlinekit.from_arrays(arrays), tmp_path / "data-v0", to="minari")
+    actions = prepared(recipe, tmp_path / "data-v0", tmp_path / "out", caplog)["actions"]
+    assert set(actions.ravel().tolist()) <= {0, 1, 2, 3} and actions.max() > 1
+
+
+def test_percent_bc_never_takes_the_stub_at_the_end(tmp_path):
+    arrays = rollouts([5, 5, 2]) | {"rewards": -np.arange(1.0, 13)[::-1]}
+    arrays["terminals"][-1] = arrays["timeouts"][-1] = False
+    data = write_hdf5(tmp_path / "in.hdf5", arrays)
+    offlinekit.run("percent-bc", tmp_path / "out", {"data": data, "percent": 50})
+    assert offlinekit.load(tmp_path / "out/dataset.hdf5")["rewards"][0] == -7
+
+
+def test_a_failed_run_leaves_the_earlier_outputs(tmp_path):
+    offlinekit.run("td3-bc", tmp_path / "out", {"data": GOLDEN / "expert.hdf5"})
+    before = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    too_large = offlinekit.from_arrays(rollouts([4]) | {"actions": np.full((4, 1), 1e300)})
+    with pytest.raises(offlinekit.DataError, match="float32 cannot"):
+        offlinekit.run("td3-bc", tmp_path / "out", {"data": too_large})
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+def test_a_seed_that_changes_nothing_gets_a_note(run):
+    data = GOLDEN / "expert.hdf5"
+    assert "changes nothing" in run("run", "iql", f"--set=data={data}", "--seed=1", "-oa").stderr
+    said = run("run", "valuedice", f"--set=expert={data}", "--seed=1", "-ob").stderr
+    assert "changes nothing" not in said
