@@ -41,7 +41,7 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 
 docs: $(VENV)/.demo
-	$(BIN)/python docs/generate_commands.py > docs/commands.md
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.test $(CLIENTS:=/.installed)
 	$(BIN)/python -m benchmarks --peers $(PEERS)/bin/python $(JOBS)

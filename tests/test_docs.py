@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and the generated page is fresh."""
+"""The docs' examples run, their links lead somewhere, and the generated pages are fresh."""
 
 import json
 import os
@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.core.parameters import documented_arguments
 from tests.support.data import GOLDEN, assert_golden, read_hdf5
 from tests.support.rules import manifest_of
 
@@ -63,9 +64,59 @@ def test_the_readmes_commands(run, tmp_path):
     assert_golden(read_hdf5("out/dataset.hdf5"), "mixture.npz")
 
 
-def test_the_command_reference_is_fresh():
-    generated = runpy.run_path(str(ROOT / "docs/generate_commands.py"))["reference"]()
-    assert (ROOT / "docs/commands.md").read_text() == generated, "run `make docs`"
+GENERATOR = runpy.run_path(str(ROOT / "docs/generate.py"))
+
+
+@pytest.mark.parametrize("page", GENERATOR["PAGES"])
+def test_the_generated_pages_are_fresh(page):
+    assert (ROOT / "docs" / page).read_text() == GENERATOR["PAGES"][page](), "run `make docs`"
+
+
+def test_every_public_parameter_is_typed_and_explained():
+    faults = []
+    for _, name, documented in GENERATOR["public_objects"]():
+        faults += [] if documented.__doc__ else [f"{name} has no docstring"]
+        helps = documented_arguments(documented)
+        for each in GENERATOR["parameters_of"](documented):
+            if each.annotation is each.empty or not helps.get(each.name):
+                faults.append(f"{name}: {each.name}")
+            if each.kind is each.VAR_KEYWORD and "format's own" not in helps.get(each.name, ""):
+                faults.append(f"{name} hides its options in **{each.name}")
+    assert faults == []
+
+
+MISSPELT = [
+    'offlinekit.absorb("a.hdf5", style="smodcie")',
+    'offlinekit.absorb("a.hdf5", stlye="dac")',
+    'offlinekit.select("a.hdf5", were="success")',
+    'offlinekit.mask("a.hdf5", name="a", drop_idle="opnpi")',
+    'offlinekit.mix("a.hdf5", "b.hdf5", balanse=True)',
+    'offlinekit.normalize("a.hdf5", field={"actions": "minmax"})',
+    'offlinekit.open("a.hdf5", on_error="skipp")',
+    'offlinekit.save("a.hdf5", "b.hdf5", compression="zip")',
+    'offlinekit.training.Windows("a.hdf5", seq_lenght=4)',
+]
+
+
+def test_mypy_takes_the_examples_and_refuses_a_misspelt_option_or_choice(tmp_path):
+    for page in PAGES:
+        if code := "\n".join(blocks(page, "python")):
+            (tmp_path / (re.sub(r"\W", "_", name_of(page)) + ".py")).write_text(code)
+    (tmp_path / "misspelt.py").write_text("\n".join(["import offlinekit.training", *MISSPELT]))
+    (tmp_path / "mypy.ini").write_text(
+        f"[mypy]\nmypy_path = {ROOT}\ncache_dir = {ROOT}/.mypy_cache/docs\nfollow_imports = silent\n"
+        "ignore_missing_imports = true\ncheck_untyped_defs = true\nallow_redefinition = true\n"
+    )
+    arguments = [
+        sys.executable,
+        "-m",
+        "mypy",
+        ".",
+        str(ROOT / "examples/plugin/offlinekit_example"),
+    ]
+    said = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stdout
+    places = set(re.findall(r"^(\S+:\d+): error", said, re.M))
+    assert places == {f"misspelt.py:{line}" for line in range(2, len(MISSPELT) + 2)}, said
 
 
 def test_the_example_manifest_is_a_real_one(run):

@@ -303,7 +303,9 @@ def _members(annotation: Any) -> list[Any]:
 def docstring_sections(documented: object) -> dict[str, str]:
     """Split a docstring at lines such as `Args:`. What comes before the first has the key ""."""
     text = inspect.cleandoc(documented.__doc__ or "")
-    first, *rest = re.split(r"^(Args|Returns|Raises|Examples):\n", text, flags=re.MULTILINE)
+    first, *rest = re.split(
+        r"^(Args|Attributes|Returns|Raises|Examples):\n", text, flags=re.MULTILINE
+    )
     return {"": first.strip()} | dict(zip(rest[::2], map(str.rstrip, rest[1::2]), strict=True))
 
 
