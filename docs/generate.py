@@ -56,7 +56,7 @@ def public_objects():
                 continue
             yield module, name, (found := getattr(module, name))
             if inspect.isclass(found) and not issubclass(found, Exception):
-                members = dict(inspect.getmembers(found, inspect.isroutine))
+                members = dict(inspect.getmembers(found, callable))
                 public = (member for member in members if not member.startswith("_"))
                 for method in METHODS.get(name, public):
                     yield module, f"{name}.{method}", members[method]

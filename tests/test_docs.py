@@ -26,16 +26,25 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
+def type_commands(page, run):
+    """Run a page's offlinekit commands, as in a clone."""
+    Path("tests").symlink_to(ROOT / "tests")
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("offlinekit"):
+            run(*shlex.split(line, comments=True)[1:])
+
+
 def name_of(page):
     return str(page.relative_to(ROOT))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
-def test_python_examples(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_python_examples(page, run):
     hopper = offlinekit.mask(GOLDEN / "offline.hdf5", split={"train": 0.9, "valid": 0.1})
     offlinekit.save(hopper, "hopper.hdf5")
     offlinekit.save(offlinekit.normalize(hopper), "normalized.hdf5")
+    if page.parent.name == "tutorials":
+        type_commands(page, run)
     exec(compile("\n".join(blocks(page, "python")), name_of(page), "exec"), {})
 
 
@@ -56,11 +65,8 @@ def test_the_readme_lists_every_page():
     assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
 
 
-def test_the_readmes_commands(run, tmp_path):
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
-    lines = blocks("README.md", "sh")[1].replace("\\\n", "").splitlines()
-    for line in (line for line in lines if line.startswith("offlinekit")):
-        run(*shlex.split(line, comments=True)[1:])
+def test_the_readmes_commands(run):
+    type_commands("README.md", run)
     assert_golden(read_hdf5("out/dataset.hdf5"), "mixture.npz")
 
 
