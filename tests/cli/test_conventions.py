@@ -161,3 +161,16 @@ def test_a_closed_pipe_and_a_plain_locale_are_no_trouble(tmp_path):
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     write_hdf5(tmp_path / "in.hdf5", counting(4, [1], **{"infos/é": [1, 2, 3, 4]}))
     assert "#" in command("info", tmp_path / "in.hdf5", env=ascii_only).stdout
+
+
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"list", "run"}))
+def test_help_says_that_a_command_takes_the_reading_options(run, name):
+    assert "reading options" in " ".join(run(name, "--help").stdout.split())
+
+
+def test_a_full_disk_under_standard_output_is_no_fault_of_ours():
+    with open("/dev/full", "w") as full:
+        process = start("stats", GOLDEN / "expert.hdf5", "--json", "-q", stdout=full)
+        said = process.stderr.read()
+    assert process.wait() == 1 and said.startswith("Error: Standard output cannot be written")
+    assert said.count("\n") == 1

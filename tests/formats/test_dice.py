@@ -190,3 +190,9 @@ def test_a_field_that_cannot_be_carried(episodes, field, message):
 def test_it_says_when_initial_observations_are_no_resets(episodes, tmp_path, caplog):
     exported(offlinekit.select(episodes([5, 2]), last=2), tmp_path)
     assert "1 of the initial_observations are no resets" in caplog.text
+
+
+def test_a_d4rl_export_with_terminals_inside_episodes_reads_back(episodes, tmp_path):
+    absorbed = offlinekit.absorb(episodes([3, 3], [0, 1]), style="dac")
+    offlinekit.export(absorbed, tmp_path / "out", to="d4rl")
+    assert offlinekit.open(tmp_path / "out").lengths.tolist() == [4, 4]

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit.storage import blocks
-from tests.support.data import counting, rollouts
+from tests.support.data import counting, rollouts, write_hdf5
 
 
 def read_ted(folder, prefix=""):
@@ -95,3 +95,34 @@ def test_only_a_ted_folder_is_replaced(run, five_steps):
 def test_compression_does_not_apply(run, five_steps):
     run("export", five_steps, "-o", "ted", "--to", "ted", "--compression", "gzip", status=2)
     assert not Path("ted").exists()
+
+
+def tensor(path, dtype):
+    return np.fromfile(f"{path}.memmap", dtype).tolist()
+
+
+def test_an_info_from_after_the_step_goes_under_next(run):
+    episode = {
+        "observations": np.zeros((4, 1)),
+        "actions": np.zeros((3, 1)),
+        "rewards": np.zeros(3),
+    }
+    episode |= {"terminations": np.zeros(3, bool), "truncations": np.arange(3) == 2}
+    episode["infos/score"] = np.array([1, 2, 3])
+    arrays = {f"episode_{i}/{name}": rows for i in range(2) for name, rows in episode.items()}
+    run("export", write_hdf5("main_data.hdf5", arrays), "--to", "ted", "-o", "out")
+    assert tensor("out/next/info/score", int) == [1, 2, 3] * 2
+    assert tensor("out/info/score", int) == [0, 1, 2] * 2
+
+
+def test_other_names_and_names_that_old_tensordicts_drop(run, flat):
+    path = flat(rollouts([3]) | {"infos/my cost": np.arange(3)})
+    said = run("export", path, "--to=ted", "--field=next/cost=infos/my cost", "-o", "out").stderr
+    assert tensor("out/next/cost", int) == [0, 1, 2] and "drops infos/my cost" in said
+
+
+def test_a_users_file_deep_in_the_folder_is_never_deleted(run, flat):
+    run("export", (path := flat(rollouts([3]))), "--to", "ted", "-o", "out")
+    Path("out/next/notes.txt").write_text("mine")
+    run("export", path, "--to", "ted", "-o", "out", status=1)
+    assert Path("out/next/notes.txt").read_text() == "mine"

@@ -1,5 +1,7 @@
 """Recipes that users write."""
 
+import json
+import subprocess
 from pathlib import Path
 
 import h5py
@@ -134,3 +136,13 @@ def test_no_output_replaces_the_input_of_another_step(run):
         '[steps.stats]\ninput = "in.hdf5"\noutput = "stats.json"'
     )
     assert "an input is never changed" in run("run", "mine.toml", "-o", ".", status=1).stderr
+
+
+def test_a_dry_run_prints_any_text_so_that_a_shell_reads_it_back(recipe):
+    label = "a\tb 'c' \x1b[31m é"
+    text = f'[parameters]\ndata = ""\n[steps.mix]\ninput = "{{data}}"\nlabel = [{json.dumps(label)}]\noutput = "o"'
+    line = recipe(text, "--dry-run").stdout.strip()
+    echoed = subprocess.run(
+        ["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True
+    )
+    assert line.isprintable() and label in echoed.stdout.decode().split("\0")
