@@ -110,7 +110,8 @@ def test_mypy_takes_the_examples_and_refuses_a_misspelt_option_or_choice(tmp_pat
             (tmp_path / (re.sub(r"\W", "_", name_of(page)) + ".py")).write_text(code)
     (tmp_path / "misspelt.py").write_text("\n".join(["import offlinekit.training", *MISSPELT]))
     (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nmypy_path = {ROOT}\ncache_dir = {ROOT}/.mypy_cache/docs\nfollow_imports = silent\n"
+        f"[mypy]\nmypy_path = {ROOT}\ncache_dir = {ROOT}/.mypy_cache/docs\n"
+        "follow_imports = silent\n"
         "ignore_missing_imports = true\ncheck_untyped_defs = true\nallow_redefinition = true\n"
     )
     arguments = [

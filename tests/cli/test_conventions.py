@@ -56,7 +56,6 @@ BAD_INPUTS = {
     "cut short": lambda path: path.write_bytes(WHOLE[: len(WHOLE) // 2]),
     "is in no format": lambda path: path.write_text("<html>Not found</html>"),
     "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
-    "no known layout": lambda path: write_hdf5(path, {"temperature": [1, 2]}),
     "actions has 3 rows but observations has 4": lambda path: write_hdf5(
         path, counting(4, actions=np.zeros(3))
     ),

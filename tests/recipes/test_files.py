@@ -140,7 +140,8 @@ def test_no_output_replaces_the_input_of_another_step(run):
 
 def test_a_dry_run_prints_any_text_so_that_a_shell_reads_it_back(recipe):
     label = "a\tb 'c' \x1b[31m é"
-    text = f'[parameters]\ndata = ""\n[steps.mix]\ninput = "{{data}}"\nlabel = [{json.dumps(label)}]\noutput = "o"'
+    text = '[parameters]\ndata = ""\n[steps.mix]\ninput = "{data}"\noutput = "o"\n'
+    text += f"label = [{json.dumps(label)}]"
     line = recipe(text, "--dry-run").stdout.strip()
     echoed = subprocess.run(
         ["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True
