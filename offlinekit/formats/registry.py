@@ -23,6 +23,7 @@ from offlinekit.core.types import PathLike
 from offlinekit.formats.format import Format
 from offlinekit.formats.options import InapplicableOptionError, ReadOptions
 from offlinekit.formats.probe import Probe
+from offlinekit.storage import atomic
 from offlinekit.storage.files import reading
 
 # What several formats share. These are no formats, and are not imported until one needs them.
@@ -105,7 +106,7 @@ def export_parameters() -> Parameters:
 def read(source: PathLike, arguments: Arguments) -> Dataset:
     """Open a file, a folder or a dataset id. `arguments` are bound by `reading_parameters`."""
     name = os.fspath(source)
-    with reading(name):
+    with reading(name), atomic.at_once():
         if os.path.exists(name):
             probe = Probe(name, ReadOptions())
             format = _format_of(probe, arguments)

@@ -13,7 +13,7 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -68,17 +68,23 @@ def together() -> Iterator[Batch]:
     if outer := _batch.get():
         yield outer
         return
-    with _collecting(Batch()) as batch, batch.cleanup:
+    batch = Batch()
+    with _collecting(batch), batch.cleanup:
         yield batch
         with _signals_postponed():
             _put_in_place(batch.ready)
 
 
+def at_once() -> AbstractContextManager[None]:
+    """Hold nothing back inside this block, even within `together`. For downloads."""
+    return _collecting(None)
+
+
 @contextmanager
-def _collecting(batch: Batch) -> Iterator[Batch]:
+def _collecting(batch: Batch | None) -> Iterator[None]:
     token = _batch.set(batch)
     try:
-        yield batch
+        yield
     finally:
         _batch.reset(token)
 
@@ -135,14 +141,15 @@ def write_on_worker(cluster: "Cluster", write: Callable[[str], object], target: 
         for output in outputs:
             _unfinished.add(output.temporary)
             batch.cleanup.callback(_remove, output.temporary)
-            if (descriptor := lock(output.temporary)) is not None:
+            if (descriptor := lock(output.temporary, shared=True)) is not None:
                 batch.cleanup.callback(os.close, descriptor)
             batch.ready.append(output)
             _sweep(output.place.parent)
 
 
 def _write_aside(write: Callable[[str], object], target: str) -> list[_Output]:
-    with _collecting(Batch(sweeps=False)) as batch, batch.cleanup:
+    batch = Batch(sweeps=False)
+    with _collecting(batch), batch.cleanup:
         write(target)
         # Under a new name each escapes the cleanup of this batch.
         return [

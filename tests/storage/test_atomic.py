@@ -66,6 +66,13 @@ def test_ctrl_c_between_two_renames_waits_for_the_last(tmp_path, monkeypatch):
     assert contents(tmp_path) == all_are("new")
 
 
+def test_a_download_is_not_held_back(tmp_path):
+    with atomic.together():
+        with atomic.at_once():
+            write_all(tmp_path, "new")
+        assert contents(tmp_path) == all_are("new")
+
+
 def test_shards_that_were_held_back_are_there_to_resume(run):
     with pytest.raises(ZeroDivisionError), atomic.together():
         offlinekit.save(EXPERT, "shards", shard_size="150steps")
@@ -118,6 +125,7 @@ def test_neither_a_linked_input_nor_its_link_is_replaced(run, name):
     [
         (["convert", EXPERT], "-", "nothing is written to standard output"),
         (FOLDERS[0], "-", "nothing is written to standard output"),
+        (["run", "iql", "--set", f"data={EXPERT}"], "-", "nothing is written to standard output"),
         (["convert", EXPERT], "new/", "this output is one file"),
         (["report", EXPERT], "new/", "this output is one file"),
         (["export", EXPERT, "--to", "dice"], "new/", "this output is one file"),

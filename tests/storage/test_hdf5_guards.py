@@ -156,6 +156,7 @@ def many_paths(file):
         (huge_rows, "declares 4,000,000,000,000 bytes"),
         (huge_metadata, "declares"),
         (much_metadata, "and all so far"),
+        (much_metadata_in_a_large_file, "over 1 GiB"),
         (huge_virtual, "declares 12,000,000,000 bytes"),
         (huge_row, "declares"),
         (deep, "nested over 32 deep"),

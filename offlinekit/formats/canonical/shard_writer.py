@@ -1,15 +1,15 @@
 """Writes a folder of shards, in a way that can be resumed.
 
-Shards are written into `OUT.unfinished`, each under a fingerprint of all that went into it. When
-all are there they are linked into a new folder with its index, which takes the output's name.
+Shards are written into the workspace `OUT.unfinished`, each with a record beside it (see `resume`).
+When all are there they are linked into a new folder with its index, which takes the output's name.
 """
 
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -20,75 +20,177 @@ from offlinekit.core import subsets
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
-from offlinekit.core.types import PathLike
-from offlinekit.formats.canonical.fingerprints import fingerprints
+from offlinekit.core.types import Json, PathLike
+from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.plan import Plan
-from offlinekit.formats.canonical.shards import INDEX, INDEX_FORMAT, Shard, is_shard_folder
+from offlinekit.formats.canonical.resume import Record, record_of, settings_of, still_good
+from offlinekit.formats.canonical.shards import (
+    EPISODE_INDEX,
+    INDEX,
+    INDEX_FORMAT,
+    Shard,
+    is_shard_folder,
+    shard_name,
+)
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.storage import atomic, runner
+from offlinekit.storage import atomic, files, runner
 from offlinekit.storage.digests import digest_of_file
-from offlinekit.storage.files import stamp_of
+from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.parts import first_episodes
 
 DEFAULT_SIZE = "512MB"
 _KIND = "a folder of shards"
-# In a finished folder: each shard's record, for a later `--resume`.
-_RECORDS = ".resume.json"
-_UNITS = {
-    "": 1,
-    "b": 1,
-    "kb": 10**3,
-    "mb": 10**6,
-    "gb": 10**9,
-    "kib": 2**10,
-    "mib": 2**20,
-    "gib": 2**30,
-}
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+# Notes for `--resume`: JSON with the `shards`' records, and the stamps of the `sound` episodes. A
+# finished folder has one such file. The workspace has one for each shard, and one for the scan.
+_NOTES = ".resume.json"
+# Notes that are absent, damaged or of another release only mean that more is written again.
+_UNREADABLE_NOTES = (OSError, ValueError, KeyError, TypeError)
+_OWN_IN_WORKSPACE = re.compile(rf"[0-9a-f]{{32}}\.(hdf5|json)|{_NOTES}|\..*{atomic.SUFFIX}")
 
 
 def write_shards(
     dataset: Dataset, output: PathLike, plan: Plan, size: str, *, resume: bool
 ) -> None:
     """`size` is that of a shard before compression, such as `512MB`, or else `10000steps`."""
-    spans = _spans(dataset, size)
+    steps = _steps_per_shard(dataset, size)
+    settings = settings_of(dataset, plan, size)
     with atomic.output_errors(output), atomic.together() as batch:
         place = atomic.checked_folder(output, dataset.inputs, _KIND, _holds_only_shards)
-        workspace = batch.cleanup.enter_context(_workspace(place, resume=resume))
-        keys = fingerprints(dataset, spans, str(plan))
+        atomic.require_not_input(_workspace_of(place), dataset.inputs)
+        workspace = batch.cleanup.enter_context(_locked_workspace(place, resume=resume))
+        sound = _sound_episodes(dataset)
+        if sound:
+            _write_notes(workspace / _NOTES, sound=sound)
+
+        earlier = _earlier_records(place) if resume else []
+        kept = still_good(dataset, [each for each in earlier if each.settings == settings])
+        # A task that is run again, as on a cluster, writes to the same name.
+        tasks = [(os.urandom(16).hex(), *span) for span in _spans_around(dataset, kept, steps)]
         if resume:
-            _adopt(place, workspace)
-        done = {key: shard for key in keys if (shard := _finished(workspace, key))}
-        if resume:
-            log.info(f"{output}: keeping {len(done):,} of {counted(len(keys), 'shard')}.")
-        tasks = [(key, span) for key, span in zip(keys, spans, strict=True) if key not in done]
-        write = partial(_write_shard, dataset, workspace, plan)
+            total = counted(len(kept) + len(tasks), "shard")
+            log.info(f"{output}: keeping {len(kept):,} of {total}.")
+        write = partial(_write_shard, dataset, workspace, plan, settings)
         written = runner.anywhere(write, tasks, "Writing shards", holds_gil=True)
-        done |= {key: shard for (key, _), shard in zip(tasks, written, strict=True)}
+        records = sorted([*kept, *written], key=lambda record: record.start)
+
         with atomic.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
-            _publish(dataset, plan, {key: done[key] for key in keys}, workspace, folder)
-
-
-def _spans(dataset: Dataset, size: str) -> list[tuple[int, int]]:
-    """Return each shard's range of episodes. The number of workers has no say in it."""
-    match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", size.strip().lower())
-    if not match or match[2] not in (*_UNITS, "steps") or float(match[1]) == 0:
-        raise UsageError(f"--shard-size takes a size such as 512MB or 10000steps, not {size!r}.")
-    row_bytes = sum(field.row_bytes for field in dataset.fields.values())
-    steps = float(match[1]) * (1 if match[2] == "steps" else _UNITS[match[2]] / row_bytes)
-    starts = np.flatnonzero(np.diff(dataset.first_rows // max(1, int(steps)), prepend=-1))
-    return list(pairwise([*starts.tolist(), dataset.episodes]))
-
-
-def _holds_only_shards(folder: Path) -> bool:
-    names = (path.name for path in folder.iterdir() if not path.name.startswith("."))
-    return is_shard_folder(folder) and all(
-        re.fullmatch(rf"{INDEX}|shard-\d+\.hdf5", n) for n in names
-    )
+            records = [_linked(each, folder / shard_name(n)) for n, each in enumerate(records)]
+            _write_notes(folder / _NOTES, records, sound)
+            _write_index(dataset, plan, records, folder)
 
 
 @contextmanager
-def _workspace(place: Path, *, resume: bool) -> Iterator[Path]:
-    """It is kept when the run fails, if a shard was finished."""
-    workspace = place.with_name(f"{place.name}.unfinished")
+def resuming(*outputs: PathLike) -> Iterator[None]:
+    """Let the scans inside this block trust the episodes that runs into `outputs` found sound."""
+    sound: set[int] = set()
+    for output in outputs:
+        place = Path(os.path.realpath(output))
+        for folder in (place, _workspace_of(place)):
+            with suppress(*_UNREADABLE_NOTES):
+                sound.update(json.loads((folder / _NOTES).read_bytes())["sound"])
+    token = files.sound_episodes.set(frozenset(sound))
+    try:
+        yield
+    finally:
+        files.sound_episodes.reset(token)
+
+
+def _sound_episodes(dataset: Dataset) -> list[int]:
+    """Return the stamps of the episodes that passed the scan, if that may have decoded frames."""
+    if all(field.kind != "image" for field in dataset.fields.values()):
+        return []
+    stamps = (source.stamps for source in dataset.manifest.sources)
+    return [stamp for each in stamps if each is not None for stamp in each.tolist() if stamp]
+
+
+def _steps_per_shard(dataset: Dataset, size: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", size.strip().lower())
+    if not match or match[2] not in (*_UNITS, "steps") or float(match[1]) == 0:
+        raise UsageError(f"--shard-size takes a size such as 512MB or 10000steps, not {size!r}.")
+    amount, unit = float(match[1]), match[2]
+    if unit != "steps":
+        amount *= _UNITS[unit] / sum(field.row_bytes for field in dataset.fields.values())
+    return max(1, int(amount))
+
+
+def _spans_around(dataset: Dataset, kept: list[Record], steps: int) -> list[tuple[int, int]]:
+    """Return the range of episodes of each shard that is still to be written.
+
+    Between the kept shards, the cuts are those of a fresh run: an interruption has no say in them.
+    """
+    regular = first_episodes(dataset, steps)
+    is_kept = np.zeros(dataset.episodes, bool)
+    for record in kept:
+        is_kept[record.start : record.stop] = True
+    cuts = {*regular, *(n for record in kept for n in (record.start, record.stop))}
+    spans = pairwise(sorted({*cuts, dataset.episodes}))
+    return [(start, stop) for start, stop in spans if not is_kept[start]]
+
+
+def _write_shard(
+    dataset: Dataset, workspace: Path, plan: Plan, settings: str, task: tuple[str, int, int]
+) -> Record:
+    name, start, stop = task
+    part, path = subsets.take_episodes(dataset, np.arange(start, stop)), workspace / f"{name}.hdf5"
+    with atomic.working_file(path) as temporary:
+        write_file(part, temporary, plan)
+    record = record_of(part, start, path, settings)
+    _write_notes(path.with_suffix(".json"), [record])
+    return record
+
+
+# The finished folder
+
+
+def _holds_only_shards(folder: Path) -> bool:
+    visible = (name for name in os.listdir(folder) if not name.startswith("."))
+    return is_shard_folder(folder) and all(
+        name in (INDEX, EPISODE_INDEX) or re.fullmatch(r"shard-\d+\.hdf5", name) for name in visible
+    )
+
+
+def _linked(record: Record, path: Path) -> Record:
+    atomic.link_or_copy(record.path.resolve(), path)
+    shard = replace(record.shard, name=path.name)
+    return replace(record, path=path, shard=shard, file_stamp=files.stamp_of(path.stat()))
+
+
+def _write_index(dataset: Dataset, plan: Plan, records: list[Record], folder: Path) -> None:
+    arrays = layout.side_arrays(dataset)
+    in_shards = (layout.FINAL, layout.STEP_MASKS)
+    with hdf5_output(folder / EPISODE_INDEX, "none") as out:
+        out.write_fields({p: field for p, field in arrays.items() if not p.startswith(in_shards)})
+        for key in sorted(dataset.metadata):
+            out.write_array(layout.METADATA + key, dataset.metadata[key])
+    is_required = any(record.is_outdated for record in records)
+    index = {
+        "format": INDEX_FORMAT,
+        **plan.index_entries(),
+        "episodes": dataset.episodes,
+        "steps": dataset.steps,
+        "index_h5": {"digest": digest_of_file(folder / EPISODE_INDEX), "required": is_required},
+        "shards": [asdict(record.shard) for record in records],
+        "manifest": dataset.manifest.to_json(),
+    }
+    if is_required:
+        index["format_version"] = 2  # A reader of version 1 would believe the shards.
+    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True, allow_nan=False) + "\n")
+
+
+# The workspace, and the notes
+
+
+def _workspace_of(place: Path) -> Path:
+    return place.parent / f"{place.name}.unfinished"
+
+
+@contextmanager
+def _locked_workspace(place: Path, *, resume: bool) -> Iterator[Path]:
+    """It stays when the run fails, if it holds anything that a later one can use."""
+    workspace = _workspace_of(place)
     workspace.mkdir(parents=True, exist_ok=True)
     if (descriptor := atomic.lock(workspace)) is None:
         raise DataError(f"{place}: another run is writing these shards. Let it finish, or stop it.")
@@ -106,77 +208,26 @@ def _workspace(place: Path, *, resume: bool) -> Iterator[Path]:
 def _clear(workspace: Path) -> None:
     """Remove our own files alone, in case a user has a folder of this name."""
     for path in workspace.iterdir():
-        if re.fullmatch(rf"[0-9a-f]{{32}}\.(hdf5|json)|\..*{atomic.SUFFIX}", path.name):
+        if _OWN_IN_WORKSPACE.fullmatch(path.name):
             path.unlink(missing_ok=True)
 
 
-def _write_shard(
-    dataset: Dataset, workspace: Path, plan: Plan, task: tuple[str, tuple[int, int]]
-) -> Shard:
-    key, span = task
-    part, target = subsets.take_episodes(dataset, np.arange(*span)), workspace / f"{key}.hdf5"
-    with atomic.working_file(target) as path:
-        write_file(part, path, plan)
-        shard = Shard(
-            target.name, part.episodes, part.steps, path.stat().st_size, digest_of_file(path)
-        )
-    _record(workspace, key, {"shard": vars(shard), "stamp": stamp_of(target.stat())})
-    return shard
+def _write_notes(path: Path, records: Sequence[Record] = (), sound: Sequence[int] = ()) -> None:
+    shards = [{**asdict(record), "path": record.path.name} for record in records]
+    with atomic.working_file(path) as temporary:
+        temporary.write_text(json.dumps({"shards": shards, "sound": sound}))
 
 
-def _record(workspace: Path, key: str, record: object) -> None:
-    with atomic.working_file(workspace / f"{key}.json") as path:
-        path.write_text(json.dumps(record))
+def _earlier_records(place: Path) -> list[Record]:
+    """Return those of the finished output and of the workspace."""
+    records = []
+    for path in (place / _NOTES, *sorted(_workspace_of(place).glob("[!.]*.json"))):
+        with suppress(*_UNREADABLE_NOTES):
+            entries = json.loads(path.read_bytes())["shards"]
+            records += [_record_from(entry, path.parent) for entry in entries]
+    return records
 
 
-def _finished(workspace: Path, key: str) -> Shard | None:
-    """Return a shard that an earlier run finished, unless it has changed since."""
-    path = workspace / f"{key}.hdf5"
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(path.with_suffix(".json").read_text())
-        shard = Shard(**record["shard"])
-        if stamp_of(path.stat()) == record["stamp"] or digest_of_file(path) == shard.digest:
-            return shard
-    return None
-
-
-def _adopt(place: Path, workspace: Path) -> None:
-    """Offer the shards of an earlier, finished output to this run."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        for key, record in json.loads((place / _RECORDS).read_text()).items():
-            source = place / Path(record["shard"]["name"]).name
-            if (
-                re.fullmatch("[0-9a-f]{32}", key)
-                and source.exists()
-                and not _finished(workspace, key)
-            ):
-                _link(source, workspace / f"{key}.hdf5")
-                _record(workspace, key, record)
-
-
-def _link(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)  # This file system has no hard links.
-
-
-def _publish(
-    dataset: Dataset, plan: Plan, shards: dict[str, Shard], workspace: Path, folder: Path
-) -> None:
-    records = {}
-    for number, (key, shard) in enumerate(shards.items()):
-        path = folder / f"shard-{number:05}.hdf5"
-        _link(workspace / f"{key}.hdf5", path)
-        records[key] = {"shard": {**vars(shard), "name": path.name}, "stamp": stamp_of(path.stat())}
-    (folder / _RECORDS).write_text(json.dumps(records))
-    index = {
-        "format": INDEX_FORMAT,
-        **plan.index_entries(),
-        "episodes": dataset.episodes,
-        "steps": dataset.steps,
-        "shards": [record["shard"] for record in records.values()],
-        "manifest": dataset.manifest.to_json(),
-    }
-    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True, allow_nan=False) + "\n")
+def _record_from(entry: Json, folder: Path) -> Record:
+    path, shard = folder / Path(entry["path"]).name, Shard(**entry["shard"])
+    return Record(**entry | {"path": path, "shard": shard})

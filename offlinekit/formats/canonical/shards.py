@@ -1,24 +1,39 @@
-"""Reads a folder of shards, each a whole canonical file, as one dataset."""
+"""Reads a folder of shards, each a whole canonical file, as one dataset.
 
+`index.json` lists the shards, and `index.h5` holds all that the dataset knows of each episode. So a
+large folder is opened from those two and its first shard, and each other shard when it is read.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from offlinekit.core import views
 from offlinekit.core.combine import concatenate
-from offlinekit.core.dataset import Dataset
+from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field, Route
 from offlinekit.core.manifest import Manifest
-from offlinekit.core.types import Json
+from offlinekit.core.types import Array, IndexArray, Json
+from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.reader import read_file, require_version
-from offlinekit.storage import runner
+from offlinekit.storage import cache, runner
 from offlinekit.storage.digests import digest_of_file
 from offlinekit.storage.files import InputFile, read_json, reading
-from offlinekit.storage.hdf5.tree import Hdf5File
+from offlinekit.storage.hdf5.tree import Hdf5File, load_all
 
-INDEX, INDEX_FORMAT = "index.json", "offlinekit-shards"
-# In a folder up to this size every shard is hashed when it is opened. In a larger one only those
-# are that have been touched since the index was written; `check` reads them all.
+INDEX, EPISODE_INDEX, INDEX_FORMAT = "index.json", "index.h5", "offlinekit-shards"
+# Up to this many shards are opened at once, and can then be memory-mapped.
+_FEW_SHARDS = 16
+# In a folder up to this size every shard is hashed when it is first read. In a larger one only
+# those are that have been touched since the index was written; `check` reads them all.
 _HASHED_BYTES = 1 << 30
+_ADVICE = "Write the folder again, with --resume."
 
 
 @dataclass(frozen=True)
@@ -33,67 +48,212 @@ class Shard:
     digest: str
 
 
+def shard_name(number: int) -> str:
+    return f"shard-{number:05}.hdf5"
+
+
 def is_shard_folder(folder: Path) -> bool:
-    index = folder / INDEX
-    if not index.is_file():
-        return any(folder.glob("shard-00000.hdf5"))
-    with open(index, "rb") as file:
-        return (
-            f'"{INDEX_FORMAT}"'.encode() in file.read(256) or (folder / "shard-00000.hdf5").exists()
-        )
-
-
-def read_index(folder: Path, name: str) -> tuple[list[Shard], Json]:
+    if (folder / shard_name(0)).exists():
+        return True
     if not (folder / INDEX).is_file():
-        raise DataError(
-            f"{name}: this folder of shards has no {INDEX}. Write it again, with --resume."
-        )
-    index = read_json(Path(name, INDEX))
-    with reading(f"{name}/{INDEX}"):
-        require_version(index["format_version"], f"{name}/{INDEX}")
-        shards = [
-            Shard(**{key: entry[key] for key in Shard.__annotations__}) for entry in index["shards"]
-        ]
-        if not shards or any(Path(shard.name).name != shard.name for shard in shards):
-            raise ValueError("its shards must be files in this folder")
-        if sum(shard.steps for shard in shards) != index["steps"]:
-            raise ValueError("its shards do not add up to its steps")
-        return shards, index["manifest"]
+        return False
+    with open(folder / INDEX, "rb") as file:
+        return f'"{INDEX_FORMAT}"'.encode() in file.read(256)
 
 
 def shard_files(folder: Path, name: str) -> list[Hdf5File]:
-    return [_file(folder, name, shard) for shard in read_index(folder, name)[0]]
+    return _Folder(folder, name).files
 
 
 def read_shards(folder: Path, name: str) -> Dataset:
-    shards, manifest = read_index(folder, name)
-    index = InputFile(folder / INDEX)
-    is_small = sum(shard.size for shard in shards) <= _HASHED_BYTES
-    hash_from = 0 if is_small else index.path.stat().st_mtime_ns
-    read = partial(_read_shard, folder.absolute(), name, hash_from)
-    parts = list(runner.anywhere(read, shards, "Opening shards", holds_gil=len(shards) > 16))
-    dataset = concatenate(parts)
-    inputs = (index, *dataset.inputs)
-    return replace(dataset, name=name, manifest=Manifest.from_json(manifest), inputs=inputs)
+    """Open a folder of shards. `name` is how messages refer to it."""
+    shards = _Folder(folder, name)
+    shards.require_unchanged()
+    episode_index = shards.episode_index()
+    if episode_index is None:
+        numbers = range(len(shards.files))
+        is_slow = len(numbers) > _FEW_SHARDS
+        parts = runner.anywhere(shards.open, numbers, "Opening shards", holds_gil=is_slow)
+        dataset = concatenate(list(parts))
+        inputs = (shards.index_file, *dataset.inputs)
+    else:
+        dataset = _from_index(shards, episode_index)
+        inputs = (shards.index_file, episode_index, *shards.files)
+    with reading(shards.index_file.name):
+        manifest = Manifest.from_json(shards.index["manifest"])
+    return replace(dataset, name=name, manifest=manifest, inputs=inputs)
 
 
-def _file(folder: Path, name: str, shard: Shard) -> Hdf5File:
-    where = str(Path(name, shard.name))
-    if not (folder / shard.name).is_file():
-        raise DataError(f"{where}: this shard is missing. Write the folder again, with --resume.")
-    return Hdf5File(folder / shard.name, name=where)
+class _Folder:
+    """A folder's index, and its shards, which are opened when they are asked for."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+        if not (folder / INDEX).is_file():
+            raise DataError(f"{name}: this folder of shards has no {INDEX}. {_ADVICE}")
+        self.index_file = InputFile(folder / INDEX, str(Path(name, INDEX)))
+        self.index: Json = read_json(folder / INDEX)
+        with reading(self.index_file.name):
+            require_version(self.index["format_version"], self.index_file.name)
+            self.shards = _listed_shards(self.index)
+        self.files = [self._file(shard) for shard in self.shards]
+        # The numbers of the shards that are still to be hashed, on being opened.
+        is_small = sum(shard.size for shard in self.shards) <= _HASHED_BYTES
+        self._unhashed = set(range(len(self.shards))) if is_small else set()
+        self._opened: dict[int, Dataset] = {}
+        self._lock = cache.Lock()
+
+    def _file(self, shard: Shard) -> Hdf5File:
+        where = str(Path(self._name, shard.name))
+        if not (self._folder / shard.name).is_file():
+            raise DataError(f"{where}: this shard is missing. {_ADVICE}")
+        file = Hdf5File(self._folder / shard.name, name=where)
+        # `--resume` renames and links shards, which changes the usual stamp but no rows.
+        file.identify_by(shard.digest)
+        return file
+
+    def require_unchanged(self) -> None:
+        """Refuse a shard of another size; or of another digest, if it is newer than the index."""
+        for number, (shard, file) in enumerate(zip(self.shards, self.files, strict=True)):
+            if file.size != shard.size:
+                raise self._changed(number)
+        written = self.index_file.changed_ns
+        touched = [number for number, file in enumerate(self.files) if file.changed_ns >= written]
+        list(runner.in_threads(self._require_digest, touched, "Checking shards"))
+
+    def _require_digest(self, number: int) -> None:
+        with reading(self.files[number].name):
+            if digest_of_file(self.files[number].path) != self.shards[number].digest:
+                raise self._changed(number)
+        self._unhashed.discard(number)
+
+    def _changed(self, number: int) -> DataError:
+        return DataError(
+            f"{self.files[number].name}: this shard has changed since {INDEX} was written. "
+            + _ADVICE
+        )
+
+    def episode_index(self) -> Hdf5File | None:
+        """Return `index.h5`; or None if there is none, and the shards say the same."""
+        path, where = self._folder / EPISODE_INDEX, str(Path(self._name, EPISODE_INDEX))
+        with reading(self.index_file.name):
+            entry = self.index.get("index_h5")
+            if entry is None or not (entry["required"] or path.exists()):
+                return None
+            if not path.is_file() or digest_of_file(path) != entry["digest"]:
+                raise DataError(f"{where} is missing, or has changed since {INDEX}. {_ADVICE}")
+        return Hdf5File(path, name=where)
+
+    def open(self, number: int) -> Dataset:
+        with self._lock:
+            if number not in self._opened:
+                if number in self._unhashed:
+                    self._require_digest(number)
+                shard, part = self.shards[number], read_file(self.files[number].root)
+                self.files[number].close()
+                if (part.episodes, part.steps) != (shard.episodes, shard.steps):
+                    raise self._changed(number)
+                self._opened[number] = part
+            return self._opened[number]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}, "index": {}}
 
 
-def _read_shard(folder: Path, name: str, hash_from: int, shard: Shard) -> Dataset:
-    file = _file(folder, name, shard)
-    is_suspect = file.path.stat().st_mtime_ns >= hash_from
-    changed = DataError(
-        f"{file.name}: this shard has changed since {INDEX} was written. "
-        "Write the folder again, with --resume."
+def _listed_shards(index: Json) -> list[Shard]:
+    shards = [
+        Shard(**{key: entry[key] for key in Shard.__annotations__}) for entry in index["shards"]
+    ]
+    if not shards or any(Path(shard.name).name != shard.name for shard in shards):
+        raise ValueError("its shards must be files in this folder")
+    if sum(shard.steps for shard in shards) != index["steps"]:
+        raise ValueError("its shards do not add up to its steps")
+    return shards
+
+
+def _from_index(shards: _Folder, episode_index: Hdf5File) -> Dataset:
+    """The first shard says which fields there are, and how they are described."""
+    first = shards.open(0)
+    steps = views.offsets_of([shard.steps for shard in shards.shards])
+    episodes = views.offsets_of([shard.episodes for shard in shards.shards])
+
+    def joined(
+        find: Callable[[str, Dataset], Field], path: str, offsets: IndexArray = steps
+    ) -> Field:
+        field = _Sharded(shards, partial(find, path), offsets)
+        if len(shards.files) > _FEW_SHARDS:
+            return field
+        return views.concatenate([field.part(number) for number in range(len(shards.files))])
+
+    with closing(episode_index), reading(episode_index.name):
+        arrays = load_all(episode_index.root.leaves())
+        lengths = arrays.pop(layout.LENGTH)
+        if len(lengths) != episodes[-1] or (views.offsets_of(lengths)[episodes] != steps).any():
+            raise ValueError("its episodes are not those of the shards")
+    known, missing = _taken_from(arrays, layout.HAS_FINAL), _taken_from(arrays, layout.MISSING)
+    return replace(
+        first,
+        lengths=lengths,
+        fields={path: joined(_steps, path) for path in first.fields},
+        finals={path: Final(joined(_finals, path, episodes), known[path]) for path in known},
+        step_masks={name: joined(_step_mask, name) for name in first.step_masks},
+        missing=missing,
+        columns=_taken_from(arrays, layout.COLUMNS),
+        episode_masks=_taken_from(arrays, layout.EPISODE_MASKS),
+        metadata=_taken_from(arrays, layout.METADATA),
     )
-    if file.size != shard.size or (is_suspect and digest_of_file(file.path) != shard.digest):
-        raise changed
-    with read_file(file.root) as part:
-        if (part.episodes, part.steps) != (shard.episodes, shard.steps):
-            raise changed
-        return part
+
+
+def _taken_from(arrays: dict[str, Array], prefix: str) -> Mapping[str, Array]:
+    """Remove the arrays whose paths start with `prefix`, and return them by the rest."""
+    found = [path for path in arrays if path.startswith(prefix)]
+    return {path.removeprefix(prefix): arrays.pop(path) for path in found}
+
+
+def _steps(path: str, shard: Dataset) -> Field:
+    return shard[path]
+
+
+def _finals(path: str, shard: Dataset) -> Field:
+    return shard.final(path).values
+
+
+def _step_mask(name: str, shard: Dataset) -> Field:
+    return shard.step_masks[name]
+
+
+class _Sharded(Field):
+    """One array of every shard, end to end. It opens only the shards whose rows are wanted."""
+
+    def __init__(
+        self, shards: _Folder, find: Callable[[Dataset], Field], offsets: IndexArray
+    ) -> None:
+        self._shards, self._find, self._offsets = shards, find, offsets
+        first = find(shards.open(0))
+        self.shape, self.dtype = (int(offsets[-1]), *first.row_shape), first.dtype
+        self.description, self.encoding = first.description, first.encoding
+        self._holds_gil = first.holds_gil
+
+    @property
+    def holds_gil(self) -> bool:
+        return self._holds_gil
+
+    def part(self, number: int) -> Field:
+        field = self._find(self._shards.open(number))
+        if (field.row_shape, field.dtype) != (self.row_shape, self.dtype):
+            raise DataError(
+                f"{self._shards.files[number].name} is unlike the first shard. {_ADVICE}"
+            )
+        return field
+
+    def read(self, start: int, stop: int) -> Array:
+        touched = views.overlaps(self._offsets, start, stop)
+        parts = [self.part(number).read(low, high) for number, low, high in touched]
+        return parts[0] if len(parts) == 1 else np.concatenate([self.empty(0), *parts])
+
+    def take(self, rows: IndexArray) -> Array:
+        return views.gathered(self, self.route(rows))
+
+    def route(self, rows: IndexArray) -> Sequence[Route]:
+        split = views.split_rows(self._offsets, rows)
+        return [Route(places, self.part(number), inner) for number, places, inner in split]

@@ -1,5 +1,7 @@
 import json
 import os
+import pickle
+import time
 from pathlib import Path
 
 import h5py
@@ -141,3 +143,67 @@ def test_a_folder_of_something_else_is_never_replaced(run):
     )
     Path("shards/notes.txt").unlink()
     assert "holds an input" in run("convert", "shards", "-o", "shards", "--resume", status=1).stderr
+
+
+@pytest.fixture
+def many_shards(run):
+    write_hdf5("in.hdf5", rollouts([3] * 40) | {"metadata/robot": "arm"})
+    run("mask", "in.hdf5", "--name", "odd", "--episodes", "1::2", "-o", "masked.hdf5")
+    run("convert", "masked.hdf5", "-o", "shards", "--shard-size", "6steps")
+    # As if the index had been written a while after the last shard.
+    os.utime("shards/index.json", (time.time() + 60,) * 2)
+    return offlinekit.open("masked.hdf5")
+
+
+def test_a_large_folder_opens_only_the_shards_that_are_read(many_shards, monkeypatch):
+    opened, read_file = [], shards.read_file
+    monkeypatch.setattr(
+        shards, "read_file", lambda root: opened.append(root.file.path.stem) or read_file(root)
+    )
+    dataset = offlinekit.open("shards")
+    for name in ("lengths", "columns", "episode_masks", "metadata"):
+        np.testing.assert_equal(getattr(dataset, name), getattr(many_shards, name))
+    np.testing.assert_equal(dataset["actions"][[119, 60]], many_shards["actions"][[119, 60]])
+    assert opened == ["shard-00000", "shard-00010", "shard-00019"]
+    np.testing.assert_equal(
+        offlinekit.load(pickle.loads(pickle.dumps(dataset))), offlinekit.load(many_shards)
+    )
+
+
+def test_a_folder_without_the_episode_index_opens_from_its_shards(many_shards):
+    Path("shards/index.h5").unlink()
+    offlinekit.save("shards", "joined.hdf5")
+    assert Path("joined.hdf5").read_bytes() == Path("masked.hdf5").read_bytes()
+
+
+def test_a_shard_that_changed_unseen_is_refused_when_it_is_read(many_shards):
+    edit_a_value("shards/shard-00019.hdf5")
+    dataset = offlinekit.open("shards")
+    with pytest.raises(offlinekit.DataError, match=r"shard-00019\.hdf5: this shard has changed"):
+        dataset["rewards"][:]
+
+
+@pytest.mark.parametrize("options", [["--thin"], ["--image-codec", "png"]])
+def test_many_shards_that_are_thin_or_encoded(run, options):
+    frames = np.random.default_rng(0).integers(256, size=(60, 8, 8, 3), dtype=np.uint8)
+    write_hdf5("in.hdf5", rollouts([3] * 20) | {"infos/camera": frames})
+    run("convert", "in.hdf5", "-o", "whole", "--shard-size", "3steps")
+    run("select", "whole", "--last", 2, "-o", "cut", "--shard-size", "2steps", *options)
+    expected = frames.reshape(20, 3, 8, 8, 3)[:, 1:].reshape(40, 8, 8, 3)
+    np.testing.assert_array_equal(offlinekit.open("cut")["infos/camera"][:], expected)
+    assert (
+        "keeping 20 of 20"
+        in run(
+            "select",
+            "whole",
+            "--last",
+            2,
+            "-o",
+            "cut",
+            "--shard-size",
+            "2steps",
+            *options,
+            "--resume",
+        ).stderr
+    )
+    run("check", "cut")
