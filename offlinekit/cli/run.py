@@ -87,7 +87,9 @@ def _describe(recipe: str | None, as_json: bool) -> None:
             }
         )
     elif recipe is None:
-        print_table("", [(name, each.description) for name, each in recipes.items()])
+        print_table(
+            "", [(name, each.description.partition("\n")[0]) for name, each in recipes.items()]
+        )
         click.echo("\nFor one recipe's parameters: offlinekit run --list RECIPE")
     else:
         heading(recipe, f": {recipes[recipe].description}")

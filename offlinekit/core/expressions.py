@@ -63,10 +63,11 @@ _ROW_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "any": partial(operands.over_columns, np.any),
     "all": partial(operands.over_columns, np.all),
 }
-# Functions that need a whole episode. Whoever has the dataset works them out.
+# Functions that need a whole episode, or all episodes. Whoever has the dataset works them out.
+ACROSS_EPISODES = ("overall_min", "overall_max", "count_equal")
 _EPISODE_FUNCTIONS = (
     *("total", "discounted", "average", "lowest", "highest"),
-    *("first", "last", "ever", "always", "steps_until"),
+    *("first", "last", "ever", "always", "steps_until", *ACROSS_EPISODES),
 )
 _FUNCTIONS = (*_ROW_FUNCTIONS, *_EPISODE_FUNCTIONS)
 # Every other function takes one argument.
@@ -85,7 +86,7 @@ _MOST_NESTING = 100
 
 @dataclass(frozen=True)
 class EpisodeCall:
-    """A call such as `total(infos/costs)`, whose argument has a value per step."""
+    """A call such as `total(infos/costs)`, whose argument is an expression of its own."""
 
     function: str
     argument: "Expression"

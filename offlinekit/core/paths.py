@@ -30,7 +30,9 @@ def under(paths: Iterable[str], group: str) -> list[str]:
 
 
 def matches(path: str, pattern: str) -> bool:
-    """Whether a name, group or glob covers `path`. A `*` also matches slashes."""
+    """Whether a name, group or glob covers `path`. A `*` also matches slashes; `a|b` is either."""
+    if "|" in pattern and any(matches(path, each) for each in pattern.split("|")):
+        return True
     pattern = pattern.strip("/")
     return is_under(path, pattern) or any(
         fnmatchcase(path, glob) for glob in (pattern, f"{pattern}/*")

@@ -41,9 +41,12 @@ class Recipe:
                 raise UsageError(
                     f"{self.name} has no parameter {name!r}. {suggestion(name, self.parameters)}"
                 )
-        values = {}
+        values: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
             value, kind = settings.get(name, parameter.default), type(parameter.default)
+            if name not in settings:
+                # A default such as "{expert}" is the value of that earlier parameter.
+                value = next((values[other] for other in values if value == f"{{{other}}}"), value)
             text = value.strip() if isinstance(value, str) else None
             if value is None or (text == "" and parameter.default is None):
                 raise UsageError(f"{self.name} needs --set {name}=... {parameter.help}".strip())

@@ -86,8 +86,10 @@ class _Planner:
         _require_known(keys, command, saving_keys)
 
         inputs = self._inputs(command, keys)
+        when = keys.pop("when", True)
+        conditions = when if isinstance(when, list) and when else [when]
+        is_on = all(map(_is_on, [self._filled("when", each) for each in conditions]))
         keys = {key: self._filled(key, value) for key, value in keys.items()}
-        is_on = _is_on(keys.pop("when", True))
         keys = {key: value for key, value in keys.items() if not _is_blank(value)}
         output = self._output(keys.pop("output", None), command)
         if not is_on:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias, Unpack
 
 from offlinekit.core import paths, pieces
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import UsageError, counted
+from offlinekit.core.errors import UsageError, counted, listing
 from offlinekit.core.expressions import Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
@@ -16,7 +16,7 @@ from offlinekit.stages.toolkit import splits
 from offlinekit.stages.toolkit.criteria import Chosen, Criteria, check_criteria, choose, is_random
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.statistics.duplicates import first_copies
-from offlinekit.statistics.variables import Variables
+from offlinekit.statistics.variables import Variables, classes_of
 
 SplitKey: TypeAlias = Annotated[
     str | None, Option("EXPR", check=Expression.parse, needs=("split",))
@@ -48,6 +48,7 @@ def mask(
     group_by: SplitKey = None,
     group_duplicates: Annotated[bool, Option(needs=("split",))] = False,
     stable: Annotated[bool, Option(needs=("split",))] = False,
+    keep_existing: bool = False,
     **criteria: Unpack[Criteria],
 ) -> Dataset:
     """Name a set of episodes or steps, or split the episodes.
@@ -63,12 +64,15 @@ def mask(
         group_by: Keep episodes with the same value of this expression in one split.
         group_duplicates: Keep identical episodes in one split.
         stable: Let each episode keep its split when others are added. Shares are then approximate.
+        keep_existing: If the dataset has all of these masks already, leave them as they are.
 
     Examples:
         offlinekit mask hopper.hdf5 -o masked.hdf5 --name best --top 25
         offlinekit mask all.hdf5 -o out.hdf5 --split train=0.9 --split valid=0.1 --stratify expert
         offlinekit mask droid.hdf5 -o out.hdf5 --split a=0.8 --split b=0.2 --group-by attrs/lab
     """
+    if keep_existing and _has_all(dataset, list(split) if name is None else [name]):
+        return dataset
     chosen, seed = choose(dataset, criteria), criteria["seed"]
     if name is not None:
         masked = _with_masks(dataset, {name: chosen.flags}, chosen)
@@ -82,7 +86,7 @@ def mask(
         keys.append(first_copies(dataset))
     if group_by is not None:
         key = variables.per_episode(group_by, "--group-by", single=False)
-        keys.append(splits.classes_of(key))
+        keys.append(classes_of(key))
     groups = splits.groups_of(keys)
     if stable:
         masks = splits.dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
@@ -90,6 +94,18 @@ def mask(
         strata = None if stratify is None else variables.per_episode(stratify, "--stratify")
         masks = splits.dealt(dataset, groups, chosen.flags, shares, strata, seed)
     return _with_masks(dataset, masks, chosen).recording("mask", seed=seed)
+
+
+def _has_all(dataset: Dataset, names: list[str]) -> bool:
+    present = [name for name in names if name in {**dataset.episode_masks, **dataset.step_masks}]
+    if present == names:
+        log.info(f"Kept the masks that {dataset.name} has already: {listing(names)}.")
+    elif present:
+        log.warning(
+            f"{dataset.name} has {listing(present)} but not all of {listing(names)}, so all are "
+            "made anew. To keep what it has, give the new masks other names."
+        )
+    return present == names
 
 
 def _with_masks(dataset: Dataset, masks: Mapping[str, BoolArray], chosen: Chosen) -> Dataset:

@@ -28,6 +28,11 @@ def _check(given: Mapping[str, Any]) -> None:
     roles = [role for role in ("expert", "offline") if role in given]
     if bool(given["datasets"]) == bool(roles):
         raise UsageError("Give the inputs either as they are, or with --expert and --offline.")
+    for role in ("expert", "offline"):
+        if given.get(f"{role}_episodes") and role not in roles:
+            raise UsageError(
+                f"--{role}-episodes goes with --{role}. With no such input, make it 0."
+            )
     if roles and all(given.get(f"{role}_episodes") == 0 for role in roles):
         raise UsageError("No episodes are asked of any input. Ask for some, or for all.")
     if "expert_ratio" in given and len(roles) < 2:
@@ -46,12 +51,8 @@ def mix(
     *datasets: Data,
     expert: Annotated[Sequence[Data] | Data, Option("IN")] = (),
     offline: Annotated[Sequence[Data] | Data, Option("IN")] = (),
-    expert_episodes: Annotated[
-        int | Literal["all"] | None, Option("N", least=0, needs=("expert",))
-    ] = "all",
-    offline_episodes: Annotated[
-        int | Literal["all"] | None, Option("N", least=0, needs=("offline",))
-    ] = "all",
+    expert_episodes: Annotated[int | Literal["all"] | None, Option("N", least=0)] = "all",
+    offline_episodes: Annotated[int | Literal["all"] | None, Option("N", least=0)] = "all",
     expert_ratio: Annotated[float | None, Option("R", least=0, most=1, needs=("steps",))] = None,
     steps: Annotated[int | None, Option("N", least=1, needs=("expert_ratio",))] = None,
     replace: Annotated[bool, Option(needs=("expert_ratio",))] = False,

@@ -13,7 +13,7 @@ from offlinekit.core import paths, timing, views
 from offlinekit.core.dataset import Dataset, End, Final
 from offlinekit.core.errors import DataError, UsageError, counted, suggestion
 from offlinekit.core.expression_fields import lazy_truth, lazy_value, with_fields
-from offlinekit.core.expressions import EpisodeCall, Expression
+from offlinekit.core.expressions import ACROSS_EPISODES, EpisodeCall, Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.operands import Value
@@ -47,11 +47,13 @@ class Variables:
 
     def per_episode(self, text: str, option: str, *, single: bool = True) -> Value:
         """Return a value for each episode. With `single`, it must have no columns."""
-        expression = self.parse(text, option)
+        return self._per_episode(self.parse(text, option), single=single)
+
+    def _per_episode(self, expression: Expression, *, single: bool) -> Value:
         if names := self._step_inputs(expression):
             raise DataError(
-                f"{self.dataset.name}: {option} uses {names[0]}, which has a value per step, "
-                f"where one per episode is needed. Reduce it, as in total({names[0]}), "
+                f"{self.dataset.name}: {expression.option} uses {names[0]}, which has a value per "
+                f"step, where one per episode is needed. Reduce it, as in total({names[0]}), "
                 f"last({names[0]}) or ever({names[0]} > 0)."
             )
         inputs = self._episode_inputs(expression)
@@ -132,6 +134,10 @@ class Variables:
                 f"next_{path}": partial(dataset.successors, path)
                 for path in dataset.fields
                 if f"next_{path}" not in stored
+            },
+            **{
+                f"after_{path}": partial(timing.after_step, dataset, path)
+                for path in dataset.paths("infos")
             },
             "step": lambda: per_episode.steps(dataset),
             "last_step": lambda: views.flags_at(dataset.last_rows, dataset.steps),
@@ -239,6 +245,8 @@ class Variables:
     def _called(self, call: EpisodeCall) -> Value:
         """Work out a function over each episode, such as `total(infos/costs)`."""
         argument, function = call.argument, call.function
+        if function in ACROSS_EPISODES:
+            return self._across_episodes(function, argument)
         self._warn_of_cuts(self._wholes.lack_steps, f"{function}()")
         # Infos with a row for the reset have the last step's cost in their final value.
         names = self._step_inputs(argument)
@@ -254,6 +262,20 @@ class Variables:
         if steps.missing is not False:
             missing = missing | self._over_wholes("ever", steps.missing).values
         return steps._replace(values=result.values, missing=missing, codes=None)
+
+    def _across_episodes(self, function: str, argument: Expression) -> Value:
+        value = self._per_episode(argument, single=function != "count_equal")
+        if function == "count_equal":
+            _, classes, counts = np.unique(
+                classes_of(value), return_inverse=True, return_counts=True
+            )
+            return Value(counts[classes], value.missing)
+        # NaN is the one value that differs from itself.
+        known = np.sort(value.values[~value.missing & (value.values == value.values)])
+        if len(known) == 0:
+            return Value(value.values, np.ones(self.dataset.episodes, bool))
+        extreme = known[:1] if function == "overall_min" else known[-1:]
+        return Value(extreme.repeat(self.dataset.episodes), is_untyped=value.is_untyped)
 
     def _over_wholes(self, function: str, field: Field, discount: float = 1.0) -> Value:
         """Reduce a field over each whole episode, and give every piece of it the result."""
@@ -280,6 +302,15 @@ class Variables:
         if not self.has_warned:
             self._wholes.warn_of(lacking, figure)
             self.has_warned = bool(lacking.any())
+
+
+def classes_of(key: Value) -> IndexArray:
+    """Number the distinct values of an expression. Each missing one is a class of its own."""
+    classes = np.zeros(len(key.values), np.int64)
+    for column in key.values.reshape(len(classes), -1).T:
+        distinct, numbers = np.unique(column, return_inverse=True)
+        classes = np.unique(classes * len(distinct) + numbers, return_inverse=True)[1]
+    return np.where(key.missing, -1 - np.arange(len(classes)), classes)
 
 
 def _distances(hits: IndexArray, offsets: IndexArray, rows: IndexArray) -> Array:

@@ -21,3 +21,9 @@ def test_a_pattern_covers_a_name_a_group_or_a_glob():
     assert paths.matching(fields, "observations", "") == fields[:2]
     assert paths.matching(fields, "*/images", "") == fields[:1]
     assert paths.matching(fields, "infos/a[0]", "") == fields[3:]
+
+
+def test_a_bar_parts_alternatives_of_which_one_is_enough():
+    fields = ["observations/x", "actions", "infos/a|b"]
+    assert paths.matching(fields, "observations|rewards|act*", "in") == fields[:2]
+    assert paths.matching(fields, "infos/a|b", "in") == fields[2:]

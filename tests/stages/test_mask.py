@@ -142,3 +142,12 @@ def test_stable_sides_never_change_between_releases(episodes):
 def test_a_stable_split_that_leaves_a_side_empty_is_refused(episodes):
     with pytest.raises(DataError, match="puts none of its 1 distinct episode in"):
         mask(episodes([3]), split=SPLIT, stable=True)
+
+
+def test_existing_masks_can_be_kept(episodes, caplog):
+    dataset = mask(episodes([1] * 20), split=SPLIT, seed=5)
+    kept = mask(dataset, split=SPLIT, keep_existing=True)
+    assert set_rows(kept.episode_masks["valid"]) == set_rows(dataset.episode_masks["valid"])
+    assert not caplog.text
+    remade = mask(dataset, split={"train": 0.5, "test": 0.5}, keep_existing=True)
+    assert remade.episode_masks["train"].sum() == 10 and "made anew" in caplog.text

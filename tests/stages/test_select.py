@@ -253,3 +253,18 @@ def test_a_condition_that_names_self_loops_decides_on_them(episodes):
     dataset = offlinekit.absorb(episodes([2, 2], [0, 1]))
     assert select(dataset, where_step="not absorbing")["absorbing"][:].tolist() == [False] * 4
     assert select(dataset, where_step="absorbing")["absorbing"][:].tolist() == [True] * 2
+
+
+def test_sizes_apply_to_each_value_of_per(episodes):
+    returns, tasks = [3.0, 1, 2, 9, 8, 7, 6, 5], ["a", "a", "a", "b", "c", "c", "c", "c"]
+    dataset = offlinekit.derive(episodes([1] * 8, rewards=returns), attach={"episodes/task": tasks})
+
+    def chosen(**criteria):
+        return select(dataset, **criteria).columns["source_episode"].tolist()
+
+    assert chosen(top=2, per="task") == [0, 2, 3, 4, 5]
+    assert chosen(top="50%", per="task") == [0, 3, 4, 5]
+    assert chosen(ranks="::2", per="task") == [0, 1, 3, 4, 6]
+    assert [tasks[episode] for episode in chosen(sample=2, per="task")] == [*"aabcc"]
+    assert chosen(where="count_equal(task) == 3") == [0, 1, 2]
+    assert chosen(where="return in [overall_min(return), overall_max(return)]") == [1, 3]

@@ -20,7 +20,7 @@ from offlinekit.core.types import TEXT, BoolArray, IndexArray
 from offlinekit.stages.toolkit import step_rules
 from offlinekit.stages.toolkit.sizes import Size
 from offlinekit.statistics.per_episode import real_lengths
-from offlinekit.statistics.variables import Variables
+from offlinekit.statistics.variables import Variables, classes_of
 
 _EPISODE_CRITERIA = {"episodes", "where", "top", "ranks", "sample"}
 _STEP_CRITERIA = {
@@ -47,6 +47,8 @@ class Criteria(TypedDict, total=False):
         by: What `top` and `ranks` rank by.
         discount: The discount of discounted_return.
         sample: Episodes at random; sizes as for `top`.
+        per: Apply `top`, `ranks` and `sample` to each value of this expression by itself, such as
+            each task. A size is then the most that each gives.
         stop_at_success: Steps up to each episode's first success.
         drop_idle: DROID: steps that are not idle, by movement_enabled (the default) or by openpi's
             rule.
@@ -70,6 +72,9 @@ class Criteria(TypedDict, total=False):
     ]
     discount: Annotated[float, Option("G", least=0, most=1, default=0.99)]
     sample: Sized
+    per: Annotated[
+        str | None, Option("EXPR", check=Expression.parse, needs=("top", "ranks", "sample"))
+    ]
     stop_at_success: bool
     drop_idle: Annotated[Literal["movement", "openpi"] | bool | None, Option(bare="movement")]
     where_step: Expressed
@@ -167,7 +172,11 @@ def _episodes(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexAr
     if criteria["top"] is not None or criteria["ranks"] is not None:
         left = _by_rank(dataset, left, criteria)
     if (size := criteria["sample"]) is not None:
-        left = _sampled(dataset, left, Size.parse(size, "--sample"), criteria["seed"])
+        shuffled = np.random.default_rng(criteria["seed"]).permutation(left)
+        lengths = real_lengths(dataset)[shuffled]
+        taken = _front(dataset, shuffled, lengths, Size.parse(size, "--sample"), None, criteria)
+        _warn_if_parted(Wholes(dataset), shuffled[taken], shuffled[~taken], "--sample")
+        left = np.sort(shuffled[taken])
     return left
 
 
@@ -189,12 +198,10 @@ def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArr
     firsts, candidates = np.flatnonzero(is_first), is_first.cumsum() - 1
     ranked = np.argsort(keys[left[firsts]], kind="stable")
 
-    if (size := criteria["top"]) is not None:
-        lengths = np.add.reduceat(real_lengths(dataset)[left], firsts)
-        ranked = ranked[: Size.parse(size, "--top").of_episodes(lengths[ranked], dataset.name)]
-    if (ranks := criteria["ranks"]) is not None:
-        ranked = ranked[indices(ranks, "--ranks", len(ranked), "ranked episodes", dataset.name)]
-    is_taken = np.isin(candidates, ranked)
+    lengths = np.add.reduceat(real_lengths(dataset)[left], firsts)[ranked]
+    size = None if criteria["top"] is None else Size.parse(criteria["top"], "--top")
+    is_ahead = _front(dataset, left[firsts][ranked], lengths, size, criteria["ranks"], criteria)
+    is_taken = np.isin(candidates, ranked[is_ahead])
     if not variables.has_warned and "length" not in expression.variables:
         _warn_if_parted(wholes, left[is_taken], left[~is_taken], "ranking")
     return left[is_taken]
@@ -225,11 +232,29 @@ def _with_plain_rewards(dataset: Dataset) -> Dataset:
     return replace(dataset, fields={**dataset.fields, "rewards": rewards})
 
 
-def _sampled(dataset: Dataset, left: IndexArray, size: Size, seed: int) -> IndexArray:
-    shuffled = np.random.default_rng(seed).permutation(left)
-    count = size.of_episodes(real_lengths(dataset)[shuffled], dataset.name)
-    _warn_if_parted(Wholes(dataset), shuffled[:count], shuffled[count:], "--sample")
-    return np.sort(shuffled[:count])
+def _front(
+    dataset: Dataset,
+    ordered: IndexArray,
+    lengths: IndexArray,
+    size: Size | None,
+    ranks: Indices | None,
+    criteria: Criteria,
+) -> BoolArray:
+    """Return which of these episodes are among the first `size`, and there at `ranks`."""
+    groups, is_taken = [np.arange(len(ordered))], np.zeros(len(ordered), bool)
+    if (per := criteria["per"]) is not None:
+        key = Variables(dataset, criteria["discount"]).per_episode(per, "--per", single=False)
+        classes = classes_of(key).clip(min=-1)[ordered]
+        by_class = np.argsort(classes, kind="stable")
+        groups = np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1)
+        size = size and replace(size, is_ceiling=True)
+    for group in groups:
+        if size is not None:
+            group = group[: size.of_episodes(lengths[group], dataset.name)]
+        if ranks is not None:
+            group = group[indices(ranks, "--ranks", len(group), "ranked episodes", dataset.name)]
+        is_taken[group] = True
+    return is_taken
 
 
 def _warn_if_parted(wholes: Wholes, taken: IndexArray, others: IndexArray, what: str) -> None:

@@ -23,6 +23,8 @@ class Size:
     # Whether episodes are measured by their steps, and not counted.
     in_steps: bool
     option: str
+    # Whether there may be less than this, in which case all is taken.
+    is_ceiling: bool = False
 
     @classmethod
     def parse(cls, size: str | float, option: str) -> "Size":
@@ -40,12 +42,12 @@ class Size:
     def of(self, available: int, noun: str, where: str) -> int:
         """Return how many to take. A share is rounded down, to at least 1 if there is any."""
         wanted = int(self.amount * available if self.is_share else self.amount)
-        if wanted > available:
+        if wanted > available and not self.is_ceiling:
             raise DataError(
                 f"{where}: {self.option} asks for {wanted:,} {noun}, but there are {available:,} "
                 f"to choose from. Ask for fewer, or for all."
             )
-        return max(wanted, min(1, available))
+        return min(max(wanted, 1), available)
 
     def of_episodes(self, lengths: IndexArray, where: str) -> int:
         """Return how many to take from the front of episodes with these lengths.

@@ -16,6 +16,7 @@ from offlinekit.core.parameters import text_of
 from offlinekit.core.types import TEXT, Array, BoolArray, IndexArray
 from offlinekit.stages.toolkit.sizes import parse_fraction
 from offlinekit.statistics.duplicates import episode_hashes, row_hashes, scrambled
+from offlinekit.statistics.variables import classes_of
 
 # Lets thirds, written as 0.333333333333, add up to 1.
 _SLACK = 1e-9
@@ -32,13 +33,6 @@ def parse_shares(split: Mapping[str, float | str]) -> dict[str, Fraction]:
             "--split train=0.9 --split valid=0.1"
         )
     return shares
-
-
-def classes_of(key: Value) -> IndexArray:
-    """Number the distinct values of an expression. Each missing one is a class of its own."""
-    axis = 0 if key.values.ndim > 1 else None
-    classes = np.unique(key.values, return_inverse=True, axis=axis)[1].ravel()
-    return np.where(key.missing, -1 - np.arange(len(classes)), classes)
 
 
 def groups_of(keys: Sequence[Array]) -> IndexArray:
