@@ -30,18 +30,21 @@ class Probe(Generic[Options]):
         path: Where it is.
         options: The reading options.
         name: How messages refer to it. Default: the path as it was given.
+        base_name: The name that goes into the manifest. Default: the last part of the path.
     """
 
-    def __init__(self, path: PathLike, options: Options, name: str | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        options: Options,
+        name: str | None = None,
+        base_name: str | None = None,
+    ) -> None:
         self.path, self.options = Path(path), options
         self.name = name or os.fspath(path)
+        self.base_name = base_name or as_text(os.path.basename(os.path.abspath(path)))
         # The name of the format that is asked about it.
         self.format = ""
-
-    @property
-    def base_name(self) -> str:
-        """The name that goes into the manifest, which holds no folders."""
-        return as_text(os.path.basename(os.path.abspath(self.path)))
 
     @cached_property
     def head(self) -> bytes:

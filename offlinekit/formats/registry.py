@@ -25,6 +25,7 @@ from offlinekit.formats.options import InapplicableOptionError, ReadOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.storage import atomic
 from offlinekit.storage.files import reading
+from offlinekit.storage.remote import is_address, open_remote
 
 # What several formats share. These are no formats, and are not imported until one needs them.
 _SHARED = ("flat", "episodic")
@@ -104,17 +105,32 @@ def export_parameters() -> Parameters:
 
 
 def read(source: PathLike, arguments: Arguments) -> Dataset:
-    """Open a file, a folder or a dataset id. `arguments` are bound by `reading_parameters`."""
+    """Open a path, a URL or a dataset id. `arguments` are bound by `reading_parameters`."""
     name = os.fspath(source)
     with reading(name), atomic.at_once():
-        if os.path.exists(name):
-            probe = Probe(name, ReadOptions())
+        if os.path.exists(name) or is_address(name):
+            probe = _downloaded(name, arguments) if is_address(name) else Probe(name, ReadOptions())
             format = _format_of(probe, arguments)
-            arguments = applicable(arguments, format, name)
+            arguments = applicable(arguments, format, probe.name)
             dataset = format.read(probe, **_own(format.read, arguments))  # type: ignore[misc]
         else:
             dataset, arguments = _read_id(name, arguments)
     return converted(dataset, arguments)
+
+
+def _downloaded(address: str, arguments: Arguments) -> Probe:
+    """Fetch what the first format to recognise a remote folder needs of it, or else all."""
+    remote = open_remote(address)
+    needed: Iterable[str] | None = None
+    for format in formats().values():
+        if (
+            needed is None
+            and format.files_needed
+            and arguments.values["format"] in (None, format.name)
+        ):
+            needed = format.files_needed(remote, options_for(format, arguments))
+    path = remote.fetch(remote.names if needed is None else needed)
+    return Probe(path, ReadOptions(), remote.where, remote.base_name)
 
 
 def read_memory(read: Callable[[Any], Dataset], arguments: Arguments) -> Dataset:

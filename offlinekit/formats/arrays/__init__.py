@@ -1,8 +1,10 @@
 """Home-made arrays: `.npz`, `.npy`, pickles, HDF5 with other names, and folders of them."""
 
+from collections.abc import Iterable
+
 from offlinekit.core.dataset import Dataset
 from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
+from offlinekit.formats.format import Format, RemoteFolder
 from offlinekit.formats.probe import Probe
 
 
@@ -18,5 +20,13 @@ def read(probe: Probe[FlatOptions]) -> Dataset:
     return reader.read(probe)
 
 
+def files_needed(remote: RemoteFolder, options: FlatOptions) -> Iterable[str] | None:
+    from offlinekit.formats.arrays.files import first_episode_files
+
+    return first_episode_files(remote.names, options.limit) if options.limit else None
+
+
 # It takes in much, so every other format is asked first.
-FORMAT = Format("arrays", detect=detect, read=read, options=FlatOptions, tried=90)
+FORMAT = Format(
+    "arrays", detect=detect, read=read, options=FlatOptions, files_needed=files_needed, tried=90
+)

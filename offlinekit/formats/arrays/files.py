@@ -1,7 +1,8 @@
 """Opens files as trees, and tells what the files of a folder or the groups of a file stand for."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -206,6 +207,22 @@ def episodes_in_folder(folder: Path, options: FlatOptions, where: str) -> FileEp
     else:
         raise DataError(f"{where}: it holds no .npy, .npz, pickle or HDF5 files. Check the path.")
     return FileEpisodes(where, places, options)
+
+
+def first_episode_files(names: Sequence[str], count: int) -> list[str] | None:
+    """Return a remote folder's files, less those of the episodes after the first `count`.
+
+    That is only known where each episode is a file or a folder, and their names differ only in a
+    number. For any other folder the result is None.
+    """
+    arrays = [name for name in names if name.lower().endswith(_ENDINGS) and name[0] != "."]
+    episodes = {name.partition("/")[0] for name in arrays}
+    if len({re.sub(r"\d+", "0", name) for name in episodes}) != 1:
+        return None
+    ordered = sorted(episodes, key=lambda name: (paths.natural_key(name.lower()), name))
+    # With fewer than two, it might not be taken for a folder of episodes.
+    later = set(ordered[max(count, 2) :])
+    return [name for name in names if name.partition("/")[0] not in later]
 
 
 def _are_alike(episodes: Collection[Mapping[str, str]]) -> bool:

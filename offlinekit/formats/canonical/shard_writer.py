@@ -230,4 +230,4 @@ def _earlier_records(place: Path) -> list[Record]:
 
 def _record_from(entry: Json, folder: Path) -> Record:
     path, shard = folder / Path(entry["path"]).name, Shard(**entry["shard"])
-    return Record(**entry | {"path": path, "shard": shard})
+    return replace(Record(**entry), path=path, shard=shard)

@@ -1,9 +1,11 @@
 """DROID, earlier called R2D2: a folder per episode, with `trajectory.h5` and videos."""
 
+from collections.abc import Iterable
+
 from offlinekit.core.dataset import Dataset
 from offlinekit.formats.droid.folders import episode_folders
 from offlinekit.formats.droid.options import DroidOptions
-from offlinekit.formats.format import Format
+from offlinekit.formats.format import Format, RemoteFolder
 from offlinekit.formats.probe import Probe
 from offlinekit.storage.hdf5.tree import Group
 
@@ -23,4 +25,12 @@ def read(probe: Probe[DroidOptions]) -> Dataset:
     return read_episodes(probe)
 
 
-FORMAT = Format("droid", detect=detect, read=read, options=DroidOptions, tried=40)
+def files_needed(remote: RemoteFolder, options: DroidOptions) -> Iterable[str] | None:
+    from offlinekit.formats.droid import remote as on_server
+
+    return on_server.files_needed(remote, options)
+
+
+FORMAT = Format(
+    "droid", detect=detect, read=read, options=DroidOptions, files_needed=files_needed, tried=40
+)

@@ -74,12 +74,12 @@ def _walk(path: Path, levels: int, seen: set[tuple[int, int]]) -> Iterator[Folde
     if levels:
         with os.scandir(path) as entries:
             inner = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
-        for name in sorted(inner, key=_order):
+        for name in sorted(inner, key=folder_order):
             if not (folder.trajectories and name.lower() == "recordings"):
                 yield from _walk(path / name, levels - 1, seen)
 
 
-def _order(name: str) -> tuple[list[int], list[tuple[str, int]], str]:
+def folder_order(name: str) -> tuple[list[int], list[tuple[str, int]], str]:
     """A sort key. A name such as `Fri_Jul__7_09:42:23_2023` sorts by the time that it gives."""
     time = []
     if match := _START_TIME.fullmatch(name):

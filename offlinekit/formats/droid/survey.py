@@ -61,7 +61,7 @@ class Surveyor:
 
     def _survey(self, recording: Recording, folder: Folder) -> Recording:
         root = Hdf5File(recording.trajectory, self.allowed, recording.where).root
-        recording = replace(recording, rows=_rows(root), roles=_roles(root))
+        recording = replace(recording, rows=_rows(root), roles=camera_roles(root))
         if held := _held_pictures(root):
             return replace(recording, pictures={**held})
         files = folder.recordings()
@@ -104,7 +104,8 @@ def _rows(root: Group) -> int:
     return first.shape[0] if first.shape else 0
 
 
-def _roles(root: Group) -> dict[str, str]:
+def camera_roles(root: Group) -> dict[str, str]:
+    """Return each camera's role, such as `wrist`, by its serial number."""
     # The extrinsics also list cameras that were not recording; `camera_type` does not.
     group = _optional(root, "observation/camera_type")
     types = {serial: group.leaf(serial)[0:1] for serial in group.names()} if group else {}

@@ -1,0 +1,56 @@
+"""What all kinds of server have in common."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+_DOWNLOADS_AT_ONCE = 8
+
+
+class Remote(ABC):
+    """A file or folder on a server.
+
+    Attributes:
+        where: Its address for messages, with no password or signature.
+        base_name: The last part of that.
+        names: A folder's files, sorted, by their paths from it. A file has the one name "".
+    """
+
+    where: str
+    base_name: str
+    names: Sequence[str]
+
+    @abstractmethod
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Bring the copies of these files up to date, and return the copy of the whole."""
+
+    def _among_ours(self, names: Iterable[str]) -> list[str]:
+        return sorted(set(names).intersection(self.names))
+
+    def _place(self, name: str) -> str:
+        return f"{self.where.rstrip('/')}/{name}" if name else self.where
+
+
+def is_safe(name: str) -> bool:
+    """Whether a name from a server stays inside the folder that it is copied to."""
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
+
+
+def cause_of(error: BaseException) -> str:
+    """Return a library's reason for a failure, less any address, which may hold a signature."""
+    if status := getattr(error, "status", None):
+        return f"the server answers {status}"
+    text = re.sub(r"\?\S+|(?<=://)[^/\s]+@", "", " ".join(str(error).split()))
+    return text[:200].rstrip(".") or type(error).__name__
+
+
+def for_each(function: Callable[[str], Any], names: Sequence[str]) -> list[Any]:
+    """Requests wait on the network, so there are more of them than cores."""
+    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    try:
+        return list(pool.map(function, names))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

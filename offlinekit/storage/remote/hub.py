@@ -1,0 +1,101 @@
+"""Datasets on the Hugging Face Hub, through huggingface_hub and its own cache."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from urllib.parse import unquote
+
+from offlinekit.core.errors import DataError, UsageError, counted, import_extra
+from offlinekit.core.feedback import Advance, log, progress
+from offlinekit.storage.remote.base import Remote, cause_of, for_each, is_safe
+
+
+def _hub(module: str = "") -> ModuleType:
+    return import_extra(f"huggingface_hub.{module}".rstrip("."), "hf", "Reading from hf://")
+
+
+class HubFiles(Remote):
+    """`hf://datasets/OWNER/NAME[@REVISION][/PATH]`. All its files come from one commit."""
+
+    def __init__(self, address: str) -> None:
+        match = re.fullmatch(r"hf://datasets/([-.\w]+/([-.\w]+))(?:@([^/]+))?(/.*)?", address)
+        if not match:
+            raise UsageError(f"{address}: give a dataset as hf://datasets/OWNER/NAME.")
+        self._repository, self._inner = match[1], (match[4] or "").strip("/")
+        self.where, self.base_name = address, self._inner.rpartition("/")[2] or match[2]
+        _hub()  # If it is not installed, that is the thing to say.
+        with self._errors(address):
+            self._snapshot = self._snapshot_of(unquote(match[3] or "main"))
+            files = self._files()
+        prefix = f"{self._inner}/" if self._inner else ""
+        inside = sorted(file.removeprefix(prefix) for file in files if file.startswith(prefix))
+        self.names = [""] if self._inner in files else list(filter(is_safe, inside))
+        if not self.names:
+            raise DataError(f"{address}: there is no such file or folder. Check the address.")
+
+    def _snapshot_of(self, revision: str) -> Path:
+        """Have the library settle the commit and list it. With no network, it uses its cache."""
+        try:
+            with _hub("utils").disable_progress_bars():
+                folder = _hub().snapshot_download(
+                    self._repository,
+                    repo_type="dataset",
+                    revision=revision,
+                    allow_patterns=".gitattributes",  # It insists on a file, and all have this.
+                )
+        except _hub("errors").IncompleteSnapshotError as error:
+            folder = error.snapshot_path
+        return Path(folder)
+
+    def _files(self) -> list[str]:
+        try:
+            commit = self._snapshot.name
+            tree = _hub().get_cached_repo_tree(
+                self._repository, repo_type="dataset", revision=commit
+            )
+            return [file.path for file in tree]
+        except _hub("errors").CachedRepoTreeNotFoundError:
+            log.warning(
+                f"{self.where}: the Hub is not reached, and the cache does not say whether its "
+                "copy is whole. Open it once with the network on to make sure."
+            )
+            cached = (path for path in self._snapshot.rglob("*") if path.is_file())
+            return [path.relative_to(self._snapshot).as_posix() for path in cached]
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        root = self._snapshot / self._inner
+        absent = [name for name in self._among_ours(names) if not (root / name).exists()]
+        if absent:
+            log.info(f"{self.where}: downloading {counted(len(absent), 'file')} to {root}.")
+            # The library draws a bar for each file, which suits only a single one.
+            label = "Downloading" if len(absent) > 1 else ""
+            quiet = _hub("utils").disable_progress_bars() if label else nullcontext()
+            with quiet, progress(label, len(absent), "file") as advance:
+                for_each(partial(self._download, advance), absent)
+        return root
+
+    def _download(self, advance: Advance, name: str) -> None:
+        with self._errors(self._place(name)):
+            file = f"{self._inner}/{name}".strip("/")
+            _hub().hf_hub_download(
+                self._repository, file, repo_type="dataset", revision=self._snapshot.name
+            )
+        advance(1)
+
+    @contextmanager
+    def _errors(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except _hub("errors").LocalEntryNotFoundError as error:
+            fix = "Unset HF_HUB_OFFLINE" if _hub().is_offline_mode() else "Check the connection"
+            raise DataError(
+                f"{where}: this is not in the cache, and the Hub is not reached. {fix}."
+            ) from error
+        except Exception as error:
+            raise DataError(
+                f"{where}: cannot be downloaded: {cause_of(error)}. Check the address; for a "
+                "private or gated dataset, run `hf auth login`."
+            ) from error
