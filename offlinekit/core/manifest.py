@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from offlinekit.core import edits
 from offlinekit.core.errors import DataError
-from offlinekit.core.transforms import Transform, parse_transform
+from offlinekit.core.transforms import Step, Transform, parse_transform
 from offlinekit.core.types import Array, Json
 
 # What the writer of a canonical file adds to a manifest, and makes afresh each time.
@@ -36,6 +37,8 @@ class Source:
     digest: str | None = None
     # Keys of a stored source that this release does not know, to be written back.
     extra: Json = field(default_factory=dict)
+    # All that was done to its fields, in order: see `core.edits`. The manifest stores them.
+    edits: tuple[Step, ...] = field(default=(), compare=False, repr=False)
     # The last two are not stored. `stamp` is text that changes whenever the files being read do.
     stamp: str | None = field(default=None, compare=False, repr=False)
     # Where episodes have files of their own: the same, as one number per episode.
@@ -88,6 +91,11 @@ class Manifest:
             )
         return replace(self, sources=tuple(replace(s, fps=s.fps or fps) for s in self.sources))
 
+    def with_edits(self, *steps: Step) -> Self:
+        """Return this manifest with more steps done to the fields of every source."""
+        edited = (replace(source, edits=(*source.edits, *steps)) for source in self.sources)
+        return replace(self, sources=tuple(edited))
+
     def about(self, fields: Container[str]) -> Self:
         """Return this manifest without the spaces and transforms of any other fields."""
         return replace(
@@ -110,17 +118,23 @@ class Manifest:
     def to_json(self) -> Json:
         sources = [source.to_json() for source in self.sources]
         stored = {key: getattr(self, key) for key in _stored_keys(self)}
+        if steps := edits.to_json([s.edits for s in self.sources], self.history, self.transforms):
+            stored["edits"] = steps
         result: Json = strict_json({**self.extra, **stored, "sources": sources})
         return result
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        known = (*_stored_keys(cls), *_WRITERS_KEYS)
+        known = (*_stored_keys(cls), *_WRITERS_KEYS, "edits")
+        sources = [Source.from_json(source) for source in stored["sources"]]
+        history = tuple(dict(entry) for entry in stored["history"])
+        transforms = tuple(map(parse_transform, stored["transforms"]))
+        steps = edits.from_json(stored.get("edits"), len(sources), history, transforms)
         return cls(
-            tuple(Source.from_json(source) for source in stored["sources"]),
+            tuple(replace(source, edits=own) for source, own in zip(sources, steps, strict=True)),
             {path: dict(space) for path, space in stored["spaces"].items()},
-            tuple(dict(entry) for entry in stored["history"]),
-            tuple(map(parse_transform, stored["transforms"])),
+            history,
+            transforms,
             dict(stored["tags"]),
             {key: value for key, value in stored.items() if key not in known},
         )
@@ -132,7 +146,7 @@ def _stored_keys(record: Any) -> list[str]:
 
 def strict_json(value: Any) -> Any:
     """Return `value` in plain lists, dicts and numbers, with None for NaN and infinity."""
-    if isinstance(value, Transform):
+    if isinstance(value, Step):
         value = value.to_json()
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

@@ -2,19 +2,21 @@
 
 A stage applies a transform and records it in the manifest, and `Normalizer` later runs that same
 object. Each takes one row, or a batch with any leading axes. To add a kind of transform, subclass
-`Transform` and list it in `_TYPES`. docs/format.md gives the stored form.
+`Transform` and list it in `TYPES`. docs/format.md gives the stored form. The steps that move
+columns and fields about are in `core.edits`.
 """
 
 import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import dropwhile
-from typing import TYPE_CHECKING, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from offlinekit.core.errors import import_extra
 from offlinekit.core.types import Array, FloatArray, Json, Shape
@@ -26,34 +28,46 @@ if TYPE_CHECKING:
 _TILE_VALUES = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
-class Transform(ABC):
-    """A change to the values of one field."""
+# The values of one step or batch, by field.
+Arrays: TypeAlias = dict[str, Array]
+# The shape of each field's rows, with None for a side that may have any length.
+Shapes: TypeAlias = dict[str, tuple[int | None, ...]]
 
-    # Its `type` in a stored manifest, and the first version of the file format that has it.
+
+@dataclass(frozen=True, eq=False)
+class Step(ABC):
+    """Something that was done to make `field`, perhaps of other fields."""
+
+    # Its `type` in a stored manifest.
     type: ClassVar[str]
-    version: ClassVar[int] = 1
 
     field: str
     # Stored keys that this release does not know. They are written back as they came.
     unknown: Json = dataclasses.field(default_factory=dict, kw_only=True, repr=False, compare=False)
 
-    @abstractmethod
-    def apply(self, values: Array) -> Array:
-        """Return the values as the file holds them."""
-
-    @abstractmethod
-    def invert(self, values: Array) -> Array:
-        """Undo `apply`. What that threw away, as by clipping, does not come back."""
-
-    @abstractmethod
-    def fits(self, row_shape: Shape) -> bool:
-        """Whether it can have been applied to a field whose rows now have this shape."""
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.field,)
 
     @property
-    def is_edit(self) -> bool:
-        """Whether it came from `edit`, with the user's own numbers, and not from statistics."""
-        return True
+    def outputs(self) -> tuple[str, ...]:
+        return (self.field,)
+
+    def concerns(self, fields: Iterable[str]) -> bool:
+        """Whether it makes any of these fields."""
+        return not {*self.outputs}.isdisjoint(fields)
+
+    def needs(self, wanted: Shapes) -> Shapes:
+        """Return the fields that there must be before this step, for `wanted` to be there after."""
+        return wanted
+
+    @abstractmethod
+    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
+        """Do it to live values, which have the axes `leading` before those of a row."""
+
+    @abstractmethod
+    def undo(self, arrays: Arrays) -> Arrays:
+        """Undo it on what a policy gave."""
 
     def to_json(self) -> Json:
         """Return the stored form. It may still hold arrays: pass it through `strict_json`."""
@@ -64,7 +78,44 @@ class Transform(ABC):
     def from_json(cls, stored: Json) -> Self:
         names = {member.name for member in dataclasses.fields(cls)} - {"unknown"}
         unknown = {key: value for key, value in stored.items() if key not in (*names, "type")}
-        return cls(**{name: stored[name] for name in names & stored.keys()}, unknown=unknown)
+        return cls(
+            **{name: _frozen(stored[name]) for name in names & stored.keys()}, unknown=unknown
+        )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Transform(Step):
+    """A change to the values of one field, row by row."""
+
+    # The first version of the file format that has it among a manifest's `transforms`.
+    version: ClassVar[int] = 1
+
+    @abstractmethod
+    def apply(self, values: Array) -> Array:
+        """Return the values as the file holds them."""
+
+    @abstractmethod
+    def invert(self, values: Array) -> Array:
+        """Undo `apply`. What that threw away, as by clipping, does not come back."""
+
+    def fits(self, row_shape: Shape) -> bool:
+        """Whether it can have been applied to a field whose rows now have this shape."""
+        return True
+
+    @property
+    def is_edit(self) -> bool:
+        """Whether it came from `edit`, with the user's own numbers, and not from statistics."""
+        return True
+
+    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
+        return arrays | {self.field: self.apply(arrays[self.field])}
+
+    def undo(self, arrays: Arrays) -> Arrays:
+        return arrays | {self.field: self.invert(arrays[self.field])}
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +174,21 @@ class Affine(Transform):
         result = np.multiply(values, self.scale, dtype=np.float64) + self.offset
         if self.integers is None:
             return np.asarray(result, _float_dtype(values))
-        limits = np.iinfo(self.integers)
-        return np.asarray(np.rint(result).clip(limits.min, limits.max), self.integers)
+        return restored(result, self.integers)
+
+    def inverse(self) -> "Affine":
+        """Return a transform that does what `invert` does."""
+        return Affine(self.field, "inverse", -self.offset / self.scale, 1 / self.scale)
+
+    def of_columns(self, move: Callable[[Array, float], Array]) -> Self:
+        """Return this transform for a field whose columns have moved.
+
+        Args:
+            move: Gets numbers, and the one that a new column has, and moves them as the columns.
+        """
+        unchanged = (0.0, 1.0, -np.inf, np.inf)
+        offset, scale, low, high = map(move, self.numbers, unchanged)
+        return replace(self, offset=offset, scale=scale, clip=self.clip and (low, high))
 
     def fits(self, row_shape: Shape) -> bool:
         return _common_shape(row_shape, *map(np.shape, self.numbers)) == row_shape
@@ -150,7 +214,8 @@ class Affine(Transform):
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        members = stored | {key: np.array(stored[key], np.float64) for key in ("offset", "scale")}
+        numbers = ("offset", "scale", *(("times", "plus") if cls is Linear else ()))
+        members = stored | {key: np.array(stored[key], np.float64) for key in numbers}
         if stored.get("clip") is not None:
             # JSON has no infinity, so a side with no bound is null, which NumPy reads as NaN.
             low, high = (np.array(bound, np.float64) for bound in stored["clip"])
@@ -164,17 +229,21 @@ class Affine(Transform):
 class Linear(Affine):
     """`x * times + plus`. Its offset and scale say the same, but may round differently."""
 
-    times: float
-    plus: float
+    times: FloatArray
+    plus: FloatArray
 
     @classmethod
-    def of(cls, field: str, times: float, plus: float) -> Self:
-        if times == 0:
+    def of(cls, field: str, times: ArrayLike, plus: ArrayLike) -> Self:
+        """`times` may be 0 only as one number for all the columns."""
+        k, b = np.array(times, np.float64), np.array(plus, np.float64)
+        if not k.any():
             # No offset and scale give a constant, but clipping to one value does.
-            bounds = np.array(plus), np.array(plus)
-            return cls(field, "clip", np.zeros(()), np.ones(()), clip=bounds, times=0, plus=plus)
-        offset, scale = np.array(-plus / times), np.array(1 / times)
-        return cls(field, "scale", offset, scale, times=times, plus=plus)
+            return cls(field, "clip", np.zeros(()), np.ones(()), clip=(b, b), times=k, plus=b)
+        return cls(field, "scale", np.array(-b / k), np.array(1 / k), times=k, plus=b)
+
+    def of_columns(self, move: Callable[[Array, float], Array]) -> Self:
+        moved = super().of_columns(move)
+        return replace(moved, times=move(self.times, 1.0), plus=move(self.plus, 0.0))
 
     def apply(self, values: Array) -> Array:
         result = np.multiply(values, self.times, dtype=np.float64) + self.plus
@@ -185,7 +254,7 @@ class Clip(Affine):
     """Clipping alone. Integers stay integers if the bounds are whole numbers."""
 
     @classmethod
-    def of(cls, field: str, low: float, high: float) -> Self:
+    def of(cls, field: str, low: ArrayLike, high: ArrayLike) -> Self:
         return cls(field, "clip", np.zeros(()), np.ones(()), clip=(np.array(low), np.array(high)))
 
     def apply(self, values: Array) -> Array:
@@ -219,8 +288,30 @@ class Absorbing(Transform):
     def fits(self, row_shape: Shape) -> bool:
         return len(row_shape) == 1 and isinstance(self.style, str)
 
+    def needs(self, wanted: Shapes) -> Shapes:
+        (columns,) = wanted[self.field]
+        return wanted | {self.field: (columns and columns - 1,)}
+
     def to_json(self) -> Json:
         return {key: value for key, value in super().to_json().items() if key != "field"}
+
+
+@dataclass(frozen=True)
+class PerSource(Transform):
+    """Stands for normalizations that differ among a mixture's sources, whose `edits` have them."""
+
+    type = "per_source"
+    version = 2
+
+    @property
+    def is_edit(self) -> bool:
+        return False
+
+    def apply(self, values: Array) -> Array:
+        raise ValueError(f"{self.field} is normalized differently in each source")
+
+    def invert(self, values: Array) -> Array:
+        return self.apply(values)
 
 
 @dataclass(frozen=True)
@@ -237,9 +328,6 @@ class PictureEdit(Transform):
         """Edit frames of shape (..., H, W, C)."""
 
     def apply(self, values: Array) -> Array:
-        """Raises ValueError if the frames are not of a shape that it can take."""
-        if values.ndim < len(self.axes):
-            raise ValueError(f"a frame has the axes {self.axes}")
         if self.axes == "HW":
             edited = self._edit(values[..., None])[..., 0]
         elif self.axes == "CHW":
@@ -253,6 +341,10 @@ class PictureEdit(Transform):
 
     def fits(self, row_shape: Shape) -> bool:
         return self.axes in ("HWC", "CHW", "HW") and len(row_shape) == len(self.axes)
+
+    def _with_sides(self, wanted: Shapes, width: int | None, height: int | None) -> Shapes:
+        sides = dict(zip(self.axes, wanted[self.field], strict=True)) | {"W": width, "H": height}
+        return wanted | {self.field: tuple(sides.values())}
 
 
 @dataclass(frozen=True)
@@ -268,9 +360,10 @@ class Crop(PictureEdit):
     from_width: int
     from_height: int
 
+    def needs(self, wanted: Shapes) -> Shapes:
+        return self._with_sides(wanted, self.from_width, self.from_height)
+
     def _edit(self, frames: Array) -> Array:
-        if frames.shape[-3:-1] != (self.from_height, self.from_width):
-            raise ValueError(f"it was cropped from frames of {self.from_width}x{self.from_height}")
         return frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
 
 
@@ -297,8 +390,6 @@ class SwapRedBlue(PictureEdit):
     type = "swap_red_blue"
 
     def _edit(self, frames: Array) -> Array:
-        if frames.shape[-1] not in (3, 4):
-            raise ValueError("only frames of 3 or 4 channels have a red and a blue one")
         swapped = frames.copy()
         swapped[..., 0], swapped[..., 2] = frames[..., 2], frames[..., 0]
         return swapped
@@ -321,6 +412,9 @@ class Resize(PictureEdit):
     height: int
     fit: Literal["stretch", "pad", "crop"]
     method: Literal["bilinear", "nearest"]
+
+    def needs(self, wanted: Shapes) -> Shapes:
+        return self._with_sides(wanted, None, None)
 
     def _edit(self, frames: Array) -> Array:
         *leading, height, width, channels = frames.shape
@@ -352,7 +446,7 @@ def _nearest(frame: Array, width: int, height: int) -> Array:
     """Give each new pixel the value of the old one under its centre."""
     rows = (2 * np.arange(height) + 1) * frame.shape[0] // (2 * height)
     columns = (2 * np.arange(width) + 1) * frame.shape[1] // (2 * width)
-    return frame.take(rows, axis=0).take(columns, axis=1)
+    return np.asarray(frame[rows[:, None], columns])
 
 
 def _bilinear(frame: Array, width: int, height: int) -> Array:
@@ -372,8 +466,8 @@ def _bilinear(frame: Array, width: int, height: int) -> Array:
     return result
 
 
-_TYPES: dict[str, type[Transform]] = {
-    kind.type: kind for kind in (Affine, Absorbing, Crop, Flip, SwapRedBlue, Resize)
+TYPES: dict[str, type[Transform]] = {
+    kind.type: kind for kind in (Affine, Absorbing, PerSource, Crop, Flip, SwapRedBlue, Resize)
 }
 
 SomeTransform = TypeVar("SomeTransform", bound=Transform)
@@ -382,7 +476,7 @@ SomeTransform = TypeVar("SomeTransform", bound=Transform)
 def parse_transform(stored: Json) -> Transform:
     """Return the transform that a manifest stores, or raise ValueError."""
     try:
-        kind = _TYPES[stored["type"]]
+        kind = TYPES[stored["type"]]
         if kind is Affine and "times" in stored:
             kind = Linear
         elif kind is Affine and stored["method"] == "clip":
@@ -445,6 +539,24 @@ def side_by_side(*parts: Array, leading: int = 1) -> Array:
     """Flatten each array past its `leading` axes, and join them: (N, 2, 3) and (N,) give (N, 7)."""
     flat = [part.reshape(*part.shape[:leading], math.prod(part.shape[leading:])) for part in parts]
     return np.concatenate(flat, axis=-1)
+
+
+def taken_apart(values: Array, shapes: Sequence[Shape]) -> list[Array]:
+    """Undo `side_by_side`, given the shape of each part's rows."""
+    parts = np.split(values, np.cumsum([math.prod(shape) for shape in shapes])[:-1], axis=-1)
+    return [
+        part.reshape(part.shape[:-1] + shape) for part, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def restored(values: Array, dtype: str) -> Array:
+    """Round floats to what was an integer or bool dtype. Any that hold NaN stay as they are."""
+    if np.dtype(dtype).kind == "f" or values.dtype.kind != "f" or np.isnan(values).any():
+        return np.asarray(values)
+    if np.dtype(dtype).kind == "b":
+        return np.asarray(values > 0.5)
+    limits = np.iinfo(dtype)
+    return np.asarray(np.rint(values).clip(limits.min, limits.max), dtype)
 
 
 def _float_dtype(values: Array) -> type[np.floating]:

@@ -119,7 +119,7 @@ def _with_indicator(dataset: Dataset, step: Absorbing) -> Dataset:
         names=description.names and (*description.names, "absorbing"),
         units=(*map(description.unit_of, columns), ""),
     )
-    draft.remake("observations", step.apply, description, space)
+    draft.change(step, description, space)
     result = draft.finished()
     transforms = (*result.manifest.transforms, step)
     return replace(result, manifest=replace(result.manifest, transforms=transforms))

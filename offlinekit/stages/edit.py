@@ -11,18 +11,29 @@ import numpy as np
 from offlinekit.core import paths, spaces
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import column_count
+from offlinekit.core.description import column_count, possible_kinds
 from offlinekit.core.dtypes import cast_checked
+from offlinekit.core.edits import Cast
 from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.feedback import log
-from offlinekit.core.parameters import Option, number
+from offlinekit.core.fields import dtype_name
+from offlinekit.core.parameters import Option, number, text_of
+from offlinekit.core.rotations import WIDTHS, Form, require_convention
 from offlinekit.core.transforms import Clip, Linear
-from offlinekit.stages.toolkit import pictures, rearrange
-from offlinekit.stages.toolkit.columns import Columns, check_columns
+from offlinekit.core.types import FloatArray, IndexArray
+from offlinekit.stages.toolkit import actions, pictures, rearrange
+from offlinekit.stages.toolkit.columns import (
+    Columns,
+    check_columns,
+    columns_by_field,
+    split_columns,
+)
 from offlinekit.stages.toolkit.draft import Draft
 from offlinekit.stages.toolkit.fields import changed_fields, warn_if_stale
 from offlinekit.stages.toolkit.pictures import Direction, Geometry, parse_rectangle, parse_size
 from offlinekit.stages.toolkit.stage import stage
+
+_WIDEST = 65_536
 
 Argument = TypeVar("Argument")
 # C for -C to C; or (low, high), or "LOW:HIGH", where either may be left out.
@@ -41,13 +52,25 @@ def _check(given: Mapping[str, Any]) -> None:
         raise UsageError("Give an edit, such as --drop, --join or --clip.")
     for columns in given.get("rot6d", {}).values():
         check_columns(_or_all(columns), "--rot6d")
-    rearrange.require_convention(given.get("euler", "xyz"), "--euler")
+    require_convention(given.get("euler", "xyz"), "--euler")
     for name in (*given.get("join", {}), *given.get("rename", {}).values()):
         paths.require_field_name(name)
     for bounds in given.get("clip", {}).values():
         _clip_bounds(bounds)
     if flags := {*given.get("rename", {}), *given.get("drop", ())} & {*paths.END_MARKS}:
         raise UsageError(f"{min(flags)} cannot be renamed or dropped: it marks how episodes end.")
+
+
+def _forms(given: Texts, option: str) -> tuple[Form, Form]:
+    """Parse `FROM:TO`."""
+    names = re.split("[:,]", text_of(given, option))
+    forms = [form for name in names for form in WIDTHS if form == name.strip()]
+    if len(names) != 2 or len({*forms}) != 2:
+        raise UsageError(
+            f"{option} takes two forms, as in actions=euler:6d, not {given!r}. Choose from "
+            f"{', '.join(WIDTHS)}."
+        )
+    return forms[0], forms[1]
 
 
 @stage(check=_check)
@@ -57,8 +80,13 @@ def edit(
     *,
     kind: Annotated[Mapping[str, Kind], Option("NAME=KIND")] = {},
     slice: Annotated[Mapping[str, Columns], Option("NAME=COLUMNS", check=check_columns)] = {},
+    delta: Annotated[Mapping[str, str], Option("NAME[=STATE]")] = {},
+    wrap: Annotated[
+        Mapping[str, Columns], Option("NAME=COLUMNS", needs=("delta",), check=check_columns)
+    ] = {},
+    rotation: Annotated[Mapping[str, Texts], Option("NAME=FROM:TO", check=_forms)] = {},
     rot6d: Annotated[Mapping[str, Columns], Option("NAME[=A:B]")] = {},
-    euler: Annotated[str, Option("AXES", needs=("rot6d",))] = "xyz",
+    euler: Annotated[str, Option("AXES", needs=("rot6d", "rotation"))] = "xyz",
     crop: Annotated[Mapping[str, Geometry], Option("NAME=WxH[+X+Y]", check=parse_rectangle)] = {},
     flip: Annotated[Mapping[str, Direction], Option("NAME=DIRECTION")] = {},
     resize: Annotated[Mapping[str, Geometry], Option("NAME=WxH[:pad|crop]", check=parse_size)] = {},
@@ -69,6 +97,7 @@ def edit(
     shift: Annotated[Mapping[str, float], Option("NAME=B")] = {},
     clip: Annotated[Mapping[str, Bounds], Option("NAME=LOW:HIGH")] = {},
     cast: Annotated[Mapping[str, Dtype | type[np.generic]], Option("NAME=DTYPE")] = {},
+    pad: Annotated[Mapping[str, int], Option("NAME=WIDTH", least=1, most=_WIDEST)] = {},
     names: Annotated[Mapping[str, Texts], Option("NAME=A,B")] = {},
     units: Annotated[Mapping[str, Texts], Option("NAME=UNIT[,UNIT]")] = {},
     keep: Annotated[Sequence[str], Option("GLOB")] = (),
@@ -84,8 +113,13 @@ def edit(
         dataset: A dataset, a path or an id.
         kind: Say whether a field holds pictures, where its shape misleads.
         slice: Keep these columns, by number or name, as in observations=0:27 or actions=x,y.
+        delta: Subtract the state at the same step, as in 'actions[0:6]=observations/pose', or with
+            no state the action before.
+        wrap: Which of those columns are angles, whose differences lie between -pi and pi.
+        rotation: Write a rotation in another form, as in 'actions[3:6]=euler:axis-angle'. The
+            forms are euler, axis-angle, quat-xyzw, quat-wxyz and 6d.
         rot6d: Replace three Euler angles by the first two rows of their matrix.
-        euler: Their convention, as in SciPy: xyz is about fixed axes, as DROID's are.
+        euler: The convention of Euler angles, as in SciPy: xyz is about fixed axes, as in DROID.
         crop: Keep W by H pixels of each frame: from X and Y at the top left, or else the middle.
         flip: Turn frames upside down (vertical), mirror them (horizontal), or both.
         resize: Scale frames to W by H pixels. They are stretched, unless :pad or :crop keeps their
@@ -93,10 +127,11 @@ def edit(
         swap_red_blue: Turn BGR frames into RGB, or the reverse.
         join: Put fields or groups side by side, in place of them.
         rename: Rename a field or group.
-        scale: Multiply by this.
+        scale: Multiply by this. As for --shift and --clip, 'actions[-1]' means only that column.
         shift: Then add this.
         clip: Clip to LOW:HIGH, or from Python (low, high). One number C means -C:C.
         cast: Change the type. Values that do not fit are an error.
+        pad: Add columns of zeros, up to this width.
         names: Name the columns that a field has after the edits above.
         units: State their unit, or one for each.
         keep: Keep only these fields.
@@ -110,13 +145,17 @@ def edit(
     """
     draft = Draft(dataset)
     for pattern, declared in kind.items():
-        for path in draft.changeable(pattern):
-            _describe(draft, path, kind=declared)
+        _set_kind(draft, pattern, declared)
 
     for path, columns in _each(draft, slice):
         rearrange.slice_columns(draft, path, columns)
+    actions.make_deltas(draft, delta, wrap)
+    for key, forms in rotation.items():
+        for path, numbers in _columns_of(draft, key, "--rotation").items():
+            chosen = ":" if numbers is None else numbers
+            rearrange.rotate(draft, path, chosen, _forms(forms, "--rotation"), euler, "--rotation")
     for path, columns in _each(draft, rot6d):
-        rearrange.rot6d(draft, path, _or_all(columns), euler)
+        rearrange.rotate(draft, path, _or_all(columns), ("euler", "6d"), euler, "--rot6d")
 
     for pattern, rectangle in crop.items():
         pictures.crop(draft, pattern, rectangle)
@@ -128,19 +167,24 @@ def edit(
         pictures.swap_red_blue(draft, pattern)
 
     for target, parts in join.items():
-        rearrange.join(draft, target, _as_list(parts or target))
+        rearrange.join(draft, target, [p for p in _as_list(parts) if p] or [target])
     rearrange.rename(draft, rename)
 
-    scales, shifts = dict(_each(draft, scale)), dict(_each(draft, shift))
+    scales, shifts = _numbers(draft, scale, "--scale", 1.0), _numbers(draft, shift, "--shift", 0.0)
     for path in scales | shifts:
-        _scale(draft, path, scales.get(path, 1.0), shifts.get(path, 0.0))
-    for path, bounds in _each(draft, clip):
-        _clip(draft, path, *_clip_bounds(bounds))
+        _scale(draft, path, scales.get(path, np.ones(())), shifts.get(path, np.zeros(())))
+    for key, bounds in clip.items():
+        low, high = _clip_bounds(bounds)
+        highs = _numbers(draft, {key: high}, "--clip", np.inf)
+        for path, lows in _numbers(draft, {key: low}, "--clip", -np.inf).items():
+            _clip(draft, path, lows, highs[path])
     for path, dtype in _each(draft, cast):
         _cast(draft, path, np.dtype(dtype))
+    for path, width in _each(draft, pad):
+        rearrange.pad(draft, path, width)
 
     for pattern, texts in names.items():
-        _name(draft, pattern, _as_list(texts))
+        _set_names(draft, pattern, _as_list(texts))
     for pattern, texts in units.items():
         _set_units(draft, pattern, _as_list(texts))
 
@@ -154,7 +198,8 @@ def edit(
     if "rewards" in (*join, *rename.values()) or scales.get("rewards") == 0:
         result = replace(result, manifest=result.manifest.with_rewards_changed())
     warn_if_stale(dataset, result)
-    return result.recording("edit", euler=euler if rot6d else None)
+    has_euler = rot6d or any("euler" in _forms(each, "--rotation") for each in rotation.values())
+    return result.recording("edit", euler=euler if has_euler else None)
 
 
 def _or_all(columns: Columns) -> Columns:
@@ -178,6 +223,29 @@ def _each(draft: Draft, edits: Mapping[str, Argument]) -> Iterator[tuple[str, Ar
         yield from ((path, argument) for path in chosen)
 
 
+def _columns_of(draft: Draft, key: str, option: str) -> Mapping[str, IndexArray | None]:
+    """Return the fields that `NAME` or `NAME[COLUMNS]` covers, with any columns that it chooses."""
+    pattern, chosen = split_columns(key, draft.fields)
+    fields = dict(_each(draft, {pattern: None}))
+    return fields if chosen is None else columns_by_field(draft, pattern, [*fields], chosen, option)
+
+
+def _numbers(
+    draft: Draft, given: Mapping[str, float], option: str, unchanged: float
+) -> dict[str, FloatArray]:
+    """Return each field's number, or one per column where only some of them are chosen."""
+    numbers: dict[str, FloatArray] = {}
+    for key, value in given.items():
+        for path, columns in _columns_of(draft, key, option).items():
+            width = draft.fields[path].row_shape[-1:]
+            if columns is None or not width:
+                numbers[path] = np.array(value, np.float64)
+            else:
+                numbers[path] = np.full(width, numbers.get(path, unchanged), np.float64)
+                numbers[path][columns] = value
+    return numbers
+
+
 def _require_sound(before: Dataset, after: Dataset) -> None:
     changed = changed_fields(before, after)
     for root in ("observations", "rewards"):
@@ -190,16 +258,16 @@ def _require_sound(before: Dataset, after: Dataset) -> None:
         )
 
 
-def _scale(draft: Draft, path: str, scale: float, shift: float) -> None:
+def _scale(draft: Draft, path: str, scale: FloatArray, shift: FloatArray) -> None:
     if draft.holds_discrete_actions(path):
-        if not (scale.is_integer() and shift.is_integer()):
+        if _has_fraction(scale, shift):
             draft.note_discrete(path, "scaled or shifted by a fraction")
             return
         # A shift alone is how choices that are numbered from 1 come to be numbered from 0.
-        if scale != 1:
+        if (scale != 1).any():
             _warn_of_other_choices(draft, path, "--scale")
-    if scale == 0 and path != "rewards":
-        raise UsageError(f"--scale {path}=0 would erase the field. Use --drop for that.")
+    if not scale.all() and path != "rewards":
+        raise UsageError(f"--scale {path}=0 would erase values. Use --drop or --slice for that.")
     draft.apply(Linear.of(path, scale, shift))
 
 
@@ -219,16 +287,20 @@ def _clip_bounds(bounds: Bounds) -> tuple[float, float]:
     raise UsageError(f"--clip takes LOW:HIGH, or one bound above 0, not {bounds!r}.")
 
 
-def _clip(draft: Draft, path: str, low: float, high: float) -> None:
+def _clip(draft: Draft, path: str, low: FloatArray, high: FloatArray) -> None:
     """Bounds such as 0.99999 are meant for continuous actions, and would merge integer ones."""
     is_discrete = draft.holds_discrete_actions(path)
     are_integers = paths.root_of(path) == "actions" and draft.fields[path].kind == "integer"
-    if (is_discrete or are_integers) and any(bound != np.floor(bound) for bound in (low, high)):
+    if (is_discrete or are_integers) and _has_fraction(low, high):
         draft.note_discrete(path, "clipped to a fraction")
         return
     if is_discrete:
         _warn_of_other_choices(draft, path, "--clip")
     draft.apply(Clip.of(path, low, high))
+
+
+def _has_fraction(*numbers: FloatArray) -> bool:
+    return any((each != np.floor(each)).any() for each in numbers)
 
 
 def _warn_of_other_choices(draft: Draft, path: str, option: str) -> None:
@@ -249,9 +321,26 @@ def _cast(draft: Draft, path: str, dtype: np.dtype[Any]) -> None:
             space = spaces.box(*ends.astype(dtype if dtype.kind == "f" else ends.dtype))
     checked = partial(cast_checked, dtype=dtype, where=f"{draft.name}: {path}")
     draft.remake(path, checked, field.description, space)
+    draft.done.append(Cast(path, field.dtype.name, dtype.name))
 
 
-def _name(draft: Draft, pattern: str, names: list[str]) -> None:
+def _set_kind(draft: Draft, pattern: str, kind: Kind) -> None:
+    """Of a group or glob, only the members that can be of that kind become so."""
+    fields = {path: draft.fields[path] for path in draft.changeable(pattern)}
+    kinds = {path: possible_kinds(field.row_shape, field.dtype) for path, field in fields.items()}
+    able = [path for path in fields if kind in kinds[path]]
+    if not able:
+        path, field = next(iter(fields.items()))
+        raise DataError(
+            f"{draft.name}: {path}, whose rows are {dtype_name(field.dtype)} {field.row_shape}, "
+            f"can be of the kind {' or '.join(kinds[path])}, not {kind}. An image has 2 or 3 axes, "
+            "and --cast changes the dtype."
+        )
+    for path in able:
+        draft.describe(path, kind=kind)
+
+
+def _set_names(draft: Draft, pattern: str, names: list[str]) -> None:
     """An empty name leaves its column unnamed, and a lone one drops all the names."""
     for name in filter(None, names):
         if (
@@ -266,14 +355,14 @@ def _name(draft: Draft, pattern: str, names: list[str]) -> None:
     for path in draft.changeable(pattern):
         if any(names):
             _require_one_per_column(draft, path, names, "--names")
-        _describe(draft, path, names=names)
+        draft.describe(path, names=names)
 
 
 def _set_units(draft: Draft, pattern: str, units: list[str]) -> None:
     for path in draft.changeable(pattern):
         if len(units) > 1:
             _require_one_per_column(draft, path, units, "--units")
-        _describe(draft, path, units=units if len(units) != 1 else units[0] or None)
+        draft.describe(path, units=units if len(units) != 1 else units[0] or None)
 
 
 def _require_one_per_column(draft: Draft, path: str, texts: list[str], option: str) -> None:
@@ -282,13 +371,3 @@ def _require_one_per_column(draft: Draft, path: str, texts: list[str], option: s
             f"{draft.name}: {option} gives {len(texts):,} for {path}, which has {columns:,} "
             "columns after the other edits. Give one for each."
         )
-
-
-def _describe(draft: Draft, path: str, **changes: Any) -> None:
-    try:
-        draft.describe(path, **changes)
-    except ValueError as error:
-        raise DataError(
-            f"{draft.name}: {path}, whose rows are {draft.fields[path].dtype} "
-            f"{draft.fields[path].row_shape}, {error}. Name another field or kind."
-        ) from error

@@ -14,6 +14,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.parameters import Option
 from offlinekit.core.transforms import (
     Affine,
+    PerSource,
     SwapRedBlue,
     Transform,
     affines,
@@ -83,11 +84,13 @@ def normalize(
     stored = None if stats is None else StoredStatistics.of(stats)
     draft = Draft(replace(dataset, inputs=dataset.inputs + stored.inputs) if stored else dataset)
     normalized = {step.field: "" for step in affines(dataset.manifest) if not step.is_edit}
+    if inverse:
+        _require_one_normalization(draft, field)
     if inverse and stored is None:
         _undo_recorded(draft, _covered(dataset, field) if field else list(normalized))
     else:
         methods = _methods(draft, field or (normalized if inverse else {}))
-        left_alone = _left_alone(dataset, leave, methods)
+        left_alone = _left_alone(draft, leave, methods)
         for path, method in methods.items():
             left = left_alone.get(path)
             if draft.holds_discrete_actions(path):
@@ -133,14 +136,14 @@ def _methods(draft: Draft, field: Mapping[str, str]) -> dict[str, str]:
 
 
 def _left_alone(
-    dataset: Dataset, leave: Mapping[str, Columns], methods: Mapping[str, str]
+    draft: Draft, leave: Mapping[str, Columns], methods: Mapping[str, str]
 ) -> dict[str, BoolArray]:
     """Return, for each field that `--leave` touches, whether each column is left alone."""
     left: dict[str, BoolArray] = {}
     for pattern, chosen in leave.items():
-        fields = paths.matching(methods, pattern, f"{dataset.name}: --leave")
-        for path, columns in columns_by_field(dataset, pattern, fields, chosen, "--leave").items():
-            is_left = left.setdefault(path, np.zeros(dataset[path].row_shape[-1:], bool))
+        fields = paths.matching(methods, pattern, f"{draft.name}: --leave")
+        for path, columns in columns_by_field(draft, pattern, fields, chosen, "--leave").items():
+            is_left = left.setdefault(path, np.zeros(draft.fields[path].row_shape[-1:], bool))
             is_left.reshape(-1)[columns] = True
     return left
 
@@ -190,7 +193,7 @@ def _figures(
 def _require_same_values(draft: Draft, path: str, stored: StoredStatistics) -> None:
     """Refuse figures that were taken of a field on another scale than it has here."""
     done, theirs = _moves(draft.steps[path]), stored.transforms(path)
-    normalizations = [step for step in draft.affines(path) if not step.is_edit]
+    normalizations = [step for step in done if not step.is_edit]
     if theirs is None:
         # The first release's statistics do not say what they describe.
         if any(_came_from(stored, draft.original, step) for step in normalizations):
@@ -219,7 +222,8 @@ def _moves(steps: list[Transform]) -> list[Transform]:
     return [
         step
         for step in steps
-        if isinstance(step, SwapRedBlue) or (isinstance(step, Affine) and step.method != "clip")
+        if isinstance(step, SwapRedBlue | PerSource)
+        or (isinstance(step, Affine) and step.method != "clip")
     ]
 
 
@@ -230,9 +234,9 @@ def _already_normalized(draft: Draft, path: str, how: str) -> DataError:
     )
 
 
-def _came_from(stored: StoredStatistics, dataset: Dataset, step: Affine) -> bool:
+def _came_from(stored: StoredStatistics, dataset: Dataset, step: Transform) -> bool:
     """Whether a recorded normalization is what these statistics give."""
-    if step.method not in METHODS:
+    if not isinstance(step, Affine) or step.method not in METHODS:
         return False
     again = _step(dataset, step.field, stored, step.method, step.eps, _left_by(step))
     return replace(again, clip=step.clip) == step
@@ -240,6 +244,15 @@ def _came_from(stored: StoredStatistics, dataset: Dataset, step: Affine) -> bool
 
 def _left_by(step: Affine) -> BoolArray:
     return np.asarray((step.offset == 0) & (step.scale == 1))
+
+
+def _require_one_normalization(draft: Draft, field: Mapping[str, str]) -> None:
+    for path in _covered(draft.original, field) if field else draft.fields:
+        if any(isinstance(step, PerSource) for step in draft.steps[path]):
+            raise DataError(
+                f"{draft.name}: {path} is normalized differently in each source, so there is no "
+                "one inverse. Undo it in each input, before `mix`."
+            )
 
 
 def _undo_recorded(draft: Draft, fields: list[str]) -> None:
@@ -285,7 +298,7 @@ def _undo_with(
         method, eps, left = last.method, eps or last.eps, _left_by(last) if left is None else left
     step = _step(dataset, path, stored, method or "standard", eps, left)
     draft.invert(step)
-    draft.steps[path].append(Affine(path, "inverse", -step.offset / step.scale, 1 / step.scale))
+    draft.steps[path].append(step.inverse())
 
 
 def _undo(draft: Draft, last_steps: list[Affine]) -> None:

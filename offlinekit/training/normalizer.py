@@ -1,92 +1,59 @@
 """A file's recorded transforms, replayed on a live environment."""
 
+import json
 import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from offlinekit import io
-from offlinekit.core import paths
+from offlinekit.core import edits, paths
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, listing
+from offlinekit.core.errors import DataError, UsageError, listing, suggestion
 from offlinekit.core.feedback import log
-from offlinekit.core.transforms import Absorbing, PictureEdit, Transform, side_by_side
-from offlinekit.core.types import Array, Json, PathLike, Shape
-from offlinekit.formats import canonical
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import reading
-from offlinekit.training import batches
+from offlinekit.core.manifest import strict_json
+from offlinekit.core.transforms import (
+    Absorbing,
+    Affine,
+    Arrays,
+    PerSource,
+    Step,
+    side_by_side,
+    taken_apart,
+)
+from offlinekit.core.types import Json, PathLike, Shape
+from offlinekit.formats.registry import records_its_history
+from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.files import read_json
+from offlinekit.training import batches, replay
 from offlinekit.training.batches import Keys
 
-# The options of a stage that change a field in a way that no transform records.
-_NOT_REPLAYED = {
-    "edit": ("slice", "rot6d", "join", "rename"),
-    "derive": ("attach", "compute"),
-    "apply": ("made",),
-}
+_FORMAT, _FORMAT_VERSION = "offlinekit-normalizer", 1
 
 
-@dataclass(frozen=True, eq=False)
-class _Replay:
-    """All that was done to one field. `shape` is that of a row, less any indicator column."""
+class _Row(NamedTuple):
+    """What one row of a field is like in the file."""
 
-    where: str
     shape: Shape
-    dtype: np.dtype[Any]
-    steps: list[Transform]
+    dtype: str
 
-    @classmethod
-    def of(cls, dataset: Dataset, path: str) -> Self:
-        field = dataset[path]
-        steps = [step for step in dataset.manifest.transforms if step.field == path]
-        has_indicator = any(isinstance(step, Absorbing) for step in steps)
-        shape = (field.row_shape[0] - 1,) if has_indicator else field.row_shape
-        return cls(f"{dataset.name}: {path}", shape, field.dtype, steps)
 
-    def apply(self, values: Array) -> Array:
-        given = values.shape
-        # Picture edits come first, and only after them have frames the shape of the file's.
-        pictures = [step for step in self.steps if isinstance(step, PictureEdit)]
-        try:
-            for picture_edit in pictures:
-                values = picture_edit.apply(values)
-        except ValueError as error:
-            raise DataError(
-                f"{self.where} was given the shape {given}, but {error}. Give frames as they were "
-                "before `edit`."
-            ) from error
-        self._require_rows(values, given)
-        for step in self.steps[len(pictures) :]:
-            values = step.apply(values)
-        return values.astype(self.dtype) if self.dtype.kind == "f" else values
+class _Robot(NamedTuple):
+    """The sources that went through the same edits: their numbers, names and labels, as text."""
 
-    def invert(self, values: Array) -> Array:
-        self._require_rows(values, values.shape)
-        for step in reversed(self.steps):
-            values = step.invert(values)
-        return values
-
-    def _require_rows(self, values: Array, given: Shape) -> None:
-        leading = values.ndim - len(self.shape)
-        if leading < 0 or values.shape[leading:] != self.shape:
-            raise DataError(
-                f"{self.where} has rows of shape {self.shape}, but was given {given}. Give one "
-                "row or a batch, with the columns that the file has."
-            )
+    names: list[str]
+    steps: tuple[Step, ...]
 
 
 class Normalizer:
-    """Does to an environment's live values what was done to a file's.
+    """Does to an environment's live values what was done to a file's, and undoes it on actions.
 
-    It replays normalizations, scales, shifts, clips, picture edits and the absorbing column. Each
-    method takes one value, or a batch with any leading axes. It holds no data and no open file, so
-    it can be pickled beside a policy.
+    Each method takes one value, or a batch with any leading axes. A normalizer holds no data and no
+    open file, so it can be saved or pickled beside a policy.
 
     Args:
         dataset: The data that the policy was trained on. `from_file` takes a path too.
@@ -94,6 +61,9 @@ class Normalizer:
         actions: The members of a group of actions that the policy gives, in the order in which
             they were joined. Default: all but text.
         scale_images: Whether the policy sees uint8 images as float32 from 0 to 1.
+        raw: Take observations, and give actions, as the robot has them before any `edit`. If not,
+            they have the names and columns of the file.
+        then: Steps that a loader, such as `Windows`, does on top of the dataset.
     """
 
     def __init__(
@@ -102,14 +72,26 @@ class Normalizer:
         observations: Keys = None,
         actions: Keys = None,
         scale_images: bool = False,
+        *,
+        raw: bool = False,
+        then: Sequence[Step] = (),
     ) -> None:
         seen = batches.chosen_paths(dataset, "observations", observations)
-        given = batches.action_paths(dataset, actions)
+        used = [*seen, *batches.action_paths(dataset, actions), *dataset.paths("rewards")]
         self._name = dataset.name
-        self._observations = {path: _Replay.of(dataset, path) for path in seen}
-        self._actions = {path: _Replay.of(dataset, path) for path in given}
-        self._rewards = _Replay.of(dataset, "rewards") if "rewards" in dataset else None
-        self._scaled = {p for p in seen if scale_images and batches.holds_pixels(dataset[p])}
+        self._rows = {
+            path: _Row(dataset[path].row_shape, dataset[path].dtype.name) for path in used
+        }
+        for path in {step.field for step in then if isinstance(step, Affine)} & {*used}:
+            if self._rows[path].dtype != "float64":
+                self._rows[path] = self._rows[path]._replace(dtype="float32")
+        pixels = [p for p in seen if dataset[p].kind == "image" and self._rows[p].dtype == "uint8"]
+        self._scaled = pixels if scale_images else []
+        self._steps: tuple[Step, ...] = (*dataset.manifest.transforms, *then)
+        self._robots = [robot._replace(steps=(*robot.steps, *then)) for robot in _robots(dataset)]
+        # Sources that have normalizations of their own are told apart only by their edits.
+        self._is_raw = raw or any(isinstance(step, PerSource) for step in self._steps)
+        self._replays: dict[tuple[str, bool, str | None], replay.Replay] = {}
 
     @classmethod
     def from_file(
@@ -119,6 +101,7 @@ class Normalizer:
         observations: Keys = None,
         actions: Keys = None,
         scale_images: bool = False,
+        raw: bool = False,
     ) -> Self:
         """Read what was done to the data that a policy was trained on.
 
@@ -128,49 +111,83 @@ class Normalizer:
             actions: The members of a group of actions that the policy gives, in the order in
                 which they were joined. Default: all but text.
             scale_images: Whether the policy sees uint8 images as float32 from 0 to 1.
+            raw: Take observations, and give actions, as the robot has them before any `edit`. If
+                not, they have the names and columns of the file.
         """
-        if not isinstance(source, Dataset) and os.path.exists(source):
-            _require_manifest(source)
+        # An export may hold normalized values with no record of it, and must not pass as raw.
+        path = None if isinstance(source, Dataset) else os.fspath(source)
+        if path and os.path.exists(path) and not records_its_history(path):
+            raise DataError(
+                f"{path}: this file does not record what was done to it. For an "
+                "export, give the file that it was made from. For raw data, give "
+                "offlinekit.open(path)."
+            )
         dataset = io.open(source)
-        for stage, options in _not_replayed(dataset.manifest.history).items():
+        normalizer = cls(dataset, observations, actions, scale_images, raw=raw)
+        moves = {} if normalizer._is_raw else edits.moves(dataset.manifest.history)
+        for stage, options in moves.items():
             log.warning(
                 f"{dataset.name}: it was made with `{stage}` ({listing(options)}), which is not "
-                "replayed. Give values whose names and columns are those of the file."
+                "replayed. Give values whose names and columns are those of the file"
+                f"{', or use raw=True' if stage == 'edit' else ''}."
             )
-        return cls(dataset, observations, actions, scale_images)
+        return normalizer
 
-    def observation(self, observation: Any) -> Any:
+    @property
+    def raw(self) -> Self:
+        """This normalizer, as `raw=True` makes it."""
+        twin = copy(self)
+        twin._is_raw = True
+        return twin
+
+    def observation(self, observation: Any, *, source: int | str | None = None) -> Any:
         """Return an environment's observation in the form and dtype that the policy was given.
 
         Args:
             observation: An array; or for a group of observations, a dict or tuple. Members that
-                the policy does not see are left out.
+                the policy does not see are left out. If it sees infos too, a dict of the whole
+                step: `{"observations": ..., "infos": ...}`.
+            source: The robot, where a mixture's sources were edited or normalized differently: a
+                source's number or name, or a label.
         """
-        arrays = {}
-        for path, replay in self._observations.items():
-            values = replay.apply(self._member(observation, path))
+        made, arrays = self._replay("observations", source).forward(observation), {}
+        for path, row in self._under("observations").items():
+            values = _as_dtype(made[path], row)
             if path in self._scaled and values.dtype.kind == "f":
                 raise DataError(
-                    f"{replay.where} holds pixels from 0 to 255, but was given {values.dtype}. "
-                    "Give them unscaled, as uint8."
+                    f"{self._name}: {path} holds pixels from 0 to 255, but was given "
+                    f"{values.dtype}. Give them unscaled, as uint8."
                 )
-            arrays[path] = batches.as_observation(values, replay.shape, path in self._scaled)
+            arrays[path] = batches.as_observation(values, row.shape, path in self._scaled)
         return batches.nested(arrays)["observations"]
 
-    def action(self, action: Any) -> Any:
+    def action(
+        self, action: Any, observation: Any = None, *, source: int | str | None = None
+    ) -> Any:
         """Return a policy's action in the environment's units. Integer actions are rounded.
 
+        With `raw`, that is the robot's own command: a dict, if its source has a group of actions.
+        Otherwise a group comes back joined or as a dict, as it came.
+
         Args:
-            action: An array. For a group of actions it may be joined or a dict, and comes back in
-                the same form.
+            action: One action, a chunk or a batch. For a group, joined or a dict.
+            observation: For relative actions: what the method `observation` was given at that
+                step, or at a chunk's first.
+            source: The robot, where a mixture's sources differ.
         """
-        if self._is_one_array():
-            return self._actions["actions"].invert(self._member(action, "actions"))[()]
-        if isinstance(action, Mapping):
-            parts = {path: self._member(action, path) for path in self._actions}
-            return batches.nested(self._inverted(parts))["actions"]
-        parts = self._inverted(self._split(action))
-        return side_by_side(*parts.values(), leading=np.ndim(action) - 1)
+        rows = self._action_rows()
+        is_joined = "actions" not in rows and not isinstance(action, Mapping)
+        if is_joined:
+            parts = self._split(action)
+        else:
+            parts = {path: replay.member(self._name, action, "actions", path) for path in rows}
+        for path, values in parts.items():
+            replay.leading_axes(self._name, path, values, rows[path].shape)
+        parts = self._replay("actions", source).backward(parts, observation)
+        if is_joined and not self._is_raw:
+            return side_by_side(*parts.values(), leading=np.ndim(action) - 1)
+        command = batches.nested({path: np.asarray(values)[()] for path, values in parts.items()})
+        return command["actions"] if list(command) == ["actions"] else command
 
     def split_action(self, action: ArrayLike) -> Any:
         """Return a joined action as the dict of its parts, with their values as they are.
@@ -178,101 +195,170 @@ class Normalizer:
         Args:
             action: The members of a group of actions, side by side along the last axis.
         """
-        return action if self._is_one_array() else batches.nested(self._split(action))["actions"]
+        if "actions" in self._action_rows():
+            return action
+        return batches.nested(self._split(action))["actions"]
 
-    def reward(self, reward: ArrayLike) -> Any:
+    def reward(self, reward: ArrayLike, *, source: int | str | None = None) -> Any:
         """Return an environment's reward on the scale of the file's.
 
         Args:
             reward: One number, or an array of them.
+            source: The robot, where a mixture's sources differ.
         """
-        if self._rewards is None:
+        if "rewards" not in self._rows:
             raise DataError(f"{self._name}: there are no rewards, so they have no scale.")
-        return self._rewards.apply(np.asarray(reward))[()]
+        made = self._replay("rewards", source).forward(reward, "rewards")
+        return _as_dtype(made["rewards"], self._rows["rewards"])[()]
 
-    def _is_one_array(self) -> bool:
-        if not self._actions:
-            raise DataError(f"{self._name}: there are no actions, so none can be mapped back.")
-        return "actions" in self._actions
+    def save(self, path: PathLike) -> None:
+        """Write it as one small JSON file, which `load` reads without the dataset.
 
-    def _inverted(self, parts: Mapping[str, Array]) -> dict[str, Array]:
-        return {path: self._actions[path].invert(values) for path, values in parts.items()}
+        Args:
+            path: The file.
+        """
+        with atomic_file(path) as temporary:
+            temporary.write_text(json.dumps(self.__getstate__(), allow_nan=False) + "\n")
 
-    def _split(self, action: ArrayLike) -> dict[str, Array]:
-        values = np.asarray(action)
-        widths = [math.prod(replay.shape) for replay in self._actions.values()]
-        if values.shape[-1:] != (sum(widths),):
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a normalizer that `save` wrote.
+
+        Args:
+            path: The JSON file.
+        """
+        stored, name, normalizer = read_json(path), os.fspath(path), cls.__new__(cls)
+        try:
+            if stored["format"] != _FORMAT:
+                raise ValueError(stored["format"])
+            if stored["format_version"] > _FORMAT_VERSION:
+                raise DataError(f"{name}: a later release saved it. Upgrade offlinekit to read it.")
+            normalizer.__setstate__(stored | {"name": name})
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DataError(
-                f"{self._name}: {listing(self._actions)} join to {sum(widths)} columns, but the "
-                f"action has shape {values.shape}. Name the keys it was trained on in `actions`."
-            )
-        parts = np.split(values, np.cumsum(widths)[:-1], axis=-1)
-        return {
-            path: part.reshape(values.shape[:-1] + replay.shape)
-            for (path, replay), part in zip(self._actions.items(), parts, strict=True)
-        }
+                f"{name}: this is not a whole normalizer. Write one with Normalizer.save."
+            ) from error
+        return normalizer
 
-    def _member(self, given: Any, path: str) -> Array:
-        """Find a field in nested dicts and tuples, or under one key such as `arm/position`."""
-        root, *names = path.split("/")
-        while names and isinstance(given, Mapping | tuple):
-            members, whole_path = _by_name(given), paths.escape("/".join(names))
-            if whole_path in members:
-                given, names = members[whole_path], []
-            elif names[0] in members:
-                given, names = members[names[0]], names[1:]
-            else:
-                break
-        if names or isinstance(given, Mapping):
-            found = f"a dict of {listing(given)}" if isinstance(given, Mapping) else "no dict"
-            raise DataError(
-                f"{self._name}: the policy takes {path}, and in its place was given {found}. Give "
-                f"the {root} under the names, and in the form, that the file has."
-            )
-        return np.asarray(given)
-
-
-def _by_name(group: Mapping[Any, Any] | tuple[Any, ...]) -> dict[str, Any]:
-    """Return a dict's or tuple's members under the names that they have as fields."""
-    if isinstance(group, tuple):
-        return {f"_index_{place}": member for place, member in enumerate(group)}
-    return {paths.escape(key): member for key, member in group.items()}
-
-
-def _not_replayed(history: Iterable[Json]) -> dict[str, list[str]]:
-    """Return, by stage, the options that changed observations or actions with no record of how."""
-    found: dict[str, set[str]] = {}
-    for entry in _entries(history):
-        for option in _NOT_REPLAYED.get(entry["stage"], ()):
-            given = entry["options"].get(option, ())
-            for name, value in (
-                given if isinstance(given, dict) else dict.fromkeys(given, "")
-            ).items():
-                keeps_all = option == "slice" and value == ":"
-                touched = (name, value) if option == "rename" else (name,)
-                if not keeps_all and any(map(_may_cover_policy_fields, touched)):
-                    found.setdefault(entry["stage"], set()).add(option)
-    return {stage: sorted(options) for stage, options in found.items()}
-
-
-def _may_cover_policy_fields(pattern: str) -> bool:
-    return any(fnmatchcase(root, paths.root_of(pattern)) for root in ("observations", "actions"))
-
-
-def _require_manifest(path: PathLike) -> None:
-    """An export may hold normalized values with no record of it, and must not pass as raw."""
-    name = os.fspath(path)
-    with reading(name):
-        is_canonical = canonical.detect(Probe(name, ReadOptions()))
-    if not is_canonical:
-        raise DataError(
-            f"{name}: this file does not record what was done to it. For an export, give the file "
-            "that it was made from. For raw data, give offlinekit.open(path)."
+    def __getstate__(self) -> Json:
+        stored: Json = strict_json(
+            {
+                "format": _FORMAT,
+                "format_version": _FORMAT_VERSION,
+                "name": os.path.basename(self._name),
+                "raw": self._is_raw,
+                "fields": [{"path": path, **row._asdict()} for path, row in self._rows.items()],
+                "scaled_images": self._scaled,
+                "transforms": self._steps,
+                "edits": [{"sources": names, "steps": steps} for names, steps in self._robots],
+            }
         )
+        return stored
+
+    def __setstate__(self, stored: Json) -> None:
+        def steps(entries: list[Json]) -> tuple[Step, ...]:
+            return tuple(map(edits.parse_step, entries))
+
+        stored = _from_first_release(stored) if "_observations" in stored else stored
+        self._name, self._is_raw = stored["name"], stored["raw"]
+        self._rows = {f["path"]: _Row(tuple(f["shape"]), f["dtype"]) for f in stored["fields"]}
+        self._scaled, self._steps = stored["scaled_images"], steps(stored["transforms"])
+        self._robots = [_Robot(each["sources"], steps(each["steps"])) for each in stored["edits"]]
+        self._replays = {}
+
+    def _under(self, root: str) -> dict[str, _Row]:
+        return {path: row for path, row in self._rows.items() if paths.is_under(path, root)}
+
+    def _action_rows(self) -> dict[str, _Row]:
+        if rows := self._under("actions"):
+            return rows
+        raise DataError(f"{self._name}: there are no actions, so none can be mapped back.")
+
+    def _split(self, action: ArrayLike) -> Arrays:
+        values, rows = np.asarray(action), self._action_rows()
+        shapes = [row.shape for row in rows.values()]
+        if values.shape[-1:] != (width := sum(map(math.prod, shapes)),):
+            raise DataError(
+                f"{self._name}: {listing(rows)} join to {width} columns, but the action has shape "
+                f"{values.shape}. Name the keys it was trained on in `actions`."
+            )
+        return dict(zip(rows, taken_apart(values, shapes), strict=True))
+
+    def _replay(self, root: str, source: int | str | None) -> replay.Replay:
+        """Return the steps that make the fields under `root`. They are worked out once."""
+        key = root, self._is_raw, None if source is None else str(source)
+        if key not in self._replays:
+            robots = self._robots_called(key[-1])
+            lists = [robot.steps for robot in robots] if self._is_raw else [self._steps]
+            wanted = {path: row.shape for path, row in self._under(root).items()}
+            first, *others = (replay.Replay.of(self._name, steps, {**wanted}) for steps in lists)
+            if any(other != first for other in others):
+                choices = listing(" or ".join(robot.names[:3]) for robot in robots)
+                raise UsageError(
+                    f"{self._name}: the {root} of its sources were edited or normalized "
+                    f"differently. Say which is meant, with source=: {choices}."
+                )
+            if root == "actions" and any(_cuts_actions(step) for step in first.steps):
+                log.warning(
+                    f"{self._name}: `edit` sliced some columns off the actions, so the policy does "
+                    "not give them. They are NaN in the command: fill them in."
+                )
+            self._replays[key] = first
+        return self._replays[key]
+
+    def _robots_called(self, name: str | None) -> list[_Robot]:
+        robots = [robot for robot in self._robots if name is None or name in robot.names]
+        if not robots:
+            known = suggestion(str(name), (each for robot in self._robots for each in robot.names))
+            raise UsageError(f"{self._name}: there is no source {name!r}. {known}")
+        return robots
 
 
-def _entries(history: Iterable[Json]) -> Iterable[Json]:
-    for entry in history:
-        yield entry
-        for earlier in entry.get("inputs", ()):
-            yield from _entries(earlier)
+def _cuts_actions(step: Step) -> bool:
+    return isinstance(step, edits.Slice) and step.is_lossy and paths.is_under(step.field, "actions")
+
+
+def _as_dtype(values: Any, row: _Row) -> Any:
+    """Floats get the precision of the file's. Integers, such as pixels, stay as they came."""
+    return np.asarray(values, row.dtype if np.dtype(row.dtype).kind == "f" else None)
+
+
+def _robots(dataset: Dataset) -> list[_Robot]:
+    """Group the sources that have episodes by their edits."""
+    numbers = dataset.columns["source"].tolist()
+    labels = (
+        dataset.columns["label"].tolist() if "label" in dataset.columns else [""] * len(numbers)
+    )
+    robots: dict[tuple[int, ...], _Robot] = {}
+    for number, label in dict.fromkeys(zip(numbers, labels, strict=True)):
+        source = dataset.manifest.sources[number]
+        robot = robots.setdefault(tuple(map(id, source.edits)), _Robot([], source.edits))
+        robot.names.extend(filter(None, (str(number), source.name, label)))
+    return [robot._replace(names=list(dict.fromkeys(robot.names))) for robot in robots.values()]
+
+
+class Replay:
+    """What a normalizer that version 0.1.0 pickled holds for each field."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    steps: list[Affine]
+
+
+def _from_first_release(state: Json) -> Json:
+    """Return the stored form of a normalizer that version 0.1.0 pickled."""
+    fields: dict[str, Replay] = state["_observations"] | state["_actions"]
+    fields |= {"rewards": state["_rewards"]} if state["_rewards"] else {}
+    shapes = {path: field.shape for path, field in fields.items()}
+    steps: list[Step] = [Affine(**vars(step)) for field in fields.values() for step in field.steps]
+    if state["_absorbed"]:
+        steps.append(Absorbing("indicator"))
+        shapes["observations"] = (shapes["observations"][0] + 1,)
+    return {
+        "name": state["_name"],
+        "raw": False,
+        "fields": [{"path": p, "shape": shapes[p], "dtype": fields[p].dtype.name} for p in fields],
+        "scaled_images": sorted(state["_scaled"]),
+        "transforms": strict_json(steps),
+        "edits": [{"sources": [], "steps": strict_json([edits.Unrecorded("", "version 0.1.0")])}],
+    }

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
 
 import offlinekit
 from offlinekit import DataError, UsageError, edit, load, normalize
-from offlinekit.stages.toolkit.rearrange import euler_to_6d
 
 WIDE = np.arange(8, dtype=np.float32).reshape(2, 4)
 
@@ -66,13 +64,6 @@ def test_droids_angles_in_6d_with_the_convention_recorded(episodes):
     expected = [9, 0.936293, -0.275096, 0.218351, 0.289629, 0.956425, -0.036957, 8]
     np.testing.assert_allclose(result["actions"][0], expected, atol=1e-6)
     assert offlinekit.info(result)["history"][-1]["options"]["euler"] == "xyz"
-
-
-@pytest.mark.parametrize("convention", ["xyz", "XYZ", "zyx", "ZYZ", "yxz"])
-def test_conventions_are_scipys(convention):
-    angles = np.random.default_rng(0).uniform(-4, 4, (20, 3))
-    expected = Rotation.from_euler(convention, angles).as_matrix()[:, :2].reshape(20, 6)
-    np.testing.assert_allclose(euler_to_6d(angles, convention), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -122,15 +122,15 @@ def test_cameras_of_different_sizes_mix_once_resized(filmed, caplog):
 
 def test_a_frame_that_is_cropped_already_is_refused(filmed):
     cropped = edit(filmed(), crop={CAMERA: "8x8+0+0"})
-    with pytest.raises(DataError, match="cropped from frames of 16x12"):
+    with pytest.raises(DataError, match=r"rows of shape \(12, 16, 3\), but was given \(8, 8, 3\)"):
         Normalizer.from_file(cropped, observations="camera").observation(
             {"camera": cropped[CAMERA][0]}
         )
 
 
-def test_a_join_says_that_picture_edits_are_no_longer_replayed(filmed, caplog):
+def test_a_join_says_that_picture_edits_are_replayed_only_raw(filmed, caplog):
     result = edit(filmed(), resize={CAMERA: "2x2"}, join={"observations/flat": CAMERA})
-    assert "no longer replays the picture edits" in caplog.text
+    assert "only with raw=True" in caplog.text
     assert result.manifest.transforms == ()
 
 

@@ -103,11 +103,17 @@ def test_actions_joined_by_edit_after_normalizing_are_mapped_back(robot):
     assert_allclose(Normalizer.from_file(joined).action(joined["actions"][1]), [1, -1, 102])
 
 
-@pytest.mark.parametrize(("name", "to"), [("a.hdf5", "dice"), ("a.npz", "dice"), ("a.h5", "d4rl")])
-def test_an_export_does_not_pass_as_raw_data(prepared, tmp_path, name, to):
-    offlinekit.export(prepared, tmp_path / name, to=to)
+@pytest.mark.parametrize("name", ["a.hdf5", "a.npz"])
+def test_a_dice_export_records_what_was_done(prepared, tmp_path, name):
+    offlinekit.export(prepared, tmp_path / name, to="dice")
+    replayed = Normalizer.from_file(tmp_path / name).observation(RAW["observations"])
+    assert_equal(replayed, offlinekit.load(prepared)["observations"])
+
+
+def test_another_export_does_not_pass_as_raw_data(prepared, tmp_path):
+    offlinekit.export(prepared, tmp_path / "a.h5", to="d4rl")
     with pytest.raises(DataError, match="give the file that it was made from"):
-        Normalizer.from_file(tmp_path / name)
+        Normalizer.from_file(tmp_path / "a.h5")
 
 
 def test_moved_columns_are_warned_of(episodes, caplog):

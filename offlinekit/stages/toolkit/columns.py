@@ -1,19 +1,20 @@
 """Columns, as people choose them: by number or by name, as in `0:3,gripper`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
+from offlinekit.core import paths
 from offlinekit.core.description import column_count
 from offlinekit.core.errors import DataError, listing, suggestion
 from offlinekit.core.fields import Field
 from offlinekit.core.indices import indices, parse_indices
 from offlinekit.core.parameters import text_of
 from offlinekit.core.types import Array, IndexArray
+from offlinekit.stages.toolkit.draft import Draft
 
 Columns: TypeAlias = str | int | slice | Sequence[int | slice | str] | Array
 
@@ -41,8 +42,28 @@ def chosen_columns(field: Field, chosen: Columns, option: str, where: str) -> In
     return indices(",".join(numbers), option, count, "columns", where)
 
 
+def some_columns(field: Field, chosen: Columns, option: str, where: str) -> list[int]:
+    """As `chosen_columns`, where choosing none is a mistake."""
+    columns: list[int] = chosen_columns(field, chosen, option, where).tolist()
+    if not columns:
+        count = column_count(field.row_shape)
+        raise DataError(f"{where}: {option} names none of its {count} columns. Name some.")
+    return columns
+
+
+def split_columns(key: str, fields: Iterable[str]) -> tuple[str, str | None]:
+    """Split `actions[0:6]` into a pattern and its columns, or None if it has no brackets.
+
+    Brackets also belong to globs, so if the whole text matches a field it is taken as a glob.
+    """
+    match = re.fullmatch(r"(.+?)\[([^][]*)\]", key.strip())
+    if not match or any(paths.matches(path, key) for path in fields):
+        return key, None
+    return match[1], match[2]
+
+
 def columns_by_field(
-    dataset: Dataset, pattern: str, fields: list[str], chosen: Columns, option: str
+    draft: Draft, pattern: str, fields: list[str], chosen: Columns, option: str
 ) -> dict[str, IndexArray]:
     """Return the chosen columns of the fields that a pattern covers.
 
@@ -51,24 +72,26 @@ def columns_by_field(
     """
 
     def of_one(path: str, columns: Columns) -> IndexArray:
-        return chosen_columns(dataset[path], columns, option, f"{dataset.name}: {path}")
+        return chosen_columns(draft.fields[path], columns, option, f"{draft.name}: {path}")
 
     parts = [] if _is_booleans(chosen) else _parts(chosen, option)
     if len(fields) > 1 and parts and not any(map(_NUMBERS.fullmatch, parts)):
         found: dict[str, list[str]] = {}
         for name in parts:
-            having = [path for path in fields if _has(dataset[path], name)]
+            having = [path for path in fields if _has(draft.fields[path], name)]
             for path in having or fields[:1]:
                 found.setdefault(path, []).append(name)
         return {path: of_one(path, names) for path, names in found.items()}
     members = [
-        p for p in dataset.paths(pattern.strip("/")) if dataset[p].kind in ("float", "integer")
+        p
+        for p in paths.under(draft.fields, pattern.strip("/"))
+        if draft.fields[p].kind in ("float", "integer")
     ]
     if len(members) > 1:
         raise DataError(
-            f"{dataset.name}: {pattern} is a group of {listing(members, 4)}, so {option} could "
-            f"count its columns in each member or across them. Name one, as in {option} "
-            f"{members[-1]}=-1, or use {pattern}/* for each."
+            f"{draft.name}: {pattern} is a group of {listing(members, 4)}, so {option} could "
+            f"count its columns in each member or across them. Name one member, such as "
+            f"{members[-1]}, or use {pattern}/* for each."
         )
     return {path: of_one(path, chosen) for path in fields}
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from offlinekit.core import paths, spaces, views
 from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.description import Description, column_count
+from offlinekit.core.description import UNDESCRIBED, Description, column_count
+from offlinekit.core.edits import Fill
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import Absorbing, Affine, by_field
+from offlinekit.core.transforms import Absorbing, Affine, Step, Transform, by_field
 from offlinekit.core.types import Array, Json
 
 
@@ -31,21 +32,21 @@ class Draft:
         self.spaces = dict(dataset.manifest.spaces)
         # What was done to each field, in order. Absorbing is not among them.
         self.steps = by_field(dataset.manifest)
+        # All that is done here, for each source's `edits`.
+        self.done: list[Step] = []
 
     def finished(self) -> Dataset:
         """Return the changed dataset, or the original itself if nothing has changed."""
         manifest = self.original.manifest
-        if self.fields == self.original.fields and not self._has_other_steps():
+        if self.fields == self.original.fields and not self.done:
             return self.original
         absorbing = (step for step in manifest.transforms if isinstance(step, Absorbing))
         manifest = replace(
-            manifest, spaces=self.spaces, transforms=tuple(chain(*self.steps.values(), absorbing))
+            manifest.with_edits(*self.done),
+            spaces=self.spaces,
+            transforms=tuple(chain(*self.steps.values(), absorbing)),
         )
         return replace(self.original, fields=self.fields, finals=self.finals, manifest=manifest)
-
-    def _has_other_steps(self) -> bool:
-        now = {path: steps for path, steps in self.steps.items() if steps}
-        return now != by_field(self.original.manifest)
 
     def affines(self, path: str) -> list[Affine]:
         """Return a field's normalizations, scales and clips."""
@@ -84,13 +85,13 @@ class Draft:
     def holds_discrete_actions(self, path: str) -> bool:
         """Whether a field holds the numbers of choices, on which arithmetic means nothing.
 
-        Its space says so. Where the source states none, one integer per step is taken for a choice.
+        Its space says so, or it has one integer per step.
         """
         if paths.root_of(path) != "actions":
             return False
-        if path in self.spaces:
-            return spaces.is_discrete(self.spaces[path])
-        return self.fields[path].kind == "integer" and self.fields[path].row_shape in ((), (1,))
+        field = self.fields[path]
+        is_one_integer = field.kind == "integer" and field.row_shape in ((), (1,))
+        return is_one_integer or spaces.is_discrete(self.spaces.get(path))
 
     def note_discrete(self, path: str, done: str) -> None:
         log.info(
@@ -121,6 +122,18 @@ class Draft:
         else:
             self.spaces[path] = space
 
+    def change(self, step: Transform, description: Description, space: Json | None) -> None:
+        """Apply a step that changes the columns or frames of a field, and note it as done."""
+        self.remake(step.field, step.apply, description, space)
+        self.done.append(step)
+
+    def fill(self, path: str, row: Array, description: Description = UNDESCRIBED) -> None:
+        """Add a field that has the same row at every step."""
+        field = views.Constant((self.original.steps, *row.shape), row, row.dtype)
+        self.fields[path] = views.with_description(field, description)
+        values = row.ravel()[:1] if (row == row.flat[0]).all() else row.ravel()
+        self.done.append(Fill(path, row.shape, row.dtype.name, tuple(values.tolist())))
+
     def apply(self, step: Affine) -> None:
         """Apply a normalization, scale or clip, and record it."""
         dtype = self.fields[step.field].dtype
@@ -128,11 +141,13 @@ class Draft:
             step = replace(step, integers=dtype.name)
         self._rescale(step, step.apply, step.apply)
         self.steps[step.field].append(step)
+        self.done.append(step)
 
     def invert(self, step: Affine) -> None:
         """Apply the inverse of one. The caller sees to the field's `steps`."""
         # Bounds may be infinite, so they are not rounded to integers.
         self._rescale(step, step.invert, replace(step, integers=None).invert)
+        self.done.append(step.inverse())
 
     def _rescale(
         self, step: Affine, on_values: Callable[[Array], Array], on_bounds: Callable[[Array], Array]

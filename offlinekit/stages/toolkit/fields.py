@@ -9,6 +9,7 @@ from offlinekit.core import paths, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.description import Description
+from offlinekit.core.edits import Unrecorded
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
@@ -84,6 +85,11 @@ def _forgetting(dataset: Dataset, path: str) -> Dataset:
     manifest = dataset.manifest.about({*dataset.fields} - {path})
     if path == "rewards":
         manifest = manifest.with_rewards_changed()
+    # A name that was never in use simply stands for one more raw field.
+    steps = {id(step): step for source in manifest.sources for step in source.edits}.values()
+    was_used = path in dataset or any(path in (*step.inputs, *step.outputs) for step in steps)
+    if was_used and path not in paths.END_MARKS:
+        manifest = manifest.with_edits(Unrecorded(path, "`derive`, `apply` or a plug-in"))
     return replace(dataset, manifest=manifest)
 
 

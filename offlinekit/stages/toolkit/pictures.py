@@ -57,7 +57,10 @@ def _matched(pattern: str, given: Geometry, option: str, form: str) -> re.Match[
     text = text_of(given, option)
     match = re.fullmatch(pattern, text.strip().lower())
     if not match:
-        raise UsageError(f"{option} takes a field and {form}, such as image=224x224, not {text!r}.")
+        raise UsageError(
+            f"{option} takes a field or group and then a size, as in observations=224x224. The "
+            f"size is {form}, not {text!r}."
+        )
     if not all(1 <= int(match[side]) <= _LONGEST_SIDE for side in ("width", "height")):
         raise UsageError(f"{option} takes sides of 1 to {_LONGEST_SIDE:,} pixels, not {text!r}.")
     return match
@@ -97,7 +100,7 @@ def resize(draft: Draft, pattern: str, given: Geometry) -> None:
 def swap_red_blue(draft: Draft, pattern: str) -> None:
     images = _images(draft, pattern, "--swap-red-blue")
     coloured = [path for path in images if _channels(draft.fields[path]) in (3, 4)]
-    if not coloured:
+    if images and not coloured:
         raise DataError(
             f"{draft.name}: --swap-red-blue needs frames of 3 or 4 channels, which "
             f"{listing(images)} does not have. Leave it out."
@@ -107,15 +110,16 @@ def swap_red_blue(draft: Draft, pattern: str) -> None:
 
 
 def _images(draft: Draft, pattern: str, option: str) -> list[str]:
-    found = draft.changeable(pattern)
+    found = draft.changeable(pattern.removesuffix("/*"))
     images = [path for path in found if draft.fields[path].kind == "image"]
-    if not images:
+    # `observations/*` asks for the cameras if there are any, as a recipe must.
+    if not images and not pattern.endswith("/*"):
         raise DataError(
             f"{draft.name}: {option} finds no images in {listing(found, 4)}. If a field holds "
             "frames that were not taken for such, add --kind NAME=image"
         )
     for path in images:
-        if draft.affines(path):
+        if any(not isinstance(step, PictureEdit) for step in draft.steps[path]):
             raise DataError(
                 f"{draft.name}: {path} has been scaled or normalized, and pictures are edited "
                 f"before that. Use {option} first."
@@ -141,6 +145,7 @@ def _apply(draft: Draft, step: PictureEdit) -> None:
     new_shape = views.Mapped(step.apply, field).row_shape
     if isinstance(step, Resize | Crop) and new_shape == field.row_shape:
         # The frames stay encoded, and evaluation still resizes those of another size.
+        draft.done.append(step)
         return
 
     description = field.description
@@ -158,7 +163,7 @@ def _apply(draft: Draft, step: PictureEdit) -> None:
         low, high = spaces.bounds(space, field.row_shape)
         padding = [0] if isinstance(step, Resize) and step.fit == "pad" else []
         space = spaces.box(min([low.min(), *padding]), max([high.max(), *padding]))
-    draft.remake(step.field, step.apply, description, space)
+    draft.change(step, description, space)
     if _axes(draft.fields[step.field]) != step.axes:
         raise DataError(
             f"{draft.name}: the frames of {step.field} would have the shape {new_shape}, in which "

@@ -1,149 +1,161 @@
-"""The edits that move columns about: slice, rot6d, join and rename."""
+"""The edits that move columns about: slice, rotation, pad, join and rename."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
 from itertools import zip_longest
 
 import numpy as np
 
 from offlinekit.core import paths, spaces, views
 from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.description import Description
+from offlinekit.core.description import Description, column_count
 from offlinekit.core.dtypes import promoted
-from offlinekit.core.errors import DataError, UsageError, listing, suggestion
+from offlinekit.core.edits import Join, Pad, Rename, Rotate, Slice
+from offlinekit.core.errors import DataError, listing, suggestion
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, joined_description
-from offlinekit.core.transforms import Affine, PictureEdit, side_by_side
-from offlinekit.core.types import Array, FloatArray, IndexArray, Json, Shape
-from offlinekit.stages.toolkit.columns import Columns, chosen_columns
+from offlinekit.core.rotations import WIDTHS, Form
+from offlinekit.core.transforms import Affine, PerSource, PictureEdit, side_by_side
+from offlinekit.core.types import Array, Json, Shape
+from offlinekit.stages.toolkit.columns import Columns, some_columns
 from offlinekit.stages.toolkit.draft import Draft
+
+_NUMBERS = {3: "three", 4: "four", 6: "six"}
+_NAMES = {
+    "euler": ["euler0", "euler1", "euler2"],
+    "axis-angle": ["rx", "ry", "rz"],
+    "quat-xyzw": ["qx", "qy", "qz", "qw"],
+    "quat-wxyz": ["qw", "qx", "qy", "qz"],
+    "6d": [f"rot6d_{i}" for i in range(6)],
+}
 
 
 def slice_columns(draft: Draft, path: str, chosen: Columns) -> None:
     """Keep some columns of the last axis, in the order given."""
     field, columns = draft.fields[path], _columns(draft, path, chosen, "--slice")
-    if np.array_equal(columns, np.arange(field.row_shape[-1])):
+    if columns == list(range(field.row_shape[-1])):
         return
-    pick, space = partial(_pick, columns), draft.spaces.get(path)
+    step, space = Slice(path, field.row_shape, tuple(columns)), draft.spaces.get(path)
     if space is not None:
-        space = spaces.like([space], *map(pick, spaces.bounds(space, field.row_shape)))
-    _warn_of_picture_edits(draft, path, "--slice")
-    draft.steps[path] = [_sliced(step, field.row_shape, pick) for step in draft.affines(path)]
-    draft.remake(path, pick, field.description.of_columns(columns.tolist()), space)
+        space = spaces.like([space], *map(step.apply, spaces.bounds(space, field.row_shape)))
+    move_transforms(draft, path, columns, "--slice")
+    draft.change(step, field.description.of_columns(columns), space)
 
 
-def _columns(draft: Draft, path: str, chosen: Columns, option: str) -> IndexArray:
+def _columns(draft: Draft, path: str, chosen: Columns, option: str) -> list[int]:
     where, field = f"{draft.name}: {path}", draft.fields[path]
     if not field.row_shape:
         raise DataError(
             f"{where} is one value per step, so {option} finds no columns. Leave it out."
         )
-    columns = chosen_columns(field, chosen, option, where)
-    if len(columns) == 0:
-        raise DataError(f"{where}: {option} names none of its {field.shape[-1]} columns.")
-    return columns
+    return some_columns(field, chosen, option, where)
 
 
-def _pick(columns: IndexArray, values: Array) -> Array:
-    return values[..., columns]
+def move_transforms(draft: Draft, path: str, columns: Sequence[int | None], option: str) -> None:
+    """Rewrite a field's transforms for its new columns: each an old one, or None if it is new."""
+    shape = draft.fields[path].row_shape or (1,)
+    is_new = np.array([column is None for column in columns])
+    old = [column or 0 for column in columns]
 
+    def move(numbers: Array, unchanged: float) -> Array:
+        if numbers.ndim == 0 and not is_new.any():
+            return numbers
+        return np.where(is_new, unchanged, np.broadcast_to(numbers, shape)[..., old])
 
-def _sliced(step: Affine, shape: Shape, pick: Callable[[Array], Array]) -> Affine:
-    """Keep a transform's numbers for the columns that stay. One number serves for them all."""
-    offset, scale, low, high = (
-        pick(np.broadcast_to(numbers, shape)) if numbers.ndim else numbers
-        for numbers in step.numbers
-    )
-    return replace(step, offset=offset, scale=scale, clip=step.clip and (low, high))
+    _warn_of_picture_edits(draft, path, option)
+    kept = [step for step in draft.steps[path] if not isinstance(step, PictureEdit)]
+    draft.steps[path] = [s.of_columns(move) if isinstance(s, Affine) else s for s in kept]
 
 
 def _warn_of_picture_edits(draft: Draft, path: str, option: str) -> None:
-    """Evaluation takes rows as the file has them, and these are no longer whole frames."""
+    """Without `raw`, evaluation takes rows as the file has them, and these are no whole frames."""
     if any(isinstance(step, PictureEdit) for step in draft.steps[path]):
         log.warning(
-            f"{draft.name}: after {option}, Normalizer no longer replays the picture edits of "
-            f"{path}. Repeat them yourself at evaluation."
+            f"{draft.name}: after {option}, Normalizer replays the picture edits of {path} only "
+            "with raw=True."
         )
 
 
-def rot6d(draft: Draft, path: str, chosen: Columns, convention: str) -> None:
-    """Replace three adjacent columns of Euler angles by the six of their rotation."""
-    field, columns = draft.fields[path], _columns(draft, path, chosen, "--rot6d").tolist()
-    if field.kind != "float" or len(field.row_shape) != 1 or np.diff(columns).tolist() != [1, 1]:
+def require_not_normalized(draft: Draft, path: str, option: str) -> None:
+    if not all(step.is_edit for step in draft.steps[path]):
         raise DataError(
-            f"{draft.name}: --rot6d needs three adjacent float columns of {path}, whose rows are "
-            f"{field.dtype} {field.row_shape}. Name them, as in --rot6d {path}=3:6"
+            f"{draft.name}: {path} has been normalized, so it no longer holds positions or angles. "
+            f"Use {option} first."
         )
-    if draft.steps[path]:
+
+
+def rotate(
+    draft: Draft, path: str, chosen: Columns, forms: tuple[Form, Form], euler: str, option: str
+) -> None:
+    """Write the rotation in some adjacent columns in another form."""
+    field, columns = draft.fields[path], _columns(draft, path, chosen, option)
+    (source, target), first, count = forms, columns[0], field.row_shape[-1]
+    stop = first + WIDTHS[source]
+    if field.kind != "float" or len(field.row_shape) != 1 or columns != list(range(first, stop)):
+        span = f"3:{3 + WIDTHS[source]}"
+        example = f"{path}={span}" if option == "--rot6d" else f"'{path}[{span}]={source}:{target}'"
         raise DataError(
-            f"{draft.name}: {path} has been scaled, so it no longer holds angles. Use --rot6d "
-            "first."
+            f"{draft.name}: {option} needs {_NUMBERS[WIDTHS[source]]} adjacent float columns of "
+            f"{path}, whose rows are {field.dtype} {field.row_shape}. Name them, as in {option} "
+            f"{example}"
         )
-    if any(field.description.unit_of(i) in ("deg", "degree", "degrees") for i in columns):
-        raise DataError(
-            f"{draft.name}: the angles in {path} are in degrees, and --rot6d takes radians. "
-            "Convert them first, with `derive --compute` or `apply`."
-        )
-    first, space = columns[0], draft.spaces.get(path)
+    require_not_normalized(draft, path, option)
+    require_radians(draft, path, columns)
+    space = draft.spaces.get(path)
     if space is not None:
+        bound = np.full(WIDTHS[target], np.pi if WIDTHS[target] == 3 else 1.0)
         low, high = spaces.bounds(space, field.row_shape)
-        space = spaces.box(_spliced(low, first, -np.ones(6)), _spliced(high, first, np.ones(6)))
-    function = partial(_with_6d, first, convention)
-    draft.remake(path, function, _described_with_6d(field, first), space)
+        space = spaces.box(
+            np.r_[low[:first], -bound, low[stop:]], np.r_[high[:first], bound, high[stop:]]
+        )
+    moved = [*range(first), *[None] * WIDTHS[target], *range(stop, count)]
+    move_transforms(draft, path, moved, option)
+    step = Rotate(path, field.row_shape, first, source, target, euler)
+    draft.change(step, _described_after(step, field.description), space)
 
 
-def _spliced(values: Array, first: int, six: Array) -> Array:
-    """Put six columns in the place of the three from `first` on."""
-    return np.concatenate([values[..., :first], six, values[..., first + 3 :]], axis=-1)
+def require_radians(draft: Draft, path: str, columns: Sequence[int]) -> None:
+    if any(draft.fields[path].description.unit_of(i).lower().startswith("deg") for i in columns):
+        chosen = ",".join(map(str, columns))
+        raise DataError(
+            f"{draft.name}: the angles in {path} are in degrees, not radians. First convert them, "
+            f"with `edit --scale '{path}[{chosen}]=0.017453292519943295'`."
+        )
 
 
-def _with_6d(first: int, convention: str, values: Array) -> Array:
-    rotation = euler_to_6d(values[:, first : first + 3], convention).clip(-1, 1)
-    return _spliced(values, first, rotation.astype(values.dtype))
-
-
-def _described_with_6d(field: Field, first: int) -> Description:
+def _described_after(step: Rotate, before: Description) -> Description:
     """`left_roll`, `left_pitch` and `left_yaw` become `left_rot6d_0` to `left_rot6d_5`."""
-    before, columns = field.description, range(field.row_shape[0])
-    names, units = ([*map(text_of, columns)] for text_of in (before.name_of, before.unit_of))
-    stems = {re.sub(r"[^\W_]*$", "", name) for name in names[first : first + 3]}
-    prefix = stems.pop() if len(stems) == 1 else ""
-    names[first : first + 3] = [f"{prefix}rot6d_{i}" if before.names else "" for i in range(6)]
-    units[first : first + 3] = [""] * 6
+    columns = range(step.shape[0])
+    names, units = [*map(before.name_of, columns)], [*map(before.unit_of, columns)]
+    replaced = slice(step.first, step.first + WIDTHS[step.source])
+    stems = {re.sub(r"(rot6d_)?[^\W_]*$", "", name) for name in names[replaced]}
+    stem = stems.pop() if len(stems) == 1 else ""
+    names[replaced] = [stem + name if before.names else "" for name in _NAMES[step.target]]
+    is_angle = WIDTHS[step.target] == 3 and before.units is not None
+    units[replaced] = ["rad" if is_angle else ""] * WIDTHS[step.target]
     return replace(before, names=tuple(names), units=tuple(units))
 
 
-def require_convention(convention: str, option: str) -> None:
-    if not re.fullmatch("[xyz]{3}|[XYZ]{3}", convention) or re.search(r"(.)\1", convention):
-        raise UsageError(
-            f"{option} takes three axes, not {convention!r}: xyz for fixed axes, as DROID has, "
-            "or XYZ for axes that turn with the body."
+def pad(draft: Draft, path: str, width: int) -> None:
+    """Add columns of zeros, up to `width`. A scalar becomes a vector."""
+    field, space = draft.fields[path], draft.spaces.get(path)
+    count = column_count(field.row_shape)
+    if len(field.row_shape) > 1 or count > width:
+        raise DataError(
+            f"{draft.name}: the rows of {path} have the shape {field.row_shape}, so they cannot be "
+            f"padded to {width:,} columns. Give --pad a vector, and at least its width."
         )
-
-
-def euler_to_6d(angles: Array, convention: str) -> FloatArray:
-    """Return the first two rows of each rotation matrix: (N, 3) radians to (N, 6).
-
-    The convention is SciPy's. For angles (a, b, c), `xyz` is Rz(c) Ry(b) Rx(a), and `XYZ` is
-    Rx(a) Ry(b) Rz(c).
-    """
-    turns = [_about("xyz".index(axis), angles[:, i]) for i, axis in enumerate(convention.lower())]
-    matrices: FloatArray = reduce(np.matmul, turns if convention.isupper() else turns[::-1])
-    return matrices[:, :2].reshape(len(angles), 6)
-
-
-def _about(axis: int, angles: Array) -> FloatArray:
-    """Return the matrix of a turn about one axis, for each angle."""
-    cos, sin = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
-    after, before = (axis + 1) % 3, (axis + 2) % 3
-    matrices = np.zeros((len(angles), 3, 3))
-    matrices[:, axis, axis] = 1
-    matrices[:, after, after] = matrices[:, before, before] = cos
-    matrices[:, before, after], matrices[:, after, before] = sin, -sin
-    return matrices
+    if field.row_shape == (width,):
+        return
+    step, added = Pad(path, field.row_shape, width), [""] * (width - count)
+    if space is not None:
+        space = spaces.like([space], *map(step.apply, spaces.bounds(space, field.row_shape)))
+    move_transforms(draft, path, [*range(count), *[None] * len(added)], "--pad")
+    before = field.description
+    names, units = ((*map(of, range(count)), *added) for of in (before.name_of, before.unit_of))
+    draft.change(step, replace(before, names=names, units=units), space)
 
 
 def join(draft: Draft, target: str, patterns: Sequence[str]) -> None:
@@ -172,11 +184,16 @@ def join(draft: Draft, target: str, patterns: Sequence[str]) -> None:
     space = _joint_space([draft.spaces.get(path) for path in parts], shapes)
     # The first transforms of all the parts become one, then their second ones, and so on.
     rounds = list(zip_longest(*map(draft.affines, parts)))
+    differs_by_source = any(isinstance(s, PerSource) for path in parts for s in draft.steps[path])
     for path in {*parts, *replaced}:
         for known in (draft.fields, draft.finals, draft.spaces, draft.steps):
             known.pop(path, None)
     draft.fields[target] = _joint_field(dataset, parts, dataset.__getitem__)
     draft.steps[target] = [_joint_affine(target, steps, shapes) for steps in rounds]
+    if differs_by_source:
+        draft.steps[target] = [PerSource(target)]
+    dtypes = tuple(dataset[path].dtype.name for path in parts)
+    draft.done.append(Join(target, tuple(parts), tuple(shapes), dtypes))
     if any(path in dataset.finals for path in parts):
         draft.finals[target] = _joint_final(dataset, target, parts)
     if space is not None:
@@ -274,3 +291,5 @@ def rename(draft: Draft, names: Mapping[str, str]) -> None:
     draft.steps.clear()
     for step in steps:
         draft.steps[step.field].append(step)
+    if moved := {old: name for old, name in new.items() if old != name}:
+        draft.done.append(Rename("", tuple(moved), tuple(moved.values())))

@@ -1,0 +1,225 @@
+"""`Normalizer(raw=True)`: from what a robot reports to a batch, and from an action to a command."""
+
+import json
+import pickle
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import offlinekit
+from offlinekit import DataError, UsageError, edit, normalize
+from offlinekit.core.edits import Relative
+from offlinekit.core.manifest import Manifest
+from offlinekit.training import Normalizer, Transitions
+from offlinekit.training.batches import map_arrays, nested
+from tests.support.data import GOLDEN
+
+STEPS = 12
+
+
+def recording(seed):
+    """A pose is a position and Euler angles. These are well away from gimbal lock."""
+    rng = np.random.default_rng(seed)
+    return {
+        "observations/pose": rng.uniform(-0.6, 0.6, (STEPS, 6)),
+        "observations/width": rng.uniform(0, 1, STEPS),
+        "observations/camera": rng.integers(0, 256, (STEPS, 12, 16, 3), np.uint8),
+        "actions/pose": rng.uniform(-0.6, 0.6, (STEPS, 6)),
+        "actions/grip": rng.uniform(0, 1, STEPS),
+        "actions/tool": rng.integers(0, 3, STEPS),
+        "rewards": rng.normal(size=STEPS),
+        "infos/goal": rng.normal(size=(STEPS, 2)),
+        "terminals": np.zeros(STEPS, bool),
+        "timeouts": np.arange(STEPS) % 6 == 5,
+    }
+
+
+def random_chain(rng):
+    """Return stages and options, in an order in which they can follow each other."""
+    form, order = rng.choice(["6d", "axis-angle", "quat-wxyz", "quat-xyzw"]), rng.permutation(6)
+    method, factor = rng.choice(["standard", "min-max", "quantile"]), rng.uniform(0.5, 2)
+    shuffle = (edit, {"slice": {"observations/pose": order[:4]}})
+    geometry = [
+        (edit, {"delta": "actions/pose=observations/pose", "wrap": "actions/pose=3:6"}),
+        (edit, {"rotation": {"actions/pose[3:6]": ("euler", form)}, "euler": "ZYX"}),
+        (edit, {"rot6d": "observations/pose=3:6"}),
+    ]
+    anywhere = [
+        shuffle,
+        (edit, {"slice": {"actions/pose": "3:,0:3"}}),
+        (edit, {"scale": {"actions/grip": -1, "actions/pose[1]": factor}, "shift": "actions/*=1"}),
+        (edit, {"scale": {"observations": factor, "rewards": factor}, "shift": "rewards=2"}),
+        (edit, {"clip": "observations/pose[0]=0.3"}),
+        (edit, {"crop": "observations=12x10+1+2", "swap_red_blue": "observations"}),
+        (edit, {"resize": "observations=14x14:pad", "flip": "observations=vertical"}),
+        (edit, {"cast": "*/pose=float32"}),
+        (edit, {"pad": "actions/grip=2"}),
+        (edit, {"rename": ["observations/width=infos/goal", "infos/goal=observations/width"]}),
+        (normalize, {"field": {"observations": method, "actions": method, "rewards": "standard"}}),
+        (normalize, {"field": "actions/pose", "leave": "actions/pose=0"}),
+    ]
+    endings = [
+        (edit, {"join": {"actions": rng.permutation(["*/grip", "actions/pose", "*/tool"])}}),
+        (edit, {"join": "observations=observations/*,infos/goal"}),
+        (normalize, {"field": ["observations", "actions=min-max"], "eps": 1e-3}),
+        (edit, {"pad": "observations=20"}),
+    ]
+    middle = [anywhere[i] for i in rng.permutation(len(anywhere))]
+    chain = [each for each in (*geometry, *middle) if rng.random() < 0.5]
+    chain += endings[: rng.integers(len(endings) + 1)]
+    return chain + [(offlinekit.absorb, {})] * (endings[1] in chain)
+
+
+def assert_same(ours, theirs):
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            assert_same(ours[name], theirs[name])
+    else:
+        assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+        assert np.shape(ours) == np.shape(theirs)
+
+
+@given(st.integers(0, 2**32))
+def test_random_chains_are_replayed_and_undone(tmp_path, seed):
+    rng, arrays = np.random.default_rng(seed), recording(seed)
+    dataset = offlinekit.from_arrays(arrays)
+    for stage, options in random_chain(rng):
+        dataset = stage(dataset, **options)
+        if rng.random() < 0.3:
+            stored = json.loads(json.dumps(dataset.manifest.to_json()))
+            dataset = replace(dataset, manifest=Manifest.from_json(stored))
+    Normalizer.from_file(dataset, raw=True).save(tmp_path / "normalizer.json")
+    normalizer, step = Normalizer.load(tmp_path / "normalizer.json"), nested(arrays)
+    rows = [row for row in range(STEPS) if row % 6 < 5]
+    batch = Transitions(dataset)[:]
+    kept = np.arange(STEPS) if len(batch["rewards"]) == STEPS else rows
+    for chosen, places in ((kept, slice(None)), (0, 0)):
+        live = map_arrays(lambda values, chosen=chosen: values[chosen], step)
+        wanted = map_arrays(lambda values, places=places: values[places], batch)
+        assert_same(normalizer.observation(live), wanted["observations"])
+        assert_same(normalizer.reward(live["rewards"]), wanted["rewards"])
+        assert_same(normalizer.action(wanted["actions"], live), live["actions"])
+
+
+@pytest.fixture
+def raw():
+    return offlinekit.from_arrays(recording(0))
+
+
+@pytest.fixture
+def live():
+    return nested({path: values[3] for path, values in recording(0).items()})
+
+
+def test_a_joined_action_becomes_the_robots_dict_with_its_integers(raw, live, tmp_path):
+    joined = edit(raw, join=["actions", "observations=observations/width,observations/pose"])
+    offlinekit.save(ready := normalize(joined, field="*s=min-max"), tmp_path / "ready.hdf5")
+    normalizer = Normalizer.from_file(tmp_path / "ready.hdf5", raw=True)
+    seen = {name: live["observations"][name].tolist() for name in ("pose", "width")}
+    assert_array_equal(normalizer.observation(seen), ready["observations"][3])
+    command = normalizer.action(ready["actions"][3] + 1e-7)
+    assert_same(command, live["actions"])
+    assert isinstance(command["tool"], np.int64)
+    with h5py.File(tmp_path / "ready.hdf5") as file:
+        assert file.attrs["format_version"] == 1
+
+
+def test_live_values_of_another_shape_or_name_are_refused(raw, live):
+    joined = edit(
+        raw, slice="observations/pose=0:3", join="observations=observations/pose,infos/goal"
+    )
+    normalizer = Normalizer.from_file(edit(joined, drop="rewards"), raw=True)
+    with pytest.raises(DataError, match=r"takes infos/goal.*a dict of the whole step"):
+        normalizer.observation(live["observations"])
+    with pytest.raises(DataError, match=r"observations/pose has rows of shape \(6,\)"):
+        normalizer.observation(live | {"observations": {"pose": np.zeros(3)}})
+
+
+def test_columns_that_were_sliced_off_come_back_as_nan_with_a_warning(raw, live, caplog):
+    sliced = edit(raw, slice="actions/pose=2,0", keep=["observations", "actions/pose"])
+    command = Normalizer.from_file(sliced, raw=True).action([7.0, 8])
+    assert_array_equal(command["pose"], [8, np.nan, 7, *[np.nan] * 3])
+    assert "They are NaN in the command" in caplog.text
+
+
+def test_a_chunk_is_relative_to_one_state_and_deltas_to_one_each(raw, live):
+    step = Relative("actions/pose", (0, 1), "observations/pose", (1, 0))
+    chunk, state = np.ones((4, 6)), live["observations"]["pose"]
+    normalizer = Normalizer(raw, actions="pose", then=[step])
+    assert_allclose(normalizer.action(chunk, live), chunk + np.append(state[[1, 0]], [0] * 4))
+    with pytest.raises(UsageError, match="Give the observation"):
+        normalizer.action(chunk)
+    deltas = edit(raw, delta="actions/pose=observations/pose")
+    with pytest.raises(DataError, match="give one state for each"):
+        Normalizer.from_file(deltas, actions="pose", raw=True).action(chunk, live)
+
+
+def test_each_source_of_a_mixture_gets_its_own_edits(episodes, tmp_path):
+    metres = episodes([2], actions=[[0.0, 1], [2, 3]])
+    other = edit(episodes([2], actions=[[4000.0], [6000]]), scale="actions=0.001", pad="actions=2")
+    mixture = normalize(offlinekit.mix(metres, other, label=["franka", "ur5"]), field="actions")
+    offlinekit.save(mixture, tmp_path / "mixture.hdf5")
+    normalizer = pickle.loads(pickle.dumps(Normalizer.from_file(tmp_path / "mixture.hdf5").raw))
+    assert_allclose(normalizer.action(mixture["actions"][1], source="franka"), [2, 3])
+    for source in (1, "ur5", "in1.hdf5"):
+        assert_allclose(normalizer.action(mixture["actions"][3], source=source), [6000])
+    assert normalizer.observation([5.0]) == 5
+    with pytest.raises(UsageError, match=r"Say which is meant.*franka.*ur5"):
+        normalizer.action([0.0, 0])
+    with pytest.raises(UsageError, match="Did you mean franka"):
+        normalizer.action([0.0, 0], source="franca")
+
+
+def test_values_that_were_replaced_cannot_be_replayed(raw, live):
+    replaced = offlinekit.derive(raw, attach={"observations/width": np.zeros(STEPS)})
+    with pytest.raises(DataError, match="observations/width was changed by `derive`"):
+        Normalizer.from_file(replaced, raw=True).observation(live)
+    others = Normalizer.from_file(replaced, observations="pose", raw=True)
+    assert_array_equal(others.observation(live)["pose"], live["observations"]["pose"])
+
+
+def without_edits(dataset):
+    """As version 0.1.0 stored it."""
+    stored = {key: value for key, value in dataset.manifest.to_json().items() if key != "edits"}
+    return replace(dataset, manifest=Manifest.from_json(stored))
+
+
+def test_a_file_that_stores_no_edits_is_replayed_only_if_nothing_moved(raw, live):
+    ready = normalize(edit(raw, scale="observations=2"))
+    assert "edits" not in ready.manifest.to_json()
+    joined = edit(without_edits(ready), join="observations=observations/*")
+    replayed = Normalizer.from_file(joined, raw=True).observation(live)
+    assert_array_equal(replayed, joined["observations"][3])
+    with pytest.raises(DataError, match="a release of offlinekit that did not record its edits"):
+        Normalizer.from_file(normalize(without_edits(joined)), raw=True).observation(live)
+
+
+def test_a_normalizer_that_the_first_release_pickled():
+    with open(GOLDEN.parent / "released" / "normalizer-0.1.0.pkl", "rb") as file:
+        normalizer = pickle.load(file)
+    raw = offlinekit.open(GOLDEN / "expert.hdf5")
+    ready = offlinekit.absorb(normalize(raw, field=["observations", "actions=min-max"], clip=3))
+    assert_array_equal(normalizer.observation(raw["observations"][0]), ready["observations"][0])
+    assert_allclose(normalizer.action(ready["actions"][0]), raw["actions"][0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda stored: stored.update(format_version=2), "Upgrade offlinekit"),
+        (lambda stored: stored.pop("fields"), "not a whole normalizer"),
+        (lambda stored: stored.update(format="offlinekit-stats"), "not a whole normalizer"),
+    ],
+)
+def test_a_file_that_is_no_normalizer(raw, tmp_path, spoil, message):
+    Normalizer.from_file(raw).save(path := tmp_path / "normalizer.json")
+    spoil(stored := json.loads(path.read_text()))
+    path.write_text(json.dumps(stored))
+    with pytest.raises(DataError, match=message):
+        Normalizer.load(path)
