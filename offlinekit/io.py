@@ -24,7 +24,7 @@ from offlinekit.core.parameters import (
 from offlinekit.core.types import Array, Json, PathLike
 from offlinekit.formats import registry
 from offlinekit.formats.canonical.plan import planned
-from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, write_shards
+from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.exporting import Compression
 from offlinekit.formats.options import ReadOptions
@@ -254,7 +254,8 @@ def convert(
         source: A path, an id, or a list of them, which are joined.
     """
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
-    dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
+    with resuming(*([output] if resume else [])):
+        dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
     save(
         dataset,
         output,

@@ -30,6 +30,9 @@ def private_caches(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("D4RL_DATASET_DIR", str(root / "d4rl"))
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(root / "minari"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    # Nor does any look for cloud credentials.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("D4RL_SUPPRESS_IMPORT_ERROR", "1")
 
 

@@ -4,7 +4,6 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -17,6 +16,7 @@ from offlinekit.core.errors import OfflinekitError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.parameters import parameters_of
 from offlinekit.formats import registry
+from offlinekit.formats.canonical.shard_writer import resuming
 from offlinekit.formats.options import ReadOptions
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -129,8 +129,8 @@ def save(
     make: Callable[[], Dataset], output: str, saving: Mapping[str, Any], as_json: bool
 ) -> None:
     """Make a dataset and write it, as `convert` and every stage do."""
-    parameters_of(io.save).bind(saving)  # A mistake in these must not wait for a long scan.
-    with nullcontext():
+    given = parameters_of(io.save).bind(saving).given  # A mistake must not wait for a long scan.
+    with resuming(*([output] if "resume" in given else [])):
         dataset = make()
         io.save(dataset, output, **saving)
     report_written(dataset, output, as_json)

@@ -19,6 +19,7 @@ from offlinekit.core.parameters import (
 )
 from offlinekit.core.types import PathLike
 from offlinekit.formats.canonical.holders import as_if_at, reads_holders
+from offlinekit.formats.canonical.shard_writer import resuming
 from offlinekit.formats.options import InapplicableOptionError
 from offlinekit.inspection.stats import pooled
 from offlinekit.recipes.file import read_recipe
@@ -68,7 +69,8 @@ def run(
 
     results: dict[Step, Any] = {}
     read: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
-    with atomic.together() as batch:
+    resumed = (target for step, target in targets.items() if savings[step].get("resume"))
+    with resuming(*resumed), atomic.together() as batch:
         for step in steps:
             with _in_step(loaded.name, step):
                 inputs = _opened_inputs(step, results)
