@@ -9,6 +9,7 @@ from offlinekit.core.errors import DataError, UsageError, counted, listing, sugg
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.parameters import Option
+from offlinekit.core.transforms import side_by_side
 
 # Every dataset has these, and an export has no use for them.
 _BOOKKEEPING = ("initial", "end", "source", "source_episode", "first_step", "name")
@@ -55,6 +56,54 @@ def with_carried(
             f"{where}: {taken} would be both an array and a group. Choose another name."
         )
     return {**kept, **fields}
+
+
+def with_moved(
+    own: Mapping[str, Field],
+    dataset: Dataset,
+    carried: Mapping[str, str],
+    reserved: Collection[str] = (),
+) -> dict[str, Field]:
+    """As `with_carried`, but a camera that `--field` names is renamed, and not stored twice."""
+    fields = carried_fields(dataset, carried, reserved)
+    cameras = [field for field in fields.values() if field.kind == "image"]
+    arrays = with_carried(own, carried, fields, dataset.name)
+    return {name: f for name, f in arrays.items() if name in fields or f not in cameras}
+
+
+def robot_arrays(dataset: Dataset) -> dict[str, Field]:
+    """Return `action` as one array, and `reward` and `terminal` if the dataset has any."""
+    arrays = {}
+    if actions := [dataset[p] for p in dataset.paths("actions") if dataset[p].is_numeric]:
+        is_vector = len(actions) == 1 and len(actions[0].row_shape) == 1
+        arrays["action"] = actions[0] if is_vector else views.Mapped(side_by_side, *actions)
+        if len(actions) > 1:
+            log.info(f"action is {listing(dataset.paths('actions'), len(actions))}, side by side.")
+    if "rewards" in dataset:
+        arrays["reward"] = dataset["rewards"]
+    if len(views.true_rows(dataset["terminals"])):
+        arrays["terminal"] = dataset["terminals"]
+    return arrays
+
+
+def report_unwritten(
+    target: str, dataset: Dataset, fields: Iterable[Field], columns: Collection[str]
+) -> None:
+    """For a format with no final values or masks: warn of those, and of what else is not written.
+
+    `fields` and `columns` are those that were written, or that the user left out.
+    """
+    used = {id(part) for field in fields for part in (field, *field.below)}
+    unused = (path for path, field in dataset.fields.items() if id(field) not in used)
+    report_lost(
+        target,
+        {
+            "the fields (unless --field names them)": (p for p in unused if p not in paths.FLAGS),
+            "the last value of": (p for p, final in dataset.finals.items() if final.known.any()),
+            "the episode columns": (name for name in own_columns(dataset) if name not in columns),
+            "the masks": [*dataset.episode_masks, *dataset.step_masks],
+        },
+    )
 
 
 def own_columns(dataset: Dataset) -> list[str]:

@@ -149,6 +149,8 @@ INPUTS = {
     "parquet": minari_tables("parquet"),
     "robomimic": exported("robomimic"),
     "droid": lambda path: write_tree(path, 2, frames=10),
+    "zarr": exported("zarr"),
+    "aloha": exported("aloha"),
     "npz": npz(np.savez),
     "compressed npz": npz(np.savez_compressed),
     "npy folder": npy_folder,

@@ -19,6 +19,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, PathLike, Shape
 from offlinekit.storage.digests import raw_bytes
 from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.media.frames import recognised
 from offlinekit.storage.numpy.members import Member
 from offlinekit.storage.numpy.pickles import is_pickle, load_pickle
 from offlinekit.storage.numpy.stand_ins import Opaque
@@ -155,7 +156,7 @@ def _read_npy(stream: IO[bytes], content: InputFile | Member) -> Any:
             "256 MiB a row. Split the file."
         )
     kind = _ColumnsField if is_fortran and len(shape) > 1 else _RowsField
-    return _in_held_dtype(kind(content, offset, shape, dtype))
+    return _in_held_dtype(kind(content, offset, shape, dtype), where)
 
 
 def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
@@ -172,13 +173,15 @@ def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
     return npy.read_array_header_2_0(stream)
 
 
-def _in_held_dtype(stored: Field) -> Any:
+def _in_held_dtype(stored: Field, where: str) -> Any:
     """Return a field as native numbers or text. Records give a dict, with a field per column."""
     if stored.dtype.names:
         return {
-            name: _in_held_dtype(views.Mapped(itemgetter(name), stored))
+            name: _in_held_dtype(views.Mapped(itemgetter(name), stored), where)
             for name in stored.dtype.names
         }
+    if stored.dtype.kind == "S" and (frames := recognised(stored, where)) is not None:
+        return frames
     dtype = held_dtype(stored.dtype)
     if dtype is None:
         return stored.empty(0)  # Enough for `flatten` to say what is wrong with it.

@@ -6,7 +6,7 @@ import pytest
 import offlinekit
 from offlinekit import DataError
 from tests.support.data import flags
-from tests.support.saving import assert_episodes, joined, stacked, walks, warnings_in
+from tests.support.saving import assert_episodes, joined, stacked, walks, warnings_in, with_next
 
 EPISODES = walks([4, 1, 6, 3])
 
@@ -50,6 +50,11 @@ def test_stated_dummy_rows_go_whatever_they_hold(save_episodes, caplog, actions,
     finals = dataset.finals["infos/qpos"].values[:].tolist()
     assert finals == [episode["observations"][-1, 0] for episode in EPISODES]
     assert not warnings_in(caplog)
+
+
+def test_rows_with_real_next_observations_are_steps(save_episodes):
+    path = save_episodes([with_next(each) for each in EPISODES])
+    assert_episodes(offlinekit.open(path, last_row="final"), EPISODES)
 
 
 def test_stacked_episodes(save):

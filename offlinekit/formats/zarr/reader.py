@@ -1,0 +1,181 @@
+"""Reads a replay buffer: `action` is the action, and every other array an observation."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from offlinekit.core import limits, paths, views
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field, walk
+from offlinekit.core.manifest import Source
+from offlinekit.core.types import Array, IndexArray
+from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.flat import aliases, naming
+from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.format import RemoteFolder
+from offlinekit.formats.probe import Probe
+from offlinekit.formats.zarr import ENDS, ZarrOptions
+from offlinekit.formats.zarr.store import ARRAY_FILES, Store, ZarrField
+
+# Zarr leaves out a chunk of nothing but zeros. For these, that is too common to be worth a word.
+_OFTEN_ZERO = ("rewards", *paths.FLAGS)
+_MOST_GAPS = 100_000
+
+
+def read(probe: Probe[ZarrOptions]) -> Dataset:
+    where, options = probe.name, probe.options
+    store = Store(probe.path, where)
+    ends = _episode_ends(store)
+    fields = _fields(store, options)
+    if longer := [path for path, field in fields.items() if len(field) > ends[-1]]:
+        log.warning(
+            f"{where}: left out the rows from {ends[-1]:,} on of {listing(longer)}, which are in "
+            "no episode. A recording that was interrupted leaves such rows."
+        )
+    if (probe.path.absolute().parent / "videos" / "0").is_dir():
+        log.warning(f"{where}: the videos beside it, which have their own rate, are not read.")
+
+    columns: dict[str, Array] = {}
+    metadata: dict[str, Array] = {}
+    for node in sorted(set(store.arrays_in("meta")) - {ENDS}):
+        values, name = _loaded(store, node), node.removeprefix("meta/")
+        (columns if values.shape[:1] == ends.shape else metadata)[name] = values
+    gaps = _missing_chunks(store, fields, options, int(ends[: options.limit][-1]))
+    if gaps and options.on_error == "stop":
+        log.warning(
+            f"{where} lacks {counted(len(gaps), 'chunk')}, first {gaps[0][0]}, and those rows read "
+            "as zeros. Zarr may leave out a chunk that is all zeros; if these were lost instead, "
+            "copy it again, or leave out their episodes with --on-error skip."
+        )
+        gaps = []
+    episodes = _Slices(where, fields, columns, ends, gaps)
+    source = Source(probe.base_name, "zarr", size=store.size)
+    dataset = assemble(episodes, source, options, (store,))
+    return replace(dataset, metadata=metadata)
+
+
+def files_needed(remote: RemoteFolder, options: ZarrOptions) -> Iterable[str]:
+    descriptions = (*ARRAY_FILES, ".zgroup", ".zattrs")
+    names = [n for n in remote.names if n.endswith(descriptions) or n.startswith("meta/")]
+    store = Store(folder := remote.fetch(names), folder.name)
+    rows = int(_episode_ends(store)[: options.limit][-1])
+    for path, field in _fields(store, options).items():
+        for stored in _stored_in(field) if options.wants(path) else ():
+            names += [name for name, _, _ in stored.chunk_files(rows)]
+    return names
+
+
+def _stored_in(field: Field) -> list[ZarrField]:
+    return [each for each in walk(field) if isinstance(each, ZarrField)]
+
+
+def _loaded(store: Store, node: str) -> Array:
+    array = store.array(node)
+    if array.nbytes > limits.MAX_LOADED_BYTES:
+        raise DataError(f"{store.where}: {node} is over 1 GiB, the limit for metadata. Remove it.")
+    return ZarrField(store, node)[:] if array.shape else np.asarray(array[()])
+
+
+def _episode_ends(store: Store) -> IndexArray:
+    if ENDS not in store.arrays_in("meta"):
+        raise DataError(
+            f"{store.where}: this Zarr store has no {ENDS}, so it is no replay buffer. For another "
+            "layout, open its arrays with zarr in Python, and pass them to offlinekit.from_arrays."
+        )
+    ends = _loaded(store, ENDS)
+    if ends.shape == (0,):
+        raise DataError(f"{store.where}: there are no episodes in it. Record or download it again.")
+    is_list = ends.ndim == 1 and ends.dtype.kind in "iu"
+    if not is_list or (np.diff(ends.astype(np.int64), prepend=0) < 0).any() or ends[-1] == 0:
+        raise DataError(
+            f"{store.where}: {ENDS} is not a running total of steps, so a file of it may be lost. "
+            "Copy or download it again."
+        )
+    return ends.astype(np.int64)
+
+
+def _fields(store: Store, options: ZarrOptions) -> dict[str, Field]:
+    """Return every array under `data` by our path. One that is not wanted is never opened."""
+    keys = [node.removeprefix("data/") for node in store.arrays_in("data")]
+    if lost := store.undescribed():
+        raise DataError(
+            f"{store.where}: {lost[0]} has chunks but no .zarray file, which some tools do not "
+            "copy, as it is hidden. Copy the store again, or remove that folder."
+        )
+    if not keys:
+        raise DataError(f"{store.where}: it has no arrays under data. Copy or download it again.")
+    mapping = dict(options.map)
+    if not paths.under(mapping, "observations"):
+        found = aliases.with_aliases(keys, mapping)
+        taken = [*mapping.values(), *(found[n] for n in ("actions", *_OFTEN_ZERO) if n in found)]
+        free = (key for key in keys if not any(paths.is_under(key, name) for name in taken))
+        mapping |= {f"observations/{key}": key for key in free}
+
+    arrays: dict[str, Field | Array] = {}
+    faults = {}
+    for key in keys:
+        try:
+            arrays[key] = ZarrField(store, f"data/{key}")
+        except DataError:
+            if options.wants(f"observations/{key}") and options.wants(f"infos/{key}"):
+                raise
+            faults[key] = "it was dropped"
+    flat = FlatOptions(map=mapping, keep=options.keep, drop=options.drop)
+    named = naming.name_flattened(arrays, faults, flat, store.where)
+    naming.settle_terminals(named, options.map)
+    shapes = dict.fromkeys(named.fields, (1,))
+    return {path: named.fields[name] for path, name in naming.sort_arrays(shapes, 1)[0].items()}
+
+
+def _missing_chunks(
+    store: Store, fields: Mapping[str, Field], options: ZarrOptions, rows: int
+) -> list[tuple[str, int, int]]:
+    """Return the name, first row and last row of each chunk that is needed and has no file."""
+    wanted = (f for path, f in fields.items() if options.wants(path) and path not in _OFTEN_ZERO)
+    stored = {each.node: each for field in wanted for each in _stored_in(field)}
+    chunks = (chunk for each in stored.values() for chunk in each.chunk_files(rows))
+    gaps = [*islice((chunk for chunk in chunks if chunk[0] not in store.names), _MOST_GAPS + 1)]
+    declared = sum(min(rows, len(each)) * each.row_bytes for each in stored.values())
+    is_hollow = declared > max(limits.UNQUESTIONED_BYTES, limits.MAX_INFLATION * store.size)
+    if gaps and (is_hollow or len(gaps) > _MOST_GAPS):
+        raise DataError(
+            f"{store.where} lacks far too many chunks for them to be zeros, first {gaps[0][0]}. "
+            "Copy or download it again, or leave that array out with --drop."
+        )
+    return gaps
+
+
+class _Slices(Episodes):
+    """Each episode is a stretch of rows of every array."""
+
+    def __init__(
+        self,
+        where: str,
+        fields: Mapping[str, Field],
+        columns: Mapping[str, Array],
+        ends: IndexArray,
+        gaps: list[tuple[str, int, int]],
+    ) -> None:
+        super().__init__(where, [f"episode {index}" for index in range(len(ends))])
+        self.fields, self.columns, self.offsets = fields, columns, np.append(0, ends)
+        # A chunk that each episode lacks, for those that lack one.
+        self.lacking = {
+            episode: name
+            for name, first, last in gaps
+            for episode in range(*views.part_range(self.offsets, first, last + 1))
+        }
+
+    def open(self, index: int) -> ArrayEpisode:
+        start, stop = self.offsets[index : index + 2].tolist()
+        if index in self.lacking:
+            raise DataError(f"{self.place(index)} lacks the chunk {self.lacking[index]}.")
+        if short := [path for path, field in self.fields.items() if len(field) < stop]:
+            raise DataError(f"{self.place(index)} ends at row {stop:,}, after {listing(short)} do.")
+        rows = views.Runs(np.array([start]), np.array([stop - start]))
+        arrays = {path: views.take(field, rows) for path, field in self.fields.items()}
+        columns = {name: values[index] for name, values in self.columns.items()}
+        return ArrayEpisode(arrays, columns, stop - start)

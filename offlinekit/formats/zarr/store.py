@@ -1,0 +1,194 @@
+"""A Zarr store on disk, zipped or not, and its arrays as fields."""
+
+import itertools
+import json
+import math
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache as once
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from offlinekit.core import limits, paths
+from offlinekit.core.dtypes import held, held_dtype
+from offlinekit.core.errors import DataError, import_extra
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array
+from offlinekit.formats.zarr import GROUP_FILES
+from offlinekit.storage import cache
+from offlinekit.storage.files import reading, stamp_of
+
+ARRAY_FILES = (".zarray", "zarr.json")
+# Chunks are decoded about this much at a time, as each call into the library is slow.
+_BAND_BYTES = 1 << 20
+
+
+def zarr_library() -> ModuleType:
+    return import_extra("zarr", "zarr", "Reading or writing Zarr")
+
+
+@once
+def _register_image_codecs() -> None:
+    codecs = import_extra("imagecodecs.numcodecs", "images", "Reading JPEG XL or JPEG 2000 chunks")
+    codecs.register_codecs(verbose=False)
+
+
+class Store:
+    """A store to read. It can be pickled, and opens itself again in a new process.
+
+    Attributes:
+        names: The path of each of its files from its root, such as `data/action/0.0`.
+    """
+
+    def __init__(self, path: Path, where: str) -> None:
+        self.path, self.where = path.absolute(), where
+        self._arrays: cache.LruCache[Any] = cache.LruCache(limits.MAX_FIELDS)
+        # The folder inside a zip file that is the root, if the folder itself was zipped.
+        self._root = ""
+        self.names: dict[str, None] = {}
+        # The content of the file that describes each array, by the array's path.
+        self._described: dict[str, bytes] = {}
+        with reading(where):
+            if path.is_dir():
+                self._list_folder()
+            else:
+                self._list_zip()
+            statuses = [file.stat() for file in self.files]
+        self.size = sum(status.st_size for status in statuses)
+        self.stamp = xxhash.xxh3_64_hexdigest(" ".join(map(stamp_of, statuses)).encode())
+
+    def _list_folder(self) -> None:
+        found = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
+        names = (file.relative_to(self.path).as_posix() for file in found)
+        self._note(names, lambda name: (self.path / name).read_bytes())
+
+    def _list_zip(self) -> None:
+        with zipfile.ZipFile(self.path) as archive:
+            places = [name.rpartition("/") for name in archive.namelist()]
+            roots = (folder + slash for folder, slash, file in places if file in GROUP_FILES)
+            root = self._root = min(roots, key=len, default="")
+            names = (
+                name.removeprefix(root) for name in archive.namelist() if name.startswith(root)
+            )
+            self._note(names, lambda name: archive.read(root + name))
+
+    def _note(self, names: Iterable[str], read: Callable[[str], bytes]) -> None:
+        self.names = dict.fromkeys(sorted(names))
+        for name in self.names:
+            node, _, file = name.rpartition("/")
+            if file in ARRAY_FILES:
+                self._described[node] = read(name)
+
+    @property
+    def files(self) -> Iterator[Path]:
+        return (
+            (self.path / name for name in self.names) if self.path.is_dir() else iter([self.path])
+        )
+
+    def close(self) -> None:
+        self._arrays.clear()
+
+    def arrays_in(self, group: str) -> list[str]:
+        """Return the paths of the arrays at any depth in a group."""
+        inside = sorted(node for node in self._described if node.startswith(f"{group}/"))
+        return [node for node in inside if "shape" in self._description(node)]
+
+    def undescribed(self) -> list[str]:
+        """Return the folders under `data` that hold chunks, but no file that says what they are."""
+        folders = {name.rpartition("/")[0] for name in self.names if name[-1:].isdigit()}
+        arrays = self.arrays_in("data")
+        found = (folder for folder in sorted(folders) if folder.startswith("data/"))
+        return [folder for folder in found if not any(paths.is_under(folder, a) for a in arrays)]
+
+    def _description(self, node: str) -> dict[str, Any]:
+        with reading(f"{self.where}: {node}"):
+            return dict(json.loads(self._described[node]))
+
+    def array(self, node: str) -> Any:
+        return self._arrays.get(node, lambda: self._open(node))
+
+    def _open(self, node: str) -> Any:
+        zarr, described = zarr_library(), self._description(node)
+        codecs = json.dumps([described.get(key) for key in ("compressor", "filters", "codecs")])
+        if "pickle" in codecs.lower():
+            raise DataError(
+                f"{self.where}: {node} is stored as pickles, and loading those could run any code. "
+                "Leave it out with --drop, or save it as numbers."
+            )
+        if "imagecodecs" in codecs:
+            _register_image_codecs()
+        with reading(f"{self.where}: {node}"):
+            store = self._arrays.get("", self._open_store)
+            return zarr.open_array(store, path=self._root + node, mode="r")
+
+    def _open_store(self) -> Any:
+        storage = zarr_library().storage
+        if self.path.is_dir():
+            return storage.LocalStore(self.path, read_only=True)
+        return storage.ZipStore(self.path, mode="r")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker has no use for the names of the chunks, which may be a million.
+        return {**vars(self), "names": {}}
+
+
+class ZarrField(Field):
+    """An array in a store. It is decoded in bands of whole chunks, and recent ones are kept."""
+
+    def __init__(self, store: Store, node: str) -> None:
+        array, where = store.array(node), f"{store.where}: {node}"
+        dtype = held_dtype(array.dtype)
+        if dtype is None or not array.shape:
+            raise DataError(f"{where} is not rows of numbers or text. Leave it out with --drop.")
+        self.store, self.node, self.shape, self.dtype = store, node, array.shape, dtype
+        row_bytes = max(1, math.prod(array.shape[1:]) * array.dtype.itemsize)
+        chunk_bytes = math.prod(array.shards or array.chunks) * array.dtype.itemsize
+        if max(row_bytes, chunk_bytes // 8) > limits.MAX_ROW_BYTES or len(self) > limits.MAX_STEPS:
+            raise DataError(
+                f"{where} has shape {array.shape} and chunks of {array.chunks}, past the limits of "
+                "256 MiB a row and 2 GiB a chunk. Save it in smaller ones."
+            )
+        self.band_rows = array.chunks[0] * max(1, _BAND_BYTES // (array.chunks[0] * row_bytes))
+        # A band of chunks that each hold a few columns of very many rows would not fit in memory.
+        self.band_rows = min(self.band_rows, max(1, limits.MAX_ROW_BYTES // 8 // row_bytes))
+        self._key = object()
+
+    def read(self, start: int, stop: int) -> Array:
+        values = self.empty(stop - start)
+        for first in range(start - start % self.band_rows, stop, self.band_rows):
+            low, high = max(start, first), min(stop, first + self.band_rows)
+            try:
+                band = self._band(first)
+            except DataError:
+                # The damage may lie in other rows of the band.
+                values[low - start : high - start] = self._decoded(low, high)
+            else:
+                values[low - start : high - start] = band[low - first : high - first]
+        return values
+
+    def _band(self, first: int) -> Array:
+        size = self.band_rows * math.prod(self.row_shape) * self.dtype.itemsize
+        stop = min(first + self.band_rows, len(self))
+        band: Array = cache.recent.get((self._key, first), lambda: self._decoded(first, stop), size)
+        return band
+
+    def _decoded(self, start: int, stop: int) -> Array:
+        with reading(f"{self.store.where}: {self.node}, rows {start:,} to {stop - 1:,}"):
+            return held(self.store.array(self.node)[start:stop])
+
+    def stamp(self, start: int, stop: int) -> str:
+        return f"{self.store.stamp} {self.node} {start} {stop}"
+
+    def chunk_files(self, rows: int) -> Iterator[tuple[str, int, int]]:
+        """Yield each file that the first `rows` rows lie in, with its first row and its last."""
+        array = self.store.array(self.node)
+        sizes = array.shards or array.chunks
+        shape = (min(rows, len(self)), *self.row_shape)
+        counts = (-(-length // size) for length, size in zip(shape, sizes, strict=True))
+        for place in itertools.product(*map(range, counts)):
+            name = f"{self.node}/{array.metadata.encode_chunk_key(place)}"
+            yield name, place[0] * sizes[0], min((place[0] + 1) * sizes[0], len(self)) - 1

@@ -1,0 +1,138 @@
+"""Writes a replay buffer in version 2 of Zarr, which is what diffusion_policy and UMI read."""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from offlinekit.core import paths
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, UsageError
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.types import TEXT, PathLike
+from offlinekit.formats import exporting
+from offlinekit.formats.zarr import ENDS
+from offlinekit.formats.zarr.store import zarr_library
+from offlinekit.storage import runner
+from offlinekit.storage.atomic import atomic_file, atomic_folder
+
+# As diffusion_policy's own buffers have them.
+_CHUNK_BYTES = 2_000_000
+_COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
+# Starting to read a video is slow, so each task reads on through several chunks.
+_CHUNKS_PER_TASK = 4
+
+# The content of files, by their paths from the root of the store.
+Files = dict[str, bytes]
+
+
+def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> None:
+    zarr = zarr_library()
+    if nested := [name for name in carried if "/" in name]:
+        raise UsageError(f"--field cannot name {nested[0]}: a replay buffer has no groups in data.")
+    own = _own_arrays(dataset)
+    data = exporting.with_moved(own, dataset, carried)
+    data = {name.replace("/", "_"): field for name, field in data.items()}
+    if texts := [name for name, field in data.items() if not field.is_numeric]:
+        raise DataError(f"{dataset.name}: {texts[0]} is not numbers, which a replay buffer needs.")
+
+    columns = [n for n in exporting.own_columns(dataset) if dataset.columns[n].dtype != TEXT]
+    columns = [name for name in columns if name not in dataset.missing]
+    arrays = {f"data/{name}": field for name, field in data.items()}
+    for name in columns:
+        key = name.removeprefix("attrs/").replace("/", "_")
+        arrays[f"meta/{key}"] = ArrayField(dataset.columns[name])
+    arrays[ENDS] = ArrayField(dataset.offsets[1:])
+
+    tasks = [
+        (node, start)
+        for node, field in arrays.items()
+        for start in range(0, len(field), _CHUNKS_PER_TASK * _chunk_rows(field))
+    ]
+    with _output(dataset, target) as put:
+        groups_written: dict[str, Any] = {}
+        root = zarr.create_group(zarr.storage.MemoryStore(groups_written), zarr_format=2)
+        for name in ("data", "meta"):
+            root.create_group(name)
+        put(_contents(groups_written))
+        for files in runner.in_threads(partial(_encoded, arrays), tasks, "Writing"):
+            put(files)
+    exporting.report_unwritten("zarr", dataset, [*data.values(), *own.values()], columns)
+
+
+def _own_arrays(dataset: Dataset) -> dict[str, Field]:
+    """Return what goes under `data` unless `--field` says otherwise."""
+    arrays = exporting.robot_arrays(dataset)
+    for path in dataset.paths("observations"):
+        field = dataset[path]
+        lone = "img" if field.kind == "image" else "state"
+        name = path.removeprefix("observations").lstrip("/").replace("/", "_") or lone
+        while name in arrays:
+            name += "_"
+        if field.is_numeric:
+            arrays[name] = field
+    return arrays
+
+
+def _chunk_rows(field: Field) -> int:
+    return max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
+
+
+def _encoded(arrays: Mapping[str, Field], task: tuple[str, int]) -> Files:
+    """Have Zarr write some chunks of one array to memory. The first come with its description."""
+    (node, start), zarr = task, zarr_library()
+    field, written = arrays[node], dict[str, Any]()
+    array = zarr.create_array(
+        zarr.storage.MemoryStore(written),
+        shape=field.shape,
+        dtype=field.dtype,
+        chunks=(_chunk_rows(field), *(max(1, size) for size in field.row_shape)),
+        compressors=_COMPRESSOR,
+        zarr_format=2,
+        # A chunk that is left out could not be told from one that was lost.
+        config={"write_empty_chunks": True},
+    )
+    if start > 0:
+        written.clear()
+    stop = min(start + _CHUNKS_PER_TASK * _chunk_rows(field), len(field))
+    array[start:stop] = field.read(start, stop)
+    return {f"{node}/{name}": content for name, content in _contents(written).items()}
+
+
+def _contents(written: Mapping[str, Any]) -> Files:
+    return {name: written[name].to_bytes() for name in sorted(written, key=paths.natural_key)}
+
+
+@contextmanager
+def _output(dataset: Dataset, target: PathLike) -> Iterator[Callable[[Files], None]]:
+    """Yield a function that adds files to the store."""
+    if not os.fspath(target).lower().endswith(".zip"):
+        with atomic_folder(target, dataset.inputs, "a Zarr replay buffer", _is_buffer) as folder:
+            yield partial(_put_in_folder, folder)
+        return
+    with atomic_file(target, dataset.inputs) as path, zipfile.ZipFile(path, "w") as archive:
+        yield partial(_put_in_zip, archive)
+
+
+def _put_in_folder(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _put_in_zip(archive: zipfile.ZipFile, files: Files) -> None:
+    for name, content in files.items():
+        archive.writestr(zipfile.ZipInfo(name), content)  # With a fixed date, for the same bytes.
+
+
+def _is_buffer(folder: Path) -> bool:
+    """Whether a folder holds a buffer as we write it, and nothing else."""
+    files = (path.relative_to(folder) for path in folder.rglob("[!.]*") if not path.is_dir())
+    return (folder / ENDS / ".zarray").is_file() and all(
+        file.parts[0].startswith(".")
+        or ((folder / file.parent / ".zarray").is_file() and file.name.replace(".", "").isdigit())
+        for file in files
+    )
