@@ -143,7 +143,9 @@ def test_ends_that_do_not_fit(tmp_path, caplog):
 def test_a_small_store_that_declares_terabytes_is_refused(tmp_path):
     path = write_buffer(tmp_path / "a", {"img": DATA["img"]}, ends=np.array([10**9]))
     described = path / "data/img/.zarray"
-    described.write_text(json.dumps(json.loads(described.read_text()) | {"shape": [10**9, 32, 32, 3]}))
+    described.write_text(
+        json.dumps(json.loads(described.read_text()) | {"shape": [10**9, 32, 32, 3]})
+    )
     with pytest.raises(DataError, match="far too many chunks"):
         offlinekit.open(path)
 

@@ -51,6 +51,20 @@ def with_next(episode):
     return episode | {"observations": rows[:-1], "next_observations": rows[1:]}
 
 
+def with_dummy_row(episode, actions, rewards, value=0):
+    """Add a dummy row to the actions and rewards, at the "first" or "last" end. Flags go last."""
+    rows = dict(episode)
+    ends = {"actions": actions, "rewards": rewards, "terminals": "first", "timeouts": "first"}
+    for name, end in ends.items():
+        dummy = np.full_like(episode[name][:1], value if name in ("actions", "rewards") else 0)
+        rows[name] = np.concatenate([dummy, episode[name]][:: 1 if end == "first" else -1])
+    return rows
+
+
+def without(arrays, *names):
+    return {name: values for name, values in arrays.items() if name not in names}
+
+
 def joined(dicts):
     return {name: np.concatenate([each[name] for each in dicts]) for name in dicts[0]}
 

@@ -121,7 +121,7 @@ def _common_length(arrays: Mapping[str, Field], name: str) -> int:
         if len(field) == steps:
             continue
         fix = "Every per-step array needs one row per step: save the file again."
-        if len(field) == steps - 1 and path in ("actions", "rewards"):
+        if {len(arrays[name]) for name in ("actions", "rewards") if name in arrays} == {steps - 1}:
             fix = (
                 "If a vector environment gave them, use --autoreset next-step where the row after "
                 "each flag only resets, or --autoreset same-step where it is a step."

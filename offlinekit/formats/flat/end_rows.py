@@ -22,7 +22,6 @@ from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, BoolArray, IndexArray
-from offlinekit.formats.flat.breaks import leads_to
 from offlinekit.formats.flat.naming import NamedArrays
 from offlinekit.formats.flat.options import FlatOptions
 
@@ -58,9 +57,6 @@ def settle_options(
     RLDS and Dreamer use the same names, so only the values tell them apart, and they tell for a
     whole source. `parts` are its arrays, or those of some episodes, each with the episodes' rows.
     """
-    if options.last_row == "final" and any(_ends_in_steps(*part) for part in parts):
-        log.info(f"{where}: --last-row is not needed: each last row has its next observation.")
-        return replace(options, last_row="step")
     if options.first_row or options.last_row or options.autoreset:
         return options
     if not (parts := [(named, lengths) for named, lengths in parts if _may_have_dummies(named)]):
@@ -111,21 +107,6 @@ def settle_options(
             "--last-row step."
         )
     return options
-
-
-def _ends_in_steps(named: NamedArrays, lengths: IndexArray) -> bool:
-    """Whether last rows have real next observations: not zeros, themselves or the next reset."""
-    if (
-        not named.under("next_observations")
-        or len(named.observations) != named.steps
-        or not named.steps
-    ):
-        return False
-    lasts = lengths.cumsum() - 1
-    following = next(iter(named.under("next_observations").values()))
-    is_filler = leads_to(named.fields, lasts, lasts) | is_zero(following, lasts)
-    is_filler |= leads_to(named.fields, lasts, (lasts + 1) % named.steps)
-    return not is_filler.all()
 
 
 def _may_have_dummies(named: NamedArrays) -> bool:

@@ -10,7 +10,6 @@ from offlinekit.core.parameters import Option, text_of
 from offlinekit.core.spelling import flag_of
 from offlinekit.formats.options import InapplicableOptionError, ReadOptions
 
-_STATED = "its format says which rows are steps"
 _SETTLED = "its episodes are known, so every step with a next observation is kept"
 
 
@@ -52,7 +51,7 @@ class FlatOptions(ReadOptions):
     axes: Literal["steps", "steps,envs", "episodes,steps"] | None = None
     autoreset: Literal["next-step", "same-step"] | None = None
     first_row: Literal["step", "placeholder"] | None = None
-    last_row: Annotated[Literal["step", "final"] | None, Option(needless_elsewhere=_STATED)] = None
+    last_row: Literal["step", "final"] | None = None
     filled_rows: Annotated[int | None, Option("N", least=1)] = None
     oldest_row: Annotated[int | None, Option("ROW", least=0)] = None
     boundaries: Literal["auto", "flags", "timeouts", "jumps"] = "auto"

@@ -256,6 +256,8 @@ def _split_final_rows(named: NamedArrays, lengths: IndexArray) -> Mapping[str, F
     Observations gain next observations by it. Of the other arrays, this returns the final rows.
     """
     fields, last_values = named.fields, {}
+    if any(len(field) != named.steps for field in named.under("actions", "rewards").values()):
+        return {}  # They are refused, and the message must give the rows as they are.
     starts = views.offsets_of(lengths + 1)
     for name, field in list(fields.items()):
         root = paths.root_of(name)

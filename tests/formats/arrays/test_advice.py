@@ -19,6 +19,7 @@ from tests.support.saving import (
     transitions,
     walks,
     with_next,
+    without,
 )
 
 EPISODES = walks([5, 7, 4, 6])
@@ -119,10 +120,6 @@ def zero_padded(arrays, rows):
         name: np.concatenate([v, np.zeros((rows - len(arrays["actions"]), *v.shape[1:]), v.dtype)])
         for name, v in arrays.items()
     }
-
-
-def without(arrays, *names):
-    return {name: values for name, values in arrays.items() if name not in names}
 
 
 TWO_ENVS = stacked([with_reset_rows(EVEN[:2]), with_reset_rows(EVEN[2:])], axis=1)

@@ -6,19 +6,16 @@ import pytest
 import offlinekit
 from offlinekit import DataError
 from tests.support.data import flags
-from tests.support.saving import assert_episodes, joined, stacked, walks, warnings_in, with_next
+from tests.support.saving import (
+    assert_episodes,
+    joined,
+    stacked,
+    walks,
+    warnings_in,
+    with_dummy_row,
+)
 
 EPISODES = walks([4, 1, 6, 3])
-
-
-def padded(episode, actions, rewards, value=0):
-    """Add a dummy row to the actions and rewards, at the "first" or "last" end. Flags go last."""
-    rows = dict(episode)
-    ends = {"actions": actions, "rewards": rewards, "terminals": "first", "timeouts": "first"}
-    for name, end in ends.items():
-        dummy = np.full_like(episode[name][:1], value if name in ("actions", "rewards") else 0)
-        rows[name] = np.concatenate([dummy, episode[name]][:: 1 if end == "first" else -1])
-    return rows
 
 
 @pytest.fixture(params=["a.npz", "a.hdf5", "list", "folder"])
@@ -44,7 +41,9 @@ def save_episodes(request, save, tmp_path):
     ],
 )
 def test_stated_dummy_rows_go_whatever_they_hold(save_episodes, caplog, actions, rewards, options):
-    dicts = [padded(e, actions, rewards, 7) | {"qpos": e["observations"][:, 0]} for e in EPISODES]
+    dicts = [
+        with_dummy_row(e, actions, rewards, 7) | {"qpos": e["observations"][:, 0]} for e in EPISODES
+    ]
     dataset = offlinekit.open(save_episodes(dicts), **options)
     assert_episodes(dataset, EPISODES)
     finals = dataset.finals["infos/qpos"].values[:].tolist()
@@ -52,14 +51,9 @@ def test_stated_dummy_rows_go_whatever_they_hold(save_episodes, caplog, actions,
     assert not warnings_in(caplog)
 
 
-def test_rows_with_real_next_observations_are_steps(save_episodes):
-    path = save_episodes([with_next(each) for each in EPISODES])
-    assert_episodes(offlinekit.open(path, last_row="final"), EPISODES)
-
-
 def test_stacked_episodes(save):
     episodes = walks([4, 4, 4])
-    path = save(stacked([padded(each, "last", "last") for each in episodes]))
+    path = save(stacked([with_dummy_row(each, "last", "last") for each in episodes]))
     assert_episodes(offlinekit.open(path, last_row="final"), episodes)
 
 
@@ -67,7 +61,7 @@ def test_stacked_episodes(save):
 def test_ogbench_flags_its_final_rows(save, flagged):
     episodes = walks([4, 2, 6])
     rows = [
-        {name: padded(each, "last", "last")[name] for name in ("observations", "actions")}
+        {name: with_dummy_row(each, "last", "last")[name] for name in ("observations", "actions")}
         | {"terminals": flags(len(each["observations"]), flagged)}
         for each in episodes
     ]
@@ -81,7 +75,7 @@ def test_ogbench_flags_its_final_rows(save, flagged):
 
 
 def rlds(episode):
-    rows, count = padded(episode, "last", "last"), len(episode["observations"])
+    rows, count = with_dummy_row(episode, "last", "last"), len(episode["observations"])
     marks = {"is_first": flags(count, [0]), "is_last": flags(count, [-1])}
     names = {"observation": "observations", "action": "actions", "reward": "rewards"}
     return {k: rows[v] for k, v in names.items()} | marks | {"is_terminal": rows["terminals"]}
@@ -99,7 +93,7 @@ def test_rlds_is_named_and_read_on_request(save_episodes, caplog):
 
 def time_steps(episode, end, value=0):
     """As dm_env gives them: a discount of 0 marks a terminal state."""
-    rows = padded(episode, end, end, value)
+    rows = with_dummy_row(episode, end, end, value)
     ended = rows["terminals"] if end == "first" else np.roll(rows["terminals"], -1)
     return {
         "observation": rows["observations"],
