@@ -159,15 +159,15 @@ MADE = {
 def libero(path):
     path.mkdir()
     for task in ("lift_demo.hdf5", "open_demo.hdf5"):
-        robomimic.write_demos(path / task, [robomimic.libero_demo(5)])
+        robomimic.write_demos(path / task, {"demo_0": robomimic.libero_demo(5)})
 
 
 # Sources that have tests of their own: a function that writes one, and its episodes and steps.
 WRITTEN = {
-    "rollouts/": (inputs.write_imitation, None),
+    "rollouts/": (inputs.write_imitation, (3, 15)),
     "demo.hdf5": (inputs.INPUTS["robomimic"], (3, 240)),
     "libero_spatial/": (libero, (2, 10)),
-    "trajectory.h5": (lambda path: inputs.write_maniskill(path.parent), None),
+    "PickCube-v1/trajectory.h5": (lambda path: inputs.write_maniskill(path.parent), (3, 18)),
     "droid_raw/": (lambda path: droid.write_tree(path, 2, frames=10), (2, 20)),
     "log.csv": (lambda path: inputs.write_csv(path, STEPS), (4, 20)),
 }

@@ -184,8 +184,8 @@ def test_a_member_that_needs_code_is_left_out(save, caplog):
 
 
 @pytest.mark.parametrize("name", ["dice.npz", "dice.hdf5"])
-def test_a_dice_export_is_refused_unless_asked_for(run, flat, name):
-    run("export", flat(arrays := rollouts([3, 4])), "-o", name, "--to", "dice")
+def test_a_dice_export_with_no_manifest_is_refused_unless_asked_for(run, flat, save, name):
+    save(offlinekit.export(flat(arrays := rollouts([3, 4])), to="dice"), name)
     assert "this is a dice export" in run("info", name, status=1).stderr
     loaded = offlinekit.load(name, format="arrays")
     assert_array_equal(loaded["next_observations"], arrays["next_observations"])

@@ -17,6 +17,7 @@ from tests.support.saving import (
     transitions,
     walks,
     warnings_in,
+    without,
 )
 
 MODES = ["next-step", "same-step"]
@@ -106,6 +107,19 @@ def test_a_list_of_steps_with_their_infos(save, caplog, mode, as_tuples):
     path = save([tuple(row.values()) for row in rows] if as_tuples else rows, "a.pkl")
     assert_episodes(offlinekit.open(path, autoreset=mode, map=mapping), episodes)
     assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_flags_on_the_row_after_each_end_as_cleanrl_keeps_them(save, mode):
+    rows, episodes, ended = rollout(mode)
+    arrays = arrays_of(rows, "next_obs")
+    done = arrays.pop("terminated") | arrays.pop("truncated")
+    arrays["dones"] = np.concatenate([0 * done[:1], done[:-1]])
+    options = {"axes": "steps,envs", "autoreset": mode, "map": {"episode_starts": "dones"}}
+    unflagged = [without(each, "terminals", "timeouts") for each in episodes]
+    assert_episodes(
+        offlinekit.open(save(arrays), **options), unflagged, ended & (mode == "next-step")
+    )
 
 
 def test_infos_as_stable_baselines_gives_them(save):
