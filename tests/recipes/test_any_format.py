@@ -87,6 +87,7 @@ def test_a_failed_run_leaves_the_earlier_outputs(tmp_path):
 
 def test_a_seed_that_changes_nothing_gets_a_note(run):
     data = GOLDEN / "expert.hdf5"
-    assert "changes nothing" in run("run", "iql", f"--set=data={data}", "--seed=1", "-oa").stderr
+    inputs = [f"--set=expert={data}", f"--set=offline={data}", "--set=expert_episodes=all"]
+    assert "changes nothing" in run("run", "smodice", *inputs, "--seed=1", "-oa").stderr
     said = run("run", "valuedice", f"--set=expert={data}", "--seed=1", "-ob").stderr
     assert "changes nothing" not in said

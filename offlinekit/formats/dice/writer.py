@@ -194,8 +194,8 @@ class Export:
         derived = [path for path in lost if paths.root_of(path) != "infos"]
         exporting.report_lost("dice", {"the fields": derived, "the masks": masks})
         columns = [name for name in exporting.own_columns(dataset) if name != "expert"]
-        if others := [*paths.under(lost, "infos"), *(f"episodes/{name}" for name in columns)]:
-            log.info(f"Not exported: {listing(others, 6)}. --field OUT=FIELD carries any of them.")
+        if others := [*paths.under(lost, "infos"), *columns]:
+            log.info(f"Not exported: {listing(others, 3)}. Add what you need with --field.")
 
     def _report_late_starts(self) -> None:
         columns = self.dataset.columns
