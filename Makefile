@@ -71,9 +71,11 @@ $(PEERS)/.installed: pyproject.toml requirements/peers.txt
 	$(PEERS)/bin/pip install --quiet --no-deps d4rl==1.1 robomimic==0.3.0
 	touch $@
 
+# In two steps, since TensorFlow asks for an older h5py, which it needs only to save models.
 $(TFDS)/.installed: pyproject.toml requirements/tfds.txt
 	$(PYTHON) -m venv $(TFDS)
-	$(TFDS)/bin/pip install --quiet --editable '.[images,rlds]' -r requirements/tfds.txt
+	$(TFDS)/bin/pip install --quiet -r requirements/tfds.txt
+	$(TFDS)/bin/pip install --quiet --no-warn-conflicts --editable '.[arrow,images,video,rlds]'
 	touch $@
 
 # LeRobot needs Python 3.12, and a torch, torchvision and torchcodec that were built together.

@@ -15,6 +15,6 @@ WRITING = {
     "run": ["run", "iql", "--set", "data=in.hdf5"],
     **{
         to: ["export", "in.hdf5", "--to", to]
-        for to in ("dice", "d4rl", "minari", "robomimic", "ted", "zarr", "aloha")
+        for to in ("dice", "d4rl", "minari", "robomimic", "ted", "rlds", "zarr", "aloha")
     },
 }

@@ -156,6 +156,7 @@ INPUTS = {
     "npy folder": npy_folder,
     "pickle": lambda path: path.write_bytes(pickle.dumps(EPISODES)),
     "pickled object": lambda path: path.write_bytes(pickle.dumps(SimpleNamespace(**ARRAYS))),
+    "rlds": exported("rlds"),
     "maniskill": write_maniskill,
     "imitation": write_imitation,
     "csv episodes": table_folder(write_csv, "csv", EPISODES),

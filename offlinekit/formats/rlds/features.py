@@ -1,0 +1,164 @@
+"""`features.json`, the tree that says how each key of a record is stored."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import limits
+from offlinekit.core.dtypes import as_byte_string
+from offlinekit.core.types import TEXT, Array, Json, Shape
+from offlinekit.formats.rlds import records
+
+_CLASSES = "tensorflow_datasets.core.features."
+STEPS = "steps"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A leaf of the tree.
+
+    Attributes:
+        key: Its path, such as `steps/observation/state`.
+        shape: Of one step's value, or of the episode's. -1 is a size that is not declared.
+        encoding: `none` for a list of floats or integers; `bytes` or `zlib` for each value's raw
+            bytes; `text`; `string`, which may be any bytes; `image`, `jpeg` or `png`; or `other`.
+        is_ragged: Whether it is a sequence in each step, which TFDS stores under a longer key.
+    """
+
+    key: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    encoding: str
+    is_ragged: bool = False
+
+    @property
+    def is_per_step(self) -> bool:
+        return self.key.startswith(f"{STEPS}/")
+
+    @property
+    def is_image(self) -> bool:
+        return self.encoding in ("image", "jpeg", "png")
+
+    @property
+    def stored_key(self) -> str:
+        return f"{self.key}/ragged_flat_values" if self.is_ragged else self.key
+
+    @property
+    def list_kind(self) -> int:
+        if self.encoding != "none":
+            return records.BYTES
+        return records.FLOATS if self.dtype.kind == "f" else records.INTEGERS
+
+    @property
+    def is_readable(self) -> bool:
+        """A step's value needs one shape, and only steps hold frames."""
+        if self.is_image:
+            return self.is_per_step and not self.is_ragged
+        most_unknown = 0 if self.is_per_step or self.encoding in ("bytes", "zlib") else 1
+        return self.encoding != "other" and self.shape.count(-1) <= most_unknown
+
+    def decode(self, stored: bytes, rows: int) -> Array:
+        """Return a stored list as `rows` values. Text and images come as an array of bytes."""
+        if self.encoding == "none":
+            decode = records.floats if self.dtype.kind == "f" else records.integers
+            values = decode(stored).astype(self.dtype, copy=False)
+        elif self.dtype == TEXT or self.is_image:
+            items = records.byte_strings(stored)
+            values = np.fromiter(items, TEXT, len(items))
+        else:
+            items = records.byte_strings(stored)
+            if self.encoding == "zlib":
+                most = math.prod(self.shape) * self.dtype.itemsize + 1
+                items = [zlib.decompressobj().decompress(item, most) for item in items]
+            values = np.frombuffer(b"".join(items), self.dtype)
+        return values.reshape(rows, *(() if self.is_image else self.shape))
+
+    def encode(self, values: Array) -> bytes:
+        """Return rows of numbers or text as a stored Feature message."""
+        if self.dtype == TEXT:
+            return records.bytes_feature(map(as_byte_string, values.flat))
+        if self.encoding == "bytes":
+            return records.bytes_feature(values[row, ...].tobytes() for row in range(len(values)))
+        return (records.float_feature if self.dtype.kind == "f" else records.integer_feature)(
+            values
+        )
+
+    @classmethod
+    def for_values(cls, key: str, shape: Shape, dtype: np.dtype[Any], kind: str) -> "Feature":
+        """Return how to store rows of numbers or text without loss."""
+        if dtype == TEXT:
+            return cls(key, shape, dtype, "text" if kind == "text" and not shape else "string")
+        # A list of floats holds float32 alone, and a list of integers would double an image.
+        is_raw = dtype == np.float64 or kind == "image"
+        return cls(key, shape, dtype, "bytes" if is_raw else "none")
+
+    def to_json(self) -> Json:
+        if self.encoding == "text":
+            return _node("text_feature.Text", text={})
+        shape = {"dimensions": list(map(str, self.shape))} if self.shape else {}
+        body = {"shape": shape, "dtype": "string" if self.dtype == TEXT else self.dtype.name}
+        if self.is_image:
+            return _node("image_feature.Image", image=body | {"encodingFormat": self.encoding})
+        encoding = "bytes" if self.encoding == "bytes" else "none"
+        return _node("tensor_feature.Tensor", tensor=body | {"encoding": encoding})
+
+
+def features_in(node: Json, key: str = "") -> Iterator[Feature]:
+    """Yield the leaves of a tree. A malformed one raises KeyError, TypeError or ValueError."""
+    if key.count("/") > limits.MAX_NESTING:
+        raise ValueError("it is nested too deeply")
+    if "featuresDict" in node:
+        for name, member in sorted(node["featuresDict"].get("features", {}).items()):
+            yield from features_in(member, f"{key}/{name}" if key else name)
+    elif "sequence" in node:
+        length = int(node["sequence"].get("length", -1))
+        for inner in features_in(node["sequence"]["feature"], key):
+            if key == STEPS:
+                yield inner
+            elif inner.is_ragged or inner.encoding not in ("none", "text", "string"):
+                yield replace(inner, encoding="other")
+            else:
+                yield replace(inner, shape=(length, *inner.shape), is_ragged=inner.is_per_step)
+    elif "text" in node:
+        yield Feature(key, (), TEXT, "text")
+    elif "classLabel" in node:
+        yield Feature(key, (), np.dtype(np.int64), "none")
+    elif body := node.get("tensor") or node.get("image"):
+        shape = tuple(map(int, body.get("shape", {}).get("dimensions", ())))
+        if min(shape, default=0) < -1 or math.prod(shape) > limits.MAX_ROW_BYTES:
+            raise ValueError(f"{key} has the shape {shape}")
+        if body["dtype"] == "string":
+            yield Feature(key, shape, TEXT, "string")
+        elif body["dtype"].rstrip("0123456789") not in ("bool", "int", "uint", "float"):
+            yield Feature(key, shape, TEXT, "other")
+        else:
+            encoding = "image" if "image" in node else body.get("encoding") or "none"
+            is_known = encoding in ("image", "none", "bytes", "zlib")
+            yield Feature(key, shape, np.dtype(body["dtype"]), encoding if is_known else "other")
+    else:
+        yield Feature(key, (), TEXT, "other")
+
+
+def tree_of(features: Iterable[Feature]) -> Json:
+    """Return the content of `features.json`."""
+    root: Json = {}
+    for feature in features:
+        *groups, name = feature.key.split("/")
+        members = root
+        for group in groups:
+            members = members.setdefault(group, _group({}))["featuresDict"]["features"]
+        members[name] = feature.to_json()
+    steps = _node("dataset_feature.Dataset", sequence={"feature": root[STEPS], "length": "-1"})
+    return _group(root | {STEPS: steps})
+
+
+def _group(members: Json) -> Json:
+    return _node("features_dict.FeaturesDict", featuresDict={"features": members})
+
+
+def _node(class_name: str, **body: Json) -> Json:
+    return {"pythonClassName": _CLASSES + class_name, **body}

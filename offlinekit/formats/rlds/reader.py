@@ -1,0 +1,293 @@
+"""Reads an RLDS folder: gives its features our names, and each record its arrays."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.description import Description
+from offlinekit.core.dtypes import held
+from offlinekit.core.episode_columns import column_path
+from offlinekit.core.errors import DataError, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.manifest import Source
+from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.formats.episodic import Episode, Episodes, assemble
+from offlinekit.formats.flat.naming import renamed
+from offlinekit.formats.probe import Probe
+from offlinekit.formats.rlds import FEATURES, INFO, METADATA, RldsOptions, records
+from offlinekit.formats.rlds.features import STEPS, Feature
+from offlinekit.formats.rlds.folder import Folder, Shard
+from offlinekit.formats.rlds.index import LANGUAGE_KEYS, Record, index_shard
+from offlinekit.storage import runner
+from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.media.frames import BYTES, recognised
+from offlinekit.storage.media.pictures import PictureFrames
+from offlinekit.storage.numpy.trees import path_of
+
+_NAMES = {
+    "observations": "observation",
+    "actions": "action",
+    "rewards": "reward",
+    "terminals": "is_terminal",
+}
+# The record is the episode, and real datasets leave these unset.
+_BOUNDARY_FLAGS = ("is_first", "is_last")
+
+
+class _Entry(NamedTuple):
+    shard: Shard
+    # None if the shard is missing.
+    file: InputFile | None
+    # Where the episode is, or else what is wrong with it.
+    record: Record | str
+
+
+def read(probe: Probe[RldsOptions]) -> Dataset:
+    where, options = probe.name, probe.options
+    records.crc_library()
+    folder = Folder.at(probe.path)
+    if unreadable := [feature.key for feature in folder.features if not feature.is_readable]:
+        log.warning(
+            f"{where}: left out {listing(unreadable)}: only tensors, text and frames that have "
+            "one shape are read."
+        )
+    features = [feature for feature in folder.features if feature.is_readable]
+    episodes = _Records(folder, features, options)
+    inputs = tuple(
+        InputFile(path)
+        for name in (INFO, FEATURES, METADATA)
+        if (path := folder.path / name).is_file()
+    )
+    fps = folder.notes.get("fps")
+    source = Source(
+        folder.name,
+        "rlds",
+        size=sum(file.size for file in inputs),
+        fps=float(fps) if isinstance(fps, int | float) and fps > 0 else None,
+        details={"last_row": episodes.last_row},
+    )
+    dataset = assemble(episodes, source, options, inputs)
+    if episodes.last_row == "step" and not (options.last_row or "last_row" in folder.notes):
+        _refuse_if_last_rows_are_empty(dataset)
+
+    splits = np.array([episodes.entries[i].shard.split for i in dataset.columns["source_episode"]])
+    masks = {paths.escape(name): splits == name for name in dict.fromkeys(splits.tolist())}
+    return replace(dataset, episode_masks=masks)
+
+
+def _refuse_if_last_rows_are_empty(dataset: Dataset) -> None:
+    """The files do not say what a last row is, and one with an action is taken to be a step."""
+    fields = [dataset[p] for root in ("actions", "rewards") for p in dataset.paths(root)]
+    fields = [field for field in fields if field.is_numeric]
+
+    def are_zero(rows: IndexArray) -> bool:
+        return not any(np.nan_to_num(field.take(rows)).any() for field in fields)
+
+    # Looking at a few episodes first spares most datasets a pass over them all.
+    if dataset.paths("actions") and are_zero(dataset.last_rows[:4]) and are_zero(dataset.last_rows):
+        raise DataError(
+            f"{dataset.name}: the last action and reward of every episode are zero. If those rows "
+            "hold only the final observation, as the RLDS specification has it, use --last-row "
+            "final. If they are steps, use --last-row step."
+        )
+
+
+def _indexed(
+    folder: Path, features: list[Feature], task: tuple[Shard, int | None]
+) -> list[Record | str]:
+    shard, wanted = task
+    if not (folder / shard.name).is_file():
+        return [f"is missing, with its {shard.episodes:,} episodes. Download it."]
+    return index_shard(features, InputFile(folder / shard.name), shard.episodes, wanted)
+
+
+class _Records(Episodes):
+    """The records of all shards.
+
+    Attributes:
+        last_row: `step`, `final`, or `d4rl`. TFDS's D4RL sets end some episodes in a dummy row,
+            which has no action, and an observation from elsewhere in the file.
+        language: The number of the feature that holds the instruction, if one does.
+        numbers: The number of the feature that holds each of our fields.
+    """
+
+    batch_size = 64
+
+    def __init__(self, folder: Folder, features: list[Feature], options: RldsOptions) -> None:
+        tasks, self.entries, names = list(folder.first_shards(options.limit)), [], []
+        index = partial(_indexed, folder.path.absolute(), features)
+        indexed = runner.anywhere(index, tasks, "Checking shards", holds_gil=True)
+        for (shard, _), found in zip(tasks, indexed, strict=True):
+            path = folder.path / shard.name
+            file = InputFile(path) if path.is_file() else None
+            self.entries += [_Entry(shard, file, record) for record in found]
+            names += [f"{shard.name}#{i}" for i in range(len(found))] if file else [shard.name]
+            if len(found) > max(1, shard.episodes):
+                log.warning(f"{path} has {len(found):,} episodes; {INFO} says {shard.episodes:,}.")
+        super().__init__(str(folder.path), names)
+
+        self.features = features
+        self.last_row = options.last_row or folder.notes.get("last_row", "step")
+        if folder.name.startswith("d4rl_") and options.last_row != "step" and not folder.notes:
+            self.last_row = "d4rl"
+        texts = {f.key: number for number, f in enumerate(features) if f.dtype == TEXT}
+        self.language = next((texts[key] for key in LANGUAGE_KEYS if key in texts), None)
+        sound = (entry.record for entry in self.entries if isinstance(entry.record, Record))
+        # An instruction that never changes within an episode needs only the episode column.
+        in_column = None if any(record.language_varies for record in sound) else self.language
+        self.numbers = _field_numbers(features, in_column, options.map, self.where)
+        with reading(str(folder.path / METADATA)):
+            self.descriptions = {
+                key: Description.from_json(entry)
+                for key, entry in folder.notes.get("fields", {}).items()
+            }
+
+    def open(self, index: int) -> Episode:
+        _, file, record = self.entries[index]
+        if file is None or isinstance(record, str):
+            raise DataError(f"{self.place(index)} {record}")
+        return _Episode(self, file, record, self.place(index))
+
+    def place(self, index: int) -> str:
+        return f"{self.where}/{self.names[index]}"
+
+    def files(self, index: int) -> Iterable[Path]:
+        return file.files if (file := self.entries[index].file) else ()
+
+    def close(self) -> None:
+        for file in {entry.file for entry in self.entries if entry.file}:
+            file.close()
+
+
+def _field_numbers(
+    features: list[Feature], left_out: int | None, given: Mapping[str, str], where: str
+) -> dict[str, int]:
+    """Return the number of the feature that holds each of our fields."""
+    numbers = {
+        path_of(feature.key.removeprefix(f"{STEPS}/")): number
+        for number, feature in enumerate(features)
+        if feature.is_per_step and number != left_out
+    }
+    mapped = {*map(paths.root_of, given), *given.values()}
+    usual = {
+        ours: theirs
+        for ours, theirs in _NAMES.items()
+        if paths.under(numbers, theirs) and mapped.isdisjoint((ours, theirs))
+    }
+    if "reward" not in numbers or features[numbers["reward"]].shape not in ((), (1,)):
+        usual.pop("rewards", None)
+    result = {}
+    for name, path in renamed(numbers, {**usual, **given}, where).items():
+        if path not in _BOUNDARY_FLAGS:
+            is_ours = paths.root_of(path) in (*_NAMES, "timeouts", "infos")
+            path = path if is_ours and path != "infos" else f"infos/{path}"
+            result[path + "_" * (path in result)] = numbers[name]
+    if not paths.under(result, "observations"):
+        raise DataError(
+            f"{where}: its {STEPS} have no observation, among {listing(numbers)}. "
+            "Name one with --map observations=NAME."
+        )
+    return result
+
+
+class _Episode(Episode):
+    def __init__(self, source: _Records, file: InputFile, record: Record, where: str) -> None:
+        self.source, self.file, self.record, self.where = source, file, record, where
+        self._arrays: dict[str, Field] = {}
+
+    def length(self) -> int:
+        return self.record.rows - self._has_dummy_row
+
+    @cached_property
+    def _has_dummy_row(self) -> bool:
+        if self.source.last_row != "d4rl" or not self.record.rows:
+            return self.source.last_row == "final" and self.record.rows > 0
+        return not self._rows_of(self.source.numbers["actions"])[-1].any()
+
+    def paths(self) -> Iterable[str]:
+        spans = self.record.spans
+        return [path for path, at in self.source.numbers.items() if spans[at, 0] < spans[at, 1]]
+
+    def array(self, path: str) -> Field:
+        if path not in self._arrays:
+            field = self._rows_of(self.source.numbers[path])
+            has_final = paths.root_of(path) == "observations" and self.source.last_row == "final"
+            if self._has_dummy_row and path in paths.FLAGS:
+                # A flag is set on the row of the state that the step led to.
+                field = views.take(field, np.arange(1, len(field)))
+            elif self._has_dummy_row and not has_final:
+                field = views.first_rows(field, self.length())
+            self._arrays[path] = field
+        return self._arrays[path]
+
+    def columns(self) -> dict[str, Array]:
+        values = {
+            path_of(feature.key.removeprefix("episode_metadata/")): feature.decode(stored, 1)
+            for number, feature in enumerate(self.source.features)
+            if not feature.is_per_step and (stored := self.stored(number))
+        }
+        if self.source.language is not None:
+            for text in filter(None, records.byte_strings(self.stored(self.source.language))[:1]):
+                values["language"] = np.array([text], TEXT)
+        named = (column_path(name, held(column)) for name, column in values.items())
+        return {path: column[0] for path, column in named}
+
+    def stored(self, number: int, most: int | None = None) -> bytes:
+        return self.record.stored(self.file, number, most)
+
+    def _rows_of(self, number: int) -> Field:
+        feature = self.source.features[number]
+        where = f"{self.where}: {feature.key}"
+        if feature.is_image:
+            return self._frames(number, feature, where)
+        values = feature.decode(self.stored(number), self.record.rows)
+        found = recognised(values, where) if feature.encoding == "string" else None
+        field = ArrayField(held(values)) if found is None else found
+        description = self.source.descriptions.get(feature.key)
+        if description and not description.misfit(field.row_shape, field.dtype):
+            return views.with_description(field, description)
+        return field
+
+    def _frames(self, number: int, feature: Feature, where: str) -> Field:
+        files, shape = _Files(self.file, self.record, number), feature.shape
+        if -1 in shape or len(shape) != 3:
+            if (first := PictureFrames.like_first(files, where)) is None:
+                raise DataError(f"{where} is neither JPEG nor PNG. Leave it out with --drop.")
+            shape = (*first.row_shape, 1)[:3]
+        encoding = "png" if b"\x89PNG" in self.stored(number, most=12) else "jpeg"
+        if feature.dtype != np.float32:
+            return PictureFrames(files, encoding, shape, feature.dtype, where)
+        # The four bytes of each float are stored as the channels of a PNG.
+        packed = PictureFrames(files, encoding, (*shape[:2], 4), np.dtype(np.uint8), where)
+        return views.Mapped(_as_floats, packed, description=Description(kind="image"))
+
+
+def _as_floats(frames: Array) -> Array:
+    return frames.view(np.float32)
+
+
+class _Files(Field):
+    """The image files of one camera in one episode. They are read together, when first wanted."""
+
+    description = BYTES
+
+    def __init__(self, file: InputFile, record: Record, number: int) -> None:
+        self._read = partial(record.stored, file, number)
+        self.shape, self.dtype = (record.rows,), TEXT
+
+    @cached_property
+    def _files(self) -> Array:
+        return np.fromiter(records.byte_strings(self._read()), TEXT, len(self))
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._files[start:stop]
+
+    def take(self, rows: IndexArray) -> Array:
+        return self._files[rows]
