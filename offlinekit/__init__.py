@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from offlinekit.stages.mask import mask
     from offlinekit.stages.mix import mix
     from offlinekit.stages.normalize import normalize
+    from offlinekit.stages.resample import resample
     from offlinekit.stages.select import select
 
 # Any other name is a stage, in the module of that name.
@@ -83,6 +84,7 @@ __all__ = [
     "normalize",
     "open",
     "report",
+    "resample",
     "run",
     "save",
     "select",

@@ -102,7 +102,12 @@ def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
         elif (difference := _difference(parts, path)) is None:
             shared.append(path)
         elif paths.root_of(path) in _ESSENTIAL:
-            raise DataError(f"{path} {difference}. Make them alike with `edit` first.")
+            fix = "Make them alike with `edit` first"
+            fields = [part[path] for part in parts]
+            shapes = {field.row_shape for field in fields}
+            if len(shapes) > 1 and all(len(f.row_shape) <= 1 and f.is_numeric for f in fields):
+                fix += ", or widen the narrower with `mix --pad`"
+            raise DataError(f"{path} {difference}. {fix}.")
         else:
             left_out.setdefault(f"it {difference}", []).append(path)
     for root in _ESSENTIAL:
@@ -113,8 +118,12 @@ def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
                 f"{first.name} has {listing(first.paths(root))} but {other.name} has "
                 f"{listing(other.paths(root))}. Make their {root} alike with `edit` first."
             )
-    for reason, fields in left_out.items():
-        log.warning(f"Left out {listing(fields)}: {reason}.")
+    for reason, names in left_out.items():
+        can_pad = reason.startswith("missing") and any(
+            paths.root_of(n) in _ESSENTIAL for n in names
+        )
+        fix = " `mix --pad` fills in observations and actions." if can_pad else ""
+        log.warning(f"Left out {listing(names)}: {reason}.{fix}")
     return shared
 
 
@@ -210,12 +219,13 @@ def _with_common_transforms(parts: list[Dataset]) -> list[Dataset]:
             if from_normalization(chain[path]) != kept:
                 raise DataError(
                     f"{path} is normalized differently in {parts[0].name} and {part.name}. "
-                    "Mix first and normalize the mixture, or give both the same --stats."
+                    "Mix first and normalize the mixture, give both the same --stats, or let each "
+                    "keep its own with `mix --per-source`."
                 )
         forgotten += first[path][: len(first[path]) - len(kept)]
     log.warning(
         f"{listing(unlike)} was changed by `edit` in some inputs only. The mixture takes the "
-        "values as they now are, and evaluation will not replay those edits."
+        "values as they now are, and only a Normalizer with raw=True replays those edits."
     )
     # By identity: an equal edit may come again after the normalization, and that one stays.
     gone = set(map(id, forgotten))

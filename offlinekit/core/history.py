@@ -60,6 +60,11 @@ def discount_of(history: History, path: str) -> float | None:
 
 
 def euler_conventions(history: History) -> frozenset[str]:
-    """Return the conventions by which `edit --rot6d` has read angles."""
+    """Return the conventions by which `edit` has turned Euler angles into another form."""
     edits = options_of(history, "edit")
-    return frozenset(options.get("euler", "xyz") for options in edits if "rot6d" in options)
+    return frozenset(options.get("euler", "xyz") for options in edits if _reads_euler(options))
+
+
+def _reads_euler(options: Json) -> bool:
+    conversions = options.get("rotation", {}).values()
+    return "rot6d" in options or any(each.startswith("euler") for each in conversions)

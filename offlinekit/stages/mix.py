@@ -18,6 +18,7 @@ from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import TEXT, IndexArray
 from offlinekit.io import Data
 from offlinekit.stages.toolkit.attach import with_column
+from offlinekit.stages.toolkit.cotraining import made_alike
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.statistics import weights
 
@@ -59,6 +60,8 @@ def mix(
     weight: Annotated[Sequence[float], Option("W", least=0)] = (),
     balance: bool = False,
     label: Annotated[Sequence[str], Option("L")] = (),
+    pad: bool = False,
+    per_source: bool = False,
     seed: Annotated[int, Option("N", least=0)] = 0,
 ) -> Dataset:
     """Join datasets, with labels and weights. Experts come first.
@@ -77,12 +80,16 @@ def mix(
         weight: One per input: the sampling weight of its steps.
         balance: Divide each input's weight by its number of steps.
         label: One per input: a label for its episodes.
+        pad: Fill observations and actions that an input lacks, or has fewer columns of, with zeros.
+            infos/real/FIELD then says what is real.
+        per_source: Let each input keep a normalization of its own.
         seed: The seed of random draws.
 
     Examples:
         offlinekit mix --expert e.hdf5 --offline r.hdf5 --expert-episodes 200 -o mixed.hdf5
         offlinekit mix --expert e.hdf5 --offline r.hdf5 --expert-ratio 0.1 --steps 1e6 -o out.hdf5
         offlinekit mix sim.hdf5 real.hdf5 --label sim --label real --balance -o mixed.hdf5
+        offlinekit mix franka.hdf5 aloha.hdf5 --pad --per-source -o both.hdf5
     """
     given = [
         *map(io.open, datasets),
@@ -94,6 +101,7 @@ def mix(
     if not parts:
         raise DataError("The episodes that were asked for hold no steps. Ask for more.")
     weights.warn_of_partial_masks(parts)
+    parts = made_alike(parts, pad=pad, per_source=per_source)
     stands_alone = balance or len(parts) == 1
     mixture = combine(parts if stands_alone else [weights.at_unit_scale(part) for part in parts])
     # For each episode, the place of its input among those given.

@@ -6,6 +6,7 @@ import numpy as np
 
 from offlinekit.core import subsets
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.feedback import log
 from offlinekit.stages.toolkit.criteria import Criteria, check_criteria, choose, is_random
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.stages.toolkit.step_rules import runs_of
@@ -34,5 +35,19 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
         result = subsets.take_pieces(dataset, *runs_of(chosen.flags, dataset.offsets))
     else:
         result = subsets.take_episodes(dataset, np.flatnonzero(chosen.flags))
+    _point_to_other_stages(criteria)
     result = with_balance_kept(dataset, result)
     return result.recording("select", seed=criteria["seed"] if is_random(criteria) else None)
+
+
+def _point_to_other_stages(criteria: Criteria) -> None:
+    if (stride := criteria["stride"] or 1) > 1:
+        log.info(
+            "--stride makes an episode of each step that it keeps. For whole episodes at a lower "
+            f"rate, use `resample --every {stride}`."
+        )
+    if criteria["drop_idle"] == "openpi":
+        log.warning(
+            "openpi only limits where a chunk of actions may start, and its chunks run on into the "
+            "steps that this deletes. For its chunks, use `mask --name moving --drop-idle openpi`."
+        )

@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import offlinekit
 from offlinekit import DataError, UsageError, mask, select
@@ -268,3 +270,34 @@ def test_sizes_apply_to_each_value_of_per(episodes):
     assert [tasks[episode] for episode in chosen(sample=2, per="task")] == [*"aabcc"]
     assert chosen(where="count_equal(task) == 3") == [0, 1, 2]
     assert chosen(where="return in [overall_min(return), overall_max(return)]") == [1, 3]
+
+
+def test_idle_steps_by_motion_of_any_field(episodes):
+    joints = np.float32([0] * 9 + [1, 2] + [3] * 4 + [4] * 9)
+    arrays = {"observations/joints": joints, "observations/torque": np.arange(24.0) % 2}
+    dataset = episodes([24], observations=None, **arrays)
+
+    def kept(**options):
+        return set_rows(mask(dataset, name="m", drop_idle="motion", **options).step_masks["m"])
+
+    assert kept() == list(range(24))
+    assert kept(idle_field="*/joints") == list(range(8, 15))
+    assert kept(idle_field="observations/joints", idle_steps=3) == [8, 9, 10, 14]
+    assert kept(idle_threshold=1.5, idle_field="[observations/joints * 2, 0]") == list(range(8, 15))
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1), min_size=1, max_size=3)
+)
+def test_openvlas_no_op_rule(episodes, steps):
+    steps[0][0] = (True, steps[0][0][1])
+    actions = [[[0, 1e-3 if moves else 5e-5, grip] for moves, grip in each] for each in steps]
+    expected = []
+    for episode in actions:
+        previous = None
+        for action in episode:
+            is_small = np.linalg.norm(action[:-1]) < 1e-4
+            expected.append(not (is_small and (previous is None or action[-1] == previous[-1])))
+            previous = action if expected[-1] else previous
+    dataset = episodes([len(each) for each in actions], actions=np.concatenate(actions))
+    assert mask(dataset, name="m", drop_idle="openvla").step_masks["m"][:].tolist() == expected

@@ -8,6 +8,7 @@ WRITING = {
     "mix": ["mix", "in.hdf5", "in.hdf5"],
     "edit": ["edit", "in.hdf5", "--scale", "rewards=2", "--compression", "lzf"],
     "derive": ["derive", "in.hdf5", "--returns-to-go", "--compression", "gzip"],
+    "resample": ["resample", "in.hdf5", "--every", "2"],
     "normalize": ["normalize", "in.hdf5"],
     "absorb": ["absorb", "in.hdf5"],
     "stats": ["stats", "in.hdf5"],

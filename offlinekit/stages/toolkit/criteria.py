@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from offlinekit.core.parameters import Option
 from offlinekit.core.pieces import Wholes
 from offlinekit.core.transforms import affines, composed
 from offlinekit.core.types import TEXT, BoolArray, IndexArray
-from offlinekit.stages.toolkit import step_rules
+from offlinekit.stages.toolkit import idle, step_rules
 from offlinekit.stages.toolkit.sizes import Size
 from offlinekit.statistics.per_episode import real_lengths
 from offlinekit.statistics.variables import Variables, classes_of
@@ -50,12 +50,18 @@ class Criteria(TypedDict, total=False):
         per: Apply `top`, `ranks` and `sample` to each value of this expression by itself, such as
             each task. A size is then the most that each gives.
         stop_at_success: Steps up to each episode's first success.
-        drop_idle: DROID: steps that are not idle, by movement_enabled (the default) or by openpi's
-            rule.
+        drop_idle: Steps at which the robot is not idle: by DROID's movement_enabled (the default),
+            by motion of the observations, or by the rule of openpi or of openvla.
+        idle_field: What that rule looks at, in place of its own choice: a field, group or glob, or
+            an expression such as observations/state[0:7].
+        idle_threshold: A smaller change, or for openvla a smaller action, is idle. Default: 0.001,
+            and 0.0001 for openvla.
+        idle_steps: By motion and by openpi's rule, a pause of fewer steps stays.
         where_step: Steps for which this expression holds.
         first: This many steps from the start of each episode.
         last: This many steps from the end of each episode.
-        stride: Every K-th step. Self-loops stay.
+        stride: Every K-th step, each as an episode of its own. Self-loops stay. To lower the rate
+            of whole episodes, use the resample stage.
         random_offset: Start each episode's `stride` at random.
         sample_steps: Steps at random, from all episodes together: 500, 10% or all.
         invert: All that the criteria did not choose, within `mask`.
@@ -76,7 +82,10 @@ class Criteria(TypedDict, total=False):
         str | None, Option("EXPR", check=Expression.parse, needs=("top", "ranks", "sample"))
     ]
     stop_at_success: bool
-    drop_idle: Annotated[Literal["movement", "openpi"] | bool | None, Option(bare="movement")]
+    drop_idle: Annotated[idle.IdleRule | bool | None, Option(bare="movement")]
+    idle_field: Annotated[str | None, Option("FIELD", needs=("drop_idle",))]
+    idle_threshold: Annotated[float | None, Option("X", least=0, needs=("drop_idle",))]
+    idle_steps: Annotated[int, Option("K", least=1, default=idle.SHORTEST_PAUSE)]
     where_step: Expressed
     first: Steps
     last: Steps
@@ -103,6 +112,10 @@ def check_criteria(given: Mapping[str, Any], *, need_some: bool = True) -> None:
     texts = [value for value in given.values() if isinstance(value, str)]
     if "discount" in given and not any("discounted_return" in text for text in texts):
         raise UsageError("--discount goes with discounted_return, as in --by discounted_return.")
+    if "idle_steps" in given and given.get("drop_idle") not in ("motion", "openpi"):
+        raise UsageError("--idle-steps goes with --drop-idle motion or --drop-idle openpi.")
+    if "idle_threshold" in given and given["drop_idle"] == "movement":
+        raise UsageError("--idle-threshold goes with a rule that measures, as --drop-idle motion.")
     if need_some and not given.keys() & {"mask", *_EPISODE_CRITERIA, *_STEP_CRITERIA}:
         raise UsageError("Give a criterion, such as --mask, --episodes, --where or --top.")
 
@@ -283,7 +296,8 @@ def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
     if criteria["stop_at_success"]:
         kept = step_rules.until_success(kept, dataset)
     if (rule := criteria["drop_idle"]) is not None:
-        kept &= step_rules.active(dataset, str(rule))
+        settings = criteria["idle_field"], criteria["idle_threshold"], criteria["idle_steps"]
+        kept &= idle.active(dataset, str(rule), *settings)
     if (condition := criteria["where_step"]) is not None:
         variables = Variables(dataset, criteria["discount"])
         test = variables.steps_where(condition, "--where-step")

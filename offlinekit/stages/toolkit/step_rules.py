@@ -10,18 +10,11 @@ import numpy as np
 
 from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
 from offlinekit.core.pieces import Wholes
 from offlinekit.core.timing import success_after_step
-from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.core.types import BoolArray, IndexArray
 from offlinekit.storage import runner
-
-# openpi's rule for DROID. A step is idle if no command has changed by this much.
-_LEAST_CHANGE = 1e-3
-_SHORTEST_IDLE_RUN_DROPPED = 7
-_SHORTEST_ACTIVE_RUN_KEPT = 16
-_STEPS_TRIMMED_FROM_RUNS = 10
 
 
 def runs_of(kept: BoolArray, offsets: IndexArray) -> tuple[IndexArray, IndexArray]:
@@ -33,7 +26,7 @@ def runs_of(kept: BoolArray, offsets: IndexArray) -> tuple[IndexArray, IndexArra
     return np.flatnonzero(kept & ~joined[:-1]), np.flatnonzero(kept & ~joined[1:]) + 1
 
 
-def _flags_of(starts: IndexArray, stops: IndexArray, steps: int) -> BoolArray:
+def flags_of(starts: IndexArray, stops: IndexArray, steps: int) -> BoolArray:
     """The inverse of `runs_of`. A run that stops at or before its start is passed over."""
     edges, is_run = np.zeros(steps + 1, np.int8), stops > starts
     edges[starts[is_run]] += 1
@@ -75,13 +68,13 @@ def _counted_runs(kept: BoolArray, offsets: IndexArray) -> _Runs:
 def first(kept: BoolArray, offsets: IndexArray, count: int) -> BoolArray:
     runs = _counted_runs(kept, offsets)
     room = min(count, len(kept)) - runs.before
-    return _flags_of(runs.starts, np.minimum(runs.stops, runs.starts + room), len(kept))
+    return flags_of(runs.starts, np.minimum(runs.stops, runs.starts + room), len(kept))
 
 
 def last(kept: BoolArray, offsets: IndexArray, count: int) -> BoolArray:
     runs = _counted_runs(kept, offsets)
     room = min(count, len(kept)) - runs.after
-    return _flags_of(np.maximum(runs.starts, runs.stops - room), runs.stops, len(kept))
+    return flags_of(np.maximum(runs.starts, runs.stops - room), runs.stops, len(kept))
 
 
 def strided(kept: BoolArray, offsets: IndexArray, stride: int, phases: IndexArray) -> BoolArray:
@@ -107,36 +100,4 @@ def until_success(kept: BoolArray, dataset: Dataset) -> BoolArray:
     reached = where(kept, dataset["terminals"] if signal is None else signal, offsets)
     rows = np.flatnonzero(first(reached, offsets, 1))
     episode_stops = offsets[offsets.searchsorted(rows, "right")]
-    return kept & ~_flags_of(rows + 1, episode_stops, len(kept))
-
-
-def active(dataset: Dataset, rule: str) -> BoolArray:
-    """Return the steps of a DROID dataset at which the robot is not idle."""
-    from offlinekit.formats.droid import names
-
-    path = names.MOVEMENT_ENABLED if rule == "movement" else names.JOINT_VELOCITY_COMMAND
-    if path not in dataset:
-        raise DataError(
-            f"{dataset.name}: --drop-idle {rule} needs {path}, which is missing. "
-            "Drop idle steps before that field goes, or say what is idle with --where-step."
-        )
-    if rule == "movement":
-        return read_flags(views.cast(views.reshape_rows(dataset[path], ()), bool))
-    is_still_after = read_flags(views.Mapped(_is_still, dataset[path], dataset.successors(path)))
-    idle = np.roll(is_still_after, 1)
-    idle[dataset.first_rows] = False
-    pauses = _long_runs(idle, dataset.offsets, _SHORTEST_IDLE_RUN_DROPPED)
-    moving = ~_flags_of(*pauses, dataset.steps)
-    starts, stops = _long_runs(moving, dataset.offsets, _SHORTEST_ACTIVE_RUN_KEPT)
-    return _flags_of(starts, stops - _STEPS_TRIMMED_FROM_RUNS, dataset.steps)
-
-
-def _long_runs(flags: BoolArray, offsets: IndexArray, least: int) -> tuple[IndexArray, IndexArray]:
-    starts, stops = runs_of(flags, offsets)
-    is_long = stops - starts >= least
-    return starts[is_long], stops[is_long]
-
-
-def _is_still(commands: Array, following: Array) -> Array:
-    is_still = np.abs(following - commands) < _LEAST_CHANGE
-    return np.asarray(is_still.all(axis=tuple(range(1, is_still.ndim))))
+    return kept & ~flags_of(rows + 1, episode_stops, len(kept))

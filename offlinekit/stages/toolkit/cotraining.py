@@ -1,0 +1,121 @@
+"""Makes the datasets of different robots alike enough to be joined."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from offlinekit.core import paths, views
+from offlinekit.core.absorbing import refuse_if_absorbed
+from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.description import column_count
+from offlinekit.core.errors import listing
+from offlinekit.core.feedback import log
+from offlinekit.core.fields import Field, disagreement
+from offlinekit.core.transforms import Absorbing, PerSource, Transform, by_field, from_normalization
+from offlinekit.core.types import Array, BoolArray, Shape
+from offlinekit.stages.toolkit import rearrange
+from offlinekit.stages.toolkit.draft import Draft
+
+# Under this group, each field that was padded has a mask of the values that are real.
+REAL = "infos/real/"
+
+
+def made_alike(
+    parts: Sequence[Dataset], *, pad: bool = False, per_source: bool = False
+) -> list[Dataset]:
+    """Prepare datasets for `combine`. What cannot be made alike is left for that to refuse.
+
+    Args:
+        parts: The datasets.
+        pad: Give each the observations and actions that any has, as wide as any has them.
+        per_source: Let each keep a normalization of its own.
+    """
+    parts = _padded(parts) if pad else list(parts)
+    return _normalized_per_source(parts) if per_source else parts
+
+
+def _padded(parts: Sequence[Dataset]) -> list[Dataset]:
+    drafts = [Draft(part) for part in parts]
+    roots = ("observations", "actions")
+    everything = dict.fromkeys(p for part in parts for root in roots for p in part.paths(root))
+    for path in () if paths.clash(everything) else everything:
+        _pad(drafts, path)
+    return [draft.finished() for draft in drafts]
+
+
+def _pad(drafts: list[Draft], path: str) -> None:
+    """Give every input the field `path` in one shape, with a mask, if they differ in it."""
+    owners = [draft for draft in drafts if path in draft.fields]
+    fields = [draft.fields[path] for draft in owners]
+    widest = max(fields, key=lambda field: (column_count(field.row_shape), field.row_shape))
+    is_uneven = any(field.row_shape != widest.row_shape for field in fields)
+    masks = [draft.fields[REAL + path] for draft in drafts if REAL + path in draft.fields]
+    if not (is_uneven or len(owners) < len(drafts) or masks) or not widest.is_numeric:
+        return
+    if is_uneven and any(len(field.row_shape) > 1 for field in fields):
+        return
+    names, units = widest.description.names, widest.description.units
+    if is_uneven and any(disagreement(field, widest) for field in fields):
+        log.info(f"The inputs describe the columns of {path} differently, so it has no names.")
+        names = units = None
+    by_column = is_uneven or any(mask.row_shape for mask in masks)
+    transforms = owners[fields.index(widest)].steps[path]
+    for draft in drafts:
+        refuse_if_absorbed(draft.original, "pad it")
+        _mark_real(draft, path, widest.row_shape if by_column else ())
+        if draft not in owners:
+            _fill(draft, path, widest)
+            # Its zeros stand for values as the others hold them, normalized or not.
+            draft.steps[path] = list(transforms)
+        elif is_uneven:
+            rearrange.pad(draft, path, column_count(widest.row_shape))
+            draft.describe(path, names=names, units=units)
+    log.info(f"Padded {path} with zeros; {REAL}{path} says what is real.")
+
+
+def _mark_real(draft: Draft, path: str, shape: Shape) -> None:
+    """Add a field's mask, with rows of this shape, before the field is padded."""
+    field, earlier = draft.fields.get(path), draft.fields.get(REAL + path)
+    columns = 0 if field is None else column_count(field.row_shape)
+    is_real = np.arange(shape[0]) < columns if shape else np.array(columns > 0)
+    if earlier is None:
+        draft.fill(REAL + path, is_real)
+    elif earlier.row_shape != shape:
+        draft.fields[REAL + path] = views.Mapped(partial(_widened_mask, is_real), earlier)
+
+
+def _widened_mask(is_real: BoolArray, earlier: Array) -> Array:
+    """Widen the mask of an earlier mixture, which has one flag per step or one per column."""
+    result = np.zeros((len(earlier), len(is_real)), bool)
+    result[:, is_real] = earlier if earlier.ndim > 1 else earlier[:, None]
+    return result
+
+
+def _fill(draft: Draft, path: str, widest: Field) -> None:
+    dataset, zeros = draft.original, np.zeros(widest.row_shape, widest.dtype)
+    draft.fill(path, zeros, replace(widest.description, names=None, units=None))
+    if paths.root_of(path) == "observations" and dataset.has_final().any():
+        values = views.Constant((dataset.episodes, *zeros.shape), 0, zeros.dtype)
+        draft.finals[path] = Final(values, dataset.has_final())
+
+
+def _normalized_per_source(parts: list[Dataset]) -> list[Dataset]:
+    """Where normalizations differ, record only that: each source's own edits have its numbers."""
+    chains = [by_field(part.manifest) for part in parts]
+    unlike = []
+    for path in dict.fromkeys(path for each in chains for path in each):
+        pairs = zip(parts, chains, strict=True)
+        first, *others = (from_normalization(each[path]) for part, each in pairs if path in part)
+        if any(other != first for other in others):
+            unlike.append(path)
+    if unlike:
+        log.info(f"Each source keeps its own normalization of {listing(unlike)}.")
+    result = []
+    for part in parts:
+        marks: list[Transform] = [PerSource(path) for path in unlike if path in part]
+        steps = part.manifest.transforms
+        kept = [step for step in steps if step.field not in unlike or isinstance(step, Absorbing)]
+        result.append(replace(part, manifest=replace(part.manifest, transforms=(*marks, *kept))))
+    return result
