@@ -175,6 +175,7 @@ REAL = {
     "door/human-v2": ("minari/D4RL/door/human-v2", (25, 6729)),
     "tianshou.pkl": ("pickles/tianshou-pendulum.pkl", (100, 20_000)),
     "trajectories.pkl": ("pickles/imitation-pendulum.pkl", (56, 11_200)),
+    "bridge_dataset/": ("rlds/bridge_dataset", (50, 500)),
     "pusht.zarr": ("zarr/pusht.zarr", (151, 24_644)),
 }
 
