@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import TypeAlias
 
-from offlinekit.core.fields import Field
+from offlinekit.core.fields import Field, walk
 from offlinekit.core.types import Array
 from offlinekit.storage import runner
+from offlinekit.storage.hdf5.fields import GzipField
 
 # (name of the array, start, stop)
 Span: TypeAlias = tuple[str, int, int]
@@ -14,6 +15,7 @@ Span: TypeAlias = tuple[str, int, int]
 PIECE_BYTES = 6 << 20
 # Decoding makes a piece of images slow however small it is, and several are held at once.
 _PIECE_BYTES_WITH_IMAGES = 1 << 20
+_NARROW_ROW_BYTES = 16 << 10
 
 
 def pieces_of(
@@ -38,12 +40,27 @@ def pieces_of(
         pieces: list[list[Span]] = [[] for _ in range(count)]
         for name in names:
             rows, multiple = len(arrays[name]), (multiples or {}).get(name, 1)
+            if multiple == 1:
+                multiple = _stored_multiple(arrays[name], 2 * rows // max(1, count))
             cuts = [rows * index // count // multiple * multiple for index in range(count)]
             for piece, (start, stop) in zip(pieces, pairwise([*cuts, rows]), strict=True):
                 if stop > start:
                     piece.append((name, start, stop))
         placed += [(index / count, piece) for index, piece in enumerate(pieces) if piece]
     return [piece for _, piece in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _stored_multiple(field: Field, most: int) -> int:
+    """Return the rows in a chunk of the gzip array that a field is read from, if it is one.
+
+    A span that ends inside a chunk has it inflated by two threads, and copied once more. Only
+    narrow rows of numbers are cut this way: the order in which others are written shows in the
+    output's bytes, which must not depend on how the input is stored.
+    """
+    if not field.is_numeric or field.kind == "image" or field.row_bytes > _NARROW_ROW_BYTES:
+        return 1
+    chunks = (each.chunk[0] for each in walk(field) if isinstance(each, GzipField))
+    return rows if (rows := next(chunks, 1)) <= most else 1
 
 
 def read_whole(fields: Mapping[str, Field]) -> dict[str, Array]:

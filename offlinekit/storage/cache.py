@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from offlinekit.core.fields import Field
-from offlinekit.core.types import Array
+from offlinekit.core.types import Array, IndexArray
 from offlinekit.core.views import overlaps
 
 Value = TypeVar("Value")
@@ -90,8 +90,6 @@ class LruCache(Generic[Value]):
             self._weight -= weight
         return value
 
-    discard = pop
-
     def clear(self) -> None:
         with self._lock:
             dropped, self._entries, self._weight = self._entries, OrderedDict(), 0
@@ -134,27 +132,47 @@ class CachedField(Field):
         """`rows` is the length of the blocks that are kept: best, that of the stored chunks."""
         self.base, self.shape, self.dtype, self._rows = base, base.shape, base.dtype, rows
         self._offsets = np.append(np.arange(0, len(base), rows), len(base))
-        self._blocks: dict[int, Array] = {}
-        self._locks = [Lock() for _ in self._offsets]
+        # Only the first blocks can ever fit. In one array they are read without being joined, and
+        # the system gives it memory only as it is filled.
+        blocks = min(len(self._offsets) - 1, BUDGET_BYTES // (rows * self.row_bytes))
+        self._kept: Array | None = None
+        self._is_kept = np.zeros(blocks, bool)
+        self._locks = [Lock() for _ in range(blocks)]
 
     def read(self, start: int, stop: int) -> Array:
-        parts = [self._read_in(*touched) for touched in overlaps(self._offsets, start, stop)]
-        return parts[0] if len(parts) == 1 else np.concatenate([self.empty(0), *parts])
+        touched = overlaps(self._offsets, start, stop)
+        if (kept := self._keeping([block for block, _, _ in touched])) is not None:
+            values = kept[start:stop]
+            values.flags.writeable = False
+            return values
+        if len(touched) <= 1 or not self._is_kept[touched[0][0] : touched[-1][0] + 1].any():
+            return self.base.read(start, stop)
+        first = self._offsets
+        return np.concatenate(
+            [self.read(first[n] + low, first[n] + high) for n, low, high in touched]
+        )
 
-    @property
-    def gathered_rows(self) -> int:
-        return self._rows  # Reading within one kept block copies nothing.
+    def take(self, rows: IndexArray) -> Array:
+        kept = self._keeping(np.flatnonzero(np.bincount(rows // self._rows)).tolist())
+        return super().take(rows) if kept is None else kept.take(rows, axis=0)
 
-    def _read_in(self, block: int, start: int, stop: int) -> Array:
-        first, last = self._offsets[block : block + 2].tolist()
+    def _keeping(self, blocks: list[int]) -> Array | None:
+        """Keep those of these blocks that fit. Returns the kept rows if they all do."""
+        fitting = [self._keep(block) for block in blocks]
+        return self._kept if all(fitting) else None
+
+    def _keep(self, block: int) -> bool:
+        if block >= len(self._is_kept):
+            return False
+        start, stop = self._offsets[block : block + 2].tolist()
         with self._locks[block]:
-            if block not in self._blocks and reserve(self, (last - first) * self.row_bytes):
-                values = self.base.read(first, last)
-                values.flags.writeable = False
-                self._blocks[block] = values
-        if block in self._blocks:
-            return self._blocks[block][start:stop]
-        return self.base.read(first + start, first + stop)
+            if not self._is_kept[block] and reserve(self, (stop - start) * self.row_bytes):
+                with _reserving:
+                    if self._kept is None:
+                        self._kept = self.empty(int(self._offsets[len(self._is_kept)]))
+                self._kept[start:stop] = self.base.read(start, stop)
+                self._is_kept[block] = True
+        return bool(self._is_kept[block])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedField, (self.base, self._rows)
@@ -179,5 +197,3 @@ def _free_property_locks() -> None:
 if sys.version_info < (3, 12):
     os.register_at_fork(after_in_child=_free_property_locks)
 os.register_at_fork(after_in_child=clear_all)
-
-Recent = LruCache

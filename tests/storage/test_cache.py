@@ -5,6 +5,8 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from offlinekit.core.fields import ArrayField
 from offlinekit.storage import cache
@@ -66,3 +68,16 @@ def test_a_fork_gets_no_lock_that_another_thread_holds(held):
     may_leave.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+@given(st.integers(0, 120), st.lists(st.lists(st.integers(0, 99), max_size=5), max_size=6))
+def test_any_reads_within_any_budget(monkeypatch, room, reads):
+    monkeypatch.setattr(cache, "_reserved", {})
+    monkeypatch.setattr(cache, "recent", cache.LruCache(10))
+    monkeypatch.setattr(cache, "BUDGET_BYTES", 10 + room)
+    field = cache.CachedField(ArrayField(np.arange(100, dtype="u1")), 7)
+    for rows in reads:
+        assert field.take(np.array(rows, np.int64)).tolist() == rows
+        start, stop = min(rows, default=0), max(rows, default=0)
+        assert field.read(start, stop).tolist() == list(range(start, stop))
+    assert cache.room() >= 0

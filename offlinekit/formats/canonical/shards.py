@@ -25,7 +25,8 @@ from offlinekit.formats.canonical.reader import read_file, require_version
 from offlinekit.storage import cache, runner
 from offlinekit.storage.digests import digest_of_file
 from offlinekit.storage.files import InputFile, read_json, reading
-from offlinekit.storage.hdf5.tree import Hdf5File, load_all
+from offlinekit.storage.hdf5.fields import ContiguousField, field_of
+from offlinekit.storage.hdf5.tree import Group, Hdf5File, load_all
 
 INDEX, EPISODE_INDEX, INDEX_FORMAT = "index.json", "index.h5", "offlinekit-shards"
 # Up to this many shards are opened at once, and can then be memory-mapped.
@@ -144,12 +145,15 @@ class _Folder:
                 raise DataError(f"{where} is missing, or has changed since {INDEX}. {_ADVICE}")
         return Hdf5File(path, name=where)
 
+    def root(self, number: int) -> Group:
+        if number in self._unhashed:
+            self._require_digest(number)
+        return self.files[number].root
+
     def open(self, number: int) -> Dataset:
         with self._lock:
             if number not in self._opened:
-                if number in self._unhashed:
-                    self._require_digest(number)
-                shard, part = self.shards[number], read_file(self.files[number].root)
+                shard, part = self.shards[number], read_file(self.root(number))
                 self.files[number].close()
                 if (part.episodes, part.steps) != (shard.episodes, shard.steps):
                     raise self._changed(number)
@@ -180,10 +184,9 @@ def _from_index(shards: _Folder, episode_index: Hdf5File) -> Dataset:
     def joined(
         find: Callable[[str, Dataset], Field], path: str, offsets: IndexArray = steps
     ) -> Field:
-        field = _Sharded(shards, partial(find, path), offsets)
         if len(shards.files) > _FEW_SHARDS:
-            return field
-        return views.concatenate([field.part(number) for number in range(len(shards.files))])
+            return _Sharded(shards, partial(find, path), offsets)
+        return views.concatenate([find(path, shards.open(n)) for n in range(len(shards.files))])
 
     with closing(episode_index), reading(episode_index.name):
         arrays = load_all(episode_index.root.leaves())
@@ -233,17 +236,27 @@ class _Sharded(Field):
         self.shape, self.dtype = (int(offsets[-1]), *first.row_shape), first.dtype
         self.description, self.encoding = first.description, first.encoding
         self._holds_gil = first.holds_gil
+        # A plain array is found by its path, in a tenth of the time that opening a shard takes.
+        self._path = first.path if isinstance(first, ContiguousField) else None
+        self._parts: dict[int, Field] = {}
 
     @property
     def holds_gil(self) -> bool:
         return self._holds_gil
 
     def part(self, number: int) -> Field:
-        field = self._find(self._shards.open(number))
-        if (field.row_shape, field.dtype) != (self.row_shape, self.dtype):
+        if number in self._parts:
+            return self._parts[number]
+        if self._path is None:
+            field = self._find(self._shards.open(number))
+        else:
+            field = field_of(self._shards.root(number).leaf(self._path))
+        rows = self._offsets[number + 1] - self._offsets[number]
+        if (field.shape, field.dtype) != ((rows, *self.row_shape), self.dtype):
             raise DataError(
                 f"{self._shards.files[number].name} is unlike the first shard. {_ADVICE}"
             )
+        self._parts[number] = field
         return field
 
     def read(self, start: int, stop: int) -> Array:
@@ -257,3 +270,6 @@ class _Sharded(Field):
     def route(self, rows: IndexArray) -> Sequence[Route]:
         split = views.split_rows(self._offsets, rows)
         return [Route(places, self.part(number), inner) for number, places, inner in split]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_parts": {}}

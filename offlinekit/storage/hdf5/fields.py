@@ -64,9 +64,6 @@ def cached_field_of(leaf: Leaf) -> Field:
     return cache.CachedField(field, rows * -(-_LEAST_CACHED_ROWS // rows))
 
 
-retained_field_of = cached_field_of
-
-
 def _bytes_are_values(leaf: Leaf) -> bool:
     """Whether the array lies in this very file, in a type that NumPy reads as it is."""
     file = h5i.get_file_id(leaf.id)

@@ -10,6 +10,7 @@ import pytest
 
 import offlinekit
 from offlinekit.formats.canonical import shards
+from offlinekit.storage.hdf5 import tree
 from offlinekit.training import Windows
 from tests.support.data import GOLDEN, counting, rollouts, write_hdf5
 from tests.support.processes import command
@@ -156,15 +157,13 @@ def many_shards(run):
 
 
 def test_a_large_folder_opens_only_the_shards_that_are_read(many_shards, monkeypatch):
-    opened, read_file = [], shards.read_file
-    monkeypatch.setattr(
-        shards, "read_file", lambda root: opened.append(root.file.path.stem) or read_file(root)
-    )
+    opened, open_root = set(), tree.open_root
+    monkeypatch.setattr(tree, "open_root", lambda path: opened.add(path.stem) or open_root(path))
     dataset = offlinekit.open("shards")
     for name in ("lengths", "columns", "episode_masks", "metadata"):
         np.testing.assert_equal(getattr(dataset, name), getattr(many_shards, name))
     np.testing.assert_equal(dataset["actions"][[119, 60]], many_shards["actions"][[119, 60]])
-    assert opened == ["shard-00000", "shard-00010", "shard-00019"]
+    assert opened == {"index", "shard-00000", "shard-00010", "shard-00019"}
     np.testing.assert_equal(
         offlinekit.load(pickle.loads(pickle.dumps(dataset))), offlinekit.load(many_shards)
     )
