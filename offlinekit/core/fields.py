@@ -211,9 +211,11 @@ class Field(ABC):
         if index.size and index.dtype.kind not in "iu":
             raise IndexError(f"index rows with integers, a slice, or {len(self)} booleans")
         rows = index.astype(np.int64)
-        if ((rows < -len(self)) | (rows >= len(self))).any():
+        if not rows.size:
+            return rows
+        if (lowest := rows.min()) < -len(self) or rows.max() >= len(self):
             raise IndexError(f"row out of range: there are {len(self)}")
-        return np.where(rows < 0, rows + len(self), rows)
+        return rows if lowest >= 0 else np.where(rows < 0, rows + len(self), rows)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype=dtype)

@@ -126,7 +126,12 @@ class Hdf5Writer:
             path: _Target(self, path, field, compression or self._compression, path in unobserved)
             for path, field in arrays.items()
         }
-        pieces = pieces_of(arrays, {path: target.chunk_rows for path, target in targets.items()})
+        # Frames that are only copied go in whole blocks, where decoding wants smaller pieces.
+        multiples = {
+            path: target.field.block_rows if path in unobserved else target.chunk_rows
+            for path, target in targets.items()
+        }
+        pieces = pieces_of(arrays, multiples)
         # Processes pay where reading holds the GIL, but only if they write their blocks themselves.
         large = [t for t in targets.values() if len(t.field) * t.field.row_bytes > BLOCK_BYTES]
         forks = all(t.is_contiguous for t in large) and any(t.field.holds_gil for t in large)

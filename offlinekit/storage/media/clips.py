@@ -1,8 +1,8 @@
 """Decodes MP4 clips, by frame number. A video's clock is not the robot's.
 
-A clip is opened once, to list where its packets lie. From then on packets are read from the bytes
-and handed straight to a decoder, so a random frame costs no opening and no seeking, and one decoder
-serves any number of clips.
+Where a clip's packets lie is listed once. From then on they are read from the bytes and handed
+straight to a decoder, so a random frame costs no opening and no seeking, and one decoder serves any
+number of clips.
 """
 
 import io
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache as remembered
 from functools import cached_property
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, BoolArray, IndexArray
 from offlinekit.storage import cache
 from offlinekit.storage.files import reading
+from offlinekit.storage.media.sample_tables import plain_samples
 
 # (width, height)
 Size: TypeAlias = tuple[int, int]
@@ -130,6 +131,24 @@ class _ClipFile(io.RawIOBase):
         return True
 
 
+class Settings(NamedTuple):
+    """All that a decoder is told before its first packet."""
+
+    decoder: str
+    extradata: bytes | None
+    size: Size
+    pix_fmt: str
+    matrix: int
+    colour_range: int
+
+    @classmethod
+    def of(cls, clip: Clip) -> "Settings":
+        with reading(clip.where), clip.open() as container:
+            codec = video_stream(container, clip.where).codec_context
+            size, colours = (codec.width, codec.height), (codec.colorspace, codec.color_range)
+            return cls(codec.name, codec.extradata, size, codec.pix_fmt, *colours)
+
+
 class Index:
     """Where a clip's packets lie, and from which of them each frame can be decoded.
 
@@ -141,37 +160,42 @@ class Index:
         can_be_cut: Whether the packets from any key frame on decode without those before.
     """
 
-    def __init__(self, clip: Clip) -> None:
-        with reading(clip.where), clip.open() as container:
-            stream = video_stream(container, clip.where)
-            context = stream.codec_context
-            self.codec: tuple[str, bytes | None] = context.name, context.extradata
-            self.size: Size = context.width, context.height
-            self.colours: tuple[int, int] = context.colorspace, context.color_range
-            self.pix_fmt: str = context.pix_fmt
-            found = [
-                (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard, p.is_corrupt)
-                for p in container.demux(stream)
-                if p.size
-            ]
-            table = np.array(found, np.int64).reshape(-1, 6)
-        self.packets: IndexArray = table[:, :3].copy()
-        stamps, (is_key, is_hidden, is_corrupt) = table[:, 2], table[:, 3:].T != 0
-        if is_corrupt.any():
-            raise damaged(clip.where, "it is cut short")
-        self.stamps: IndexArray = np.sort(stamps[~is_hidden])
-        keys = np.flatnonzero(is_key)
-        self.first_packets = np.append(0, keys)[stamps[keys].searchsorted(self.stamps, "right")]
-        self.longest_group = int(np.diff(keys, prepend=0, append=len(table)).max())
-        self.is_key: BoolArray = is_key.copy()
-        # In an "open" group, frames that are shown before its key frame lean on the last group.
-        is_open = stamps < np.maximum.accumulate(np.where(is_key, stamps, stamps.min(initial=0)))
-        self.can_be_cut = bool(is_key[:1].all() and not is_open.any() and not is_hidden.any())
+    packets: IndexArray
+    is_key: BoolArray
+    settings: Settings
 
-    @property
-    def settings(self) -> Hashable:
-        """All that a decoder is told before its first packet."""
-        return self.codec, self.size, self.colours
+    def __init__(self, clip: Clip) -> None:
+        if plain := plain_samples(clip.read, clip.stop - clip.start):
+            self.packets, self.is_key, description = plain
+            is_hidden = np.zeros_like(self.is_key)
+            self.settings = cache.recent.get(
+                (Settings, description), lambda: Settings.of(clip), 1000
+            )
+        else:
+            self.settings = Settings.of(clip)
+            self.packets, self.is_key, is_hidden = _demuxed(clip)
+        stamps, keys = self.packets[:, 2], np.flatnonzero(self.is_key)
+        self.stamps: IndexArray = np.sort(stamps[~is_hidden])
+        self.first_packets = np.append(0, keys)[stamps[keys].searchsorted(self.stamps, "right")]
+        self.longest_group = int(np.diff(keys, prepend=0, append=len(stamps)).max())
+        # In an "open" group, frames that are shown before its key frame lean on the last group.
+        key_stamps = np.maximum.accumulate(np.where(self.is_key, stamps, stamps.min(initial=0)))
+        is_closed = self.is_key[:1].all() and (stamps >= key_stamps).all()
+        self.can_be_cut = bool(is_closed and not is_hidden.any())
+
+
+def _demuxed(clip: Clip) -> tuple[IndexArray, BoolArray, BoolArray]:
+    """Have FFmpeg list the packets, and say which are key frames and which are hidden."""
+    with reading(clip.where), clip.open() as container:
+        found = [
+            (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard, p.is_corrupt)
+            for p in container.demux(container.streams.video[0])
+            if p.size
+        ]
+        table = np.array(found, np.int64).reshape(-1, 6)
+    if table[:, 5].any():
+        raise damaged(clip.where, "it is cut short")
+    return table[:, :3].copy(), table[:, 3] != 0, table[:, 4] != 0
 
 
 class Decoder:
@@ -187,13 +211,12 @@ class Decoder:
     # Whether this clip's key frames have proved not to be enough to start from.
     _from_start: bool
 
-    def __init__(self, index: Index) -> None:
-        name, extradata = index.codec
-        self._context = pyav().CodecContext.create(name, "r")
-        self._context.extradata = extradata
-        self._context.width, self._context.height = index.size
+    def __init__(self, settings: Settings) -> None:
+        self._context = pyav().CodecContext.create(settings.decoder, "r")
+        self._context.extradata = settings.extradata
+        self._context.width, self._context.height = settings.size
         # A stream that does not state its colours has them from its file's header.
-        self._context.colorspace, self._context.color_range = index.colours
+        self._context.colorspace, self._context.color_range = settings.matrix, settings.colour_range
         # The callers are threads already. FFmpeg's default is to paint over damage.
         self._context.thread_count = 1
         self._context.options = {"err_detect": "explode"}
@@ -203,7 +226,8 @@ class Decoder:
     def borrow(cls, clip: Clip) -> "Decoder":
         """Return a decoder for `clip`: one that this thread gave back, if it suits."""
         index = clip.index
-        decoder = _spare_decoders.pop((threading.get_ident(), index.settings)) or cls(index)
+        spare = _spare_decoders.pop((threading.get_ident(), index.settings))
+        decoder = spare or cls(index.settings)
         decoder._clip, decoder._index, decoder._from_start = clip, index, False
         decoder.position = len(index.stamps)
         return decoder

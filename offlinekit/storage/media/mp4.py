@@ -20,8 +20,6 @@ from offlinekit.storage.media.clips import Clip, Converter, Size, pyav
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.video import ClipFrames
 
-# Every second frame that we write is a key frame, so any frame costs at most two to decode.
-_KEY_FRAME_INTERVAL = 2
 # Each works on one thread, so that its output does not depend on the machine's cores.
 _ENCODERS = {
     "h264": ("libx264", {"threads": "1"}),
@@ -29,11 +27,13 @@ _ENCODERS = {
 }
 
 
-def encode_clip(frames: Field, codec: Codec, fps: float) -> bytes:
+def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> bytes:
     """Return an MP4 of uint8 RGB frames. An odd side gains a copy of its last row or column.
 
     Args:
         fps: The rate at which a player shows them.
+        group: Every so many frames one is a key frame, so no frame costs more than this many to
+            decode. 3 is a quarter smaller than 2, and barely slower to sample.
     """
     encoder, options = _ENCODERS[codec.name]
     if encoder not in pyav().codecs_available:
@@ -46,7 +46,7 @@ def encode_clip(frames: Field, codec: Codec, fps: float) -> bytes:
     padding = (0, height % 2), (0, width % 2), (0, 0)
     file, converter = io.BytesIO(), Converter()
     with pyav().open(file, "w", format="mp4") as container:
-        options = {**options, "crf": str(codec.setting), "g": str(_KEY_FRAME_INTERVAL)}
+        options = {**options, "crf": str(codec.setting), "g": str(group)}
         stream = container.add_stream(encoder, _rate(fps), options)
         (stream.width, stream.height), stream.pix_fmt = clips.even((width, height)), "yuv420p"
         stream.codec_context.colorspace = clips.BT601
@@ -103,15 +103,15 @@ class Packets:
 
     @property
     def encoding(self) -> str:
-        return clips.encoding_of(self.clip.index.codec[0])
+        return clips.encoding_of(self.clip.index.settings.decoder)
 
     @property
     def pix_fmt(self) -> str:
-        return self.clip.index.pix_fmt
+        return self.clip.index.settings.pix_fmt
 
     @property
     def size(self) -> Size:
-        return self.clip.index.size
+        return self.clip.index.settings.size
 
     @property
     def settings(self) -> Hashable:
@@ -131,12 +131,12 @@ def packets_of(
 
     Args:
         encoding: `h264` or `av1`. By default the source's own packets are taken where they give
-            just these frames, and else the frames are encoded as AV1.
+            just these frames, and else the frames are encoded as AV1, with LeRobot's settings.
     """
     if encoding is None and (own := _own_packets(field, np.arange(start, stop))):
         return own
     frames = views.take(field, np.arange(start, stop))
-    file = encode_clip(frames, Codec(encoding or "av1", crf), fps)
+    file = encode_clip(frames, Codec(encoding or "av1", crf), fps, group=2)
     data = ArrayField(np.frombuffer(file, np.uint8))
     clip = Clip(data, 0, len(file), len(frames), key=None, where="a new video")
     return Packets(clip, range(len(frames)), is_copy=False)
@@ -149,7 +149,7 @@ def _own_packets(field: Field, rows: IndexArray) -> Packets | None:
     first = int(frames[0])
     if not np.array_equal(frames, np.arange(first, first + len(rows))):
         return None
-    if origin.checked_index().size != origin.size:
+    if origin.checked_index().settings.size != origin.size:
         return None
     packets = Packets.around(origin.clip, first, first + len(rows))
     return packets if packets and packets.frames == len(rows) else None

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -77,8 +77,8 @@ class PictureFrames(Field):
         return self._decoded(self.files.read(start, stop), np.arange(start, stop))
 
     def take(self, rows: IndexArray) -> Array:
-        distinct, places = np.unique(rows, return_inverse=True)
-        if len(distinct) < len(rows):
+        if len(set(rows.tolist())) < len(rows):
+            distinct, places = np.unique(rows, return_inverse=True)
             return self.take(distinct)[places]
         return self._decoded(self.files.take(rows), rows)
 
@@ -98,10 +98,10 @@ class PictureFrames(Field):
         frames = self.empty(len(rows))
         decode = _decode_jpeg if self.encoding == "jpeg" else _decode_png
         for frame, row, file in zip(frames, rows.tolist(), files, strict=True):
-            self._require_header(file, row)
             try:
                 decode(file, frame)
-            except (RuntimeError, ValueError) as error:
+            except (RuntimeError, ValueError, KeyError) as error:
+                self._require_header(file, row)
                 raise _damaged(self.where, row, "is cut short or damaged") from error
         return frames
 
@@ -138,15 +138,19 @@ def _decode_jpeg(file: bytes, out: Array) -> None:
     """The pixels equal Pillow's, and so those that Minari and most other programs load."""
     colours = "RGB" if out.shape[2:] == (3,) else "GRAY"
     try:
-        _simplejpeg().decode_jpeg(file, colours, buffer=out)
+        frame = _simplejpeg().decode_jpeg(file, colours, buffer=out)
     except ValueError as error:
         # Many USB cameras pad each frame before its end marker, which does no harm.
         if "extraneous bytes before marker 0xd9" not in str(error):
             raise
-        _simplejpeg().decode_jpeg(file, colours, buffer=out, strict=False)
+        frame = _simplejpeg().decode_jpeg(file, colours, buffer=out, strict=False)
+    if frame.shape[:2] != out.shape[:2]:
+        raise ValueError("it is of another size")
 
 
 def _decode_png(file: bytes, out: Array) -> None:
+    if _sides("png", file) != out.shape[:2]:
+        raise ValueError("it is of another size")
     frame = _imagecodecs().png_decode(file)
     if frame.dtype != out.dtype:
         raise ValueError("its depth differs from that of the first frame")
@@ -180,6 +184,7 @@ def encode_png(frame: Array) -> bytes:
     return bytes(_imagecodecs().png_encode(np.ascontiguousarray(frame)))
 
 
+@cache
 def _simplejpeg() -> Any:
     return import_module("simplejpeg")
 

@@ -89,8 +89,8 @@ class ClipFrames(Field):
         if len(index.stamps) < len(self):
             fault = f"it has {len(index.stamps):,} frames, where {len(self):,} are needed"
             raise clips.damaged(self.clip.where, fault)
-        if self.encoding and index.size not in (self.size, clips.even(self.size)):
-            raise clips.damaged(self.clip.where, f"its size is {index.size}, not {self.size}")
+        if (size := index.settings.size) not in (self.size, clips.even(self.size)):
+            raise clips.damaged(self.clip.where, f"its size is {size}, not {self.size}")
         return index
 
     def read(self, start: int, stop: int) -> Array:

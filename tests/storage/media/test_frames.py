@@ -74,6 +74,7 @@ def test_a_bad_frame_is_named_whether_it_is_decoded_or_copied(kind):
         (files[3][: len(files[3]) * 3 // 4], "frame 3 is cut short"),
         (b"", "frame 3 is not a"),
         (pictures(kind, (40, 24, 3))[0], "frame 3 is 24x40, but the first is 40x24"),
+        (pictures(kind, (64, 64, 3))[0], "frame 3 is 64x64"),
     ]:
         field = recognised([*files[:3], bad], "x")
         for use in (field.take, field.checked_files):

@@ -1,6 +1,7 @@
 """Any slice of a video equals the same frames of one plain pass through PyAV."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fractions import Fraction
 
 import av
@@ -12,6 +13,7 @@ from offlinekit.core.fields import ArrayField
 from offlinekit.storage import cache
 from offlinekit.storage.media import clips, mp4, video
 from offlinekit.storage.media.codecs import Codec
+from offlinekit.storage.media.sample_tables import plain_samples
 from tests.support.droid import frame_numbers, write_video
 
 FRAMES = 40
@@ -217,3 +219,21 @@ def test_a_real_av1_video_is_cut_without_loss(real, tmp_path):
     assert (packets.is_copy, packets.pix_fmt, packets.size) == (True, "yuv420p", (640, 480))
     mp4.write_mp4(tmp_path / "b.mp4", [packets], 30)
     np.testing.assert_array_equal(decoded(tmp_path / "b.mp4"), frames[100:105])
+
+
+def test_the_header_lists_the_packets_that_ffmpeg_finds(path):
+    clip = frames_of(path).clip
+    (packets, is_key, _), plain = clips._demuxed(clip), plain_samples(clip.read, clip.stop)
+    np.testing.assert_array_equal(plain.packets - [0, 0, plain.packets[:, 2].min()], packets)
+    np.testing.assert_array_equal(plain.is_key, is_key)
+
+
+def test_a_damaged_header_is_refused_or_read_but_never_crashes(tmp_path):
+    whole = write_video(tmp_path / "a.mp4", 12, g=4).read_bytes()
+    rng = np.random.default_rng(0)
+    for number, place in enumerate(rng.integers(whole.index(b"moov"), len(whole), 150)):
+        (path := tmp_path / f"{number}.mp4").write_bytes(
+            whole[:place] + b"\xff" + whole[place + 1 :]
+        )
+        with suppress(DataError):
+            assert frames_of(path)[:].dtype == np.uint8
