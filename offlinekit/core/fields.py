@@ -18,19 +18,16 @@ from numpy.typing import DTypeLike
 
 from offlinekit.core.description import (
     UNDESCRIBED,
+    Description,
     Kind,
+    channel_axis,
     column_count,
     conflict,
     default_kind,
     joined,
     possible_kinds,
 )
-from offlinekit.core.description import Description as Description
-from offlinekit.core.description import agreed as agreed
-from offlinekit.core.description import channel_axis as channel_axis
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
-
-kind_of = default_kind
 
 BLOCK_BYTES = 4 << 20
 # Reading through a gap smaller than this is cheaper than starting another read.

@@ -6,9 +6,11 @@ from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Location, walk
+from offlinekit.core.fields import Location, origins, walk
 from offlinekit.formats.canonical import layout, reader, shards
 from offlinekit.formats.canonical.thin import Holder, holder_fault
 from offlinekit.storage.digests import digest_of_file
@@ -80,7 +82,13 @@ def _listed_holders(folder: Path, name: str) -> list[tuple[str, str]]:
 
 def reads_holders(dataset: Dataset) -> bool:
     """Whether any of a dataset's fields is read from a canonical file or folder."""
-    return any(each.location for field in dataset.fields.values() for each in walk(field))
+    first_row = np.zeros(1, np.int64)
+    for field in dataset.fields.values():
+        # A shard that is not open yet shows what is under it only when asked for a row.
+        first = next(origins(field, first_row, stop_at=lambda each: each.location is not None))
+        if any(each.location for each in (first.field, *walk(field))):
+            return True
+    return False
 
 
 def as_if_at(dataset: Dataset, place: Path) -> Dataset:

@@ -1,7 +1,9 @@
 """Thin files read as whole ones do, name their holders, and refuse any other."""
 
 import os
+import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import h5py
@@ -13,7 +15,9 @@ import offlinekit as ok
 from offlinekit.training import Windows
 from tests.formats.canonical.test_frames import CHAIN, RGB
 from tests.support.data import flags, write_hdf5
+from tests.support.droid import frame_numbers, write_tree
 from tests.support.rules import assert_canonical, manifest_of
+from tests.test_docs import blocks
 
 
 def holders_of(path, field=RGB):
@@ -168,3 +172,16 @@ def test_later_outputs_of_a_recipe_refer_to_the_first(cameras, run, shards):
     file = "thin/ready/train.hdf5" + ("/shard-00000.hdf5" if shards else "")
     assert holders_of(file) == [("../../frames.hdf5" if shards else "../frames.hdf5", RGB)]
     np.testing.assert_equal(ok.load("thin/ready/train.hdf5"), ok.load("whole/ready/train.hdf5"))
+
+
+def test_only_the_first_rule_of_the_tutorials_camera_pipeline_touches_frames(run, no_decoding):
+    write_tree("droid_raw", 5, 6, frames=6)
+    rules = re.findall(r"^(\S+): (.*)\n\t(.*)", blocks("docs/makefile.md", "make")[1], re.M)
+    for target, needs, command in [*rules[1:], rules[0]]:
+        first, *_, last = needs.replace("$(RAW)", "droid_raw").split() * 2
+        command = command.replace("$<", first).replace("$(word 2,$^)", last).replace("$@", target)
+        with nullcontext() if first == "droid_raw" else no_decoding():
+            run(*command.split()[1:])
+    wrist = "observations/images/wrist"
+    assert holders_of("build/train.hdf5", wrist) == [("frames.hdf5", wrist)]
+    assert list(frame_numbers(ok.open("build/train.hdf5")[wrist][:6])) == list(range(6))

@@ -1,0 +1,198 @@
+"""Camera data: sizes, stages that copy or leave out frames, random access and memory.
+
+The footage is a real robot's head camera (`lerobot/v21-g1` under OFFLINEKIT_REAL_DATA): 614 frames
+in two episodes, cropped and scaled to 224 x 224, with their 26 states and 26 actions. Larger files
+repeat those episodes.
+"""
+
+import os
+import shutil
+import subprocess
+import time
+from dataclasses import replace
+from fractions import Fraction
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+import av
+import numpy as np
+from pyarrow import parquet
+
+import offlinekit
+from benchmarks import data, timing
+from benchmarks.jobs import OFFLINEKIT, OUT, Row
+from offlinekit.core.combine import concatenate
+from offlinekit.storage.media import video
+from offlinekit.training import Windows
+from tests.support import droid
+
+CAMERA, SIDE = "observations/camera", 224
+LARGE_BYTES = 2_000_000_000
+LEROBOT = Path(".venv-lerobot/bin/python")
+
+
+def recorded_episodes():
+    root = Path(os.environ["OFFLINEKIT_REAL_DATA"], "lerobot/v21-g1")
+    for path in sorted(root.glob("videos/*/*/*.mp4")):
+        with av.open(str(path)) as container:
+            scaled = [
+                frame.reformat(298, SIDE, "rgb24", interpolation="AREA").to_ndarray()[:, 37:261]
+                for frame in container.decode(video=0)
+            ]
+        table = parquet.read_table(next(root.glob(f"data/*/{path.stem}.parquet")))
+        yield {
+            CAMERA: np.stack(scaled),
+            "observations/state": np.float32(table["observation.state"].to_pylist()),
+            "actions": np.float32(table["action"].to_pylist()),
+        }
+
+
+@data.made_once
+def footage(path, codec):
+    source = offlinekit.from_episodes(recorded_episodes()) if codec == "pixels" else small("pixels")
+    offlinekit.save(source, path, image_codec=codec)
+
+
+def small(codec):
+    return footage(f"frames-{codec}.hdf5", codec)
+
+
+@data.made_once
+def repeated(path, source, copies):
+    """Each copy has a name of its own, or its clips would be known for the same and stored once."""
+    names = [path.with_name(f"copy-{number}") for number in range(copies)]
+    for name in names:
+        os.link(source, name)
+    offlinekit.save(concatenate([offlinekit.open(name) for name in names]), path)
+
+
+def large(codec, size=LARGE_BYTES):
+    copies = round(size / small(codec).stat().st_size)
+    return repeated(f"frames-{codec}-{copies}.hdf5", small(codec), copies)
+
+
+def frame_sizes(options):
+    steps = offlinekit.open(small("pixels")).steps
+    gzip = small("pixels").stat().st_size / steps
+    for codec, target in (("jpeg", 7), ("av1", 30)):
+        size = small(codec).stat().st_size / steps
+        sizes = f"{size / 1e3:.1f} kB", "as gzip", f"{gzip / 1e3:.0f} kB"
+        ratio = gzip / size
+        yield Row(f"a step, as `{codec}`", *sizes, f"1/{ratio:.0f}", f"1/{target}", ratio >= target)
+
+
+def frame_stages(options):
+    split = ["--split", "train=0.9", "--split", "valid=0.1"]
+    rounds = min(options.rounds, 3)
+    for codec in ("pixels", "jpeg", "av1"):
+        source, label = large(codec), f"2 GB of `{codec}`"
+        mask = [OFFLINEKIT, "mask", source, *split, "-o", OUT]
+        # The shell takes the place of `-o`, by which an earlier output is found and removed.
+        copy = ["/bin/sh", "-c", f'exec {shutil.which("cp")} "$0" "$2"', source, "-o", OUT]
+        theirs, ours = timing.in_turn([copy, mask], rounds)
+        assert offlinekit.open(OUT)[CAMERA].encoding == offlinekit.open(source)[CAMERA].encoding
+        ratio = ours.seconds / theirs.seconds
+        yield Row(f"`mask`, {label}", ours, "`cp`", theirs, f"{ratio:.1f}x", "2.5x", ratio <= 2.5)
+
+        for stage in (
+            ["mask", source, *split],
+            ["select", source, "--sample", "90%", "--first", "200"],
+            ["mix", source, source],
+            ["normalize", source],
+        ):
+            thin = [OFFLINEKIT, *stage, "--thin", "-o", OUT]
+            info, ours = timing.in_turn([[OFFLINEKIT, "info", source], thin], rounds)
+            share, ratio = OUT.stat().st_size / source.stat().st_size, ours.seconds / info.seconds
+            result, met = f"{share:.2%} of the size, {ratio:.1f}x", share < 0.01 and ratio <= 2
+            yield Row(f"`{stage[0]} --thin`, {label}", ours, "`info`", info, result, "1%, 2x", met)
+
+
+def frame_memory(options):
+    for codec, arguments in (
+        ("pixels", ["convert", "--image-codec", "jpeg"]),
+        ("jpeg", ["select", "--first", "200"]),
+        ("av1", ["convert", "--image-codec", "jpeg"]),
+    ):
+        sources = (large(codec, copies * small(codec).stat().st_size) for copies in (3, 30))
+        few, many = (timing.run([OFFLINEKIT, *arguments, each, "-o", OUT]) for each in sources)
+        job, ratio = f"`{' '.join(arguments)}`, `{codec}`", many.megabytes / few.megabytes
+        result = f"{ratio:.2f}x memory"
+        yield Row(f"{job}, 18,420 frames", many, "1,842", few, result, "1.2x", ratio <= 1.2)
+
+
+@data.made_once
+def droid_footage(path):
+    """Four DROID episodes, whose three cameras show 250 frames of the footage as 720p H.264."""
+    droid.write_tree(path, 4, 250, frames=250)
+    source = min(Path(os.environ["OFFLINEKIT_REAL_DATA"]).glob("lerobot/v21-g1/videos/*/*/*.mp4"))
+    with av.open(str(source)) as old, av.open(str(made := path / "camera.mp4"), "w") as new:
+        stream = new.add_stream("libx264", 60, width=1280, height=720)
+        for number, frame in enumerate(islice(old.decode(video=0), 250)):
+            scaled = frame.reformat(1280, 720)
+            scaled.pts, scaled.time_base, scaled.pict_type = number, Fraction(1, 60), 0
+            new.mux(stream.encode(scaled))
+        new.mux(stream.encode())
+    for camera in path.rglob("MP4/*.mp4"):
+        camera.unlink()
+        shutil.copy(made, camera)
+    made.unlink()
+
+
+def droid_estimate(options):
+    """What an episode costs, for the estimate in docs/cluster.md."""
+    command = [OFFLINEKIT, "convert", droid_footage("droid-footage"), "--jobs", "1", "-o", OUT]
+    for codec in ("pixels", "jpeg", "av1", "copy"):
+        size = [] if codec == "copy" else ["--image-size", "320x180"]
+        cost = timing.run([*command, *size, "--image-codec", codec])
+        result = f"{cost.seconds / 4:.2g} s and {OUT.stat().st_size / 4e6:.3g} MB an episode"
+        job = f"`convert --jobs 1`, 4 DROID episodes of real footage, to `{codec}`"
+        yield Row(job, cost, "", "", result, "", True)
+
+
+def run_lerobot(*arguments):
+    script = Path(__file__).with_name("lerobot_frames.py")
+    command = [LEROBOT, script, *arguments]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(data.FOLDER / "hf")}
+    return subprocess.run(command, check=True, capture_output=True, env=environment).stdout
+
+
+@data.made_once
+def lerobot_dataset(path):
+    run_lerobot("write", path, small("pixels"))
+
+
+@data.made_once
+def lerobots_video(path, folder):
+    """Our file, holding the very packets that LeRobot wrote."""
+    (file,) = folder.glob("videos/*/*/*.mp4")
+    dataset, header = offlinekit.open(small("pixels")), video.read_header(file, file.name)
+    fields = dataset.fields | {CAMERA: video.Frames(header, header.frames)}
+    offlinekit.save(replace(dataset, fields=fields), path)
+
+
+def frames_per_cpu_second(path):
+    windows = Windows(path)
+    rows = np.random.default_rng(0).permutation(len(windows)).tolist()
+    windows[0]
+    start = time.process_time()
+    for row in rows:
+        windows[row]
+    return len(rows) / (time.process_time() - start)
+
+
+def random_frames(options):
+    folder = lerobot_dataset("frames-lerobot")
+    ours = {"`jpeg`": small("jpeg"), "its video": lerobots_video("frames-copy.hdf5", folder)}
+    rounds = [
+        (float(run_lerobot("read", folder).split()[-1]), *map(frames_per_cpu_second, ours.values()))
+        for _ in range(min(options.rounds, 3))
+    ]
+    theirs, *rates = map(median, zip(*rounds, strict=True))
+    for source, rate, target in zip(ours, rates, (5, 1.5), strict=True):
+        job, ratio = f"`Windows`, random frames per CPU second, from {source}", rate / theirs
+        figures = f"{rate:,.0f}", "`LeRobotDataset`", f"{theirs:,.0f}"
+        yield Row(job, *figures, f"{ratio:.1f}x", f"{target}x", ratio >= target)
+
+
+JOBS = [frame_sizes, frame_stages, frame_memory, random_frames, droid_estimate]
