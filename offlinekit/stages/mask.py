@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeAlias, Unpack
 
+import numpy as np
+
 from offlinekit.core import paths, pieces
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import UsageError, counted, listing
+from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.expressions import Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
@@ -48,6 +50,7 @@ def mask(
     group_by: SplitKey = None,
     group_duplicates: Annotated[bool, Option(needs=("split",))] = False,
     stable: Annotated[bool, Option(needs=("split",))] = False,
+    allow_empty: Annotated[bool, Option(needs=("split",))] = False,
     keep_existing: bool = False,
     **criteria: Unpack[Criteria],
 ) -> Dataset:
@@ -64,6 +67,7 @@ def mask(
         group_by: Keep episodes with the same value of this expression in one split.
         group_duplicates: Keep identical episodes in one split.
         stable: Let each episode keep its split when others are added. Shares are then approximate.
+        allow_empty: If there are too few episodes for every split to get one, leave some empty.
         keep_existing: If the dataset has all of these masks already, leave them as they are.
 
     Examples:
@@ -92,8 +96,28 @@ def mask(
         masks = splits.dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
     else:
         strata = None if stratify is None else variables.per_episode(stratify, "--stratify")
-        masks = splits.dealt(dataset, groups, chosen.flags, shares, strata, seed)
+        masks = splits.dealt(groups, chosen.flags, shares, strata, seed)
+    if not allow_empty:
+        _require_none_empty(dataset, masks, len(np.unique(groups[chosen.flags])), stable=stable)
     return _with_masks(dataset, masks, chosen).recording("mask", seed=seed)
+
+
+def _require_none_empty(
+    dataset: Dataset, masks: Mapping[str, BoolArray], groups: int, *, stable: bool
+) -> None:
+    empty = [name for name, flags in masks.items() if not flags.any()]
+    if not empty:
+        return
+    episodes = counted(groups, "distinct episode")
+    if stable:
+        raise DataError(
+            f"{dataset.name}: by chance, --stable puts none of its {episodes} in {empty[0]}. Try "
+            "another --seed or a larger share and keep to it from then on, or use --allow-empty."
+        )
+    raise DataError(
+        f"{dataset.name}: {episodes} cannot fill {len(masks)} splits (those that must stay "
+        "together count as one). Make fewer splits, choose more episodes, or use --allow-empty."
+    )
 
 
 def _has_all(dataset: Dataset, names: list[str]) -> bool:

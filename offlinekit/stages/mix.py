@@ -62,7 +62,7 @@ def mix(
     label: Annotated[Sequence[str], Option("L")] = (),
     pad: bool = False,
     per_source: bool = False,
-    seed: Annotated[int, Option("N", least=0)] = 0,
+    seed: Annotated[int, Option("N", least=0, recorded=False)] = 0,
 ) -> Dataset:
     """Join datasets, with labels and weights. Experts come first.
 

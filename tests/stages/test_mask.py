@@ -151,3 +151,8 @@ def test_existing_masks_can_be_kept(episodes, caplog):
     assert not caplog.text
     remade = mask(dataset, split={"train": 0.5, "test": 0.5}, keep_existing=True)
     assert remade.episode_masks["train"].sum() == 10 and "made anew" in caplog.text
+
+
+def test_too_few_episodes_can_all_go_to_the_largest_split(episodes):
+    masks = mask(episodes([3]), split={"valid": 0.1, "train": 0.9}, allow_empty=True).episode_masks
+    assert (masks["train"].tolist(), masks["valid"].tolist()) == ([True], [False])

@@ -93,7 +93,7 @@ class Criteria(TypedDict, total=False):
     random_offset: Annotated[bool, Option(needs=("stride",))]
     sample_steps: Sized
     invert: bool
-    seed: Annotated[int, Option("N", least=0, default=0)]
+    seed: Annotated[int, Option("N", least=0, default=0, recorded=False)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,7 +297,10 @@ def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
         kept = step_rules.until_success(kept, dataset)
     if (rule := criteria["drop_idle"]) is not None:
         settings = criteria["idle_field"], criteria["idle_threshold"], criteria["idle_steps"]
-        kept &= idle.active(dataset, str(rule), *settings)
+        active = idle.active(dataset, str(rule), *settings)
+        if rule == "motion" and active.all():
+            log.info("No step is idle. If some column never rests, name others with --idle-field.")
+        kept &= active
     if (condition := criteria["where_step"]) is not None:
         variables = Variables(dataset, criteria["discount"])
         test = variables.steps_where(condition, "--where-step")

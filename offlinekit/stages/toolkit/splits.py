@@ -10,7 +10,7 @@ from fractions import Fraction
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted
+from offlinekit.core.errors import UsageError
 from offlinekit.core.operands import Value
 from offlinekit.core.parameters import text_of
 from offlinekit.core.types import TEXT, Array, BoolArray, IndexArray
@@ -57,7 +57,6 @@ def _lowest(values: Array, groups: IndexArray) -> Array:
 
 
 def dealt(
-    dataset: Dataset,
     groups: IndexArray,
     chosen: BoolArray,
     shares: Mapping[str, Fraction],
@@ -70,15 +69,15 @@ def dealt(
     if strata is not None:
         left = left[np.argsort(classes_of(strata).clip(min=-1)[left], kind="stable")]
     masks = {}
-    for name, count in _counts(shares, len(left), dataset.name).items():
+    for name, count in _counts(shares, len(left)).items():
         # At equal steps along the sorted groups, so that every stratum gets its share.
-        picks = (np.arange(count) * len(left) + rng.integers(len(left))) // count
+        picks = (np.arange(count) * len(left) + rng.integers(len(left))) // max(count, 1)
         masks[name] = np.isin(groups, left[picks]) & chosen
         left = np.delete(left, picks)
     return {name: masks[name] for name in shares}
 
 
-def _counts(shares: Mapping[str, Fraction], total: int, where: str) -> dict[str, int]:
+def _counts(shares: Mapping[str, Fraction], total: int) -> dict[str, int]:
     """Round each share down, to at least 1. If they add up to 1, the largest takes what is left."""
     counts = {name: max(1, int(share * total)) for name, share in shares.items()}
     largest = max(shares, key=lambda name: shares[name])
@@ -86,11 +85,8 @@ def _counts(shares: Mapping[str, Fraction], total: int, where: str) -> dict[str,
     if spare < 0 or sum(shares.values()) > 1 - _SLACK:
         counts[largest] += spare
     if counts[largest] < 1:
-        raise DataError(
-            f"{where}: {counted(total, 'distinct episode')} cannot fill {len(shares)} splits "
-            "(those that must stay together count as one). Make fewer splits, or choose more "
-            "episodes."
-        )
+        # There are too few to give each split one.
+        counts = dict.fromkeys(shares, 0) | {largest: total}
     return dict(sorted(counts.items(), key=lambda item: item[1]))
 
 
@@ -120,11 +116,5 @@ def dealt_stably(
         high = low + float(shares[name])
         is_last = high > 1 - _SLACK
         masks[name] = chosen & (low <= points) & ((points < high) | is_last)
-        if not masks[name].any():
-            raise DataError(
-                f"{dataset.name}: by chance, --stable puts none of its "
-                f"{counted(len(np.unique(groups[chosen])), 'distinct episode')} in {name}. "
-                "Try another --seed or a larger share, and keep to it from then on."
-            )
         low = high
     return {name: masks[name] for name in shares}
