@@ -35,7 +35,13 @@ Programs that use these names keep working in later releases. All else in the pa
 """
 MODULES = (offlinekit, offlinekit.training, offlinekit.extend)
 # Of these classes, only some methods are public.
-METHODS = {"Dataset": ("episode", "iter_episodes", "close"), "Probe": (), "Format": ()}
+METHODS = {
+    "Dataset": ("episode", "iter_episodes", "close"),
+    "Probe": (),
+    "ArrayEpisode": (),
+    "Episodes": ("open",),
+    "Format": (),
+}
 
 
 def commands():

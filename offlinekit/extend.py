@@ -16,9 +16,11 @@ from offlinekit.core import subsets
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.indices import Indices, indices
+from offlinekit.core.manifest import Source
 from offlinekit.core.parameters import Option
 from offlinekit.core.types import PathLike
 from offlinekit.formats.arrays import memory
+from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
@@ -29,6 +31,8 @@ from offlinekit.storage.atomic import atomic_file, atomic_folder
 from offlinekit.storage.files import InputFile
 
 __all__ = [
+    "ArrayEpisode",
+    "Episodes",
     "Format",
     "Option",
     "Probe",
@@ -82,13 +86,16 @@ def read_arrays(
     return _as_read_from(probe, memory.from_arrays(arrays, lengths, _flat(probe), probe.name))
 
 
-def read_episodes(probe: Probe, episodes: Iterable[Mapping[str, Any]]) -> Dataset:
+def read_episodes(probe: Probe, episodes: Iterable[Mapping[str, Any]] | Episodes) -> Dataset:
     """Finish a format's `read` with its episodes, as `from_episodes` takes them.
 
     Args:
         probe: What `read` was given. Its options are applied, and its files are never overwritten.
-        episodes: Any iterable of mappings. It is consumed once, in bounded memory.
+        episodes: Any iterable of mappings, which is consumed once into a temporary file. Or an
+            `Episodes`, whose episodes are opened when they are needed, on any core.
     """
+    if isinstance(episodes, Episodes):
+        return _as_read_from(probe, assemble(episodes, Source("", ""), probe.options))
     return _as_read_from(probe, memory.from_episodes(episodes, _flat(probe), probe.name))
 
 

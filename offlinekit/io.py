@@ -125,10 +125,10 @@ def load(
         source: A dataset, a path or an id.
         fields: Names or globs of the fields to read. Default: all.
     """
-    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
-    dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
     from offlinekit.formats.arrays.memory import with_episode_ends
 
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
+    dataset = open(source, on_error=on_error, allow_links=allow_links, **options)
     return with_episode_ends(read_whole(dataset.transitions(fields)), dataset.last_rows)
 
 

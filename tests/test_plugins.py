@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.support.data import GOLDEN
 ROOT = Path(__file__).parents[1]
 BROKEN = {
     "offlinekit.stages": "gone = no_such_module:gone\nplain = json:dumps\nselect = json:dumps",
-    "offlinekit.formats": "failing = failing:FORMAT\nexits = exits:FORMAT",
+    "offlinekit.formats": "failing = failing:FORMAT\nexits = exits:FORMAT\nclash = clash:FORMAT",
 }
 
 
@@ -93,9 +94,31 @@ def test_a_broken_plug_in_gives_a_warning_and_stops_nothing(shell):
         "from offlinekit.extend import Format\n"
         "FORMAT = Format('failing', detect=lambda probe: 1 / 0, read=lambda probe: None)"
     )
+    Path("site/clash.py").write_text(
+        "from offlinekit.extend import Format\n"
+        "def read(probe, *, output: str = ''): ...\nFORMAT = Format('clash', read=read)"
+    )
     helped = shell("--help")
     assert "smooth" in helped.stdout and helped.stderr.count("Warning: Left out the plug-in") == 3
     np.savez("in.npz", observations=np.arange(3.0), actions=np.zeros(3), terminals=[0, 0, 1])
     result = shell("select", "in.npz", "--episodes=0", "-o", "out.hdf5", "--json")
     assert json.loads(result.stdout)["steps"] == 3
     assert "uninstall the package broken" in result.stderr and "ZeroDivisionError" in result.stderr
+    assert "its option output means something else" in result.stderr
+
+
+def test_a_format_of_episodes_that_are_opened_when_needed(shell):
+    (info := Path("site/lazy-1.0.dist-info")).mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lazy\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[offlinekit.formats]\nlazy = lazy:FORMAT\n")
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[-1]
+    Path("site/lazy.py").write_text(
+        "import numpy as np, offlinekit\nfrom offlinekit.extend import *\n"
+        f"{example}\nFORMAT = Format('lazy', read=read_folder)"
+    )
+    Path("logs").mkdir()
+    for number in range(3):
+        np.savez(f"logs/{number}.npz", observations=np.arange(3.0) + number, actions=np.zeros(2))
+    Path("logs/1.npz").write_text("damaged")
+    shell("convert", "logs", "--from=lazy", "--on-error=skip", "-o", "out.hdf5")
+    assert offlinekit.load("out.hdf5")["next_observations"].tolist() == [1, 2, 3, 4]

@@ -12,7 +12,12 @@ from offlinekit.core.feedback import log
 from offlinekit.formats import registry
 
 
-@subcommand("export", options=Flags(registry.export_parameters().values()), reading=reading_flags())
+@subcommand(
+    "export",
+    cluster=True,
+    options=Flags(registry.export_parameters().values()),
+    reading=reading_flags(),
+)
 @click.argument("source", metavar="IN")
 @output_option
 @json_option

@@ -48,6 +48,9 @@ from offlinekit.core.types import Json
 Given = ParamSpec("Given")
 Result = TypeVar("Result")
 
+# Commands, or the steps of a recipe, have these of their own, so no function can declare them.
+RESERVED_OPTIONS = {"output", "json", "help", "jobs", "scheduler", "quiet", "debug", "tag"}
+RESERVED_OPTIONS |= {"input", "command", "when"}
 # The history lists the values of an array up to this size, and gives a digest of a larger one.
 _MOST_LISTED_VALUES = 1000
 

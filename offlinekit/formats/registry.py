@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,14 @@ import numpy as np
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
-from offlinekit.core.parameters import Arguments, Option, Parameter, Parameters, parameters_of
+from offlinekit.core.parameters import (
+    RESERVED_OPTIONS,
+    Arguments,
+    Option,
+    Parameter,
+    Parameters,
+    parameters_of,
+)
 from offlinekit.core.plugins import load_plugins
 from offlinekit.core.subsets import take_episodes
 from offlinekit.core.types import PathLike
@@ -39,18 +46,28 @@ def formats() -> dict[str, Format]:
     names = (module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]))
     modules = [import_module(f"offlinekit.formats.{name}") for name in names if name not in _SHARED]
     found = {module.FORMAT.name: module.FORMAT for module in modules if hasattr(module, "FORMAT")}
-    found |= load_plugins("offlinekit.formats", found, _plug_in)
+    found |= load_plugins("offlinekit.formats", found, partial(_plug_in, [*found.values()]))
     return dict(sorted(found.items(), key=lambda item: item[1].tried))
 
 
-def _plug_in(name: str, format: Any) -> Format:
+def _plug_in(built_in: list[Format], name: str, format: Any) -> Format:
     if not isinstance(format, Format):
         raise TypeError("it is not an offlinekit.extend.Format")
     if format.name != name:
         raise ValueError(f"its entry point must have the format's name, {format.name}")
-    # A fault in a signature must show now, and not in every command.
-    _options_of([format.options, format.read, format.open_id, format.write])
+    # Every command takes the reading options, so a fault in one would stop them all.
+    others = _options_of(owner for each in built_in for owner in _declarers(each))
+    for option, parameter in _options_of(_declarers(format)).items():
+        is_unlike = option in others and others[option].annotation != parameter.annotation
+        if option in RESERVED_OPTIONS or option == "to" or is_unlike:
+            raise TypeError(f"its option {option} means something else already")
+        if parameter.default is inspect.Parameter.empty:
+            raise TypeError(f"its option {option} has no default")
     return replace(format, detect=format.detect and _Guarded(name, format.detect))
+
+
+def _declarers(format: Format) -> list[Callable[..., Any] | None]:
+    return [format.options, format.read, format.open_id, format.write]
 
 
 class _Guarded:

@@ -9,16 +9,19 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, ca
 from offlinekit import io
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.manifest import strict_json
-from offlinekit.core.parameters import Arguments, Parameters, parameters_of, show_options
+from offlinekit.core.parameters import (
+    RESERVED_OPTIONS,
+    Arguments,
+    Parameters,
+    parameters_of,
+    show_options,
+)
 from offlinekit.core.spelling import flag_of
 
 Given = ParamSpec("Given")
 Variadic = TypeVar("Variadic", bound="_TakesSeveral")
 # Gets the options that differ from their defaults, and raises UsageError if they do not fit.
 Check: TypeAlias = Callable[[Mapping[str, Any]], None]
-
-# Every stage's command, or its step in a recipe, has these already.
-_RESERVED = ("output", "json", "jobs", "quiet", "debug", "help", "input", "command", "when")
 
 
 class _TakesSeveral(Protocol):
@@ -86,7 +89,7 @@ class _Decorator:
         if not all(name in parameters for name in positional):
             raise TypeError(f"{function.__name__} must take (dataset, /, *, options).")
         for name in parameters:
-            if name in _RESERVED or name in parameters_of(io.save):
+            if name in RESERVED_OPTIONS or name in parameters_of(io.save):
                 raise TypeError(f"{function.__name__}: every stage has {flag_of(name)} already.")
         name = function.__name__.replace("_", "-")
         declared = Stage(name, function, parameters, self.check, first.kind is first.VAR_POSITIONAL)
