@@ -22,7 +22,7 @@ from offlinekit.training import batches
 from offlinekit.training.batches import Batch
 from offlinekit.training.normalizer import Normalizer
 from offlinekit.training.reader import RowReader
-from offlinekit.training.selection import Selection, Sources
+from offlinekit.training.selection import Selected, Selection
 
 
 class Target(NamedTuple):
@@ -100,17 +100,22 @@ class Items(ABC):
     # Per episode: the row after the last one that an item may hold.
     stops: IndexArray
 
-    def __init__(self, source: Sources, selection: Selection) -> None:
-        self.selection, self.selected = selection, selection.apply(source)
-        self.dataset = self.selected.dataset
-        if selection.normalize:
-            stats = selection.stats
-            if stats is None and self.selected.step_mask is not None:
-                stats = statistics(self._chosen_steps())
-            self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)
+    def __init__(self, selection: Selection, selected: Selected) -> None:
+        self.selection, self.selected, self.dataset = selection, selected, selected.dataset
         # Per episode: whether it ends in the self-loop of an absorbing state.
         self.loops = ends_in_loop(self.dataset)
         self._columns = selection.episode_columns(self.dataset)
+
+    def _normalize(self, *, by_own_stats: bool = False) -> None:
+        """`by_own_stats` says that the figures are not simply those of every row."""
+        selection, stats = self.selection, self.selection.stats
+        if selection.normalize:
+            if stats is None and (by_own_stats or self.selected.step_mask is not None):
+                stats = self._statistics(None)
+            self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)
+
+    def _statistics(self, fields: list[str] | None) -> Json:
+        return statistics(self._chosen_steps(), fields)
 
     @property
     def episodes(self) -> int:
@@ -125,14 +130,14 @@ class Items(ABC):
     @cached_property
     def stats(self) -> Json:
         """Statistics of the chosen steps, pooled over all inputs, as `normalize` found them."""
-        steps = self._chosen_steps()
+        before = self.selected.dataset
         normalized = {step.field for step in affines(self.dataset.manifest)}
         fields = [
             path
             for path in self.reader.paths
-            if steps[path].kind in ("float", "integer") or path in normalized
+            if before[path].kind in ("float", "integer") or path in normalized
         ]
-        return statistics(steps, fields)
+        return self._statistics(fields)
 
     @cached_property
     def normalizer(self) -> Normalizer:

@@ -34,9 +34,7 @@ class RowReader:
         self, dataset: Dataset, selection: Selection, *, finals: bool, frame_stack: int = 1
     ) -> None:
         self._dataset, self._frame_stack = dataset, frame_stack
-        self.observations = batches.chosen_paths(dataset, "observations", selection.observations)
-        self.actions = batches.action_paths(dataset, selection.actions)
-        self.others = selection.other_paths(dataset)
+        self.observations, self.actions, self.others = selection.paths_in(dataset)
         self.paths = [*self.observations, *self.actions, *self.others]
         self._scaled = {
             path

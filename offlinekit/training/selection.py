@@ -1,8 +1,9 @@
 """The episodes, steps and fields that a trainer asks for, from one or several datasets."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Integral
 from typing import Literal, TypeAlias, TypedDict, TypeVar, get_args
 
@@ -133,8 +134,12 @@ class Selection:
         given = {"step_mask": self.step_mask, "where_step": self.where_step}
         return " and ".join(f"{name}={text!r}" for name, text in given.items() if text is not None)
 
-    def other_paths(self, dataset: Dataset) -> list[str]:
-        """Return the fields to give beside observations and actions."""
+    def paths_in(self, dataset: Dataset) -> tuple[list[str], list[str], list[str]]:
+        """Return the observations, the actions and the other fields that a batch has."""
+        observations = chosen_paths(dataset, "observations", self.observations)
+        return observations, action_paths(dataset, self.actions), self._other_paths(dataset)
+
+    def _other_paths(self, dataset: Dataset) -> list[str]:
         if self.fields is None:
             return [path for path in _USUAL_FIELDS if path in dataset]
         named = dict.fromkeys(
@@ -160,15 +165,21 @@ class Selection:
                 chosen[f"missing/{path}"] = dataset.missing[path]
         return chosen
 
-    def apply(self, source: Sources) -> Selected:
-        """Open the inputs, and join the chosen part of each."""
+    def apply(
+        self, source: Sources, also: Callable[[Dataset], list[str]] | None = None
+    ) -> Selected:
+        """Open the inputs, and join the chosen part of each.
+
+        Args:
+            also: Returns fields of an input that are needed, though no batch has them.
+        """
         sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
         if not sources:
             raise UsageError("Name at least one input.")
         wholes = [io.open(each) for each in sources]
         chosen = [self._episodes(whole) for whole in wholes]
         parts = [
-            self._part(whole, episodes)
+            self._part(whole, episodes, also(whole) if also else [])
             for whole, episodes in zip(wholes, chosen, strict=True)
             if len(episodes)
         ]
@@ -210,15 +221,14 @@ class Selection:
             return {}
         return {_CHOSEN: views.Mapped(np.logical_and, *tests) if len(tests) > 1 else tests[0]}
 
-    def _part(self, dataset: Dataset, episodes: IndexArray) -> Dataset:
+    def _part(self, dataset: Dataset, episodes: IndexArray, also: list[str]) -> Dataset:
         """Unused fields go before the inputs are joined, so they need agree only in the others."""
         step_masks = self._step_masks(dataset)
         # `WeightedSampler` may have to work the weights out again from the rewards.
         weighing = ("sample_weights", "rewards") if "sample_weights" in dataset else ()
         used = [
-            *chosen_paths(dataset, "observations", self.observations),
-            *action_paths(dataset, self.actions),
-            *self.other_paths(dataset),
+            *chain(*self.paths_in(dataset)),
+            *also,
             *(path for path in (*paths.END_MARKS, *weighing) if path in dataset),
         ]
         part = replace(

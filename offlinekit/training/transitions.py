@@ -11,6 +11,7 @@ from offlinekit.core.types import Array, IndexArray
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
 from offlinekit.training.reader import RowReader
+from offlinekit.training.relative import require_same_steps
 from offlinekit.training.selection import (
     Selection,
     SelectionOptions,
@@ -77,8 +78,11 @@ class Transitions(Items):
         self._powers = rate ** np.arange(self._n_step + 1)
         frame_stack = whole_number("frame_stack", frame_stack)
 
-        super().__init__(source, Selection(**options))
+        selection = Selection(**options)
+        super().__init__(selection, selection.apply(source))
         self._index_steps()
+        self._normalize()
+        require_same_steps(selection, self.dataset, self.selected.dataset)
         if self._n_step > 1 or frame_stack > 1:
             self.warn_if_single_steps("n_step" if self._n_step > 1 else "frame_stack")
         self.reader = RowReader(self.dataset, self.selection, finals=True, frame_stack=frame_stack)

@@ -1,6 +1,8 @@
 """Runs of consecutive steps, padded at an episode's ends."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain
 from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
@@ -10,11 +12,18 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted, listing, require_choice
 from offlinekit.core.feedback import log
 from offlinekit.core.transforms import absorbing_style
-from offlinekit.core.types import BoolArray, IndexArray
+from offlinekit.core.types import BoolArray, IndexArray, Json
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
+from offlinekit.training.normalizer import Normalizer
 from offlinekit.training.padding import PadValue, fills_of, padded
 from offlinekit.training.reader import Arrays, RowReader
+from offlinekit.training.relative import (
+    RelativeChunks,
+    relative_steps,
+    require_same_steps,
+    with_chunk_figures,
+)
 from offlinekit.training.selection import Selection, SelectionOptions, Sources, whole_number
 from offlinekit.training.signatures import with_options_of
 
@@ -46,6 +55,9 @@ class Windows(Items):
             from t, such as `{"observations": [-1, 0], "actions": range(16)}`. A later entry wins.
             Other fields are step t alone, with no time axis. `pad_masks` has an array for each
             key, which is false on padding.
+        relative: For a field of actions, the observation to subtract from all its steps, taken at
+            t. Either may have columns: `{"actions[0:7]": "observations/joints"}`. `normalize`
+            comes after that, with the figures of all the chunks.
         pad_frame_stack: Pad the windows that start before their episode, or else leave them out.
         pad_seq_length: The same for those that end after it.
         pad_side: Where the padding for steps after the episode's end goes. With `left`, the real
@@ -67,6 +79,7 @@ class Windows(Items):
         frame_stack: int = 1,
         seq_length: int = 1,
         offsets: Mapping[str, Sequence[int] | IndexArray] | None = None,
+        relative: Mapping[str, str] | None = None,
         pad_frame_stack: bool = True,
         pad_seq_length: bool = True,
         pad_side: Literal["right", "left"] = "right",
@@ -87,13 +100,15 @@ class Windows(Items):
         self._pads_left, self._pad_mask = pad_side == "left", pad_mask
         self._successors = next_observations
 
-        super().__init__(source, Selection(**options))
-        self.stops = self.dataset.offsets[1:] - (self.loops & (not self.selection.self_loops))
-        self._goal_rows = _goal_rows(self.dataset, self.loops) if goal else None
-        self.reader = RowReader(self.dataset, self.selection, finals=next_observations or goal)
-        self._fills = fills_of(self.dataset, self.reader.paths, pad_values)
+        selection = Selection(**options)
+        needed = partial(_relative_fields, relative) if relative else None
+        super().__init__(selection, selection.apply(source, needed))
+        raw = self.dataset
+        self.stops = raw.offsets[1:] - (self.loops & (not selection.self_loops))
+        self._goal_rows = _goal_rows(raw, self.loops) if goal else None
         if offsets is None:
-            self._spans = [_Span(None, np.arange(-before, after + 1), self.reader.paths)]
+            fields = list(chain(*selection.paths_in(raw)))
+            self._spans = [_Span(None, np.arange(-before, after + 1), fields)]
         else:
             self._spans = self._spans_of(offsets)
             reach = np.concatenate([[0], *(span.offsets.ravel() for span in self._spans)])
@@ -102,26 +117,53 @@ class Windows(Items):
         if before or after:
             self.warn_if_single_steps("a window")
 
+        self._relative = relative_steps(raw, relative) if relative else []
+        self._normalize(by_own_stats=bool(relative))
+        require_same_steps(selection, self.dataset, raw, self._relative)
+        self._chunks = RelativeChunks(raw, self.dataset, self._relative, selection.cache or "none")
+        self.reader = RowReader(self._chunks.dataset, selection, finals=next_observations or goal)
+        self._fills = fills_of(self.dataset, self.reader.paths, pad_values)
+
+    def _span_of(self, path: str) -> _Span:
+        """A field that is not read counts as step t alone, or as the whole of a plain window."""
+        return next((span for span in self._spans if path in span.paths), self._spans[-1])
+
+    def _statistics(self, fields: list[str] | None) -> Json:
+        stats, raw = super()._statistics(fields), self.selected.dataset
+        if steps := [step for step in self._relative if step.field in stats["fields"]]:
+            offsets = self._span_of(steps[0].field).offsets.ravel()
+            return with_chunk_figures(stats, raw, steps, self.index.rows, offsets)
+        return stats
+
+    @cached_property
+    def normalizer(self) -> Normalizer:
+        """Gives live observations the form they have in these batches, and maps actions back."""
+        if not self._relative:
+            return super().normalizer
+        chosen, raw, steps = self.selection, self.selected.dataset, self._chunks.all_steps
+        return Normalizer(raw, chosen.observations, chosen.actions, chosen.scale_images, then=steps)
+
     def _spans_of(self, offsets: Mapping[str, Sequence[int] | IndexArray]) -> list[_Span]:
         example = 'as in offsets={"observations": [-1, 0], "actions": range(16)}'
         if not isinstance(offsets, Mapping):
             raise UsageError(f"offsets takes a list of steps for each field or group, {example}.")
-        reader, steps = self.reader, {name: np.asarray(each) for name, each in offsets.items()}
-        keys: dict[str, str | None] = dict.fromkeys(reader.paths)
+        observations, actions, others = self.selection.paths_in(self.dataset)
+        steps = {name: np.asarray(each) for name, each in offsets.items()}
+        keys: dict[str, str | None] = dict.fromkeys([*observations, *actions, *others])
         for name, each in steps.items():
             if each.ndim != 1 or len(each) == 0 or each.dtype.kind not in "iu":
                 raise UsageError(f"offsets[{name!r}] must list whole numbers of steps, {example}.")
             where = f"{self.dataset.name}: offsets, among the fields that are read"
-            keys |= dict.fromkeys(paths.matching(reader.paths, name, where), name)
+            keys |= dict.fromkeys(paths.matching(keys, name, where), name)
 
-        def require_same_steps(fields: list[str], reason: str) -> None:
+        def require_alike(fields: list[str], reason: str) -> None:
             found = {tuple(steps[key]) if (key := keys[path]) else None for path in fields}
             if len(found) > 1:
                 raise UsageError(f"Give {listing(fields)} the same offsets: {reason}.")
 
-        require_same_steps(reader.actions, "they are joined into one array")
+        require_alike(actions, "they are joined into one array")
         if self._successors:
-            require_same_steps(reader.observations, "next_observations has one has_next for all")
+            require_alike(observations, "next_observations has one has_next for all")
         return [
             _Span(
                 name,
@@ -167,7 +209,7 @@ class Windows(Items):
         first = self.dataset.first_rows[episode]
         steps = np.arange(first, self.stops[episode])
         is_real = np.ones(len(steps), bool)
-        batch = self.reader.as_batch(self._read(self.reader.paths, steps, is_real, episode))
+        batch = self.reader.as_batch(self._read(self.reader.paths, steps, is_real, first, episode))
         if self._pad_mask:
             batch["pad_mask"] = is_real[..., None]
         return batch | self._of_episodes(first, episode)
@@ -177,18 +219,14 @@ class Windows(Items):
         masks: Batch = {}
         for span in self._spans:
             steps, is_real = self._steps(rows, episodes, span.offsets)
-            arrays |= self._read(span.paths, steps, is_real, episodes)
-            if target and span is self._span_of_rewards:
+            arrays |= self._read(span.paths, steps, is_real, rows, episodes)
+            if target and span is self._span_of("rewards"):
                 arrays |= target.rewards_and_masks(steps)
             if span.name is not None:
                 masks.setdefault("pad_masks", {})[span.name] = is_real
             elif self._pad_mask:
                 masks["pad_mask"] = is_real[..., None]
         return self.reader.as_batch(arrays) | masks | self._of_episodes(rows, episodes)
-
-    @property
-    def _span_of_rewards(self) -> _Span:
-        return next((span for span in self._spans if "rewards" in span.paths), self._spans[-1])
 
     def _steps(
         self, rows: IndexArray, episodes: IndexArray, offsets: IndexArray
@@ -205,8 +243,14 @@ class Windows(Items):
         return steps, steps == wanted
 
     def _read(
-        self, fields: list[str], steps: IndexArray, is_real: BoolArray, episodes: IndexArray
+        self,
+        fields: list[str],
+        steps: IndexArray,
+        is_real: BoolArray,
+        rows: IndexArray,
+        episodes: IndexArray,
     ) -> Arrays:
+        """Return some fields at `steps`, padded, for the windows whose own steps are `rows`."""
         reader, arrays = self.reader, {}
         owners = episodes[..., None] if steps.ndim > episodes.ndim else episodes
         observed = [path for path in fields if path in reader.observations]
@@ -214,7 +258,8 @@ class Windows(Items):
             arrays = reader.observe_before_and_after(steps, steps, owners, observed)
         elif observed:
             arrays = reader.observe(steps, owners, observed)
-        arrays |= {path: reader.take(path, steps) for path in fields if path not in arrays}
+        for path in (path for path in fields if path not in observed):
+            arrays[path] = self._chunks.apply(path, reader.take(path, steps), rows)
         for path in arrays.keys() & self._fills.keys():
             arrays[path] = padded(arrays[path], is_real, self._fills[path])
         return arrays
@@ -224,6 +269,10 @@ class Windows(Items):
         if self._goal_rows is not None:
             batch["goal"] = self.reader.observations_at(self._goal_rows[episodes], episodes)
         return batch
+
+
+def _relative_fields(relative: Mapping[str, str], dataset: Dataset) -> list[str]:
+    return [path for step in relative_steps(dataset, relative) for path in step.inputs]
 
 
 def _goal_rows(dataset: Dataset, loops: BoolArray) -> IndexArray:
