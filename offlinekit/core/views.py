@@ -200,7 +200,10 @@ class Concatenated(_Rearranged):
 
     def __init__(self, parts: Sequence[Field]) -> None:
         self.offsets = offsets_of([len(part) for part in parts])
-        super().__init__(int(self.offsets[-1]), parts, agreed(part.description for part in parts))
+        description = agreed(part.description for part in parts)
+        if description.kind == "bytes":
+            parts = [part if part.kind == "bytes" else as_bytes(part) for part in parts]
+        super().__init__(int(self.offsets[-1]), parts, description)
 
     def read(self, start: int, stop: int) -> Array:
         touched = overlaps(self.offsets, start, stop)
@@ -360,6 +363,16 @@ def cast(base: Field, dtype: DTypeLike) -> Field:
     if base.dtype == dtype:
         return base
     return Mapped(partial(np.asarray, dtype=dtype), base, description=base.description)
+
+
+def as_bytes(base: Field) -> Field:
+    """Return a field of the kind `bytes`, with any text in `base` as its UTF-8."""
+    return Mapped(_utf8, base, description=replace(base.description, kind="bytes"))
+
+
+def _utf8(values: Array) -> Array:
+    items = (item.encode() if isinstance(item, str) else item for item in values.flat)
+    return np.fromiter(items, values.dtype, values.size).reshape(values.shape)
 
 
 def reshape_rows(base: Field, row_shape: Shape) -> Field:

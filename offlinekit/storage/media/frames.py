@@ -14,7 +14,7 @@ from offlinekit.core.description import Description
 from offlinekit.core.dtypes import as_byte_string
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
-from offlinekit.core.views import Mapped, Runs
+from offlinekit.core.views import Runs
 from offlinekit.storage.hdf5.tree import Leaf
 from offlinekit.storage.media.pictures import PictureFrames
 
@@ -60,16 +60,6 @@ def recognised(stored: Stored, where: str, shape: Shape | None = None) -> Field 
 def holds_byte_rows(leaf: Leaf) -> bool:
     """Whether an HDF5 array is of variable-length uint8, which is how we store bytes."""
     return len(leaf.shape) == 1 and h5py.check_vlen_dtype(leaf.stored_dtype) == np.dtype(np.uint8)
-
-
-def as_bytes(field: Field) -> Field:
-    """Return a field of text or of bytes as one of bytes, so that the two can be joined."""
-    return field if field.kind == "bytes" else Mapped(encoded_texts, field, description=BYTES)
-
-
-def encoded_texts(values: Array) -> Array:
-    items = list(map(as_byte_string, values.flat))
-    return _objects(items).reshape(values.shape)
 
 
 class ByteRows(Field):

@@ -11,6 +11,7 @@ import offlinekit as ok
 from offlinekit.core import views
 from offlinekit.core.description import Description
 from offlinekit.core.fields import ArrayField, disagreement, joined_description
+from offlinekit.storage.media.frames import recognised
 from tests.support.data import write_hdf5
 from tests.support.rules import manifest_of
 
@@ -103,6 +104,12 @@ def test_joined_fields_keep_what_is_not_disputed():
     joined = joined_description([metres, plain])
     assert (joined.names, joined.units) == (("x", "y", "", ""), ("m", "m", "", ""))
     assert joined.of_columns([2, 1]).names == ("", "y")
+
+
+def test_text_that_is_joined_with_bytes_becomes_bytes():
+    text, blobs = ArrayField(np.array(["é"], object)), recognised([b"\xff\0"], "blobs")
+    joined = views.concatenate([text, blobs])
+    assert (joined.kind, joined[:].tolist()) == ("bytes", [b"\xc3\xa9", b"\xff\0"])
 
 
 def test_fps_is_recorded_where_the_source_has_none(dataset, run):
