@@ -13,7 +13,7 @@ from offlinekit.core.expressions import Expression
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
 from offlinekit.core.parameters import Option
-from offlinekit.core.types import BoolArray
+from offlinekit.core.types import BoolArray, IndexArray
 from offlinekit.stages.toolkit import splits
 from offlinekit.stages.toolkit.criteria import Chosen, Criteria, check_criteria, choose, is_random
 from offlinekit.stages.toolkit.stage import stage
@@ -98,17 +98,17 @@ def mask(
         strata = None if stratify is None else variables.per_episode(stratify, "--stratify")
         masks = splits.dealt(groups, chosen.flags, shares, strata, seed)
     if not allow_empty:
-        _require_none_empty(dataset, masks, len(np.unique(groups[chosen.flags])), stable=stable)
+        _require_none_empty(dataset, masks, groups[chosen.flags], stable=stable)
     return _with_masks(dataset, masks, chosen).recording("mask", seed=seed)
 
 
 def _require_none_empty(
-    dataset: Dataset, masks: Mapping[str, BoolArray], groups: int, *, stable: bool
+    dataset: Dataset, masks: Mapping[str, BoolArray], groups: IndexArray, *, stable: bool
 ) -> None:
     empty = [name for name, flags in masks.items() if not flags.any()]
     if not empty:
         return
-    episodes = counted(groups, "distinct episode")
+    episodes = counted(len(np.unique(groups)), "distinct episode")
     if stable:
         raise DataError(
             f"{dataset.name}: by chance, --stable puts none of its {episodes} in {empty[0]}. Try "

@@ -84,3 +84,12 @@ def test_unlike_names_go_only_where_the_widths_differ(robots):
 def test_the_refusal_of_unlike_widths_points_to_padding(robots):
     with pytest.raises(DataError, match=r"widen the narrower with mix\(pad=True"):
         mix(*robots)
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "png"])
+def test_a_padded_camera_stays_encoded(robots, tmp_path, codec):
+    offlinekit.save(robots[1], both := tmp_path / "both.hdf5", image_codec=codec)
+    offlinekit.save(mix(both, robot(3, 3, []), pad=True), padded := tmp_path / "padded.hdf5")
+    frames = offlinekit.open(padded)["observations/wrist"]
+    assert frames.encoding == codec and not frames[5:].any()
+    assert (frames[:5] == offlinekit.open(both)["observations/wrist"][:]).all()

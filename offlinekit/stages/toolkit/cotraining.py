@@ -14,9 +14,10 @@ from offlinekit.core.errors import listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, disagreement
 from offlinekit.core.transforms import Absorbing, PerSource, Transform, by_field, from_normalization
-from offlinekit.core.types import Array, BoolArray, Shape
+from offlinekit.core.types import TEXT, Array, BoolArray, Shape
 from offlinekit.stages.toolkit import rearrange
 from offlinekit.stages.toolkit.draft import Draft
+from offlinekit.storage.media import pictures
 
 # Under this group, each field that was padded has a mask of the values that are real.
 REAL = "infos/real/"
@@ -93,12 +94,23 @@ def _widened_mask(is_real: BoolArray, earlier: Array) -> Array:
     return result
 
 
-def _fill(draft: Draft, path: str, widest: Field) -> None:
-    dataset, zeros = draft.original, np.zeros(widest.row_shape, widest.dtype)
-    draft.fill(path, zeros, replace(widest.description, names=None, units=None))
+def _fill(draft: Draft, path: str, model: Field) -> None:
+    dataset, description = draft.original, replace(model.description, names=None, units=None)
+    draft.fill(path, np.zeros(model.row_shape, model.dtype), description)
+    draft.fields[path] = views.with_description(_zeros_like(model, dataset.steps), description)
     if paths.root_of(path) == "observations" and dataset.has_final().any():
-        values = views.Constant((dataset.episodes, *zeros.shape), 0, zeros.dtype)
-        draft.finals[path] = Final(values, dataset.has_final())
+        draft.finals[path] = Final(_zeros_like(model, dataset.episodes), dataset.has_final())
+
+
+def _zeros_like(model: Field, rows: int) -> Field:
+    """Beside JPEG or PNG frames, black ones are encoded too, or all would be stored as pixels."""
+    if model.encoding not in pictures.PICTURE_ENCODINGS:
+        return views.Constant((rows, *model.row_shape), 0, model.dtype)
+    black = np.zeros(model.row_shape, model.dtype)
+    is_png = model.encoding == "png"
+    file = pictures.encode_png(black) if is_png else pictures.encode_jpeg(black, quality=100)
+    files = views.Constant((rows,), file, TEXT)
+    return pictures.PictureFrames(files, model.encoding, model.row_shape, model.dtype, "padding")
 
 
 def _normalized_per_source(parts: list[Dataset]) -> list[Dataset]:
