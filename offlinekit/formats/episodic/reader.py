@@ -197,7 +197,7 @@ def _fields(batches: list[Batch], store: EpisodeStore) -> tuple[dict[str, Field]
         if len(specs) < len(batches) or len({spec.form for spec in specs}) > 1:
             left_out.append(path)
             continue
-        fields[path] = EpisodeRows.of_steps(store, path, batches)
+        fields[path] = _of_one_kind(EpisodeRows.of_steps(store, path, batches))
         if any(spec.final_in for spec in specs):
             finals[path] = _final(store, path, batches)
     if "rewards" in fields:
@@ -208,6 +208,11 @@ def _fields(batches: list[Batch], store: EpisodeStore) -> tuple[dict[str, Field]
             + _difference(left_out[0], batches, store.episodes)
         )
     return fields, finals
+
+
+def _of_one_kind(field: Field) -> Field:
+    """Bytes that chance to be valid UTF-8 in one episode were taken for text there."""
+    return views.as_bytes(field) if field.kind == "bytes" else field
 
 
 def _difference(path: str, batches: list[Batch], episodes: Episodes) -> str:
@@ -228,7 +233,7 @@ def _final(store: EpisodeStore, path: str, batches: list[Batch]) -> Final:
             "may describe the state before the step in some and after it in others."
         )
     known = np.repeat(is_known, [len(batch) for batch in batches])
-    return Final(EpisodeRows.of_finals(store, path, batches), known)
+    return Final(_of_one_kind(EpisodeRows.of_finals(store, path, batches)), known)
 
 
 def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[str, Field], Array]:

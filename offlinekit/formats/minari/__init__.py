@@ -6,7 +6,7 @@ from typing import Annotated
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.parameters import Option
 from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Compression
+from offlinekit.formats.exporting import Carried, Compression
 from offlinekit.formats.format import Format
 from offlinekit.formats.minari.layout import detect
 from offlinekit.formats.options import ReadOptions
@@ -42,6 +42,7 @@ def write(
     *,
     compression: Compression = "auto",
     dataset_id: Annotated[str | None, Option("ID")] = None,
+    field: Carried = {},
 ) -> None:
     """Write a dataset's folder, in HDF5 storage.
 
@@ -50,7 +51,7 @@ def write(
     """
     from offlinekit.formats.minari import writer
 
-    writer.write(dataset, target, compression, dataset_id)
+    writer.write(writer.with_carried(dataset, field), target, compression, dataset_id)
 
 
 FORMAT = Format("minari", detect, read, write, open_id=open_id, list_ids=list_ids, tried=20)

@@ -4,6 +4,8 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,33 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
             "the masks": [*dataset.episode_masks, *dataset.step_masks],
             "the metadata": lost_metadata,
         },
+    )
+
+
+def with_carried(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
+    """Apply `--field`, whose names are those in an episode's group, such as infos/cost."""
+    if not carried:
+        return dataset
+    for name in carried:
+        if paths.root_of(name) not in (*SPACE_KEYS, "infos") and name != "rewards":
+            raise UsageError(
+                f"--field cannot name an array {name} in Minari. Use rewards, or a name at or "
+                f"under observations, actions or infos, such as infos/{name}."
+            )
+    own = {_stored_name(p): field for p, field in dataset.fields.items() if p not in paths.FLAGS}
+    more = exporting.carried_fields(dataset, carried)
+    fields = exporting.with_carried(own, carried, more, dataset.name)
+    # A field that is only renamed keeps its final values and its space.
+    path_of = {id(field): path for path, field in dataset.fields.items()}
+    was = {name: path_of[id(field)] for name, field in fields.items() if id(field) in path_of}
+    spaces = dataset.manifest.spaces
+    return replace(
+        dataset,
+        fields=fields | {flag: dataset[flag] for flag in paths.FLAGS},
+        finals={name: dataset.finals[path] for name, path in was.items() if path in dataset.finals},
+        manifest=replace(
+            dataset.manifest, spaces={n: spaces[p] for n, p in was.items() if p in spaces}
+        ),
     )
 
 

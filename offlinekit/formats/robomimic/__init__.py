@@ -4,17 +4,34 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.paths import natural_key
 from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Compression
+from offlinekit.formats.exporting import Carried, Compression
+from offlinekit.formats.flat.options import FlatOptions, NameMap
 from offlinekit.formats.format import Format
+from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
-from offlinekit.formats.robomimic.layout import DemoOptions
 from offlinekit.storage.hdf5.tree import Group
+
+
+@dataclass(frozen=True)
+class DemoOptions(ReadOptions):
+    """The options that demos share with flat files, where `FlatOptions` explains them."""
+
+    map: NameMap = field(default_factory=dict)
+    first_row: Literal["step", "placeholder"] | None = None
+    last_row: Literal["step", "final"] | None = None
+
+    @cached_property
+    def flat(self) -> FlatOptions:
+        return FlatOptions(map=self.map, first_row=self.first_row, last_row=self.last_row)
 
 
 def detect(probe: Probe) -> bool:
@@ -70,6 +87,7 @@ def write(
     *,
     compression: Compression = "auto",
     exclude_next_obs: bool = False,
+    field: Carried = {},
 ) -> None:
     """Write one file, with a demo for each episode.
 
@@ -79,7 +97,7 @@ def write(
     """
     from offlinekit.formats.robomimic.writer import write_file
 
-    write_file(dataset, target, compression, exclude_next_obs=exclude_next_obs)
+    write_file(dataset, target, compression, field, exclude_next_obs=exclude_next_obs)
 
 
 FORMAT = Format("robomimic", detect, read, write, options=DemoOptions, tried=30)

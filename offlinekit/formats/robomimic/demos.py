@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core import paths, views
-from offlinekit.core.dtypes import as_flags
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.types import Array
-from offlinekit.formats.episodic import Episode, Episodes
+from offlinekit.formats.episodic import ArrayEpisode, Episode, Episodes
 from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.end_rows import drop_dummy_rows
+from offlinekit.formats.flat.naming import NamedArrays, settle_terminals, with_joined
+from offlinekit.formats.robomimic import DemoOptions
 from offlinekit.formats.robomimic.attributes import columns_of
 from offlinekit.formats.robomimic.layout import (
     DEMO_NAME,
     INITIAL_STATE,
-    DemoOptions,
     layout_of,
     rows_of,
 )
@@ -49,7 +50,7 @@ class Demos(Episodes):
     def __init__(self, file: Hdf5File, options: DemoOptions, prefix: str = "") -> None:
         self.file, self.options = file, options
         self.groups = sorted(filter(self._is_demo, self.data.names()), key=paths.natural_key)
-        self.layout = layout_of(self.data, self.groups, options.map)
+        self.layout = layout_of(self.data, self.groups, options.flat)
         super().__init__(file.name, [prefix + name for name in self.groups])
 
     @property
@@ -62,8 +63,21 @@ class Demos(Episodes):
         telling = ("obs", "observations", "states", "actions", "action")
         return isinstance(node := self.data[name], Group) and any(key in node for key in telling)
 
-    def open(self, index: int) -> "Demo":
+    def demo(self, index: int) -> "Demo":
         return Demo(self.data.group(self.groups[index]), self)
+
+    def open(self, index: int) -> Episode:
+        demo, options = self.demo(index), self.options
+        if not options.flat.has_dummy_rows:
+            return demo
+        rows, named = demo.rows_of("observations"), NamedArrays(demo.group.where, {})
+        for path in demo.paths():
+            # What is not wanted is never read, but must be there for `--drop` to match.
+            unread = views.Constant((0,), 0, np.uint8)
+            named.fields[path] = demo.array(path) if options.wants(path) else unread
+        if rows > 1:
+            drop_dummy_rows(named, np.array([rows]), options.flat)
+        return ArrayEpisode(named.fields, demo.columns(), max(0, rows - 1))
 
     def place(self, index: int) -> str:
         return f"{self.where}: data/{self.groups[index]}"
@@ -87,9 +101,18 @@ class Demo(Episode):
         self._leaves |= members
         return members
 
+    @cached_property
+    def _steps(self) -> dict[str, Field]:
+        """The arrays that have a row per step, once the globs and lists of `--map` are joined."""
+        arrays = {name: leaf for name, leaf in self._members.items() if self._is_per_step(name)}
+        if not self._layout.has_joins:
+            return {**arrays}
+        joined = with_joined({**arrays}, self._options.map, self.group.where)
+        return {name: field for name, field in joined.items() if isinstance(field, Field)}
+
     def _is_dropped(self, stored: str) -> bool:
         """An array that `--drop` names is not even opened, so that it cannot be in the way."""
-        if not self._options.drop or paths.root_of(stored) in _PER_DEMO:
+        if not self._options.drop or self._layout.has_joins or paths.root_of(stored) in _PER_DEMO:
             return False
         path, drop = self._layout.our_path(stored), self._options.drop
         if any(name.startswith(f"{stored}/") for name in self._layout.names.values()):
@@ -113,15 +136,19 @@ class Demo(Episode):
     @cached_property
     def _length(self) -> int:
         """The arrays decide. `num_samples` only tells T from T+1 where all may have a final row."""
-        for root in ("actions", "terminals", "rewards", "observations"):
-            for path in paths.under(self._layout.names, root):
-                if (stored := self._layout.names[path]) and (rows := self._rows_at(stored)):
-                    ends_in_final = root == "observations" and self._stated_length == rows - 1
-                    return rows - ends_in_final
-        return self._rows_at("states")
+        for root in ("actions", "terminals", "rewards"):
+            if rows := self.rows_of(root):
+                return rows
+        rows = self.rows_of("observations") or self._rows_at("states")
+        return rows - 1 if self._stated_length == rows - 1 else rows
+
+    def rows_of(self, root: str) -> int:
+        """Return the rows of the arrays under one of our names, or 0 if there are none."""
+        names = (self._layout.names[path] for path in paths.under(self._layout.names, root))
+        return next(filter(None, map(self._rows_at, filter(None, names))), 0)
 
     def _rows_at(self, stored: str) -> int:
-        if leaves := [self._members[name] for name in paths.under(self._members, stored)]:
+        if leaves := [self._members[name] for name in aliases.members(stored, self._members)]:
             return next(filter(None, map(rows_of, leaves)), 0)
         # A dropped array counts too, as the length must not depend on what is read.
         with suppress(DataError):
@@ -132,8 +159,7 @@ class Demo(Episode):
         return self._length
 
     def paths(self) -> list[str]:
-        stored = [name for name in self._members if self._is_per_step(name)]
-        found = [*map(self._layout.our_path, stored), *self._dropped]
+        found = [*map(self._layout.our_path, self._steps), *self._dropped]
         for path in filter(self._options.wants, paths.under(found, "next_observations")):
             if path.removeprefix("next_") not in found and self.array(path).shape[:1] != (0,):
                 raise DataError(
@@ -166,29 +192,24 @@ class Demo(Episode):
 
     def _open_array(self, path: str) -> Field:
         stored = self._layout.stored_path(path)
-        leaf = self._leaf(stored)
+        leaf = self._steps[stored] if self._layout.has_joins else self._leaf(stored)
+        if not isinstance(leaf, Leaf):
+            return leaf
         if paths.root_of(path) == "observations" and self.has_states_after_steps:
             initial = self._leaf(stored.replace("states", INITIAL_STATE, 1))
             return _states_from_start(leaf, initial)
-        if path == "terminals" and "terminals" not in self._options.map:
-            return self._terminals(leaf, stored.lower())
+        if path == "terminals":
+            named = NamedArrays(self.group.where, {**self._layout.names}, {path: leaf})
+            if (timeouts := self._layout.names.get("timeouts", "")) in self.group:
+                named.fields["timeouts"] = self._leaf(timeouts)
+            settle_terminals(named, self._options.map)
+            return named.fields[path]
         if (frames := recognised(leaf, leaf.where)) is not None:
             return frames
         return field_of(leaf) if leaf.stored_bytes >= _LARGE_BYTES else leaf
 
     def _leaf(self, stored: str) -> Leaf:
         return self._leaves[stored] if stored in self._leaves else self.group.leaf(stored)
-
-    def _terminals(self, leaf: Leaf, name: str) -> Field:
-        """A `done` is set at a timeout too. It is a terminal only where there is no timeout."""
-        timeouts = self._layout.names.get("timeouts", "")
-        has_timeouts = timeouts in self.group and self._leaf(timeouts).shape[:1] == leaf.shape[:1]
-        if not (name in aliases.NOT_DONE or (name in aliases.DONE and has_timeouts)):
-            return leaf
-        done = as_flags(leaf[:], leaf.where) ^ (name in aliases.NOT_DONE)
-        if has_timeouts:
-            done &= ~as_flags(self._leaf(timeouts)[:], self._leaf(timeouts).where)
-        return ArrayField(done)
 
     @property
     def has_states_after_steps(self) -> bool:

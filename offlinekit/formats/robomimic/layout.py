@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from offlinekit.core import paths
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.types import Shape
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import Field
+from offlinekit.core.types import Array
 from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.naming import renamed
-from offlinekit.formats.flat.options import NameMap
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.flat.advice import UnknownNamesError
+from offlinekit.formats.flat.naming import renamed, with_joined
+from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.storage.hdf5.tree import Group, Leaf
 
 # robomimic's own name for observations that are one array.
@@ -32,22 +33,17 @@ _ONE_NUMBER_PER_STEP = ("rewards", *paths.FLAGS)
 
 
 @dataclass(frozen=True)
-class DemoOptions(ReadOptions):
-    """The options that demos share with flat files, where `FlatOptions` explains them."""
-
-    map: NameMap = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Layout:
     """The same for all the demos of a file, so that one which lacks an array counts as bad.
 
     Attributes:
         names: Our path for an array or group -> the file's. Whatever is not listed is an info.
             An empty name says that the file has no such field, as `--map rewards=` does.
+        has_joins: Whether some names are globs or lists, whose arrays `with_joined` makes.
     """
 
     names: Mapping[str, str]
+    has_joins: bool
 
     @property
     def observations(self) -> str | None:
@@ -74,11 +70,17 @@ class Layout:
         return theirs + path.removeprefix(ours)
 
 
-def layout_of(data: Group, demos: Sequence[str], given: Mapping[str, str]) -> Layout:
+def layout_of(data: Group, demos: Sequence[str], options: FlatOptions) -> Layout:
     """Choose each part's array: by `--map`, else by robomimic's name, else by a usual one."""
-    found = _members(data, demos)
+    found, given, where = _members(data, demos), options.map, data.file.name
+    has_joins = False
     if given and found:
-        renamed(_shapes(found), given, data.file.name)  # It refuses a name that is not there.
+        stored = _arrays(found)
+        joined = with_joined(stored, given, where)
+        renamed(joined, given, where)  # It refuses a name that is not there.
+        has_joins = joined.keys() != stored.keys()
+        if (following := f"next_{given.get('observations')}") in joined.keys() - stored.keys():
+            given = {**given, "next_observations": following}
     own = {"observations": ["obs"], "actions": ["actions", "action_dict"]}
     chosen = dict(given)
     for ours, candidates in own.items():
@@ -99,11 +101,7 @@ def layout_of(data: Group, demos: Sequence[str], given: Mapping[str, str]) -> La
     names = aliases.with_aliases({*usual} - {*misfits}, chosen)
     names = {ours: theirs for ours, theirs in names.items() if ours in given or ours in _PARTS}
     if found and not paths.under(names, "observations"):
-        arrays = (f"{name} {shape}" for name, shape in _shapes(found).items())
-        raise DataError(
-            f"{data.file.name}: its demos have no observations under a usual name. They hold "
-            f"{listing(arrays)}. Name them with --map observations=NAME --map actions=NAME."
-        )
+        raise UnknownNamesError.among(_arrays(found), names, options, where, where)
 
     # A later demo may have what the ones looked at lack.
     for ours in ("next_observations", "rewards", "terminals"):
@@ -115,7 +113,7 @@ def layout_of(data: Group, demos: Sequence[str], given: Mapping[str, str]) -> La
         names["observations"] = f"obs/{FLAT}"
         if names.get("next_observations") == "next_obs":
             names["next_observations"] = f"next_obs/{FLAT}"
-    return Layout(names)
+    return Layout(names, has_joins)
 
 
 def _members(data: Group, demos: Sequence[str]) -> dict[str, Group | Leaf]:
@@ -134,12 +132,12 @@ def _members(data: Group, demos: Sequence[str]) -> dict[str, Group | Leaf]:
     return found
 
 
-def _shapes(members: Mapping[str, Group | Leaf]) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {}
+def _arrays(members: Mapping[str, Group | Leaf]) -> dict[str, Field | Array]:
+    arrays: dict[str, Field | Array] = {}
     for name, node in members.items():
         leaves = node.leaves() if isinstance(node, Group) else {"": node}
-        shapes |= {f"{name}/{path}".rstrip("/"): leaf.shape for path, leaf in leaves.items()}
-    return shapes
+        arrays |= {f"{name}/{path}".rstrip("/"): leaf for path, leaf in leaves.items()}
+    return arrays
 
 
 def rows_of(node: Group | Leaf) -> int:

@@ -17,9 +17,9 @@ from offlinekit.core.types import TEXT, BoolArray, Json
 from offlinekit.formats.episodic import assemble
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.probe import Probe
-from offlinekit.formats.robomimic import attributes
+from offlinekit.formats.robomimic import DemoOptions, attributes
 from offlinekit.formats.robomimic.demos import WRONG_COUNT, Demos
-from offlinekit.formats.robomimic.layout import INITIAL_STATE, OWN_NAMES, DemoOptions
+from offlinekit.formats.robomimic.layout import INITIAL_STATE, OWN_NAMES
 from offlinekit.storage.hdf5.tree import Group
 
 _QUATERNIONS, _PICTURES = "the order of quaternions", "the way up of pictures"
@@ -71,7 +71,7 @@ def _read(probe: Probe[DemoOptions], prefix: str = "") -> Dataset:
 
 def _layout_details(demos: Demos, first: int) -> Json:
     """Say which arrays were chosen, and return what the export needs to put them back."""
-    demo, names, given = demos.open(first), demos.layout.names, demos.options.map
+    demo, names, given = demos.demo(first), demos.layout.names, demos.options.map
     details: Json = {
         "demos": len(demos.names),
         "observations": demos.layout.observations,
@@ -119,7 +119,7 @@ def _without_counts(dataset: Dataset, demos: Demos) -> Dataset:
             f"{demos.where}: num_samples disagrees with the arrays, which were read as they are: "
             f"{listing(cases, 4)}."
         )
-    elif dataset.episodes == len(demos.names):
+    elif dataset.episodes == len(demos.names) and not demos.options.flat.has_dummy_rows:
         total = demos.data.attrs(lambda name: name == "total").get("total", np.array(0))
         if total.shape == () and total.dtype.kind in "iu" and total not in (0, dataset.steps):
             log.warning(

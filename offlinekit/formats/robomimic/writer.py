@@ -1,14 +1,14 @@
 """Writes a robomimic file, and says what it has no place for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import pairwise
 
 import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.errors import counted, listing
+from offlinekit.core.errors import UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.transforms import side_by_side
@@ -26,9 +26,15 @@ _LARGEST_ACTION = 1 + 1e-6
 
 
 def write_file(
-    dataset: Dataset, target: PathLike, compression: str, *, exclude_next_obs: bool
+    dataset: Dataset,
+    target: PathLike,
+    compression: str,
+    carried: Mapping[str, str],
+    *,
+    exclude_next_obs: bool,
 ) -> None:
-    members, names = _members(dataset, exclude_next_obs), _demo_names(dataset)
+    members = _with_carried(_members(dataset, exclude_next_obs), dataset, carried)
+    names = _demo_names(dataset)
     columns, lost_columns = attributes.attribute_names(dataset)
     largest_action = 0.0
     with atomic_file(target, dataset.inputs) as path, hdf5_output(path, compression) as out:
@@ -41,7 +47,7 @@ def write_file(
         for name, mask in sorted(dataset.episode_masks.items()):
             # robomimic decodes these, so they must come back as bytes.
             out.write_array(f"mask/{name}", np.array(names, "S")[mask])
-    _report(dataset, members, lost_columns)
+    _report(dataset, members, lost_columns, carried)
     if largest_action > _LARGEST_ACTION:
         log.info(
             f"The actions reach {largest_action:.6g} in size, and robomimic expects -1 to 1. Have "
@@ -95,9 +101,7 @@ def action_arrays(fields: Mapping[str, Field]) -> dict[str, Field]:
 
 def _members(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
     members = _observations(dataset, exclude_next_obs)
-    for name, field in action_arrays(dataset.fields).items():
-        is_continuous = name == "actions" and field.dtype.kind == "f"
-        members.append(Member(field, name, is_returned=is_continuous))
+    members += [_plain(field, name) for name, field in action_arrays(dataset.fields).items()]
     if "rewards" in dataset:
         members.append(Member(dataset["rewards"], "rewards"))
     members.append(Member(views.cast(dataset["terminals"], np.int64), "dones"))
@@ -115,6 +119,37 @@ def _members(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
     return members
 
 
+def _with_carried(own: list[Member], dataset: Dataset, carried: Mapping[str, str]) -> list[Member]:
+    """Apply `--field`, whose names are those in a demo. `next_obs` follows `obs`."""
+    if any(paths.is_under(name, "next_obs") for name in carried):
+        raise UsageError("--field cannot name next_obs. Name obs, or use --exclude-next-obs.")
+    more = exporting.carried_fields(dataset, carried)
+    if "obs" in more:
+        more[f"obs/{FLAT}"] = more.pop("obs")
+    members = {member.names[0]: member for member in own}
+    fields = {name: member.field for name, member in members.items()}
+    kept = exporting.with_carried(fields, carried, more, dataset.name)
+    has_next = any(paths.under(member.names, "next_obs") for member in own)
+    finals = {id(dataset[path]): final for path, final in dataset.finals.items()}
+    for name, field in more.items():
+        if paths.is_under(name, "obs"):
+            key = name.removeprefix("obs/")
+            members[name] = _observation(field, finals.get(id(field)), key, has_next=has_next)
+        else:
+            members[name] = _plain(_with_column(field) if name == "actions" else field, name)
+    return [members[name] for name in kept]
+
+
+def _plain(field: Field, name: str) -> Member:
+    return Member(field, name, is_returned=name == "actions" and field.dtype.kind == "f")
+
+
+def _observation(field: Field, final: Final | None, key: str, *, has_next: bool) -> Member:
+    as_column = final and Final(_with_column(final.values), final.known)
+    after = f"next_obs/{key}" if has_next else None
+    return Member(_with_column(field), f"obs/{key}", after, final=as_column)
+
+
 def _observations(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
     native, keys = _native_layout(dataset), observation_keys(dataset)
     were_states = native.get("observations") == "states"
@@ -127,9 +162,7 @@ def _observations(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
     members = []
     for path, key in keys.items():
         field, final = dataset[path], dataset.finals.get(path)
-        after = f"next_obs/{key}" if has_next else None
-        as_column = final and Final(_with_column(final.values), final.known)
-        members.append(Member(_with_column(field), f"obs/{key}", after, final=as_column))
+        members.append(_observation(field, final, key, has_next=has_next))
         if are_states:
             members.append(_states(field, final, path.replace("observations", "states", 1), native))
     if renamed := [f"obs/{k}" for path, k in keys.items() if path.partition("/")[2] not in ("", k)]:
@@ -177,15 +210,20 @@ def _write_columns(
             demo.set_attribute(paths.unescape(name), value)
 
 
-def _report(dataset: Dataset, members: list[Member], lost_columns: list[str]) -> None:
+def _report(
+    dataset: Dataset, members: list[Member], lost_columns: list[str], carried: Container[str]
+) -> None:
     parts = [p.removeprefix("actions/") for p in dataset.paths("actions") if dataset[p].is_numeric]
-    if parts and "actions" not in dataset:
+    if parts and "actions" not in dataset and "actions" not in carried:
         log.info(
             "The actions are in action_dict, and side by side in `actions`: "
-            f"{listing(parts, len(parts))}. Choose among them with --keep or --drop."
+            f"{listing(parts, len(parts))}. Choose among them with --field actions=FIELD."
         )
-    if any(member.after for member in members):
-        exporting.report_padded(int((~dataset.has_final()).sum()))
+    unknown = np.zeros(dataset.episodes, bool)
+    for member in members:
+        if member.after:
+            unknown |= ~member.final.known if member.final else True
+    exporting.report_padded(int(unknown.sum()))
     timeouts = dataset["timeouts"].take(dataset.last_rows)
     both = int((timeouts & dataset["terminals"].take(dataset.last_rows)).sum())
     if cut := int(timeouts.sum()) - both:
@@ -204,7 +242,8 @@ def _report(dataset: Dataset, members: list[Member], lost_columns: list[str]) ->
             "the timeout of": [f"{counted(both, 'episode')} that also terminated"] if both else [],
         },
     )
-    if absent := [name for name in ("actions", "rewards") if not dataset.paths(name)]:
+    names = {name for member in members for name in member.names}
+    if absent := [n for n in ("actions", "rewards") if n not in names and n not in carried]:
         log.warning(
             f"There are no {' or '.join(absent)} to write. Leave them out of robomimic's "
             "dataset_keys, or it fills in zeros."

@@ -209,3 +209,15 @@ def test_a_size_without_pictures_is_only_a_warning(tmp_path, caplog):
     assert "resizes nothing" in caplog.text
     with pytest.raises(DataError, match="no episode has pictures of any camera"):
         offlinekit.open(tmp_path, cameras="all")
+
+
+def test_videos_are_stored_as_pixels_unless_they_are_to_be_copied(tmp_path, run):
+    droid.write_episode(tmp_path / "in", 6, frames=5)
+    assert "--image-codec" in run("convert", "in", "-o", "pixels.hdf5").stderr
+    run("convert", "in", "-o", "copied.hdf5", "--image-codec", "copy")
+    run("mask", "copied.hdf5", "-o", "thin.hdf5", "--name", "all", "--first", "9", "--thin")
+    pixels, thin = offlinekit.open("pixels.hdf5"), offlinekit.open("thin.hdf5")
+    assert (pixels[f"{IMAGES}/wrist"].encoding, thin[f"{IMAGES}/wrist"].encoding) == (None, "h264")
+    for to, path in (("minari", f"{IMAGES}/wrist"), ("robomimic", "observations/images_wrist")):
+        offlinekit.export(thin, to, to=to)
+        np.testing.assert_array_equal(offlinekit.open(to)[path][:], pixels[f"{IMAGES}/wrist"][:])

@@ -161,3 +161,8 @@ def test_rows_are_the_same_in_any_order_whether_or_not_the_scan_kept_them(monkey
         assert dataset.finals["observations/x"].values[[2, 0]].tolist() == [22, 33]
         assert dataset["observations/x"].stamp(1, 4) == kept["observations/x"].stamp(1, 4)
         assert dataset["observations/x"].stamp(0, 2) != kept["observations/x"].stamp(1, 3)
+
+
+def test_bytes_stay_bytes_in_an_episode_where_they_look_like_text():
+    dataset = assembled(episode(infos__can=[b"a", b"b"]), episode(infos__can=[b"\xff", b"c"]))
+    assert dataset["infos/can"][:].tolist() == [b"a", b"b", b"\xff", b"c"]

@@ -276,3 +276,20 @@ def test_names_units_timing_and_fps_come_back(tmp_path):
     assert back["infos/controller_info/movement_enabled"].description.timing == "before"
     for path, field in source.fields.items():
         assert back[path].description == field.description, path
+
+
+def test_field_names_and_chooses(exported, create):
+    source = create({"infos": {"junk": [1, 2, 3], "cost": [4, 5, 6]}})
+    field = {
+        "observations": "",
+        "observations/x": "observations",
+        "infos": "",
+        "infos/paid": "infos/cost",
+    }
+    dataset = exported(source, field=field | {"rewards": "rewards * 2"})
+    assert dataset[0].observations["x"].ravel().tolist() == [0, 1, 2, 3]
+    assert dataset.observation_space["x"] == spaces.Box(0, np.inf, (1,), np.float32)
+    assert {name: rows.tolist() for name, rows in dataset[0].infos.items()} == {"paid": [4, 5, 6]}
+    assert dataset[0].rewards.tolist() == [2, 4, 6]
+    with pytest.raises(UsageError, match="such as infos/cost"):
+        exported(source, field={"cost": "infos/cost"})

@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import shlex
 
 import h5py
 import hdf5plugin
@@ -264,10 +265,40 @@ def test_map_works_inside_demos(write):
         offlinekit.open(path, map={"actions": "torq"})
 
 
-def test_unknown_names_are_listed_with_their_shapes(write):
-    path = write({"demo_0": {"sensors": np.ones((4, 9)), "command": np.ones((4, 2))}})
-    with pytest.raises(DataError, match=r"command \(4, 2\).*sensors \(4, 9\)"):
-        offlinekit.open(path)
+def test_unknown_names_are_listed_with_a_command_that_works(write, run):
+    write({"demo_0": {"sensors": np.ones((4, 9)), "command": np.zeros((4, 2))}})
+    said = run("convert", "in.hdf5", "-o", "out.hdf5", status=1).stderr
+    assert "(4, 2)" in said and "(4, 9)" in said
+    run(*shlex.split(said.splitlines()[-1])[1:])
+    dataset = offlinekit.open("converted.hdf5")
+    assert (dataset["observations"].shape, dataset["actions"].shape) == ((4, 9), (4, 2))
+
+
+@pytest.mark.parametrize("theirs", ["obs/eef_pos,obs/gripper", "obs/*"])
+def test_map_joins_lists_and_globs(write, monkeypatch, theirs):
+    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    path = write(counting_demos([2, 1]))
+    arrays = offlinekit.load(offlinekit.open(path, map={"observations": theirs}, drop="infos"))
+    assert arrays["observations"].tolist() == [[0] * 4, [1] * 4, [100] * 4]
+    assert arrays["next_observations"].tolist() == [[1] * 4, [2] * 4, [101] * 4]
+
+
+@pytest.mark.parametrize(
+    ("options", "actions", "rewards"),
+    [
+        ({"last_row": "final"}, [0, -1], [1, 2]),
+        ({"first_row": "placeholder"}, [-1, -2], [2, 3]),
+        ({"first_row": "placeholder", "last_row": "final"}, [0, -1], [2, 3]),
+    ],
+)
+def test_rows_that_are_no_steps(write, caplog, options, actions, rewards):
+    demo = home_made(terminated=[0, 0, 1], junk=[1, 2, 3]) | {"@num_samples": 3}
+    arrays = offlinekit.load(offlinekit.open(write({"demo_0": demo}), drop="infos", **options))
+    assert arrays["observations"].ravel().tolist() == [0, 1]
+    assert arrays["next_observations"].ravel().tolist() == [1, 2]
+    assert (arrays["actions"].ravel().tolist(), arrays["rewards"].tolist()) == (actions, rewards)
+    assert arrays["terminals"].tolist() == [False, True]
+    assert not any(record.levelname == "WARNING" for record in caplog.records)
 
 
 @pytest.mark.parametrize("stated", [2, 4, 30])

@@ -7,6 +7,7 @@ import pytest
 import offlinekit
 from offlinekit.formats.episodic import writer
 from offlinekit.formats.robomimic import exported_keys
+from offlinekit.formats.robomimic.statistics import statistics_of
 from tests.support import droid, robomimic
 from tests.support.data import counting, rollouts
 from tests.support.robomimic import contents, counting_demo, counting_demos
@@ -236,3 +237,48 @@ def test_bytes_stay_bytes(tmp_path, to):
     )
     offlinekit.export(source, tmp_path / "out", to=to)
     assert offlinekit.open(tmp_path / "out")["infos/can"][:].tolist() == [b"\xff\0a", b"\0\0\xfe"]
+
+
+def test_field_names_and_chooses(tmp_path, export, caplog):
+    source = robomimic.write_demos(tmp_path / "in.hdf5", counting_demos([3]))
+    field = {
+        "obs/arm": "observations/eef_pos",
+        "obs/eef_pos": "",
+        "states": "",
+        "actions": "-rewards",
+    }
+    demo = {key.removeprefix("data/demo_0/"): v for key, v in export(source, field=field).items()}
+    assert (demo["obs/arm"][:, 0].tolist(), demo["next_obs/arm"][:, 0].tolist()) == (
+        [0, 1, 2],
+        [1, 2, 3],
+    )
+    assert demo["actions"].tolist() == [[0], [-0.5], [-1]] and not caplog.text
+    assert not {"states", "obs/eef_pos", "next_obs/eef_pos"} & demo.keys()
+
+
+@pytest.mark.parametrize(("kind", "depth"), [(1, 2), (2, 0.75)])
+def test_statistics_follow_robomimics_processing_and_keys(tmp_path, kind, depth):
+    def halves(low, high, shape, dtype=np.float32):
+        return np.stack([np.full(shape, low, dtype), np.full(shape, high, dtype)])
+
+    demo = {
+        "obs/tokens": halves(0, 4, (64, 32)),
+        "obs/rgb": halves(0, 510, (32, 32, 3)),
+        "obs/depth": halves(0.5, 3.5, (32, 32, 1)),
+        **dict.fromkeys(("actions", "actions_abs", "action_dict/grip"), halves(1, 3, (1,))),
+    }
+    attrs = {"env_args": json.dumps({"env_name": "Lift", "type": kind})}
+    source = offlinekit.open(
+        robomimic.write_demos(tmp_path / "in.h5", {"demo_0": demo}, None, attrs)
+    )
+    found = statistics_of(source, "standard")
+    expected = {
+        "tokens": (2, (1, 64, 32)),
+        "rgb": (0.5, (1, 3, 32, 32)),
+        "depth": (depth, (1, 1, 32, 32)),
+    }
+    for key, (mean, shape) in expected.items():
+        offsets = found["obs_normalization_stats"][key]["offset"]
+        np.testing.assert_array_equal(offsets, np.full(shape, float(mean)), strict=True)
+    entry = {"offset": [[2]], "scale": [[1]]}
+    assert found["action_normalization_stats"] == dict.fromkeys(list(demo)[3:], entry)
