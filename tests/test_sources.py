@@ -176,6 +176,7 @@ REAL = {
     "tianshou.pkl": ("pickles/tianshou-pendulum.pkl", (100, 20_000)),
     "trajectories.pkl": ("pickles/imitation-pendulum.pkl", (56, 11_200)),
     "bridge_dataset/": ("rlds/bridge_dataset", (50, 500)),
+    "pick_place/": ("lerobot/v20-groot-picknplace", (5, 2096)),
     "pusht.zarr": ("zarr/pusht.zarr", (151, 24_644)),
 }
 

@@ -45,7 +45,8 @@ def formats() -> dict[str, Format]:
     """Return every format, in the order in which they are asked whether a file is theirs."""
     names = (module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]))
     modules = [import_module(f"offlinekit.formats.{name}") for name in names if name not in _SHARED]
-    found = {module.FORMAT.name: module.FORMAT for module in modules if hasattr(module, "FORMAT")}
+    members = (member for module in modules for member in vars(module).values())
+    found = {member.name: member for member in members if isinstance(member, Format)}
     found |= load_plugins("offlinekit.formats", found, partial(_plug_in, [*found.values()]))
     return dict(sorted(found.items(), key=lambda item: item[1].tried))
 

@@ -16,6 +16,17 @@ WRITING = {
     "run": ["run", "iql", "--set", "data=in.hdf5"],
     **{
         to: ["export", "in.hdf5", "--to", to]
-        for to in ("dice", "d4rl", "minari", "robomimic", "ted", "rlds", "zarr", "aloha")
+        for to in (
+            "dice",
+            "d4rl",
+            "minari",
+            "robomimic",
+            "ted",
+            "lerobot",
+            "lerobot-v2",
+            "rlds",
+            "zarr",
+            "aloha",
+        )
     },
 }

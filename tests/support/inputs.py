@@ -151,6 +151,8 @@ INPUTS = {
     "droid": lambda path: write_tree(path, 2, frames=10),
     "zarr": exported("zarr"),
     "aloha": exported("aloha"),
+    "lerobot": exported("lerobot"),
+    "lerobot v2": exported("lerobot-v2"),
     "npz": npz(np.savez),
     "compressed npz": npz(np.savez_compressed),
     "npy folder": npy_folder,

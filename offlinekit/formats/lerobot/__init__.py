@@ -1,0 +1,61 @@
+"""LeRobot datasets: versions 2.0, 2.1 and 3.0 in, 2.1 and 3.0 out."""
+
+from collections.abc import Iterable
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.types import PathLike
+from offlinekit.formats.exporting import Carried
+from offlinekit.formats.format import Format, RemoteFolder
+from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.probe import Probe
+from offlinekit.storage.media.codecs import ImageCodec
+
+INFO_FILE = "meta/info.json"
+
+
+def detect(probe: Probe) -> bool:
+    return (probe.path / INFO_FILE).is_file()
+
+
+def read(probe: Probe) -> Dataset:
+    from offlinekit.formats.lerobot import reader
+
+    return reader.read(probe)
+
+
+def files_needed(remote: RemoteFolder, options: ReadOptions) -> Iterable[str] | None:
+    if INFO_FILE not in remote.names:
+        return None
+    from offlinekit.formats.lerobot import reader
+
+    return reader.files_needed(remote, options)
+
+
+def write(
+    dataset: Dataset, target: PathLike, *, image_codec: ImageCodec = None, field: Carried = {}
+) -> None:
+    """Write a folder in version 3.0.
+
+    Args:
+        image_codec: lerobot: store cameras as av1[:CRF] or h264[:CRF] video, or in the tables as
+            png or jpeg[:QUALITY]; copy keeps JPEG frames too. Default: video and PNG are copied,
+            and other frames become av1.
+    """
+    from offlinekit.formats.lerobot import writer
+
+    writer.write(dataset, target, writer.Version3, image_codec, field)
+
+
+def write_v2(
+    dataset: Dataset, target: PathLike, *, image_codec: ImageCodec = None, field: Carried = {}
+) -> None:
+    """Write a folder in version 2.1, which openpi and GR00T read."""
+    from offlinekit.formats.lerobot import writer
+
+    writer.write(dataset, target, writer.Version2, image_codec, field)
+
+
+FORMAT = Format(
+    "lerobot", detect, read, write, files_needed=files_needed, writes_in_parts=True, tried=15
+)
+FORMAT_V2 = Format("lerobot-v2", write=write_v2, writes_in_parts=True)

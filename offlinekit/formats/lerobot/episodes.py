@@ -1,0 +1,288 @@
+"""Finds each episode's rows in the tables and its frames in the videos."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offlinekit.core import views
+from offlinekit.core.dtypes import as_text, held
+from offlinekit.core.errors import DataError
+from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.paths import escape
+from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.formats.episodic import ArrayEpisode, Episode, Episodes
+from offlinekit.formats.lerobot.meta import (
+    DONE,
+    STEP_LANGUAGE,
+    TRUNCATED,
+    Feature,
+    Meta,
+    is_own_record_key,
+    parquet,
+)
+from offlinekit.storage import cache
+from offlinekit.storage.arrow import regular_numbers
+from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.media.frames import recognised
+from offlinekit.storage.media.video import Frames, read_header
+
+# An episode whose instruction changes has this column, for the reader to see.
+TASK_CHANGES = "attrs/task_changes"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an episode's rows are.
+
+    Attributes:
+        number: Its `episode_index`.
+        file: The table, by its path within the dataset.
+        rows: Its rows there. None means all, as in version 2.
+        fault: Why it cannot be read, if that is known already.
+    """
+
+    number: int
+    file: str
+    rows: range | None = None
+    fault: str | None = None
+
+
+def find_episodes(meta: Meta, limit: int | None) -> list[Place]:
+    """Return every episode that is listed or is in a table, in order. The tables decide."""
+    listed = sorted(meta.records)[:limit]
+    if meta.is_v3:
+        found = _rows_in_tables(meta, {*listed} if limit and listed else None)
+    else:
+        numbered = ((re.findall(r"\d{1,18}", file), file) for file in meta.stored_data_files())
+        found = {
+            int(digits[-1]): Place(int(digits[-1]), file) for digits, file in numbered if digits
+        }
+    for number in {*listed} - found.keys():
+        file = meta.data_file(number)
+        fault = (
+            f"its rows are not in {file}" if (meta.root / file).exists() else f"{file} is missing"
+        )
+        found[number] = Place(number, file, fault=f"{fault}. Copy or download that file again.")
+    return [found[number] for number in sorted(found)][:limit]
+
+
+def _rows_in_tables(meta: Meta, wanted: set[int] | None) -> dict[int, Place]:
+    """Read `episode_index` from one table after another, until the wanted episodes are found."""
+    found: dict[int, Place] = {}
+    for file in meta.stored_data_files():
+        if wanted is not None and wanted <= found.keys():
+            break
+        try:
+            with reading(file):
+                column = parquet(meta.where).read_table(meta.root / file, columns=["episode_index"])
+                numbers = _as_array(column[0].combine_chunks(), file).astype(np.int64)
+        except DataError as error:
+            if not (lost := [n for n in meta.records if meta.data_file(n) == file]):
+                raise DataError(f"{meta.where}: {error.message}") from error
+            found |= {number: Place(number, file, fault=error.message) for number in lost}
+            continue
+        starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
+        for start, stop in pairwise([*starts, len(numbers)]):
+            number, fault = int(numbers[start]), None
+            if number in found:
+                fault = f"it has rows both in {found[number].file} and further on, in {file}."
+            found[number] = Place(number, file, range(start, stop), fault)
+    return found
+
+
+class Table:
+    """A parquet file. Each column is decoded a row group at a time, and its last one is kept."""
+
+    def __init__(self, path: Path, where: str) -> None:
+        self.input, self._lock = InputFile(path, where), cache.Lock()
+        with reading(where):
+            self._file = parquet(where).ParquetFile(path)
+            stated = self._file.metadata
+            sizes = [stated.row_group(n).num_rows for n in range(stated.num_row_groups)]
+            self.columns: list[str] = self._file.schema_arrow.names
+        self.offsets = views.offsets_of(sizes)
+        self._last: dict[str, tuple[int, Array]] = {}
+
+    def read(self, key: str, start: int, stop: int) -> Array:
+        spans = views.overlaps(self.offsets, start, stop)
+        parts = [self._group(key, group)[low:high] for group, low, high in spans]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _group(self, key: str, group: int) -> Array:
+        with self._lock:
+            if self._last.get(key, (None,))[0] != group:
+                where = f"{self.input.name}: {key}"
+                with reading(where):
+                    # pyarrow takes a dot for the way into a struct, and may bring more than `key`.
+                    table = self._file.read_row_group(group, [key], use_threads=False)
+                    self._last[key] = group, _as_array(table[key].combine_chunks(), where)
+            return self._last[key][1]
+
+
+def _as_array(column: Any, where: str) -> Array:
+    """Return numbers in their shape, text, or for an image column the bytes of each file."""
+    import pyarrow as pa
+
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    if (numbers := regular_numbers(column)) is not None:
+        # A scalar is declared with the shape [1], and some tools store it as such a list.
+        return numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
+    if pa.types.is_struct(column.type) and "bytes" in column.type.names:
+        column = column.field("bytes")
+    values = column.to_pylist()
+    if all(isinstance(value, bytes) for value in values):
+        return np.fromiter(values, TEXT, len(values))
+    if all(isinstance(value, str) for value in values):
+        return held(np.fromiter(values, TEXT, len(values)))
+    raise DataError(f"{where} has gaps, rows of varying length, or values of type {column.type}.")
+
+
+class _Column(Field):
+    """Some rows of a table's column."""
+
+    def __init__(self, table: Table, key: str, rows: range) -> None:
+        self._table, self._key, self._first = table, key, rows.start
+        first = table.read(key, rows.start, rows.start + 1)
+        self.shape, self.dtype = (len(rows), *first.shape[1:]), first.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        if start == stop:
+            return self.empty(0)
+        return self._table.read(self._key, self._first + start, self._first + stop)
+
+
+class LeRobotEpisodes(Episodes):
+    batch_size = 16
+
+    def __init__(
+        self, meta: Meta, places: Sequence[Place], features: Sequence[Feature], read: Iterable[str]
+    ) -> None:
+        """`read` has the paths of the features that `--keep` and `--drop` let be read."""
+        super().__init__(meta.where, [f"episode_{place.number:06d}" for place in places])
+        self.meta, self.places = meta, places
+        self.features = {feature.path: feature for feature in features}
+        self._cameras = [self.features[path] for path in read if self.features[path].is_video]
+        self._tables: cache.LruCache[Table] = cache.LruCache(2)
+        self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
+
+    def open(self, index: int) -> Episode:
+        if fault := self.places[index].fault:
+            raise DataError(f"{self.place(index)}: {fault}")
+        return _Episode(self, self.places[index], self.place(index))
+
+    def table(self, file: str) -> Table:
+        return self._tables.get(file, lambda: Table(self.meta.root / file, f"{self.where}: {file}"))
+
+    def video(self, file: str) -> Frames:
+        def opened() -> Frames:
+            header = read_header(self.meta.root / file, f"{self.where}: {file}")
+            return Frames(header, header.frames)
+
+        return self._videos.get(file, opened)
+
+    def files(self, index: int) -> list[Path]:
+        place, names = self.places[index], [self.places[index].file]
+        if not self.meta.is_v3 or place.number in self.meta.records:
+            names += [self.meta.video_file(place.number, each.key) for each in self._cameras]
+        return [self.meta.root / name for name in names]
+
+    def close(self) -> None:
+        self._tables.clear()
+        self._videos.clear()
+
+
+class _Episode(Episode):
+    def __init__(self, source: LeRobotEpisodes, place: Place, where: str) -> None:
+        self._source, self._meta, self._number, self._where = (
+            source,
+            source.meta,
+            place.number,
+            where,
+        )
+        self._table = source.table(place.file)
+        self._rows = place.rows or range(int(self._table.offsets[-1]))
+        self._record = source.meta.records.get(place.number, {})
+
+    def length(self) -> int:
+        return len(self._rows)
+
+    def paths(self) -> list[str]:
+        if self._rows and not self._is_in_order():
+            raise DataError(
+                f"{self._where}: its rows in {self._table.input.path.name} are not one episode in "
+                "order, by their episode_index and frame_index."
+            )
+        features = self._source.features.values()
+        return [each.path for each in features if each.is_video or each.key in self._table.columns]
+
+    def _is_in_order(self) -> bool:
+        episodes, frames = map(self._values, ("episode_index", "frame_index"))
+        return bool((episodes == episodes[:1]).all() and (frames[1:] > frames[:-1]).all())
+
+    def _values(self, key: str) -> Array:
+        """Return a column's values, or none if the table lacks it."""
+        if key not in self._table.columns:
+            return np.empty(0, np.int64)
+        return self._table.read(key, self._rows.start, self._rows.stop)
+
+    def array(self, path: str) -> Field:
+        feature = self._source.features[path]
+        if feature.is_video:
+            return self._frames(feature)
+        if feature.key == DONE and TRUNCATED in self._table.columns:
+            # `done` is set at a timeout too.
+            return ArrayField(np.greater(self._values(DONE), self._values(TRUNCATED)))
+        try:
+            column = _Column(self._table, feature.key, self._rows)
+        except DataError as error:
+            raise DataError(f"{error.message} To go on without it, use --drop {path}.") from error
+        frames = recognised(column, f"{self._where}: {feature.key}")
+        return column if frames is None else frames
+
+    def _frames(self, camera: Feature) -> Field:
+        """Frame i goes with row i. In version 3, an episode is a stretch of a longer video."""
+        file, steps = self._meta.video_file(self._number, camera.key), len(self._rows)
+        fix = f"To go on without that camera, use --drop {camera.path}."
+        if not (self._meta.root / file).is_file():
+            raise DataError(f"{self._where}: its video {file} is missing. {fix}")
+        frames = self._source.video(file)
+        first, stop = 0, len(frames)
+        if self._meta.is_v3:
+            ends = (self._record[f"videos/{camera.key}/{end}_timestamp"] for end in ("from", "to"))
+            first, stop = (min(round(seconds * self._meta.fps), stop) for seconds in ends)
+        # Some recorders encode one frame more than they have rows.
+        if first < 0 or stop - first - steps not in (0, 1):
+            raise DataError(
+                f"{self._where} has {steps:,} rows, but {stop - first:,} frames in {file}, so "
+                f"they cannot be paired. {fix}"
+            )
+        return views.take(frames, views.Runs(np.array([first]), np.array([steps])))
+
+    def columns(self) -> dict[str, Any]:
+        values: dict[str, Any] = {
+            "/".join(map(escape, as_text(key).split("/"))): _column_value(value)
+            for key, value in self._record.items()
+            if value is not None and not is_own_record_key(key)
+        }
+        tasks: IndexArray = np.unique(self._values("task_index"))
+        if unknown := [task for task in tasks.tolist() if task not in self._meta.tasks]:
+            if self._meta.tasks:
+                raise DataError(f"{self._where} has task {unknown[0]}, which meta does not list.")
+        elif len(tasks) and (first := self._meta.tasks[self._values("task_index")[0]]):
+            values["language"] = first
+        if len(tasks) > 1 and STEP_LANGUAGE in self._source.features:
+            values[TASK_CHANGES] = True
+        return ArrayEpisode({}, values).columns()
+
+
+def _column_value(value: Any) -> Array:
+    try:
+        return held(value)
+    except ValueError:
+        return held(json.dumps(value, default=str))

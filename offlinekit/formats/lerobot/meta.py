@@ -1,0 +1,293 @@
+"""The `meta` folder: what a LeRobot dataset says of itself, and our names for its features.
+
+Real datasets often have wrong totals and splits, and declare cameras that they lack. So only what
+the tables cannot say is taken from here.
+"""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from offlinekit.core import paths
+from offlinekit.core.dtypes import as_text
+from offlinekit.core.errors import DataError, UsageError, import_extra
+from offlinekit.core.types import Json
+from offlinekit.formats.lerobot import INFO_FILE
+from offlinekit.storage.files import parse_json, read_json, read_text, reading
+
+MODALITY_FILE = "meta/modality.json"
+# What an export adds, so that reading it gives each field its path and description back.
+OUR_FILE = "meta/offlinekit.json"
+V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
+V3_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+V3_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+V3_EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+# Files are kept in folders, called chunks, of this many.
+CHUNK_SIZE = 1000
+
+# The columns that say where a row is. They follow from the data, so they are never carried.
+POSITIONS = ("frame_index", "episode_index", "index")
+DONE, TRUNCATED = "next.done", "next.truncated"
+# The instruction of each step, where that changes within an episode.
+STEP_LANGUAGE = "infos/language"
+
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")
+# Our path for a key, if no other has taken it. openpi's datasets use the bare names.
+_USUAL_KEYS = {
+    **dict.fromkeys(("action", "actions"), "actions"),
+    **dict.fromkeys(("next.reward", "reward", "rewards"), "rewards"),
+    DONE: "terminals",
+    TRUNCATED: "timeouts",
+    "state": "observations/state",
+    "task_index": STEP_LANGUAGE,
+}
+# Keys of an episode's record that are LeRobot's own, rather than values of the episode.
+_OWN_RECORD_KEYS = re.compile(
+    r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta|stats)/.*"
+)
+
+
+def parquet(where: str) -> Any:
+    return import_extra("pyarrow.parquet", "arrow", f"{where}: LeRobot's format")
+
+
+def is_own_record_key(key: str) -> bool:
+    return bool(_OWN_RECORD_KEYS.fullmatch(key))
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column of the tables, or a camera whose frames are in videos."""
+
+    key: str
+    path: str
+    # What info.json says of it, and what an export of ours does.
+    stated: Json
+    noted: Json
+
+    @property
+    def is_video(self) -> bool:
+        return self.stated.get("dtype") == "video"
+
+    @property
+    def is_depth_video(self) -> bool:
+        facts = self.stated.get("info") or self.stated.get("video_info")
+        keys = ("is_depth_map", "video.is_depth_map")
+        return self.is_video and isinstance(facts, dict) and any(map(facts.get, keys))
+
+    @property
+    def column_names(self) -> list[str] | None:
+        """They may be a list, a list in a list, {"motors": a list} or {name: its column}."""
+        match self.stated.get("names"):
+            case dict(names) if all(type(place) is int for place in names.values()):
+                return sorted(names, key=names.__getitem__)
+            case dict(groups) if all(isinstance(group, list) for group in groups.values()):
+                return [as_text(name) for group in groups.values() for name in group]
+            case [list(names)] | list(names):
+                return [as_text(name) for name in names]
+        return None
+
+
+class Meta:
+    """A dataset's `meta` folder.
+
+    Args:
+        where: How messages refer to the dataset.
+    """
+
+    def __init__(self, root: Path, where: str) -> None:
+        self.root, self.where = root.absolute(), where
+        self.info = self._object(INFO_FILE)
+        version = str(self.info.get("codebase_version"))
+        if not re.match(r"v?[23]\.", version) or not isinstance(self.info.get("features"), dict):
+            raise DataError(
+                f"{where}: {INFO_FILE} gives the version {version}, or no features. Versions 2.0, "
+                "2.1 and 3.0 are read: convert an older dataset with LeRobot's own scripts."
+            )
+        self.version, self.is_v3 = version, version.lstrip("v").startswith("3")
+        self.modality, self.noted = self._object(MODALITY_FILE), self._object(OUR_FILE)
+
+    def _object(self, name: str) -> Json:
+        if name != INFO_FILE and not (self.root / name).is_file():
+            return {}
+        values = read_json(self.root / name)
+        if not isinstance(values, dict):
+            raise DataError(f"{self.where}: {name} is not a JSON object. Download it again.")
+        return values
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that are read. Statistics are not: they follow from the data."""
+        found = (file for file in sorted((self.root / "meta").rglob("*")) if file.is_file())
+        return [file for file in found if "stats" not in file.name]
+
+    @property
+    def fps(self) -> float:
+        fps = self.info.get("fps")
+        if not isinstance(fps, int | float) or not 0 < fps < math.inf:
+            raise DataError(f"{self.where}: {INFO_FILE} gives {fps} as its fps. Correct it.")
+        return float(fps)
+
+    def features(self, columns: Collection[str] = ()) -> list[Feature]:
+        """Return those that are declared, and any other of these columns of the tables."""
+        stated = {key: _as_object(each) for key, each in self.info["features"].items()}
+        stated |= {key: {} for key in columns if key not in stated}
+        notes = {key: _as_object(_as_object(self.noted.get("features")).get(key)) for key in stated}
+        keys = [key for key in stated if key not in POSITIONS and not notes[key].get("is_derived")]
+        chosen = {key: _noted_path(notes[key]) for key in keys}
+        # An array cannot also be a group, so `action` is placed before `action.gripper`.
+        for key in sorted(keys, key=lambda key: (not chosen[key], key not in _USUAL_KEYS, key)):
+            taken = [path for other, path in chosen.items() if path and other != key]
+            candidates = chain([chosen[key]], _paths_for(key, stated[key]))
+            chosen[key] = next(path for path in candidates if path and _is_free(path, taken))
+        return [Feature(key, chosen[key], stated[key], notes[key]) for key in keys]
+
+    @cached_property
+    def tasks(self) -> dict[int, str]:
+        if not self.is_v3:
+            lines = self._lines("meta/tasks.jsonl", "task_index")
+            return {number: as_text(line.get("task", "")) for number, line in lines.items()}
+        if not (file := self.root / "meta/tasks.parquet").is_file():
+            return {}
+        with reading(f"{self.where}: meta/tasks.parquet"):
+            table = parquet(self.where).read_table(file).to_pydict()
+            texts = table["task"] if "task" in table else table["__index_level_0__"]
+        # LeRobot goes by the row's place, whatever its `task_index` says.
+        return dict(enumerate(map(as_text, texts)))
+
+    @cached_property
+    def records(self) -> dict[int, Json]:
+        """What is listed of each episode, by its `episode_index`."""
+        if not self.is_v3:
+            return self._lines("meta/episodes.jsonl", "episode_index")
+        records: dict[int, Json] = {}
+        for file in sorted(self.root.glob("meta/episodes/*/[!.]*.parquet")):
+            with reading(f"{self.where}: {file.relative_to(self.root)}"):
+                table = parquet(self.where).ParquetFile(file)
+                wanted = [n for n in table.schema_arrow.names if not n.startswith("stats/")]
+                records |= {int(r["episode_index"]): r for r in table.read(wanted).to_pylist()}
+        return records
+
+    def _lines(self, name: str, key: str) -> dict[int, Json]:
+        """Return the objects of a JSON Lines file, by their number under `key`."""
+        file, found = self.root / name, {}
+        for number, text in enumerate(read_text(file).split("\n") if file.is_file() else (), 1):
+            where = f"{self.where}: {name}, record {number:,}"
+            if text.strip():
+                line = _as_object(parse_json(text, where))
+                if type(line.get(key)) is not int:
+                    raise DataError(f"{where} has no {key}. Correct it, or download it again.")
+                found[line[key]] = line
+        return found
+
+    def data_file(self, episode: int) -> str:
+        """Return the path, within the dataset, at which an episode's rows should be."""
+        return self._filled("data_path", self._places(episode, "data"))
+
+    def video_file(self, episode: int, key: str) -> str:
+        places = self._places(episode, f"videos/{key}")
+        return self._filled("video_path", {**places, "video_key": key})
+
+    def _places(self, episode: int, prefix: str) -> dict[str, Any]:
+        if self.is_v3:
+            record = self.records.get(episode, {})
+            return {name: record.get(f"{prefix}/{name}") for name in ("chunk_index", "file_index")}
+        size = self.info.get("chunks_size")
+        size = size if type(size) is int and size > 0 else CHUNK_SIZE
+        return {"episode_chunk": episode // size, "episode_index": episode}
+
+    def _template(self, name: str) -> str:
+        usual = (V3_DATA, V3_VIDEO) if self.is_v3 else (V2_DATA, V2_VIDEO)
+        return str(self.info.get(name) or usual[name == "video_path"])
+
+    def _filled(self, name: str, values: Json) -> str:
+        """`str.format` would let a template reach into objects, so only numbers are formatted."""
+        try:
+            path = _PLACEHOLDER.sub(
+                lambda m: format(values[m[1]], m[2] or ""), self._template(name)
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(
+                f"{self.where}: the {name} of {INFO_FILE} cannot be filled in from what meta "
+                f"lists of the episode, {json.dumps(values, default=str)}. Download meta again."
+            ) from error
+        return self._inside(path, name)
+
+    def _inside(self, path: str, name: str) -> str:
+        if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
+            raise DataError(
+                f"{self.where}: the {name} of {INFO_FILE} leads out of the dataset's folder, to "
+                f"{path}. Correct it."
+            )
+        return path
+
+    def stored_data_files(self) -> list[str]:
+        """Return the tables that are there, in order."""
+        pattern = self._inside(_PLACEHOLDER.sub("*", self._template("data_path")), "data_path")
+        found = (file for file in self.root.glob(pattern) if not file.name.startswith("."))
+        return sorted((f.relative_to(self.root).as_posix() for f in found), key=paths.natural_key)
+
+    def splits(self) -> dict[str, range]:
+        """Return the episode numbers of each split, unless there is only the usual `train`."""
+        splits = {}
+        for name, text in _as_object(self.info.get("splits")).items():
+            if match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text)):
+                splits[paths.escape(as_text(name))] = range(int(match[1]), int(match[2]))
+        return splits if len(splits) > 1 else {}
+
+    def groups_of(self, key: str) -> dict[str, range]:
+        """Return the parts into which GR00T's modality.json divides a column, such as left_arm."""
+        groups = {}
+        for modality, usual in (("state", "observation.state"), ("action", "action")):
+            for name, group in _as_object(self.modality.get(modality)).items():
+                match group:
+                    case {"start": int(a), "end": int(b)} if (
+                        group.get("original_key", usual) == key
+                    ):
+                        groups[as_text(name)] = range(a, b)
+        return groups
+
+
+def _as_object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _noted_path(noted: Json) -> str:
+    """Return the path that an export noted, or "" if there is none that a field can have."""
+    path = as_text(noted.get("path", ""))
+    with suppress(UsageError):
+        if path != "absorbing":
+            paths.require_field_name(path)
+        return path
+    return ""
+
+
+def _paths_for(key: str, stated: Json) -> Iterator[str]:
+    """Yield the paths that a key may have, the best first."""
+    if key in _USUAL_KEYS:
+        yield _USUAL_KEYS[key]
+    first, *rest = (paths.escape(part) for part in as_text(key).split("."))
+    if first == "observation":
+        yield "/".join(["observations", *rest])
+        yield f"observations/{'.'.join(rest) or first}"
+    elif first in ("action", "actions") and rest:
+        yield "/".join(["actions", *rest])
+    elif stated.get("dtype") in ("image", "video"):
+        yield "/".join(["observations", first, *rest])
+    yield "/".join(["infos", *(rest if first in ("next", "info") and rest else [first, *rest])])
+    whole = paths.escape(as_text(key))
+    while True:
+        yield f"infos/{whole}"
+        whole += "_"
+
+
+def _is_free(path: str, taken: Collection[str]) -> bool:
+    return not any(paths.is_under(path, other) or paths.is_under(other, path) for other in taken)

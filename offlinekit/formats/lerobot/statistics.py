@@ -1,0 +1,185 @@
+"""The statistics that LeRobot keeps: of each episode, and of the whole dataset.
+
+LeRobot averages its episodes' quantiles, which gives no quantile of the dataset. Here they come
+from the rows themselves.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.fields import BLOCK_BYTES, Field
+from offlinekit.core.types import Array, IndexArray, Json, Shape
+from offlinekit.formats.lerobot.features import Column, Features, features_of
+from offlinekit.statistics.moments import Moments
+from offlinekit.storage.parts import Part, first_episodes, write_parts
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+# Quantiles are exact while all the tables fit in this. Beyond it they come from every nth row.
+_SAMPLE_BYTES = 128 << 20
+# A camera up to this size is measured whole. Of a larger one, as in LeRobot, only a sample is:
+# every nth frame but at least so many of each episode, at about so many pixels a side.
+_WHOLE_CAMERA_BYTES = 8 << 20
+_FRAME_STRIDE, _LEAST_FRAMES, _SIDE = 32, 8, 48
+_MOST_SAMPLED_PIXELS = 1 << 21
+_TABLE_FILE_BYTES = 100 << 20
+# LeRobot finds a frame by a float32 time, which is too coarse from 1,024 s into a video.
+_VIDEO_SECONDS = 500
+
+
+@dataclass(eq=False)
+class Summary:
+    """Of some rows of one feature: their moments, and a sample of shape (columns, values)."""
+
+    moments: Moments
+    samples: list[Array] = field(default_factory=list)
+
+    def add(self, other: "Summary") -> None:
+        self.moments = self.moments.merge(other.moments)
+        self.samples += other.samples
+
+
+def part_steps(dataset: Dataset, features: Features) -> int:
+    """Return how many steps go into one part: a table, and a video for each camera."""
+    # A picture file takes about a quarter of its pixels' size.
+    row_bytes = sum(each.values.row_bytes for each in features.stored_as("table").values())
+    row_bytes += sum(each.values.row_bytes // 4 for each in features.stored_as("image").values())
+    steps = _TABLE_FILE_BYTES // row_bytes
+    if features.stored_as("image", "video"):
+        # Encoding is slow, so a small dataset too is shared among the cores.
+        steps = min(steps, max(dataset.steps // 32, 1000), int(_VIDEO_SECONDS * features.fps))
+    return max(1, steps)
+
+
+class Measurer:
+    """Measures episodes one after another, and keeps the summary of them all."""
+
+    def __init__(self, features: Features) -> None:
+        self._columns = {k: c for k, c in features.columns.items() if c.values.is_numeric}
+        tables = (each.values for each in self._columns.values() if not _is_camera(each))
+        self._stride = math.ceil(sum(len(each) * each.row_bytes for each in tables) / _SAMPLE_BYTES)
+        self.summaries: dict[str, Summary] = {}
+
+    def measure(self, start: int, stop: int, arrays: Mapping[str, Array]) -> dict[str, Summary]:
+        """Return the summaries of one episode. `arrays` has its rows of the tables' features."""
+        episode = {}
+        for key, column in self._columns.items():
+            if _is_camera(column):
+                values, weight = _pixels(column.values, start, stop), stop - start
+                share = max(1, _MOST_SAMPLED_PIXELS * weight // len(column.values))
+                sample = values[:, :: math.ceil(values.shape[1] / share)]
+                # Each episode counts by its steps, however many of its pixels were looked at.
+                moments = Moments.of(values)
+                squares = moments.squares * weight / np.maximum(moments.count, 1)
+                moments = replace(moments, count=np.full(len(values), weight), squares=squares)
+            else:
+                values = arrays[key].reshape(stop - start, -1).T
+                moments, sample = (
+                    Moments.of(values),
+                    values[:, -start % self._stride :: self._stride],
+                )
+            episode[key] = Summary(moments, [values])
+            _add(self.summaries, key, Summary(moments, [sample.copy()]))
+        return episode
+
+
+def _is_camera(column: Column) -> bool:
+    return column.storage != "table"
+
+
+def _pixels(frames: Field, start: int, stop: int) -> Array:
+    """Return the pixels that stand for an episode, in the shape (channels, pixels)."""
+    rows, step = np.arange(start, stop), 1
+    if len(frames) * frames.row_bytes > _WHOLE_CAMERA_BYTES:
+        # In most videos every second frame is a key frame, which decodes on its own.
+        stride = min(_FRAME_STRIDE, max(1, len(rows) // (2 * _LEAST_FRAMES) * 2))
+        rows, step = rows[stride // 4 * 2 :: stride], max(1, max(frames.row_shape[:2]) // _SIDE)
+    blocks = np.array_split(rows, math.ceil(len(rows) / frames.block_rows))
+    pixels = np.concatenate([frames.take(block)[:, ::step, ::step] for block in blocks])
+    return np.ascontiguousarray(pixels.reshape(-1, (*frames.row_shape, 1)[2]).T)
+
+
+def _add(summaries: dict[str, Summary], key: str, summary: Summary) -> None:
+    if key in summaries:
+        summaries[key].add(summary)
+    else:
+        summaries[key] = summary
+
+
+def merged(parts: Iterable[Mapping[str, Summary]]) -> dict[str, Summary]:
+    summaries: dict[str, Summary] = {}
+    for part in parts:
+        for key, summary in part.items():
+            _add(summaries, key, summary)
+    return summaries
+
+
+def figures(summaries: Mapping[str, Summary], features: Features, *, quantiles: bool) -> Json:
+    """Return the statistics by feature, in LeRobot's shapes. Colours run from 0 to 1."""
+    result = {}
+    for key, summary in summaries.items():
+        column, found = features.columns[key], summary.moments.figures()
+        values = {name: found[name] for name in ("min", "max", "mean", "std")}
+        if quantiles:
+            values |= zip(QUANTILES, _quantiles(np.hstack(summary.samples)), strict=True)
+        shape: Shape = (-1, 1, 1) if _is_camera(column) else column.values.row_shape or (1,)
+        unit = 255 if _is_camera(column) and column.values.dtype == np.uint8 else 1
+        entry = {name: (value / unit).reshape(shape).tolist() for name, value in values.items()}
+        rows = found["count"] + (0 if _is_camera(column) else found["nan"] + found["inf"])
+        result[key] = entry | {"count": [int(rows[0])]}
+    return result
+
+
+def _quantiles(columns: Array) -> Array:
+    """Return NumPy's default quantiles of each column's finite values, in a third of its time."""
+    if columns.dtype.kind == "f":
+        columns = np.where(np.isfinite(columns), columns, np.nan)
+    ordered = np.sort(columns, axis=1)  # NaN comes last.
+    last = np.maximum(np.count_nonzero(ordered == ordered, axis=1) - 1, 0)[:, None]
+    places = last * np.array([*QUANTILES.values()])
+    below = places.astype(np.int64)
+    low, high = (
+        np.take_along_axis(ordered, ranks, axis=1).astype(np.float64)
+        for ranks in (below, np.minimum(below + 1, last))
+    )
+    return np.transpose(low + (high - low) * (places - below))
+
+
+def stretches(part: Part, features: Features) -> Iterator[tuple[IndexArray, dict[str, Array]]]:
+    """Yield a few whole episodes at a time: the rows that bound them, and their tables."""
+    tables = {key: column.values for key, column in features.stored_as("table").items()}
+    row_bytes = sum(each.values.row_bytes for each in features.stored_as("table", "image").values())
+    firsts = first_episodes(part.dataset, max(1, BLOCK_BYTES // row_bytes))
+    for first, last in pairwise([*firsts, part.dataset.episodes]):
+        offsets = part.first_row + part.dataset.offsets[first : last + 1]
+        start, stop = int(offsets[0]), int(offsets[-1])
+        yield offsets, {key: values.read(start, stop) for key, values in tables.items()}
+
+
+def episodes_in(
+    offsets: IndexArray, arrays: Mapping[str, Array]
+) -> Iterator[tuple[int, int, dict[str, Array]]]:
+    """Yield the first row, the end and the tables of each episode of a stretch."""
+    first = int(offsets[0])
+    for start, stop in pairwise(offsets.tolist()):
+        yield start, stop, {key: rows[start - first : stop - first] for key, rows in arrays.items()}
+
+
+def statistics_of(dataset: Dataset) -> Json:
+    """Return what an export of this dataset has in meta/stats.json."""
+    features = features_of(dataset, None, {})
+    parts = write_parts(dataset, partial(_measure_part, features), part_steps(dataset, features))
+    return figures(merged(parts), features, quantiles=True)
+
+
+def _measure_part(features: Features, part: Part) -> dict[str, Summary]:
+    measurer = Measurer(features)
+    for stretch in stretches(part, features):
+        for episode in episodes_in(*stretch):
+            measurer.measure(*episode)
+    return measurer.summaries

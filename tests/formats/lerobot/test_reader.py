@@ -1,0 +1,241 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal
+
+import offlinekit
+from offlinekit import DataError
+from offlinekit.formats.lerobot import files_needed
+from offlinekit.formats.options import ReadOptions
+from tests.support.droid import frame_numbers
+from tests.support.lerobot import CAMERA, TASKS, change_info, info_of, robot_dataset
+from tests.support.rules import assert_canonical
+
+G1_CAMERA = "observations/images/cam_high"
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lerobot")
+    for to in ("lerobot", "lerobot-v2"):
+        offlinekit.export(robot_dataset(), root / to, to=to, image_codec="h264")
+        (root / to / "meta/offlinekit.json").unlink()
+    return root
+
+
+@pytest.fixture(params=["lerobot", "lerobot-v2"])
+def folder(request, originals, tmp_path):
+    """A dataset of either version, without what only our exports have."""
+    return shutil.copytree(originals / request.param, tmp_path / "in")
+
+
+@pytest.fixture
+def v2(originals, tmp_path):
+    return shutil.copytree(originals / "lerobot-v2", tmp_path / "in")
+
+
+def change_tables(folder, change):
+    for file in folder.glob("data/*/*.parquet"):
+        pq.write_table(change(pq.read_table(file)), file, row_group_size=5)
+
+
+def with_columns(folder, **makers):
+    """Add or replace columns, each made from the rows' numbers. Underscores stand for dots."""
+
+    def change(table):
+        rows = table["index"].to_numpy()
+        made = {key.replace("__", "."): make(rows) for key, make in makers.items()}
+        return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **made})
+
+    change_tables(folder, change)
+
+
+def test_the_real_groot_sample(real, run):
+    source = real / "lerobot/v20-groot-picknplace"
+    assert "left out observation.images.egoview" in run("convert", source, "-o", "out.hdf5").stderr
+    assert_canonical("out.hdf5")
+    dataset = offlinekit.open("out.hdf5")
+    assert dataset.lengths.tolist() == [416, 470, 470, 412, 328]
+    assert dataset.manifest.sources[0].fps == 20
+    assert dataset.columns["language"][1].startswith("pick the ketchup")
+    assert set(dataset["infos/annotation/human/validity"][:]) == {"valid"}
+    table = pq.read_table(source / "data/chunk-000/episode_000001.parquet")
+    assert dataset["actions"][416:886].tolist() == table["action"].to_pylist()
+    with av.open(
+        source / "videos/chunk-000/observation.images.ego_view/episode_000001.mp4"
+    ) as file:
+        frames = [
+            frame.to_ndarray(format="rgb24")
+            for frame, _ in zip(file.decode(), range(9), strict=False)
+        ]
+    assert_array_equal(dataset["observations/images/ego_view"][416:425], frames)
+
+
+def test_the_real_g1_set_with_or_without_its_missing_videos(real):
+    source = real / "lerobot/v21-g1"
+    with pytest.raises(DataError, match=rf"(?s)episode_000000.mp4 is missing.*{G1_CAMERA}.*only 2"):
+        offlinekit.open(source)
+    states = offlinekit.open(source, drop=G1_CAMERA)
+    assert (states.episodes, states.steps) == (100, 35_965)
+    assert states["actions"].description.names[:2] == ("kLeftShoulderPitch", "kLeftShoulderRoll")
+    assert states["timeouts"][:].sum() == 100 and "rewards" not in states
+    filmed = offlinekit.open(source, on_error="skip", limit=3)
+    assert filmed.columns["name"].tolist() == ["episode_000001"]
+    assert (filmed[G1_CAMERA].shape, filmed[G1_CAMERA].encoding) == ((393, 480, 640, 3), "av1")
+
+
+def test_rows_frames_and_tasks(folder, caplog):
+    change_tables(folder, lambda table: table)
+    change_info(folder, total_episodes=99, total_frames=1, splits={"train": "0:100"})
+    dataset = offlinekit.open(folder)
+    assert dataset.lengths.tolist() == [6, 4, 8] and not dataset.episode_masks
+    assert dataset["observations/state"][:, 0].tolist() == list(range(18))
+    assert frame_numbers(dataset[CAMERA][:]) == list(range(18))
+    assert frame_numbers(dataset[CAMERA][[17, 3, 9]]) == [17, 3, 9]
+    assert dataset.columns["language"].tolist() == [*TASKS, TASKS[0]]
+    assert list(dataset.paths("infos")) == ["infos/timestamp"] and not caplog.text
+
+
+def test_a_task_that_changes_within_an_episode(folder):
+    with_columns(folder, task_index=lambda rows: (rows == 5).astype(int))
+    dataset = offlinekit.open(folder)
+    assert dataset["infos/language"][4:7].tolist() == [TASKS[0], TASKS[1], TASKS[0]]
+    assert dataset.columns["language"].tolist() == [TASKS[0]] * 3
+
+
+def test_what_follows_the_action(folder):
+    with_columns(
+        folder,
+        next__reward=lambda rows: [[row / 2] for row in rows],
+        next__done=lambda rows: np.isin(rows, [5, 9]),
+        next__truncated=lambda rows: rows == 9,
+        next__success=lambda rows: rows == 5,
+        action__gripper=lambda rows: rows,
+    )
+    dataset = offlinekit.open(folder)
+    assert dataset["rewards"][:3].tolist() == [0, 0.5, 1]
+    assert np.flatnonzero(dataset["terminals"]).tolist() == [5]
+    assert np.flatnonzero(dataset["timeouts"]).tolist() == [9, 17]
+    assert dataset["infos/success"].description.timing == "after"
+    assert {"actions", "infos/action/gripper"} <= dataset.fields.keys()
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["x", "y"], ("x", "y")),
+        ([["x", "y"]], ("x", "y")),
+        ({"motors": ["x", "y"]}, ("x", "y")),
+        ({"y": 1, "x": 0}, ("x", "y")),
+        (["state"], ("arm", "hand")),
+        (None, ("arm", "hand")),
+    ],
+)
+def test_column_names_come_from_the_features_or_from_modality(v2, names, expected):
+    features = info_of(v2)["features"]
+    features["observation.state"]["names"] = names
+    change_info(v2, features=features)
+    groups = {"arm": {"start": 0, "end": 1}, "hand": {"start": 1, "end": 2}}
+    (v2 / "meta/modality.json").write_text(json.dumps({"state": groups}))
+    assert offlinekit.open(v2)["observations/state"].description.names == expected
+
+
+def test_splits_become_masks(folder):
+    change_info(folder, splits={"train": "0:2", "test": "2:3"})
+    masks = offlinekit.open(folder).episode_masks
+    assert {name: mask.tolist() for name, mask in masks.items()} == {
+        "train": [True, True, False],
+        "test": [False, False, True],
+    }
+
+
+def test_the_tables_decide_where_the_lists_are_wrong(v2, caplog):
+    (v2 / "meta/episodes.jsonl").write_text('{"episode_index": 1, "length": 9}\n')
+    assert offlinekit.open(v2).lengths.tolist() == [6, 4, 8]
+    assert "episode_000001 has 4 rows, not 9" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("data/chunk-000/episode_000001.parquet", None, "episode_000001.parquet is missing"),
+        (
+            "data/chunk-000/episode_000001.parquet",
+            b"PAR1",
+            "episode_000001.parquet: cannot be read",
+        ),
+        ("videos/chunk-000/observation.images.top/episode_000001.mp4", None, "mp4 is missing"),
+        ("videos/chunk-000/observation.images.top/episode_000001.mp4", "0", "4 rows, but 6 frames"),
+    ],
+)
+def test_a_bad_episode_is_named_and_can_be_left_out(v2, file, content, message):
+    if isinstance(content, str):
+        content = (v2 / file.replace("000001", "000000")).read_bytes()
+    (v2 / file).unlink() if content is None else (v2 / file).write_bytes(content)
+    with pytest.raises(DataError, match=f"(?s){message}.*keeps 2 of the 3"):
+        offlinekit.open(v2)
+    dataset = offlinekit.open(v2, on_error="skip")
+    assert frame_numbers(dataset[CAMERA][:]) == [*range(6), *range(10, 18)]
+
+
+def test_rows_out_of_order_are_refused(folder):
+    with_columns(folder, frame_index=lambda rows: np.where(rows == 7, 9, rows))
+    with pytest.raises(
+        DataError, match=r"episode_000001: its rows .* are not one episode in order"
+    ):
+        offlinekit.open(folder)
+
+
+def test_a_ragged_column_can_be_dropped(folder):
+    with_columns(folder, contacts=lambda rows: [[0.5] * (row % 3) for row in rows])
+    with pytest.raises(DataError, match=r"varying length.*drop=.infos/contacts"):
+        offlinekit.open(folder)
+    assert offlinekit.open(folder, drop="infos/contacts").steps == 18
+
+
+def test_depth_video_is_not_taken_for_colour(folder, caplog):
+    features = info_of(folder)["features"]
+    features["observation.images.top"]["info"]["video.is_depth_map"] = True
+    change_info(folder, features=features)
+    assert CAMERA not in offlinekit.open(folder) and "depth" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"video_path": "../{video_key}.mp4"}, "leads out of the dataset's folder"),
+        ({"data_path": "/etc/{episode_index}"}, "leads out of the dataset's folder"),
+        ({"video_path": "{camera}.mp4"}, "cannot be filled in"),
+        ({"codebase_version": "v1.6"}, "version v1.6"),
+        ({"fps": "fast"}, "fast as its fps"),
+    ],
+)
+def test_a_bad_info_file(folder, changes, message):
+    change_info(folder, **changes)
+    with pytest.raises(DataError, match=message):
+        offlinekit.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "tables", "videos"), [({}, 3, 3), ({"limit": 2}, 2, 2), ({"drop": [CAMERA]}, 3, 0)]
+)
+def test_the_files_that_are_said_to_be_needed_suffice(
+    v2, tmp_path, caplog, options, tables, videos
+):
+    def fetch(names):
+        for name in names:
+            (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(v2 / name, tmp_path / "cache" / name)
+        return tmp_path / "cache"
+
+    names = sorted(str(path.relative_to(v2)) for path in v2.rglob("*") if path.is_file())
+    cache = fetch(files_needed(SimpleNamespace(names=names, fetch=fetch), ReadOptions(**options)))
+    assert [len([*cache.rglob(pattern)]) for pattern in ("*.parquet", "*.mp4")] == [tables, videos]
+    np.testing.assert_equal(*(offlinekit.load(offlinekit.open(f, **options)) for f in (cache, v2)))
+    assert not caplog.text

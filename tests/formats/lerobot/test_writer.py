@@ -1,0 +1,163 @@
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import offlinekit
+from offlinekit import DataError, UsageError
+from offlinekit.formats.lerobot import statistics
+from offlinekit.storage import runner
+from tests.support import droid
+from tests.support.data import rollouts
+from tests.support.droid import frame_numbers
+from tests.support.lerobot import CAMERA, TASKS, info_of, robot_dataset
+
+
+@pytest.fixture(params=["lerobot", "lerobot-v2"])
+def export(request, tmp_path):
+    def exported(dataset, name="out", **options):
+        offlinekit.export(dataset, tmp_path / name, to=request.param, **options)
+        return tmp_path / name
+
+    return exported
+
+
+def files_in(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_all_that_it_holds_comes_back(export, caplog):
+    others = {
+        "infos/pose": lambda rows: np.ones((len(rows), 2, 3), np.int16) * rows[:, None, None],
+        "infos/one": lambda rows: rows[:, None].astype(np.float16),
+        "infos/note": lambda rows: np.array([f"é{row}" for row in rows]),
+        "observations/depth": lambda rows: np.full((len(rows), 32, 32), 999, np.uint16),
+        "rewards": lambda rows: rows / 3,
+        "terminals": lambda rows: rows == 9,
+        "seed": lambda rows: np.uint64(2**64 - 1 - int(rows[0])),
+        "success": lambda rows: bool(rows[0]),
+    }
+    dataset = offlinekit.derive(robot_dataset(**others), returns_to_go=True)
+    dataset = offlinekit.mask(dataset, name="best", episodes="0,2")
+    back = offlinekit.open(export(dataset, image_codec="png"))
+    assert back.fields.keys() == dataset.fields.keys()
+    for path, field in dataset.fields.items():
+        assert_array_equal(back[path][:], field[:], strict=True)
+    for name in ("language", "seed", "success"):
+        assert_array_equal(back.columns[name], dataset.columns[name], strict=True)
+    assert back.episode_masks["best"].tolist() == [True, False, True]
+    assert back.manifest.sources[0].fps == 10 and not caplog.text
+
+
+def test_video_is_encoded_once_and_then_copied(export, tmp_path, run):
+    first = export(robot_dataset())
+    assert info_of(first)["features"]["observation.images.top"]["info"]["video.codec"] == "av1"
+    frames = offlinekit.open(first)[CAMERA][:]
+    assert frame_numbers(frames) == list(range(18))
+    offlinekit.save(offlinekit.select(first, episodes="0,2"), tmp_path / "chosen.hdf5")
+    second = offlinekit.open(export(offlinekit.select(tmp_path / "chosen.hdf5", last=4), "second"))
+    assert_array_equal(second[CAMERA][:], frames[[2, 3, 4, 5, 14, 15, 16, 17]])
+
+
+def test_a_cut_that_cannot_be_copied_is_encoded_and_noted(export, caplog):
+    caplog.set_level("INFO")
+    cut = offlinekit.select(
+        export(robot_dataset(), image_codec="h264"), where_step="actions[0] > 0"
+    )
+    assert frame_numbers(offlinekit.open(export(cut, "cut"))[CAMERA][:]) == list(range(1, 18))
+    assert "observation.images.top in 1 episode as AV1" in caplog.text
+
+
+def test_the_real_groot_sample_goes_back_as_it_came(real, export):
+    source = offlinekit.open(real / "lerobot/v20-groot-picknplace", limit=2)
+    folder = export(source)
+    back = offlinekit.open(folder)
+    for path, field in source.fields.items():
+        assert_array_equal(back[path][410:420], field[410:420], strict=True)
+    stated = (real / "lerobot/v20-groot-picknplace/meta/modality.json").read_text()
+    assert json.loads((folder / "meta/modality.json").read_text()) == json.loads(stated)
+    features = info_of(folder)["features"]
+    assert features["annotation.human.validity"]["dtype"] == "int64"
+    assert features["action"]["names"][-1] == "motor_43" and "next.truncated" not in features
+
+
+def test_statistics_are_those_of_all_the_rows(export, monkeypatch):
+    monkeypatch.setattr(statistics, "_TABLE_FILE_BYTES", 1)
+    dataset = robot_dataset((3, 12, 5))
+    found = json.loads((export(dataset) / "meta/stats.json").read_text())
+    assert found == statistics.statistics_of(dataset)
+    pixels = dataset[CAMERA][:].reshape(-1, 3, 1, 1) / 255
+    for key, values in {"action": dataset["actions"][:], "observation.images.top": pixels}.items():
+        assert found[key]["count"] == [20]
+        for name in ("min", "max", "mean", "std"):
+            assert_allclose(found[key][name], getattr(values, name)(axis=0), strict=True)
+        for name, level in statistics.QUANTILES.items():
+            assert_allclose(found[key][name], np.quantile(values, level, axis=0), strict=True)
+
+
+def test_a_large_camera_is_measured_by_a_sample(monkeypatch):
+    dataset = robot_dataset((40, 1))
+    exact = statistics.statistics_of(dataset)["observation.images.top"]
+    monkeypatch.setattr(statistics, "_WHOLE_CAMERA_BYTES", 0)
+    sampled = statistics.statistics_of(dataset)["observation.images.top"]
+    assert sampled != exact and sampled["count"] == [41]
+    assert_allclose([sampled["mean"], sampled["std"]], [exact["mean"], exact["std"]], atol=0.04)
+
+
+def test_the_parts_do_not_depend_on_the_cores(export, monkeypatch):
+    monkeypatch.setattr(statistics, "_VIDEO_SECONDS", 0.8)
+    outputs = []
+    for jobs in (1, 2):
+        with runner.running(jobs):
+            outputs.append(export(robot_dataset(), f"out{jobs}", image_codec="h264"))
+    assert files_in(outputs[0]) == files_in(outputs[1]) and len([*outputs[0].rglob("*.mp4")]) > 1
+    assert frame_numbers(offlinekit.open(outputs[1])[CAMERA][:]) == list(range(18))
+
+
+def test_groups_are_also_written_side_by_side(export, tmp_path):
+    keep = ["observations/*/*_position", "actions/*_velocity"]
+    dataset = offlinekit.open(droid.write_episode(tmp_path / "droid", 3), keep=keep)
+    folder = export(dataset)
+    table = pq.read_table(next(folder.glob("data/*/*")))
+    joined = np.column_stack([dataset[path][:] for path in dataset.paths("actions")])
+    assert table["action"].to_pylist() == joined.tolist()
+    assert info_of(folder)["features"]["observation.state"]["names"][:2] == ["x", "y"]
+    back = offlinekit.open(folder)
+    assert back.fields.keys() == dataset.fields.keys()
+    assert all(back[path].description == dataset[path].description for path in back.fields)
+
+
+def test_field_names_and_chooses(export):
+    dataset = robot_dataset(**{"infos/goal": lambda rows: np.array(["reach"] * len(rows))})
+    field = {"image": CAMERA, "actions": "actions", "speed": "norm(actions)", "task": "infos/goal"}
+    folder = export(dataset, field=field | {"observation.state": "", "info.goal": ""})
+    positions = {"timestamp", "frame_index", "episode_index", "index", "task_index"}
+    assert info_of(folder)["features"].keys() - positions == {"image", "actions", "speed"}
+    assert offlinekit.open(folder).columns["language"].tolist() == ["reach"] * 3
+    with pytest.raises(UsageError, match="has a use for"):
+        export(dataset, field={"index": "actions"})
+
+
+def test_it_says_what_it_cannot_hold(export, flat, caplog):
+    dataset = offlinekit.mask(flat(rollouts([3, 2])), name="early", first=1)
+    back = offlinekit.open(export(dataset))
+    assert "the last value of observations; the step masks early" in caplog.text
+    assert "states no rate" in caplog.text and back.manifest.sources[0].fps is None
+    for path in ("observations", "actions", "rewards", "terminals", "timeouts"):
+        assert_array_equal(back[path][:], dataset[path][:], strict=True)
+
+
+def test_tasks_that_change_are_kept(export):
+    changing = {"infos/language": lambda rows: np.array(TASKS)[rows % 2]}
+    back = offlinekit.open(export(robot_dataset((3, 2), **changing), image_codec="jpeg"))
+    assert back["infos/language"][:].tolist() == [*TASKS, *TASKS, TASKS[0]]
+    assert back[CAMERA].encoding == "jpeg"
+
+
+def test_only_a_lerobot_dataset_is_replaced(export):
+    dataset = offlinekit.edit(robot_dataset((2,)), drop=CAMERA)
+    (export(dataset) / "README.md").write_text("mine")
+    with pytest.raises(DataError, match="is not replaced"):
+        export(dataset)
