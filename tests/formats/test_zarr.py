@@ -112,7 +112,9 @@ def test_mapped_observations_leave_the_rest_as_infos(tmp_path):
     assert [*dataset.fields] == ["observations", "actions", "terminals", "timeouts", "infos/img"]
 
 
-@pytest.mark.parametrize("harm", [lambda file: file.unlink(), lambda file: file.write_bytes(b"x")])
+@pytest.mark.parametrize(
+    "harm", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:99])]
+)
 def test_a_lost_or_damaged_chunk_is_named_and_its_episode_can_be_left_out(run, tmp_path, harm):
     harm(write_buffer(tmp_path / "a") / "data/img/2.0.1.0")
     is_lost = not (tmp_path / "a/data/img/2.0.1.0").exists()

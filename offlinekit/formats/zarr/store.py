@@ -123,6 +123,11 @@ class Store:
             _register_image_codecs()
         with reading(f"{self.where}: {node}"):
             store = self._arrays.get("", self._open_store)
+            outermost = described.get("compressor") or (described.get("codecs") or [{}])[-1]
+            if "blosc" in outermost.get("id", outermost.get("name", "")):
+                from offlinekit.formats.zarr.blosc import CheckedStore
+
+                store = CheckedStore(store)
             return zarr.open_array(store, path=self._root + node, mode="r")
 
     def _open_store(self) -> Any:
