@@ -8,7 +8,6 @@ import click
 import offlinekit
 from offlinekit.cli.command import flags_of, json_option, subcommand
 from offlinekit.cli.flags import require_pairs
-from offlinekit.cli.tables import heading, print_table
 from offlinekit.cli.terminal import print_json
 from offlinekit.core.parameters import parameters_of
 from offlinekit.recipes.file import read_recipe, shipped
@@ -73,6 +72,7 @@ def command(
 
 
 def _describe(recipe: str | None, as_json: bool) -> None:
+    from offlinekit.cli.tables import heading, print_table  # Its library is slow to import.
 
     paths = shipped() if recipe is None else {recipe: recipe}
     recipes = {name: read_recipe(path) for name, path in paths.items()}

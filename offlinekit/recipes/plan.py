@@ -109,6 +109,9 @@ class _Planner:
         given = command.bind(inputs.get("input", ()), options | as_options(command, inputs)).given
         written = {key: value for key, value in given.items() if key not in inputs}
         step = Step(name, command, options, written, inputs, output, saving)
+        if twin := next((each for each in self.steps if _repeats(step, each)), None):
+            self.named[name] = [twin]
+            return
         self.steps.append(step)
         self.named[name] = [step]
         self.latest = [step] if gives_dataset else self.latest
@@ -193,6 +196,14 @@ class _Planner:
                         f"{parameter.flag} names code in the module {module!r}, and a recipe runs "
                         f"only code that you allow. If you trust it, add --import {module}"
                     )
+
+
+def _repeats(step: Step, earlier: Step) -> bool:
+    """Whether a step would only compute the same statistics again, as when one between is off."""
+    is_same = (step.inputs, step.written) == (earlier.inputs, earlier.written)
+    return (
+        step.command.gives == earlier.command.gives == "statistics" and is_same and not step.output
+    )
 
 
 def as_options(command: Command, inputs: Mapping[str, Sequence[Any]]) -> dict[str, Any]:

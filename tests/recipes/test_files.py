@@ -147,3 +147,12 @@ def test_a_dry_run_prints_any_text_so_that_a_shell_reads_it_back(recipe):
         ["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True
     )
     assert line.isprintable() and label in echoed.stdout.decode().split("\0")
+
+
+def test_the_same_statistics_are_computed_once(recipe):
+    steps = '[steps.stats]\ninput = "{data}"\n[steps.again]\ncommand = "stats"\ninput = "{data}"\n'
+    for name in ("stats", "again"):
+        steps += f'[steps.by-{name}]\ncommand = "normalize"\ninput = "{{data}}"\n'
+        steps += f'stats = "@{name}"\noutput = "{name}.hdf5"\n'
+    lines = recipe(f'[parameters]\ndata = ""\n{steps}', "--dry-run").stdout
+    assert lines.count("offlinekit stats") == 1 and lines.count("--stats out/steps/stats.json") == 2
