@@ -166,6 +166,14 @@ def test_map_makes_vectors_of_columns_with_or_without_a_header():
         assert read(saved(text, "log.txt"), format="tables", map=mapping) == named
 
 
+def test_a_gap_in_numbered_columns_gets_advice_that_works(run):
+    path = saved("obs_0,obs_2,action\n1,2,3\n")
+    message = run("convert", path, "-o", "out", status=1).stderr
+    assert "has obs_0 and then obs_2" in message
+    run("convert", path, "-o", "out", *message.split()[-2:])
+    assert read("out")["observations"] == [[1, 2]]
+
+
 def test_an_episode_column_gives_the_ends():
     path = saved("Episode ID,obs\nb,0\nb,1\na,2\n")
     assert offlinekit.open(path).lengths.tolist() == [2, 1]

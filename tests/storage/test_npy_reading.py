@@ -159,10 +159,13 @@ def test_a_header_that_declares_more_than_is_there(tmp_path):
         open_arrays(tmp_path / "a.npy")
 
 
-def test_a_zip_file_of_other_things(tmp_path):
+@pytest.mark.parametrize(
+    ("member", "advice"), [("notes.txt", "Unpack it"), ("[Content_Types].xml", "sheet as CSV")]
+)
+def test_a_zip_file_of_other_things(tmp_path, member, advice):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
-        archive.writestr("notes.txt", "text")
-    with pytest.raises(DataError, match="Unpack it"):
+        archive.writestr(member, "text")
+    with pytest.raises(DataError, match=advice):
         open_arrays(tmp_path / "a.zip")
 
 

@@ -32,12 +32,12 @@ def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Datas
         finally:
             env.close()
 
-    known = BoundaryHints(step_limit=source.step_limit)
+    hints = BoundaryHints(step_limit=source.step_limit)
     if entry := catalogue.entries().get(env_id):
-        known = reader.boundaries_of(entry, options)
+        hints = reader.boundaries_of(entry, options)
     named = name_arrays(tree, options, where)
     size = sum(np.asarray(array).nbytes for array in (named.fields | named.singles).values())
-    dataset = read_steps(named, replace(source, size=size), options, hints=known)
+    dataset = read_steps(named, replace(source, size=size), options, hints=hints)
     found = {path: _space(space, dataset, path) for path, space in declared.items()}
     kept = {path: space for path, space in found.items() if space and path not in options.map}
     return replace(dataset, manifest=replace(dataset.manifest, spaces=kept))

@@ -1,6 +1,5 @@
 """Reads a flat HDF5 file that uses D4RL's names."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from offlinekit.core.dataset import Dataset
@@ -13,11 +12,14 @@ from offlinekit.formats.flat.boundaries import BoundaryHints
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.reader import read_flat_hdf5
 from offlinekit.formats.probe import Probe
-from offlinekit.storage.hdf5.tree import Group, Leaf
+from offlinekit.storage.hdf5.tree import Leaf
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
-    """What needs more than other names to be read right is left to the `arrays` format."""
+    """Whether the file has `observations` and `terminals`, with a row of each per step.
+
+    Episode marks, T+1 observations and an axis of environments are left to the `arrays` format.
+    """
     if not probe.has("observations", "terminals") or probe.options.axes == "episodes,steps":
         return False
     if any(map(probe.has, (aliases.DICE_MARK, *aliases.EPISODE_MARKS))):
@@ -31,30 +33,20 @@ def detect(probe: Probe[FlatOptions]) -> bool:
 
 def read(probe: Probe[FlatOptions], entry: Entry | None = None) -> Dataset:
     """`entry` is that of the id which led to this file; otherwise its name is looked up."""
-    root, options, shapes = probe.require_hdf5(), probe.options, _shapes(probe)
-    names = [name for name in root.names() if shapes.get(name) != ()]
-    if "next_observations" in root and isinstance(following := root["next_observations"], Group):
-        names += [f"next_observations/{path}" for path in following.leaves()]
-    mapping = aliases.with_aliases(names, options.map)
-
-    source, known = Source(probe.base_name, "d4rl"), None
+    source, hints = Source(probe.base_name, "d4rl"), None
     entry = entry or entry_for_file(probe.base_name)
-    if entry and _fits(entry, {ours: shapes.get(name) for ours, name in mapping.items()}, probe):
-        source, known = described(source, entry), boundaries_of(entry, options)
-    return read_flat_hdf5(probe, source, known)
-
-
-def described(source: Source, entry: Entry) -> Source:
-    low, high = entry.scores or (None, None)
-    return replace(
-        source, env_id=entry.id, step_limit=entry.step_limit, ref_min_score=low, ref_max_score=high
-    )
+    if entry and _has_widths_of(entry, probe):
+        low, high = entry.scores or (None, None)
+        source = replace(source, env_id=entry.id, step_limit=entry.step_limit)
+        source = replace(source, ref_min_score=low, ref_max_score=high)
+        hints = boundaries_of(entry, probe.options)
+    return read_flat_hdf5(probe, source, hints)
 
 
 def boundaries_of(entry: Entry, options: FlatOptions) -> BoundaryHints:
     # `qlearning_dataset` counts to the registered limit in every family.
-    known = entry.boundaries
-    return replace(known, step_limit=entry.step_limit) if options.qlearning else known
+    hints = entry.boundaries
+    return replace(hints, step_limit=entry.step_limit) if options.qlearning else hints
 
 
 def _shapes(probe: Probe[FlatOptions]) -> dict[str, Shape]:
@@ -65,9 +57,12 @@ def _shapes(probe: Probe[FlatOptions]) -> dict[str, Shape]:
     return {name: node.shape for name in names if isinstance(node := root[name], Leaf)}
 
 
-def _fits(entry: Entry, shapes: Mapping[str, Shape | None], probe: Probe[FlatOptions]) -> bool:
+def _has_widths_of(entry: Entry, probe: Probe[FlatOptions]) -> bool:
+    """A file can have a dataset's name and other content, so the name alone is not trusted."""
+    shapes = _shapes(probe)
+    theirs = aliases.with_aliases(filter(shapes.get, shapes), probe.options.map)
     for name, width in zip(("observations", "actions"), entry.widths or (), strict=False):
-        shape = shapes.get(name)
+        shape = shapes.get(theirs.get(name, ""))
         if shape is None or shape[1:] != (width,):
             found = "no such array" if shape is None else f"rows of shape {shape[1:]}"
             log.warning(

@@ -1,9 +1,11 @@
 """From a table's columns to named arrays: `obs_0, obs_1` become `obs`, and ours must be sound."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -67,6 +69,7 @@ def steps_of(table: Table, options: FlatOptions) -> Steps:
                 if column.first_empty is not None:
                     place = f"{table.name}: {table.place(column.first_empty)}: {title}"
                     steps.first_empty.setdefault(role, place)
+            _require_no_gap(table, name, members, role)
         values = [column.values for column in columns.values()]
         if _respelt(members[0]) == name or members == [name]:
             is_gapped_flag = role in _FLAGS and columns[members[0]].first_empty is not None
@@ -107,6 +110,18 @@ def _titles_by_name(titles: list[str], given: Mapping[str, str]) -> dict[str, li
             name = _respelt(title)
             result[title if title in mapped or name in titles else name] = [title]
     return result
+
+
+def _require_no_gap(table: Table, name: str, titles: list[str], role: str) -> None:
+    """A column that was deleted by mistake must not just make the vector narrower."""
+    numbers = [int(match["number"]) for match in map(_NUMBERED.fullmatch, titles) if match]
+    for index, (before, after) in enumerate(pairwise(numbers)):
+        if after != before + 1:
+            raise DataError(
+                f"{table.name} has {titles[index]} and then {titles[index + 1]}, so a column of "
+                f"{name} seems to be missing. If none is, name them: "
+                f"--map {shlex.quote(f'{role}=' + ','.join(titles))}"
+            )
 
 
 def _is_one_number(column: Column) -> bool:

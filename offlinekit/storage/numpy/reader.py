@@ -123,6 +123,8 @@ def _read_npz(file: InputFile, is_dropped: Callable[[str], bool]) -> dict[str, A
             continue
         name = entry.filename.removesuffix(".npy")
         member = Member(file, entry, f"{file.name}: {name}")
+        if name == "[Content_Types].xml" or name.startswith("xl/"):
+            raise DataError(f"{file.name}: Excel workbooks are not read. Save the sheet as CSV.")
         if name == entry.filename:
             raise DataError(f"{member.name} is not an array, so this is no .npz. Unpack it first.")
         try:
