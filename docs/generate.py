@@ -41,6 +41,11 @@ METHODS = {
     "ArrayEpisode": (),
     "Episodes": ("open",),
     "Format": (),
+    "Windows": ("trajectory",),
+    "Transitions": (),
+    **dict.fromkeys(("UniformSampler", "WeightedSampler", "DiceSampler"), ("sample",)),
+    "PrioritizedSampler": ("sample", "update"),
+    "MixedSampler": ("sample", "split"),
 }
 
 

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from offlinekit.inspection.check import check
     from offlinekit.inspection.diff import diff
     from offlinekit.inspection.report import report
-    from offlinekit.inspection.stats import info, stats
+    from offlinekit.inspection.stats import stats
+    from offlinekit.inspection.summary import info
     from offlinekit.io import (
         convert,
         export,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from offlinekit.recipes.run import run
     from offlinekit.stages.absorb import absorb
     from offlinekit.stages.apply import apply
+    from offlinekit.stages.clean import clean
     from offlinekit.stages.derive import derive
     from offlinekit.stages.edit import edit
     from offlinekit.stages.mask import mask
@@ -51,7 +53,8 @@ _HOMES = {
         "list_datasets",
         "workers",
     ),
-    "inspection.stats": ("info", "stats"),
+    "inspection.stats": ("stats",),
+    "inspection.summary": ("info",),
     "inspection.check": ("check",),
     "inspection.diff": ("diff",),
     "inspection.report": ("report",),
@@ -69,6 +72,7 @@ __all__ = [
     "absorb",
     "apply",
     "check",
+    "clean",
     "convert",
     "derive",
     "diff",

@@ -1,8 +1,12 @@
 """Show the fields, episodes, returns, masks and history."""
 
+import csv
+import io
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import click
@@ -10,10 +14,10 @@ import click
 import offlinekit
 from offlinekit.cli.command import json_option, reading_flags, subcommand
 from offlinekit.cli.tables import console, heading, number, print_table
-from offlinekit.cli.terminal import print_json
+from offlinekit.cli.terminal import plain, print_json
 from offlinekit.core.description import Description
-from offlinekit.core.errors import counted, listing
-from offlinekit.inspection.naming import columns_text, noted
+from offlinekit.core.errors import UsageError, counted, listing
+from offlinekit.core.naming import columns_text, noted
 
 _CAUSES = {
     "unflagged": "at an unflagged tail",
@@ -22,35 +26,94 @@ _CAUSES = {
     "cut": "cut by a stage",
 }
 _BAR_WIDTH = 30
+_MOST_TASKS, _MOST_INFOS = 10, 12
+_NUMBERS = ("episode", "length", "return")
 
 
 @subcommand("info", reading=reading_flags())
 @click.argument("source", metavar="IN")
+@click.option("--episodes", is_flag=True, help="List the episodes, with what check finds in each.")
+@click.option("--csv", "as_csv", is_flag=True, help="With --episodes: print CSV.")
 @json_option
-def command(source: str, as_json: bool, reading: dict[str, Any]) -> None:
+def command(
+    source: str, episodes: bool, as_csv: bool, as_json: bool, reading: dict[str, Any]
+) -> None:
     """Show the fields, episodes, returns, masks and history.
 
     Examples:
         offlinekit info hopper.hdf5
         offlinekit info hopper.hdf5 --json | jq .returns.mean
+        offlinekit info demos.hdf5 --episodes --csv > episodes.csv
     """
-    summary = offlinekit.info(offlinekit.open(source, **reading))
+    if as_csv and (as_json or not episodes):
+        raise UsageError("--csv goes with --episodes, and in place of --json.")
+    dataset = offlinekit.open(source, **reading)
+    result = offlinekit.info(dataset, episodes=True) if episodes else offlinekit.info(dataset)
     if as_json:
-        print_json(summary)
+        print_json(result)
+    elif isinstance(result, dict):
+        _print(source, result)
+    elif as_csv:
+        _print_csv(result)
     else:
-        _print(source, summary)
+        _print_rows(result)
+
+
+def _print_rows(rows: list[dict[str, Any]]) -> None:
+    """Columns in which no episode has anything are left out."""
+    texts = [{key: _cell(value) for key, value in row.items()} for row in rows]
+    keys = [key for key in texts[0] if key == "findings" or any(row[key] for row in texts)]
+    widths = {key: max(len(key), *(len(row[key]) for row in texts)) for key in keys}
+    # Not `print_table`, which takes minutes for the episodes of a large dataset.
+    for row in ({key: key for key in keys}, *texts):
+        cells = (f"{row[key]:{'>' if key in _NUMBERS else '<'}{widths[key]}}" for key in keys)
+        click.echo("  ".join(cells).rstrip())
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return number(value)
+    return plain(" ".join(value) if isinstance(value, list) else value or "")
+
+
+def _print_csv(rows: list[dict[str, Any]]) -> None:
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str | list):
+            return value
+        # A spreadsheet would run text that starts like a formula.
+        text = _cell(value)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([list(rows[0]), *([*map(cell, row.values())] for row in rows)])
+    click.echo(text.getvalue(), nl=False)
 
 
 def _print(name: str, summary: dict[str, Any]) -> None:
     size = f"{counted(summary['steps'], 'step')} in {counted(summary['episodes'], 'episode')}"
+    if success := summary["success"]:
+        size += f"; {success['episodes']:,} of {success['known']:,} succeed"
     heading(name, f": {size}")
+    tasks = [(f"{count:,}", task) for task, count in islice(summary["tasks"].items(), _MOST_TASKS)]
+    if others := len(summary["tasks"]) - len(tasks):
+        tasks.append(("", f"and {others:,} more"))
+    print_table("Tasks", tasks, right=[0])
     _print_fields(summary["fields"])
     _print_episodes(summary)
     _print_rest(summary)
 
 
 def _print_fields(fields: dict[str, Any]) -> None:
-    rows = [
+    """Many infos are folded into their groups, of which `--json` lists the members."""
+    infos = [path for path in fields if path.startswith("infos/")]
+    nested = [path for path in infos if path.count("/") > 1] if len(infos) > _MOST_INFOS else []
+    folded = Counter("/".join(path.split("/")[:2]) for path in nested)
+    hidden = set(nested)
+    fields = {path: field for path, field in fields.items() if path not in hidden}
+    rows: list[tuple[object, ...]] = [
         (
             path,
             tuple(field["shape"]),
@@ -59,6 +122,7 @@ def _print_fields(fields: dict[str, Any]) -> None:
         )
         for path, field in fields.items()
     ]
+    rows += [(f"{group}/*", "", counted(count, "field"), "") for group, count in folded.items()]
     print_table("Fields", rows, ("path", "row shape", "type", "final values"), right=[3])
     columns = [
         (path, columns_text(Description(names=field.get("names"), units=field.get("units"))))
@@ -72,6 +136,7 @@ def _print_episodes(summary: dict[str, Any]) -> None:
     counts = [(ends["terminal"], "end in a terminal state"), (ends["timeout"], "end in a timeout")]
     counts += [(ends["causes"][cause], f"  {text}") for cause, text in _CAUSES.items()]
     counts += [(summary["episodes"] - ends["final_known"], "have no known final observation")]
+    counts += [(summary["over_limit"], "are longer than their source's stated step limit")]
     counts += [(summary["experts"], "are labelled expert")]
     print_table("Episodes", [(f"{count:,}", text) for count, text in counts if count], right=[0])
 

@@ -11,19 +11,9 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.parameters import Option, checked
 from offlinekit.core.types import Json, PathLike
 from offlinekit.formats.robomimic.statistics import robomimic_statistics
-from offlinekit.inspection.summary import summary
 from offlinekit.stages.select import select
 from offlinekit.statistics.per_column import statistics
 from offlinekit.statistics.stored import write_json
-
-
-def info(dataset: io.Data) -> Json:
-    """Return what `offlinekit info --json` prints: fields, episodes, returns, masks and history.
-
-    Args:
-        dataset: A dataset, a path or an id.
-    """
-    return summary(io.open(dataset))
 
 
 @checked

@@ -148,7 +148,7 @@ class Motion:
         # Where the steps on either side differ much, the state is rougher than usual just here.
         surprise = departure / np.maximum(roughness, np.abs(after - before) / 3)
         nearby = np.maximum(np.abs(before), np.abs(after))
-        surprise[_wraps(around[1], around[2], 2 * np.maximum(nearby, self.usual[smooth]))] = 0
+        surprise[wraps(around[1], around[2], 2 * np.maximum(nearby, self.usual[smooth]))] = 0
 
         leaps = (surprise > _LEAP) & (np.abs(step) > far)
         upset = (surprise > _UPSET).mean(axis=1)
@@ -157,12 +157,12 @@ class Motion:
         return start + rows[found], (np.abs(step[found]) / spread).mean(axis=1), upset[found]
 
 
-def _wraps(before: Array, after: Array, slack: Array) -> BoolArray:
+def wraps(before: Array, after: Array, slack: Array) -> BoolArray:
     """Where a move is an angle going round or past a pole, or a quaternion changing sign."""
     moved = np.abs(_steps(before, after))
     turned = np.minimum(np.abs(moved - np.pi), np.abs(moved - 2 * np.pi))
-    wraps: BoolArray = np.minimum(turned, np.abs(_steps(-before, after))) <= slack
-    return wraps
+    is_wrap: BoolArray = np.minimum(turned, np.abs(_steps(-before, after))) <= slack
+    return is_wrap
 
 
 def _steps(before: Array, after: Array) -> FloatArray:

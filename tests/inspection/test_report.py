@@ -159,7 +159,7 @@ def test_in_a_browser(page, flat, tmp_path):
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", shown, re.DOTALL)[1]))
 
     assert seen["headings"] == [
-        *("Findings", "Returns and lengths", "Sample frames", "State coverage"),
+        *("Findings", "Episodes", "Returns and lengths", "Sample frames", "State coverage"),
         *("Distributions", "Fields", "History"),
     ]
     assert seen["cells"].count(HOSTILE.replace("\u202e", "\\u202e")) == 2

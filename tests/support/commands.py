@@ -5,6 +5,7 @@ WRITING = {
     "shards": ["convert", "in.hdf5", "--shard-size", "1MB"],
     "select": ["select", "in.hdf5", "--top", "90%"],
     "mask": ["mask", "in.hdf5", "--name", "best", "--top", "1"],
+    "clean": ["clean", "in.hdf5"],
     "mix": ["mix", "in.hdf5", "in.hdf5"],
     "edit": ["edit", "in.hdf5", "--scale", "rewards=2", "--compression", "lzf"],
     "derive": ["derive", "in.hdf5", "--returns-to-go", "--compression", "gzip"],

@@ -1,8 +1,7 @@
-"""`check`: is anything wrong with this data? Each module beside this one has a kind of fault."""
+"""`check`: is anything wrong with this data? It adds the faults of files to those of `findings`."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Annotated, Any
 
 from offlinekit import io
@@ -10,28 +9,16 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError
 from offlinekit.core.parameters import Option, checked
 from offlinekit.core.types import Json, PathLike
+from offlinekit.findings import findings_in, numbers
+from offlinekit.findings.finding import Code, Finding, verdict
 from offlinekit.formats import canonical, dice
 from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
-from offlinekit.inspection.check import ends, numbers, repeats
 from offlinekit.inspection.check.files import file_findings
-from offlinekit.inspection.check.findings import Code, Finding, attempt, verdict
 from offlinekit.inspection.diff.sides import Side, as_field
 from offlinekit.inspection.inputs import Input, is_canonical
 from offlinekit.storage import runner
 from offlinekit.storage.hdf5.tree import Hdf5File
-
-# Each search, with the codes that it gives.
-_SEARCHES = (
-    (ends.misplaced_flags, {"broken-format"}),
-    (numbers.bad_values, {"not-finite", "unreadable"}),
-    (numbers.constant_columns, {"constant-column"}),
-    (numbers.actions_out_of_space, {"action-out-of-space"}),
-    (ends.doubtful_resets, {"state-jump", "no-reset"}),
-    (ends.time_limit_terminals, {"time-limit-terminal"}),
-    (ends.unflagged_tails, {"unflagged-tail"}),
-    (repeats.repeats, {"duplicate-episodes", "split-leak"}),
-)
 
 
 @io.takes_reading_options
@@ -75,14 +62,7 @@ def check(
     # The other searches rely on what the manifest says.
     if any(finding.field == "manifest" for finding in found):
         return verdict(found)
-    return verdict([*found, *_in_dataset(opened, ignore)], strict=strict, ignore=ignore)
-
-
-def _in_dataset(dataset: Dataset, ignore: Collection[str]) -> Iterator[Finding]:
-    """Run every search, but those that could only give codes in `ignore`."""
-    for search, codes in _SEARCHES:
-        if not codes.issubset(ignore):
-            yield from attempt(partial(search, dataset), "unreadable")
+    return verdict([*found, *findings_in(opened, ignore)], opened, strict=strict, ignore=ignore)
 
 
 def _in_export(export: Side) -> Iterator[Finding]:

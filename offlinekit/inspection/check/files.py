@@ -12,10 +12,10 @@ from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array
+from offlinekit.findings.finding import Finding, attempt
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.manifest_rules import manifest_faults
 from offlinekit.formats.canonical.reader import StoredFile, manifest_change
-from offlinekit.inspection.check.findings import Finding, attempt
 from offlinekit.storage import runner
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.digests import Digest, digest_of_array

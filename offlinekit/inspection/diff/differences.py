@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from offlinekit.core import paths
 from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.fields import Field, disagreement
+from offlinekit.core.naming import column_name, noted, type_name
 from offlinekit.core.types import TEXT, Json
 from offlinekit.inspection.diff.mismatches import Mismatch, Tally, Tolerance, tallies
 from offlinekit.inspection.diff.sides import Side, Values, aliases, as_field
-from offlinekit.inspection.naming import column_name, noted, type_name
 
 _LONGEST_TEXT = 60
 

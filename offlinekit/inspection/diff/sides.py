@@ -10,8 +10,8 @@ from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import held
 from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.naming import Place
 from offlinekit.core.types import Array, IndexArray, Json
-from offlinekit.inspection.naming import Place
 
 Values: TypeAlias = Field | Array
 

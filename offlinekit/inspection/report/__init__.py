@@ -6,13 +6,17 @@ from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
+
 from offlinekit import io
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
+from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.feedback import log
-from offlinekit.core.types import Json, PathLike
+from offlinekit.core.indices import Indices, indices
+from offlinekit.core.types import IndexArray, Json, PathLike
 from offlinekit.core.version import __version__
 from offlinekit.inspection.check import check
+from offlinekit.inspection.report import episodes as single
 from offlinekit.inspection.report import overview
 from offlinekit.inspection.report.cameras import frames_section
 from offlinekit.inspection.report.distributions import value_sections
@@ -20,7 +24,7 @@ from offlinekit.inspection.report.groups import compared, groups_of
 from offlinekit.inspection.report.markup import Html, tag
 from offlinekit.storage.atomic import atomic_file
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 
 
 @io.takes_reading_options
@@ -28,6 +32,7 @@ def report(
     dataset: io.Data | Sequence[io.Data],
     output: PathLike,
     *,
+    episodes: Indices | None = None,
     format: str | None = None,
     keep: Sequence[str] = (),
     drop: Sequence[str] = (),
@@ -42,6 +47,7 @@ def report(
         dataset: A dataset, a path or an id. Several are shown as one mixture or, if they cannot be
             joined, one after another.
         output: Where to write.
+        episodes: Also show these over time, with their video: up to 8, such as `[3, 7]`.
     """
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
     options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
@@ -52,11 +58,24 @@ def report(
             parts = [io.open(parts)]
         except DataError as error:
             log.info(f"The inputs are shown apart, as they cannot be joined: {error.message}")
+        shown = [_episodes_to_show(part, episodes) for part in parts]
         checked = [(part, check(part)) for part in parts]
         for finding in (each for _, result in checked for each in result["findings"]):
             if finding["field"] == "manifest":
                 raise DataError(finding["message"])
-        path.write_bytes(_page(checked).encode())
+        path.write_bytes(_page(checked, shown).encode())
+
+
+def _episodes_to_show(dataset: Dataset, chosen: Indices | None) -> IndexArray:
+    if chosen is None:
+        return np.empty(0, np.int64)
+    episodes = np.unique(indices(chosen, "--episodes", dataset.episodes, "episodes", dataset.name))
+    if len(episodes) > single.MOST_SHOWN:
+        raise UsageError(
+            f"--episodes names {len(episodes):,}, and a page shows up to {single.MOST_SHOWN} over "
+            "time. Name fewer."
+        )
+    return episodes
 
 
 def _without_folders(name: str) -> str:
@@ -64,7 +83,7 @@ def _without_folders(name: str) -> str:
     return os.path.basename(os.path.abspath(name)) if os.path.exists(name) else name
 
 
-def _page(checked: Sequence[tuple[Dataset, Json]]) -> str:
+def _page(checked: Sequence[tuple[Dataset, Json]], shown: Sequence[IndexArray]) -> str:
     """Return the page for these datasets, each with what `check` says of it."""
     head = tag(
         "head",
@@ -75,12 +94,12 @@ def _page(checked: Sequence[tuple[Dataset, Json]]) -> str:
         tag("title", ", ".join(dataset.name for dataset, _ in checked)),
         tag("style", Html(files(__name__).joinpath("style.css").read_text("utf-8"))),
     )
-    articles = (_article(dataset, verdict) for dataset, verdict in checked)
+    articles = (_article(*each, chosen) for each, chosen in zip(checked, shown, strict=True))
     body = tag("body", *articles, tag("footer", f"Made by offlinekit {__version__}"))
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _article(dataset: Dataset, verdict: Json) -> Html:
+def _article(dataset: Dataset, verdict: Json, shown: IndexArray) -> Html:
     groups = groups_of(dataset)
     sides = compared(groups)
     return tag(
@@ -88,6 +107,9 @@ def _article(dataset: Dataset, verdict: Json) -> Html:
         tag("h1", dataset.name),
         overview.totals(dataset, verdict),
         overview.findings_section(verdict),
+        single.over_time_sections(dataset, verdict, shown),
+        single.flagged_section(dataset, verdict),
+        single.table_section(dataset, verdict),
         overview.episodes_section(dataset, groups, sides),
         frames_section(dataset, sides),
         value_sections(dataset, sides),

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError
+from offlinekit.core.naming import Place, noted
 from offlinekit.core.types import Array
-from offlinekit.inspection.naming import Place, noted
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, section, tag
 from offlinekit.statistics.per_episode import real_lengths
@@ -20,10 +21,13 @@ _FRAMES = 6
 _LONGEST_SIDE = 192
 
 
+def camera_paths(dataset: Dataset) -> list[str]:
+    return [path for path, field in dataset.fields.items() if field.kind == "image"]
+
+
 def frames_section(dataset: Dataset, groups: Sequence[Group]) -> Html:
     """Show each camera through one episode of each group; or two, if there is one group."""
-    cameras = [path for path, field in dataset.fields.items() if field.kind == "image"]
-    if not cameras:
+    if not (cameras := camera_paths(dataset)):
         return Html()
     shown = {int(group.episodes[0]): group for group in groups}
     if len(groups) == 1:
@@ -33,28 +37,32 @@ def frames_section(dataset: Dataset, groups: Sequence[Group]) -> Html:
         for path in cameras[:_MOST_FIELDS]:
             title = f"{path}, episode {episode:,}"
             strips.append(tag("h3", noted(title, group.name if len(groups) > 1 else "")))
-            strips.append(_strip(dataset, path, episode))
+            strips.append(strip(dataset, path, episode))
     note = f"The first {_MOST_FIELDS} of {len(cameras)} cameras."
     return section("Sample frames", note if len(cameras) > _MOST_FIELDS else "", *strips)
 
 
-def _strip(dataset: Dataset, path: str, episode: int) -> Html:
+def strip(dataset: Dataset, path: str, episode: int) -> Html:
     """Return a row of evenly spaced frames, from the episode's first to its last."""
     field, last = dataset[path], real_lengths(dataset)[episode] - 1
     figures = []
     for step in np.unique(np.linspace(0, last, _FRAMES).astype(int)).tolist():
-        pixels = _thumbnail(field[dataset.first_rows[episode] + step], field.channel_axis or 0)
-        source = f"data:image/png;base64,{base64.b64encode(_png(pixels)).decode()}"
-        image = tag("img", src=source, alt=f"{path}, step {step}")
+        try:
+            pixels = thumbnail(field[dataset.first_rows[episode] + step], field.channel_axis or 0)
+        except DataError:
+            image = tag("div.flat", "unreadable")
+        else:
+            source = f"data:image/png;base64,{base64.b64encode(_png(pixels)).decode()}"
+            image = tag("img", src=source, alt=f"{path}, step {step}")
         caption = tag("figcaption", Place(episode, step).step_text(dataset))
         figures.append(tag("figure", image, caption))
     return tag("div.frames", *figures)
 
 
-def _thumbnail(frame: Array, channel_axis: int) -> Array:
+def thumbnail(frame: Array, channel_axis: int, longest_side: int = _LONGEST_SIDE) -> Array:
     """Return a small RGB picture. Values other than bytes, such as depths, are stretched."""
     planes = np.moveaxis(np.atleast_3d(frame), channel_axis, 2)
-    stride = math.ceil(max(planes.shape[:2]) / _LONGEST_SIDE)
+    stride = math.ceil(max(planes.shape[:2]) / longest_side)
     small = planes[::stride, ::stride, [0, 1, 2] if planes.shape[2] >= 3 else [0, 0, 0]]
     if small.dtype == np.uint8:
         return small

@@ -46,8 +46,7 @@ def histogram(title: str, series: Sequence[Array], bins: int = 32) -> Html:
     """Overlay the series, each as shares of its own values, so that a small one still shows."""
     caption, span = tag("figcaption", title, title=title), extent(series)
     if span is None or span[0] == span[1]:
-        text = f"always {figure(span[0])}" if span else "no finite value"
-        return tag("figure", caption, tag("div.flat", text))
+        return _flat(caption, span)
     low, high = span
     finite = [_finite(each) for each in series]
     if high - low < 2 * bins and all((each == np.round(each)).all() for each in finite):
@@ -63,6 +62,30 @@ def histogram(title: str, series: Sequence[Array], bins: int = 32) -> Html:
         outlines.append(tag(f"path.s{index}", d=outline))
     chart = _svg("bars", title, bins, 100, *outlines)
     return tag("figure", caption, chart, _axis(figure(low), figure(high)))
+
+
+def line(title: str, values: Array, most_points: int) -> Html:
+    """Draw values over their steps. Of many, it draws the extremes of each stretch: spikes stay."""
+    caption, span = tag("figcaption", title, title=title), extent([values])
+    if span is None or span[0] == span[1]:
+        return _flat(caption, span)
+    steps = np.flatnonzero(np.isfinite(values))
+    heights = np.round(100 - 100 * _fractions(values[steps].astype(np.float64), *span)).astype(int)
+    if len(steps) > most_points:
+        stretches = np.array_split(np.arange(len(steps)), most_points // 2)
+        kept = np.unique(
+            [s[pick(heights[s])] for s in stretches for pick in (np.argmin, np.argmax)]
+        )
+        steps, heights = steps[kept], heights[kept]
+    points = " ".join(f"{x} {y}" for x, y in zip(steps.tolist(), heights.tolist(), strict=True))
+    chart = _svg("line", title, len(values) - 1, 100, tag("path.s1", d=f"M{points}"))
+    axis = _axis("0", f"{figure(span[0])} to {figure(span[1])}", f"{len(values) - 1:,}")
+    return tag("figure", caption, chart, axis)
+
+
+def _flat(caption: Html, span: tuple[float, float] | None) -> Html:
+    text = f"always {figure(span[0])}" if span else "no finite value"
+    return tag("figure", caption, tag("div.flat", text))
 
 
 def box(values: Array, span: tuple[float, float] | None, series: int | None) -> Html:

@@ -10,8 +10,8 @@ from offlinekit.core import paths
 from offlinekit.core.absorbing import real_fields
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.fields import Field
+from offlinekit.core.naming import column_name, column_unit, noted
 from offlinekit.core.types import Array, FloatArray, IndexArray, Shape
-from offlinekit.inspection.naming import column_name, column_unit, noted
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, joined, section, tag
@@ -46,7 +46,9 @@ def value_sections(dataset: Dataset, groups: Sequence[Group]) -> Html:
 
     drawn, total = sum(map(len, rows)), int(lengths.sum())
     basis = f"all {total:,} steps" if drawn == total else f"{drawn:,} of the {total:,} steps"
-    labels = {path: _labels(path, field.row_shape, dataset[path]) for path, field in fields.items()}
+    labels = {
+        path: column_titles(path, field.row_shape, dataset[path]) for path, field in fields.items()
+    }
     grids = (_grid(path, field, labels[path], samples[path]) for path, field in fields.items())
     note = f"From {basis}, each from its least value to its greatest."
     return joined(
@@ -62,7 +64,7 @@ def _draw(field: Field, rows: IndexArray) -> FloatArray:
     return np.concatenate(drawn, dtype=np.float64)
 
 
-def _labels(path: str, row_shape: Shape, described: Field) -> list[str]:
+def column_titles(path: str, row_shape: Shape, described: Field) -> list[str]:
     """Return a title for each column: `gripper (m)` where it has a name, else `actions[6]`."""
     labels = []
     for index in islice(np.ndindex(row_shape), _MOST_COLUMNS):

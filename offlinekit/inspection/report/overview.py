@@ -7,8 +7,8 @@ import numpy as np
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import counted
+from offlinekit.core.naming import columns_text, noted, type_name
 from offlinekit.core.types import Array, IndexArray, Json
-from offlinekit.inspection.naming import columns_text, noted, type_name
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, figure, joined, section, table, tag

@@ -1,14 +1,15 @@
-"""How `info`, `check`, `diff` and `report` name a type, a column and a place."""
+"""How `info`, `check`, `diff` and `report` name a type, a column, an episode and a step."""
 
 from typing import NamedTuple
 
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.description import Description
-from offlinekit.core.errors import listing
+from offlinekit.core.errors import counted, listing
 from offlinekit.core.fields import Field, dtype_name
 from offlinekit.core.types import Array, IndexArray
 
 _MOST_NAMES = 64
+_MOST_EPISODES = 6
 
 
 def type_name(values: Field | Array) -> str:
@@ -41,6 +42,31 @@ def columns_text(description: Description) -> str:
 def noted(text: str, note: str) -> str:
     """Return `text (note)`, or the text alone if there is no note."""
     return f"{text} ({note})" if note else text
+
+
+def file_of(dataset: Dataset, episode: int) -> str:
+    """Return the file or group that an episode was read from, or else the name of its source."""
+    sources, names = dataset.manifest.sources, dataset.columns.get("name")
+    source = sources[int(dataset.columns["source"][episode])].name
+    if names is None or not names[episode]:
+        return source
+    return f"{source}: {names[episode]}" if len(sources) > 1 else str(names[episode])
+
+
+def episodes_text(dataset: Dataset, episodes: IndexArray) -> str:
+    """Return `episode 4 (demo_4)`, or `2 episodes [0 (demo_0), 4 (demo_4)]`.
+
+    Files are named where they tell episodes apart.
+    """
+    has_files = "name" in dataset.columns or len(dataset.manifest.sources) > 1
+    shown = [
+        noted(str(episode), file_of(dataset, episode) if has_files else "")
+        for episode in episodes[:_MOST_EPISODES].tolist()
+    ]
+    if len(episodes) == 1:
+        return f"episode {shown[0]}"
+    more = f" and {len(episodes) - len(shown):,} more" if len(episodes) > len(shown) else ""
+    return f"{counted(len(episodes), 'episode')} [{', '.join(shown)}{more}]"
 
 
 class Place(NamedTuple):

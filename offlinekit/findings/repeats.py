@@ -9,7 +9,8 @@ import numpy as np
 from offlinekit.core import history, pieces
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import counted, listing
-from offlinekit.inspection.check.findings import Finding, named
+from offlinekit.core.naming import episodes_text
+from offlinekit.findings.finding import Finding
 from offlinekit.statistics.duplicates import first_copies
 from offlinekit.statistics.per_episode import real_lengths
 
@@ -29,7 +30,13 @@ def repeats(dataset: Dataset) -> Iterator[Finding]:
             f"{counted(len(copies), 'episode')}: {listing(pairs, 4)}. "
             "Unless that is meant, look for an input that was given twice."
         )
-        yield Finding("duplicate-episodes", message, episode=int(copies[0]), count=len(copies))
+        yield Finding(
+            "duplicate-episodes",
+            message,
+            episode=int(copies[0]),
+            count=len(copies),
+            episodes=copies,
+        )
 
     origins = pieces.origins(dataset)
     for first, second in _split_pairs(dataset):
@@ -37,12 +44,14 @@ def repeats(dataset: Dataset) -> Iterator[Finding]:
         shared = np.isin(originals, originals[one]) | np.isin(origins, origins[one])
         if len(leaks := np.flatnonzero(other & shared)):
             message = (
-                f"The mask {second} shares {named(leaks)} with {first}, "
+                f"The mask {second} shares {episodes_text(dataset, leaks)} with {first}, "
                 "as the same episode, a copy or another piece of it. "
                 "Split again with `mask --group-duplicates`."
             )
             field = f"masks/episodes/{second}"
-            yield Finding("split-leak", message, field, int(leaks[0]), count=len(leaks))
+            yield Finding(
+                "split-leak", message, field, int(leaks[0]), count=len(leaks), episodes=leaks
+            )
 
 
 def _split_pairs(dataset: Dataset) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ import pytest
 
 import offlinekit
 from offlinekit.core import fields, spaces
-from offlinekit.inspection.check.findings import CODES, ERRORS
+from offlinekit.findings.finding import CODES, ERRORS
 from tests.support.data import GOLDEN, flags, read_hdf5, rollouts
 
 LENGTHS = [30, 41, 25, 36]
@@ -246,7 +246,7 @@ def test_an_episode_in_two_masks(flat, first, second, leaks):
 
 
 def test_copies_on_both_sides_of_a_split_of_any_names(flat):
-    twice = offlinekit.open([flat(rollouts([30, 41, 25]))] * 2)
+    twice = offlinekit.open([flat(rollouts([30, 41, 25])) for _ in range(2)])
     shares = {"fit": "0.5", "held": "0.5"}
     # Three pairs cannot be halved without parting one.
     assert len(findings(offlinekit.mask(twice, split=shares), "split-leak")) == 1

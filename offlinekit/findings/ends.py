@@ -11,15 +11,18 @@ from offlinekit.core.dtypes import TOLERANCE
 from offlinekit.core.errors import counted
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
-from offlinekit.core.transforms import affines
+from offlinekit.core.naming import Place, episodes_text
 from offlinekit.core.types import BoolArray, IndexArray
-from offlinekit.inspection.check.findings import Finding, named
-from offlinekit.inspection.naming import Place
+from offlinekit.findings.finding import Finding
+from offlinekit.findings.peers import Peers, grouped, unnormalized
 from offlinekit.statistics import per_episode
 from offlinekit.statistics.jumps import Motion, state_of
 
 # With no stated step limit, this many terminals at the greatest length are taken to show one.
 _LEAST_AT_UNSTATED_LIMIT = 3
+# An episode is short if it has under this share of the median's steps, and the logarithm of its
+# length lies this many median deviations under the median's.
+_SHORT, _SHORT_DEVIATIONS = 0.25, 7.5
 
 
 def misplaced_flags(dataset: Dataset) -> Iterator[Finding]:
@@ -46,19 +49,14 @@ def _flag_finding(dataset: Dataset, flag: str, fault: str, rows: IndexArray) -> 
 def _by_source(dataset: Dataset) -> Iterator[tuple[Source, IndexArray]]:
     """Yield each source that has episodes, with those."""
     numbers = dataset.columns["source"]
-    order = np.argsort(numbers, kind="stable")
-    for episodes in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+    for episodes in grouped(numbers):
         yield dataset.manifest.sources[numbers[episodes[0]]], episodes
 
 
 def _original_state(dataset: Dataset) -> Field | None:
     """Return the state with no self-loops, and not normalized, so that angles are angles."""
     real = real_fields(dataset)
-    fields = {path: real[path] for path in _state_paths(dataset)}
-    for affine in reversed(affines(dataset.manifest)):
-        if affine.field in fields:
-            fields[affine.field] = views.Mapped(affine.invert, fields[affine.field])
-    return state_of(fields.values())
+    return state_of(unnormalized(dataset, {p: real[p] for p in _state_paths(dataset)}).values())
 
 
 def _state_paths(dataset: Dataset) -> list[str]:
@@ -81,7 +79,10 @@ def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
         # Stored next observations show every reset, and the reader has cut there. They show
         # nothing if they are only the observations shifted by a row, so that all ends run on.
         is_shifted = 2 * runs_on[episodes].sum() > (is_followed & has_final)[episodes].sum()
-        if "largest_next_difference" in source.details and not is_shifted:
+        has_stored_next = "largest_next_difference" in source.details or (
+            not _is_flat(source) and dataset.has_final()[episodes].all()
+        )
+        if has_stored_next and not is_shifted:
             continue
         rows = views.Runs(offsets[episodes], lengths[episodes])
         ends = lengths[episodes].cumsum() - 1
@@ -92,20 +93,29 @@ def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
 
     if len(jump_rows := np.sort(np.concatenate(jumps))):
         place = Place.of_row(offsets, int(jump_rows[0]))
+        found = np.unique(offsets.searchsorted(jump_rows, "right") - 1)
         message = (
-            f"The state jumps inside an episode at {counted(len(jump_rows), 'step')}; the first is "
+            f"The state jumps inside {episodes_text(dataset, found)}, at "
+            f"{counted(len(jump_rows), 'step')}; the first is "
             f"episode {place.episode:,}, after {place.step_text(dataset)}. If those are resets, "
-            "episodes are merged: convert with --max-episode-steps or --boundaries jumps."
+            "episodes are merged"
         )
-        yield Finding("state-jump", message, "observations", *place, len(jump_rows))
+        is_flat = _is_flat(dataset.manifest.sources[dataset.columns["source"][place.episode]])
+        message += ": convert with --max-episode-steps or --boundaries jumps." if is_flat else "."
+        yield Finding("state-jump", message, "observations", *place, len(jump_rows), found)
     if len(found := np.flatnonzero(runs_on)):
         message = (
-            f"The state continues across the end of {named(found)}, with no reset. "
-            "If those flags are not ends, convert with another --boundaries rule."
+            f"The state continues across the end of {episodes_text(dataset, found)}, with no "
+            "reset. If those flags are not ends, convert with another --boundaries rule."
         )
         if has_final[found[0]]:
             message += " If they are, the recorder stored the reset state as the final observation."
         yield _at_ends(dataset, "no-reset", message, found)
+
+
+def _is_flat(source: Source) -> bool:
+    """Whether its episodes were found by a boundary rule, and not stored apart."""
+    return "boundaries" in source.details
 
 
 def _is_followed(dataset: Dataset) -> BoolArray:
@@ -157,17 +167,62 @@ def time_limit_terminals(dataset: Dataset) -> Iterator[Finding]:
         least = 1 if is_stated else _LEAST_AT_UNSTATED_LIMIT
         if longest > 1 and terminals >= least and terminals > max(timeouts, by_chance):
             message = (
-                f"{source.name} ends {named(found)} with a terminal after exactly {longest:,} "
-                f"steps, {'its step limit' if is_stated else 'the greatest length'}. "
+                f"{source.name} ends {episodes_text(dataset, found)} with a terminal after "
+                f"exactly {longest:,} steps, "
+                f"{'its step limit' if is_stated else 'the greatest length'}. "
                 f"If that is a timeout, mark it as one with `derive --time-limit {longest}`."
             )
             yield _at_ends(dataset, "time-limit-terminal", message, found, "terminals")
 
 
+def over_limit(dataset: Dataset) -> Iterator[Finding]:
+    """Look for episodes that are longer than the step limit that their source states."""
+    lengths = per_episode.real_lengths(dataset)
+    for source, episodes in _by_source(dataset):
+        if not source.step_limit:
+            continue
+        # Some recorders store the observation after the last step as a row of its own.
+        found = episodes[lengths[episodes] > source.step_limit + 1]
+        stated = f"{source.name} states a step limit of {source.step_limit:,}"
+        if 0 < 2 * len(found) <= len(episodes):
+            message = (
+                f"{stated}, but up to {lengths[found].max():,} steps are in "
+                f"{episodes_text(dataset, found)}. A reset may have been missed there."
+            )
+            yield _at_ends(dataset, "over-limit", message, found)
+        # If most are longer, they are sound: people's demonstrations, say, which have no limit, or
+        # D4RL's, whose limits are those of evaluation. Only one length for all shows a mistake.
+        elif len(found) > 1 and np.ptp(lengths[found]) == 0 and source.format != "d4rl":
+            message = f"{stated}, but most of its episodes have {lengths[found[0]]:,} steps."
+            yield Finding("over-limit", f"{message} Evaluate with the limit that they had.")
+
+
+def short_episodes(peers: Peers) -> Iterator[Finding]:
+    """Look for episodes far shorter than the others, unless it is plain why they are."""
+    columns = peers.dataset.columns
+    is_whole = (columns["end"] == End.SOURCE) & (columns["first_step"] == 0) & (peers.lengths > 0)
+    terminated = per_episode.terminated(peers.dataset)
+    if is_whole.sum() < 3:
+        return
+    logarithms = np.log(peers.lengths[is_whole])
+    median = np.median(logarithms)
+    deviation = np.median(np.abs(logarithms - median))
+    least = np.exp(median + min(np.log(_SHORT), -_SHORT_DEVIATIONS * deviation))
+    # Where some run into a time limit, a terminal is an outcome that may come at any time.
+    has_outcome = terminated & ~terminated[is_whole].all()
+    found = np.flatnonzero(is_whole & ~has_outcome & (peers.lengths < least))
+    # If many are, that is how the task goes: its goal may be drawn beside its start.
+    if 0 < len(found) <= max(2, len(peers) / 10):
+        fault = f"There are far fewer than the usual {np.exp(median):,.0f} steps"
+        yield peers.finding(
+            "short-episode", None, peers.offsets[found + 1] - 1, fault, "the end is"
+        )
+
+
 def unflagged_tails(dataset: Dataset) -> Iterator[Finding]:
     if len(found := np.flatnonzero(dataset.columns["end"] == End.UNFLAGGED)):
         message = (
-            f"The source has no flag at the end of {named(found)}. "
+            f"The source has no flag at the end of {episodes_text(dataset, found)}. "
             "It counts as a timeout, but the recording may have stopped part way."
         )
         yield _at_ends(dataset, "unflagged-tail", message, found)
@@ -179,4 +234,4 @@ def _at_ends(
     """Return a finding that is placed at the last step of the first of these episodes."""
     first = int(episodes[0])
     last_step = int(per_episode.real_lengths(dataset)[first]) - 1
-    return Finding(code, message, field, first, last_step, len(episodes))
+    return Finding(code, message, field, first, last_step, len(episodes), episodes)

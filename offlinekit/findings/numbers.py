@@ -14,9 +14,9 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import TOLERANCE
 from offlinekit.core.errors import DataError, counted, listing
 from offlinekit.core.fields import Field
+from offlinekit.core.naming import Place, column_name, column_unit, episodes_text, noted
 from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
-from offlinekit.inspection.check.findings import Finding
-from offlinekit.inspection.naming import Place, column_name, column_unit, noted
+from offlinekit.findings.finding import Finding
 from offlinekit.statistics.per_episode import real_lengths
 from offlinekit.statistics.scaling import CONSTANT_STD
 from offlinekit.storage import runner
@@ -26,7 +26,7 @@ from offlinekit.storage.blocks import Span, pieces_of
 Test = Callable[[str, Array], BoolArray]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hits:
     """How many values of an array are at fault, and the first: its row, and its index in that."""
 
@@ -34,6 +34,8 @@ class Hits:
     row: int
     index: tuple[int, ...]
     value: str
+    # All the episodes that have such a value.
+    episodes: set[int]
 
     def column_text(self, field: Field) -> str:
         """Return `, column 6 (gripper)`. It is empty for a field of single numbers."""
@@ -41,37 +43,69 @@ class Hits:
         return noted(f", column {numbers}", column_name(field, self.index)) if numbers else ""
 
 
-def _search(arrays: Mapping[str, Field], test: Test) -> tuple[dict[str, Hits], list[Finding]]:
-    """Return the hits in each array that has any, and a finding for each that cannot be read."""
+def _search(
+    arrays: Mapping[str, Field], test: Test, offsets: IndexArray
+) -> tuple[dict[str, Hits], list[Finding]]:
+    """Return the hits in each array that has any, and a finding for each that cannot be read.
+
+    Args:
+        offsets: The row at which each episode starts in the arrays.
+    """
     hits: dict[str, Hits] = {}
-    unreadable: dict[str, Finding] = {}
-    work = partial(_search_piece, arrays, test)
+    errors: dict[str, DataError] = {}
+    spoilt: dict[str, set[int]] = {}
+    work = partial(_search_piece, arrays, test, offsets)
     for piece in runner.anywhere(work, pieces_of(arrays), "Checking values"):
-        for path, found in piece:
-            if isinstance(found, Finding):
-                unreadable.setdefault(path, found)
-            elif path in hits:
-                hits[path] = replace(hits[path], count=hits[path].count + found.count)
-            else:
-                hits[path] = found
-    return {path: hits[path] for path in arrays if path in hits}, list(unreadable.values())
+        for (path, *span), found in piece:
+            if isinstance(found, DataError):
+                errors.setdefault(path, found)
+                episodes = unreadable_episodes(arrays[path], offsets, *span)
+                spoilt.setdefault(path, set()).update(episodes)
+            elif (first := hits.setdefault(path, found)) is not found:
+                first.count += found.count
+                first.episodes |= found.episodes
+    unreadable = [
+        replace(Finding.of_error("unreadable", error, path), episodes=_ordered(spoilt[path]))
+        for path, error in errors.items()
+    ]
+    return {path: hits[path] for path in arrays if path in hits}, unreadable
 
 
 def _search_piece(
-    arrays: Mapping[str, Field], test: Test, piece: list[Span]
-) -> list[tuple[str, Hits | Finding]]:
-    found: list[tuple[str, Hits | Finding]] = []
-    for path, start, stop in piece:
+    arrays: Mapping[str, Field], test: Test, offsets: IndexArray, piece: list[Span]
+) -> list[tuple[Span, Hits | DataError]]:
+    found: list[tuple[Span, Hits | DataError]] = []
+    for span in piece:
+        path, start, stop = span
         try:
             block = arrays[path].read(start, stop)
         except DataError as error:
-            found.append((path, Finding.of_error("unreadable", error, path)))
+            found.append((span, error))
             continue
         if (faults := test(path, block)).any():
             row, *index = map(int, np.unravel_index(faults.argmax(), faults.shape))
+            rows = start + np.flatnonzero(faults.reshape(len(faults), -1).any(axis=1))
+            episodes = set((offsets.searchsorted(rows, "right") - 1).tolist())
             value = f"{block[row, *index]!s}"
-            found.append((path, Hits(int(faults.sum()), start + row, tuple(index), value)))
+            found.append(
+                (span, Hits(int(faults.sum()), start + row, tuple(index), value, episodes))
+            )
     return found
+
+
+def unreadable_episodes(field: Field, offsets: IndexArray, start: int, stop: int) -> list[int]:
+    """Read the rows of a block that failed again, episode by episode. Return those that fail."""
+    failed = []
+    for episode, low, high in views.overlaps(offsets, start, stop):
+        try:
+            field.read(offsets[episode] + low, offsets[episode] + high)
+        except DataError:
+            failed.append(episode)
+    return failed
+
+
+def _ordered(episodes: set[int]) -> IndexArray:
+    return np.array(sorted(episodes), np.int64)
 
 
 def _is_not_finite(path: str, block: Array) -> BoolArray:
@@ -87,24 +121,51 @@ def _not_finite_text(name: str, hits: Hits, place: str, field: Field) -> str:
 
 def bad_values(dataset: Dataset) -> Iterator[Finding]:
     """Read every field and known final value, and report those that fail or are not finite."""
-    known = {path: np.flatnonzero(final.known) for path, final in dataset.finals.items()}
-    finals = {path: views.take(dataset.finals[path].values, rows) for path, rows in known.items()}
-    for arrays in (dataset.fields, finals):
+    # The search for black and frozen cameras decodes all frames, and reports those that fail.
+    fields = {
+        path: field
+        for path, field in dataset.fields.items()
+        if _may_fail(field) and (field.kind != "image" or field.dtype.kind == "f")
+    }
+    found, unreadable = _search(fields, _is_not_finite, dataset.offsets)
+    yield from unreadable
+    for path, hits in found.items():
+        yield _not_finite(dataset, path, path, hits, Place.of_row(dataset.offsets, hits.row))
+
+    for path, final in dataset.finals.items():
+        values, offsets = (
+            views.take(final.values, np.flatnonzero(final.known)),
+            views.offsets_of(final.known),
+        )
         found, unreadable = _search(
-            {p: f for p, f in arrays.items() if _may_fail(f)}, _is_not_finite
+            {path: values} if _may_fail(values) else {}, _is_not_finite, offsets
         )
         yield from unreadable
-        for path, hits in found.items():
-            if arrays is finals:
-                name, episode = f"episodes/final/{path}", int(known[path][hits.row])
-                place = Place(episode, int(dataset.lengths[episode]))
-            else:
-                name, place = path, Place.of_row(dataset.offsets, hits.row)
-            message = (
-                f"{_not_finite_text(name, hits, place.text(dataset), dataset[path])} "
-                "Leave out those episodes with `select`, or the field with --drop."
-            )
-            yield Finding("not-finite", message, name, *place, hits.count)
+        for hits in found.values():
+            episode = min(hits.episodes)
+            place = Place(episode, int(dataset.lengths[episode]))
+            yield _not_finite(dataset, path, f"episodes/final/{path}", hits, place)
+
+
+def _not_finite(dataset: Dataset, path: str, name: str, hits: Hits, place: Place) -> Finding:
+    episodes = _ordered(hits.episodes)
+    message = (
+        f"{_not_finite_text(name, hits, place.text(dataset), dataset[path])} That spoils "
+        f"{episodes_text(dataset, episodes)}. Mask the others with `clean`, or leave out the "
+        "field with --drop."
+    )
+    return Finding("not-finite", message, name, *place, hits.count, episodes)
+
+
+def text_observations(dataset: Dataset) -> Iterator[Finding]:
+    observed = dataset.paths("observations")
+    if not any(dataset[path].is_numeric for path in observed):
+        message = (
+            f"The observations ({listing(observed, 4)}) are only {dataset[observed[0]].kind}, with "
+            "no numbers or pictures. If they are paths to frames, load those in a script and "
+            "hand the episodes to offlinekit.from_episodes."
+        )
+        yield Finding("text-observations", message, "observations")
 
 
 def _may_fail(field: Field) -> bool:
@@ -114,7 +175,7 @@ def _may_fail(field: Field) -> bool:
 
 def bad_values_in_export(arrays: Mapping[str, Field]) -> Iterator[Finding]:
     """As `bad_values`, for an export, whose arrays have rows but no episodes."""
-    found, unreadable = _search(arrays, _is_not_finite)
+    found, unreadable = _search(arrays, _is_not_finite, np.zeros(1, np.int64))
     yield from unreadable
     for path, hits in found.items():
         message = (
@@ -148,13 +209,11 @@ def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
         path: _Bounds(*spaces.bounds(declared[path], f.row_shape), declared[path]["type"] != "Box")
         for path, f in actions.items()
     }
-    found, unreadable = _search(actions, partial(_is_outside, bounds))
+    offsets = views.offsets_of(real_lengths(dataset))
+    found, unreadable = _search(actions, partial(_is_outside, bounds), offsets)
     yield from unreadable
     for path, hits in found.items():
-        field, place = (
-            dataset[path],
-            Place.of_row(views.offsets_of(real_lengths(dataset)), hits.row),
-        )
+        field, place = dataset[path], Place.of_row(offsets, hits.row)
         low, high = bounds[path].low[hits.index], bounds[path].high[hits.index]
         extent = f"from {low:g} to {high:g} {column_unit(field, hits.index)}".rstrip()
         message = (
@@ -162,7 +221,9 @@ def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
             f"{hits.value} in {place.text(dataset)}{hits.column_text(field)}, where the "
             f"{declared[path]['type']} runs {extent}. Clip them with `edit`."
         )
-        yield Finding("action-out-of-space", message, path, *place, hits.count)
+        yield Finding(
+            "action-out-of-space", message, path, *place, hits.count, _ordered(hits.episodes)
+        )
 
 
 def constant_columns(dataset: Dataset) -> Iterator[Finding]:

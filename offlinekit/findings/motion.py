@@ -1,0 +1,237 @@
+"""Faults in how an episode moves on: spikes, gaps in time, and actions that are out of step."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import compress
+
+import numpy as np
+
+from offlinekit.core import views
+from offlinekit.core.errors import counted
+from offlinekit.core.fields import Field
+from offlinekit.core.naming import column_name, column_unit, noted
+from offlinekit.core.types import Array, FloatArray, IndexArray
+from offlinekit.findings.finding import Finding
+from offlinekit.findings.peers import Peers, over_steps, usual
+from offlinekit.statistics.jumps import state_of, wraps
+
+# What is usual is learnt from this many episodes, and of each this many rows.
+_SAMPLED_EPISODES, _SAMPLED_ROWS = 48, 1000
+
+# A spike leaves its place by this many times the largest move of a usual episode, and by this
+# share of the column's range; and it is back within this many rows.
+_SPIKE, _LEAST_RANGE, _WIDEST_SPIKE = 8.0, 0.5, 3
+
+_CLOCK = re.compile(r"time_?stamp|(^|/)(time|t|stamp)$", re.IGNORECASE)
+# A gap is longer than the usual interval by this share of it, and by this many times its jitter.
+_GAP, _TIMES_JITTER = 0.75, 10
+# A clock runs backwards at under this share of its steps. The fraction of a second does so oftener.
+_MOST_BACKWARDS = 0.02
+
+_LONGEST_LAG, _LEAST_LAG_STEPS, _MOST_COLUMNS = 30, 30, 64
+# The actions are predicted from the state, and from its change over each of these numbers of steps.
+_HORIZONS = (1, 4)
+# Changes over this many steps are compared, which leaves out both noise and slow drift.
+_CHANGE_STEPS = 2
+# The least correlation of predicted and real actions, in a usual episode, for the model to count.
+_LEAST_FIT = 0.3
+# A shifted episode fits, at its best, at least this share as well as a usual one; and unshifted it
+# is at least this many times as far from a perfect fit as it is at its best.
+_SHARE_OF_FIT, _WORSE = 0.7, 1.25
+# The best shift is 1 by chance more often than any other, so that takes more.
+_WORSE_BY_ONE = 3.0
+
+
+def spikes(peers: Peers) -> Iterator[Finding]:
+    """Look for a value that leaps far from its neighbours and comes straight back."""
+    sampled = peers.spread_out(_SAMPLED_EPISODES, least_length=3)
+    if len(sampled) < 2:
+        return
+    fields = peers.numbers("observations", "actions")
+    limits = {path: _spike_limits(peers, field, sampled) for path, field in fields.items()}
+    leaps: dict[str, list[Array]] = {path: [] for path in fields}
+    for path, start, found in over_steps(fields, partial(_leaps, limits)):
+        leaps[path].append(found + np.array([start, 0, 0]))
+    for path, field in fields.items():
+        rows, columns = _spikes_among(peers, np.concatenate(leaps[path]))
+        if len(rows):
+            index = tuple(map(int, np.unravel_index(columns[0], field.row_shape or (1,))))
+            described, value = peers.dataset[path], field[rows[0]].ravel()[columns[0]]
+            column = noted(f"column {', '.join(map(str, index))}", column_name(described, index))
+            first = f"{column} is {value:.4g} {column_unit(described, index)}".rstrip()
+            yield peers.finding("spike", path, np.unique(rows), f"{path} has a spike", first)
+
+
+def _spike_limits(peers: Peers, field: Field, episodes: IndexArray) -> FloatArray:
+    """Return the least move of each column that counts. It is infinite where most never move."""
+    moves, lows, highs = [], [], []
+    for episode in episodes:
+        rows = _sample(peers, field, episode)
+        moves.append(np.abs(np.diff(rows, axis=0)).max(axis=0))
+        lows.append(rows.min(axis=0))
+        highs.append(rows.max(axis=0))
+    largest, extent = usual(np.array(moves)), usual(np.array(highs)) + usual(-np.array(lows))
+    return np.where(largest > 0, np.maximum(_SPIKE * largest, _LEAST_RANGE * extent), np.inf)
+
+
+def _sample(peers: Peers, field: Field, episode: int) -> FloatArray:
+    """Return an episode's first rows, flattened, with 0 for what is not finite."""
+    first, count = peers.offsets[episode], min(peers.lengths[episode], _SAMPLED_ROWS)
+    rows = field.read(first, first + count).reshape(count, -1).astype(np.float64)
+    return np.where(np.abs(rows) < 1e150, rows, 0.0)
+
+
+def _leaps(limits: Mapping[str, FloatArray], path: str, before: Array, rows: Array) -> IndexArray:
+    """Return the row, the column and the direction of each move that is past its limit.
+
+    An angle that goes round has the direction 0.
+    """
+    moves = np.subtract(rows, before, dtype=np.float64)
+    at = np.nonzero((np.abs(moves) > limits[path]) & np.isfinite(moves))
+    slack = limits[path][at[1]] / _SPIKE
+    is_real = ~wraps(before[at].astype(np.float64), rows[at].astype(np.float64), slack)
+    return np.column_stack([*at, np.sign(moves[at]).astype(np.int64) * is_real])
+
+
+def _spikes_among(peers: Peers, leaps: IndexArray) -> tuple[IndexArray, IndexArray]:
+    """Return the row and column of each leap that another undoes, or that an episode's end cuts.
+
+    Many leaps in a row are no spike, but something tumbling.
+    """
+    leaps = leaps[~np.isin(leaps[:, 0], peers.offsets)]
+    rows, columns, signs = leaps[np.lexsort((leaps[:, 0], leaps[:, 1]))].T
+    episodes = peers.episode_of(rows)
+    is_apart = np.ones(len(rows), bool)
+    is_apart[1:] = (np.diff(rows) > _WIDEST_SPIKE) | (np.diff(columns) != 0)
+    is_apart[1:] |= np.diff(episodes) != 0
+    firsts = np.flatnonzero(is_apart)
+    counts = np.diff(firsts, append=len(rows))
+    comes_back = (counts == 2) & (signs[firsts] * signs[firsts + counts - 1] < 0)
+
+    rows, columns, episodes = rows[firsts], columns[firsts], episodes[firsts]
+    is_alone = (counts == 1) & (signs[firsts] != 0)
+    from_first_row = is_alone & (rows == peers.offsets[episodes] + 1)
+    into_last_row = is_alone & (rows == peers.offsets[episodes + 1] - 1)
+    found = np.flatnonzero(comes_back | from_first_row | into_last_row)
+    found = found[np.argsort(rows[found], kind="stable")]
+    return (rows - from_first_row)[found], columns[found]
+
+
+def time_gaps(peers: Peers) -> Iterator[Finding]:
+    """Look for timestamps that skip or run backwards. Several clocks give one finding together."""
+    clocks = {
+        path: field
+        for path, field in peers.numbers("observations", "infos").items()
+        if _CLOCK.search(path) and field.row_shape in ((), (1,))
+    }
+    found: dict[int, tuple[str, str]] = {}
+    for path, field in clocks.items():
+        blocks = (block for *_, block in over_steps({path: field}, _intervals))
+        intervals = np.concatenate(list(blocks))
+        is_inner = ~peers.is_first_row() & np.isfinite(intervals)
+        if not is_inner.any():
+            continue
+        median, high = np.quantile(intervals[is_inner], [0.5, 0.9], method="lower")
+        is_backwards = is_inner & (intervals < 0)
+        if median <= 0 or is_backwards.sum() > max(1, _MOST_BACKWARDS * is_inner.sum()):
+            continue
+        longest = median + max(_GAP * median, _TIMES_JITTER * (high - median))
+        for row in np.flatnonzero(is_backwards | (is_inner & (intervals > longest))).tolist():
+            found.setdefault(row, (path, f"{intervals[row]:.4g}, where {median:.4g} is usual,"))
+    if found:
+        rows = np.array(sorted(found))
+        path, interval = found[rows[0]]
+        first = f"{path} moves by {interval}"
+        yield peers.finding("time-gap", path, rows, "The timestamps have a gap", first)
+
+
+def _intervals(path: str, before: Array, rows: Array) -> Array:
+    """Integers are subtracted first, since a float cannot hold nanoseconds since 1970."""
+    exact = np.float64 if rows.dtype.kind == "f" else np.int64
+    return np.asarray(rows.astype(exact) - before.astype(exact), np.float32).ravel()
+
+
+def lags(peers: Peers) -> Iterator[Finding]:
+    """Look for episodes whose actions fit the state only when shifted in time.
+
+    A linear model, fitted on many episodes, predicts each action from the state and how that moves
+    next. It learns whatever delay they share, and whether actions are targets or velocities.
+    """
+    state, actions = (
+        state_of(peers.numbers(root).values()) for root in ("observations", "actions")
+    )
+    sampled = peers.spread_out(_SAMPLED_EPISODES, _LEAST_LAG_STEPS)
+    if state is None or actions is None or len(sampled) < 3:
+        return
+    state, actions = (views.Mapped(_first_columns, each) for each in (state, actions))
+
+    def pair(episode: int) -> tuple[FloatArray, FloatArray]:
+        inputs = _predictors(_sample(peers, state, episode))
+        return _changes(inputs), _changes(_sample(peers, actions, episode)[: len(inputs)])
+
+    # Fitted twice, the second time without the episodes that fit worst, as faulty ones do.
+    pairs = [pair(episode) for episode in sampled]
+    weights = _fitted(pairs)
+    errors = np.array([1 - _fits(x @ weights, real)[_LONGEST_LAG] for x, real in pairs])
+    weights = _fitted(list(compress(pairs, errors <= np.median(errors))))
+
+    episodes = np.flatnonzero(peers.lengths >= _LEAST_LAG_STEPS)
+    fits = np.array([_fits(x @ weights, real) for x, real in map(pair, episodes.tolist())])
+    best, unshifted, shifts = (
+        fits.max(axis=1),
+        fits[:, _LONGEST_LAG],
+        fits.argmax(axis=1) - _LONGEST_LAG,
+    )
+    usual_fit = np.median(unshifted)
+    is_odd = (np.abs(shifts) > 2 * usual(np.abs(shifts))) & (best >= _SHARE_OF_FIT * usual_fit)
+    is_odd &= 1 - unshifted > np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE) * (1 - best)
+    if usual_fit >= _LEAST_FIT and is_odd.any():
+        shift = int(shifts[is_odd][0])
+        first = (
+            f"they are {counted(abs(shift), 'step')} {'late' if shift > 0 else 'early'}, starting"
+        )
+        fault = "The actions are out of step with the state"
+        yield peers.finding("action-lag", "actions", peers.offsets[episodes[is_odd]], fault, first)
+
+
+def _first_columns(rows: Array) -> Array:
+    return rows[:, :_MOST_COLUMNS]
+
+
+def _predictors(state: FloatArray) -> FloatArray:
+    count = len(state) - max(_HORIZONS)
+    changes = (state[ahead : ahead + count] - state[:count] for ahead in _HORIZONS)
+    return np.column_stack([state[:count], *changes])
+
+
+def _fitted(episodes: list[tuple[FloatArray, FloatArray]]) -> FloatArray:
+    """Return the weights that predict the changes in actions from those in `_predictors`."""
+    inputs, actions = map(np.concatenate, zip(*episodes, strict=True))
+    scaled = _standardized(inputs)
+    gram = scaled.T @ scaled + 1e-4 * np.eye(scaled.shape[1])
+    weights: FloatArray = np.linalg.solve(gram, scaled.T @ actions) / _sizes(inputs)[:, None]
+    return weights
+
+
+def _fits(predicted: FloatArray, real: FloatArray) -> FloatArray:
+    """Return the columns' mean correlation, for each shift from the earliest to the latest."""
+    size = 1 << (len(real) + _LONGEST_LAG).bit_length()
+    ours, theirs = (np.fft.rfft(_standardized(each), size, axis=0) for each in (predicted, real))
+    sums = np.fft.irfft((ours.conj() * theirs).sum(axis=1), size)
+    fits: FloatArray = sums[np.arange(-_LONGEST_LAG, _LONGEST_LAG + 1)]
+    return fits / max(1, int(real.any(axis=0).sum()))
+
+
+def _changes(rows: FloatArray) -> FloatArray:
+    return rows[_CHANGE_STEPS:] - rows[:-_CHANGE_STEPS]
+
+
+def _standardized(rows: FloatArray) -> FloatArray:
+    return rows / _sizes(rows)
+
+
+def _sizes(rows: FloatArray) -> FloatArray:
+    """Return each column's length as a vector; infinity for zeros, which so come to count for 0."""
+    sizes = np.linalg.norm(rows, axis=0)
+    return np.where(sizes > 0, sizes, np.inf)

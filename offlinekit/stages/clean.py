@@ -1,0 +1,61 @@
+"""Mask the episodes in which check finds nothing wrong."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+
+from offlinekit.core import paths
+from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, counted, listing
+from offlinekit.core.feedback import log
+from offlinekit.core.naming import episodes_text
+from offlinekit.core.parameters import Option
+from offlinekit.findings import findings_in
+from offlinekit.findings.finding import CODES, Code, spoils_episodes
+from offlinekit.stages.toolkit.stage import stage
+
+
+@stage
+def clean(
+    dataset: Dataset,
+    /,
+    *,
+    name: Annotated[str, Option("NAME")] = "clean",
+    ignore: Annotated[Sequence[Code], Option("CODE")] = (),
+) -> Dataset:
+    """Add a mask of the episodes in which check finds nothing wrong.
+
+    No row changes, and a mask of the same name is replaced. An episode is left out of the mask for
+    a fault of its steps, such as NaN, a black camera or a spike, and not for one of its flags.
+
+    Args:
+        dataset: A dataset, a path or an id.
+        name: The name of the mask.
+        ignore: Keep the episodes whose only findings have these codes.
+
+    Examples:
+        offlinekit clean demos.hdf5 -o masked.hdf5 --thin
+        offlinekit clean demos.hdf5 -o masked.hdf5 --ignore short-episode --ignore time-gap
+    """
+    paths.require_plain_name(name, "mask")
+    ignored = [*ignore, *(code for code in CODES if not spoils_episodes(code))]
+    is_clean, codes = np.ones(dataset.episodes, bool), []
+    for finding in findings_in(dataset, ignored):
+        if len(finding.episodes):
+            is_clean[finding.episodes] = False
+            codes.append(finding.code)
+            fault = " of ".join(filter(None, (finding.code, finding.field)))
+            log.info(f"Not clean, for {fault}: {episodes_text(dataset, finding.episodes)}.")
+    if not is_clean.any():
+        raise DataError(
+            f"{dataset.name}: no episode is clean; they have {listing(dict.fromkeys(codes))}. "
+            "See those findings with `check`, and pass any that you accept to --ignore."
+        )
+    log.info(f"Mask {name}: {is_clean.sum():,} of {counted(dataset.episodes, 'episode')}.")
+    return replace(
+        dataset,
+        episode_masks={**dataset.episode_masks, name: is_clean},
+        step_masks={other: mask for other, mask in dataset.step_masks.items() if other != name},
+    )
