@@ -26,7 +26,7 @@ from offlinekit.formats import registry
 from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.formats.exporting import Compression
+from offlinekit.formats.exporting import Compression, where_present
 from offlinekit.formats.options import ReadOptions
 from offlinekit.statistics import weights
 from offlinekit.storage import runner
@@ -296,6 +296,8 @@ def export(
     """
     own = registry.writer_options({"to": to, "compression": compression, **options})
     dataset = open(dataset)
+    if "field" in own:
+        own["field"] = where_present(dataset, own["field"])
     if output is None:
         own.pop("compression", None)
         return _exported_arrays(dataset, to, own)

@@ -16,6 +16,7 @@ import pytest
 import offlinekit
 from offlinekit.core.parameters import documented_arguments
 from tests.support.data import GOLDEN, assert_golden, read_hdf5
+from tests.support.droid import write_tree
 from tests.support.rules import manifest_of
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,8 @@ def test_python_examples(page, run):
     hopper = offlinekit.mask(GOLDEN / "offline.hdf5", split={"train": 0.9, "valid": 0.1})
     offlinekit.save(hopper, "hopper.hdf5")
     offlinekit.save(offlinekit.normalize(hopper), "normalized.hdf5")
+    if page.name == "robot.md":
+        write_tree("droid_raw", 2, steps=30, frames=30)
     if page.parent.name == "tutorials":
         type_commands(page, run)
     exec(compile("\n".join(blocks(page, "python")), name_of(page), "exec"), {})

@@ -20,6 +20,13 @@ Compression: TypeAlias = Literal["auto", "none", "gzip", "lzf"]
 Carried: TypeAlias = Annotated[Mapping[str, str], Option("OUT=FIELD")]
 
 
+def where_present(dataset: Dataset, carried: Mapping[str, str]) -> dict[str, str]:
+    """Resolve each `OUT=FIELD?`, which asks for a field only if the dataset has it."""
+    optional = {name: text[:-1] for name, text in carried.items() if text.endswith("?")}
+    absent = {name for name, path in optional.items() if not dataset.paths(path)}
+    return {name: text for name, text in {**carried, **optional}.items() if name not in absent}
+
+
 def carried_fields(
     dataset: Dataset, carried: Mapping[str, str], reserved: Collection[str] = ()
 ) -> dict[str, Field]:

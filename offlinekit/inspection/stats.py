@@ -1,19 +1,27 @@
 """Figures about datasets."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Annotated, Literal, TypeAlias
+
+import numpy as np
 
 from offlinekit import io
 from offlinekit.core import paths
-from offlinekit.core.absorbing import real_fields
 from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.parameters import Option, checked
-from offlinekit.core.types import Json, PathLike
-from offlinekit.formats.robomimic.statistics import robomimic_statistics
+from offlinekit.core.spelling import flag_of
+from offlinekit.core.types import BoolArray, Json, PathLike
 from offlinekit.stages.select import select
+from offlinekit.stages.toolkit.actions import relative_step
+from offlinekit.stages.toolkit.columns import Columns, check_columns, chosen_columns
+from offlinekit.statistics import trainers
 from offlinekit.statistics.per_column import statistics
 from offlinekit.statistics.stored import write_json
+
+Layout: TypeAlias = Literal["offlinekit", "robomimic", "openpi", "openvla", "octo", "lerobot"]
 
 
 @checked
@@ -21,10 +29,14 @@ def stats(
     dataset: io.Data | Sequence[io.Data],
     *,
     mask: Annotated[Sequence[str], Option("NAME")] = (),
-    layout: Literal["offlinekit", "robomimic"] = "offlinekit",
+    layout: Layout = "offlinekit",
     action_method: Annotated[
         Literal["min-max", "standard", "none"], Option(needs=("layout",))
     ] = "min-max",
+    horizon: Annotated[int, Option("H", least=1, most=10_000)] = 1,
+    relative: Annotated[Mapping[str, str], Option("NAME=STATE")] = {},
+    name: Annotated[Sequence[str], Option("NAME")] = (),
+    leave: Annotated[Columns | None, Option("COLUMNS", check=check_columns)] = None,
     output: PathLike | None = None,
 ) -> Json:
     """Return each column's mean, std, range and quantiles, as a statistics file holds them.
@@ -32,12 +44,18 @@ def stats(
     Args:
         dataset: A dataset, a path or an id. Several are pooled.
         mask: Cover only this mask.
-        layout: With robomimic: offsets and scales as that trainer keeps them.
-        action_method: With that layout: how actions are scaled.
+        layout: Our own, or as that trainer loads them.
+        action_method: For robomimic: how actions are scaled.
+        horizon: For openpi: the number of actions in a chunk.
+        relative: For openpi: make chunks relative to the state at their first step, as in
+            'actions[0:7]=observations/state'.
+        name: For OpenVLA: the name of each input's entry. Default: that of its file.
+        leave: For OpenVLA: the columns of the actions that it does not normalize, or none.
+            Default: those whose names have gripper in them, or else the last.
         output: Also write them here, as JSON.
     """
     parts = [io.open(each) for each in io.as_list(dataset)]
-    figures = pooled(parts, mask, layout, action_method)
+    figures = pooled(parts, mask, layout, action_method, horizon, relative, name, leave)
     if output is not None:
         write_json(figures, output, (source for part in parts for source in part.inputs))
     return figures
@@ -46,21 +64,86 @@ def stats(
 def pooled(
     parts: Sequence[Dataset],
     mask: Sequence[str],
-    layout: str,
+    layout: Layout,
     action_method: str,
+    horizon: int,
+    relative: Mapping[str, str],
+    name: Sequence[str],
+    leave: Columns | None,
     only: Sequence[str] = (),
 ) -> Json:
-    """`only` limits the fields to those that some patterns match. A recipe uses it."""
+    """As `stats`. `only` limits the fields to those that some patterns match, for a recipe."""
+    for option, is_given, its_layout in (
+        ("action_method", action_method != "min-max", "robomimic"),
+        ("horizon", horizon != 1, "openpi"),
+        ("relative", bool(relative), "openpi"),
+        ("name", bool(name), "openvla"),
+        ("leave", leave is not None, "openvla"),
+    ):
+        if is_given and layout != its_layout:
+            raise UsageError(f"{flag_of(option)} goes with --layout {its_layout}.")
+    if layout == "openpi":
+        return _for_openpi(parts, mask, horizon, relative)
     # Each input is masked apart, so that one which lacks the mask is an error.
-    dataset = combine([select(part, mask=mask) if mask else part for part in parts])
-    if layout == "offlinekit":
-        fields = [path for path in dataset.fields if paths.is_kept(path, only, ())]
-        return statistics(dataset, fields)
-    from offlinekit.formats.robomimic import exported_keys
+    masked = [select(part, mask=mask) if mask else part for part in parts]
+    if layout == "openvla":
+        return {
+            key: trainers.openvla(part, _normalized_columns(part, leave))
+            for key, part in zip(_entry_names(parts, name), masked, strict=True)
+        }
+    dataset = combine(masked)
+    if layout == "octo":
+        return trainers.octo(dataset)
+    if layout == "robomimic":
+        from offlinekit.formats.robomimic import statistics as robomimic
 
-    real, keys = real_fields(dataset), exported_keys(dataset)
-    observations, actions = (
-        {keys[path]: real[path] for path in dataset.paths(root) if real[path].kind != "text"}
-        for root in ("observations", "actions")
-    )
-    return robomimic_statistics(observations, actions, action_method)
+        return robomimic.statistics_of(dataset, action_method)
+    if layout == "lerobot":
+        from offlinekit.formats.lerobot import statistics as lerobot
+
+        return lerobot.statistics_of(dataset)
+    return statistics(dataset, [path for path in dataset.fields if paths.is_kept(path, only, ())])
+
+
+def _for_openpi(
+    parts: Sequence[Dataset], masks: Sequence[str], horizon: int, relative: Mapping[str, str]
+) -> Json:
+    """A step mask says where chunks start, and they read on past it, so it removes no rows."""
+    chosen, allowed = [], []
+    for part in parts:
+        of_episodes = [mask for mask in masks if mask not in part.step_masks]
+        chosen.append(part := select(part, mask=of_episodes) if of_episodes else part)
+        allowed.append(np.ones(part.steps, bool))
+        for mask in {*masks} - {*of_episodes}:
+            allowed[-1] &= part.step_masks[mask][:]
+    dataset, starts = combine(chosen), np.flatnonzero(np.concatenate(allowed))
+    if len(starts) == 0:
+        raise DataError(f"{dataset.name}: no step is in every --mask. Give fewer.")
+    steps = [relative_step(dataset, key, state) for key, state in relative.items()]
+    if others := [step.field for step in steps if not paths.is_under(step.field, "actions")]:
+        raise UsageError(f"--relative is for actions, not {others[0]}.")
+    return trainers.openpi(dataset, starts, horizon, steps)
+
+
+def _entry_names(parts: Sequence[Dataset], given: Sequence[str]) -> list[str]:
+    """An RLDS folder such as `bridge/1.0.0` is called by its parent."""
+    places = (PurePath(part.name) for part in parts)
+    names = list(given) or [
+        place.parent.name if place.name.replace(".", "").isdigit() else place.stem
+        for place in places
+    ]
+    if len({*names}) != len(parts) or len(names) != len(parts):
+        raise UsageError("--layout openvla has an entry for each input. Give each its own --name.")
+    return names
+
+
+def _normalized_columns(dataset: Dataset, leave: Columns | None) -> BoolArray:
+    actions = trainers.action_vector(dataset)
+    is_normalized = np.ones(actions.shape[1], bool)
+    if leave is None:
+        names = enumerate(actions.description.names or ())
+        is_normalized[[i for i, name in names if "gripper" in name.lower()] or [-1]] = False
+    elif not (isinstance(leave, str) and leave == "none"):
+        where = f"{dataset.name}: actions"
+        is_normalized[chosen_columns(actions, leave, "--leave", where)] = False
+    return is_normalized

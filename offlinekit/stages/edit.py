@@ -107,7 +107,7 @@ def edit(
 
     No step or episode comes or goes. The edits apply in the order in which they are listed, and
     most take a field, a group or a glob. Final values, column names, spaces and the recorded
-    normalization follow.
+    normalization follow. A ? after a name, as in --drop 'infos?', means "if it is there".
 
     Args:
         dataset: A dataset, a path or an id.
@@ -125,7 +125,8 @@ def edit(
         resize: Scale frames to W by H pixels. They are stretched, unless :pad or :crop keeps their
             proportions. Add :nearest for labels, which must not be blended.
         swap_red_blue: Turn BGR frames into RGB, or the reverse.
-        join: Put fields or groups side by side, in place of them.
+        join: Put fields or groups side by side, in place of them. 'A,B or C' takes the first list
+            whose fields are all there.
         rename: Rename a field or group.
         scale: Multiply by this. As for --shift and --clip, 'actions[-1]' means only that column.
         shift: Then add this.
@@ -144,7 +145,7 @@ def edit(
         offlinekit edit robot.hdf5 -o out.hdf5 --resize observations=224x224:pad
     """
     draft = Draft(dataset)
-    for pattern, declared in kind.items():
+    for pattern, declared in _present(draft, kind).items():
         _set_kind(draft, pattern, declared)
 
     for path, columns in _each(draft, slice):
@@ -157,18 +158,18 @@ def edit(
     for path, columns in _each(draft, rot6d):
         rearrange.rotate(draft, path, _or_all(columns), ("euler", "6d"), euler, "--rot6d")
 
-    for pattern, rectangle in crop.items():
+    for pattern, rectangle in _present(draft, crop).items():
         pictures.crop(draft, pattern, rectangle)
-    for pattern, direction in flip.items():
+    for pattern, direction in _present(draft, flip).items():
         pictures.flip(draft, pattern, direction)
-    for pattern, size in resize.items():
+    for pattern, size in _present(draft, resize).items():
         pictures.resize(draft, pattern, size)
-    for pattern in swap_red_blue:
+    for pattern in _present(draft, dict.fromkeys(swap_red_blue)):
         pictures.swap_red_blue(draft, pattern)
 
     for target, parts in join.items():
-        rearrange.join(draft, target, [p for p in _as_list(parts) if p] or [target])
-    rearrange.rename(draft, rename)
+        rearrange.join(draft, target, _choices(parts, target))
+    rearrange.rename(draft, _present(draft, rename))
 
     scales, shifts = _numbers(draft, scale, "--scale", 1.0), _numbers(draft, shift, "--shift", 0.0)
     for path in scales | shifts:
@@ -183,14 +184,15 @@ def edit(
     for path, width in _each(draft, pad):
         rearrange.pad(draft, path, width)
 
-    for pattern, texts in names.items():
+    for pattern, texts in _present(draft, names).items():
         _set_names(draft, pattern, _as_list(texts))
-    for pattern, texts in units.items():
+    for pattern, texts in _present(draft, units).items():
         _set_units(draft, pattern, _as_list(texts))
 
     result = draft.finished()
-    if keep or drop:
-        result = result.with_fields(paths.choose(result.fields, keep, drop, result.name))
+    dropped = list(_present(draft, dict.fromkeys(drop)))
+    if keep or dropped:
+        result = result.with_fields(paths.choose(result.fields, keep, dropped, result.name))
 
     if result is dataset:
         return dataset
@@ -210,9 +212,30 @@ def _as_list(texts: Texts) -> list[str]:
     return [str(text).strip() for text in (texts.split(",") if isinstance(texts, str) else texts)]
 
 
+def _choices(parts: Texts, target: str) -> list[list[str]]:
+    """Parse `A,B or C`. With no parts, a field or group is joined in its own place."""
+    lists = parts.split(" or ") if isinstance(parts, str) else [parts]
+    return [[name for name in _as_list(each) if name] or [target] for each in lists]
+
+
+def _present(draft: Draft, edits: Mapping[str, Argument]) -> dict[str, Argument]:
+    """Resolve each `NAME?`, which means NAME if it is there. As a glob that matches, it stays."""
+
+    def exists(pattern: str) -> bool:
+        return any(paths.matches(path, pattern) for path in draft.fields)
+
+    present = {}
+    for pattern, argument in edits.items():
+        if not pattern.endswith("?") or exists(pattern):
+            present[pattern] = argument
+        elif exists(pattern[:-1]):
+            present[pattern[:-1]] = argument
+    return present
+
+
 def _each(draft: Draft, edits: Mapping[str, Argument]) -> Iterator[tuple[str, Argument]]:
     """Yield each numeric field that an edit covers, with the edit's argument."""
-    for pattern, argument in edits.items():
+    for pattern, argument in _present(draft, edits).items():
         chosen = draft.numeric(pattern)
         if not chosen:
             raise DataError(

@@ -186,7 +186,7 @@ def _figures(
     if stored:
         return lambda name: stored.figure(path, name, field)
     figures = per_column.figures_of(field, quantiles=method == "quantile")
-    per_column.warn_of_bad_values({path: figures}, dataset)
+    per_column.warn_of_bad_values(dataset.name, path, field, figures)
     return lambda name: per_column.broadcastable(figures[name], field)
 
 

@@ -5,7 +5,7 @@ are wanted, its tails: the lowest and highest 1% of each column. These are then 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, pairwise
@@ -49,7 +49,8 @@ def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
     wanted = [path for path in (real if fields is None else fields) if path not in paths.END_MARKS]
     numeric = {p: real[p] for p in wanted if real[p].is_numeric and 0 not in real[p].shape}
     figures = dict(zip(numeric, _figures(list(numeric.values()), quantiles=True), strict=True))
-    warn_of_bad_values(figures, dataset)
+    for path, field in numeric.items():
+        warn_of_bad_values(dataset.name, path, field, figures[path])
     lengths, steps = per_episode.real_lengths(dataset), by_field(dataset.manifest)
     result: Json = strict_json(
         {
@@ -79,16 +80,15 @@ def spread(values: Array) -> Json:
     return result
 
 
-def warn_of_bad_values(by_field: Mapping[str, Figures], dataset: Dataset) -> None:
-    for path, figures in by_field.items():
-        if len(columns := np.flatnonzero(figures["nan"] + figures["inf"])):
-            field, first = dataset[path], int(columns[0])
-            label = field.column_label(first) if len(field.row_shape) < 2 else first
-            log.warning(
-                f"{dataset.name}: {path} holds {figures['nan'].sum():,} NaN and "
-                f"{figures['inf'].sum():,} infinite values, the first in column {label}. The "
-                "figures leave them out."
-            )
+def warn_of_bad_values(name: str, path: str, field: Field, figures: Figures) -> None:
+    if len(columns := np.flatnonzero(figures["nan"] + figures["inf"])):
+        first = int(columns[0])
+        log.warning(
+            f"{name}: {path} holds {figures['nan'].sum():,} NaN and {figures['inf'].sum():,} "
+            "infinite values, the first in column "
+            f"{field.column_label(first) if len(field.row_shape) < 2 else first}. The figures "
+            "leave them out."
+        )
 
 
 def figures_of(field: Field, *, quantiles: bool = True) -> Figures:

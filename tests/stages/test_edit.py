@@ -124,3 +124,24 @@ def test_joining_the_members_of_a_dict_leaves_out_its_text_quietly(episodes, cap
     assert not caplog.text
     edit(dataset, join="observations")
     assert "takes the place of observations/b" in caplog.text
+
+
+def test_a_question_mark_makes_an_edit_depend_on_the_field_being_there(episodes):
+    dataset = episodes([1], **{"infos/a": [1.0], "infos/b": [1.0]})
+    result = edit(
+        dataset,
+        rename={"infos/a?": "infos/kept", "infos/gone?": "infos/x"},
+        scale={"infos/kept?": 2, "infos/gone?": 3},
+        drop=["infos/b?", "infos/gone?"],
+    )
+    assert result.paths("infos") == ["infos/kept"] and result["infos/kept"][0] == 2
+    assert edit(dataset, drop="infos/?").paths("infos") == []
+    assert edit(dataset, drop="infos/gone?").manifest.history == dataset.manifest.history
+
+
+def test_a_join_takes_the_first_list_whose_fields_are_all_there(episodes):
+    dataset = episodes([1], **{"infos/a": [1.0], "infos/b": [2.0]})
+    result = edit(dataset, join="infos/all=infos/a,infos/gone or infos/b,infos/a or infos")
+    assert result["infos/all"][0].tolist() == [2, 1]
+    with pytest.raises(DataError, match="no field matches 'infos/lost'"):
+        edit(dataset, join="infos/all=infos/gone or infos/lost")

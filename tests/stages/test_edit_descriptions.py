@@ -132,3 +132,11 @@ def test_a_name_needs_names(named):
     unnamed = edit(named, names="actions=")
     with pytest.raises(DataError, match="has no column names"):
         edit(unnamed, slice="actions=x")
+
+
+def test_beside_a_described_part_of_a_join_the_others_are_named_by_their_paths(episodes):
+    parts = {"actions/arm": VALUES[:, :2], "actions/grip": VALUES[:, 2]}
+    dataset = episodes([2], actions=None, **parts)
+    assert names(edit(dataset, join="actions")) is None
+    joined = edit(edit(dataset, units="actions/arm=rad"), join="actions")
+    assert (names(joined), units(joined)) == (("arm.0", "arm.1", "grip"), ["rad", "rad", ""])

@@ -43,15 +43,6 @@ def statistics_of(dataset: Dataset, action_method: str) -> Json:
     }
 
 
-def robomimic_statistics(
-    observations: dict[str, Field], actions: dict[str, Field], action_method: str
-) -> Json:
-    return {
-        "obs_normalization_stats": {k: _of_observation(f, False) for k, f in observations.items()},
-        "action_normalization_stats": {k: _of_action(f, action_method) for k, f in actions.items()},
-    }
-
-
 def _of_observation(field: Field, clips_depth: bool) -> Json:
     """robomimic sees colour (H, W, 3) and depth (H, W, 1) channel first, and all else as it is.
 

@@ -158,12 +158,18 @@ def pad(draft: Draft, path: str, width: int) -> None:
     draft.change(step, replace(before, names=names, units=units), space)
 
 
-def join(draft: Draft, target: str, patterns: Sequence[str]) -> None:
+def join(draft: Draft, target: str, choices: Sequence[Sequence[str]]) -> None:
     """Put fields side by side, flattened, as the field `target`, which replaces them.
 
-    A group or glob stands for its members in order, less images and text. `target/*` asks for the
+    The parts are those of the first of the `choices` whose every pattern matches something. A
+    group or glob stands for its members in order, less images and text. `target/*` asks for the
     members of a group if there is one, so a plain array of any shape stays as it is.
     """
+
+    def exists(pattern: str) -> bool:
+        return any(paths.matches(path, pattern) for path in draft.fields)
+
+    patterns = next((each for each in choices if all(map(exists, each))), choices[-1])
     only_members = list(patterns) == [f"{target}/*"]
     if (whole := draft.fields.get(target)) is not None:
         is_flat = len(whole.row_shape) == 1 and whole.is_numeric
@@ -173,7 +179,8 @@ def join(draft: Draft, target: str, patterns: Sequence[str]) -> None:
     parts = _parts(dataset, patterns)
     replaced = {p for p in dataset.fields if paths.is_under(p, target) or paths.is_under(target, p)}
     if lost := sorted(replaced - {*parts}):
-        say = log.info if only_members else log.warning
+        # A join that is written to take any input is meant to leave things out.
+        say = log.info if only_members or len(choices) > 1 else log.warning
         say(f"{draft.name}: the joined {target} takes the place of {listing(lost)}.")
         draft.warn_of_doubtful_images(lost)
     for path in parts:
@@ -222,14 +229,23 @@ def _joint_field(dataset: Dataset, parts: list[str], rows_of: Callable[[str], Fi
 
 
 def _joint_description(dataset: Dataset, parts: list[str]) -> Description:
-    """Where parts share a column name, each has its own before it: `left.x` and `right.x`."""
-    uses = Counter(name for path in parts for name in {*(dataset[path].description.names or ())})
+    """Return the description of the parts side by side.
+
+    Where they share a column name, each has its own name before it: `left.x` and `right.x`. If any
+    part is described, those with no names get them from their paths: `gripper`, `joints.0`.
+    """
+    stated = [dataset[path].description for path in parts]
+    uses = Counter(name for each in stated for name in {*(each.names or ())})
+    is_described = any(each.names or each.units for each in stated)
     fields = []
     for path in parts:
-        field, names = dataset[path], dataset[path].description.names or ()
-        if any(name and uses[name] > 1 for name in names):
-            own = path.partition("/")[2].replace("/", ".") or path
+        field, names = dataset[path], dataset[path].description.names
+        own = path.partition("/")[2].replace("/", ".") or path
+        if names and any(name and uses[name] > 1 for name in names):
             field = views.described(field, names=[name and f"{own}.{name}" for name in names])
+        elif not names and is_described and len(field.row_shape) < 2:
+            numbered = [f"{own}.{i}" for i in range(column_count(field.row_shape))]
+            field = views.described(field, names=numbered if len(numbered) > 1 else [own])
         fields.append(field)
     return joined_description(fields)
 
