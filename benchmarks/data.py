@@ -91,6 +91,22 @@ def minari(path, episodes, steps):
 
 
 @made_once
+def robomimic(path, demos, steps):
+    """The arrays and attributes of robomimic's low-dimensional Lift."""
+    rng = np.random.default_rng(0)
+    widths = {"object": 10, "robot0_eef_pos": 3, "robot0_eef_quat": 4, "robot0_gripper_qpos": 2}
+    with h5py.File(path, "w") as file:
+        for number in range(demos):
+            demo = file.create_group(f"data/demo_{number}")
+            demo.attrs.update(num_samples=steps, model_file="<mujoco/>")
+            for key, width in widths.items():
+                rows = rng.standard_normal((steps + 1, width))
+                demo[f"obs/{key}"], demo[f"next_obs/{key}"] = rows[:-1], rows[1:]
+            demo["actions"], demo["states"] = rng.random((steps, 7)), rng.random((steps, 32))
+            demo["rewards"], demo["dones"] = rng.random(steps), np.arange(steps) // (steps - 1)
+
+
+@made_once
 def droid(path, episodes, steps=250, size=(1280, 720)):
     """Episodes with three H.264 videos each."""
     from tests.support.droid import write_tree

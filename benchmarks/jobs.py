@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 import offlinekit
-from benchmarks import data, timing
+from benchmarks import data, lerobot_exports, timing
 from tests.support.droid import ROLES, SERIALS
 
 OFFLINEKIT = Path(sys.executable).with_name("offlinekit")
@@ -92,6 +92,25 @@ def minari(options):
         assert_agree(offlinekit.load(OUT), expected)
         job = f"`convert`, Minari, {episodes:,} x {steps:,} steps"
         yield speed_row(job, ours, "`iterate_episodes`", theirs, target)
+
+
+def robomimic(options):
+    path = data.robomimic("robomimic-5000x20.hdf5", 5000, 20)
+    ours, theirs, expected = against_peer(
+        ["convert", path], "demos", [path], options.rounds // 3 + 1
+    )
+    assert_agree(offlinekit.load(OUT), expected)
+    job = "`convert`, robomimic, 5,000 x 20 steps"
+    yield speed_row(job, ours, "h5py reading each array", theirs, 3)
+
+
+def lerobot(options):
+    if not lerobot_exports.can_run():
+        print("lerobot: skipped. It needs .venv-lerobot and OFFLINEKIT_REAL_DATA.", file=sys.stderr)
+        return
+    for job, ours, against, theirs, target in lerobot_exports.measure(options.rounds):
+        costs = f"{ours:.3g} CPU s", f"LeRobot: {against}", f"{theirs:.3g} CPU s"
+        yield Row(job, *costs, f"{theirs / ours:.1f}x", f"{target}x", theirs / ours >= target)
 
 
 @data.made_once
@@ -233,4 +252,17 @@ def windows(options):
         )
 
 
-JOBS = [smodice, convert, qlearning, minari, stats, droid, short_episodes, startup, windows, scale]
+JOBS = [
+    smodice,
+    convert,
+    qlearning,
+    minari,
+    robomimic,
+    lerobot,
+    stats,
+    droid,
+    short_episodes,
+    startup,
+    windows,
+    scale,
+]

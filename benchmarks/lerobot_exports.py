@@ -61,7 +61,7 @@ def ours(make, output, rounds):
 
 
 def measure(rounds):
-    """Yield each job, our CPU seconds, what it is set against, the seconds of that, and a target."""
+    """Yield each job, our CPU seconds, the other way, its seconds, and the target."""
     rounds, pixels = min(rounds, 3), footage("g1-224-pieces.hdf5")
     dataset, folder = offlinekit.open(pixels), data.FOLDER / "lerobot"
     made, out, arrays = folder / "theirs", folder / "ours", folder / "arrays.npz"

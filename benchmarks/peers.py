@@ -86,6 +86,18 @@ def minari(path):
     }
 
 
+def demos(path):
+    """Every array of every demo of a robomimic file, in order, end to end."""
+    with h5py.File(path) as file:
+        groups = [file[f"data/demo_{number}"] for number in range(len(file["data"]))]
+        names = {"actions": "actions", "rewards": "rewards", "dones": "terminals"}
+        names["states"] = "infos/states"
+        for key in groups[0]["obs"]:
+            names[f"obs/{key}"] = f"observations/{key}"
+            names[f"next_obs/{key}"] = f"next_observations/{key}"
+        return {ours: np.concatenate([g[name][()] for g in groups]) for name, ours in names.items()}
+
+
 def stats(path):
     figures = {}
     with h5py.File(path) as file:

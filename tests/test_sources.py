@@ -10,6 +10,7 @@ import pytest
 
 import offlinekit
 from tests.support import droid, inputs, robomimic
+from tests.support.lerobot import robot_dataset
 from tests.support.saving import (
     assert_episodes,
     joined,
@@ -169,6 +170,7 @@ WRITTEN = {
     "libero_spatial/": (libero, (2, 10)),
     "PickCube-v1/trajectory.h5": (lambda path: inputs.write_maniskill(path.parent), (3, 18)),
     "droid_raw/": (lambda path: droid.write_tree(path, 2, frames=10), (2, 20)),
+    "pick_place/": (lambda path: offlinekit.export(robot_dataset(), path, to="lerobot"), (3, 18)),
     "log.csv": (lambda path: inputs.write_csv(path, STEPS), (4, 20)),
 }
 REAL = {
@@ -176,7 +178,6 @@ REAL = {
     "tianshou.pkl": ("pickles/tianshou-pendulum.pkl", (100, 20_000)),
     "trajectories.pkl": ("pickles/imitation-pendulum.pkl", (56, 11_200)),
     "bridge_dataset/": ("rlds/bridge_dataset", (50, 500)),
-    "pick_place/": ("lerobot/v20-groot-picknplace", (5, 2096)),
     "pusht.zarr": ("zarr/pusht.zarr", (151, 24_644)),
 }
 

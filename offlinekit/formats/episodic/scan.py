@@ -231,7 +231,10 @@ def _next_difference(observations: Field, following: Field, path: str, where: st
     largest = 0.0
     for start, stop in _spans(observations):
         after = observations.read(start + 1, min(stop + 1, len(observations)))
-        rows, difference = differing_rows(following.read(start, stop)[: len(after)], after)
+        stored = following.read(start, stop)[: len(after)]
+        if (stored == after).all():
+            continue
+        rows, difference = differing_rows(stored, after)
         if len(rows):
             raise DataError(
                 f"{where}: next_{path} at step {start + rows[0]} is not {path} at the step after. "

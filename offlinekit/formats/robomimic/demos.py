@@ -22,6 +22,7 @@ from offlinekit.formats.robomimic.layout import (
     layout_of,
     rows_of,
 )
+from offlinekit.storage.cache import LruCache
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 from offlinekit.storage.media.frames import recognised
@@ -49,13 +50,17 @@ class Demos(Episodes):
 
     def __init__(self, file: Hdf5File, options: DemoOptions, prefix: str = "") -> None:
         self.file, self.options = file, options
+        self._data: LruCache[Group] = LruCache(1)
         self.groups = sorted(filter(self._is_demo, self.data.names()), key=paths.natural_key)
         self.layout = layout_of(self.data, self.groups, options.flat)
         super().__init__(file.name, [prefix + name for name in self.groups])
 
     @property
     def data(self) -> Group:
-        return self.file.root.group("data")
+        return self._data.get(None, lambda: self.file.root.group("data"))
+
+    def close(self) -> None:
+        self._data.clear()
 
     def _is_demo(self, name: str) -> bool:
         if name.startswith("demo") and name[-1].isdigit():
@@ -198,7 +203,7 @@ class Demo(Episode):
         if paths.root_of(path) == "observations" and self.has_states_after_steps:
             initial = self._leaf(stored.replace("states", INITIAL_STATE, 1))
             return _states_from_start(leaf, initial)
-        if path == "terminals":
+        if path == "terminals" and (stored != "dones" or "timeouts" in self._layout.names):
             named = NamedArrays(self.group.where, {**self._layout.names}, {path: leaf})
             if (timeouts := self._layout.names.get("timeouts", "")) in self.group:
                 named.fields["timeouts"] = self._leaf(timeouts)

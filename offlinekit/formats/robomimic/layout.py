@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from offlinekit.core import paths
 from offlinekit.core.errors import DataError
@@ -44,6 +44,7 @@ class Layout:
 
     names: Mapping[str, str]
     has_joins: bool
+    _our_paths: dict[str, str] = field(default_factory=dict)
 
     @property
     def observations(self) -> str | None:
@@ -51,11 +52,19 @@ class Layout:
 
     def disowns(self, stored: str) -> bool:
         """Whether `--map` says that there is no such field as this array would be."""
+        if all(self.names.values()):
+            return False
         is_named = any(stored == paths.root_of(theirs) for theirs in self.names.values())
         absent = (OWN_NAMES.get(ours, ours) for ours, theirs in self.names.items() if not theirs)
         return not is_named and stored in absent
 
     def our_path(self, stored: str) -> str:
+        # Every demo asks about the same few arrays, several times over.
+        if stored not in self._our_paths:
+            self._our_paths[stored] = self._renamed(stored)
+        return self._our_paths[stored]
+
+    def _renamed(self, stored: str) -> str:
         renames = [(t, ours) for ours, t in self.names.items() if t and paths.is_under(stored, t)]
         if not renames:
             return f"infos/{stored}"
