@@ -2,7 +2,7 @@
 
 The footage is a real robot's head camera (`lerobot/v21-g1` under OFFLINEKIT_REAL_DATA): 614 frames
 in two episodes, cropped and scaled to 224 x 224, with their 26 states and 26 actions. Larger files
-repeat those episodes.
+repeat those episodes. Without that folder these jobs are not offered.
 """
 
 import os
@@ -123,8 +123,8 @@ def frame_memory(options):
 
 @data.made_once
 def droid_footage(path):
-    """Four DROID episodes, whose three cameras show 250 frames of the footage as 720p H.264."""
-    droid.write_tree(path, 4, 250, frames=250)
+    """Two DROID episodes, whose three cameras show 250 frames of the footage as 720p H.264."""
+    droid.write_tree(path, 2, 250, frames=250)
     source = min(Path(os.environ["OFFLINEKIT_REAL_DATA"]).glob("lerobot/v21-g1/videos/*/*/*.mp4"))
     with av.open(str(source)) as old, av.open(str(made := path / "camera.mp4"), "w") as new:
         stream = new.add_stream("libx264", 60, width=1280, height=720)
@@ -145,8 +145,8 @@ def droid_estimate(options):
     for codec in ("pixels", "jpeg", "av1", "copy"):
         size = [] if codec == "copy" else ["--image-size", "320x180"]
         cost = timing.run([*command, *size, "--image-codec", codec])
-        result = f"{cost.seconds / 4:.2g} s and {OUT.stat().st_size / 4e6:.3g} MB an episode"
-        job = f"`convert --jobs 1`, 4 DROID episodes of real footage, to `{codec}`"
+        result = f"{cost.seconds / 2:.2g} s and {OUT.stat().st_size / 2e6:.3g} MB an episode"
+        job = f"`convert --jobs 1`, 2 DROID episodes of real footage, to `{codec}`"
         yield Row(job, cost, "", "", result, "", True)
 
 
@@ -195,4 +195,5 @@ def random_frames(options):
         yield Row(job, *figures, f"{ratio:.1f}x", f"{target}x", ratio >= target)
 
 
-JOBS = [frame_sizes, frame_stages, frame_memory, random_frames, droid_estimate]
+_ALL = [frame_sizes, frame_stages, frame_memory, random_frames, droid_estimate]
+JOBS = _ALL if os.environ.get("OFFLINEKIT_REAL_DATA") else []

@@ -19,7 +19,9 @@ _NARROW_ROW_BYTES = 16 << 10
 
 
 def pieces_of(
-    arrays: Mapping[str, Field], multiples: Mapping[str, int] | None = None
+    arrays: Mapping[str, Field],
+    multiples: Mapping[str, int] | None = None,
+    most_bytes: int | None = None,
 ) -> list[list[Span]]:
     """Return the pieces: lists of spans that together cover every array, each array's in order.
 
@@ -29,10 +31,12 @@ def pieces_of(
 
     Args:
         multiples: By name, a number of rows, such as a chunk's, at whose multiples spans start.
+        most_bytes: The size of a piece, where that is to be less than usual.
     """
     images = [[name] for name, field in arrays.items() if field.kind == "image"]
     others = [name for name, field in arrays.items() if field.kind != "image"]
     piece_bytes = min(PIECE_BYTES, _PIECE_BYTES_WITH_IMAGES) if images else PIECE_BYTES
+    piece_bytes = min(piece_bytes, most_bytes or piece_bytes)
     placed = []
     for names in (others, *images):
         size = sum(len(arrays[name]) * arrays[name].row_bytes for name in names)

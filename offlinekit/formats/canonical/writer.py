@@ -25,6 +25,9 @@ from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
 from offlinekit.storage.media.pictures import PICTURE_ENCODINGS
 
+# Encoded frames are only read, hashed and written, so larger pieces would just take memory.
+_COPIED_BYTES = 2 << 20
+
 
 def write_file(dataset: Dataset, path: Path, plan: Plan) -> None:
     """Write to `path` as it is. The caller makes the output atomic."""
@@ -78,7 +81,12 @@ def _write_groups(out: Hdf5Writer, groups: Mapping[str, FieldGroup], name: str) 
         first_paths.setdefault(member, path)
     distinct = {path: member for member, path in first_paths.items()}
     hashes = {path: Digest(member) for path, member in distinct.items()}
-    out.write_fields(distinct, lambda path, _, rows: hashes[path].update(rows), compression="none")
+    out.write_fields(
+        distinct,
+        lambda path, _, rows: hashes[path].update(rows),
+        compression="none",
+        piece_bytes=_COPIED_BYTES,
+    )
 
     digests = {path: hashes[first_paths[member]].hex() for path, member in members.items()}
     for path, member in members.items():

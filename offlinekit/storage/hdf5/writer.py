@@ -12,14 +12,13 @@ import numpy as np
 from h5py import h5d, h5p
 
 from offlinekit.core.dtypes import as_byte_string
-from offlinekit.core.errors import require_choice
 from offlinekit.core.fields import BLOCK_BYTES, Field, origins
 from offlinekit.core.types import TEXT, Array
 from offlinekit.core.views import Runs
 from offlinekit.storage import runner
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.digests import raw_bytes
-from offlinekit.storage.hdf5.compression import COMPRESSIONS, chunk_rows_for, deflated, filter_for
+from offlinekit.storage.hdf5.compression import chunk_rows_for, deflated, filter_for
 from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.opening import limit_metadata_cache
 
@@ -113,6 +112,7 @@ class Hdf5Writer:
         *,
         compression: str | None = None,
         unobserved: Container[str] = (),
+        piece_bytes: int | None = None,
     ) -> None:
         """Write fields, reading and compressing their blocks in threads.
 
@@ -121,6 +121,7 @@ class Hdf5Writer:
             compression: Replaces that of the file, for these arrays.
             unobserved: Images that the observer is not shown. If they are stored as gzip frames
                 already, they are then copied without being inflated.
+            piece_bytes: How much a thread takes at once, if less than usual.
         """
         targets = {
             path: _Target(self, path, field, compression or self._compression, path in unobserved)
@@ -131,7 +132,7 @@ class Hdf5Writer:
             path: target.field.block_rows if path in unobserved else target.chunk_rows
             for path, target in targets.items()
         }
-        pieces = pieces_of(arrays, multiples)
+        pieces = pieces_of(arrays, multiples, piece_bytes)
         # Processes pay where reading holds the GIL, but only if they write their blocks themselves.
         large = [t for t in targets.values() if len(t.field) * t.field.row_bytes > BLOCK_BYTES]
         forks = all(t.is_contiguous for t in large) and any(t.field.holds_gil for t in large)
@@ -246,7 +247,6 @@ def _gzip_streams(field: Field, start: int, stop: int) -> list[bytes] | None:
 @contextmanager
 def hdf5_output(path: Path, compression: str = "auto") -> Iterator[Hdf5Writer]:
     """Write a file that HDF5 1.10 can open. `path` is inside an atomic output, or is one."""
-    require_choice("--compression", compression, COMPRESSIONS)
     # Not "w": ext4 writes a truncated file out to the disk as it is closed, which takes long.
     path.touch()
     with open(path, "r+b", buffering=0) as raw:
