@@ -94,10 +94,9 @@ $(LEROBOT_V2)/.installed: $(LEROBOT)/.installed requirements/lerobot-v2.txt
 	$(LEROBOT_V2)/bin/pip install --quiet --no-deps lerobot==0.3.3
 	touch $@
 
-# Each library at the lower bound that pyproject.toml states; gym at the version that d4rl is tested with.
-$(OLDEST)/.installed: pyproject.toml requirements/test.txt
+$(OLDEST)/.installed: pyproject.toml requirements/oldest.py requirements/test.txt
 	$(PYTHON) -m venv $(OLDEST)
-	sed -nE '/"(gym|hatchling|torch)>/d; s/.*"([a-z0-9]+)>=([0-9.]+)".*/\1==\2/p' $< > $(OLDEST)/bounds.txt
+	$(PYTHON) requirements/oldest.py > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/pip install --quiet --editable . -r $(OLDEST)/bounds.txt -r requirements/test.txt
 	$(OLDEST)/bin/pip install --quiet --no-deps d4rl==1.1
 	touch $@
