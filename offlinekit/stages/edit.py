@@ -107,7 +107,7 @@ def edit(
 
     No step or episode comes or goes. The edits apply in the order in which they are listed, and
     most take a field, a group or a glob. Final values, column names, spaces and the recorded
-    normalization follow. A ? after a name, as in --drop 'infos?', means "if it is there".
+    normalization follow. A ? after most names, as in --drop 'infos?', means "if it is there".
 
     Args:
         dataset: A dataset, a path or an id.

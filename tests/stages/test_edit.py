@@ -135,6 +135,7 @@ def test_a_question_mark_makes_an_edit_depend_on_the_field_being_there(episodes)
         drop=["infos/b?", "infos/gone?"],
     )
     assert result.paths("infos") == ["infos/kept"] and result["infos/kept"][0] == 2
+    assert edit(dataset, shift=["actions[0]?=2", "infos/gone[0]?=1"])["actions"][0] == 2
     assert edit(dataset, drop="infos/?").paths("infos") == []
     assert edit(dataset, drop="infos/gone?").manifest.history == dataset.manifest.history
 

@@ -176,6 +176,21 @@ def test_each_source_of_a_mixture_gets_its_own_edits(episodes, tmp_path):
         normalizer.action([0.0, 0], source="franca")
 
 
+def test_sources_with_their_own_statistics_and_a_missing_camera(raw, live, episodes):
+    joined = edit(raw, join="actions=actions/pose", keep=["observations", "actions"])
+    blind = edit(episodes([2], actions=[[10.0], [30]]), rename="observations=observations/pose")
+    parts = [normalize(part, field=["observations", "actions"]) for part in (joined, blind)]
+    mixture = offlinekit.mix(*parts, pad=True, per_source=True)
+    normalizer, batch = Normalizer.from_file(mixture), Transitions(mixture)[-2]
+    assert_same(normalizer.observation([0.0], source=1), batch["observations"])
+    assert_allclose(normalizer.action(batch["actions"], source=1), [10])
+    assert_same(
+        normalizer.action(mixture["actions"][3], source=0), {"pose": live["actions"]["pose"]}
+    )
+    with pytest.raises(DataError, match="normalized differently in each source"):
+        normalize(mixture, inverse=True)
+
+
 def test_values_that_were_replaced_cannot_be_replayed(raw, live):
     replaced = offlinekit.derive(raw, attach={"observations/width": np.zeros(STEPS)})
     with pytest.raises(DataError, match="observations/width was changed by `derive`"):

@@ -56,10 +56,10 @@ def split_columns(key: str, fields: Iterable[str]) -> tuple[str, str | None]:
 
     Brackets also belong to globs, so if the whole text matches a field it is taken as a glob.
     """
-    match = re.fullmatch(r"(.+?)\[([^][]*)\]", key.strip())
+    match = re.fullmatch(r"(.+?)\[([^][]*)\](\??)", key.strip())
     if not match or any(paths.matches(path, key) for path in fields):
         return key, None
-    return match[1], match[2]
+    return match[1] + match[3], match[2]
 
 
 def columns_by_field(
@@ -84,7 +84,7 @@ def columns_by_field(
         return {path: of_one(path, names) for path, names in found.items()}
     members = [
         p
-        for p in paths.under(draft.fields, pattern.strip("/"))
+        for p in paths.under(draft.fields, pattern.strip("/?"))
         if draft.fields[p].kind in ("float", "integer")
     ]
     if len(members) > 1:
