@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 import offlinekit
+from benchmarks import batches as sampling
 from benchmarks import data, lerobot_exports, timing
 from tests.support.droid import ROLES, SERIALS
 
@@ -252,6 +253,24 @@ def windows(options):
         )
 
 
+def batches(options):
+    jobs = {
+        "goals": ("goal-conditioned", "OGBench's way"),
+        "chunks": ("5-step, with action chunks", "Q-chunking's way"),
+    }
+    for key, (ours, theirs) in sampling.measure(options.rounds).items():
+        job, peer = jobs[key]
+        yield Row(
+            f"a batch of 1,024, {job}",
+            f"{1e3 * ours:.2f} ms",
+            f"{peer}, in NumPy",
+            f"{1e3 * theirs:.2f} ms",
+            f"{theirs / ours:.1f}x",
+            "1x",
+            ours <= theirs,
+        )
+
+
 JOBS = [
     smodice,
     convert,
@@ -264,5 +283,6 @@ JOBS = [
     short_episodes,
     startup,
     windows,
+    batches,
     scale,
 ]

@@ -78,3 +78,18 @@ def test_a_folder_of_shards_gives_what_one_file_does(canonical, tmp_path, cache)
     assert len(pickled) < ARRAYS["observations"].nbytes / 10
     live = Normalizer.from_file(tmp_path / "shards").observation(ARRAYS["observations"][-1])
     assert_equal(live, whole["observations"][0, 0])
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "h264"])
+def test_encoded_and_thin_files_give_their_frames_and_pickle_none(make, tmp_path, codec):
+    if codec == "h264":
+        pytest.importorskip("av")
+    frames = np.random.default_rng(0).integers(256, size=(60, 48, 48, 3), dtype=np.uint8)
+    whole, thin = tmp_path / "whole.hdf5", tmp_path / "thin.hdf5"
+    offlinekit.save(make([20, 40], arrays={"observations": frames}), whole, image_codec=codec)
+    offlinekit.save(offlinekit.select(whole, episodes=[1]), thin, thin=True)
+    pickled = pickle.dumps(Windows(thin, offsets={"observations": [-1, 0]}))
+    assert len(pickled) < 4 * frames[0].nbytes
+    decoded = offlinekit.open(whole)["observations"][:]
+    expected = decoded[np.array([[58, 59], [20, 20], [26, 27]])]
+    assert_equal(pickle.loads(pickled)[[39, 0, 7]]["observations"], expected)
