@@ -153,7 +153,11 @@ class CachedField(Field):
         )
 
     def take(self, rows: IndexArray) -> Array:
-        kept = self._keeping(np.flatnonzero(np.bincount(rows // self._rows)).tolist())
+        first, last = rows.min(initial=len(self)) // self._rows, rows.max(initial=0) // self._rows
+        if last < len(self._is_kept) and self._is_kept[first : last + 1].all():
+            kept = self._kept
+        else:
+            kept = self._keeping(np.flatnonzero(np.bincount(rows // self._rows)).tolist())
         return super().take(rows) if kept is None else kept.take(rows, axis=0)
 
     def _keeping(self, blocks: list[int]) -> Array | None:
