@@ -148,7 +148,7 @@ class _Folder:
     def root(self, number: int) -> Group:
         if number in self._unhashed:
             self._require_digest(number)
-        return self.files[number].root
+        return self.files[number].unchecked_root  # It has the size that the index gives.
 
     def open(self, number: int) -> Dataset:
         with self._lock:

@@ -62,7 +62,13 @@ class Hdf5File(InputFile):
     @property
     def root(self) -> "Group":
         # The library opens it in any case, and refuses one that is cut short or being written.
-        root, raw = Group(self, "", self.handle(open_root)), self.handle(RawFile)
+        self.handle(open_root)
+        return self.unchecked_root
+
+    @property
+    def unchecked_root(self) -> "Group":
+        """The same in less time, for a file that is known to be whole."""
+        root, raw = Group(self, ""), self.handle(RawFile)
         if raw.root_header is not None:
             root._raw, root._header = raw, raw.root_header
         return root
@@ -81,7 +87,9 @@ class Node:
     @property
     def id(self) -> Any:
         """The library's handle, which is opened when it is first needed."""
-        if self._id is None:
+        if self._id is None and not self.path:
+            self._id = self.file.handle(open_root)
+        elif self._id is None:
             parent, name = self._link
             with reading(self.where):
                 self._id = h5o.open(parent.id, name)

@@ -10,7 +10,7 @@ import pytest
 
 import offlinekit
 from offlinekit.formats.canonical import shards
-from offlinekit.storage.hdf5 import tree
+from offlinekit.storage.files import Descriptor
 from offlinekit.training import Windows
 from tests.support.data import GOLDEN, counting, rollouts, write_hdf5
 from tests.support.processes import command
@@ -157,8 +157,8 @@ def many_shards(run):
 
 
 def test_a_large_folder_opens_only_the_shards_that_are_read(many_shards, monkeypatch):
-    opened, open_root = set(), tree.open_root
-    monkeypatch.setattr(tree, "open_root", lambda path: opened.add(path.stem) or open_root(path))
+    opened, start = set(), Descriptor.__init__
+    monkeypatch.setattr(Descriptor, "__init__", lambda d, at: opened.add(at.stem) or start(d, at))
     dataset = offlinekit.open("shards")
     for name in ("lengths", "columns", "episode_masks", "metadata"):
         np.testing.assert_equal(getattr(dataset, name), getattr(many_shards, name))
