@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.storage import atomic
 from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
 from tests.support.droid import write_tree
 from tests.support.processes import command, finish, start, wait_until
@@ -210,3 +211,15 @@ def test_a_scheduler_file_that_never_comes(run, monkeypatch):
     monkeypatch.setattr("offlinekit.storage.cluster._SCHEDULER_FILE_SECONDS", 0.2)
     said = run("stats", GOLDEN / "expert.hdf5", "--scheduler", "absent.json", status=1).stderr
     assert "absent.json: no scheduler has written this file" in said
+
+
+def test_an_export_by_a_worker_is_held_back_with_the_others(cluster, run):
+    with offlinekit.workers(scheduler=cluster.address):
+        with pytest.raises(ZeroDivisionError), atomic.together():
+            offlinekit.export(GOLDEN / "expert.hdf5", "ted", to="ted")
+            raise ZeroDivisionError
+        assert os.listdir() == []
+        with atomic.together():
+            offlinekit.export(GOLDEN / "expert.hdf5", "ted", to="ted")
+            assert not Path("ted").exists()
+    assert os.listdir() == ["ted"] and Path("ted/meta.json").exists()

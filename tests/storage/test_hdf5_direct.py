@@ -134,3 +134,12 @@ def test_a_plain_group_under_one_that_the_library_lists(group_with):
     leaf = group_with(fill)["ordered/plain/x"]
     assert_array_equal(leaf[:], VALUES, strict=True)
     assert leaf.direct is not None and leaf.id.shape == VALUES.shape
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1), max_size=9)
+)
+def test_text_attributes(group_with, no_library, texts):
+    attributes = {str(number): text for number, text in enumerate([*texts, "long" * 50_000])}
+    found = group_with(lambda group: group.attrs.update(attributes)).attrs()
+    assert {name: value.item() for name, value in found.items()} == attributes

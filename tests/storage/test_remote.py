@@ -73,6 +73,19 @@ def test_droid_fetches_only_the_episodes_and_cameras_that_it_reads(server, camer
     assert ".svo" not in endings
 
 
+@pytest.mark.parametrize(
+    ("name", "drop", "unfetched"),
+    [
+        ("lerobot/v20-groot-picknplace", "observations/images", ".mp4"),
+        ("zarr/pusht.zarr", "observations/img", "/img/0"),
+    ],
+)
+def test_a_dropped_camera_is_not_fetched(server, real, name, drop, unfetched):
+    server.folder = real
+    assert_reads_as(f"{server.bases['http']}/{name}", real / name, limit=1, drop=[drop])
+    assert server.sent and not any(unfetched in file for file, _ in server.sent)
+
+
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_a_later_run_goes_on_where_one_stopped(server, scheme, monkeypatch):
     monkeypatch.setattr(stores, "_RANGE_BYTES", 20_000)

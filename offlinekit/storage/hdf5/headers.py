@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from h5py import h5t
+from h5py import h5t, string_dtype
 
+from offlinekit.core.dtypes import held
 from offlinekit.core.types import Array, Shape
 from offlinekit.storage.files import Descriptor
 from offlinekit.storage.hdf5.opening import SIGNATURE
@@ -50,6 +51,11 @@ _SYMBOL = struct.Struct("<QQI20x")  # Where its name starts, its address, its ca
 _NAME_HEAP = struct.Struct("<4s4xQ8xQ")  # Signature, bytes, address.
 _PAIR = struct.Struct("<QQ")
 _SOFT_LINK = 2
+# Variable-length text lies in a "global heap", and its value is a reference to it.
+_TEXT_TYPE = b"\x19\x01"
+_TEXT_REFERENCE = struct.Struct("<IQI")  # Bytes, the heap's address, the number there.
+_TEXT_HEAP = struct.Struct("<4s4xQ")  # Signature, bytes.
+_HEAP_OBJECT = struct.Struct("<H6xQ")  # Number, bytes.
 
 # A header's messages, by type.
 Messages: TypeAlias = dict[int, list[bytes]]
@@ -70,6 +76,8 @@ class RawFile(Descriptor):
         self.size = os.fstat(self.number).st_size
         # The members of its large groups, by path: listing one costs as much as many episodes.
         self.listings: dict[Hashable, Links] = {}
+        # The address and the objects of the heap that was read last. Neighbours share one.
+        self._heap: tuple[int, dict[int, bytes]] = -1, {}
 
     @cached_property
     def root_header(self) -> Messages | None:
@@ -132,6 +140,28 @@ class RawFile(Descriptor):
                 links[name] = stored, address
         return links
 
+    def text(self, reference: bytes) -> bytes:
+        size, address, number = _TEXT_REFERENCE.unpack_from(reference)
+        heap = self._heap
+        if heap[0] != address:
+            heap = self._heap = address, self._heap_objects(address)
+        text = heap[1][number]
+        require(len(text) == size and b"\0" not in text)
+        return text
+
+    def _heap_objects(self, address: int) -> dict[int, bytes]:
+        signature, size = _TEXT_HEAP.unpack(self._structure(address, _TEXT_HEAP.size))
+        require(signature == b"GCOL")
+        data, at, objects = self._structure(address, size), _TEXT_HEAP.size, {}
+        while at + _HEAP_OBJECT.size <= len(data):
+            number, size = _HEAP_OBJECT.unpack_from(data, at)
+            if number == 0:  # The free space, which comes last.
+                break
+            at += _HEAP_OBJECT.size
+            objects[number] = data[at : at + size]
+            at += -(-size // 8) * 8
+        return objects
+
     def chunks(self, tree: int, rank: int) -> Iterator[tuple[int, ...]]:
         """Yield (size, filter mask, *corner, address) for each chunk, in order of their corners."""
         return self._tree_entries(tree, 1, _chunk_entry(rank))
@@ -181,12 +211,14 @@ def attribute_name(message: bytes) -> str:
     return message[8 : message.index(0, 8)].decode()
 
 
-def attribute_value(message: bytes) -> Array:
+def attribute_value(file: RawFile, message: bytes) -> Array:
     """The message holds a name, a type and a shape, each padded to 8 bytes, and then the value."""
     sizes = struct.unpack_from("<2x3H", message)
     name_bytes, type_bytes, shape_bytes = (-(-size // 8) * 8 for size in sizes)
     type_at = 8 + name_bytes
     shape_at = type_at + type_bytes
     value_at = shape_at + shape_bytes
-    dtype, shape = dtype_of(message[type_at:shape_at]), shape_of(message[shape_at:value_at])
-    return np.ndarray(shape, dtype, message[value_at:]).copy()
+    datatype, shape = message[type_at:shape_at], shape_of(message[shape_at:value_at])
+    if datatype.startswith(_TEXT_TYPE) and shape == ():
+        return held(np.array(file.text(message[value_at:]), string_dtype()))
+    return np.ndarray(shape, dtype_of(datatype), message[value_at:]).copy()

@@ -77,6 +77,8 @@ class Hdf5File(InputFile):
 class Node:
     """A group or an array in an open file."""
 
+    # The bytes of the input, unless this node lies in another file or they are unusual.
+    _raw: RawFile | None = None
     # Set on a node that was read from the bytes: its header, and the link by which it is opened.
     _header: Messages | None = None
     _link: tuple["Group", bytes]
@@ -101,11 +103,11 @@ class Node:
 
     def attrs(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Array]:
         """Return the attributes that are numbers or text, by name. Unwanted ones are not read."""
-        if self._header:
+        if self._raw and self._header:
             with suppress(*UNUSUAL):
                 messages = self._header.get(headers.ATTRIBUTE, ())
                 named = sorted((headers.attribute_name(message), message) for message in messages)
-                return {name: headers.attribute_value(m) for name, m in named if wanted(name)}
+                return {n: headers.attribute_value(self._raw, m) for n, m in named if wanted(n)}
         with reading(self.where):
             names: list[bytes] = []
             h5a.iterate(self.id, names.append)
@@ -278,8 +280,6 @@ def load_all(leaves: Mapping[Key, Leaf]) -> dict[Key, Array]:
 class Group(Node):
     """`group["a/b"]` is a member at any depth; `leaf` and `group` also check which kind it is."""
 
-    # The bytes of the input, unless this group lies in another file or they are unusual.
-    _raw: RawFile | None = None
     _listed: Links | None = None
 
     @property
@@ -350,10 +350,9 @@ class Group(Node):
         node: Group | Leaf
         if headers.SYMBOL_TABLE in header:
             node = Group(self.file, path)
-            node._raw = raw
         else:
             node = Leaf(self.file, path, direct=DirectArray(raw, header))
-        node._header, node._link = header, (self, name)
+        node._raw, node._header, node._link = raw, header, (self, name)
         return node
 
     def _follow(self, name: bytes, path: str, links_left: int) -> "Group | Leaf":

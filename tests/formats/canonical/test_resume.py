@@ -152,7 +152,7 @@ def test_only_the_videos_of_new_episodes_are_decoded(run, monkeypatch, command):
     add("lab/failure/2023-07-08/Sat_Jul__8_09:00:00_2023", 3)
     decoded, borrow = set(), Decoder.borrow
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "borrow", lambda clip, i: decoded.add(clip.where) or borrow(clip, i))
+        patch.setattr(Decoder, "borrow", lambda clip: decoded.add(clip.where) or borrow(clip))
         assert "keeping 3 of 4" in run(*arguments).stderr
     assert len(decoded) == 3 and all("failure" in where for where in decoded)
     run(*command, "raw", "-o", "fresh.hdf5")
