@@ -171,8 +171,8 @@ def lerobots_video(path, folder):
     offlinekit.save(replace(dataset, fields=fields), path)
 
 
-def frames_per_cpu_second(path):
-    windows = Windows(path)
+def frames_per_cpu_second(path, offsets=None):
+    windows = Windows(path, offsets=offsets)
     rows = np.random.default_rng(0).permutation(len(windows)).tolist()
     windows[0]
     start = time.process_time()
@@ -195,5 +195,22 @@ def random_frames(options):
         yield Row(job, *figures, f"{ratio:.1f}x", f"{target}x", ratio >= target)
 
 
-_ALL = [frame_sizes, frame_stages, frame_memory, random_frames, droid_estimate]
+def frames_with_actions(options):
+    folder, frames = lerobot_dataset("frames-lerobot"), {CAMERA: [-1, 0]}
+    rounds = [
+        (
+            float(run_lerobot("read", folder, "chunks").split()[-1]),
+            frames_per_cpu_second(small("jpeg"), frames),
+            frames_per_cpu_second(small("jpeg"), frames | {"actions": range(16)}),
+        )
+        for _ in range(min(options.rounds, 3))
+    ]
+    theirs, alone, ours = map(median, zip(*rounds, strict=True))
+    job = "`Windows`, items of 2 `jpeg` frames and 16 actions per CPU second", f"{ours:,.0f}"
+    cost, speed = alone / ours, ours / theirs
+    yield Row(*job, "2 frames alone", f"{alone:,.0f}", f"{cost:.2f}x the cost", "1.2x", cost <= 1.2)
+    yield Row(*job, "`LeRobotDataset`", f"{theirs:,.0f}", f"{speed:.1f}x", "5x", speed >= 5)
+
+
+_ALL = [frame_sizes, frame_stages, frame_memory, random_frames, frames_with_actions, droid_estimate]
 JOBS = _ALL if os.environ.get("OFFLINEKIT_REAL_DATA") else []

@@ -2,6 +2,7 @@
 
 python benchmarks/lerobot_frames.py write FOLDER FILE    # From a canonical file, with its defaults.
 python benchmarks/lerobot_frames.py read FOLDER          # Prints random frames per CPU second.
+python benchmarks/lerobot_frames.py read FOLDER chunks   # The same, of 2 frames with 16 actions.
 """
 
 import sys
@@ -38,8 +39,11 @@ def write(folder, source):
     dataset.finalize()
 
 
-def read(folder):
-    dataset = LeRobotDataset(NAME, root=folder, video_backend="torchcodec")
+def read(folder, chunks=False):
+    offsets = {"observation.images.camera": [-1, 0], "action": range(16)}
+    seconds = {key: [step / 30 for step in steps] for key, steps in offsets.items()}
+    options = {"delta_timestamps": seconds} if chunks else {}
+    dataset = LeRobotDataset(NAME, root=folder, video_backend="torchcodec", **options)
     torch.set_num_threads(1)  # As in a DataLoader's worker. More would spend CPU time on waiting.
     rows = np.random.default_rng(0).permutation(len(dataset)).tolist()
     dataset[0]

@@ -50,11 +50,12 @@ def to_go_path(path: str) -> str:
 
 def discount_of(history: History, path: str) -> float | None:
     """Return the discount of a field of sums to go, or None if `derive` did not work it out."""
-    for options in options_of(history, "derive"):
+    for entry in reversed(list(entries(history))):
+        options = entry["options"] if entry["stage"] in ("derive", "apply") else {}
         summed = [*options.get("to_go", ()), *(["rewards"] if "returns_to_go" in options else [])]
         if path in map(to_go_path, summed):
             return float(options.get("discount", 1.0))
-        if path in options.get("attach", ()):
+        if path in (*options.get("attach", ()), *options.get("made", ())):
             break
     return None
 

@@ -64,6 +64,13 @@ def resample(
         offlinekit resample arm.hdf5 -o out.hdf5 --every 3 --rule 'actions[0:6]=sum'
     """
     refuse_if_absorbed(dataset, "resample it")
+    if not rule and any(
+        "delta" in each for each in history.options_of(dataset.manifest.history, "edit")
+    ):
+        log.warning(
+            f"{dataset.name}: `edit --delta` made some values changes per step, and a merged step "
+            "keeps only the first. Resample before that edit, or sum those columns with --rule."
+        )
     sources = dataset.manifest.sources
     ratios = np.array([every or _ratio(source, fps or 1.0, dataset.name) for source in sources])
     of_episodes = ratios[dataset.columns["source"]].astype(np.float64)

@@ -109,7 +109,7 @@ class Items(ABC):
     def _normalize(self, *, by_own_stats: bool = False) -> None:
         """`by_own_stats` says that the figures are not simply those of every row."""
         selection, stats = self.selection, self.selection.stats
-        if selection.normalize:
+        if selection.normalize and not selection.per_source:
             if stats is None and (by_own_stats or self.selected.step_mask is not None):
                 stats = self._statistics(None)
             self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)

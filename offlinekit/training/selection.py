@@ -16,6 +16,10 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted, require_choice, suggestion
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, Array, IndexArray, Json, PathLike
+from offlinekit.stages.normalize import normalize
+from offlinekit.stages.select import select
+from offlinekit.stages.toolkit.cotraining import REAL, made_alike
+from offlinekit.statistics.per_column import statistics
 from offlinekit.statistics.variables import Variables
 from offlinekit.training.access import Cache
 from offlinekit.training.batches import Keys, action_paths, as_list, chosen_paths
@@ -66,6 +70,8 @@ class SelectionOptions(TypedDict, total=False):
     positions: bool
     normalize: Mapping[str, Method] | None
     stats: Json | PathLike | None
+    per_source: bool
+    pad: bool
     scale_images: bool
     cache: Cache | None
 
@@ -92,6 +98,10 @@ class Selection:
         normalize: A method of the `normalize` stage for each field, group or glob. The figures
             are those of the chosen steps.
         stats: Other figures for `normalize`: a statistics file, or another object's `.stats`.
+        per_source: Let each of several datasets have a normalization of its own: the one that it
+            came with and, with `normalize`, one by its own figures.
+        pad: Fill observations and actions that a dataset lacks, or has fewer columns of, with
+            zeros. A batch's `infos/real` then says what is real.
         scale_images: Give uint8 images as float32 from 0 to 1.
         cache: What is held in memory: everything, all but images (`low_dim`), or nothing.
     """
@@ -109,6 +119,8 @@ class Selection:
     positions: bool = False
     normalize: Mapping[str, Method] | None = None
     stats: Json | PathLike | None = None
+    per_source: bool = False
+    pad: bool = False
     scale_images: bool = False
     cache: Cache | None = "low_dim"
 
@@ -123,6 +135,15 @@ class Selection:
         example = 'as in normalize={"actions": "min-max"}'
         if self.stats is not None and not self.normalize:
             raise UsageError(f"stats goes with normalize, {example}.")
+        if self.stats is not None and self.per_source:
+            raise UsageError(
+                "stats are one set of figures, and per_source needs one for each dataset. Give "
+                "datasets that offlinekit.normalize has prepared, and leave out normalize."
+            )
+        if self.normalize and self.pad and not self.per_source:
+            raise UsageError(
+                "The zeros of pad would count in the figures of normalize. Add per_source=True."
+            )
         if self.normalize and not isinstance(self.normalize, Mapping):
             raise UsageError(f"normalize takes a method for each field or group, {example}.")
         for pattern, method in (self.normalize or {}).items():
@@ -137,7 +158,9 @@ class Selection:
     def paths_in(self, dataset: Dataset) -> tuple[list[str], list[str], list[str]]:
         """Return the observations, the actions and the other fields that a batch has."""
         observations = chosen_paths(dataset, "observations", self.observations)
-        return observations, action_paths(dataset, self.actions), self._other_paths(dataset)
+        actions = action_paths(dataset, self.actions)
+        real = [REAL + path for path in (*observations, *actions) if REAL + path in dataset]
+        return observations, actions, list(dict.fromkeys([*self._other_paths(dataset), *real]))
 
     def _other_paths(self, dataset: Dataset) -> list[str]:
         if self.fields is None:
@@ -171,23 +194,35 @@ class Selection:
         """Open the inputs, and join the chosen part of each.
 
         Args:
-            also: Returns fields of an input that are needed, though no batch has them.
+            also: For `relative`: returns fields of an input that are needed, though no batch has
+                them.
         """
         sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
         if not sources:
             raise UsageError("Name at least one input.")
+        if also and self.per_source:
+            raise UsageError(
+                "relative takes its figures from all the datasets together, so it cannot go with "
+                "per_source. Make Windows of each, and draw from them with MixedSampler."
+            )
         wholes = [io.open(each) for each in sources]
         chosen = [self._episodes(whole) for whole in wholes]
-        parts = [
-            self._part(whole, episodes, also(whole) if also else [])
-            for whole, episodes in zip(wholes, chosen, strict=True)
-            if len(episodes)
-        ]
+        # With padding, a name need be in only one of the inputs.
+        every_field = {path: field for whole in wholes for path, field in whole.fields.items()}
+        parts = []
+        for whole, episodes in zip(wholes, chosen, strict=True):
+            if len(episodes):
+                named = replace(whole, fields=every_field) if self.pad else whole
+                used = [*chain(*self.paths_in(named)), *(also(whole) if also else [])]
+                parts.append(self._part(whole, episodes, used))
         if not parts:
             raise DataError(
                 f"{' + '.join(whole.name for whole in wholes)}: where={self.where!r} holds for "
                 "none of the episodes. See their returns and lengths with `info`."
             )
+        if self.normalize and self.per_source:
+            parts = [self._by_own_figures(part, parts, self.normalize) for part in parts]
+        parts = made_alike(parts, pad=self.pad, per_source=self.per_source)
         inputs = np.repeat(np.arange(len(wholes)), [len(episodes) for episodes in chosen])
         first_numbers = views.offsets_of([whole.episodes for whole in wholes])
         numbers = first_numbers[inputs] + np.concatenate(chosen)
@@ -221,20 +256,34 @@ class Selection:
             return {}
         return {_CHOSEN: views.Mapped(np.logical_and, *tests) if len(tests) > 1 else tests[0]}
 
-    def _part(self, dataset: Dataset, episodes: IndexArray, also: list[str]) -> Dataset:
+    def _part(self, dataset: Dataset, episodes: IndexArray, used: list[str]) -> Dataset:
         """Unused fields go before the inputs are joined, so they need agree only in the others."""
         step_masks = self._step_masks(dataset)
         # `WeightedSampler` may have to work the weights out again from the rewards.
         weighing = ("sample_weights", "rewards") if "sample_weights" in dataset else ()
-        used = [
-            *chain(*self.paths_in(dataset)),
-            *also,
-            *(path for path in (*paths.END_MARKS, *weighing) if path in dataset),
-        ]
+        used = [path for path in (*used, *paths.END_MARKS, *weighing) if path in dataset]
         part = replace(
             dataset.with_fields(used), metadata={}, episode_masks={}, step_masks=step_masks
         )
         return subsets.take_episodes(part, episodes)
+
+    def _by_own_figures(
+        self, part: Dataset, parts: Sequence[Dataset], methods: Mapping[str, Method]
+    ) -> Dataset:
+        """Normalize one input by its chosen steps, in those of the fields that it has."""
+        for pattern in methods:
+            paths.matching((path for each in parts for path in each.fields), pattern, part.name)
+        own = {
+            pattern: method
+            for pattern, method in methods.items()
+            if any(paths.matches(path, pattern) for path in part.fields)
+        }
+        if not own:
+            return part
+        stats = None
+        if _CHOSEN in part.step_masks:
+            stats = statistics(select(part, mask=_CHOSEN), None)
+        return normalize(part, field=own, stats=stats)
 
     def _labels(self, wholes: Sequence[Dataset]) -> list[Array]:
         """Per input, each episode's label: the one given, its own, or else the input's number."""

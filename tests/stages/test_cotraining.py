@@ -3,7 +3,7 @@ import pytest
 
 import offlinekit
 from offlinekit import DataError, mix, normalize
-from offlinekit.training import Normalizer
+from offlinekit.training import Normalizer, Windows
 from tests.support.rules import assert_canonical
 
 
@@ -93,3 +93,35 @@ def test_a_padded_camera_stays_encoded(robots, tmp_path, codec):
     frames = offlinekit.open(padded)["observations/wrist"]
     assert frames.encoding == codec and not frames[5:].any()
     assert (frames[:5] == offlinekit.open(both)["observations/wrist"][:]).all()
+
+
+def test_windows_pad_and_normalize_each_source_by_its_chosen_steps(robots):
+    options = {"observations": ["state", "wrist"], "where_step": "step < 4"}
+    windows = Windows(
+        robots, pad=True, per_source=True, normalize={"actions": "standard"}, **options
+    )
+    batch = windows[:]
+    for number, raw in enumerate(robots):
+        actions, rows = raw["actions"][:4], slice(4 * number, 4 * number + 4)
+        expected = (actions - actions.mean(0)) / actions.std(0)
+        padded = np.pad(expected, ((0, 0), (0, 4 - actions.shape[1])))
+        np.testing.assert_allclose(batch["actions"][rows, 0], padded, atol=1e-5)
+        commands = windows.normalizer.action(batch["actions"][rows, 0], source=number)
+        np.testing.assert_allclose(commands, actions, atol=1e-5)
+    assert (
+        batch["infos"]["real"]["observations"]["wrist"].ravel().tolist() == [False] * 4 + [True] * 8
+    )
+    assert batch["observations"].keys() == {"state", "wrist"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"normalize": {"actions": "standard"}},
+        {"per_source": True, "relative": {"actions": "observations/state"}},
+    ],
+    ids=str,
+)
+def test_windows_refuse_what_needs_one_set_of_figures(robots, options):
+    with pytest.raises(offlinekit.OfflinekitError, match="per_source"):
+        Windows(robots, pad=True, **options)

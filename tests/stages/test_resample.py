@@ -113,3 +113,12 @@ def test_shifted_values_are_not_summed(episodes):
 def test_bad_options(options):
     with pytest.raises(UsageError):
         resample("unused", **options)
+
+
+def test_deltas_that_would_lose_steps_are_pointed_out(episodes, caplog):
+    deltas = offlinekit.edit(episodes([4]), delta={"actions": "observations"})
+    caplog.clear()
+    resample(deltas, every=2, rule={"actions": "sum"})
+    assert not caplog.text
+    resample(deltas, every=2)
+    assert "changes per step" in caplog.text
