@@ -43,6 +43,11 @@ def carried_fields(
             )
         if members := dataset.paths(text):
             fields |= {name + path.removeprefix(text): dataset[path] for path in members}
+            if paths.is_under(text, "infos") and text in dataset.finals:
+                log.info(
+                    f"{name} holds {text} from before each step. For what the step led to, as a "
+                    f"cost is, use --field {name}=after_{text}"
+                )
         elif text:
             fields[name] = Variables(dataset).per_step(text, "--field")
     return fields

@@ -242,3 +242,13 @@ def test_segments_by_robomimics_rule(episodes, closed):
         expected[1:3] = closed.index(True), closed.index(False, closed.index(True))
     assert result.columns["segments"].tolist() == [expected]
     assert select(result, first=1).columns["segments"].tolist() == [[0, 0, 0, 0]]
+
+
+def test_an_export_says_how_to_carry_costs_that_have_a_row_for_the_reset(caplog):
+    episode = {"observations": np.eye(3), "actions": np.ones(2), "infos/costs": np.arange(3.0)}
+    dataset = offlinekit.from_episodes([episode])
+    with caplog.at_level("INFO", "offlinekit"):
+        before = offlinekit.export(dataset, to="dice", field={"costs": "infos/costs"})
+    after = offlinekit.export(dataset, to="dice", field={"costs": "after_infos/costs"})
+    assert "after_infos/costs" in caplog.text
+    assert (before["costs"].tolist(), after["costs"].tolist()) == ([0, 1], [1, 2])
