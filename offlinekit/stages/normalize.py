@@ -12,6 +12,7 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.parameters import Option
+from offlinekit.core.pieces import Wholes
 from offlinekit.core.transforms import (
     Affine,
     PerSource,
@@ -181,7 +182,9 @@ def _figures(
     if method == "return-range":
         if stored:
             return stored.of_returns
-        spread = per_column.spread(per_episode.returns(dataset))
+        wholes = Wholes(dataset)
+        wholes.warn_of(wholes.lack_steps, "the range of returns")
+        spread = per_column.spread(per_episode.whole_returns(wholes))
         return lambda name: np.array(spread[name], np.float64)
     if stored:
         return lambda name: stored.figure(path, name, field)

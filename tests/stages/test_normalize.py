@@ -34,6 +34,15 @@ def test_return_range(episodes):
     assert alike["rewards"][:].tolist() == [2, 2]
 
 
+def test_return_range_covers_all_the_pieces_of_an_episode(episodes, caplog):
+    dataset = episodes([3, 1], rewards=[2.0, 0, 3, 1])
+    result = normalize(
+        offlinekit.select(dataset, where_step="reward > 0"), field="rewards=return-range"
+    )
+    assert result["rewards"][:].tolist() == [500, 750, 250]
+    assert "the range of returns covers only the steps that are left" in caplog.text
+
+
 def test_final_values_use_the_figures_of_the_steps(episodes):
     assert load(normalize(episodes([2])))["next_observations"].ravel().tolist() == [1, 2]
 
