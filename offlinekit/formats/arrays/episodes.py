@@ -148,7 +148,7 @@ def read_episodes(
     shared, faults = flatten(episodes.shared, where)
     for name, fault in faults.items():
         log.warning(f"{where}: left out {name}: {fault}.")
-    metadata = {name.removeprefix("metadata/"): np.asarray(array) for name, array in shared.items()}
+    metadata = {name: np.asarray(array) for name, array in shared.items()}
     return replace(dataset, metadata={**dataset.metadata, **metadata})
 
 
