@@ -160,26 +160,16 @@ def _read(
     hints: BoundaryHints,
     stated: IndexArray | None,
 ) -> Dataset:
-    where, fields = named.where, named.fields
+    """`stated` are the episodes' lengths, where something other than the flags gives them."""
     if options.axes == "steps,envs":
         recordings = vector_envs.separate_envs(named, recordings)
     else:
         vector_envs.refuse_env_axis(named)
-    if stated is not None and (stated.sum() != named.steps):
-        raise DataError(
-            f"{where}: the lengths add up to {stated.sum():,}, but there are {named.steps:,} steps."
-        )
-    if stated is None and "episode_terminals" not in options.map:
-        stated = marks.stated_lengths(named, options.map, recordings.ends)
-    naming.spread_episode_flags(named, stated)
-    naming.settle_terminals(named, options.map)
-    if stated is not None:
-        fields["episode_terminals"] = views.flags_at(stated.cumsum() - 1, named.steps)
-    is_loaded = "has_next" in fields and named.under("next_observations")
-    if is_loaded and "episode_terminals" not in fields:
-        hints = _AS_LOADED
-    elif is_loaded:
-        hints = replace(hints, continuous=True)
+    stated = _settle_flags(named, recordings, options, stated)
+    where, fields = named.where, named.fields
+    if "has_next" in fields and named.under("next_observations"):
+        has_ends = "episode_terminals" in fields
+        hints = replace(hints, continuous=True) if has_ends else _AS_LOADED
 
     if options.autoreset == "next-step":
         recordings, stated = vector_envs.undo_next_step(named, recordings), None
@@ -191,9 +181,7 @@ def _read(
         end_rows.drop_dummy_rows(named, lengths, options)
         recordings = recordings.without(lengths.cumsum() - 1)
         stated = lengths = lengths - 1
-        fields["episode_terminals"] = views.flags_at(
-            lengths.cumsum()[lengths > 0] - 1, lengths.sum()
-        )
+        _end_episodes_at(named, lengths)
     last_values = _split_final_rows(named, lengths)
     without_next = NO_ROWS
     if len(fields.get("has_next", ())) == named.steps > 0:
@@ -238,6 +226,29 @@ def _read(
         columns={**dataset.columns, **columns},
         metadata=metadata,
     )
+
+
+def _settle_flags(
+    named: NamedArrays, recordings: Recordings, options: FlatOptions, stated: IndexArray | None
+) -> IndexArray | None:
+    """Give the flags our meaning. Return the episodes' lengths, if they are stated."""
+    if stated is not None and stated.sum() != named.steps:
+        raise DataError(
+            f"{named.where}: the lengths add up to {stated.sum():,}, but there are "
+            f"{named.steps:,} steps."
+        )
+    if stated is None and "episode_terminals" not in options.map:
+        stated = marks.stated_lengths(named, options.map, recordings.ends)
+    naming.spread_episode_flags(named, stated)
+    naming.settle_terminals(named, options.map)
+    if stated is not None:
+        _end_episodes_at(named, stated)
+    return stated
+
+
+def _end_episodes_at(named: NamedArrays, lengths: IndexArray) -> None:
+    last_rows = lengths.cumsum()[lengths > 0] - 1
+    named.fields["episode_terminals"] = views.flags_at(last_rows, int(lengths.sum()))
 
 
 def _flagged_lengths(

@@ -1,6 +1,5 @@
 """A Zarr store on disk, zipped or not, and its arrays as fields."""
 
-import itertools
 import json
 import math
 import os
@@ -193,7 +192,8 @@ class ZarrField(Field):
         array = self.store.array(self.node)
         sizes = array.shards or array.chunks
         shape = (min(rows, len(self)), *self.row_shape)
-        counts = (-(-length // size) for length, size in zip(shape, sizes, strict=True))
-        for place in itertools.product(*map(range, counts)):
+        counts = [math.ceil(length / size) for length, size in zip(shape, sizes, strict=True)]
+        for number in range(math.prod(counts)):  # Lazily: a damaged store may declare billions.
+            place = tuple(map(int, np.unravel_index(number, counts)))
             name = f"{self.node}/{array.metadata.encode_chunk_key(place)}"
             yield name, place[0] * sizes[0], min((place[0] + 1) * sizes[0], len(self)) - 1
