@@ -105,7 +105,7 @@ def test_other_data_is_given_alohas_names(tmp_path, caplog):
     rows = episode(5)
     observations = {"arm": rows["observations/qpos"], "hand": rows["action"], "wrist": rows[CAMERA]}
     dataset = offlinekit.from_episodes(
-        [{"obs": observations, "acts": rows["action"][:4], "task": "lift"}]
+        [{"obs": observations, "acts": rows["action"][:4], "language": "lift"}]
     )
     with pytest.raises(DataError, match="need observations/qpos"):
         offlinekit.export(dataset, tmp_path / "a", to="aloha")
@@ -122,8 +122,9 @@ def test_other_data_is_given_alohas_names(tmp_path, caplog):
     ]
     assert "the last value of observations/arm" in warnings_in(caplog)
     assert "observations/qvel" in warnings_in(caplog)
+    assert offlinekit.open(tmp_path / "a").columns["language"].tolist() == ["lift"]
     with h5py.File(tmp_path / "a/episode_0.hdf5") as file:
-        assert dict(file.attrs) == {"sim": False, "task": "lift"}
+        assert dict(file.attrs) == {"sim": False, "language": "lift"}
 
 
 def test_a_recording_is_never_replaced_by_an_export(tmp_path):

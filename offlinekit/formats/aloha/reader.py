@@ -70,6 +70,8 @@ def _is_swapped(tree: Mapping[str, Any], options: AlohaOptions) -> bool:
 
 def _in_true_colours(tree: Mapping[str, Any], options: AlohaOptions) -> dict[str, Any]:
     swapped = _jpeg_cameras(tree) if _is_swapped(tree, options) else {}
+    if "metadata/attrs/language" in tree:  # As our export stores the instruction.
+        tree = {path.replace("metadata/attrs/language", "language"): v for path, v in tree.items()}
     # The lengths are in an order of cameras that is not stored, and a JPEG shows its own end.
     return {path: value for path, value in tree.items() if path != "compress_len"} | {
         path: views.Mapped(swap_red_and_blue, frames, description=frames.description)

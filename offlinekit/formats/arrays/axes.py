@@ -70,6 +70,8 @@ def are_episodes(items: list[Any], options: FlatOptions, where: str) -> bool:
         return bool(items)
     sample = [unwrapped(item) for item in items[:_GLANCE]]
     if not (sample and isinstance(sample[0], Mapping)):
+        if _are_pairs_of_tuples(sample):
+            return False
         return _are_episodes_of_tuples([items_of(item) or [] for item in sample], options, where)
     named = (
         by_our_names(leaves(item, where), options.map)
@@ -103,6 +105,14 @@ def _has_two_axes(shapes: Mapping[str, Shape]) -> bool:
     observed = shapes.get("observations", ())
     other = next((shapes[name] for name in (*_ONE_PER_STEP, "actions") if name in shapes), observed)
     return len(other) > 1 and other[1:2] == observed[1:2] and (len(observed) > 2 or other[1] > 1)
+
+
+def _are_pairs_of_tuples(items: list[Any]) -> bool:
+    """Whether each item is a step such as ((x, y), (dx, dy)). An episode's steps are in a list."""
+    if not all(isinstance(item, tuple) and len(item) == len(items[0]) <= 3 for item in items):
+        return False
+    parts = (part for item in items for part in item)
+    return all(isinstance(part, tuple) and all(map(np.isscalar, part)) for part in parts)
 
 
 def _are_episodes_of_tuples(items: list[list[Any]], options: FlatOptions, where: str) -> bool:

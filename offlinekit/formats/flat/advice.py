@@ -45,8 +45,12 @@ class UnknownNamesError(DataError):
         options: FlatOptions,
         where: str,
         source: str,
+        faults: Mapping[str, str] = {},
     ) -> Self:
-        """Make the message. `mapping` has the names that were recognised or given."""
+        """Make the message. `mapping` has the names that were recognised or given.
+
+        `faults` says what is wrong with each value that makes no array.
+        """
         listed = {name: array for name, array in arrays.items() if array.shape} or arrays
         width = max(map(len, [*listed][:_MOST_LISTED]), default=0)
         lines = [
@@ -58,6 +62,9 @@ class UnknownNamesError(DataError):
         if "observations" not in (guesses := _guess_names(arrays, mapping)):
             advice = "Name them with --map observations=NAME."
         else:
+            # In a tuple, it is the next state that is None at some steps.
+            with_gaps = [n for n, fault in faults.items() if n.isdigit() and "lack" in fault]
+            guesses = dict(zip(["next_observations"], with_gaps, strict=False)) | guesses
             advice = "Check these guesses, and then try" + _command(source, guesses, options)
         held = "It holds:\n" + "\n".join(lines) + "\n" if lines else "It holds no arrays. "
         return cls(f"{where}: no array has a usual name for observations. {held}{advice}")

@@ -10,6 +10,8 @@ from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.breaks import union
 from offlinekit.formats.flat.naming import NamedArrays
 
+_ENV_IDS = ("env", "env_id", "env_idx", "env_index")
+_GLANCE_ROWS = 1 << 16
 # dm_env's codes in `step_type`. Every other row has a 1.
 _FIRST, _LAST = 0, 2
 # These marks say something of each row, so they stay, as infos.
@@ -28,6 +30,15 @@ def stated_lengths(
 ) -> IndexArray | None:
     """Return the lengths of the episodes, if a mark gives them."""
     steps, fields = named.steps, named.fields
+    for name in (
+        name for name in fields if name.lower() in _ENV_IDS and len(fields[name]) == steps
+    ):
+        ids = fields[name][:_GLANCE_ROWS]
+        if ids.ndim == 1 and np.count_nonzero(ids[1:] != ids[:-1]) >= 2 * len(np.unique(ids)):
+            log.warning(
+                f"{named.where}: by {name}, the rows of several environments alternate, and they "
+                "are read as those of one. Sort them by it first."
+            )
     for name in ("indices", *marks_among(fields, given)):
         if name not in fields or fields[name].row_shape not in ((), (1,)):
             continue

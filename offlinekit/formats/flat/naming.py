@@ -93,12 +93,27 @@ def name_arrays(
     """
     is_of_vector_env = options.autoreset or options.axes == "steps,envs"
     values = dense_infos(tree, where) if is_of_vector_env else leaves(tree, where, stacking=True)
+    _fill_gaps_in_successors(values, options.map)
     pictures = {name: recognised(value, f"{where}: {name}") for name, value in values.items()}
     values |= {name: field for name, field in pictures.items() if field is not None}
     infos = options.map.get("infos", "")
     if infos in map(str, tree) and not paths.under(values, infos):  # Each step's dict is empty.
         options = replace(options, map={**options.map, "infos": ""})
     return name_flattened(*flatten(values, where), options, where, source)
+
+
+def _fill_gaps_in_successors(values: dict[str, Any], given: Mapping[str, str]) -> None:
+    """A next observation of None marks a terminal step, as in PyTorch's DQN tutorial."""
+    if not any(isinstance(value, list) for value in values.values()):
+        return
+    mapping = aliases.with_aliases(values, given)
+    rows = values.get(name := mapping.get("next_observations", ""))
+    gaps = np.array([row is None for row in rows] if isinstance(rows, list) else [], bool)
+    if rows is not None and gaps.any() and not gaps.all():
+        stand_in = rows[gaps.argmin()]
+        values[name], values["has_next"] = [stand_in if r is None else r for r in rows], ~gaps
+        if "terminals" not in mapping:
+            values["terminals"] = gaps
 
 
 def name_flattened(
@@ -136,7 +151,7 @@ def name_flattened(
         else:
             named.singles[name] = array
     if not named.under("observations"):
-        raise UnknownNamesError.among(arrays, mapping, options, where, source or where)
+        raise UnknownNamesError.among(arrays, mapping, options, where, source or where, faults)
     _drop_empty(named)
     for name in unread:  # These stand-ins are there for `--drop` to match.
         named.fields[name] = views.Constant((named.steps,), 0, np.uint8)

@@ -1,6 +1,7 @@
 """Preallocated buffers: home-made ones, and those of other libraries."""
 
 import pickle
+import shlex
 from collections import deque, namedtuple
 from types import SimpleNamespace
 
@@ -132,6 +133,21 @@ def test_pairs_are_steps_unless_they_are_said_to_be_episodes(save):
     assert offlinekit.open(path, map=mapping, axes="episodes,steps").lengths.tolist() == [7] * 50
     pairs = [(each["observations"], each["actions"]) for each in EPISODES]
     assert offlinekit.open(save(pairs, "b.pkl"), map=mapping).lengths.tolist() == [5, 7, 4, 6]
+
+
+def test_pairs_of_tuples_are_steps(save):
+    path = save([((t, t), (1, 0)) for t in range(5)], "a.pkl")
+    assert offlinekit.open(path, map={"observations": 0})["observations"].shape == (5, 2)
+
+
+def test_a_next_state_of_none_is_a_terminal(run, save):
+    names = ("observations", "actions", "next_observations", "rewards", "terminals")
+    steps = [
+        (s, a, None if t else s2, r) for s, a, s2, r, t in zip(*map(STEPS.get, names), strict=True)
+    ]
+    said = run("info", save(steps, "a.pkl"), status=1).stderr
+    run(*shlex.split(said.splitlines()[-1])[1:])
+    assert_episodes(offlinekit.open("converted.hdf5"), EPISODES, known=[False, True] * 2)
 
 
 def tianshou_arrays(arrays):
