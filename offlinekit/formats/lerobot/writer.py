@@ -191,7 +191,13 @@ def write(
             files[meta.MODALITY_FILE] = stated or _modality(features)
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content, indent=2))
-    _report(dataset, features, parts, lost_columns)
+    lost_masks = [name for name in dataset.step_masks if f"masks/{name}" not in carried.values()]
+    _report(
+        dataset,
+        features,
+        parts,
+        {"the episode columns": lost_columns, "the step masks": lost_masks},
+    )
 
 
 def _is_replaceable(folder: Path) -> bool:
@@ -418,7 +424,7 @@ def _modality(features: Features) -> Json:
 
 
 def _report(
-    dataset: Dataset, features: Features, parts: Sequence[_Written], lost_columns: list[str]
+    dataset: Dataset, features: Features, parts: Sequence[_Written], lost: Mapping[str, list[str]]
 ) -> None:
     if features.is_fps_made_up:
         log.warning(
@@ -448,8 +454,7 @@ def _report(
         {
             "the fields": features.lost,
             "the last value of": [p for p in dataset.finals if p in written and p != "actions"],
-            "the episode columns": lost_columns,
-            "the step masks": dataset.step_masks,
+            **lost,
             "the timeout of": [f"{counted(both, 'episode')} that also terminated"] if both else [],
             "the metadata": [key for key in dataset.metadata if not key.endswith(MODALITY)],
         },

@@ -1,7 +1,7 @@
 """Writes a robomimic file, and says what it has no place for."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -211,7 +211,7 @@ def _write_columns(
 
 
 def _report(
-    dataset: Dataset, members: list[Member], lost_columns: list[str], carried: Container[str]
+    dataset: Dataset, members: list[Member], lost_columns: list[str], carried: Mapping[str, str]
 ) -> None:
     parts = [p.removeprefix("actions/") for p in dataset.paths("actions") if dataset[p].is_numeric]
     if parts and "actions" not in dataset and "actions" not in carried:
@@ -237,7 +237,9 @@ def _report(
         "robomimic",
         {
             "the episode columns": lost_columns,
-            "the step masks": dataset.step_masks,
+            "the step masks": [
+                n for n in dataset.step_masks if f"masks/{n}" not in carried.values()
+            ],
             "the last value of": [path for path in infos if dataset.finals[path] not in written],
             "the timeout of": [f"{counted(both, 'episode')} that also terminated"] if both else [],
         },

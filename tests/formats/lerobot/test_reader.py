@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.formats.lerobot import files_needed
+from offlinekit.formats.lerobot import files_needed, statistics
 from offlinekit.formats.options import ReadOptions
 from tests.support.droid import frame_numbers
 from tests.support.lerobot import CAMERA, TASKS, change_info, info_of, robot_dataset
@@ -182,6 +182,18 @@ def test_a_bad_episode_is_named_and_can_be_left_out(v2, file, content, message):
         offlinekit.open(v2)
     dataset = offlinekit.open(v2, on_error="skip")
     assert frame_numbers(dataset[CAMERA][:]) == [*range(6), *range(10, 18)]
+
+
+@pytest.mark.parametrize("content", [None, b"PAR1"])
+def test_a_lost_table_of_several_episodes_is_named(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(statistics, "_VIDEO_SECONDS", 0.8)
+    offlinekit.export(robot_dataset(), folder := tmp_path / "in", to="lerobot", image_codec="h264")
+    file = folder / "data/chunk-000/file-001.parquet"
+    file.unlink() if content is None else file.write_bytes(content)
+    with pytest.raises(DataError, match=r"(?s)episode_000002.*file-001.parquet.*keeps 2 of the 3"):
+        offlinekit.open(folder)
+    assert offlinekit.open(folder, on_error="skip").lengths.tolist() == [6, 4]
+    assert frame_numbers(offlinekit.open(folder, limit=2)[CAMERA][:]) == list(range(10))
 
 
 def test_rows_out_of_order_are_refused(folder):

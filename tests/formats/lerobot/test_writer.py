@@ -149,6 +149,12 @@ def test_it_says_what_it_cannot_hold(export, flat, caplog):
         assert_array_equal(back[path][:], dataset[path][:], strict=True)
 
 
+def test_a_step_mask_can_be_carried(export, caplog):
+    dataset = offlinekit.mask(robot_dataset((3,)), name="early", first=1)
+    back = offlinekit.open(export(dataset, field={"early": "masks/early"}))
+    assert back["infos/early"][:].tolist() == [True, False, False] and not caplog.text
+
+
 def test_tasks_that_change_are_kept(export):
     changing = {"infos/language": lambda rows: np.array(TASKS)[rows % 2]}
     back = offlinekit.open(export(robot_dataset((3, 2), **changing), image_codec="jpeg"))
