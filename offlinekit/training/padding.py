@@ -7,8 +7,8 @@ import numpy as np
 
 from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import UsageError
-from offlinekit.core.transforms import absorbing_style, affines
+from offlinekit.core.errors import DataError, UsageError
+from offlinekit.core.transforms import PerSource, absorbing_style, affines, of_field
 from offlinekit.core.types import Array, BoolArray
 
 PadValue: TypeAlias = float | Literal["repeat", "raw-zero"]
@@ -37,6 +37,11 @@ def fills_of(
 
 def _raw_zero(dataset: Dataset, path: str) -> Array:
     """Return what a row of zeros would have become, had it been in the source."""
+    if any(isinstance(step, PerSource) for step in of_field(dataset.manifest, path)):
+        raise DataError(
+            f"{dataset.name}: each source has its own normalization of {path}, so a raw zero has "
+            'no one value. Pad it with a number, or with "repeat".'
+        )
     if not (steps := affines(dataset.manifest, path)):
         return np.array(0)
     row = np.zeros(dataset[path].row_shape)

@@ -373,3 +373,9 @@ def test_offsets_go_with_pad_values_next_observations_and_goal_rewards(make):
 def test_bad_offsets_and_padding_are_refused(robot, options, error, message):
     with pytest.raises(error, match=message):
         Windows(robot, **options)
+
+
+def test_a_raw_zero_is_refused_where_each_source_has_its_own_normalization(make):
+    options = {"per_source": True, "normalize": {"actions": "standard"}, "seq_length": 2}
+    with pytest.raises(DataError, match="no one value"):
+        Windows([make([2]), make([5])], pad_values="raw-zero", **options)

@@ -79,7 +79,7 @@ def line(title: str, values: Array, most_points: int) -> Html:
         steps, heights = steps[kept], heights[kept]
     points = " ".join(f"{x} {y}" for x, y in zip(steps.tolist(), heights.tolist(), strict=True))
     chart = _svg("line", title, len(values) - 1, 100, tag("path.s1", d=f"M{points}"))
-    axis = _axis("0", f"{figure(span[0])} to {figure(span[1])}", f"{len(values) - 1:,}")
+    axis = _axis(f"{figure(span[0])} to {figure(span[1])}")
     return tag("figure", caption, chart, axis)
 
 

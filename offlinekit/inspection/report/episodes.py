@@ -9,7 +9,7 @@ import numpy as np
 
 from offlinekit.core import views
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, OfflinekitError
+from offlinekit.core.errors import DataError, OfflinekitError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField
 from offlinekit.core.naming import episodes_text
@@ -92,9 +92,8 @@ def over_time_sections(dataset: Dataset, verdict: Json, episodes: IndexArray) ->
     for row in episode_table(dataset, verdict["findings"], episodes):
         episode = int(row["episode"])
         rows = dataset.first_rows[episode] + np.arange(real_lengths(dataset)[episode])
-        note = "; ".join(
-            filter(None, [(row["instruction"] or "")[:_LONGEST_TEXT], *row["findings"]])
-        )
+        facts = [(row["instruction"] or "")[:_LONGEST_TEXT], counted(len(rows), "step")]
+        note = "; ".join(filter(None, [*facts, *row["findings"]]))
         videos = (_video(dataset, p, episode, rows) for p in camera_paths(dataset)[:_MOST_VIDEOS])
         content = [tag("div.pair", *videos), *_lines(dataset, rows)] if len(rows) else []
         sections.append(section(_title(dataset, episode), note, *content))
