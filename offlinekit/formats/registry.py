@@ -194,9 +194,11 @@ def _limited(dataset: Dataset, arguments: Arguments) -> Dataset:
 
 def records_its_history(path: PathLike) -> bool:
     """Whether a file or folder has a manifest: it is canonical, or a dice export that has one."""
-    probe = Probe(path, ReadOptions())
-    with reading(probe.name):
-        return any(detect(probe) for name in _WITH_MANIFEST if (detect := formats()[name].detect))
+    name = os.fspath(path)
+    with reading(name):
+        defaults = reading_parameters().bind({})
+        probe = _downloaded(name, defaults) if is_address(name) else Probe(name, ReadOptions())
+        return any(detect(probe) for each in _WITH_MANIFEST if (detect := formats()[each].detect))
 
 
 def options_for(format: Format, arguments: Arguments) -> Any:

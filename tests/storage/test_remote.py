@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.formats.registry import records_its_history
 from offlinekit.storage.remote import stores
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 from tests.support.droid import write_tree
@@ -175,3 +176,9 @@ def test_what_the_cache_of_the_hub_lacks_is_named(hub_cache, address):
     result = command("info", address)
     assert result.returncode == 1 and "not in the cache" in result.stderr, result.stderr
     assert ("3.npz" in result.stderr) == ("logs" in address)
+
+
+def test_a_remote_file_is_asked_for_its_manifest(server):
+    offlinekit.save(GOLDEN / "expert.hdf5", server.folder / "ours.hdf5")
+    addresses = (f"{server.bases['http']}/{name}.hdf5" for name in ("ours", "expert"))
+    assert list(map(records_its_history, addresses)) == [True, False]
