@@ -7,6 +7,7 @@ and "theirs" is the source's name for the same array, such as `obs`.
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from offlinekit.core import paths
 from offlinekit.core.feedback import log
@@ -64,8 +65,13 @@ def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, st
         given: What `--map` says. Ours that neither it nor the source has are left out.
             `dones` gives the terminals, from which `settle_terminals` takes the timeouts.
     """
-    given = {"terminals" if ours == "dones" else ours: theirs for ours, theirs in given.items()}
-    names = sorted(names, reverse=True)  # Of `obs` and `Obs`, the lower case then wins.
+    # Of `obs` and `Obs`, the lower case comes first in this order, and wins.
+    return dict(_with_aliases(tuple(sorted(names, reverse=True)), tuple(given.items())))
+
+
+@lru_cache(maxsize=16)  # Every episode of a source asks the same.
+def _with_aliases(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    given = {"terminals" if ours == "dones" else ours: theirs for ours, theirs in pairs}
     roots = [paths.root_of(name) for name in names]
     has_plain_names = any(root.lower() in ALIASES["observations"] for root in roots)
     spell = str.lower if has_plain_names else undecorated

@@ -45,7 +45,13 @@ class NamedArrays:
     faults: dict[str, str] = field(default_factory=dict)
 
     def under(self, *groups: str) -> dict[str, Field]:
-        return {p: self.fields[p] for group in groups for p in paths.under(self.fields, group)}
+        """Return the fields at or under these names, in the order of the names."""
+        return {
+            path: values
+            for group in groups
+            for path, values in self.fields.items()
+            if path.startswith(group) and paths.is_under(path, group)  # The first test is quicker.
+        }
 
     @property
     def observations(self) -> Field:
