@@ -40,7 +40,10 @@ def serve(arguments, number, point, file_bytes):
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
     sys.argv[1:] = [*arguments, "--jobs", "1", "-q"]
     sys.setprofile(count if number else None)
-    main()
+    try:
+        main()
+    finally:
+        sys.setprofile(None)  # It would outlive its globals as the interpreter shuts down.
 
 for line in sys.stdin:
     folder, *request = json.loads(line)
