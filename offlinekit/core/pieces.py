@@ -69,6 +69,14 @@ class Wholes:
         starts_late: BoolArray = self.dataset.columns["first_step"][self.first_pieces] > 0
         return starts_late | self.lack_later_steps
 
+    def note_pieces(self) -> None:
+        """Say so if figures per episode, as `info` gives them, are those of pieces."""
+        if cut := int(self.lack_steps.sum()):
+            log.info(
+                f"{self.dataset.name}: steps were cut from {counted(cut, 'episode')}. Returns and "
+                "lengths are those of each piece that is left, not of the whole episode."
+            )
+
     def warn_of(self, lacking: BoolArray, figure: str) -> None:
         """Say that `figure`, which is meant to cover whole episodes, cannot do so for these."""
         if lacking.any():

@@ -12,6 +12,7 @@ from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.parameters import Option, checked
+from offlinekit.core.pieces import Wholes
 from offlinekit.core.spelling import flag_of
 from offlinekit.core.types import BoolArray, Json, PathLike
 from offlinekit.stages.select import select
@@ -102,6 +103,7 @@ def pooled(
         from offlinekit.formats.lerobot import statistics as lerobot
 
         return lerobot.statistics_of(dataset)
+    Wholes(dataset).note_pieces()
     return statistics(dataset, [path for path in dataset.fields if paths.is_kept(path, only, ())])
 
 

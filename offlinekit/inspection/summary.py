@@ -12,6 +12,7 @@ from offlinekit.core.dataset import Dataset, End
 from offlinekit.core.fields import dtype_name
 from offlinekit.core.manifest import strict_json
 from offlinekit.core.naming import file_of, type_name
+from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import TEXT, FloatArray, IndexArray, Json
 from offlinekit.findings import findings_in
 from offlinekit.statistics import per_episode
@@ -34,6 +35,7 @@ def info(dataset: io.Data, *, episodes: bool = False) -> Json | list[Json]:
             and the codes of its findings. That reads all the data, as `check` does.
     """
     opened = io.open(dataset)
+    Wholes(opened).note_pieces()
     if not episodes:
         return _summary(opened)
     findings = (finding.to_json(None) for finding in findings_in(opened))

@@ -146,6 +146,7 @@ def test_a_web_page_is_not_taken_for_data(server):
 @pytest.fixture
 def hub_cache(tmp_path, monkeypatch):
     """lab/logs as the Hub's client caches it, with the last of its four files not yet fetched."""
+    pytest.importorskip("huggingface_hub", minversion="2.8")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     repository, commit = tmp_path / "hub/datasets--lab--logs", "c" * 40

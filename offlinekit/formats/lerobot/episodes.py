@@ -133,7 +133,7 @@ def _as_array(column: Any, where: str) -> Array:
     if (numbers := regular_numbers(column)) is not None:
         # A scalar is declared with the shape [1], and some tools store it as such a list.
         return numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
-    if pa.types.is_struct(column.type) and "bytes" in column.type.names:
+    if pa.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
         column = column.field("bytes")
     values = column.to_pylist()
     if all(isinstance(value, bytes) for value in values):

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote
 
-from offlinekit.core.errors import DataError, UsageError, counted, import_extra
+from offlinekit.core.errors import DataError, OfflinekitError, UsageError, counted, import_extra
 from offlinekit.core.feedback import Advance, log, progress
 from offlinekit.storage.remote.base import Remote, cause_of, for_each, is_safe
 
@@ -26,7 +26,11 @@ class HubFiles(Remote):
             raise UsageError(f"{address}: give a dataset as hf://datasets/OWNER/NAME.")
         self._repository, self._inner = match[1], (match[4] or "").strip("/")
         self.where, self.base_name = address, self._inner.rpartition("/")[2] or match[2]
-        _hub()  # If it is not installed, that is the thing to say.
+        if not hasattr(_hub(), "get_cached_repo_tree"):
+            raise OfflinekitError(
+                f"Reading from hf:// needs a newer huggingface_hub than {_hub().__version__}. "
+                'Install it from a clone of offlinekit with: pip install ".[hf]"'
+            )
         with self._errors(address):
             self._snapshot = self._snapshot_of(unquote(match[3] or "main"))
             files = self._files()

@@ -55,7 +55,7 @@ def test_frames_equal_pillows(tmp_path, kind, layout, place):
 @pytest.mark.parametrize(("kind", "dtype"), [("jpeg", np.uint8), ("png", np.uint16)])
 def test_grey_frames_keep_their_depth_and_take_the_stated_shape(kind, dtype):
     files = pictures(kind, (6, 10), dtype)
-    expected = np.stack([Image.open(io.BytesIO(file)) for file in files])
+    expected = np.stack([Image.open(io.BytesIO(file)) for file in files]).astype(dtype)
     field = recognised(files, "x", (6, 10, 1))
     assert field.kind == "image"
     np.testing.assert_array_equal(field[:], expected[..., None], strict=True)
