@@ -10,6 +10,7 @@ import click
 
 from offlinekit import io
 from offlinekit.cli.flags import Flags, help_of
+from offlinekit.cli.process import after_imports
 from offlinekit.cli.terminal import print_json, say, talking
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import OfflinekitError, UsageError, counted
@@ -56,6 +57,7 @@ def subcommand(
         def run(
             quiet: bool, debug: bool, jobs: int | None, scheduler: str | None = None, **values: Any
         ) -> None:
+            after_imports()
             before = click.get_current_context().find_root().params
             given = {group: flags.given(group, values) for group, flags in groups.items()}
             try:

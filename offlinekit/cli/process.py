@@ -15,6 +15,7 @@ def tune_process() -> None:
     # Nothing here multiplies large matrices, and BLAS's idle threads slow NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects that live to the end; searching them for cycles is wasted time.
+    gc.disable()
     gc.set_threshold(20_000)
     if sys.platform == "linux":
         import ctypes
@@ -25,6 +26,13 @@ def tune_process() -> None:
             mallopt(_MMAP, 16 << 20)
             # With a heap per thread, each keeps its own peak, and memory creeps up.
             mallopt(_ARENAS, 1)
+
+
+def after_imports() -> None:
+    """Let the search for cycles begin, if `tune_process` put it off."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
 
 
 def exit_cleanly_on_signals() -> None:

@@ -15,7 +15,6 @@ A union is read as its first member. `Annotated[int, Option(least=1)]` says more
 `**criteria: Unpack[Criteria]` takes in a `TypedDict` of options that several functions share.
 """
 
-import hashlib
 import inspect
 import math
 import os
@@ -420,6 +419,8 @@ def _described(value: Any) -> str:
         array = np.asarray(value)
         if array.ndim == 1 and array.dtype.kind in "iu" and len(array) <= _MOST_LISTED_VALUES:
             return text_of(array, "")
+        import hashlib  # Loading OpenSSL would slow the start of every command.
+
         content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
         digest = hashlib.blake2b(content, digest_size=16).hexdigest()
         return f"array {array.dtype} {array.shape} {digest}"

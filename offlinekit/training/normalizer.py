@@ -29,6 +29,7 @@ from offlinekit.core.types import Json, PathLike, Shape
 from offlinekit.formats.registry import records_its_history
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.files import read_json
+from offlinekit.storage.remote import is_address
 from offlinekit.training import batches, replay
 from offlinekit.training.batches import Keys
 
@@ -116,7 +117,7 @@ class Normalizer:
         """
         # An export may hold normalized values with no record of it, and must not pass as raw.
         path = None if isinstance(source, Dataset) else os.fspath(source)
-        if path and os.path.exists(path) and not records_its_history(path):
+        if path and (os.path.exists(path) or is_address(path)) and not records_its_history(path):
             raise DataError(
                 f"{path}: this file does not record what was done to it. For an "
                 "export, give the file that it was made from. For raw data, give "

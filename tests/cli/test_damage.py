@@ -32,7 +32,9 @@ def trial(request, run):
             return None
         return assert_canonical("out")
 
-    return convert
+    gc.freeze()  # So that each collection in `restructure` need not search all of pytest.
+    yield convert
+    gc.unfreeze()
 
 
 def steps_of(arrays):

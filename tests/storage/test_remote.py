@@ -10,6 +10,7 @@ import pytest
 import offlinekit
 from offlinekit.formats.registry import records_its_history
 from offlinekit.storage.remote import stores
+from offlinekit.training import Normalizer
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 from tests.support.droid import write_tree
 from tests.support.processes import command
@@ -183,3 +184,8 @@ def test_a_remote_file_is_asked_for_its_manifest(server):
     offlinekit.save(GOLDEN / "expert.hdf5", server.folder / "ours.hdf5")
     addresses = (f"{server.bases['http']}/{name}.hdf5" for name in ("ours", "expert"))
     assert list(map(records_its_history, addresses)) == [True, False]
+
+
+def test_an_export_on_a_server_does_not_pass_as_raw_data(server):
+    with pytest.raises(offlinekit.DataError, match="does not record what was done"):
+        Normalizer.from_file(f"{server.bases['http']}/expert.hdf5")

@@ -116,7 +116,11 @@ class Episodes(ABC):
 
     @abstractmethod
     def open(self, index: int) -> Episode:
-        """Open an episode, or raise `DataError` if it is bad. It is closed by being dropped."""
+        """Open an episode, or raise `DataError` if it is bad. It is closed by being dropped.
+
+        Args:
+            index: Its position in `names`.
+        """
 
     def place(self, index: int) -> str:
         """Return how messages refer to an episode, such as `run7/main_data.hdf5: episode_12`."""

@@ -17,7 +17,6 @@ from offlinekit.formats.robomimic.writer import action_arrays, observation_keys
 from offlinekit.statistics.per_column import figures_of
 from offlinekit.statistics.scaling import offset_and_scale
 
-ACTION_METHODS = ("min-max", "standard", "none")
 # robomimic adds this to the std of every observation.
 _OBSERVATION_EPS = 1e-3
 # The other arrays of a demo that a config can name among its `action_keys`.

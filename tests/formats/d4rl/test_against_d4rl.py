@@ -96,8 +96,8 @@ def test_an_export_says_what_it_pads_and_loses(flat, run):
     said = run("export", "b.hdf5", "--to", "d4rl", "-o", "c.hdf5").stderr
     assert "the masks first" in said and "Padded" not in said  # Only a terminal lacks its next.
     assert read_hdf5("c.hdf5")["next_observations"].ravel().tolist() == [1, 2, 2, 4, 5, 7]
-    said = run("export", flat(counting(8, [2], [5])), "--to", "d4rl", "-o", "c.hdf5").stderr
-    assert "Padded 2 rows" in said
+    run("mix", "a.hdf5", flat(counting(8, [2], [5])), "-o", "b.hdf5")
+    assert "Padded 2 rows" in run("export", "b.hdf5", "--to", "d4rl", "-o", "c.hdf5").stderr
 
 
 def test_episodes_with_terminals_inside_survive_the_export(flat, run):
