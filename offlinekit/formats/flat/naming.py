@@ -17,6 +17,7 @@ from offlinekit.core.types import TEXT, Array, IndexArray, Shape
 from offlinekit.formats.flat import aliases
 from offlinekit.formats.flat.advice import UnknownNamesError
 from offlinekit.formats.flat.aliases import FLAT_ROOTS
+from offlinekit.formats.flat.breaks import union
 from offlinekit.formats.flat.final_infos import dense_infos
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.storage.media.frames import recognised
@@ -76,7 +77,7 @@ class NamedArrays:
         """Return the rows at which any of these flags is set, of those with a row per step."""
         present = (name for name in names if len(self.fields.get(name, ())) == self.steps)
         rows = [views.true_rows(self.flags(name)) for name in present if name in self.fields]
-        return np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
+        return union(*rows)
 
     def take(self, runs: views.Runs, count: int) -> None:
         """Keep these rows of each field that has `count` rows."""
