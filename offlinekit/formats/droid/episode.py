@@ -23,6 +23,7 @@ from offlinekit.storage.cache import LruCache
 from offlinekit.storage.files import read_json
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.media.decoded import DecodedVideos
 from offlinekit.storage.media.video import Frames, Video, resized
 
 # Per thread: more rows than a writer takes of the small arrays at a time.
@@ -68,6 +69,15 @@ class DroidEpisodes(Episodes):
         self.options, self.allowed = options, allowed
         self.videos: LruCache[Frames] = LruCache(3 * len(pictures))
         self.visits: LruCache[_Visits] = LruCache(_REVISITED_ROWS * min(runner.current().jobs, 8))
+        self.decoded = DecodedVideos(self._decoded_by_scan(), options.image_size)
+
+    def _decoded_by_scan(self) -> list[Video]:
+        """Return the videos that the scan will decode on this machine, to look for damage."""
+        if self.options.on_error != "skip" or runner.current().cluster:
+            return []
+        wanted = [name for name in self.pictures if self.options.wants(IMAGES + name)]
+        found = (recording.pictures.get(name) for recording in self.recordings for name in wanted)
+        return [picture for picture in found if isinstance(picture, Video)]
 
     def open(self, index: int) -> Episode:
         if fault := self.recordings[index].fault:
@@ -166,7 +176,8 @@ class _Episode(Episode):
         if isinstance(picture, Fault):
             raise DataError(picture.message)
         if isinstance(picture, Video):
-            return self.source.videos.get(picture, lambda: Frames(picture, self.length(), size))
+            frames = partial(self.source.decoded.frames, picture, self.length())
+            return self.source.videos.get(picture, frames)
         self._require_all_rows(leaf := self.root.leaf(picture))
         images: Field = field_of(leaf)
         if size is None or images.row_shape[:2] == (size[1], size[0]):

@@ -1,6 +1,7 @@
 """Which pictures are read, and how they are paired with rows."""
 
 import json
+import pickle
 import sys
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import offlinekit
 from offlinekit.core.errors import DataError, OfflinekitError, UsageError
-from offlinekit.storage.media import video
+from offlinekit.storage import runner
+from offlinekit.storage.media import decoded, video
 from tests.support import droid
 from tests.support.rules import assert_canonical
 
@@ -110,6 +112,32 @@ def test_damage_inside_a_video_is_found_in_time_to_skip_it(tmp_path):
     with pytest.raises(DataError, match=f"{droid.SERIALS[0]}.mp4"):
         offlinekit.load(tmp_path)
     assert offlinekit.open(tmp_path, on_error="skip").columns["source_episode"].tolist() == [0]
+
+
+def test_frames_that_the_scan_resized_are_not_decoded_again(tmp_path, monkeypatch):
+    # Enough episodes for the scan to use several processes. The last is damaged.
+    for seed in range(6):
+        folder = droid.write_episode(droid.episode_folder(tmp_path, seed), 20, frames=20 - seed % 2)
+    data = (folder / WRIST_VIDEO).read_bytes()
+    end = data.rindex(b"moov") - 4
+    (folder / WRIST_VIDEO).write_bytes(data[: end - 300] + b"\xff" * 300 + data[end:])
+    expected = pictures(offlinekit.open(tmp_path, image_size=(16, 24), limit=5))
+    with runner.running(jobs=2):
+        dataset = offlinekit.open(tmp_path, image_size=(16, 24), on_error="skip")
+    (skipped,) = dataset.manifest.sources[0].skipped
+    assert f"{droid.SERIALS[0]}.mp4" in skipped["reason"]
+    np.testing.assert_equal(pictures(pickle.loads(pickle.dumps(dataset))), expected)
+    monkeypatch.delattr(video, "Decoder")
+    np.testing.assert_equal(pictures(dataset), expected)
+
+
+@pytest.mark.parametrize("room", [0, 5000, 10_000])
+def test_frames_for_which_there_is_no_room_are_decoded_again(tmp_path, monkeypatch, room):
+    droid.write_episode(tmp_path, 4, frames=4)
+    monkeypatch.setattr(decoded, "MOST_BYTES", room)
+    dataset = offlinekit.open(tmp_path, image_size=(16, 24), on_error="skip")
+    expected = pictures(offlinekit.open(tmp_path, image_size=(16, 24)))
+    np.testing.assert_equal(pictures(dataset), expected)
 
 
 def test_timestamps_are_optional_but_must_not_contradict_the_pairing(tmp_path):
