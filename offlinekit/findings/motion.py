@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import compress
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.naming import column_name, column_unit, noted
 from offlinekit.core.types import Array, FloatArray, IndexArray
 from offlinekit.findings.finding import Finding
-from offlinekit.findings.peers import Peers, over_steps, usual
+from offlinekit.findings.peers import Peers, grouped, over_steps, usual
 from offlinekit.statistics.jumps import state_of, wraps
 
 # What is usual is learnt from this many episodes, and of each this many rows.
@@ -41,6 +42,8 @@ _LEAST_FIT = 0.3
 _SHARE_OF_FIT, _WORSE = 0.7, 1.25
 # The best shift is 1 by chance more often than any other, so that takes more.
 _WORSE_BY_ONE = 3.0
+# Episodes are compared about this many rows at a time, which fit in the processor's cache.
+_BATCH_ROWS = 2048
 
 
 def spikes(peers: Peers) -> Iterator[Finding]:
@@ -76,9 +79,14 @@ def _spike_limits(peers: Peers, field: Field, episodes: IndexArray) -> FloatArra
 
 
 def _sample(peers: Peers, field: Field, episode: int) -> FloatArray:
-    """Return an episode's first rows, flattened, with 0 for what is not finite."""
+    """Return an episode's first rows, as `_as_finite` does."""
     first, count = peers.offsets[episode], min(peers.lengths[episode], _SAMPLED_ROWS)
-    rows = field.read(first, first + count).reshape(count, -1).astype(np.float64)
+    return _as_finite(field.read(first, first + count))
+
+
+def _as_finite(rows: Array) -> FloatArray:
+    """Return rows flattened, with 0 for what is not finite."""
+    rows = rows.reshape(len(rows), -1).astype(np.float64)
     return np.where(np.abs(rows) < 1e150, rows, 0.0)
 
 
@@ -88,7 +96,8 @@ def _leaps(limits: Mapping[str, FloatArray], path: str, before: Array, rows: Arr
     An angle that goes round has the direction 0.
     """
     moves = np.subtract(rows, before, dtype=np.float64)
-    at = np.nonzero((np.abs(moves) > limits[path]) & np.isfinite(moves))
+    is_leap = (np.abs(moves) > limits[path]) & np.isfinite(moves)
+    at = np.unravel_index(np.flatnonzero(is_leap), is_leap.shape)  # Far quicker than `nonzero`.
     slack = limits[path][at[1]] / _SPIKE
     is_real = ~wraps(before[at].astype(np.float64), rows[at].astype(np.float64), slack)
     return np.column_stack([*at, np.sign(moves[at]).astype(np.int64) * is_real])
@@ -164,20 +173,20 @@ def lags(peers: Peers) -> Iterator[Finding]:
     sampled = peers.spread_out(_SAMPLED_EPISODES, _LEAST_LAG_STEPS)
     if state is None or actions is None or len(sampled) < 3:
         return
+    most_rows = min(_BATCH_ROWS, state.block_rows, actions.block_rows)
     state, actions = (views.Mapped(_first_columns, each) for each in (state, actions))
-
-    def pair(episode: int) -> tuple[FloatArray, FloatArray]:
-        inputs = _predictors(_sample(peers, state, episode))
-        return _changes(inputs), _changes(_sample(peers, actions, episode)[: len(inputs)])
+    changes_in = partial(_Changes.of, peers, state, actions)
 
     # Fitted twice, the second time without the episodes that fit worst, as faulty ones do.
-    pairs = [pair(episode) for episode in sampled]
-    weights = _fitted(pairs)
-    errors = np.array([1 - _fits(x @ weights, real)[_LONGEST_LAG] for x, real in pairs])
-    weights = _fitted(list(compress(pairs, errors <= np.median(errors))))
+    samples = [changes_in(episode) for episode in sampled[:, None]]
+    weights = _fitted(samples)
+    errors = np.array([1 - _fits(sample, weights)[0, _LONGEST_LAG] for sample in samples])
+    weights = _fitted(list(compress(samples, errors <= np.median(errors))))
 
     episodes = np.flatnonzero(peers.lengths >= _LEAST_LAG_STEPS)
-    fits = np.array([_fits(x @ weights, real) for x, real in map(pair, episodes.tolist())])
+    fits = np.empty((len(episodes), 2 * _LONGEST_LAG + 1))
+    for batch in _batches(np.minimum(peers.lengths[episodes], _SAMPLED_ROWS), most_rows):
+        fits[batch] = _fits(changes_in(episodes[batch]), weights)
     best, unshifted, shifts = (
         fits.max(axis=1),
         fits[:, _LONGEST_LAG],
@@ -199,39 +208,80 @@ def _first_columns(rows: Array) -> Array:
     return rows[:, :_MOST_COLUMNS]
 
 
+def _batches(lengths: IndexArray, most_rows: int) -> Iterator[IndexArray]:
+    """Yield the places of episodes of like length, so that little padding makes them one array."""
+    for alike in grouped(np.log2(lengths).astype(np.int64)):
+        count = max(1, most_rows // int(lengths[alike].max()))
+        yield from np.split(alike, range(count, len(alike), count))
+
+
+class _Changes(NamedTuple):
+    """How the predictors and the actions change over the first rows of episodes, end to end."""
+
+    predictors: FloatArray
+    actions: FloatArray
+    # The rows that each episode has here.
+    lengths: IndexArray
+
+    @classmethod
+    def of(cls, peers: Peers, state: Field, actions: Field, episodes: IndexArray) -> Self:
+        counts = np.minimum(peers.lengths[episodes], _SAMPLED_ROWS)
+        rows = _rows_from(peers.offsets[episodes], counts)
+        states, acted = _as_finite(state.take(rows)), _as_finite(actions.take(rows))
+        # An episode's last rows are left out, as their changes reach into the next one.
+        lengths = counts - max(_HORIZONS) - _CHANGE_STEPS
+        inner = _rows_from(counts.cumsum() - counts, lengths)
+        return cls(_changes(_predictors(states))[inner], _changes(acted)[inner], lengths)
+
+
+def _rows_from(firsts: IndexArray, counts: IndexArray) -> IndexArray:
+    return views.Runs(firsts, counts).at(np.arange(counts.sum()))
+
+
 def _predictors(state: FloatArray) -> FloatArray:
     count = len(state) - max(_HORIZONS)
     changes = (state[ahead : ahead + count] - state[:count] for ahead in _HORIZONS)
     return np.column_stack([state[:count], *changes])
 
 
-def _fitted(episodes: list[tuple[FloatArray, FloatArray]]) -> FloatArray:
+def _fitted(samples: list[_Changes]) -> FloatArray:
     """Return the weights that predict the changes in actions from those in `_predictors`."""
-    inputs, actions = map(np.concatenate, zip(*episodes, strict=True))
+    inputs = np.concatenate([sample.predictors for sample in samples])
+    actions = np.concatenate([sample.actions for sample in samples])
     scaled = _standardized(inputs)
     gram = scaled.T @ scaled + 1e-4 * np.eye(scaled.shape[1])
-    weights: FloatArray = np.linalg.solve(gram, scaled.T @ actions) / _sizes(inputs)[:, None]
+    weights: FloatArray = np.linalg.solve(gram, scaled.T @ actions) / _sizes(inputs).T
     return weights
 
 
-def _fits(predicted: FloatArray, real: FloatArray) -> FloatArray:
-    """Return the columns' mean correlation, for each shift from the earliest to the latest."""
-    size = 1 << (len(real) + _LONGEST_LAG).bit_length()
-    ours, theirs = (np.fft.rfft(_standardized(each), size, axis=0) for each in (predicted, real))
+def _fits(changes: _Changes, weights: FloatArray) -> FloatArray:
+    """Return, for each episode, the columns' mean correlation at each shift, earliest first."""
+    predicted = _padded(changes.predictors @ weights, changes.lengths)
+    real = _padded(changes.actions, changes.lengths)
+    size = 1 << (real.shape[2] + _LONGEST_LAG).bit_length()
+    ours, theirs = (np.fft.rfft(_standardized(each, axis=2), size) for each in (predicted, real))
     sums = np.fft.irfft((ours.conj() * theirs).sum(axis=1), size)
-    fits: FloatArray = sums[np.arange(-_LONGEST_LAG, _LONGEST_LAG + 1)]
-    return fits / max(1, int(real.any(axis=0).sum()))
+    moving_columns = real.any(axis=2).sum(axis=1, keepdims=True)
+    fits: FloatArray = sums[:, np.arange(-_LONGEST_LAG, _LONGEST_LAG + 1)]
+    return np.asarray(fits / np.maximum(1, moving_columns))
+
+
+def _padded(rows: FloatArray, lengths: IndexArray) -> FloatArray:
+    """Return rows by episode, column and step, with zeros after each episode's end."""
+    padded = np.zeros((len(lengths), rows.shape[1], lengths.max()))
+    padded.transpose(0, 2, 1)[np.arange(lengths.max()) < lengths[:, None]] = rows
+    return padded
 
 
 def _changes(rows: FloatArray) -> FloatArray:
     return rows[_CHANGE_STEPS:] - rows[:-_CHANGE_STEPS]
 
 
-def _standardized(rows: FloatArray) -> FloatArray:
-    return rows / _sizes(rows)
+def _standardized(rows: FloatArray, axis: int = 0) -> FloatArray:
+    return rows / _sizes(rows, axis)
 
 
-def _sizes(rows: FloatArray) -> FloatArray:
+def _sizes(rows: FloatArray, axis: int = 0) -> FloatArray:
     """Return each column's length as a vector; infinity for zeros, which so come to count for 0."""
-    sizes = np.linalg.norm(rows, axis=0)
+    sizes = np.linalg.norm(rows, axis=axis, keepdims=True)
     return np.where(sizes > 0, sizes, np.inf)
