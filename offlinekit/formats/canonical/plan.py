@@ -13,7 +13,7 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.description import default_kind
 from offlinekit.core.errors import listing
 from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, Location, walk
+from offlinekit.core.fields import Field, walk
 from offlinekit.core.types import Json
 from offlinekit.formats.canonical import layout, thin
 from offlinekit.formats.canonical.holders import reads_holders
@@ -69,8 +69,8 @@ def planned(
     held = _held_arrays(dataset, changed) if is_thin else {}
     holders = {
         location.path: (thin.relative_path(location.path, folder), location.digest)
-        for locations in held.values()
-        for location in locations
+        for arrays in held.values()
+        for location, _ in arrays
     }
     codecs = {path: codec for path, codec in codecs.items() if path not in held}
     if asked is None or asked.name == "copy":
@@ -155,9 +155,9 @@ def _note_decoding(decoded: Mapping[str, Field], name: str, *, is_default: bool)
         )
 
 
-def _held_arrays(dataset: Dataset, changed: list[str]) -> dict[str, list[Location]]:
+def _held_arrays(dataset: Dataset, changed: list[str]) -> dict[str, list[thin.Held]]:
     """Return, by path in the file, the holders of each array that need not be copied."""
-    held: dict[str, list[Location]] = {}
+    held: dict[str, list[thin.Held]] = {}
     for path, steps in dataset.fields.items():
         if path in paths.END_MARKS or path in changed:
             continue

@@ -1,16 +1,20 @@
 """Thin fields: rows that are not in a file, but in an earlier file or folder, their holder."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from offlinekit.core import views
 from offlinekit.core.dataset import Input
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field, Location, origins
+from offlinekit.core.fields import ArrayField, Field, Location, Route, origins
+from offlinekit.core.manifest import strict_json
+from offlinekit.core.transforms import Affine, parse_transform
 from offlinekit.core.types import TEXT, IndexArray
 from offlinekit.formats.canonical.groups import THIN, FieldGroup, runs_of
 
@@ -18,32 +22,60 @@ from offlinekit.formats.canonical.groups import THIN, FieldGroup, runs_of
 _ROWS_AT_ONCE = 1 << 20
 
 
-def held_runs(field: Field) -> tuple[list[Location], IndexArray] | None:
+class Held(NamedTuple):
+    """An array in a holder, and the stored form of any arithmetic that is done to its rows."""
+
+    location: Location
+    transforms: str
+
+
+def held_runs(field: Field) -> tuple[list[Held], IndexArray] | None:
     """Return the arrays that hold a field's rows, and (array, first row, count) for each run.
 
-    Returns None unless every row lies unchanged in a canonical file or folder.
+    Returns None unless every row lies in a canonical file or folder, as it is or before it was
+    normalized, scaled or clipped.
     """
-    locations: dict[Location, int] = {}
+    arrays: dict[Held, int] = {}
     runs = []
     for start in range(0, len(field), _ROWS_AT_ONCE):
         wanted = np.arange(start, min(start + _ROWS_AT_ONCE, len(field)))
         numbers, rows = np.empty_like(wanted), np.empty_like(wanted)
-        for places, origin, inner in origins(field, wanted, lambda f: f.location is not None):
+        for (places, origin, inner), steps in _traced(field, wanted):
             if origin.location is None:
                 return None
-            numbers[places] = locations.setdefault(origin.location, len(locations))
+            held = Held(origin.location, json.dumps(strict_json(steps), sort_keys=True))
+            numbers[places] = arrays.setdefault(held, len(arrays))
             rows[places] = inner
         runs.append(runs_of(numbers, rows))
-    return list(locations), np.concatenate(runs)
+    return list(arrays), np.concatenate(runs)
+
+
+def _traced(field: Field, rows: IndexArray) -> Iterator[tuple[Route, list[Affine]]]:
+    """As `origins`, but go on through arithmetic, and yield what it was."""
+    for route in origins(field, rows, lambda each: each.location is not None):
+        if step := _arithmetic_of(route.field):
+            for inner, steps in _traced(route.field.below[0], route.rows):
+                yield inner._replace(places=route.places[inner.places]), [*steps, step]
+        else:
+            yield route, []
+
+
+def _arithmetic_of(view: Field) -> Affine | None:
+    """Return the transform, if a view is `Mapped(transform.apply, field)`."""
+    function = view.function if isinstance(view, views.Mapped) else None
+    step = getattr(function, "__self__", None)
+    return step if isinstance(step, Affine) and function == step.apply else None
 
 
 def thin_group(field: Field, relative_paths: Mapping[Path, str]) -> FieldGroup:
     """Return what is stored of a field for which `held_runs` finds holders."""
     found = held_runs(field)
     assert found is not None
-    locations, runs = found
-    holders = [(relative_paths[each.path], each.digest, each.array) for each in locations]
+    arrays, runs = found
+    holders = [(relative_paths[path], digest, array) for (path, digest, array), _ in arrays]
     members = {"holders": ArrayField(np.array(holders, TEXT)), "runs": ArrayField(runs)}
+    if any(each.transforms != "[]" for each in arrays):
+        members["transforms"] = ArrayField(np.array([each.transforms for each in arrays], TEXT))
     return FieldGroup(THIN, field.shape, field.dtype, members, field.encoding)
 
 
@@ -76,6 +108,11 @@ def holders_named(group: FieldGroup) -> Iterator[tuple[str, str, str]]:
 def thin_field(group: FieldGroup, arrays: list[Field], holders: list[Holder]) -> Field:
     """Return a thin field, given the array of each holder. Raises ValueError if it is not sound."""
     numbers, first_rows, counts = group.runs(len(arrays)).T
+    if "transforms" in group.members:
+        stored = group.member("transforms", TEXT).load().tolist()
+        if len(stored) != len(arrays):
+            raise ValueError("needs transforms for each of its holders")
+        arrays = list(map(_rescaled, arrays, stored))
     if any((each.row_shape, each.dtype) != (group.shape[1:], group.dtype) for each in arrays):
         raise ValueError("differs in shape or type from what its holder has")
     lengths = np.array([len(each) for each in arrays])
@@ -87,6 +124,18 @@ def thin_field(group: FieldGroup, arrays: list[Field], holders: list[Holder]) ->
     if field.encoding != group.held_encoding:
         field.encoding = None  # Other shards of its folder have frames in other encodings.
     return field
+
+
+def _rescaled(array: Field, stored: str) -> Field:
+    try:
+        steps = [parse_transform(each) for each in json.loads(stored)]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError("has transforms that cannot be read") from error
+    for step in steps:
+        if not (isinstance(step, Affine) and array.is_numeric and step.fits(array.row_shape)):
+            raise ValueError("has a transform that does not fit it")
+        array = views.Mapped(step.apply, array)
+    return array
 
 
 def holder_fault(thin: str, holder: str, fault: str) -> DataError:

@@ -91,7 +91,8 @@ def test_only_large_unchanged_fields_are_thin(tmp_path):
     raw = write_hdf5(tmp_path / "raw.hdf5", arrays | {"terminals": flags(steps, [99, steps - 1])})
     ok.convert(raw, tmp_path / "a.hdf5", thin=True)
     renamed = ok.edit(tmp_path / "a.hdf5", rename={"infos/wide": "infos/other"})
-    ok.save(ok.normalize(renamed), tmp_path / "b.hdf5", thin=True)
+    changed = ok.derive(renamed, compute={"observations": "abs(observations)"})
+    ok.save(changed, tmp_path / "b.hdf5", thin=True)
     assert holders_of(tmp_path / "b.hdf5", "infos/other") == [("a.hdf5", "infos/wide")]
     with h5py.File(tmp_path / "a.hdf5") as whole, h5py.File(tmp_path / "b.hdf5") as file:
         assert (whole.attrs["format_version"], file.attrs["format_version"]) == (1, 2)
@@ -185,3 +186,28 @@ def test_only_the_first_rule_of_the_tutorials_camera_pipeline_touches_frames(run
     wrist = "observations/images/wrist"
     assert holders_of("build/train.hdf5", wrist) == [("frames.hdf5", wrist)]
     assert list(frame_numbers(ok.open("build/train.hdf5")[wrist][:6])) == list(range(6))
+
+
+@pytest.mark.parametrize("shards", [None, "30000steps"])
+def test_normalized_rows_stay_in_their_holder(tmp_path, monkeypatch, shards):
+    monkeypatch.chdir(tmp_path)
+    states = np.random.default_rng(0).normal(3, 2, (40_000, 16)).astype(np.float32)
+    ok.save({"observations": states, "timeouts": np.arange(40_000) % 1000 == 999}, "holder")
+    chain = [
+        lambda d: ok.edit(d, scale={"observations[0]": 0.1}, shift={"observations": 0.3}),
+        lambda d: ok.normalize(d, clip=2),
+        lambda d: ok.mix(ok.select(d, episodes="::2"), ok.normalize("holder"), per_source=True),
+    ]
+    whole = last = "holder"
+    for number, stage in enumerate(chain):
+        ok.save(stage(last), f"thin{number}", thin=True, shard_size=shards)
+        whole, last = stage(whole), f"thin{number}"
+        np.testing.assert_equal(ok.load(last), ok.load(whole))
+    file = f"{last}/shard-00000.hdf5" if shards else last
+    assert holders_of(file, "observations")[0][0].endswith("holder")
+    assert os.path.getsize(file) < states.nbytes / 10
+
+    with h5py.File("thin0/shard-00000.hdf5" if shards else "thin0", "r+") as damaged:
+        damaged["observations/transforms"][0] = '[{"type": "absorb", "style": "dac"}]'
+    with pytest.raises(ok.DataError, match=r"does not fit it|digest|changed"):
+        ok.load("thin0")
