@@ -9,6 +9,7 @@ level deeper each time. So an input that was itself joined keeps its history bef
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+from offlinekit.core import paths
 from offlinekit.core.types import Json
 
 History: TypeAlias = Sequence[Json]
@@ -51,13 +52,23 @@ def to_go_path(path: str) -> str:
 def discount_of(history: History, path: str) -> float | None:
     """Return the discount of a field of sums to go, or None if `derive` did not work it out."""
     for entry in reversed(list(entries(history))):
-        options = entry["options"] if entry["stage"] in ("derive", "apply") else {}
+        options = entry["options"] if entry["stage"] in ("derive", "apply", "edit") else {}
         summed = [*options.get("to_go", ()), *(["rewards"] if "returns_to_go" in options else [])]
         if path in map(to_go_path, summed):
             return float(options.get("discount", 1.0))
         if path in (*options.get("attach", ()), *options.get("made", ())):
             break
+        for old, new in options.get("rename", {}).items():
+            if paths.is_under(path, new):
+                path = old.removesuffix("?") + path.removeprefix(new)
+                break
     return None
+
+
+def given_by_user(entry: Json) -> set[str]:
+    """Return the fields and columns in which `derive` or `apply` put a user's own values."""
+    options = entry["options"] if entry["stage"] in ("derive", "apply") else {}
+    return {name for key in ("attach", "compute", "made") for name in options.get(key, ())}
 
 
 def euler_conventions(history: History) -> frozenset[str]:

@@ -12,6 +12,8 @@ END_MARKS = (*FLAGS, "absorbing")
 DERIVED = ("returns_to_go", "sample_weights", "timesteps", "next_actions")
 # Every per-step field lives at or under one of these, and fields are listed in this order.
 ROOTS = ("observations", "actions", "rewards", *END_MARKS, *DERIVED, "infos")
+# Under this group, each field that `mix --pad` filled has a mask of the values that are real.
+REAL = "infos/real/"
 
 
 def root_of(path: str) -> str:

@@ -4,13 +4,14 @@ Gymnasium gives an info at the reset and one after each step. A source that stor
 reset's in row 0 and the last step's as the final value. One that stores T has left out the reset's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.core import views
+from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.types import Array, BoolArray
 
@@ -31,6 +32,19 @@ def after_step(dataset: Dataset, path: str) -> Field:
 
 def _choose_rows(flags: BoolArray, if_set: Array, otherwise: Array) -> Array:
     return np.where(flags, if_set.T, otherwise.T).T
+
+
+def warn_if_a_step_late(dataset: Dataset, used: Iterable[str], target: str) -> None:
+    """For rewards or flags that are made of `used`: an info with T+1 rows starts with the reset's.
+
+    Only single numbers, such as a cost, are suspect. A vector is usually the state before the step.
+    """
+    for path in paths.under(used, "infos"):
+        if path in dataset.finals and dataset[path].row_shape in ((), (1,)):
+            log.warning(
+                f"{dataset.name}: {target} is made of {path} from before each step, and so may be "
+                f"a step late. For what the step led to, use after_{path} in `derive --compute`."
+            )
 
 
 def aligned(parts: Sequence[Dataset]) -> list[Dataset]:

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -516,6 +516,26 @@ def affines(manifest: "Manifest", field: str | None = None) -> list[Affine]:
     """Return the normalizations, scales and clips so far, in order: all, or those of one field."""
     recorded = (step for step in manifest.transforms if isinstance(step, Affine))
     return [step for step in recorded if field in (None, step.field)]
+
+
+def is_per_source(manifest: "Manifest", field: str) -> bool:
+    return any(isinstance(step, PerSource) for step in of_field(manifest, field))
+
+
+def affines_by_source(manifest: "Manifest", field: str) -> list[list[Affine]]:
+    """Return, for each source, the normalizations, scales and clips of its rows of a field."""
+    if not is_per_source(manifest, field):
+        return [affines(manifest, field)] * len(manifest.sources)
+    return [
+        [step for step in source.edits if isinstance(step, Affine) and step.field == field]
+        for source in manifest.sources
+    ]
+
+
+def keeps_sums(manifest: "Manifest", field: str) -> bool:
+    """Whether a field's transforms are also true of sums of its rows. An offset or clip is not."""
+    steps = chain(*affines_by_source(manifest, field))
+    return not any(step.offset.any() or step.clip for step in steps)
 
 
 def absorbing_style(manifest: "Manifest") -> str | None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import spaces, subsets, views
+from offlinekit.core import paths, spaces, subsets, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.dtypes import blank, cast_checked
@@ -17,6 +17,7 @@ from offlinekit.core.types import IndexArray
 from offlinekit.stages.toolkit.draft import Draft
 from offlinekit.stages.toolkit.fields import derived_from
 from offlinekit.stages.toolkit.stage import stage
+from offlinekit.statistics.weights import with_balance_kept
 
 
 class Style(NamedTuple):
@@ -86,7 +87,7 @@ def _without_inner_terminals(dataset: Dataset, choice: str | None) -> Dataset:
         )
     stops = dataset.offsets[1:].copy()
     stops[episodes] = inner[first] + 1
-    return subsets.take_pieces(dataset, dataset.first_rows, stops)
+    return with_balance_kept(dataset, subsets.take_pieces(dataset, dataset.first_rows, stops))
 
 
 def _require_flat(dataset: Dataset) -> None:
@@ -120,6 +121,7 @@ def _with_indicator(dataset: Dataset, step: Absorbing) -> Dataset:
         units=(*map(description.unit_of, columns), ""),
     )
     draft.change(step, description, space)
+    draft.move_real_mask("observations", [*columns, None], new_are_real=True)
     result = draft.finished()
     transforms = (*result.manifest.transforms, step)
     return replace(result, manifest=replace(result.manifest, transforms=transforms))
@@ -148,11 +150,22 @@ def _with_loops(dataset: Dataset, style: Style) -> Dataset:
     fill("terminals", entering, style.entering_is_terminal)
     fill("terminals", loops, style.loop_is_terminal)
     fill("rewards", loops, 0)
-    for path, summed in derived_from(result).items():
-        if path.endswith("_to_go"):
-            fill(path, loops, 0)
-            # What is summed, such as a cost, is no more incurred there than a reward is.
-            fill(summed, loops, 0)
+    sums = {path: each for path, each in derived_from(result).items() if path.endswith("_to_go")}
+    for path, summed in sums.items():
+        fill(path, loops, 0)
+        # What is summed, such as a cost, is no more incurred there than a reward is.
+        fill(summed, loops, 0)
+    for path in paths.under(result.finals, "infos"):
+        # With T+1 rows, the row after the last real step says what that step led to.
+        final = result.finals[path]
+        ended = np.flatnonzero(is_terminated & final.known)
+        outcomes = views.take(final.values, ended)
+        if len(ended):
+            draft.fields[path] = views.Patched(
+                draft.fields[path], result.last_rows[ended], outcomes
+            )
+        if path in sums.values():
+            draft.finals[path] = replace(final, values=views.filled(final.values, ended, 0))
     for path in [] if style.copies_action else result.paths("actions"):
         zero = blank(result[path].dtype)
         fill(path, loops, zero)

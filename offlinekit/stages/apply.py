@@ -13,6 +13,7 @@ import numpy as np
 from offlinekit.core import paths, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
+from offlinekit.core.description import UNDESCRIBED, Description, possible_kinds
 from offlinekit.core.dtypes import differing_rows, held, promoted
 from offlinekit.core.episode_columns import join_columns
 from offlinekit.core.errors import DataError, UsageError, suggestion
@@ -51,7 +52,8 @@ def apply(
     """Run your own function on each episode, to add or replace fields and episode columns.
 
     The function gets an episode of T steps as a dict of arrays by path: its fields,
-    next_observations and has_next, and its episode columns as episodes/NAME. It returns a dict:
+    next_observations and has_next, next_infos/NAME for an info that has T+1 rows, and its episode
+    columns as episodes/NAME. It returns a dict:
 
         "rewards": (T,)             replaces a field; an unknown name goes under infos
         "observations": (T+1, ...)  the last row is the value after the last step
@@ -70,6 +72,8 @@ def apply(
     refuse_if_absorbed(dataset, "apply a function to it")
     call = _imported(function) if isinstance(function, str) else function
     given = dataset.transitions(fields or None)
+    with_reset_row = (path for path in paths.under(dataset.finals, "infos") if path in given)
+    given |= {f"next_{path}": dataset.successors(path) for path in with_reset_row}
     results = _Results(dataset, given, getattr(call, "__name__", "the function"))
     with progress("Applying", dataset.episodes, "episode") as advance:
         for index in range(dataset.episodes):
@@ -112,7 +116,7 @@ def _episode(dataset: Dataset, given: Mapping[str, Field], index: int) -> dict[s
 def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> dict[str, Array]:
     """Return the function's results by name. Those that it hands back unchanged are left out."""
     # It may write into its arrays and return them, so they are compared with copies.
-    before = {name: np.array(value) for name, value in episode.items()}
+    before = {name: _copy_of(value) for name, value in episode.items()}
     objects = dict(episode)
     try:
         returned = function(episode)
@@ -127,15 +131,28 @@ def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> d
             f"{place} returned {type(returned).__name__}. "
             'Return a dict, such as {"rewards": rewards}.'
         )
-    results = {}
-    for name, value in _flattened(returned).items():
+    values, results = _flattened(returned), {}
+    for name, value in values.items():
         try:
-            array = held(value)
+            results[name] = held(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise DataError(f"{place} returned {name}, which makes no array: {error}") from error
-        if not (name in objects and value is objects[name] and _is_same(array, before[name])):
-            results[name] = array
-    return results
+    changed = {name for name, array in results.items() if not _is_same(array, before.get(name))}
+    # A field and its next rows go together, unless those are simply the ones that it was given.
+    fields = {name.removeprefix("next_") for name in changed if _is_next_rows(name)}
+    following = {f"next_{name}" for name in changed if _is_next_rows(f"next_{name}")}
+    kept = (
+        changed | fields | {name for name in following if values.get(name) is not objects.get(name)}
+    )
+    return {name: array for name, array in results.items() if name in kept}
+
+
+def _is_next_rows(name: str) -> bool:
+    return paths.root_of(name) in ("next_observations", "next_infos")
+
+
+def _copy_of(value: Any) -> Array:
+    return np.array(value, TEXT if isinstance(value, str) else None)
 
 
 def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -146,7 +163,9 @@ def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _is_same(first: Array, second: Array) -> bool:
+def _is_same(first: Array, second: Array | None) -> bool:
+    if second is None or first.dtype != second.dtype:
+        return False
     return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
 
 
@@ -178,11 +197,11 @@ class _Results:
     def add(self, index: int, results: dict[str, Array]) -> None:
         self.columns.append({})
         for name, values in results.items():
-            if paths.root_of(name) == "next_observations":
-                if name.removeprefix("next_") not in results:
+            if _is_next_rows(name):
+                if (own := name.removeprefix("next_")) not in results:
                     raise DataError(
-                        f"{self.place(index)} returned {name}, which is the next row of the "
-                        "observations and cannot change alone. Return the observations with it."
+                        f"{self.place(index)} returned {name}, which is the next row of {own} "
+                        f"and cannot change alone. Return {own} with it."
                     )
             elif name.startswith(_COLUMN) or not (
                 values.shape or paths.root_of(name) in paths.ROOTS
@@ -200,7 +219,7 @@ class _Results:
                 f"row per step, or name it {_COLUMN}{name} if it describes the whole episode."
             )
         is_known = len(values) > steps
-        if following is not None and paths.root_of(path) == "observations" and not is_known:
+        if following is not None and may_have_final and not is_known:
             if following.shape != values.shape or len(
                 differing_rows(following[:-1], values[1:])[0]
             ):
@@ -248,7 +267,8 @@ class _Results:
         if (had & changed & ~known).any():
             log.warning(
                 f"{dataset.name}: the new {path} has no value after an episode's last step, so "
-                "that step's successor is now unknown. To keep it, return T+1 rows."
+                "that step's successor is now unknown. To keep it, return T+1 rows, or "
+                f"next_{path} too."
             )
         if not changed.all():
             old = self._unchanged(path, rows, int(np.argmin(changed)))
@@ -259,7 +279,10 @@ class _Results:
                 old_finals, np.flatnonzero(changed), finals, f"{dataset.name}: {path}"
             )
             known |= dataset.has_final([path]) & ~changed
+        description = _description(path, self.before.fields.get(path), rows, bool(known.any()))
+        rows = views.with_description(rows, description)
         if known.any():
+            finals = views.with_description(finals, description)
             return with_field(dataset, path, rows, Final(finals, known))
         return with_attached(dataset, path, rows)
 
@@ -272,6 +295,17 @@ class _Results:
                 "Return it for all."
             )
         return old
+
+
+def _description(path: str, old: Field | None, new: Field, has_finals: bool) -> Description:
+    """Rows of the same form keep their kind and column names. Their units may no longer hold."""
+    kept = UNDESCRIBED
+    if old is not None and old.row_shape == new.row_shape and old.is_numeric == new.is_numeric:
+        kept = replace(old.description, units=None)
+    if kept.misfit(new.row_shape, new.dtype):
+        kept = replace(kept, kind=possible_kinds(new.row_shape, new.dtype)[0])
+    is_info = paths.is_under(path, "infos")
+    return replace(kept, timing="before") if is_info and has_finals else kept
 
 
 def _patched(old: Field, rows: Array, new: Field, where: str) -> Field:

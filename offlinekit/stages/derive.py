@@ -16,7 +16,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.parameters import Option
 from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import affines
+from offlinekit.core.transforms import keeps_sums
 from offlinekit.core.types import FloatArray, PathLike
 from offlinekit.stages.toolkit import attach as own_values
 from offlinekit.stages.toolkit import step_rules
@@ -125,9 +125,7 @@ def derive(
     if next_actions:
         result = _with_next_actions(result)
     if timesteps:
-        first_steps = views.per_step(result.columns["first_step"], result.offsets)
-        steps = views.Mapped(np.add, first_steps, per_episode.steps(result))
-        result = with_field(result, "timesteps", steps)
+        result = with_field(result, "timesteps", per_episode.source_steps(result))
     if segments:
         result = _with_segments(result, segment_rule, closed)
     warn_if_stale(dataset, result)
@@ -168,8 +166,7 @@ def _with_delayed_rewards(dataset: Dataset) -> Dataset:
     wholes = Wholes(dataset)
     delayed = _rewards_at_ends(wholes, per_episode.whole_returns(wholes))
     wholes.warn_of(wholes.lack_steps, "the delayed reward")
-    # A recorded scale is still true of a sum of rewards, but an offset or a clip is not.
-    if any(step.offset.any() or step.clip for step in affines(dataset.manifest, "rewards")):
+    if not keeps_sums(dataset.manifest, "rewards"):
         return with_field(dataset, "rewards", delayed)
     return replace(dataset, fields={**dataset.fields, "rewards": delayed})
 

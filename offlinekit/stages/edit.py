@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from offlinekit.core import paths, spaces
+from offlinekit.core import paths, spaces, timing
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.description import column_count, possible_kinds
@@ -197,6 +197,7 @@ def edit(
     if result is dataset:
         return dataset
     _require_sound(dataset, result)
+    timing.warn_if_a_step_late(dataset, (p for p in rename if rename[p] == "rewards"), "rewards")
     if "rewards" in (*join, *rename.values()) or scales.get("rewards") == 0:
         result = replace(result, manifest=result.manifest.with_rewards_changed())
     warn_if_stale(dataset, result)

@@ -108,7 +108,8 @@ def mix(
     inputs = np.repeat(places, [part.episodes for part in parts])
     if expert_ratio is not None and steps is not None:
         drawn = _draw(mixture, expert_ratio, steps, replace, np.random.default_rng(seed))
-        mixture, inputs = subsets.take_episodes(mixture, drawn), inputs[drawn]
+        mixture = weights.with_balance_kept(mixture, subsets.take_episodes(mixture, drawn))
+        inputs = inputs[drawn]
 
     if label:
         labels = np.array([as_text(each) for each in label], TEXT)
@@ -163,7 +164,9 @@ def _first(dataset: Dataset, count: int, option: str) -> Dataset | None:
             f"{numbers[-1] + 1:,}. Ask for fewer, or for all."
         )
     kept = np.flatnonzero(numbers < count)
-    return subsets.take_episodes(dataset, kept) if len(kept) else None
+    if len(kept) == 0:
+        return None
+    return weights.with_balance_kept(dataset, subsets.take_episodes(dataset, kept))
 
 
 def _is_read_as_qlearning(dataset: Dataset) -> bool:

@@ -188,6 +188,11 @@ def _figures(
         return lambda name: np.array(spread[name], np.float64)
     if stored:
         return lambda name: stored.figure(path, name, field)
+    if paths.REAL + path in dataset:
+        log.warning(
+            f"{dataset.name}: the zeros that `mix --pad` put in {path} count in its figures. "
+            "Normalize each input first, and mix them with --pad --per-source."
+        )
     figures = per_column.figures_of(field, quantiles=method == "quantile")
     per_column.warn_of_bad_values(dataset.name, path, field, figures)
     return lambda name: per_column.broadcastable(figures[name], field)

@@ -17,9 +17,10 @@ from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.parameters import Option
 from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import affines
+from offlinekit.core.transforms import keeps_sums
 from offlinekit.core.types import Array, FloatArray, IndexArray
 from offlinekit.stages.toolkit.columns import some_columns, split_columns
+from offlinekit.stages.toolkit.fields import derived_from
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.statistics import per_episode
 from offlinekit.statistics.weights import with_balance_kept
@@ -64,16 +65,12 @@ def resample(
         offlinekit resample arm.hdf5 -o out.hdf5 --every 3 --rule 'actions[0:6]=sum'
     """
     refuse_if_absorbed(dataset, "resample it")
-    if not rule and any(
-        "delta" in each for each in history.options_of(dataset.manifest.history, "edit")
-    ):
-        log.warning(
-            f"{dataset.name}: `edit --delta` made some values changes per step, and a merged step "
-            "keeps only the first. Resample before that edit, or sum those columns with --rule."
-        )
     sources = dataset.manifest.sources
-    ratios = np.array([every or _ratio(source, fps or 1.0, dataset.name) for source in sources])
-    of_episodes = ratios[dataset.columns["source"]].astype(np.float64)
+    ratios = np.full(len(sources), float(every or 1))
+    if fps is not None:
+        used = np.unique(dataset.columns["source"])
+        ratios[used] = [_ratio(sources[number], fps, dataset.name) for number in used]
+    of_episodes = ratios[dataset.columns["source"]]
     lengths = _steps_of(dataset.lengths, of_episodes)
     # The row at which each new step starts, and then the number of rows.
     places = np.arange(lengths.sum()) - np.repeat(views.offsets_of(lengths)[:-1], lengths)
@@ -81,6 +78,7 @@ def resample(
     edges = np.append(np.repeat(dataset.first_rows, lengths) + starts, dataset.steps)
 
     rules, slower = _rules(dataset, rule), tuple(map(_slower, sources, ratios.tolist()))
+    _warn_of_deltas(dataset, rules)
     result = replace(
         _merged(dataset, rules, edges),
         lengths=lengths,
@@ -89,7 +87,7 @@ def resample(
     manifest = replace(result.manifest, sources=slower)
     if rules.get("rewards", ["sum"]) != ["sum"]:
         manifest = manifest.with_rewards_changed()
-    return with_balance_kept(dataset, _derived_again(replace(result, manifest=manifest)))
+    return with_balance_kept(dataset, _derived_again(replace(result, manifest=manifest), rules))
 
 
 def _ratio(source: Source, fps: float, where: str) -> float:
@@ -157,14 +155,23 @@ def _rules(dataset: Dataset, given: Mapping[str, str]) -> dict[str, list[str]]:
                 by_column[some_columns(field, chosen, "--rule", where)] = rule
                 rules[path] = by_column.tolist()
     for path, own in rules.items():
-        steps = affines(dataset.manifest, path) if "sum" in own else []
-        if any(step.offset.any() or step.clip for step in steps):
+        if "sum" in own and not keeps_sums(dataset.manifest, path):
             raise DataError(
                 f"{dataset.name}: {path} has been shifted or clipped, so its sums would be on no "
                 "known scale. Resample before `edit` and `normalize`, or use "
                 f"--rule {path}=mean"
             )
     return rules
+
+
+def _warn_of_deltas(dataset: Dataset, rules: Mapping[str, list[str]]) -> None:
+    edits = history.options_of(dataset.manifest.history, "edit")
+    moving = (*dataset.paths("observations"), *dataset.paths("actions"))
+    if any("delta" in each for each in edits) and not any("sum" in rules[path] for path in moving):
+        log.warning(
+            f"{dataset.name}: `edit --delta` made some values changes per step, and a merged step "
+            "keeps only one of them. Resample before that edit, or sum those columns with --rule."
+        )
 
 
 def _usual_rule(dataset: Dataset, path: str) -> str:
@@ -242,20 +249,22 @@ def _merge(rule: str, rows: Array, edges: IndexArray) -> Array:
     return (merged.T / np.diff(edges)).T if rule == "mean" else merged
 
 
-def _derived_again(dataset: Dataset) -> Dataset:
+def _derived_again(dataset: Dataset, rules: Mapping[str, list[str]]) -> Dataset:
     """Put right the fields that `derive` made of the old steps, or leave them out."""
     fields = dict(dataset.fields)
     if "timesteps" in fields:
-        first_steps = views.per_step(dataset.columns["first_step"], dataset.offsets)
-        fields["timesteps"] = views.Mapped(np.add, first_steps, per_episode.steps(dataset))
+        fields["timesteps"] = per_episode.source_steps(dataset)
     for path in dataset.paths("next_actions"):
         if path.removeprefix("next_") in dataset:
             fields[path] = dataset.successors(path.removeprefix("next_"))
+    terms = derived_from(dataset)
     for path in [path for path in fields if path.endswith("_to_go")]:
         if history.discount_of(dataset.manifest.history, path) not in (None, 1.0):
-            del fields[path]
-            log.warning(
-                f"{dataset.name}: left out {path}, which was discounted by the old steps. "
-                "Derive it after `resample`."
-            )
+            fault = "was discounted by the old steps"
+        elif set(rules.get(terms.get(path, ""), ["sum"])) != {"sum"}:
+            fault = f"is the sum of the {terms[path]} as they were"
+        else:
+            continue
+        del fields[path]
+        log.warning(f"{dataset.name}: left out {path}, which {fault}. Derive it after `resample`.")
     return replace(dataset, fields=fields).with_fields(fields)

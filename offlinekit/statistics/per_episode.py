@@ -61,6 +61,12 @@ def steps(dataset: Dataset) -> Field:
     return _positions(dataset.offsets)
 
 
+def source_steps(dataset: Dataset) -> Field:
+    """Return each row's position in the episode that it came from, before any were cut away."""
+    first_steps = views.per_step(dataset.columns["first_step"], dataset.offsets)
+    return views.Mapped(np.add, first_steps, steps(dataset))
+
+
 def _positions(offsets: IndexArray) -> Field:
     rows = views.RowNumbers(int(offsets[-1]))
     return views.Mapped(np.subtract, rows, views.per_step(offsets[:-1], offsets))

@@ -18,7 +18,7 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.history import History
 from offlinekit.core.pieces import Wholes
-from offlinekit.core.types import Array, FloatArray, IndexArray, Json
+from offlinekit.core.types import Array, FloatArray, IndexArray
 from offlinekit.statistics import per_episode
 from offlinekit.statistics.jumps import state_of
 
@@ -118,7 +118,8 @@ def with_joint_sample_weights(mixture: Dataset, parts: Sequence[Dataset]) -> Dat
     if len(settings) == 1 and (setting := settings.pop()) and "rewards" in mixture:
         log.info("Derived sample_weights again, over all the inputs together.")
         field = views.per_step(sample_weights(mixture, *setting), mixture.offsets)
-        return replace(mixture, fields={**mixture.fields, "sample_weights": field})
+        derived = replace(mixture, fields={**mixture.fields, "sample_weights": field})
+        return with_balance_kept(mixture, derived)
     log.warning(
         "Left out sample_weights: each input's are relative to that input, and they cannot be "
         "derived again by one rule. Run `derive` on the mixture."
@@ -128,16 +129,12 @@ def with_joint_sample_weights(mixture: Dataset, parts: Sequence[Dataset]) -> Dat
 
 def _derived_by(stages: History) -> tuple[str, float] | None:
     """Return the score and temperature of `sample_weights`, or None if they are a user's own."""
-    for options in history.options_of(stages, "derive"):
-        if "sample_weights" in options:
+    for entry in reversed(list(history.entries(stages))):
+        if entry["stage"] == "derive" and "sample_weights" in (options := entry["options"]):
             return options["sample_weights"], options.get("temperature", TEMPERATURE)
-        if "sample_weights" in _given_by_user(options):
+        if "sample_weights" in history.given_by_user(entry):
             break
     return None
-
-
-def _given_by_user(options: Json) -> set[str]:
-    return {*options.get("attach", ()), *options.get("compute", ())}
 
 
 def balanced(mixture: Dataset, inputs: IndexArray) -> Dataset:
@@ -205,7 +202,7 @@ class _Balances(NamedTuple):
 def _balances(stages: History) -> _Balances:
     found = _Balances()
     for entry in stages:
-        if "episodes/source_weight" in _given_by_user(entry["options"]):
+        if "episodes/source_weight" in history.given_by_user(entry):
             found = _Balances(found.sources)
         if "inputs" not in entry:
             continue

@@ -208,7 +208,9 @@ def mixed(models, balance, number, were_shares):
         elif were_shares[place]:
             model = [replace(e, weight=e.weight / total * steps) for e in model]
         result += model
-    return with_sample_weights(result) if "sample_weights" in shared and not balance else result
+    if "sample_weights" in shared and not balance:
+        return rebalanced(result, with_sample_weights(result))
+    return result
 
 
 def assert_same(dataset, model):

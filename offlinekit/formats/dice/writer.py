@@ -15,7 +15,7 @@ from offlinekit.core.dtypes import cast_checked
 from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import affines, composed
+from offlinekit.core.transforms import affines, composed, is_per_source
 from offlinekit.core.types import Array, PathLike
 from offlinekit.formats import exporting
 from offlinekit.formats.dice import manifest
@@ -229,6 +229,11 @@ def _single(field: Field, where: str) -> Field:
 
 def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Array]:
     """With these, `(x - mean) / (std + eps)` repeats the normalization, if there was one."""
+    if is_per_source(dataset.manifest, path):
+        log.warning(
+            f"{dataset.name}: {path} is normalized differently in each source, so no one mean and "
+            "std in the export repeats that. For live values, use Normalizer with source=."
+        )
     if steps := [step for step in affines(dataset.manifest, path) if step.method != "clip"]:
         mean, scale = composed(steps)
         std = scale - next((step.eps for step in reversed(steps) if step.eps), 0.0)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core import paths, views
+from offlinekit.core import paths, timing, views
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.dtypes import as_flags, blank, cast_checked, differing_rows, held
 from offlinekit.core.errors import DataError, UsageError
@@ -129,6 +129,12 @@ def check_computed(name: str, text: str) -> None:
 def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Dataset:
     """Add what an expression gives as a field, a flag or an episode column."""
     variables, origin = Variables(dataset, discount), f"{dataset.name}: --compute {name}"
+    named = variables.parse(text, "--compute").variables
+    used = [each for each in named if each in dataset]
+    if name in ("rewards", *paths.FLAGS):
+        # Beside its next row, as in a change of distance, the one before the step is meant.
+        alone = (each for each in used if not {f"next_{each}", f"after_{each}"} & {*named})
+        timing.warn_if_a_step_late(dataset, alone, name)
     if name in paths.FLAGS:
         return _with_flag(dataset, name, variables.steps_where(text, "--compute"))
     path = attached_path(name)
@@ -141,10 +147,10 @@ def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Da
         field = views.cast(field, dataset[path].dtype)
     elif path in _FLOAT_FIELDS and field.dtype.kind != "f":
         field = views.cast(field, np.float32)
-    used = [each for each in variables.parse(text, "--compute").variables if each in dataset]
     # An info has a timing, and final values, only by being made of infos that have them.
     is_of_infos = all(paths.is_under(each, "infos") for each in (path, *used))
     timings = {dataset[each].description.timing for each in used}
+    timings |= {"after" for each in named if each.startswith(("after_infos/", "next_infos/"))}
     if is_of_infos and len(timings) == 1:
         field = views.described(field, timing=timings.pop())
     has_final = is_of_infos or paths.is_under(path, "observations")

@@ -13,14 +13,14 @@ from offlinekit.core.description import column_count
 from offlinekit.core.errors import listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, disagreement
+from offlinekit.core.paths import REAL
 from offlinekit.core.transforms import Absorbing, PerSource, Transform, by_field, from_normalization
 from offlinekit.core.types import TEXT, Array, BoolArray, Shape
 from offlinekit.stages.toolkit import rearrange
 from offlinekit.stages.toolkit.draft import Draft
 from offlinekit.storage.media import pictures
 
-# Under this group, each field that was padded has a mask of the values that are real.
-REAL = "infos/real/"
+__all__ = ["REAL", "made_alike"]
 
 
 def made_alike(
@@ -65,7 +65,7 @@ def _pad(drafts: list[Draft], path: str) -> None:
     transforms = owners[fields.index(widest)].steps[path]
     for draft in drafts:
         refuse_if_absorbed(draft.original, "pad it")
-        _mark_real(draft, path, widest.row_shape if by_column else ())
+        mask = _real_mask(draft, path, widest.row_shape if by_column else ())
         if draft not in owners:
             _fill(draft, path, widest)
             # Its zeros stand for values as the others hold them, normalized or not.
@@ -73,18 +73,23 @@ def _pad(drafts: list[Draft], path: str) -> None:
         elif is_uneven:
             rearrange.pad(draft, path, column_count(widest.row_shape))
             draft.describe(path, names=names, units=units)
+        if isinstance(mask, Field):
+            draft.fields[REAL + path] = mask
+        else:
+            draft.fill(REAL + path, mask)
     log.info(f"Padded {path} with zeros; {REAL}{path} says what is real.")
 
 
-def _mark_real(draft: Draft, path: str, shape: Shape) -> None:
-    """Add a field's mask, with rows of this shape, before the field is padded."""
+def _real_mask(draft: Draft, path: str, shape: Shape) -> Field | BoolArray:
+    """Return the mask of a field that is yet to be padded, or its one row, of this shape."""
     field, earlier = draft.fields.get(path), draft.fields.get(REAL + path)
     columns = 0 if field is None else column_count(field.row_shape)
     is_real = np.arange(shape[0]) < columns if shape else np.array(columns > 0)
-    if earlier is None:
-        draft.fill(REAL + path, is_real)
-    elif earlier.row_shape != shape:
-        draft.fields[REAL + path] = views.Mapped(partial(_widened_mask, is_real), earlier)
+    if earlier is None or field is None:
+        return is_real
+    if earlier.row_shape == shape:
+        return earlier
+    return views.Mapped(partial(_widened_mask, is_real), earlier)
 
 
 def _widened_mask(is_real: BoolArray, earlier: Array) -> Array:

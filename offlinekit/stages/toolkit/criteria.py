@@ -15,7 +15,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.indices import Indices, indices, parse_indices
 from offlinekit.core.parameters import Option
 from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import affines, composed
+from offlinekit.core.transforms import Affine, affines_by_source, composed
 from offlinekit.core.types import TEXT, BoolArray, IndexArray
 from offlinekit.stages.toolkit import idle, step_rules
 from offlinekit.stages.toolkit.sizes import Size
@@ -225,24 +225,24 @@ def _with_plain_rewards(dataset: Dataset) -> Dataset:
 
     Subtracting the mean reward from each step costs a long episode more than a short one.
     """
-    steps = affines(dataset.manifest, "rewards")
-    if not any(step.offset.any() and not step.is_edit for step in steps):
+    by_source = affines_by_source(dataset.manifest, "rewards")
+    shifts = np.array([_normalization_offset(steps) for steps in by_source])
+    if not shifts.any():
         return dataset
-    # What the offsets came to, on the scale that the rewards now have.
-    shift = sum(
-        step.offset / composed(steps[place:])[1]
-        for place, step in enumerate(steps)
-        if not step.is_edit
-    )
-    if any(step.clip and not step.is_edit for step in steps):
+    if any(step.clip and not step.is_edit for steps in by_source for step in steps):
         log.warning(
             f"{dataset.name}: `normalize` clipped the rewards, which can change the ranks of "
             "episodes. Rank them before normalizing."
         )
-    rewards = views.Mapped(
-        np.add, dataset["rewards"], views.Constant((dataset.steps,), shift, float)
-    )
+    per_step = views.per_step(shifts[dataset.columns["source"]], dataset.offsets)
+    rewards = views.Mapped(np.add, dataset["rewards"], per_step)
     return replace(dataset, fields={**dataset.fields, "rewards": rewards})
+
+
+def _normalization_offset(steps: Sequence[Affine]) -> float:
+    """Return what `normalize` subtracted, on the scale that the values have after all the steps."""
+    places = (place for place, step in enumerate(steps) if not step.is_edit)
+    return float(sum(steps[place].offset / composed(steps[place:])[1] for place in places))
 
 
 def _front(

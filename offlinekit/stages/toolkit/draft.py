@@ -1,7 +1,8 @@
 """A dataset whose fields are being changed, one at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from offlinekit.core import paths, spaces, views
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.description import UNDESCRIBED, Description, column_count
-from offlinekit.core.edits import Fill
+from offlinekit.core.edits import Fill, Unrecorded
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
+from offlinekit.core.paths import REAL
 from offlinekit.core.transforms import Absorbing, Affine, Step, Transform, by_field
 from offlinekit.core.types import Array, Json
 
@@ -127,6 +129,15 @@ class Draft:
         self.remake(step.field, step.apply, description, space)
         self.done.append(step)
 
+    def move_real_mask(
+        self, path: str, columns: Sequence[int | None], *, new_are_real: bool = False
+    ) -> None:
+        """Keep a field's mask from `mix --pad` true of its columns: each an old one, or None."""
+        if (mask := self.fields.get(REAL + path)) is not None and mask.row_shape:
+            moved = partial(_mask_of_columns, tuple(columns), new_are_real)
+            self.fields[REAL + path] = views.Mapped(moved, mask)
+            self.done.append(Unrecorded(REAL + path, "an edit of the field that it describes"))
+
     def fill(self, path: str, row: Array, description: Description = UNDESCRIBED) -> None:
         """Add a field that has the same row at every step."""
         field = views.Constant((self.original.steps, *row.shape), row, row.dtype)
@@ -170,6 +181,11 @@ class Draft:
             return False
         actions = self.fields.get(path.removeprefix("next_"))
         return actions is not None and actions.shape == self.fields[path].shape
+
+
+def _mask_of_columns(columns: Sequence[int | None], new_are_real: bool, mask: Array) -> Array:
+    is_new = [column is None for column in columns]
+    return np.where(is_new, new_are_real, mask[:, [column or 0 for column in columns]])
 
 
 def _is_doubtful_image(field: Field) -> bool:

@@ -13,6 +13,7 @@ from offlinekit.core.edits import Unrecorded
 from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import ArrayField, Field
+from offlinekit.core.paths import REAL
 from offlinekit.core.transforms import of_field
 from offlinekit.core.types import Array
 from offlinekit.stages.toolkit.draft import Draft
@@ -43,11 +44,24 @@ def with_field(
             "Choose another name, or drop what is there."
         )
     finals = {name: each for name, each in dataset.finals.items() if name != path}
-    return replace(
+    result = replace(
         _forgetting(dataset, path),
         fields={**dataset.fields, path: field},
         finals=finals | ({path: final} if final else {}),
     )
+    return _without_unfit_mask(result, path)
+
+
+def _without_unfit_mask(dataset: Dataset, path: str) -> Dataset:
+    """Drop a field's mask from `mix --pad`, if the field now has other columns."""
+    mask = dataset.fields.get(REAL + path)
+    if mask is None or mask.row_shape in ((), dataset[path].row_shape):
+        return dataset
+    log.warning(
+        f"{dataset.name}: left out {REAL}{path}, which is of the columns that {path} had. "
+        "Change each input before `mix --pad`."
+    )
+    return dataset.with_fields(each for each in dataset.fields if each != REAL + path)
 
 
 def mapped(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> Dataset:
@@ -75,7 +89,7 @@ def mapped(dataset: Dataset, path: str, function: Callable[[Array], Array]) -> D
     draft = Draft(_forgetting(dataset, path))
     for each in draft.changeable(path):
         draft.remake(each, function, description, space=None)
-    return draft.finished()
+    return _without_unfit_mask(draft.finished(), path)
 
 
 def _forgetting(dataset: Dataset, path: str) -> Dataset:
@@ -113,6 +127,9 @@ def derived_from(dataset: Dataset) -> dict[str, str]:
 def warn_if_stale(before: Dataset, after: Dataset) -> None:
     """Warn of a derived field that was computed from values which have now changed."""
     changed = changed_fields(before, after)
+    if moved := {*after.paths("actions")} - {*before.fields}:
+        # Once renamed or joined, actions no longer take their next_actions through later stages.
+        changed |= moved | {*before.paths("actions")} - {*after.fields}
     for derived, source in derived_from(after).items():
         if source in changed and derived not in changed:
             log.warning(

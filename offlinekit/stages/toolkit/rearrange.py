@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import numpy as np
@@ -16,6 +17,7 @@ from offlinekit.core.edits import Join, Pad, Rename, Rotate, Slice
 from offlinekit.core.errors import DataError, listing, suggestion
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, joined_description
+from offlinekit.core.paths import REAL
 from offlinekit.core.rotations import WIDTHS, Form
 from offlinekit.core.transforms import Affine, PerSource, PictureEdit, side_by_side
 from offlinekit.core.types import Array, Json, Shape
@@ -41,6 +43,7 @@ def slice_columns(draft: Draft, path: str, chosen: Columns) -> None:
     if space is not None:
         space = spaces.like([space], *map(step.apply, spaces.bounds(space, field.row_shape)))
     move_transforms(draft, path, columns, "--slice")
+    draft.move_real_mask(path, columns)
     draft.change(step, field.description.of_columns(columns), space)
 
 
@@ -112,6 +115,8 @@ def rotate(
         )
     moved = [*range(first), *[None] * WIDTHS[target], *range(stop, count)]
     move_transforms(draft, path, moved, option)
+    # Padding is in the last columns, so a rotation is real if its last one is.
+    draft.move_real_mask(path, [stop - 1 if column is None else column for column in moved])
     step = Rotate(path, field.row_shape, first, source, target, euler)
     draft.change(step, _described_after(step, field.description), space)
 
@@ -152,7 +157,9 @@ def pad(draft: Draft, path: str, width: int) -> None:
     step, added = Pad(path, field.row_shape, width), [""] * (width - count)
     if space is not None:
         space = spaces.like([space], *map(step.apply, spaces.bounds(space, field.row_shape)))
-    move_transforms(draft, path, [*range(count), *[None] * len(added)], "--pad")
+    moved = [*range(count), *[None] * len(added)]
+    move_transforms(draft, path, moved, "--pad")
+    draft.move_real_mask(path, moved)
     before = field.description
     names, units = ((*map(of, range(count)), *added) for of in (before.name_of, before.unit_of))
     draft.change(step, replace(before, names=names, units=units), space)
@@ -195,7 +202,11 @@ def join(draft: Draft, target: str, choices: Sequence[Sequence[str]]) -> None:
     for path in {*parts, *replaced}:
         for known in (draft.fields, draft.finals, draft.spaces, draft.steps):
             known.pop(path, None)
+        draft.fields.pop(REAL + path, None)
     draft.fields[target] = _joint_field(dataset, parts, dataset.__getitem__)
+    if any(REAL + path in dataset and REAL + path not in parts for path in parts):
+        masks = (_real_values(dataset, path) for path in parts)
+        draft.fields[REAL + target] = views.Mapped(side_by_side, *masks)
     draft.steps[target] = [_joint_affine(target, steps, shapes) for steps in rounds]
     if differs_by_source:
         draft.steps[target] = [PerSource(target)]
@@ -220,6 +231,17 @@ def _parts(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
             f"{listing(patterns)} is not that. Name the fields one by one."
         )
     return parts
+
+
+def _real_values(dataset: Dataset, path: str) -> Field:
+    """Return, for every value of a field, whether it is real and no padding of `mix --pad`."""
+    mask = dataset.fields.get(REAL + path) or views.Constant((dataset.steps,), True, bool)
+    return views.Mapped(partial(_for_each_value, dataset[path].row_shape), mask)
+
+
+def _for_each_value(row_shape: Shape, mask: Array) -> Array:
+    """Turn a flag for each row, or for each of its values, into the latter."""
+    return np.broadcast_to(mask.T, (*row_shape[::-1], len(mask))).T
 
 
 def _joint_field(dataset: Dataset, parts: list[str], rows_of: Callable[[str], Field]) -> Field:
@@ -294,6 +316,8 @@ def rename(draft: Draft, names: Mapping[str, str]) -> None:
                 f"{draft.name}: there is no {old!r} to rename. {suggestion(old, draft.fields)}"
             )
         new |= {path: name + path.removeprefix(old) for path in members}
+    # A mask from `mix --pad` goes with its field, unless it is given a name of its own.
+    new |= {REAL + p: REAL + new[p] for p in new if new.get(REAL + p) == REAL + p}
     repeated = [path for path, uses in Counter(new.values()).items() if uses > 1]
     if taken := repeated[0] if repeated else paths.clash(new.values()):
         raise DataError(

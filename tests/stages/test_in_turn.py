@@ -1,0 +1,141 @@
+"""What one stage recorded is still true after another."""
+
+import numpy as np
+import pytest
+
+import offlinekit as ok
+from offlinekit.statistics.variables import Variables
+
+
+def logged(*rewards, width=2, **options):
+    """Episodes whose infos start at the reset, as Gymnasium's do. A step's cost is its reward."""
+    episodes = [
+        {
+            "observations": np.arange(len(own) + 1.0)[:, None],
+            "actions": np.ones((len(own), width)) * np.arange(1, width + 1),
+            "rewards": np.array(own, float),
+            "terminals": np.arange(len(own)) == len(own) - 1,
+            "infos/costs": np.array([0, *own], float),
+            "infos/success": np.arange(len(own) + 1) == len(own),
+        }
+        for own in rewards
+    ]
+    return ok.from_episodes(episodes, **options)
+
+
+def value(dataset, expression):
+    return Variables(dataset).per_episode(expression, "--where").values.tolist()
+
+
+def shares(dataset):
+    steps = np.repeat(dataset.columns["source_weight"], dataset.lengths)
+    weights = steps * (dataset["sample_weights"][:] if "sample_weights" in dataset else 1)
+    masses = np.bincount(np.repeat(dataset.columns["source"], dataset.lengths), weights)
+    return masses / masses.sum()
+
+
+def test_absorbing_keeps_what_the_last_step_led_to():
+    absorbed = ok.absorb(ok.derive(logged([1, 2, 4], [8]), to_go=["costs"]))
+    assert value(absorbed, "total(infos/costs)") == [7, 8]
+    assert value(absorbed, "ever(infos/success)") == [True, True]
+    assert value(ok.select(absorbed, where_step="not absorbing"), "success") == [True, True]
+    exported = ok.export(absorbed, to="dice", field={"costs": "after_infos/costs"})
+    assert exported["costs"].tolist() == [1, 2, 4, 8, 0, 0]
+
+
+def test_rewards_that_each_source_normalized_are_known_to_be_shifted(caplog):
+    parts = [logged([3], [1, 1, 1, 1, 1]), logged([1, 1, 1, 1, 1], [3])]
+    parts[1] = ok.edit(parts[1], scale={"rewards": 10})
+    both = ok.mix(*(ok.normalize(each, field=["rewards"]) for each in parts), per_source=True)
+    assert ok.select(both, top=2).lengths.tolist() == [5, 5]
+    with pytest.raises(ok.DataError, match="shifted or clipped"):
+        ok.resample(both, every=2)
+    ok.export(both, to="dice")
+    assert "normalized differently in each source" in caplog.text
+
+
+def test_weights_from_apply_are_the_users_own():
+    derived = ok.derive(logged([1], [2, 2]), sample_weights="return")
+    own = ok.apply(derived, lambda e: {"sample_weights": e["rewards"]})
+    assert ok.mix(own, own)["sample_weights"][:].tolist() == [1, 2, 2] * 2
+
+    balanced = ok.mix(logged([1], [2, 2]), logged([1]), balance=True)
+    own = ok.apply(balanced, lambda e: {"source_weight": 2.0})
+    assert ok.select(own, episodes="1:").columns["source_weight"].tolist() == [2, 2]
+
+
+def test_a_balance_outlasts_later_mixing_and_cutting():
+    small, large, new = logged([1], [2]), logged([5] * 9, [7] * 4), logged([1, 1])
+    weighed = [ok.derive(each, sample_weights="return") for each in (small, large, new)]
+    first, second, _ = shares(ok.mix(ok.mix(*weighed[:2], balance=True), weighed[2]))
+    assert first == pytest.approx(second)
+
+    balanced = ok.mix(small, large, balance=True)
+    assert shares(ok.mix(expert=balanced, expert_episodes=3)) == pytest.approx([0.5, 0.5])
+    early = ok.derive(balanced, compute={"terminals": "step == 1"})
+    stopped = ok.absorb(early, style="indicator", inner_terminals="stop")
+    assert shares(stopped) == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("edits", "path", "narrow", "wide"),
+    [
+        ({"slice": {"actions": "3,0"}}, "actions", [0, 1], [1, 1]),
+        ({"pad": {"actions": 5}}, "actions", [1, 1, 1, 0, 0], [1, 1, 1, 1, 0]),
+        ({"rot6d": {"actions": "0:3"}}, "actions", [1] * 6 + [0], [1] * 7),
+        ({"rename": {"actions": "actions/arm"}}, "actions/arm", [1, 1, 1, 0], [1] * 4),
+        ({"join": {"actions": "actions,rewards"}}, "actions", [1, 1, 1, 0, 1], [1] * 5),
+    ],
+)
+def test_masks_of_what_is_real_follow_edits(edits, path, narrow, wide):
+    edited = ok.edit(ok.mix(logged([1], width=3), logged([1], width=4), pad=True), **edits)
+    assert edited.paths("infos/real") == [f"infos/real/{path}"]
+    assert ok.mix(edited, edited, pad=True)[f"infos/real/{path}"][:].tolist() == [narrow, wide] * 2
+
+
+def test_what_spoils_padding_says_so(caplog):
+    padded = ok.mix(logged([1], width=1), logged([1]), pad=True)
+    ok.normalize(padded, field=["actions"])
+    assert "count in its figures" in caplog.text
+    assert "infos/real/actions" not in ok.derive(padded, compute={"actions": "actions[0:1]"})
+    assert "left out infos/real/actions" in caplog.text
+
+
+def test_resampling_leaves_out_sums_that_no_longer_hold():
+    summed = ok.derive(logged([1, 2, 4]), returns_to_go=True)
+    assert ok.resample(summed, every=2)["returns_to_go"][:].tolist() == [7, 4]
+    assert "returns_to_go" not in ok.resample(summed, every=2, rule={"rewards": "max"})
+    discounted = ok.derive(logged([1, 2, 4]), to_go=["costs"], discount=0.5)
+    moved = ok.edit(discounted, rename={"infos": "infos/old"})
+    assert "infos/old/costs_to_go" not in ok.resample(moved, every=2)
+
+
+def test_a_source_with_no_episodes_left_needs_no_rate():
+    timed = ok.select(ok.mix(logged([1, 2, 4], fps=30), logged([1])), episodes=[0])
+    assert ok.resample(timed, fps=15)["rewards"][:].tolist() == [3, 4]
+
+
+def test_rewards_made_of_the_infos_before_the_step_warn(caplog):
+    dataset = logged([1, 2, 4])
+    right = ok.derive(dataset, compute={"rewards": "-after_infos/costs"})
+    assert right["rewards"][:].tolist() == [-1, -2, -4] and not caplog.text
+    ok.derive(dataset, compute={"rewards": "-infos/costs"})
+    ok.edit(dataset, rename={"rewards": "infos/paid", "infos/costs": "rewards"})
+    assert caplog.text.count("a step late") == 2
+
+
+def test_next_actions_that_are_left_behind_warn(caplog):
+    ok.edit(ok.derive(logged([1, 2]), next_actions=True), rename={"actions": "actions/arm"})
+    assert "next_actions was derived from" in caplog.text
+
+
+def test_apply_can_keep_an_infos_last_row_and_ignores_copies(caplog):
+    def double_costs(episode):
+        copies = {name: np.array(values) for name, values in episode.items()}
+        return copies | {name: 2 * episode[name] for name in ("infos/costs", "next_infos/costs")}
+
+    dataset = ok.edit(logged([1, 2, 4]), names={"infos/costs": "cost"})
+    doubled = ok.apply(dataset, double_costs)
+    assert value(doubled, "total(infos/costs)") == [14] and not caplog.text
+    assert doubled["infos/costs"].description == dataset["infos/costs"].description
+    assert doubled.manifest.history[-1]["options"]["made"] == ["infos/costs"]
