@@ -34,6 +34,8 @@ class Step:
     output: str | None
     # The options of `save`, for a step that gives a dataset.
     saving: Mapping[str, Any]
+    # The reading options whose keys end in `?`: only for the formats that take them.
+    optional: Collection[str] = ()
 
     @property
     def needs(self) -> list["Step"]:
@@ -56,7 +58,7 @@ def plan(
             if key.startswith(f"{name}.")
         }
         try:
-            planner.add(name, {**_by_keyword(keys), **_by_keyword(overrides)})
+            planner.add(name, _by_keyword(keys), _by_keyword(overrides))
         except UsageError as error:
             fault = spelling.for_recipe(error.message)
             raise DataError(f"{recipe.name}: step {name}: {fault}") from error
@@ -77,13 +79,17 @@ class _Planner:
         # The default input: the latest step that gave a dataset.
         self.latest: Sequence[Source] = []
 
-    def add(self, name: str, keys: dict[str, Any]) -> None:
+    def add(self, name: str, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+        optional = {key[:-1] for key in own if key.endswith("?")} - {*overrides}
+        keys = {key.removesuffix("?"): value for key, value in own.items()} | {**overrides}
         if not re.fullmatch(r"\w[\w-]*", name):
             raise UsageError("a step's name may hold only letters, digits, - and _.")
         command = command_named(str(keys.pop("command", name)))
         gives_dataset = command.gives == "a dataset"
         saving_keys = list(parameters_of(io.save)) if gives_dataset else []
         _require_known(keys, command, saving_keys)
+        if optional and command.name != "convert":
+            raise UsageError("only a reading option, in a convert step, may end in ?.")
 
         inputs = self._inputs(command, keys)
         when = keys.pop("when", True)
@@ -108,7 +114,7 @@ class _Planner:
         _require_inputs(command, inputs)
         given = command.bind(inputs.get("input", ()), options | as_options(command, inputs)).given
         written = {key: value for key, value in given.items() if key not in inputs}
-        step = Step(name, command, options, written, inputs, output, saving)
+        step = Step(name, command, options, written, inputs, output, saving, optional)
         if twin := next((each for each in self.steps if _repeats(step, each)), None):
             self.named[name] = [twin]
             return

@@ -1,7 +1,7 @@
 """Runs a recipe: the same stages as the commands, with no files in between."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -137,7 +137,20 @@ def _result(step: Step, inputs: Mapping[str, list[Any]], steps: list[Step]) -> A
         options = step.command.parameters.bind(step.options).values
         return pooled(inputs["input"], **options, only=_fields_used(step, steps))
     options = {**step.options, **as_options(step.command, inputs)}
+    if step.optional:
+        return io.open([_read(each, options, step.optional) for each in inputs["input"]])
     return step.command.call(inputs.get("input", ()), options)
+
+
+def _read(source: io.Data, options: Mapping[str, Any], optional: Collection[str]) -> Dataset:
+    """Open one input, without those of the `optional` options that its format does not take."""
+    try:
+        return io.open(source, **options)
+    except InapplicableOptionError as error:
+        if error.option not in optional or error.option not in options:
+            raise
+        log.info(f"{error.fact} It is read without.")
+        return _read(source, {k: v for k, v in options.items() if k != error.option}, optional)
 
 
 def _fields_used(statistics: Step, steps: list[Step]) -> list[str]:

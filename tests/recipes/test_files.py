@@ -156,3 +156,13 @@ def test_the_same_statistics_are_computed_once(recipe):
         steps += f'stats = "@{name}"\noutput = "{name}.hdf5"\n'
     lines = recipe(f'[parameters]\ndata = ""\n{steps}', "--dry-run").stdout
     assert lines.count("offlinekit stats") == 1 and lines.count("--stats out/steps/stats.json") == 2
+
+
+def test_a_reading_option_may_be_only_for_the_formats_that_take_it(episodes, tmp_path):
+    text = '[steps.convert]\ninput = "{}"\n"image-size?" = "8x8"\nlimit = 1\noutput = "all.hdf5"'
+    offlinekit.save(episodes([2, 3]), stored := tmp_path / "stored.hdf5")
+    (recipe := tmp_path / "mine.toml").write_text(text.format(stored))
+    (written,) = offlinekit.run(recipe, tmp_path / "out")
+    assert offlinekit.open(written).lengths.tolist() == [2]
+    with pytest.raises(offlinekit.DataError, match="does not apply"):
+        offlinekit.run(recipe, tmp_path / "out", {"convert.image-size": "8x8"})
