@@ -65,9 +65,12 @@ def grouped(numbers: IndexArray) -> list[tuple[int, IndexArray]]:
     """Return each distinct number, with the places at which it stands."""
     if len(numbers) == 1:  # As for a sampler's single item, where the steps below would show.
         return [(int(numbers[0]), np.zeros(1, np.int64))]
-    order = np.argsort(numbers, kind="stable")
-    edges = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
-    return [(int(numbers[order[a]]), order[a:b]) for a, b in pairwise(edges) if b > a]
+    order, ordered = np.arange(len(numbers)), numbers
+    if (numbers[1:] < numbers[:-1]).any():
+        order = np.argsort(numbers, kind="stable")
+        ordered = numbers[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)]
+    return [(int(ordered[a]), order[a:b]) for a, b in pairwise(edges) if b > a]
 
 
 def gathered(field: Field, routes: Sequence[Route]) -> Array:

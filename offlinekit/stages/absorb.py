@@ -74,7 +74,7 @@ def absorb(
 
 def _without_inner_terminals(dataset: Dataset, choice: str | None) -> Dataset:
     terminals = views.true_rows(dataset["terminals"])
-    inner = terminals[~np.isin(terminals, dataset.last_rows)]
+    inner = terminals[~views.positions(dataset.last_rows, terminals)[1]]
     if len(inner) == 0 or choice == "ignore":
         return dataset
     episodes, first = np.unique(dataset.episode_of(inner), return_index=True)
@@ -169,7 +169,7 @@ def _with_loops(dataset: Dataset, style: Style) -> Dataset:
     for path in [] if style.copies_action else result.paths("actions"):
         zero = blank(result[path].dtype)
         fill(path, loops, zero)
-        fill(f"next_{path}", np.union1d(entering, loops), zero)
+        fill(f"next_{path}", np.stack([entering, loops], axis=1).ravel(), zero)
         _allow_zero(draft, path)
 
     if is_terminated.any():

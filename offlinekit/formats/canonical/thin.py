@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -29,12 +30,20 @@ class Held(NamedTuple):
     transforms: str
 
 
-def held_runs(field: Field) -> tuple[list[Held], IndexArray] | None:
+HeldRuns: TypeAlias = tuple[list[Held], IndexArray]
+
+# The plan asks first, to decide, and then the writer asks of the same field.
+_found: WeakKeyDictionary[Field, HeldRuns] = WeakKeyDictionary()
+
+
+def held_runs(field: Field) -> HeldRuns | None:
     """Return the arrays that hold a field's rows, and (array, first row, count) for each run.
 
     Returns None unless every row lies in a canonical file or folder, as it is or before it was
     normalized, scaled or clipped.
     """
+    if field in _found:
+        return _found[field]
     arrays: dict[Held, int] = {}
     runs = []
     for start in range(0, len(field), _ROWS_AT_ONCE):
@@ -47,7 +56,7 @@ def held_runs(field: Field) -> tuple[list[Held], IndexArray] | None:
             numbers[places] = arrays.setdefault(held, len(arrays))
             rows[places] = inner
         runs.append(runs_of(numbers, rows))
-    return list(arrays), np.concatenate(runs)
+    return _found.setdefault(field, (list(arrays), np.concatenate(runs)))
 
 
 def _traced(field: Field, rows: IndexArray) -> Iterator[tuple[Route, list[Affine]]]:
