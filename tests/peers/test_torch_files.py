@@ -1,5 +1,6 @@
 import collections
 import os
+import pickle
 import types
 
 import numpy as np
@@ -16,6 +17,30 @@ pytestmark = pytest.mark.peers
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i8", "u1", "?"])
+def test_tensors_in_a_plain_pickle(torch, tmp_path, dtype):
+    grid = np.arange(12).reshape(3, 4).astype(dtype)
+    tensor = torch.as_tensor(grid)
+    saved = {"whole": tensor, "part": tensor.T[1:, ::2], "rows": [*tensor], "one": tensor[1, 1]}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(saved))
+    arrays = open_arrays(tmp_path / "a.pkl")
+    for name, values in zip(saved, (grid, grid.T[1:, ::2], grid, grid[1, 1]), strict=True):
+        assert_array_equal(arrays[name], values, strict=True)
+
+
+@pytest.mark.parametrize("compress", [0, ("gzip", 3), ("xz", 3)])
+def test_what_joblib_saved(tmp_path, compress):
+    grid = np.arange(12.0).reshape(3, 4)
+    saved = {"a": grid, "transposed": grid.T, "boxed": np.array([{"b": 1}, {"b": 2}]), "c": 3}
+    pytest.importorskip("joblib").dump(saved, tmp_path / "a.pkl", compress=compress)
+    assert {k: v.tolist() for k, v in open_arrays(tmp_path / "a.pkl").items()} == {
+        "a": grid.tolist(),
+        "transposed": grid.T.tolist(),
+        "boxed/b": [1, 2],
+        "c": 3,
+    }
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

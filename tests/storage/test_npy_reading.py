@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import pickle
 import sys
 import tempfile
@@ -134,9 +136,9 @@ def test_no_room_to_unpack_a_large_member_is_not_called_damage(tmp_path, streame
 
 def test_files_are_told_by_content(tmp_path):
     data = pickle.dumps({"x": [1, 2]})
-    for content, kind in ((data, "pickle"), (gzip.compress(data), "gzip")):
+    for content in (data, gzip.compress(data), bz2.compress(data), lzma.compress(data)):
         (path := tmp_path / "no ending").write_bytes(content)
-        assert container_of(path) == kind
+        assert container_of(path) == "pickle"
         assert open_arrays(path)["x"].tolist() == [1, 2]
     path.write_bytes(gzip.compress(b"a,b\n1,2\n"))
     assert container_of(path) is None

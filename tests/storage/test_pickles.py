@@ -165,13 +165,9 @@ def test_objects_with_slots_enums_and_a_link_to_their_owner():
     assert "test_pickles.Move" in faults["moves"]
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [(b"pandas.core.frame\nDataFrame", "to_parquet"), (b"joblib.numpy_pickle\nWrapper", "joblib")],
-)
-def test_files_that_only_their_own_library_reads(tmp_path, name, advice):
-    (tmp_path / "a.pkl").write_bytes(b"\x80\x02c" + name + b"\n)\x81}b.")
-    with pytest.raises(DataError, match=rf"a\.pkl.*{advice}"):
+def test_a_file_that_only_its_own_library_reads(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x02cpandas.core.frame\nDataFrame\n)\x81}b.")
+    with pytest.raises(DataError, match=r"a\.pkl.*to_parquet"):
         open_arrays(tmp_path / "a.pkl")
 
 

@@ -6,8 +6,10 @@ import tempfile
 import weakref
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
+import deflate
 import numpy as np
 
 from offlinekit.core.errors import DataError
@@ -60,6 +62,9 @@ class Member:
     def _test_and_locate(self) -> int:
         for _ in self._pieces():
             pass
+        return self._locate()
+
+    def _locate(self) -> int:
         # The data follows a header of 30 bytes, whose last two numbers are the sizes of the
         # member's name and of its extra fields, which come next.
         header = bytearray(30)
@@ -68,6 +73,16 @@ class Member:
         return self.entry.header_offset + len(header) + sum(sizes)
 
     def _unpack(self) -> memoryview:
+        entry = self.entry
+        if entry.compress_type == zipfile.ZIP_DEFLATED and entry.compress_size < self.file.size:
+            # libdeflate is twice as fast as zlib. If it fails, `zipfile` says what is wrong.
+            self.file.read_into(
+                packed := np.empty(entry.compress_size, np.uint8).data, self._locate()
+            )
+            with suppress(deflate.DeflateError):
+                whole = deflate.deflate_decompress(packed, self.size)
+                if (len(whole), deflate.crc32(whole)) == (self.size, entry.CRC):
+                    return memoryview(whole)
         data, filled = np.empty(self.size, np.uint8).data, 0
         for piece in self._pieces():
             data[filled : filled + len(piece)] = piece

@@ -1,7 +1,9 @@
 """Reads `.npy`, `.npz`, pickle and torch files. Plain arrays stay on disk until they are wanted."""
 
+import bz2
 import gzip
 import io
+import lzma
 import math
 import zipfile
 import zlib
@@ -26,26 +28,38 @@ from offlinekit.storage.numpy.stand_ins import Opaque
 from offlinekit.storage.numpy.torch_files import is_torch, load_torch
 from offlinekit.storage.numpy.trees import Arrays, expanded_bytes, flatten, unwrapped
 
-_NPY, _ZIP, _GZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b"
+_NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
+# What unpacks a pickle, by the first bytes of the file.
+_PACKINGS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _HEAD_BYTES = 1024
 
 
-def container_of(path: PathLike) -> Literal["npy", "npz", "pickle", "gzip", "torch"] | None:
-    """Return what kind of file this is, by its content. "gzip" is a compressed pickle."""
+def container_of(path: PathLike) -> Literal["npy", "npz", "pickle", "torch"] | None:
+    """Return what kind of file this is, by its content. A pickle may be compressed."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
-    if head.startswith(_GZIP):
+        if head.startswith(_NPY):
+            return "npy"
+        if is_torch(head):
+            return "torch"
+        if head.startswith(_ZIP):
+            return "npz"
         try:
-            return "gzip" if is_pickle(zlib.decompressobj(31).decompress(head, 16)) else None
-        except zlib.error:
+            return "pickle" if is_pickle(_unpacked(file).read1(16)) else None
+        except (OSError, EOFError, zlib.error, lzma.LZMAError):
             return None
-    if head.startswith(_NPY):
-        return "npy"
-    if is_torch(head):
-        return "torch"
-    if head.startswith(_ZIP):
-        return "npz"
-    return "pickle" if is_pickle(head) else None
+
+
+def _unpacked(file: IO[bytes]) -> io.BufferedReader:
+    file.seek(0)
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    unpack = next((each for mark, each in _PACKINGS.items() if head.startswith(mark)), None)
+    return cast(io.BufferedReader, unpack(file) if unpack else file)
 
 
 def open_arrays(source: PathLike | InputFile) -> Arrays:
@@ -76,9 +90,7 @@ def open_tree(file: InputFile, is_dropped: Callable[[str], bool] = lambda name: 
             case "npz":
                 tree = _read_npz(file, is_dropped)
             case "pickle":
-                tree = _only_pickle(stream, file.name)
-            case "gzip":
-                tree = _only_pickle(cast(IO[bytes], gzip.GzipFile(fileobj=stream)), file.name)
+                tree = _pickles(_unpacked(stream), file.name)
             case "torch":
                 tree = unwrapped(load_torch(file))
             case None:
@@ -96,6 +108,16 @@ def open_tree(file: InputFile, is_dropped: Callable[[str], bool] = lambda name: 
             f"take {size:,} as arrays; the limit is {most:,}. Check that it holds a dataset."
         )
     return tree
+
+
+def _pickles(stream: io.BufferedReader, where: str) -> Any:
+    """Return what was pickled. Steps or episodes that were appended one by one come as a list."""
+    values = [load_pickle(stream, where)]
+    while head := stream.peek(1):
+        if head[:1] not in b"\x80(}]c" or isinstance(values[0], np.ndarray):
+            raise _more_follows(where)
+        values.append(load_pickle(stream, where))
+    return values if len(values) > 1 else unwrapped(values[0])
 
 
 def _only_pickle(stream: IO[bytes], where: str) -> Any:
