@@ -38,6 +38,7 @@ from offlinekit.storage.remote import is_address, open_remote
 _SHARED = ("flat", "episodic")
 _WITH_MANIFEST = ("offlinekit", "dice")
 _MOST_LISTED = 50
+_ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".parquet")
 
 
 @cache
@@ -258,6 +259,12 @@ def _unrecognised(probe: Probe) -> DataError:
         return DataError(
             f"{probe.name}: this is a Git LFS pointer, not the data. Run: git lfs pull"
         )
+    for ending in _ENDINGS_OF_PARTS if probe.path.is_dir() else ():
+        if any(probe.path.glob(f"[!.]*/[!.]*{ending}")):
+            return DataError(
+                f"{probe.name}: its data seems to lie a folder further down. Name those folders as "
+                f"inputs, as in: offlinekit convert {probe.name.rstrip('/')}/*/ -o converted.hdf5"
+            )
     return DataError(
         f"{probe.name}: this {'folder' if probe.path.is_dir() else 'file'} is in no format "
         f"that offlinekit reads ({', '.join(readable())}). Check the path, or name one with --from."

@@ -43,6 +43,8 @@ def by_our_names(values: Mapping[str, Any], given: Mapping[str, str]) -> dict[st
     """Return the value under each of our top-level names; of a group, its first member."""
     fields: dict[str, Any] = {}
     for ours, theirs in aliases.with_aliases(values, given).items():
+        if aliases.COLUMNS.fullmatch(theirs) and ours != "observations":
+            continue  # The whole array's shape is not that of these columns.
         for name in aliases.members(theirs, values):
             fields.setdefault(paths.root_of(ours), values[name])
     return fields
@@ -80,6 +82,8 @@ def are_episodes(items: list[Any], options: FlatOptions, where: str) -> bool:
     )
     shapes = [{name: shape_of(value) for name, value in fields.items()} for fields in named]
     if not any("observations" in each for each in shapes):
+        if steps_member(sample[0], options.map) is not None:
+            return True
         # It is refused either way. This only decides which shapes the message lists.
         return any(len(shape_of(value)) == 2 for value in leaves(sample[0], where).values())
     if len({each.get("observations", ())[:1] for each in shapes}) > 1 and options.axes:
@@ -87,6 +91,24 @@ def are_episodes(items: list[Any], options: FlatOptions, where: str) -> bool:
     if options.axes == "steps,envs":
         return all(_has_two_axes(each) for each in shapes)
     return options.axes is None and any(map(_is_episode, shapes))
+
+
+def is_step(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
+    """Whether a dict is one step, by its single reward and its one action."""
+    fields = by_our_names(leaves(tree, where), options.map)
+    shapes = {name: shape_of(value) for name, value in fields.items()}
+    return len(shapes.get("actions", ())) < 2 and shapes.get("rewards", ()) in ((), (1,))
+
+
+def steps_member(episode: Mapping[Any, Any], given: Mapping[str, str]) -> Any:
+    """Return the key under which an episode lists its steps, as in {"seed": 1, "steps": [...]}."""
+    if aliases.has_observations((paths.root_of(str(key)) for key in episode), given):
+        return None
+    for key, member in episode.items():
+        first = member[0] if isinstance(member, list) and member else None
+        if isinstance(first, Mapping) and aliases.has_observations(map(str, first), given):
+            return key
+    return None
 
 
 def _is_episode(shapes: Mapping[str, Shape]) -> bool:
@@ -218,7 +240,7 @@ def end_flags(values: Mapping[str, Any], given: Mapping[str, str]) -> BoolArray 
     for ours in (*paths.FLAGS, "episode_terminals"):
         value = values.get(theirs := mapping.get(ours, ""))
         if len(shape_of(value)) > 1 and (flags := _regular(value)) is not None:
-            is_set = flags == 0 if aliases.undecorated(theirs) in aliases.NOT_DONE else flags != 0
+            is_set = (flags == 0) == (aliases.flag_name(theirs, given) in aliases.NOT_DONE)
             ends.append(is_set.reshape(*flags.shape[:2], -1).any(axis=2))
     return np.any(ends, axis=0) if len({each.shape for each in ends}) == 1 else None
 

@@ -19,6 +19,7 @@ from offlinekit.core.dataset import Dataset, Input
 from offlinekit.core.errors import DataError, OfflinekitError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
+from offlinekit.formats.arrays import axes
 from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.flat import aliases, end_rows, marks, naming, vector_envs
 from offlinekit.formats.flat.advice import UnknownNamesError
@@ -85,11 +86,20 @@ class EpisodeTrees(Episodes):
 
     def named(self, index: int, options: FlatOptions) -> NamedArrays:
         where = self.place(index)
-        return naming.name_arrays(as_dict(self.tree(index), where), options, where, self.where)
+        tree = as_dict(self.tree(index), where)
+        if (key := axes.steps_member(tree, options.map)) is not None:
+            tree = {name: value for name, value in tree.items() if name != key} | stacked(tree[key])
+        return naming.name_arrays(tree, options, where, self.where)
 
     def open(self, index: int) -> ArrayEpisode:
         conventions = self.conventions
-        named = _as_one_episode(self.named(index, conventions.options), conventions.options)
+        try:
+            named = _as_one_episode(self.named(index, conventions.options), conventions.options)
+        except UnknownNamesError:
+            if not (usual := conventions.mapping.get("observations")):
+                raise
+            # Other names for this one alone would lose all the rest.
+            raise DataError(f"{self.place(index)} has no {usual}, as the others have.") from None
         _hold_to(conventions, named)
         fields, singles, steps = named.fields, named.singles, named.steps
         if "rewards" in singles:

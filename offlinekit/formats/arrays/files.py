@@ -5,16 +5,16 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths
+from offlinekit.core import limits, paths
 from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.formats.arrays import layouts, libraries
+from offlinekit.formats.arrays import axes, layouts, libraries
 from offlinekit.formats.arrays.episodes import EpisodeTrees
 from offlinekit.formats.arrays.layouts import is_numbered
 from offlinekit.formats.flat.aliases import ALIASES, has_observations
@@ -24,8 +24,16 @@ from offlinekit.storage.files import InputFile, reading
 from offlinekit.storage.hdf5.opening import is_hdf5
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf, load_all
 from offlinekit.storage.numpy.reader import open_tree
+from offlinekit.storage.numpy.trees import unwrapped
 
-_ENDINGS = (".npy", ".npz", ".pkl", ".pickle", ".pkl.gz", ".h5", ".hdf5", ".pt", ".pth")
+_PICKLES = (".pkl", ".pickle", ".p")
+_ENDINGS = (
+    *(".npy", ".npz", ".h5", ".hdf5", ".pt", ".pth", ".pbz2", ".joblib"),
+    *(ending + packing for ending in _PICKLES for packing in ("", ".gz", ".bz2", ".xz")),
+)
+
+# Where an episode is: in one file, in a file for each field, or in a file for each step.
+_Place: TypeAlias = Path | Mapping[str, Path] | list[Path]
 
 
 def file_tree(file: InputFile, name: str, options: FlatOptions) -> Any:
@@ -50,7 +58,13 @@ def open_fields(
 
 def hdf5_tree(group: Group, *, cached: bool = False) -> dict[str, Any]:
     """With `cached`, small compressed arrays are inflated once, however often they are read."""
-    tree = {path: array_of(leaf, cached=cached) for path, leaf in group.leaves().items()}
+    tree: dict[str, Any] = {}
+    for path, leaf in group.leaves().items():
+        is_table = leaf.shape and not leaf.is_plain and leaf.stored_dtype.names
+        if is_table and leaf.stored_bytes <= limits.MAX_LOADED_BYTES:
+            tree[path] = unwrapped(leaf.stored())
+        else:
+            tree[path] = array_of(leaf, cached=cached)
     return tree | {f"metadata/attrs/{name}": value for name, value in group.attrs().items()}
 
 
@@ -127,8 +141,15 @@ def array_files(folder: Path) -> list[Path]:
     return [p for p in _listing(folder) if p.name.lower().endswith(_ENDINGS) and not p.is_dir()]
 
 
-def field_files(files: Iterable[Path]) -> dict[str, Path]:
-    """Return the `.npy` files, by stem."""
+def field_files(files: Sequence[Path], options: FlatOptions) -> dict[str, Path]:
+    """Return the files that may each hold one field, by its name.
+
+    Those are the `.npy` files; or if none is the observations', pickles or torch files that are.
+    """
+    for endings in ((".npy",), (*_PICKLES, ".pt", ".pth")):
+        found = {path.stem: path for path in files if path.suffix.lower() in endings}
+        if has_observations(found, options.map) and (endings == (".npy",) or len(found) > 1):
+            return found
     return {path.stem: path for path in files if path.suffix.lower() == ".npy"}
 
 
@@ -139,18 +160,18 @@ def episode_folders(folder: Path) -> list[Path]:
 
 
 class FileEpisodes(EpisodeTrees):
-    """Episodes in a folder. `places` has each one's only file, or its files by field."""
+    """Episodes in a folder."""
 
-    def __init__(
-        self, where: str, places: Mapping[str, Path | Mapping[str, Path]], options: FlatOptions
-    ) -> None:
+    def __init__(self, where: str, places: Mapping[str, _Place], options: FlatOptions) -> None:
         super().__init__(where, [as_text(name) for name in places])
         self.places, self.options = [*places.values()], options
 
     def tree(self, index: int) -> Any:
         place, where = self.places[index], self.place(index)
-        if not isinstance(place, Path):
+        if isinstance(place, Mapping):
             return open_fields(place, self.options)[1]
+        if isinstance(place, list):
+            return self._steps_in(place, where)
         with reading(str(place)):
             if is_hdf5(place):
                 tree = hdf5_tree(Hdf5File(place, self.options.allow_links).root)
@@ -168,11 +189,18 @@ class FileEpisodes(EpisodeTrees):
             inner = layouts.episodes_in(tree, self.options, where)
         if libraries.buffer_in(tree, where) or (inner and len(inner.names) > 1):
             pattern = Path(self.where, "*" if place.name == self.names[index] else "*/*")
-            raise DataError(
-                f"{where} holds several episodes. Name the files themselves as inputs, as in: "
-                f"offlinekit convert {pattern}{place.suffix} -o converted.hdf5"
-            )
+            raise _holds_several(where, f"{pattern}{place.suffix}")
         return inner.tree(0) if inner else tree
+
+    def _steps_in(self, files: list[Path], where: str) -> list[Any]:
+        """Read a folder with a file for each step, unless each turns out to be an episode."""
+        steps = []
+        for file in files:
+            tree = None if is_hdf5(file) else file_tree(InputFile(file), "array", self.options)
+            if not (isinstance(tree, Mapping) and axes.is_step(tree, self.options, where)):
+                raise _holds_several(where, f"{self.where.rstrip('/')}/*/*{file.suffix}")
+            steps.append({k: v[:] if isinstance(v, Field) else v for k, v in tree.items()})
+        return steps
 
     def place(self, index: int) -> str:
         is_path = not self.names[index].startswith("episode ")
@@ -180,16 +208,25 @@ class FileEpisodes(EpisodeTrees):
 
     def files(self, index: int) -> Iterable[Path]:
         place = self.places[index]
-        return [place] if isinstance(place, Path) else place.values()
+        if isinstance(place, Mapping):
+            return place.values()
+        return place if isinstance(place, list) else [place]
+
+
+def _holds_several(where: str, pattern: str) -> DataError:
+    return DataError(
+        f"{where} holds several episodes. Name the files themselves as inputs, as in: "
+        f"offlinekit convert {pattern} -o converted.hdf5"
+    )
 
 
 def episodes_in_folder(folder: Path, options: FlatOptions, where: str) -> FileEpisodes | None:
     """Return the episodes of a folder in natural order; None if it has a file per field."""
     files = array_files(folder)
-    fields = field_files(files)
+    fields = field_files(files, options)
     numbered = layouts.by_number(fields)
     names = {name for episode in numbered.values() for name in episode}
-    places: dict[str, Path | Mapping[str, Path]]
+    places: dict[str, _Place]
     if has_observations(fields, options.map):
         _report_ignored(where, files, fields.values())
         return None
@@ -234,11 +271,15 @@ def _is_bare(path: Path) -> bool:
     return isinstance(open_tree(InputFile(path)), Field | np.ndarray)
 
 
-def _files_of_episode(folder: Path, options: FlatOptions) -> Path | Mapping[str, Path]:
-    """Return the one file that holds an episode, or else its `.npy` files by field."""
+def _files_of_episode(folder: Path, options: FlatOptions) -> _Place:
     files = array_files(folder)
-    fields = field_files(files)
-    return files[0] if len(files) == 1 and not has_observations(fields, options.map) else fields
+    fields = field_files(files, options)
+    if has_observations(fields, options.map):
+        return fields
+    if len(files) == 1:
+        return files[0]
+    is_series = len({re.sub(r"\d+", "0", file.name) for file in files}) == 1
+    return files if is_series and not fields else fields
 
 
 def _report_ignored(where: str, files: list[Path], used: Iterable[Path]) -> None:

@@ -23,6 +23,8 @@ from offlinekit.storage.numpy.trees import items_of, leaves, unwrapped
 _NUMBERED = re.compile(r"(?P<before>\D*?)[-_. ]*(?P<number>\d+)[-_. ]*(?P<after>\D*)")
 # d3rlpy numbers the members of a tuple observation too: `observations_12_0`.
 _D3RLPY_MEMBER = re.compile(r"(?P<field>\D+)_(?P<number>\d+)_(?P<member>\d+)")
+# A tuple with more members than this is taken for steps or episodes.
+_MOST_FIELDS = 8
 
 
 class ListedEpisodes(EpisodeTrees):
@@ -164,11 +166,15 @@ def unboxed(tree: Any, options: FlatOptions, where: str, depth: int = 0) -> Any:
 
     What stands beside the data, such as the buffer's position, is kept beside it.
     """
+    if _is_list_of_fields(items := items_of(tree) or []):
+        return dict(enumerate(items))
     if not isinstance(tree, Mapping) or has_observations(map(as_text, tree), options.map):
         return tree
     if depth > limits.MAX_NESTING:
         return tree  # It holds itself, and is refused for that later.
     members = _members(tree)
+    if members.keys() == {"tensors"}:  # torch's TensorDataset.
+        return members["tensors"]
     groups = [n for n, value in members.items() if isinstance(value, Mapping) and n != "metadata"]
     holders = [name for name in groups if _names_observations(members[name], options.map)]
     if not holders and (name := _only_list(members, options.map)) is not None:
@@ -188,6 +194,21 @@ def unboxed(tree: Any, options: FlatOptions, where: str, depth: int = 0) -> Any:
     if type(tree.get(holders[0])) is dict and _is_one_episode(inner, options, where):
         return tree  # A dict of episodes that happens to have only one.
     return unboxed({**members, **inner}, options, where, depth + 1)
+
+
+def _is_list_of_fields(items: list[Any]) -> bool:
+    """Whether these are (states, actions, rewards), each a list, rather than steps or episodes.
+
+    Steps would all begin alike, and so would episodes. The rows of one field are all alike.
+    """
+    if not 1 < len(items) <= _MOST_FIELDS or not any(isinstance(item, list) for item in items):
+        return False
+    shapes = [axes.shape_of(item) for item in items]
+    if not all(shapes) or np.ptp([shape[0] for shape in shapes]) > 1:
+        return False
+    lists = (item for item in items if isinstance(item, list))
+    are_even = all(len({len(axes.shape_of(row)) for row in rows}) == 1 for rows in lists)
+    return are_even and len({(len(shape), shape[-1]) for shape in shapes if shape[1:]}) > 1
 
 
 def _is_one_episode(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
@@ -229,6 +250,9 @@ def numbered_arrays(
     sample = [*episodes.values()][:2]
     if not sample or options.axes == "episodes,steps":
         return episodes
+    fields = {field for arrays in episodes.values() for field in arrays}
+    if fields in ({"array"}, {"arr"}):
+        return {}  # The members of a tuple, or what `numpy.savez` was given no names for.
     known = with_aliases(sample[0], options.map)
     are_alike = len(sample) == 2 and sample[0].keys() == sample[1].keys()
     if not (are_alike or paths.under(known, "observations")):

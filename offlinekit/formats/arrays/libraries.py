@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offlinekit.core import paths
+from offlinekit.core.feedback import log
 from offlinekit.formats.arrays.axes import shape_of
 from offlinekit.formats.flat.buffers import Ring
 from offlinekit.storage.numpy.trees import leaves
@@ -41,6 +42,7 @@ def _stable_baselines(buffer: Mapping[str, Any], where: str) -> Buffer:
     """A replay or rollout buffer of Stable-Baselines3: (slots, envs, ...), written at `pos`."""
     slots, envs, position = (int(buffer[name]) for name in ("buffer_size", "n_envs", "pos"))
     arrays = leaves({name: buffer[name] for name in _SB3_ARRAYS if name in buffer}, where)
+    _warn_of_scaled_actions(buffer, where)
     if buffer.get("generator_ready"):
         # Training has flattened a rollout buffer's arrays to (envs * slots, ...), but for these.
         for name in arrays.keys() - {"rewards", "episode_starts"}:
@@ -53,6 +55,40 @@ def _stable_baselines(buffer: Mapping[str, Any], where: str) -> Buffer:
     # To save memory, it may write each next observation over the observation of the oldest row.
     spoilt = int(bool(buffer.get("optimize_memory_usage")))
     return Buffer(arrays, [Ring(slots, position % slots, spoilt=spoilt)], has_env_axis=True)
+
+
+def _warn_of_scaled_actions(buffer: Mapping[str, Any], where: str) -> None:
+    """SAC, TD3 and DDPG store each action as their policy gives it, and not as it was taken."""
+    space = buffer.get("action_space")
+    if "dones" in buffer and isinstance(space, Mapping) and "low" in space and "high" in space:
+        low, high = np.ravel(space["low"]), np.ravel(space["high"])
+        if (low != -1).any() or (high != 1).any():
+            log.warning(
+                f"{where}: Stable-Baselines3's algorithms store actions scaled to [-1, 1], and "
+                f"they are read so. The environment's run from {low} to {high}: `edit` can scale "
+                "them back."
+            )
+
+
+def without_next_group(tree: Any, where: str) -> Any:
+    """Give usual names to a rollout of TorchRL, which has what each step led to under `next`."""
+    if not isinstance(tree, Mapping) or ("next" not in tree and "next/done" not in tree):
+        return tree
+    if not (values := leaves(tree, where)).keys() >= {"next/done", "next/reward"}:
+        return tree
+    outcomes = ("reward", "done", "terminated", "truncated")
+    arrays = {n: v for n, v in values.items() if n not in outcomes and not n.startswith("next/")}
+    for name in paths.under(values, "next"):
+        key = name.removeprefix("next/")
+        if key in outcomes:
+            flags = np.asarray(values[name])
+            arrays[key] = flags[..., 0] if flags.ndim > 1 and flags.shape[-1] == 1 else flags
+        elif paths.root_of(key) in ("observation", "state", "obs"):
+            arrays[f"next_{key}"] = values[name]
+    if "terminated" in arrays:
+        arrays["truncated"] = arrays.get("truncated", arrays["done"] > arrays["terminated"])
+        del arrays["done"]
+    return arrays
 
 
 def _tianshou(values: Mapping[str, Any]) -> Buffer:

@@ -14,6 +14,7 @@ from offlinekit.core.types import IndexArray
 from offlinekit.formats.arrays import axes, files, layouts, libraries
 from offlinekit.formats.arrays.episodes import as_dict, read_episodes
 from offlinekit.formats.flat.aliases import DICE_MARK
+from offlinekit.formats.flat.boundaries import BoundaryHints
 from offlinekit.formats.flat.breaks import NO_ROWS
 from offlinekit.formats.flat.naming import name_arrays
 from offlinekit.formats.flat.options import FlatOptions
@@ -50,7 +51,9 @@ def _read(probe: Probe[FlatOptions]) -> Dataset:
         folder = probe.path.absolute()
         if episodes := files.episodes_in_folder(folder, options, name):
             return read_episodes(episodes, source, options)
-        inputs, tree = files.open_fields(files.field_files(files.array_files(folder)), options)
+        inputs, tree = files.open_fields(
+            files.field_files(files.array_files(folder), options), options
+        )
     elif (root := probe.hdf5) is not None:
         inputs = (root.file,)
         if groups := files.episodes_in_hdf5(root, options, name):
@@ -91,7 +94,7 @@ def read_tree(
     """
     buffer = libraries.buffer_in(tree, name)
     if buffer is None:
-        tree = layouts.unboxed(tree, options, name)
+        tree = layouts.unboxed(libraries.without_next_group(tree, name), options, name)
         buffer = libraries.buffer_in(tree, name)
     if buffer is not None:
         tree = buffer.arrays
@@ -104,8 +107,13 @@ def read_tree(
             return read_episodes(episodes, source, options, inputs)
     named = name_arrays(as_dict(tree, name), options, name)
     _warn_of_other_episodes([*named.fields], options, name)
-    rings = buffer.rings if buffer else ()
-    return read_steps(named, source, options, inputs, lengths=lengths, rings=rings, ends=ends)
+    if buffer is None:
+        return read_steps(named, source, options, inputs, lengths=lengths, ends=ends)
+    # A library stores true final observations. In a small world, one may equal the next start.
+    hints = BoundaryHints(continuous="next_observations" in map(paths.root_of, named.fields))
+    return read_steps(
+        named, source, options, inputs, hints=hints, lengths=lengths, rings=buffer.rings
+    )
 
 
 def _warn_of_other_episodes(names: list[str], options: FlatOptions, where: str) -> None:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import chain
 
 from offlinekit.core import paths
 from offlinekit.core.feedback import log
@@ -23,13 +24,25 @@ FLAT_ROOTS = (
 # `next_state` with `state`.
 _OBSERVED = ("observations", "observation", "obs", "obses", "obs_old", "obs1", "ob")
 _STATES = ("states", "state", "s")
-_NEXT_OBSERVED = (*(f"next_{name}" for name in _OBSERVED), "obs_next", "obs_new", "new_obs", "obs2")
-_NEXT_STATES = ("next_states", "next_state", "state_next", "new_state", "s_next", "s2", "s_")
-_TERMINATED = ("terminals", "terminal", "terminations", "termination", "terminated", "terminateds")
+_NEXT_OBSERVED = (
+    *(f"next_{name}" for name in _OBSERVED),
+    *("obs_next", "obs_new", "new_obs", "obs2", "observation_next", "observations_next"),
+    *("new_observation", "new_observations", "obs_prime", "obs_tp1"),
+)
+_NEXT_STATES = (
+    *("next_states", "next_state", "state_next", "new_state", "s_next", "s2", "s_"),
+    *("states_next", "new_states", "state_prime", "next_s", "s_prime"),
+)
+_TERMINATED = (
+    *("terminals", "terminal", "terminations", "termination", "terminated", "terminateds"),
+    *("is_terminal", "is_terminals"),
+)
 _TRUNCATED = ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds")
 # A done flag is set at every end, whether it is a terminal state or a timeout.
-DONE = ("dones", "done", "is_done", "d")
+DONE = ("dones", "done", "is_done", "d", "done_flag", "done_flags", "next.done")
 NOT_DONE = ("not_dones", "not_done")
+# What `--map` calls those two.
+DONE_ROLES = ("dones", "not_dones")
 
 # In order of preference. Case does not matter.
 ALIASES: Mapping[str, tuple[str, ...]] = {
@@ -37,8 +50,8 @@ ALIASES: Mapping[str, tuple[str, ...]] = {
     "observations": _OBSERVED + _STATES,
     "next_observations": _NEXT_OBSERVED + _NEXT_STATES,
     "actions": ("actions", "action", "acts", "act", "acs", "ac", "a"),
-    "rewards": ("rewards", "reward", "rews", "rew", "r"),
-    "terminals": (*_TERMINATED, "is_terminal", *DONE, *NOT_DONE),
+    "rewards": ("rewards", "reward", "rews", "rew", "r", "next.reward"),
+    "terminals": (*_TERMINATED, *DONE, *NOT_DONE),
     "timeouts": (*_TRUNCATED, "infos/timelimit.truncated", "info/timelimit.truncated"),
     "episode_terminals": ("episode_terminals", "dones_float", "is_last", *DONE),
 }
@@ -49,12 +62,35 @@ EPISODE_ENDS = ("episode_ends", "meta/episode_ends")
 EPISODE_LENGTHS = ("episode_lengths", "traj_lengths", "ep_lens", "lengths")
 EPISODE_IDS = (
     *("episode_ids", "episode_id", "episode_index", "traj_ids", "episode"),
-    *("episode_idx", "traj_id", "trajectory_id", "eps_id", "ep"),
+    *("episode_idx", "traj_id", "trajectory_id", "eps_id", "ep", "ep_id", "ep_idx"),
+    *("episode_num", "episode_number", "traj_idx", "traj", "trajectory"),
 )
 EPISODE_MARKS = (*EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS, "step_type")
+# These number the steps of each episode, and these say which environment gave a row.
+STEP_NUMBERS = ("step", "steps", "t", "timestep", "timesteps", "time_step", "step_id", "step_idx")
+ENV_IDS = ("env", "env_id", "env_idx", "env_index")
+
+_USUAL = {*chain(*ALIASES.values()), *EPISODE_MARKS, *STEP_NUMBERS, *ENV_IDS}
+# Separators count at the ends and beside a number: `s_` is not `s`, nor is `obs_2` `obs2`.
+_SEPARATOR = re.compile(r"(?<=[a-z])[ _-](?=[a-z])")
+_BY_LETTERS = {_SEPARATOR.sub("", name): name for name in _USUAL}
+
+# In `--map`, some columns of an array: `data[0:3]`.
+COLUMNS = re.compile(r"(?P<name>.+)\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\]")
 
 # Only a `dice` export has this.
 DICE_MARK = "N_initial_observations"
+
+
+@lru_cache(maxsize=1024)
+def spelling(name: str) -> str:
+    """Return `next_state` for `NextState` or `next state`, and any other name in lower case."""
+    lower = name.lower()
+    return lower if lower in _USUAL else _BY_LETTERS.get(_SEPARATOR.sub("", lower), lower)
+
+
+def is_usual(name: str) -> bool:
+    return spelling(name) in _USUAL
 
 
 def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
@@ -63,7 +99,7 @@ def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, st
     Args:
         names: The paths of the source's arrays or groups.
         given: What `--map` says. Ours that neither it nor the source has are left out.
-            `dones` gives the terminals, from which `settle_terminals` takes the timeouts.
+            `dones` and `not_dones` give the terminals, which `settle_terminals` puts right.
     """
     # Of `obs` and `Obs`, the lower case comes first in this order, and wins.
     return dict(_with_aliases(tuple(sorted(names, reverse=True)), tuple(given.items())))
@@ -71,10 +107,10 @@ def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, st
 
 @lru_cache(maxsize=16)  # Every episode of a source asks the same.
 def _with_aliases(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    given = {"terminals" if ours == "dones" else ours: theirs for ours, theirs in pairs}
+    given = {"terminals" if ours in DONE_ROLES else ours: theirs for ours, theirs in pairs}
     roots = [paths.root_of(name) for name in names]
-    has_plain_names = any(root.lower() in ALIASES["observations"] for root in roots)
-    spell = str.lower if has_plain_names else undecorated
+    has_plain_names = any(spelling(root) in ALIASES["observations"] for root in roots)
+    spell = spelling if has_plain_names else undecorated
     unclaimed: dict[str, str] = {}
     for name in (*roots, *names):
         if not any(paths.is_under(name, theirs) for theirs in given.values()):
@@ -102,7 +138,12 @@ def _with_aliases(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) ->
 
 def undecorated(name: str) -> str:
     """Return `obs` for the names that buffer classes use: `_obs`, `obs_buf` and `Obs_memory`."""
-    return re.sub(r"^_+|_(buf|buffer|memory)$", "", name.lower())
+    return spelling(re.sub(r"^_+|_(buf|buffer|memory|list)$", "", name.lower()))
+
+
+def flag_name(theirs: str, given: Mapping[str, str]) -> str:
+    """Return the usual name that says what a flag means. `--map` may call any array `dones`."""
+    return next((role for role in DONE_ROLES if given.get(role) == theirs), undecorated(theirs))
 
 
 def _successor_names(observed: str, roots: set[str]) -> tuple[str, ...]:
@@ -130,6 +171,8 @@ def members(theirs: str, names: Iterable[str]) -> list[str]:
         return exact
     found: list[str] = []
     for part in filter(None, map(str.strip, theirs.split(","))):
+        if (columns := COLUMNS.fullmatch(part)) and part not in names:
+            part = columns["name"]
         matches = (name for name in names if fnmatchcase(name, part))
         found += paths.under(names, part) or sorted(matches, key=paths.natural_key)
     return list(dict.fromkeys(found))

@@ -36,12 +36,13 @@ def flat_dataset(
     hints: BoundaryHints,
     recordings: Recordings,
     without_next: IndexArray,
+    terminals_name: str,
 ) -> Dataset:
     """Find the episodes in `arrays`, whose paths are under `FLAT_ROOTS`, and apply the options.
 
     `without_next` are the rows whose stored next observation is only a stand-in.
     """
-    steps = _flat_steps(arrays, name, options, recordings, without_next)
+    steps = _flat_steps(arrays, name, options, recordings, without_next, terminals_name)
     rule = choose_rule(steps, options, hints)
     flagged = steps.flagged(rule.name)
     if options.limit and options.limit < len(flagged) and not options.qlearning:
@@ -91,6 +92,7 @@ def _flat_steps(
     options: FlatOptions,
     recordings: Recordings,
     without_next: IndexArray,
+    terminals_name: str,
 ) -> FlatSteps:
     count = _common_length(arrays, name)
     fields = dict(arrays)
@@ -111,6 +113,7 @@ def _flat_steps(
         episode_terminals,
         union(recordings.last_rows(count), without_next),
         recordings.is_vector_env,
+        terminals_name,
     )
 
 

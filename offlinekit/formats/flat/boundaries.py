@@ -81,6 +81,8 @@ class FlatSteps:
     # The rows that nothing follows: where a recording stops, or the successor is unknown.
     dead_ends: IndexArray
     is_vector_env: bool
+    # What the source calls its terminals.
+    terminals_name: str
 
     @property
     def has_successors(self) -> bool:
@@ -214,9 +216,32 @@ def find_boundaries(
             f"{steps.where}: cleared {counted(len(inner), 'timeout')} where the state does not "
             f"jump; the first is row {inner[0]:,}."
         )
-    if not (hints.continuous or options.qlearning or options.autoreset):
+    if not hints.rule and "terminals" not in options.map and _terminals_seem_inverted(steps):
+        log.warning(
+            f"{steps.where}: most rows are terminals, and the state goes on across those but not "
+            f"across the others. If that array is 0 at the ends, use --map not_dones="
+            f"{steps.terminals_name}; if it is right, --map terminals={steps.terminals_name}"
+        )
+    elif not (hints.continuous or options.qlearning or options.autoreset):
         _check_resets(steps, flagged[~among(flagged, steps.dead_ends)], breaks, last_rows, options)
     return last_rows, end
+
+
+def _terminals_seem_inverted(steps: FlatSteps) -> bool:
+    if not steps.count / 2 < len(steps.terminals) < steps.count:
+        return False
+    rows = np.arange(min(steps.count - 1, _GLANCE_ROWS))
+    is_set = among(rows, steps.terminals)
+    groups = rows[is_set][:_SAMPLED_ROWS], rows[~is_set][:_SAMPLED_ROWS]
+    if not all(map(len, groups)):
+        return False
+    if steps.has_successors:
+        shares = [leads_to(steps.fields, each, each + 1).mean() for each in groups]
+    elif (motion := steps.motion(groups[1])) is not None:
+        shares = [motion.continues_after(each).mean() for each in groups]
+    else:
+        return False
+    return bool(shares[0] > 0.5 > shares[1])
 
 
 def _jumps(steps: FlatSteps, options: FlatOptions, hints: BoundaryHints) -> IndexArray:

@@ -4,6 +4,7 @@ Such a buffer has a fixed number of slots. Until it is full, the last ones hold 
 each new row overwrites the oldest, so the rows begin somewhere in the middle and wrap around.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from offlinekit.formats.flat.options import FlatOptions
 _SIZES = ("size", "current_size", "cur_size", "crt_size", "num_in_buffer", "n_transitions_stored")
 _POSITIONS = ("ptr", "pointer", "pos", "position", "top", "cursor", "insert_index", "next_idx")
 # These may be the position too, but often mean something else, so the rows must bear them out.
-_COUNTERS = ("idx", "index", "count", "counter", "mem_cntr")
+_COUNTERS = ("idx", "index", "count", "counter", "mem_cntr", "p")
 _FULL = ("full", "is_full")
 # Fewer rows of zeros than this may be steps.
 _FEWEST_BLANK_ROWS = 3
@@ -119,7 +120,11 @@ def _stored_ring(named: NamedArrays) -> Ring | None:
 
 def _stored_number(named: NamedArrays, names: Sequence[str]) -> int | None:
     for path, value in named.singles.items():
-        name = path.removeprefix("metadata/attrs/").lstrip("_").lower()
+        name = path.removeprefix("metadata/attrs/").lower()
+        # `buffer_size` is the capacity, and an `n` with no underscore may count anything.
+        name = re.sub(
+            r"^_*(buffer_(?!size)|memory_(?!size))?", "", "size" if name == "_n" else name
+        )
         if name in names and value.dtype.kind in "biu" and value >= 0:
             return int(value)
     return None

@@ -59,6 +59,8 @@ def settle_options(
     """
     if options.first_row or options.last_row or options.autoreset:
         return options
+    if len(parts) == 1 and not options.map:
+        _warn_if_like_ogbench(*parts[0], where)
     if not (parts := [(named, lengths) for named, lengths in parts if _may_have_dummies(named)]):
         return options
     named = parts[0][0]
@@ -107,6 +109,20 @@ def settle_options(
             "--last-row step."
         )
     return options
+
+
+def _warn_if_like_ogbench(named: NamedArrays, lengths: IndexArray, where: str) -> None:
+    """OGBench's files have no rewards, and `terminals` on the last of each 501 rows or so."""
+    if named.mapping != {name: name for name in ("observations", "actions", "terminals")}:
+        return
+    is_even = len(lengths) > 1 and np.ptp(lengths) == 0 and lengths[0] > 1
+    is_level = len(named.observations) == named.steps
+    if is_even and is_level and len(named.flagged_rows("terminals")) == len(lengths):
+        log.warning(
+            f"{where}: it has no rewards, and a terminal every {lengths[0]:,} rows. If it is "
+            "OGBench's, those rows are neither steps nor terminal states: use --last-row final "
+            "--map timeouts=terminals. If it is read rightly, --last-row step."
+        )
 
 
 def _may_have_dummies(named: NamedArrays) -> bool:

@@ -1,17 +1,18 @@
-"""Reads episode marks: arrays other than flags that say where episodes end."""
+"""Reads episode marks: arrays other than flags that give the episodes, or the rows' order."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from offlinekit.core import paths, views
 from offlinekit.core.feedback import log
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.aliases import spelling
+from offlinekit.formats.flat.boundaries import Recordings
 from offlinekit.formats.flat.breaks import union
 from offlinekit.formats.flat.naming import NamedArrays
 
-_ENV_IDS = ("env", "env_id", "env_idx", "env_index")
-_GLANCE_ROWS = 1 << 16
 # dm_env's codes in `step_type`. Every other row has a 1.
 _FIRST, _LAST = 0, 2
 # These marks say something of each row, so they stay, as infos.
@@ -20,7 +21,7 @@ _KEPT = (*aliases.EPISODE_IDS, "is_first", "step_type")
 
 def marks_among(names: Iterable[str], given: Mapping[str, str]) -> list[str]:
     """Return the names that are marks, the most trusted first."""
-    spelt = {name.lower(): name for name in sorted(names)}
+    spelt = {spelling(name): name for name in sorted(names)}
     order = dict.fromkeys((*given, *aliases.EPISODE_MARKS))
     return [spelt[mark] for mark in order if mark in spelt and mark in aliases.EPISODE_MARKS]
 
@@ -30,32 +31,87 @@ def stated_lengths(
 ) -> IndexArray | None:
     """Return the lengths of the episodes, if a mark gives them."""
     steps, fields = named.steps, named.fields
-    for name in (
-        name for name in fields if name.lower() in _ENV_IDS and len(fields[name]) == steps
-    ):
-        ids = fields[name][:_GLANCE_ROWS]
-        if ids.ndim == 1 and np.count_nonzero(ids[1:] != ids[:-1]) >= 2 * len(np.unique(ids)):
-            log.warning(
-                f"{named.where}: by {name}, the rows of several environments alternate, and they "
-                "are read as those of one. Sort them by it first."
-            )
     for name in ("indices", *marks_among(fields, given)):
         if name not in fields or fields[name].row_shape not in ((), (1,)):
             continue
         stops = _stops(name, np.asarray(fields[name]).ravel(), named)
         if stops is not None and stops[-1] == steps and (np.diff(stops, prepend=0) > 0).all():
             log.info(f"{named.where}: {named.mapping.get(name, name)} says where the episodes end.")
-            if name.lower() not in _KEPT:
+            if spelling(name) not in _KEPT:
                 del fields[name]
             return np.diff(union(stops.astype(np.int64), recording_ends + 1), prepend=0)
         if name != "indices":
             log.warning(f"{named.where}: ignored {name}, which does not fit the {steps:,} steps.")
-    return None
+    return _lengths_by_step_numbers(named, recording_ends)
+
+
+def _lengths_by_step_numbers(named: NamedArrays, recording_ends: IndexArray) -> IndexArray | None:
+    """Go by a count of steps that starts again at each flag, and at other rows too."""
+    name, numbers = _column(named, aliases.STEP_NUMBERS)
+    if numbers is None or numbers.dtype.kind not in "iuf" or numbers.min() not in (0, 1):
+        return None
+    ends = np.flatnonzero(numbers[1:] != numbers[:-1] + 1)
+    flagged = named.flagged_rows(*paths.FLAGS, "episode_terminals")
+    flagged = union(flagged[flagged < named.steps - 1], recording_ends)
+    starts_again = numbers[np.setdiff1d(ends, recording_ends) + 1] == numbers.min()
+    is_counting = starts_again.all() and 2 * len(ends) < len(numbers)
+    if not is_counting or len(ends) == len(flagged) or len(union(ends, flagged)) > len(ends):
+        return None
+    log.info(f"{named.where}: an episode starts wherever {name} starts again.")
+    return np.diff(ends, prepend=-1, append=named.steps - 1)
+
+
+def _column(named: NamedArrays, usual: Collection[str]) -> tuple[str, Array | None]:
+    """Return the name and values of an array with one of these names, and a value per step."""
+    for name, field in named.fields.items():
+        if spelling(name) in usual and field.shape == (named.steps,) and named.steps > 1:
+            return name, field[:]
+    return "", None
+
+
+def sort_rows(named: NamedArrays, recordings: Recordings) -> Recordings:
+    """Put the rows in order, where their episodes and steps or their environments state one."""
+    if len(named.observations) != named.steps:
+        return recordings
+    name, episodes = _column(named, aliases.EPISODE_IDS)
+    if episodes is not None:
+        counter, numbers = _column(named, aliases.STEP_NUMBERS)
+        if numbers is not None and (order := _order_of_steps(episodes, numbers)) is not None:
+            log.info(f"{named.where}: its rows were out of order, so {name} and {counter} give it.")
+            named.take(views.Runs.of_rows(order), named.steps)
+            return Recordings()
+
+    name, envs = _column(named, aliases.ENV_IDS)
+    if envs is None:
+        return recordings
+    changes = np.flatnonzero(envs[1:] != envs[:-1])
+    unflagged = np.setdiff1d(changes, named.flagged_rows(*paths.FLAGS, "episode_terminals"))
+    if 3 * len(unflagged) < len(envs) or len(changes) < 2 * len(np.unique(envs)):
+        return recordings  # Each environment's rows come in runs, which may be whole episodes.
+    log.info(f"{named.where}: the rows of several environments alternate, so {name} sorts them.")
+    parts = recordings.ends.searchsorted(np.arange(len(envs)))
+    order = np.lexsort((np.unique(envs, return_inverse=True)[1], parts))
+    named.take(views.Runs.of_rows(order), named.steps)
+    ends = union(np.flatnonzero(envs[order[1:]] != envs[order[:-1]]), recordings.ends)
+    return Recordings(ends, is_vector_env=True)
+
+
+def _order_of_steps(episodes: Array, numbers: Array) -> IndexArray | None:
+    """Return the rows by episode and step, unless they are in order or the numbers have gaps."""
+    is_same = episodes[1:] == episodes[:-1]
+    if numbers.dtype.kind not in "iuf":
+        return None
+    ids, ranks = np.unique(episodes, return_inverse=True)
+    if (~is_same).sum() < len(ids) and (numbers[1:] > numbers[:-1])[is_same].all():
+        return None
+    order: IndexArray = np.lexsort((numbers, ranks))
+    counts_on = (np.diff(numbers[order]) == 1) | (np.diff(ranks[order]) > 0)
+    return order if counts_on.all() else None
 
 
 def _stops(name: str, values: Array, named: NamedArrays) -> Array | None:
     """Return the row after each episode's last, by what an array of this name holds."""
-    steps, mark = named.steps, name.lower()
+    steps, mark = named.steps, spelling(name)
     if mark in aliases.EPISODE_IDS:
         return _stops_of_ids(name, values, named) if len(values) == steps else None
     if values.dtype.kind not in "biuf":
@@ -88,7 +144,7 @@ def _stops_of_ids(name: str, ids: Array, named: NamedArrays) -> Array:
     if len(changes) >= 2 * len(np.unique(ids)):
         log.warning(
             f"{named.where}: {name} keeps coming back to earlier episodes, and each run of rows is "
-            "read as one. If the rows of several environments alternate, sort them by it."
+            "read as one. If the rows of several episodes alternate, sort them by it."
         )
     return np.append(changes, len(ids))
 
@@ -102,9 +158,9 @@ def marks_several(named: NamedArrays) -> bool:
             return True
     for name in (*marks_among(named.fields, {}), *named.under("episodes/length")):
         field = named.fields[name]
-        if name.lower() in aliases.EPISODE_STARTS:
+        if spelling(name) in aliases.EPISODE_STARTS:
             is_several = field[1:steps].any()
-        elif name.lower() == "step_type":
+        elif spelling(name) == "step_type":
             is_several = (field[1:] == _FIRST).any()
         else:
             is_several = len(field) not in (1, steps, steps + 1)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.transforms import side_by_side
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
 from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.advice import UnknownNamesError
+from offlinekit.formats.flat.advice import UnknownNamesError, warn_of_unread
 from offlinekit.formats.flat.aliases import FLAT_ROOTS
 from offlinekit.formats.flat.breaks import union
 from offlinekit.formats.flat.final_infos import dense_infos
@@ -25,7 +26,7 @@ from offlinekit.storage.numpy.trees import Arrays, flatten, leaves
 
 # Beside `dones_float`, jaxrl and IQL keep this array, which is 0 at a terminal state alone.
 _MASKS = "masks"
-_MAPPABLE = (*FLAT_ROOTS, "dones", *aliases.EPISODE_MARKS)
+_MAPPABLE = (*FLAT_ROOTS, *aliases.DONE_ROLES, *aliases.EPISODE_MARKS)
 
 
 @dataclass(eq=False)
@@ -89,6 +90,7 @@ class NamedArrays:
         aliases.report_aliases(self.where, self.mapping, given)
         for name, fault in self.faults.items():
             log.warning(f"{self.where}: left out {name}: {fault}.")
+        warn_of_unread(self.fields, self.mapping, self.steps, self.where)
 
 
 def name_arrays(
@@ -100,7 +102,7 @@ def name_arrays(
     """
     is_of_vector_env = options.autoreset or options.axes == "steps,envs"
     values = dense_infos(tree, where) if is_of_vector_env else leaves(tree, where, stacking=True)
-    _fill_gaps_in_successors(values, options.map)
+    _mend_listed_observations(values, options.map)
     pictures = {name: recognised(value, f"{where}: {name}") for name, value in values.items()}
     values |= {name: field for name, field in pictures.items() if field is not None}
     infos = options.map.get("infos", "")
@@ -109,11 +111,23 @@ def name_arrays(
     return name_flattened(*flatten(values, where), options, where, source)
 
 
-def _fill_gaps_in_successors(values: dict[str, Any], given: Mapping[str, str]) -> None:
-    """A next observation of None marks a terminal step, as in PyTorch's DQN tutorial."""
+def _mend_listed_observations(values: dict[str, Any], given: Mapping[str, str]) -> None:
+    """Put right the two things that loggers often leave in a list of observations.
+
+    An episode's first may be all that Gymnasium's `reset` returns: the observation and an info.
+    And a next observation of None marks a terminal step, as in PyTorch's DQN tutorial.
+    """
     if not any(isinstance(value, list) for value in values.values()):
         return
     mapping = aliases.with_aliases(values, given)
+    rows = values.get(name := mapping.get("observations", ""))
+    if (
+        isinstance(rows, list)
+        and rows
+        and _is_from_reset(rows[0])
+        and not all(map(_is_from_reset, rows))
+    ):
+        values[name] = [row[0] if _is_from_reset(row) else row for row in rows]
     rows = values.get(name := mapping.get("next_observations", ""))
     gaps = np.array([row is None for row in rows] if isinstance(rows, list) else [], bool)
     if rows is not None and gaps.any() and not gaps.all():
@@ -121,6 +135,10 @@ def _fill_gaps_in_successors(values: dict[str, Any], given: Mapping[str, str]) -
         values[name], values["has_next"] = [stand_in if r is None else r for r in rows], ~gaps
         if "terminals" not in mapping:
             values["terminals"] = gaps
+
+
+def _is_from_reset(row: Any) -> bool:
+    return isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[1], Mapping)
 
 
 def name_flattened(
@@ -145,9 +163,8 @@ def name_flattened(
             if not options.wants(name if is_ours else f"infos/{name}"):
                 unread.append(name)
             elif is_ours and paths.root_of(name) != "infos":
-                raise DataError(
-                    f"{where}: {name} makes no array: {faults[path]}. Save it as one array."
-                )
+                fix = "" if ". Save " in faults[path] else " Save it as one array."
+                raise DataError(f"{where}: {name} makes no array: {faults[path]}.{fix}")
             else:
                 named.faults[path] = faults[path]
             continue
@@ -186,10 +203,11 @@ def _drop_empty(named: NamedArrays) -> None:
 
 
 def with_joined(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
-    """Carry out each glob and list of `--map`. What it makes is named by the glob or list itself.
+    """Carry out each glob, list and slice of `--map`. What it makes is named by that text itself.
 
     Numbers and vectors are joined into one vector. Anything else, such as cameras, makes a group.
     """
+    arrays = _with_sliced(arrays, given, where)
     result = dict(arrays)
     with_rows = {name: _as_field(array) for name, array in arrays.items() if array.shape}
     for ours, theirs in given.items():
@@ -214,6 +232,26 @@ def with_joined(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
             else:
                 result |= {f"{target}/{name}": part for name, part in parts.items()}
     return result
+
+
+def _with_sliced(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
+    """Replace each array of which `--map` names some columns by those: `data[0:3]`."""
+    sliced, wholes = {}, set()
+    for part in (part.strip() for theirs in given.values() for part in theirs.split(",")):
+        match = aliases.COLUMNS.fullmatch(part)
+        if not match or part in arrays or (whole := arrays.get(match["name"])) is None:
+            continue
+        columns = slice(*(int(end) if end else None for end in (match["start"], match["stop"])))
+        width = whole.shape[-1] if len(whole.shape) > 1 else 0
+        if not range(width)[columns] or (columns.stop or 0) > width:
+            raise DataError(
+                f"{where}: --map names {part}, but {match['name']} has shape {whole.shape}. "
+                "Give columns that it has, counting from 0."
+            )
+        sliced[part] = views.Mapped(itemgetter((..., columns)), _as_field(whole))
+        wholes.add(match["name"])
+    wholes -= {*given.values()}
+    return {name: array for name, array in arrays.items() if name not in wholes} | sliced
 
 
 def _joined(parts: Mapping[str, Field], where: str) -> Field:
@@ -274,9 +312,7 @@ def settle_terminals(named: NamedArrays, given: Mapping[str, str]) -> None:
     fields = named.fields
     if "terminals" not in fields or "terminals" in given:
         return
-    theirs = (
-        "dones" if "dones" in given else aliases.undecorated(named.mapping.get("terminals", ""))
-    )
+    theirs = aliases.flag_name(named.mapping.get("terminals", ""), given)
     if theirs in (_MASKS, *aliases.NOT_DONE):
         fields["terminals"] = views.Mapped(np.logical_not, named.flags("terminals"))
     has_timeouts = "timeouts" in fields and len(fields["timeouts"]) == len(fields["terminals"])

@@ -29,7 +29,8 @@ class FlatOptions(ReadOptions):
 
     Args:
         map: Read FIELD from the array NAME; with no NAME, ignore the input's FIELD. A glob or
-            a list, as in 'observations=qpos,vel_*', joins arrays into one vector.
+            a list, as in 'observations=qpos,vel_*', joins arrays into one vector, and
+            'actions=data[3:5]' takes some columns.
         axes: Arrays: what their leading axes are. Default: what the data shows.
         autoreset: Steps of a vector environment: whether the row after each flag only resets
             (next-step, Gymnasium 1's default), or the flag's own row does (same-step).

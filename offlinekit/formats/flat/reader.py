@@ -165,6 +165,10 @@ def _read(
         recordings = vector_envs.separate_envs(named, recordings)
     else:
         vector_envs.refuse_env_axis(named)
+        if options.axes is None:
+            vector_envs.point_out_axis_of_one(named)
+        if stated is None:
+            recordings = marks.sort_rows(named, recordings)
     stated = _settle_flags(named, recordings, options, stated)
     where, fields = named.where, named.fields
     if "has_next" in fields and named.under("next_observations"):
@@ -203,6 +207,7 @@ def _read(
         hints=hints,
         recordings=recordings,
         without_next=without_next,
+        terminals_name=named.mapping.get("terminals", "terminals"),
     )
 
     metadata = _loaded(named, others)

@@ -72,6 +72,17 @@ def refuse_env_axis(named: NamedArrays) -> None:
             )
 
 
+def point_out_axis_of_one(named: NamedArrays) -> None:
+    """A vector environment of one, or a batch of one for a network, leaves such an axis."""
+    observed = named.observations.shape
+    others = named.under("actions", "rewards").values()
+    if len(observed) == 3 and all(f.row_shape[:1] == (1,) for f in (named.observations, *others)):
+        log.warning(
+            f"{named.where}: its observations have shape {observed}. Drop the axis of 1 with "
+            "--axes steps,envs, or keep it with --axes steps."
+        )
+
+
 def separate_envs(named: NamedArrays, recordings: Recordings) -> Recordings:
     """Lay the steps of each environment end to end, and return where each one's stop."""
     if (envs := count_envs(named)) == 1:

@@ -1,4 +1,4 @@
-"""Tables with a row per step: CSV, TSV, JSON Lines and Parquet, as one file or a folder."""
+"""Tables with a row per step: CSV, TSV, JSON and Parquet, as one file or a folder."""
 
 import re
 from pathlib import Path
@@ -10,16 +10,22 @@ from offlinekit.formats.format import Format
 from offlinekit.formats.probe import Probe
 
 # Hidden files include the `._name.csv` that macOS leaves beside each file.
-_TABLE_NAME = re.compile(r"[^.].*\.((csv|tsv|jsonl|ndjson)(\.gz)?|parquet|pq)", re.IGNORECASE)
+_TABLE_NAME = re.compile(
+    r"[^.].*\.((csv|tsv|jsonl|ndjson)(\.gz)?|parquet|pq|feather)", re.IGNORECASE
+)
 
 
 def tables_in(folder: Path) -> list[Path]:
     """Return a folder's tables in natural order. If it has none, those of its numbered folders."""
-    found = list(filter(_is_table, folder.iterdir()))
-    if not found:
-        numbered = (path for path in folder.glob("[!.]*/") if re.search(r"\d", path.name))
-        found = [path for inner in numbered for path in inner.iterdir() if _is_table(path)]
-    return sorted(found, key=lambda path: (paths.natural_key(str(path).lower()), path))
+    numbered = [path for path in folder.glob("[!.]*/") if re.search(r"\d", path.name)]
+    found = (
+        list(filter(_is_table, folder.iterdir()))
+        or [path for inner in numbered for path in inner.iterdir() if _is_table(path)]
+        # Most JSON files hold settings, so only a series of them is taken for episodes.
+        or list(folder.glob("*[0-9]*.json"))
+    )
+    visible = (path for path in found if not path.name.startswith("."))
+    return sorted(visible, key=lambda path: (paths.natural_key(str(path).lower()), path))
 
 
 def _is_table(path: Path) -> bool:
@@ -29,10 +35,10 @@ def _is_table(path: Path) -> bool:
 def detect(probe: Probe[FlatOptions]) -> bool:
     if probe.path.is_dir():
         return bool(tables_in(probe.path))
-    if probe.path.suffix.lower() == ".json":
-        return re.match(rb"\s*\[\s*{", probe.head) is not None
-    is_pointer = probe.head.startswith(b"version https://git-lfs")
-    return probe.head.startswith(b"PAR1") or (_is_table(probe.path) and not is_pointer)
+    if probe.head.startswith(b"version https://git-lfs"):
+        return False
+    is_json = probe.path.name.lower().endswith((".json", ".json.gz"))
+    return is_json or probe.head.startswith((b"PAR1", b"ARROW1")) or _is_table(probe.path)
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:

@@ -139,7 +139,10 @@ def _numbers(cells: Array) -> Array | None:
 def _vectors(cells: Array) -> Array | None:
     """Return cells that each hold a list, as JSON, Python, NumPy or torch prints one."""
     if not all(cell.endswith(("]", ")")) for cell in cells):
-        return None
+        # Without brackets, only a second decimal point shows that 1,234.5 is not one number.
+        if not any(cell.count(".") > 1 for cell in cells[:1]):
+            return None
+        cells = np.array([f"[{cell.replace(';', ',')}]" for cell in cells], STRINGS)
     try:
         rows = json.loads(f"[{','.join(map(_with_quoted_items, cells))}]")
         items = np.array(rows, STRINGS)

@@ -6,11 +6,10 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,19 +41,29 @@ class Table:
         return f"row {row:,}" if self.lines is None else f"line {self.lines[row]}"
 
 
-def read_table(path: Path, name: str, is_known: Callable[[str], bool]) -> Table:
+class Nested(NamedTuple):
+    """JSON that is no table, such as a dict of arrays or a list of lists of steps."""
+
+    tree: Any
+
+
+def read_table(path: Path, name: str, is_known: Callable[[str], bool]) -> Table | Nested:
     """`is_known` says whether a text is the name of a column that we look for."""
+    table: Table | Nested
     with reading(name):
         with open(path, "rb") as file:
-            head = file.read(4)
+            head = file.read(6)
         ending = Path(path.name.lower().removesuffix(".gz")).suffix
-        if head == b"PAR1" or ending in (".parquet", ".pq"):
-            table = _read_parquet(path, name)
+        if head.startswith(b"PAR1") or ending in (".parquet", ".pq"):
+            table = _arrow_table(_read_parquet(path, name), name)
+        elif head == b"ARROW1" or ending == ".feather":
+            feather = import_extra("pyarrow.feather", "arrow", f"{name}: reading Feather")
+            table = _arrow_table(feather.read_table(path, use_threads=False), name)
         elif ending in (".jsonl", ".ndjson", ".json"):
-            table = _read_json_lines(_text_of(path, name, head), name)
+            table = _read_json(_text_of(path, name, head), name, is_document=ending == ".json")
         else:
             table = _read_delimited(_text_of(path, name, head), name, is_known)
-    if not table.rows:
+    if isinstance(table, Table) and not table.rows:
         raise DataError(f"{name} has no rows of data. Record or export it again.")
     return table
 
@@ -163,12 +172,34 @@ def _fit(cells: list[str], names: list[str], where: str, header_line: int) -> No
     cells[:] = (cells + [""] * len(names))[: len(names)]
 
 
-def _read_json_lines(text: str, name: str) -> Table:
-    if text.lstrip().startswith("["):
-        with suppress(json.JSONDecodeError):
-            listed = json.loads(text)
-            if all(isinstance(row, dict) for row in listed):
-                return Table(name, _columns_of(listed, name), len(listed))
+def _read_json(text: str, name: str, *, is_document: bool) -> Table | Nested:
+    """Read one JSON value, or one on each line. In a document, a lone object is not a row."""
+    lines = None
+    try:
+        rows = json.loads(text)
+    except json.JSONDecodeError as error:
+        if is_document and error.msg != "Extra data" and error.lineno > 1:
+            raise DataError(
+                f"{name}: line {error.lineno}, column {error.colno} is not valid JSON "
+                f"({error.msg}). Correct it, or save the file again."
+            ) from error
+        rows, lines = _json_lines(text, name)
+    if isinstance(rows, dict):
+        if not is_document:
+            rows, lines = [rows], [1]
+        elif all(isinstance(v, dict) and "".join(v).isdigit() for v in rows.values()):
+            # This is how pandas writes a table: each column is a dict by the number of the row.
+            return Nested({key: [*column.values()] for key, column in rows.items()})
+    if not isinstance(rows, list) or not any(isinstance(row, dict) for row in rows):
+        return Nested(rows)
+    for number, row in enumerate(rows):
+        if not isinstance(row, dict):
+            place = f"line {lines[number]}" if lines else f"item {number:,}"
+            raise DataError(f"{name}: {place} is not a JSON object. Correct or remove it.")
+    return Table(name, _columns_of(rows, name), len(rows), lines)
+
+
+def _json_lines(text: str, name: str) -> tuple[list[Any], list[int]]:
     rows, lines = [], []
     for line, content in enumerate(_lines_of(text), 1):
         if content.isspace():
@@ -180,10 +211,8 @@ def _read_json_lines(text: str, name: str) -> Table:
                 f"{name}: line {line}, column {error.colno} is not valid JSON ({error.msg}). "
                 "Each line must be one whole object: correct or remove it."
             ) from error
-        if not isinstance(rows[-1], dict):
-            raise DataError(f"{name}: line {line} is not a JSON object. Correct or remove it.")
         lines.append(line)
-    return Table(name, _columns_of(rows, name), len(rows), lines)
+    return rows, lines
 
 
 def _columns_of(rows: list[Any], name: str) -> dict[str, Column]:
@@ -191,7 +220,7 @@ def _columns_of(rows: list[Any], name: str) -> dict[str, Column]:
     return {k: from_values(v) for k, v in leaves(stacked(rows), name, stacking=True).items()}
 
 
-def _read_parquet(path: Path, name: str) -> Table:
+def _read_parquet(path: Path, name: str) -> Any:
     parquet = import_extra("pyarrow.parquet", "arrow", f"{name}: reading Parquet")
     import pyarrow as pa
 
@@ -199,9 +228,13 @@ def _read_parquet(path: Path, name: str) -> Table:
         groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > _MOST_PARQUET_BYTES:
             raise DataError(f"{name} declares over 16 GiB, the limit for one table. Split it.")
-        table = file.read(use_threads=False)
-    table.validate(full=True)
+        return file.read(use_threads=False)
 
+
+def _arrow_table(table: Any, name: str) -> Table:
+    import pyarrow as pa
+
+    table.validate(full=True)
     columns: dict[str, Column] = {}
     for title, chunks in zip(table.column_names, table.columns, strict=True):
         column = chunks.combine_chunks()

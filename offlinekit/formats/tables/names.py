@@ -17,8 +17,7 @@ from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.tables.cells import Column, as_numbers
 from offlinekit.formats.tables.files import Table
 
-_NUMBERED = re.compile(r"(?P<stem>.*?[^\s_.\-/\[])[\s_.\-/]?\[?(?P<number>\d{1,9})\]?")
-_USUAL = {name for names in (*aliases.ALIASES.values(), aliases.EPISODE_MARKS) for name in names}
+_NUMBERED = re.compile(r"(?P<stem>.*?[^\s_.:\-/\[])[\s_.:\-/]?\[?(?P<number>\d{1,9})\]?")
 _FLAGS = (*paths.FLAGS, "episode_terminals")
 
 
@@ -26,7 +25,8 @@ _FLAGS = (*paths.FLAGS, "episode_terminals")
 class Steps:
     """A table's arrays, under the names that the `arrays` format is to see."""
 
-    arrays: dict[str, Any]
+    # Of JSON that is no table: whatever it holds, and no rows.
+    arrays: Any
     rows: int
     # For `observations`, `actions` and `rewards`: where the first empty cell is, if there is one.
     first_empty: dict[str, str]
@@ -37,13 +37,13 @@ def is_known(given: Mapping[str, str], title: str) -> bool:
     numbered = _NUMBERED.fullmatch(title)
     names = [title, numbered["stem"]] if numbered else [title]
     is_mapped = any(aliases.members(theirs, names) for theirs in given.values())
-    return is_mapped or any(_respelt(name).lower() in _USUAL for name in names)
+    return is_mapped or any(map(aliases.is_usual, names))
 
 
 def _respelt(name: str) -> str:
     """Return `Next_Obs` for `Next Obs`. A name that is none of the usual ones stays as it is."""
     joined = re.sub(r"[ -]+", "_", name)
-    return joined if joined.lower() in _USUAL else name
+    return joined if aliases.is_usual(joined) else name
 
 
 def steps_of(table: Table, options: FlatOptions) -> Steps:

@@ -18,13 +18,14 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import TEXT, Array
+from offlinekit.formats.arrays import axes
 from offlinekit.formats.arrays.episodes import EpisodeTrees, read_episodes
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.flat import aliases, marks, naming
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.formats.tables import tables_in
-from offlinekit.formats.tables.files import read_table
+from offlinekit.formats.tables.files import Nested, read_table
 from offlinekit.formats.tables.names import Steps, is_known, steps_of
 from offlinekit.storage import runner
 from offlinekit.storage.files import InputFile
@@ -47,7 +48,14 @@ def read(probe: Probe[FlatOptions]) -> Dataset:
 
 
 def _steps_in(options: FlatOptions, file: InputFile) -> Steps:
-    return steps_of(read_table(file.path, file.name, partial(is_known, options.map)), options)
+    table = read_table(file.path, file.name, partial(is_known, options.map))
+    if isinstance(table, Nested):
+        return Steps(table.tree, 0, {})
+    values = {title: column.values for title, column in table.columns.items()}
+    firsts = {title: rows[0] for title, rows in values.items()}
+    if axes.steps_member(firsts, options.map) is not None:  # Each row is an episode.
+        return Steps([{k: v[row] for k, v in values.items()} for row in range(table.rows)], 0, {})
+    return steps_of(table, options)
 
 
 def _steps_or_fault(options: FlatOptions, file: InputFile) -> Steps | str:
@@ -110,7 +118,8 @@ def _outline(folder: _Folder, index: int, options: FlatOptions) -> _Outline:
         naming.settle_terminals(named, options.map)
         flagged, last = named.flagged_rows(*paths.FLAGS, "episode_terminals"), named.steps - 1
         names = marks.marks_among(named.fields, options.map)
-        ids = next((named.fields[n][:] for n in names if n.lower() in aliases.EPISODE_IDS), None)
+        numbered = (name for name in names if aliases.spelling(name) in aliases.EPISODE_IDS)
+        ids = next((named.fields[name][:] for name in numbered), None)
         last_step = last - (options.last_row == "final")
         has_several = (flagged < last_step).any() or marks.marks_several(named)
         if ids is not None:
@@ -132,6 +141,15 @@ def _carries_on(outlines: list[_Outline]) -> list[bool]:
 
 
 def _read_folder(folder: _Folder, source: Source, options: FlatOptions) -> Dataset:
+    stems = [Path(name).name.partition(".")[0] for name in folder.names]
+    if len(stems) > 1 and aliases.has_observations(stems, options.map):  # A file for each field.
+        tree = {stem: _as_one_array(folder.tree(index)) for index, stem in enumerate(stems)}
+        source = replace(source, size=sum(file.size for file in folder.inputs))
+        return read_tree(
+            tree, name=folder.where, source=source, options=options, inputs=folder.inputs
+        )
+    if not all(steps.rows for steps in folder.sound.values()):
+        return read_episodes(folder, source, options)
     outlines = {index: _outline(folder, index, options) for index in folder.sound}
     has_several = any(outline.has_several for outline in outlines.values())
     is_cut_further = options.boundaries != "auto" or options.max_episode_steps
@@ -159,6 +177,13 @@ def _read_folder(folder: _Folder, source: Source, options: FlatOptions) -> Datas
         inputs=folder.inputs,
         ends=last_rows[~carries_on],
     )
+
+
+def _as_one_array(columns: Any) -> Any:
+    if not isinstance(columns, dict):
+        return columns
+    parts = [values for name, values in columns.items() if name != "index"]
+    return parts[0] if len(parts) == 1 else np.column_stack(parts)
 
 
 def _reject_other_columns(folder: _Folder) -> None:

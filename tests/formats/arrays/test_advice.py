@@ -33,7 +33,7 @@ ODD_NAMES = {
     "terminals": "is_terminated",
     "timeouts": "was_truncated",
 }
-OPTION = re.compile(r"--[a-z-]+(?: [\w=,/*-]*[\w=*])?")
+OPTIONS = re.compile(r"(?: ?--[a-z-]+(?: \w[\w=,/*-]*(?<!,))?)+")
 
 
 def odd(arrays):
@@ -71,6 +71,8 @@ UNKNOWN_NAMES = {
             for step in tuples(STEPS)
         ]
     },
+    "a tuple of lists": {"a.pkl": [[*column] for column in zip(*tuples(STEPS), strict=True)]},
+    "a list of tuples in a buffer": {"a.pkl": {"memory": tuples(STEPS), "capacity": 50}},
     "boxed steps": {"a.pkl": {"data": odd(STEPS), "env": "Walk"}},
     "boxed in hdf5": {"a.hdf5": {f"data/{k}": v for k, v in odd(STEPS).items()}},
     "a list of episodes": {"a.pkl": APART},
@@ -113,6 +115,12 @@ def with_first_row(episode):
         k: v if k == "observations" else np.concatenate([0 * v[:1], v]) for k, v in episode.items()
     }
     return rows | {"is_first": flags(len(rows["actions"]), [0])}
+
+
+def as_ogbench(episode):
+    actions = np.concatenate([episode["actions"], episode["actions"][:1]])
+    terminals = flags(len(actions), [-1])
+    return {"observations": episode["observations"], "actions": actions, "terminals": terminals}
 
 
 def zero_padded(arrays, rows):
@@ -182,6 +190,48 @@ CASES = {
         EPISODES,
         ["Ignore"],
     ),
+    "OGBench": (
+        {"a.npz": joined([as_ogbench(each) for each in EVEN])},
+        [without(each, "rewards", "terminals", "timeouts") for each in EVEN],
+        ["OGBench"],
+    ),
+    "terminals that are 0 at the ends": (
+        {"a.npz": STEPS | {"terminals": 1.0 - STEPS["terminals"]}},
+        EPISODES,
+        ["0 at the ends"],
+    ),
+    "masks alone": (
+        {"a.npz": without(STEPS, "terminals") | {"masks": ~STEPS["terminals"]}},
+        EPISODES,
+        ["is right"],
+    ),
+    "masks beside dones": (
+        {
+            "a.npz": without(STEPS, "terminals", "timeouts")
+            | {"masks": ~STEPS["terminals"], "dones": STEPS["terminals"] | STEPS["timeouts"]}
+        },
+        EPISODES,
+        ["time limits"],
+    ),
+    "rewards of another name": (
+        {"a.npz": without(STEPS, "rewards") | {"env_reward": STEPS["rewards"]}},
+        EPISODES,
+        ["is right"],
+    ),
+    "episodes of another name": (
+        {
+            "a.npz": without(STEPS, "terminals", "timeouts")
+            | {"trial": np.repeat(range(4), [5, 7, 4, 6])}
+        },
+        [without(each, "terminals", "timeouts") for each in EPISODES],
+        ["is right"],
+    ),
+    "an axis of one": ({"a.npz": stacked([STEPS], axis=1)}, EPISODES, ["Drop the axis"]),
+    "a stray file among the episodes": (
+        {f"run/{i}.npz": each for i, each in enumerate([*EPISODES, {"mean_state": np.ones(3)}])},
+        EPISODES,
+        ["Use"],
+    ),
     "a bad episode": (
         {"a.pkl": [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]},
         EPISODES,
@@ -201,7 +251,7 @@ def test_the_options_that_a_message_names(run, case):
     arguments = ["convert", write(files), "-o", "out.hdf5", "-q"]
     for hint in hints:
         said = " ".join(CliRunner().invoke(cli, arguments).stderr.split())
-        arguments += OPTION.search(said, said.index(hint))[0].split()
+        arguments += OPTIONS.search(said, said.index(hint))[0].split()
     assert "Warning" not in run(*arguments).stderr or "--on-error" in arguments
     assert_episodes(offlinekit.open("out.hdf5"), episodes)
 

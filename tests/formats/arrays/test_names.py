@@ -68,13 +68,6 @@ def test_episode_marks_can_be_mapped(save, ours, values):
     assert dataset.lengths.tolist() == [2, 3]
 
 
-def test_rows_of_alternating_environments_are_warned_of(save, caplog):
-    offlinekit.open(save({"obs": np.arange(8), "env": [0] * 4 + [1] * 4}))
-    assert not warnings_in(caplog)
-    offlinekit.open(save({"obs": np.arange(8), "env": [0, 1] * 4}))
-    assert "several environments alternate" in warnings_in(caplog)
-
-
 def test_a_mask_gives_the_lengths_of_padded_episodes(save):
     arrays = {"obs": np.ones((2, 4, 3)), "valid": [[1, 1, 0, 0], [1, 1, 1, 0]]}
     dataset = offlinekit.open(save(arrays), map={"episode_lengths": "valid"})
