@@ -42,6 +42,8 @@ class ReadOptions:
 
         Next observations are read with their observations, unless they are dropped by name.
         """
+        if not (self.keep or self.drop):  # This is asked of every array of every episode.
+            return True
         if paths.root_of(path) == "next_observations":
             return paths.is_kept(path, (), self.drop) and self.wants(path.removeprefix("next_"))
         return paths.is_kept(path, self.keep, self.drop)

@@ -15,7 +15,7 @@ from offlinekit.core.description import Description, default_kind
 from offlinekit.core.dtypes import as_flags, differing_rows, held
 from offlinekit.core.episode_columns import join_columns
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import BLOCK_BYTES, ArrayField, Field
+from offlinekit.core.fields import BLOCK_BYTES, Field
 from offlinekit.core.types import TEXT, Array, BoolArray, IndexArray, Shape
 from offlinekit.formats.episodic.protocol import Episodes, IncompleteError
 from offlinekit.formats.options import ReadOptions
@@ -255,11 +255,14 @@ def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Field], allowance: i
             continue
         room, row_bytes = min(allowance, _SMALL_BYTES), _row_bytes(array)
         if not has_pictures and (length + 1) * row_bytes <= room:
-            array = ArrayField(array.read(0, len(array)))
-            scanned.rows[path] = array.read(0, length)
-            allowance -= length * row_bytes
+            values = array.read(0, array.shape[0])
+            scanned.rows[path] = values[:length]
+            allowance -= len(values) * row_bytes
+            if spec.final_in == path:
+                scanned.finals[path] = values[length:]
+                continue
         if spec.final_in and row_bytes <= room:
-            holder = array if spec.final_in == path else arrays[spec.final_in]
+            holder = arrays[spec.final_in]
             scanned.finals[path] = holder.read(len(holder) - 1, len(holder))
             allowance -= row_bytes
 

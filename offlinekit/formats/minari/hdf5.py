@@ -35,7 +35,7 @@ class Hdf5Episodes(Episodes):
         self.declared, self.absent = description.declared(as_text), description.absent
 
     def open(self, index: int) -> Episode:
-        root, name, where = self.file.root, self.names[index], self.place(index)
+        root, name, where = self.file.unchecked_root, self.names[index], self.place(index)
         if name not in root or isinstance(group := root[name], Leaf):
             raise DataError(f"{where} is missing. Copy or download the dataset again.")
         return _Episode(self, group, where)

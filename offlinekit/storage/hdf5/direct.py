@@ -20,6 +20,8 @@ Box: TypeAlias = tuple[slice, ...]
 
 # How a layout message starts: its version, then its class.
 _CONTIGUOUS, _CHUNKED = b"\x03\x01", b"\x03\x02"
+# A chunked one goes on with the number of axes and the address of its index, then a chunk's sides.
+_CHUNK_TREE = struct.Struct("<2xBQ")
 # With more, the chunks cost more than the opening, and the library is quicker with those.
 _MOST_CHUNKS = 512
 # Chunks are read in one call, if no more than this and their own size lies between them.
@@ -51,16 +53,15 @@ class DirectArray:
         return values
 
     def _fill_from_chunks(self, values: Array, start: int, stop: int) -> None:
-        rank = len(self.shape)
-        # HDF5 counts the bytes of an element as one more axis of a chunk.
-        axes, tree, *lengths, item_bytes = struct.unpack_from(f"<2xBQ{rank + 1}I", self._layout)
-        require((axes, item_bytes) == (rank + 1, self.dtype.itemsize))
-        sides, chunk_bytes = tuple(lengths), math.prod(lengths) * item_bytes
-        require(chunk_bytes <= BLOCK_BYTES)  # The library can read a part of a chunk.
-        expected = _full_index(self.shape, sides, chunk_bytes)
-        chunks = list(islice(self._file.chunks(tree, rank), len(expected) + 1))
+        axes, tree = _CHUNK_TREE.unpack_from(self._layout)
+        stated = self._layout[_CHUNK_TREE.size :]
+        sides, chunk_bytes, index = _chunking(self.shape, self.dtype.itemsize, axes, stated)
+        chunks = list(islice(self._file.chunks(tree, len(sides)), len(index) + 1))
         # Every chunk must be there: one that was never written stands for the fill value.
-        require([chunk[:-1] for chunk in chunks] == expected)
+        require([chunk[:-1] for chunk in chunks] == index)
+        if sides == values.shape == self.shape:
+            self._file.read_into(values, chunks[0][-1])
+            return
 
         overlaps = _overlaps(self.shape, sides, start, stop)
         addresses = [chunks[number][-1] for number, _, _ in overlaps]
@@ -74,11 +75,21 @@ class DirectArray:
 
 
 @lru_cache(64)
-def _full_index(shape: Shape, sides: Shape, chunk_bytes: int) -> list[tuple[int, ...]]:
-    """Return what `RawFile.chunks` gives, but for the addresses, when no chunk is absent."""
+def _chunking(
+    shape: Shape, item_bytes: int, axes: int, stated: bytes
+) -> tuple[Shape, int, list[tuple[int, ...]]]:
+    """Return a chunk's shape and bytes, and the index of an array that lacks no chunk.
+
+    The index is what `RawFile.chunks` gives, but for the addresses.
+    """
+    # HDF5 counts the bytes of an element as one more axis of a chunk.
+    *sides, last = struct.unpack_from(f"<{axes}I", stated)
+    require((len(sides), last) == (len(shape), item_bytes))
+    chunk_bytes = math.prod(sides) * item_bytes
+    require(chunk_bytes <= BLOCK_BYTES)  # The library can read a part of a chunk.
     grid = [range(0, length, side) for length, side in zip(shape, sides, strict=True)]
     require(math.prod(map(len, grid)) <= _MOST_CHUNKS)
-    return [(chunk_bytes, 0, *corner) for corner in product(*grid)]
+    return tuple(sides), chunk_bytes, [(chunk_bytes, 0, *corner) for corner in product(*grid)]
 
 
 @lru_cache(64)

@@ -14,8 +14,9 @@ import struct
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from h5py import h5t, string_dtype
@@ -40,6 +41,9 @@ _SHARED = 0x02
 _MOST_HEADER_BLOCKS = 64
 _MOST_STRUCTURE_BYTES = 16 << 20
 _MOST_TREE_LEVELS = 6
+
+_READ_AHEAD_BYTES = 1024
+_MOST_FRAMINGS = 8
 
 # By the superblock's version: the sizes of addresses and lengths, the base address, the root's.
 _SUPERBLOCKS = {0: "<13xBB9xQ32xQ", 2: "<9xBBxQ16xQ", 3: "<9xBBxQ16xQ"}
@@ -68,6 +72,33 @@ def require(condition: object) -> None:
         raise ValueError("left to the HDF5 library")
 
 
+class _Framing(NamedTuple):
+    """Where the messages lie in a block of a header.
+
+    Every episode's `actions` has messages of the same types and sizes, though their content
+    differs. So a block is walked once, and the others like it are split in a single call.
+    """
+
+    layout: struct.Struct
+    prefixes: tuple[bytes, ...]
+    # The type of each message that is read, and its body's place among what `layout` unpacks.
+    wanted: list[tuple[int, int]]
+
+
+def _framing_of(block: bytes) -> _Framing:
+    layout, prefixes, wanted, at = "", [], [], 0
+    while at < len(block):
+        kind, size, flags = _MESSAGE.unpack_from(block, at)
+        if kind not in _IGNORED:
+            require(kind == _CONTINUATION or (kind in _KNOWN and not flags & _SHARED))
+            wanted.append((kind, 2 * len(prefixes) + 1))
+        prefixes.append(block[at : at + _MESSAGE.size])
+        layout += f"{_MESSAGE.size}s{size}s"
+        at += _MESSAGE.size + size
+    require(at == len(block))
+    return _Framing(struct.Struct(layout), tuple(prefixes), wanted)
+
+
 class RawFile(Descriptor):
     """An open HDF5 file, as bytes."""
 
@@ -78,6 +109,10 @@ class RawFile(Descriptor):
         self.listings: dict[Hashable, Links] = {}
         # The address and the objects of the heap that was read last. Neighbours share one.
         self._heap: tuple[int, dict[int, bytes]] = -1, {}
+        # The address and the bytes of the last read. A structure's parts follow one another.
+        self._window = 0, b""
+        # The framings that were met last, by the size of their block.
+        self._framings: dict[int, list[_Framing]] = {}
 
     @cached_property
     def root_header(self) -> Messages | None:
@@ -96,10 +131,15 @@ class RawFile(Descriptor):
         require(os.preadv(self.number, [buffer.data], address) == buffer.nbytes)
 
     def _structure(self, address: int, size: int) -> bytes:
-        data = os.pread(self.number, min(size, _MOST_STRUCTURE_BYTES), address)
-        if len(data) != size:
-            raise ValueError("it is cut short, or too large")
-        return data
+        start, data = self._window
+        if not start <= address <= start + len(data) - size:
+            if size > _MOST_STRUCTURE_BYTES:
+                raise ValueError("it is too large")
+            start, data = address, os.pread(self.number, size + _READ_AHEAD_BYTES, address)
+            if len(data) < size:
+                raise ValueError("it is cut short")
+            self._window = start, data
+        return data[address - start : address - start + size]
 
     def messages(self, address: int) -> Messages:
         """Read the header of a group or an array."""
@@ -108,19 +148,27 @@ class RawFile(Descriptor):
         found: Messages = {}
         blocks = [(address + _HEADER.size, size)]
         for block in blocks:
-            data, end = self._structure(*block), 0
-            while end < len(data):
-                kind, size, flags = _MESSAGE.unpack_from(data, end)
-                end += _MESSAGE.size + size
-                remaining -= 1
-                if kind in _KNOWN and not flags & _SHARED:
-                    found.setdefault(kind, []).append(data[end - size : end])
-                elif kind not in _IGNORED:
-                    require(kind == _CONTINUATION and len(blocks) < _MOST_HEADER_BLOCKS)
-                    blocks.append(_PAIR.unpack(data[end - size : end]))
-            require(end == len(data))
+            framing, parts = self._split(self._structure(*block))
+            remaining -= len(framing.prefixes)
+            for kind, place in framing.wanted:
+                if kind == _CONTINUATION:
+                    require(len(blocks) < _MOST_HEADER_BLOCKS)
+                    blocks.append(_PAIR.unpack(parts[place]))
+                else:
+                    found.setdefault(kind, []).append(parts[place])
         require(remaining == 0)
         return found
+
+    def _split(self, block: bytes) -> tuple[_Framing, tuple[bytes, ...]]:
+        """Return a block's framing, and each of its messages' prefix and body in turn."""
+        known = self._framings.get(len(block), [])
+        for framing in known:
+            parts = framing.layout.unpack(block)
+            if parts[::2] == framing.prefixes:
+                return framing, parts
+        framing = _framing_of(block)
+        self._framings[len(block)] = [framing, *known[: _MOST_FRAMINGS - 1]]
+        return framing, framing.layout.unpack(block)
 
     def links(self, symbol_table: bytes) -> Links:
         """List a group, all of whose members must be hard links, in order of their names."""
@@ -169,18 +217,16 @@ class RawFile(Descriptor):
     def _tree_entries(
         self, node: int, tree_type: int, entry: struct.Struct, above: int = _MOST_TREE_LEVELS
     ) -> Iterator[tuple[int, ...]]:
-        """Yield the entries at the bottom of a B-tree. Each is a key and then an address."""
+        """Go through the entries at the bottom of a B-tree. Each is a key and then an address."""
         header = self._structure(node, _TREE_NODE.size)
         signature, found_type, level, count = _TREE_NODE.unpack(header)
-        is_root = above == _MOST_TREE_LEVELS
-        require((signature, found_type) == (b"TREE", tree_type))
-        require(level < above and (count or is_root))
+        is_sound = signature == b"TREE" and found_type == tree_type and level < above
+        require(is_sound and (count or above == _MOST_TREE_LEVELS))  # Only a root may be empty.
         entries = entry.iter_unpack(self._structure(node + _TREE_NODE.size, count * entry.size))
         if level == 0:
-            yield from entries
-        else:
-            for *_, child in entries:
-                yield from self._tree_entries(child, tree_type, entry, level)
+            return entries
+        below = (self._tree_entries(child, tree_type, entry, level) for *_, child in entries)
+        return chain.from_iterable(below)
 
 
 @cache

@@ -312,6 +312,8 @@ class Group(Node):
         return name in self._links
 
     def __getitem__(self, path: str) -> "Group | Leaf":
+        if path in self._links:
+            return self._member(path, _MOST_LINKS)
         return self._find(path, _MOST_LINKS)
 
     def _find(self, path: str, links_left: int) -> "Group | Leaf":
