@@ -7,7 +7,7 @@ from benchmarks.jobs import JOBS
 
 def main():
     jobs = {job.__name__: job for job in (*JOBS, *frames.JOBS, *storage.JOBS, *rlds.JOBS)}
-    parser = argparse.ArgumentParser(description="Print the table of docs/performance.md.")
+    parser = argparse.ArgumentParser(description="Measure the figures of docs/performance.md.")
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)}; default: all")
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each command")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with robomimic")

@@ -63,9 +63,9 @@ def smodice(options):
     with h5py.File(OUT / "dataset.hdf5") as file:
         assert_agree(file, expected, 2e-3)  # The loop sums in float32.
     speed, memory = theirs.seconds / ours.seconds, theirs.megabytes / ours.megabytes
-    result, met = f"{speed:.1f}x, 1/{memory:.1f} memory", speed >= 8 and memory >= 6
+    result, met = f"{speed:.1f}x, 1/{memory:.1f} memory", speed >= 12 and memory >= 6
     job = "`run smodice`, 200 expert episodes and 1M rows"
-    yield Row(job, ours, "h5py and a loop over rows", theirs, result, "8x, 1/6", met)
+    yield Row(job, ours, "h5py and a loop over rows", theirs, result, "12x, 1/6", met)
 
 
 def convert(options):
@@ -87,7 +87,7 @@ def qlearning(options):
 
 
 def minari(options):
-    for episodes, steps, target in ((1000, 1000, 2.5), (5000, 20, 4)):
+    for episodes, steps, target in ((1000, 1000, 3.5), (5000, 20, 4)):
         path = data.minari(f"made{episodes}x{steps}-v0", episodes, steps)
         ours, theirs, expected = against_peer(["convert", path], "minari", [path], options.rounds)
         assert_agree(offlinekit.load(OUT), expected)
@@ -144,11 +144,11 @@ def droid(options):
     job = "`convert`, 8 DROID episodes, 3 x 250 frames of 720p to 128 px"
     yield speed_row(job, ours, "an h5py and PyAV loop", theirs, 1.8)
 
-    (alone,) = timing.in_turn(
-        [[OFFLINEKIT, *arguments, "--on-error", "skip", "--jobs", 1, "-o", OUT]], 3
+    plain, skipping = timing.in_turn(
+        [[OFFLINEKIT, *arguments, *more, "-o", OUT] for more in ([], ["--on-error", "skip"])], 3
     )
-    job, each = "the same, with `--on-error skip --jobs 1`", f"{alone.seconds / 8:.1f} s an episode"
-    yield Row(job, alone, "", "", each, "", True)
+    job, ratio = "the same, with `--on-error skip`", skipping.seconds / plain.seconds
+    yield Row(job, skipping, "without it", plain, f"{ratio:.2f}x the time", "1.1x", ratio <= 1.1)
 
     trees = [data.droid(f"droid-small-{count}", count, 100, (320, 180)) for count in (10, 200)]
     few, many = timing.in_turn(

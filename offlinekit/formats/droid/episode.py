@@ -69,7 +69,9 @@ class DroidEpisodes(Episodes):
         self.options, self.allowed = options, allowed
         self.videos: LruCache[Frames] = LruCache(3 * len(pictures))
         self.visits: LruCache[_Visits] = LruCache(_REVISITED_ROWS * min(runner.current().jobs, 8))
-        self.decoded = DecodedVideos(self._decoded_by_scan(), options.image_size)
+        if checked := self._decoded_by_scan():
+            self.batch_size = 1  # An episode then takes seconds, so even a few are shared out.
+        self.decoded = DecodedVideos(checked, options.image_size)
 
     def _decoded_by_scan(self) -> list[Video]:
         """Return the videos that the scan will decode on this machine, to look for damage."""
