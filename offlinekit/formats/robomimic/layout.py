@@ -44,7 +44,9 @@ class Layout:
 
     names: Mapping[str, str]
     has_joins: bool
+    # Every demo asks about the same few arrays, several times over.
     _our_paths: dict[str, str] = field(default_factory=dict)
+    _stored_paths: dict[str, str] = field(default_factory=dict)
 
     @property
     def observations(self) -> str | None:
@@ -59,7 +61,6 @@ class Layout:
         return not is_named and stored in absent
 
     def our_path(self, stored: str) -> str:
-        # Every demo asks about the same few arrays, several times over.
         if stored not in self._our_paths:
             self._our_paths[stored] = self._renamed(stored)
         return self._our_paths[stored]
@@ -72,6 +73,11 @@ class Layout:
         return ours + stored.removeprefix(theirs)
 
     def stored_path(self, path: str) -> str:
+        if path not in self._stored_paths:
+            self._stored_paths[path] = self._named_back(path)
+        return self._stored_paths[path]
+
+    def _named_back(self, path: str) -> str:
         renames = [(ours, t) for ours, t in self.names.items() if t and paths.is_under(path, ours)]
         if not renames:
             return path.removeprefix("infos/")

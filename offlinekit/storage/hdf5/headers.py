@@ -86,7 +86,8 @@ class _Framing(NamedTuple):
 
 
 def _framing_of(block: bytes) -> _Framing:
-    layout, prefixes, wanted, at = "", [], [], 0
+    prefixes: list[bytes] = []
+    layout, wanted, at = "", [], 0
     while at < len(block):
         kind, size, flags = _MESSAGE.unpack_from(block, at)
         if kind not in _IGNORED:
