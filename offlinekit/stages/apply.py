@@ -1,9 +1,10 @@
 """Run your own function on each episode, to add or replace fields."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Annotated, Any, TypeAlias
@@ -16,7 +17,7 @@ from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.description import UNDESCRIBED, Description, possible_kinds
 from offlinekit.core.dtypes import differing_rows, held, promoted
 from offlinekit.core.episode_columns import join_columns
-from offlinekit.core.errors import DataError, UsageError, suggestion
+from offlinekit.core.errors import DataError, UsageError, listing, suggestion
 from offlinekit.core.feedback import log, progress
 from offlinekit.core.fields import Field
 from offlinekit.core.parameters import Option
@@ -24,6 +25,7 @@ from offlinekit.core.types import TEXT, Array, Shape
 from offlinekit.stages.toolkit.attach import attached_path, with_attached
 from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
 from offlinekit.stages.toolkit.stage import stage
+from offlinekit.storage.files import InputFile
 from offlinekit.storage.spool import Spool
 
 EpisodeFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -71,6 +73,10 @@ def apply(
     """
     refuse_if_absorbed(dataset, "apply a function to it")
     call = _imported(function) if isinstance(function, str) else function
+    if code := getattr(inspect.getmodule(call), "__file__", None):
+        # As an input, it cannot be named as the output.
+        with suppress(DataError):
+            dataset = replace(dataset, inputs=(*dataset.inputs, InputFile(code)))
     given = dataset.transitions(fields or None)
     with_reset_row = (path for path in paths.under(dataset.finals, "infos") if path in given)
     given |= {f"next_{path}": dataset.successors(path) for path in with_reset_row}
@@ -91,7 +97,7 @@ def _imported(text: str) -> EpisodeFunction:
     try:
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             module = import_module(name_of_module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(
             f"{text}: its module does not import ({type(error).__name__}: {error}). Mend that, or "
             "put the module in the working folder or on PYTHONPATH."
@@ -122,7 +128,7 @@ def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> d
         returned = function(episode)
     except MemoryError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise DataError(
             f"{place} raised {type(error).__name__}: {error}. In the shell, --debug shows where."
         ) from error
@@ -134,17 +140,23 @@ def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> d
     values, results = _flattened(returned), {}
     for name, value in values.items():
         try:
-            results[name] = held(value)
+            results[name] = np.fromiter(value, TEXT) if _are_bytes(value) else held(value)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise DataError(f"{place} returned {name}, which makes no array: {error}") from error
+            raise DataError(
+                f"{place} returned {name}, which makes no array: {error}. "
+                "Return numbers or text, or leave it out."
+            ) from error
     changed = {name for name, array in results.items() if not _is_same(array, before.get(name))}
     # A field and its next rows go together, unless those are simply the ones that it was given.
     fields = {name.removeprefix("next_") for name in changed if _is_next_rows(name)}
     following = {f"next_{name}" for name in changed if _is_next_rows(f"next_{name}")}
-    kept = (
-        changed | fields | {name for name in following if values.get(name) is not objects.get(name)}
-    )
+    kept = changed | fields | {n for n in following if values.get(n) is not objects.get(n)}
     return {name: array for name, array in results.items() if name in kept}
+
+
+def _are_bytes(rows: Any) -> bool:
+    is_list = isinstance(rows, list | tuple) or getattr(rows, "dtype", None) == TEXT
+    return is_list and len(np.shape(rows[:1])) == 1 and all(type(row) is bytes for row in rows)
 
 
 def _is_next_rows(name: str) -> bool:
@@ -178,6 +190,7 @@ class _NewField:
         self.episodes: list[int] = []
         # Per episode in that list: whether the function gave the value after the last step.
         self.has_final: list[bool] = []
+        self.has_bytes = False
 
 
 class _Results:
@@ -239,6 +252,7 @@ class _Results:
         new.finals.append(values[-1:])
         new.episodes.append(index)
         new.has_final.append(is_known)
+        new.has_bytes |= _are_bytes(values)
 
     def dataset(self) -> Dataset:
         result = self.before
@@ -280,9 +294,13 @@ class _Results:
             )
             known |= dataset.has_final([path]) & ~changed
         description = _description(path, self.before.fields.get(path), rows, bool(known.any()))
-        rows = views.with_description(rows, description)
+        rows, finals = (views.with_description(each, description) for each in (rows, finals))
+        if new.has_bytes or rows.kind == "bytes":
+            rows, finals = views.as_bytes(rows), views.as_bytes(finals)
+        displaced = [p for p in dataset.fields if paths.clash([p, path])]
+        if displaced and not self.fields.keys() & displaced:
+            dataset = _displacing(dataset, path, rows, displaced)
         if known.any():
-            finals = views.with_description(finals, description)
             return with_field(dataset, path, rows, Final(finals, known))
         return with_attached(dataset, path, rows)
 
@@ -295,6 +313,13 @@ class _Results:
                 "Return it for all."
             )
         return old
+
+
+def _displacing(dataset: Dataset, path: str, rows: Field, displaced: list[str]) -> Dataset:
+    """Put an array in the place of a group, or a group's member in that of an array."""
+    log.info(f"{dataset.name}: the new {path} takes the place of {listing(displaced)}.")
+    both = replace(dataset, fields={**dataset.fields, path: rows})
+    return both.with_fields(each for each in both.fields if each not in displaced)
 
 
 def _description(path: str, old: Field | None, new: Field, has_finals: bool) -> Description:

@@ -155,3 +155,28 @@ def test_a_recipe_takes_a_dataset_and_a_function_from_python(run, module, episod
     parameters = {"apply.input": episodes([2]), "apply.function": lambda e: {"rewards": [7, 7]}}
     offlinekit.run("mine.toml", "out", parameters)
     assert offlinekit.load("out/out.hdf5")["rewards"].tolist() == [7, 7]
+
+
+def test_bytes_stay_bytes(tmp_path):
+    blobs = [b"\xff\x00", b"\xfe\x00\x00"]
+    arrays = counting(2, [1], **{"infos/blob": np.array([np.void(b"\xff\x00")] * 2)})
+    dataset = offlinekit.open(write_hdf5(tmp_path / "in.hdf5", arrays))
+    offlinekit.save(offlinekit.apply(dataset, lambda e: e | {"new": blobs}), tmp_path / "out.hdf5")
+    loaded = offlinekit.load(tmp_path / "out.hdf5")
+    assert (loaded["infos/blob"].tolist(), loaded["infos/new"].tolist()) == (blobs[:1] * 2, blobs)
+
+
+def test_an_array_takes_the_place_of_a_group_and_the_reverse(episodes):
+    names, dataset = ("observations", "next_observations"), episodes([2, 3])
+    nested = offlinekit.apply(dataset, lambda e: {n: {"a": e[n], "b": -e[n]} for n in names})
+    assert nested.paths("observations") == ["observations/a", "observations/b"]
+    flat = offlinekit.apply(nested, lambda e: {n: -e[f"{n}/b"] for n in names})
+    np.testing.assert_equal(offlinekit.load(flat), offlinekit.load(dataset))
+
+
+def test_its_module_is_an_input_and_its_exit_an_error(episodes, run):
+    Path("quits.py").write_text(code := "def now(e): exit(0)\ndef never(e): return {'n': 1}")
+    offlinekit.save(episodes([2]), "in.hdf5")
+    run("apply", "in.hdf5", "--function", "quits:now", "-o", "out.hdf5", status=1)
+    run("apply", "in.hdf5", "--function", "quits:never", "-o", "quits.py", status=1)
+    assert Path("quits.py").read_text() == code
