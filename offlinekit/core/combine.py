@@ -14,6 +14,7 @@ from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, disagreement, dtype_name
 from offlinekit.core.manifest import Manifest
+from offlinekit.core.pieces import with_repeats_noted
 from offlinekit.core.transforms import absorbing_style, by_field, from_normalization
 from offlinekit.core.types import Array
 
@@ -244,7 +245,7 @@ def _joint_manifest(parts: Sequence[Dataset]) -> Manifest:
     }
     histories = [part.manifest.history for part in parts]
     return Manifest(
-        sources=tuple(source for part in parts for source in part.manifest.sources),
+        sources=with_repeats_noted([source for part in parts for source in part.manifest.sources]),
         spaces={path: space for path, space in joint.items() if space is not None},
         history=history.joined({"stage": "concatenate", "options": {}}, histories),
         transforms=parts[0].manifest.transforms,

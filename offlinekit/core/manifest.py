@@ -39,7 +39,9 @@ class Source:
     extra: Json = field(default_factory=dict)
     # All that was done to its fields, in order: see `core.edits`. The manifest stores them.
     edits: tuple[Step, ...] = field(default=(), compare=False, repr=False)
-    # The last two are not stored. `stamp` is text that changes whenever the files being read do.
+    # The last three are not stored. `token` is shared by all that is made of one reading.
+    token: object = field(default_factory=object, compare=False, repr=False)
+    # Text that changes whenever the files being read do.
     stamp: str | None = field(default=None, compare=False, repr=False)
     # Where episodes have files of their own: the same, as one number per episode.
     stamps: Array | None = field(default=None, compare=False, repr=False)
@@ -87,7 +89,7 @@ class Manifest:
         if other and not unstated:
             raise DataError(
                 f"{where} states {other:g} steps per second, not {fps:g}. Leave out --fps; "
-                "to lower the rate, use `select --stride`."
+                f"to lower the rate, use `resample --fps {fps:g}`."
             )
         return replace(self, sources=tuple(replace(s, fps=s.fps or fps) for s in self.sources))
 

@@ -6,6 +6,8 @@ piece. The pieces lie next to each other, and the columns `source`, `source_epis
 An episode that was never cut is a whole of one piece.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from offlinekit.core.dataset import Dataset, End
 from offlinekit.core.errors import counted
 from offlinekit.core.feedback import log
+from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, BoolArray, IndexArray
 
 
@@ -92,11 +95,32 @@ def origins(dataset: Dataset) -> IndexArray:
 
     That holds too where one file came into a mixture twice, and so is two of its sources.
     """
-    first_with: dict[object, int] = {}
-    firsts = [
-        first_with.setdefault((source.name, source.digest or source.stamp or number), number)
-        for number, source in enumerate(dataset.manifest.sources)
-    ]
+    firsts = first_readings(dataset.manifest.sources)
     sources = np.array(firsts)[dataset.columns["source"]]
     numbers: IndexArray = dataset.columns["source_episode"] * len(firsts) + sources
     return numbers
+
+
+def first_readings(sources: Sequence[Source]) -> list[int]:
+    """Return, for each source, the number of the first that was read from the same input."""
+    firsts: list[int] = []
+    first_with: dict[object, int] = {}
+    for number, source in enumerate(sources):
+        back = source.details.get("repeats")
+        first = firsts[number - back] if isinstance(back, int) and 0 < back <= number else number
+        key = source.name, source.digest or source.stamp or source.token
+        firsts.append(first_with.setdefault(key, first))
+    return firsts
+
+
+def with_repeats_noted(sources: Sequence[Source]) -> tuple[Source, ...]:
+    """Note in each source that repeats an earlier one how many places before it that one is.
+
+    Their digests will not tell, if they gave other episodes or were changed in other ways.
+    """
+    return tuple(
+        source
+        if first == number or source.digest
+        else replace(source, details={**source.details, "repeats": number - first})
+        for number, (source, first) in enumerate(zip(sources, first_readings(sources), strict=True))
+    )

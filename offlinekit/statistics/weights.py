@@ -155,7 +155,8 @@ def balanced(mixture: Dataset, inputs: IndexArray) -> Dataset:
 def with_balance_kept(before: Dataset, after: Dataset) -> Dataset:
     """Give the inputs of a `mix --balance` the shares that they had before some steps went."""
     found = _balances(before.manifest.history)
-    if not found.edges or found.sources != len(before.manifest.sources):
+    is_balanced = found.edges and "source_weight" in before.columns
+    if not is_balanced or found.sources != len(before.manifest.sources):
         return after
     sources = after.columns["source"]
     old = np.bincount(before.columns["source"], _masses(before), found.sources)

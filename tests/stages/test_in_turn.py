@@ -139,3 +139,25 @@ def test_apply_can_keep_an_infos_last_row_and_ignores_copies(caplog):
     assert value(doubled, "total(infos/costs)") == [14] and not caplog.text
     assert doubled["infos/costs"].description == dataset["infos/costs"].description
     assert doubled.manifest.history[-1]["options"]["made"] == ["infos/costs"]
+
+
+def test_a_dice_export_opens_with_its_balance(tmp_path):
+    balanced = ok.mix(logged([1], [2]), logged([5] * 9, [7] * 4), balance=True)
+    ok.export(balanced, path := tmp_path / "mixture.npz", to="dice")
+    assert shares(ok.select(path, episodes="1:")) == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize("shards", [None, "5steps"])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_an_input_that_comes_twice_is_split_once(episodes, tmp_path, shards, in_memory):
+    given = logged(*[[1, 2]] * 12) if in_memory else episodes([2] * 12)
+    mixture = ok.mix(expert=given, expert_episodes=10, offline=given)
+    ok.save(mixture, path := tmp_path / "mixture", shard_size=shards)
+    for each in (mixture, path):
+        train = ok.mask(each, split={"train": 0.5, "valid": 0.5}).episode_masks["train"]
+        assert train[:10].tolist() == train[10:20].tolist()
+
+
+def test_different_arrays_in_memory_are_split_apart():
+    mixture = ok.mix(logged([1]), logged([2]))
+    assert ok.mask(mixture, split={"a": 0.5, "b": 0.5}).episode_masks["a"].sum() == 1

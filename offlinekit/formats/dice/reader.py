@@ -96,6 +96,10 @@ def _restored(field: Field, entry: Json) -> Field:
 def _columns(episodes: Mapping[str, Array]) -> dict[str, Array]:
     dtypes = {name: column.dtype for name, column in origin_columns(np.zeros(0)).items()}
     dtypes |= {"expert": np.dtype(bool)}
-    return {
+    columns = {
         name: episodes[name].astype(dtype) for name, dtype in dtypes.items() if name in episodes
     }
+    if "source_weight" in episodes:
+        # Only whole numbers are packed, so these are the bits of the floats.
+        columns["source_weight"] = episodes["source_weight"].view(np.float64)
+    return columns

@@ -20,6 +20,7 @@ from offlinekit.core.types import Array, PathLike
 from offlinekit.formats import exporting
 from offlinekit.formats.dice import manifest
 from offlinekit.statistics.per_column import figures_of
+from offlinekit.statistics.weights import source_weights
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.numpy.writer import write_npz
@@ -154,6 +155,8 @@ class Export:
             "timeout": dataset["timeouts"].take(dataset.last_rows) | self.dropped,
             "has_final": dataset.has_final() | self.dropped,
         }
+        if "source_weight" in dataset.columns:
+            columns["source_weight"] = source_weights(dataset).astype(np.float64).view(np.int64)
         kept = self.steps + self.loops > 0
         fields = [
             {"array": name, "path": path, "dtype": dataset[path].dtype.name}
