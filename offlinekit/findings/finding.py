@@ -51,6 +51,8 @@ class Finding:
     count: int = 1
     # All the episodes that have it, in order.
     episodes: IndexArray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+    # The step at which it starts in each of those, where the search knows that.
+    steps: IndexArray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
 
     @classmethod
     def of_error(cls, code: str, error: DataError, field: str | None = None) -> Self:
@@ -64,7 +66,7 @@ class Finding:
                 message += f" That spoils {episodes_text(dataset, self.episodes)}."
         severity = "error" if self.code in ERRORS else "warning"
         details = {"message": message, "episodes": episodes, "files": files}
-        return {"severity": severity, **vars(self), **details}
+        return {"severity": severity, **vars(self), **details, "steps": self.steps.tolist()}
 
 
 def spoils_episodes(code: str) -> bool:

@@ -1,7 +1,7 @@
 """Sensors that stopped: cameras that are black or frozen, and numbers that do not change."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +18,8 @@ from offlinekit.storage import runner
 
 # A stretch is odd if it has this many steps, and is this many times the peers' longest.
 _LEAST_STEPS, _TIMES_USUAL = 15, 5
+# A single number, such as a discrete action, stays the same for a while by chance.
+_LEAST_OF_ONE = 60
 _LEAST_BLACK_STEPS = 3
 # Frames are judged by this many cells a side, each the mean of 4 x 4 of its pixels.
 _CELLS, _PIXELS = 16, 4
@@ -48,34 +50,88 @@ def _unchanged(peers: Peers, repeats: BoolArray) -> Stretches:
 
 
 def _finding(
-    peers: Peers, code: str, path: str, fault: str, stretches: Stretches, is_odd: BoolArray
+    peers: Peers,
+    code: str,
+    path: str,
+    fault: str,
+    stretches: Stretches,
+    is_odd: BoolArray,
+    what: str = "",
 ) -> Iterator[Finding]:
     if len(episodes := np.flatnonzero(is_odd)):
         steps, length = stretches.lengths[episodes[0]], peers.lengths[episodes[0]]
         extent = f"for {'all' if steps == length else f'{steps:,} of'} {counted(length, 'step')}"
-        yield peers.finding(code, path, stretches.starts[episodes], fault, f"{extent}, starting")
+        first = f"{what}{extent}, starting"
+        yield peers.finding(code, path, stretches.starts[episodes], fault, first)
 
 
 def values(peers: Peers) -> Iterator[Finding]:
     """Look for states and actions that keep exactly one value, as the peers' never do as long."""
     fields = peers.numbers("observations", "actions")
-    repeats = {path: np.empty(len(field), bool) for path, field in fields.items()}
-    for path, start, same in over_steps(fields, _repeats):
-        repeats[path][start : start + len(same)] = same
+    # A command to one joint may well stay the same, so only readings are judged column by column.
+    restless = {p: _restless(peers, field) for p, field in peers.numbers("observations").items()}
+    repeats = {path: np.empty((2, len(field)), bool) for path, field in fields.items()}
+    for path, start, same in over_steps(fields, partial(_repeats, restless)):
+        repeats[path][:, start : start + same.shape[1]] = same
     for path, field in fields.items():
-        stretches = _unchanged(peers, repeats[path])
-        # A single number, such as a discrete action, stays the same for a while by chance.
-        least = _LEAST_STEPS if math.prod(field.row_shape) > 1 else 4 * _LEAST_STEPS
+        of_all, rests = repeats[path]
+        stretches = _unchanged(peers, of_all)
+        least = _LEAST_STEPS if math.prod(field.row_shape) > 1 else _LEAST_OF_ONE
         is_odd = _is_odd(peers, stretches.lengths, least)
         is_zero = np.zeros(len(peers), bool)
         kept = np.abs(field.take(stretches.starts[is_odd]))
         is_zero[is_odd] = kept.max(axis=tuple(range(1, kept.ndim))) < 1e-6
         for fault, chosen in (("is all zeros", is_zero), ("stays the same", is_odd & ~is_zero)):
             yield from _finding(peers, "frozen-values", path, f"{path} {fault}", stretches, chosen)
+        if path in restless:
+            yield from _stuck_columns(peers, path, field, restless[path], rests, is_odd)
 
 
-def _repeats(path: str, before: Array, rows: Array) -> Array:
-    return np.asarray((before == rows).all(axis=1))
+def _restless(peers: Peers, field: Field) -> IndexArray:
+    """Return the columns that hardly ever rest, as a sensor with any noise does not."""
+    samples = peers.samples(field, _LEAST_OF_ONE)
+    shares = [_rests(rows[1:] == rows[:-1])[:-1].mean(axis=0) for rows in samples]
+    return np.flatnonzero(usual(np.array(shares), 0.9) == 0 if len(shares) > 2 else [])
+
+
+def _rests(repeats: BoolArray) -> BoolArray:
+    """Return whether each column repeats throughout each `_LEAST_STEPS` rows."""
+    return np.logical_and.reduceat(repeats, np.arange(0, len(repeats), _LEAST_STEPS))
+
+
+def _repeats(restless: Mapping[str, IndexArray], path: str, before: Array, rows: Array) -> Array:
+    """Return whether each row repeats the one before, and whether a restless column rests there."""
+    same = before == rows
+    rests = _rests(same[:, restless.get(path, [])]).any(axis=1)
+    return np.array([same.all(axis=1), rests.repeat(_LEAST_STEPS)[: len(rows)]])
+
+
+def _stuck_columns(
+    peers: Peers, path: str, field: Field, columns: IndexArray, rests: BoolArray, known: BoolArray
+) -> Iterator[Finding]:
+    """Look for one dead sensor among live ones, in the episodes that are not `known` as frozen."""
+    stretches = peers.longest_stretches(rests)
+    is_odd = _is_odd(peers, stretches.lengths, _LEAST_OF_ONE // 2) & ~known
+    stuck = []
+    # `rests` is only as exact as its spans, so each stretch is measured again around its middle.
+    for episode in np.flatnonzero(is_odd).tolist():
+        first, stop = peers.offsets[episode : episode + 2]
+        middle = stretches.starts[episode] + stretches.lengths[episode] // 2 - first
+        rows = field.read(first, stop).reshape(stop - first, -1)[:, columns]
+        same = rows == rows[middle]
+        before, after = (
+            np.logical_and.accumulate(side).sum(axis=0)
+            for side in (same[:middle][::-1], same[middle:])
+        )
+        longest = (before + after).argmax()
+        stretches.starts[episode] = first + middle - before[longest]
+        stretches.lengths[episode] = before[longest] + after[longest]
+        # A joint with a coarse encoder does rest for a while, now and then.
+        is_odd[episode] = stretches.lengths[episode] >= max(_LEAST_OF_ONE, len(rows) / 2)
+        stuck += [columns[longest]] if is_odd[episode] else []
+    if stuck:
+        fault, column = f"{path} has a stuck column", f"{peers.column_text(path, stuck[0])}, "
+        yield from _finding(peers, "frozen-values", path, fault, stretches, is_odd, column)
 
 
 def cameras(peers: Peers) -> Iterator[Finding]:

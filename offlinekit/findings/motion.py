@@ -11,24 +11,24 @@ import numpy as np
 from offlinekit.core import views
 from offlinekit.core.errors import counted
 from offlinekit.core.fields import Field
-from offlinekit.core.naming import column_name, column_unit, noted
 from offlinekit.core.types import Array, FloatArray, IndexArray
 from offlinekit.findings.finding import Finding
-from offlinekit.findings.peers import Peers, grouped, over_steps, usual
+from offlinekit.findings.peers import SAMPLED_ROWS, Peers, as_finite, grouped, over_steps, usual
 from offlinekit.statistics.jumps import state_of, wraps
-
-# What is usual is learnt from this many episodes, and of each this many rows.
-_SAMPLED_EPISODES, _SAMPLED_ROWS = 48, 1000
 
 # A spike leaves its place by this many times the largest move of a usual episode, and by this
 # share of the column's range; and it is back within this many rows.
 _SPIKE, _LEAST_RANGE, _WIDEST_SPIKE = 8.0, 0.5, 3
+# A leap of this many times that least one is wild, and counts alone or among up to this many.
+_WILD, _MOST_WILD_LEAPS = 10, 6
 
 _CLOCK = re.compile(r"time_?stamp|(^|/)(time|t|stamp)$", re.IGNORECASE)
 # A gap is longer than the usual interval by this share of it, and by this many times its jitter.
 _GAP, _TIMES_JITTER = 0.75, 10
 # A clock runs backwards at under this share of its steps. The fraction of a second does so oftener.
 _MOST_BACKWARDS = 0.02
+# A clock has stopped if it shows one time for this many steps. A coarse one repeats for a few.
+_STOPPED_STEPS = 15
 
 _LONGEST_LAG, _LEAST_LAG_STEPS, _MOST_COLUMNS = 30, 30, 64
 # The actions are predicted from the state, and from its change over each of these numbers of steps.
@@ -40,37 +40,36 @@ _LEAST_FIT = 0.3
 # A shifted episode fits, at its best, at least this share as well as a usual one; and unshifted it
 # is at least this many times as far from a perfect fit as it is at its best.
 _SHARE_OF_FIT, _WORSE = 0.7, 1.25
+# This correlation is enough, however well a usual episode fits.
+_GOOD_FIT = 0.5
 # The best shift is 1 by chance more often than any other, so that takes more.
 _WORSE_BY_ONE = 3.0
+# A row with a change of this many times a usual episode's largest is not fitted on.
+_OUTLIER = 3
 # Episodes are compared about this many rows at a time, which fit in the processor's cache.
-_BATCH_ROWS = 2048
+_BATCH_ROWS = 4096
 
 
 def spikes(peers: Peers) -> Iterator[Finding]:
     """Look for a value that leaps far from its neighbours and comes straight back."""
-    sampled = peers.spread_out(_SAMPLED_EPISODES, least_length=3)
-    if len(sampled) < 2:
+    if len(peers.spread_out(_WIDEST_SPIKE)) < 2:
         return
     fields = peers.numbers("observations", "actions")
-    limits = {path: _spike_limits(peers, field, sampled) for path, field in fields.items()}
+    limits = {path: _spike_limits(peers, field) for path, field in fields.items()}
     leaps: dict[str, list[Array]] = {path: [] for path in fields}
     for path, start, found in over_steps(fields, partial(_leaps, limits)):
-        leaps[path].append(found + np.array([start, 0, 0]))
+        leaps[path].append(found + np.array([start, 0, 0, 0]))
     for path, field in fields.items():
         rows, columns = _spikes_among(peers, np.concatenate(leaps[path]))
         if len(rows):
-            index = tuple(map(int, np.unravel_index(columns[0], field.row_shape or (1,))))
-            described, value = peers.dataset[path], field[rows[0]].ravel()[columns[0]]
-            column = noted(f"column {', '.join(map(str, index))}", column_name(described, index))
-            first = f"{column} is {value:.4g} {column_unit(described, index)}".rstrip()
+            first = peers.column_text(path, columns[0], field[rows[0]].ravel()[columns[0]])
             yield peers.finding("spike", path, np.unique(rows), f"{path} has a spike", first)
 
 
-def _spike_limits(peers: Peers, field: Field, episodes: IndexArray) -> FloatArray:
+def _spike_limits(peers: Peers, field: Field) -> FloatArray:
     """Return the least move of each column that counts. It is infinite where most never move."""
     moves, lows, highs = [], [], []
-    for episode in episodes:
-        rows = _sample(peers, field, episode)
+    for rows in peers.samples(field, _WIDEST_SPIKE):
         moves.append(np.abs(np.diff(rows, axis=0)).max(axis=0))
         lows.append(rows.min(axis=0))
         highs.append(rows.max(axis=0))
@@ -78,20 +77,8 @@ def _spike_limits(peers: Peers, field: Field, episodes: IndexArray) -> FloatArra
     return np.where(largest > 0, np.maximum(_SPIKE * largest, _LEAST_RANGE * extent), np.inf)
 
 
-def _sample(peers: Peers, field: Field, episode: int) -> FloatArray:
-    """Return an episode's first rows, as `_as_finite` does."""
-    first, count = peers.offsets[episode], min(peers.lengths[episode], _SAMPLED_ROWS)
-    return _as_finite(field.read(first, first + count))
-
-
-def _as_finite(rows: Array) -> FloatArray:
-    """Return rows flattened, with 0 for what is not finite."""
-    rows = rows.reshape(len(rows), -1).astype(np.float64)
-    return np.where(np.abs(rows) < 1e150, rows, 0.0)
-
-
 def _leaps(limits: Mapping[str, FloatArray], path: str, before: Array, rows: Array) -> IndexArray:
-    """Return the row, the column and the direction of each move that is past its limit.
+    """Return the row, column and direction of each move past its limit, and whether it is wild.
 
     An angle that goes round has the direction 0.
     """
@@ -100,16 +87,18 @@ def _leaps(limits: Mapping[str, FloatArray], path: str, before: Array, rows: Arr
     at = np.unravel_index(np.flatnonzero(is_leap), is_leap.shape)  # Far quicker than `nonzero`.
     slack = limits[path][at[1]] / _SPIKE
     is_real = ~wraps(before[at].astype(np.float64), rows[at].astype(np.float64), slack)
-    return np.column_stack([*at, np.sign(moves[at]).astype(np.int64) * is_real])
+    is_wild = is_real & (np.abs(moves[at]) > _WILD * limits[path][at[1]])
+    return np.column_stack([*at, np.sign(moves[at]).astype(np.int64) * is_real, is_wild])
 
 
 def _spikes_among(peers: Peers, leaps: IndexArray) -> tuple[IndexArray, IndexArray]:
     """Return the row and column of each leap that another undoes, or that an episode's end cuts.
 
-    Many leaps in a row are no spike, but something tumbling.
+    A wild leap need not come back so soon. But many leaps in a row are something tumbling, and
+    several in one direction are a joint that is seldom used.
     """
     leaps = leaps[~np.isin(leaps[:, 0], peers.offsets)]
-    rows, columns, signs = leaps[np.lexsort((leaps[:, 0], leaps[:, 1]))].T
+    rows, columns, signs, is_wild = leaps[np.lexsort((leaps[:, 0], leaps[:, 1]))].T
     episodes = peers.episode_of(rows)
     is_apart = np.ones(len(rows), bool)
     is_apart[1:] = (np.diff(rows) > _WIDEST_SPIKE) | (np.diff(columns) != 0)
@@ -117,18 +106,20 @@ def _spikes_among(peers: Peers, leaps: IndexArray) -> tuple[IndexArray, IndexArr
     firsts = np.flatnonzero(is_apart)
     counts = np.diff(firsts, append=len(rows))
     comes_back = (counts == 2) & (signs[firsts] * signs[firsts + counts - 1] < 0)
+    turns = (np.abs(np.add.reduceat(signs, firsts)) < counts) & (counts <= _MOST_WILD_LEAPS)
+    is_wild = (np.add.reduceat(is_wild, firsts) > 0) & (turns | (counts == 1))
 
     rows, columns, episodes = rows[firsts], columns[firsts], episodes[firsts]
     is_alone = (counts == 1) & (signs[firsts] != 0)
     from_first_row = is_alone & (rows == peers.offsets[episodes] + 1)
     into_last_row = is_alone & (rows == peers.offsets[episodes + 1] - 1)
-    found = np.flatnonzero(comes_back | from_first_row | into_last_row)
+    found = np.flatnonzero(comes_back | from_first_row | into_last_row | is_wild)
     found = found[np.argsort(rows[found], kind="stable")]
     return (rows - from_first_row)[found], columns[found]
 
 
 def time_gaps(peers: Peers) -> Iterator[Finding]:
-    """Look for timestamps that skip or run backwards. Several clocks give one finding together."""
+    """Look for timestamps that skip, stop or run backwards. Several clocks give one finding."""
     clocks = {
         path: field
         for path, field in peers.numbers("observations", "infos").items()
@@ -146,7 +137,10 @@ def time_gaps(peers: Peers) -> Iterator[Finding]:
         if median <= 0 or is_backwards.sum() > max(1, _MOST_BACKWARDS * is_inner.sum()):
             continue
         longest = median + max(_GAP * median, _TIMES_JITTER * (high - median))
-        for row in np.flatnonzero(is_backwards | (is_inner & (intervals > longest))).tolist():
+        is_gap = is_backwards | (is_inner & (intervals > longest))
+        stops = peers.longest_stretches(is_inner & (intervals == 0))
+        is_gap[stops.starts[stops.lengths >= _STOPPED_STEPS]] = True
+        for row in np.flatnonzero(is_gap).tolist():
             found.setdefault(row, (path, f"{intervals[row]:.4g}, where {median:.4g} is usual,"))
     if found:
         rows = np.array(sorted(found))
@@ -170,11 +164,10 @@ def lags(peers: Peers) -> Iterator[Finding]:
     state, actions = (
         state_of(peers.numbers(root).values()) for root in ("observations", "actions")
     )
-    sampled = peers.spread_out(_SAMPLED_EPISODES, _LEAST_LAG_STEPS)
+    sampled = peers.spread_out(_LEAST_LAG_STEPS)
     if state is None or actions is None or len(sampled) < 3:
         return
     most_rows = min(_BATCH_ROWS, state.block_rows, actions.block_rows)
-    state, actions = (views.Mapped(_first_columns, each) for each in (state, actions))
     changes_in = partial(_Changes.of, peers, state, actions)
 
     # Fitted twice, the second time without the episodes that fit worst, as faulty ones do.
@@ -185,15 +178,16 @@ def lags(peers: Peers) -> Iterator[Finding]:
 
     episodes = np.flatnonzero(peers.lengths >= _LEAST_LAG_STEPS)
     fits = np.empty((len(episodes), 2 * _LONGEST_LAG + 1))
-    for batch in _batches(np.minimum(peers.lengths[episodes], _SAMPLED_ROWS), most_rows):
+    for batch in _batches(np.minimum(peers.lengths[episodes], SAMPLED_ROWS), most_rows):
         fits[batch] = _fits(changes_in(episodes[batch]), weights)
     best, unshifted, shifts = (
         fits.max(axis=1),
         fits[:, _LONGEST_LAG],
         fits.argmax(axis=1) - _LONGEST_LAG,
     )
-    usual_fit = np.median(unshifted)
-    is_odd = (np.abs(shifts) > 2 * usual(np.abs(shifts))) & (best >= _SHARE_OF_FIT * usual_fit)
+    usual_fit = float(np.median(unshifted))
+    enough = min(_SHARE_OF_FIT * usual_fit, _GOOD_FIT)
+    is_odd = (np.abs(shifts) > 2 * usual(np.abs(shifts))) & (best >= enough)
     is_odd &= 1 - unshifted > np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE) * (1 - best)
     if usual_fit >= _LEAST_FIT and is_odd.any():
         shift = int(shifts[is_odd][0])
@@ -202,10 +196,6 @@ def lags(peers: Peers) -> Iterator[Finding]:
         )
         fault = "The actions are out of step with the state"
         yield peers.finding("action-lag", "actions", peers.offsets[episodes[is_odd]], fault, first)
-
-
-def _first_columns(rows: Array) -> Array:
-    return rows[:, :_MOST_COLUMNS]
 
 
 def _batches(lengths: IndexArray, most_rows: int) -> Iterator[IndexArray]:
@@ -225,17 +215,15 @@ class _Changes(NamedTuple):
 
     @classmethod
     def of(cls, peers: Peers, state: Field, actions: Field, episodes: IndexArray) -> Self:
-        counts = np.minimum(peers.lengths[episodes], _SAMPLED_ROWS)
-        rows = _rows_from(peers.offsets[episodes], counts)
-        states, acted = _as_finite(state.take(rows)), _as_finite(actions.take(rows))
+        counts = np.minimum(peers.lengths[episodes], SAMPLED_ROWS)
+        rows = views.Runs(peers.offsets[episodes], counts)
+        states, acted = (
+            as_finite(views.take(each, rows)[:][:, :_MOST_COLUMNS]) for each in (state, actions)
+        )
         # An episode's last rows are left out, as their changes reach into the next one.
         lengths = counts - max(_HORIZONS) - _CHANGE_STEPS
-        inner = _rows_from(counts.cumsum() - counts, lengths)
+        inner = views.Runs(counts.cumsum() - counts, lengths).between(0, lengths.sum())
         return cls(_changes(_predictors(states))[inner], _changes(acted)[inner], lengths)
-
-
-def _rows_from(firsts: IndexArray, counts: IndexArray) -> IndexArray:
-    return views.Runs(firsts, counts).at(np.arange(counts.sum()))
 
 
 def _predictors(state: FloatArray) -> FloatArray:
@@ -246,8 +234,12 @@ def _predictors(state: FloatArray) -> FloatArray:
 
 def _fitted(samples: list[_Changes]) -> FloatArray:
     """Return the weights that predict the changes in actions from those in `_predictors`."""
-    inputs = np.concatenate([sample.predictors for sample in samples])
-    actions = np.concatenate([sample.actions for sample in samples])
+    tables = [np.hstack([sample.predictors, sample.actions]) for sample in samples]
+    largest = usual(np.array([np.abs(table).max(axis=0) for table in tables]))
+    rows = np.concatenate(tables)
+    # One spike would decide the weights, and make sound episodes look shifted.
+    rows = rows[((np.abs(rows) <= _OUTLIER * largest) | (largest == 0)).all(axis=1)]
+    inputs, actions = np.hsplit(rows, [samples[0].predictors.shape[1]])
     scaled = _standardized(inputs)
     gram = scaled.T @ scaled + 1e-4 * np.eye(scaled.shape[1])
     weights: FloatArray = np.linalg.solve(gram, scaled.T @ actions) / _sizes(inputs).T
@@ -258,7 +250,8 @@ def _fits(changes: _Changes, weights: FloatArray) -> FloatArray:
     """Return, for each episode, the columns' mean correlation at each shift, earliest first."""
     predicted = _padded(changes.predictors @ weights, changes.lengths)
     real = _padded(changes.actions, changes.lengths)
-    size = 1 << (real.shape[2] + _LONGEST_LAG).bit_length()
+    # Long enough that no shift wraps around.
+    size = 1 << (real.shape[2] + _LONGEST_LAG - 1).bit_length()
     ours, theirs = (np.fft.rfft(_standardized(each, axis=2), size) for each in (predicted, real))
     sums = np.fft.irfft((ours.conj() * theirs).sum(axis=1), size)
     moving_columns = real.any(axis=2).sum(axis=1, keepdims=True)

@@ -14,9 +14,9 @@ from offlinekit.core import subsets, views
 from offlinekit.core.absorbing import real_fields
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.fields import Field
-from offlinekit.core.naming import Place, episodes_text
+from offlinekit.core.naming import Place, column_name, column_unit, episodes_text, noted
 from offlinekit.core.transforms import affines
-from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.core.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.findings.finding import Finding
 from offlinekit.statistics.per_episode import real_lengths
 from offlinekit.storage import runner
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 # A source with fewer episodes is judged together with the other such sources.
 _LEAST_PEERS = 3
+# What is usual is learnt from this many episodes, and of each this many rows.
+_SAMPLED_EPISODES, SAMPLED_ROWS = 48, 1000
 
 
 class Stretches(NamedTuple):
@@ -66,10 +68,25 @@ class Peers:
         }
         return unnormalized(self.dataset, chosen)
 
-    def spread_out(self, count: int, least_length: int) -> IndexArray:
-        """Return up to `count` episodes of at least this length, evenly from first to last."""
+    def spread_out(self, least_length: int) -> IndexArray:
+        """Return some episodes of at least this length to learn from, evenly from first to last."""
         episodes = np.flatnonzero(self.lengths >= least_length)
-        return episodes[:: len(episodes) // count + 1]
+        return episodes[:: len(episodes) // _SAMPLED_EPISODES + 1]
+
+    def samples(self, field: Field, least_length: int) -> Iterator[FloatArray]:
+        """Yield the first rows of each of those episodes, as `as_finite` gives them."""
+        for episode in self.spread_out(least_length):
+            first = self.offsets[episode]
+            yield as_finite(field.read(first, first + min(self.lengths[episode], SAMPLED_ROWS)))
+
+    def column_text(self, path: str, column: int, value: float | None = None) -> str:
+        """Return `column 6 (gripper)` for a place in a flat row; and `is 0.3 m` for a value."""
+        field = self.dataset[path]
+        index = tuple(map(int, np.unravel_index(column, self.fields[path].row_shape or (1,))))
+        text = noted(f"column {', '.join(map(str, index))}", column_name(field, index))
+        return (
+            text if value is None else f"{text} is {value:.4g} {column_unit(field, index)}".rstrip()
+        )
 
     def episode_of(self, rows: IndexArray) -> IndexArray:
         return self.offsets.searchsorted(rows, "right") - 1
@@ -102,11 +119,12 @@ class Peers:
             fault: What is wrong, to be followed by "in episode 3".
             first: What to say of the first occurrence, to be followed by "at step 40".
         """
-        episodes = self.in_whole(np.unique(self.episode_of(rows)))
-        place = Place(int(episodes[0]), Place.of_row(self.offsets, int(rows[0])).step)
+        own, firsts = np.unique(self.episode_of(rows), return_index=True)
+        episodes, steps = self.in_whole(own), rows[firsts] - self.offsets[own]
+        place = Place(int(episodes[0]), int(steps[0]))
         where = place.text(self._whole) if len(episodes) > 1 else place.step_text(self._whole)
         message = f"{fault} in {episodes_text(self._whole, episodes)}: {first} at {where}."
-        return Finding(code, message, field, *place, len(rows), episodes)
+        return Finding(code, message, field, *place, len(rows), episodes, steps)
 
     def in_whole(self, episodes: IndexArray) -> IndexArray:
         """Return the numbers that these episodes have in the whole dataset."""
@@ -126,6 +144,13 @@ def unnormalized(dataset: Dataset, fields: Mapping[str, Field]) -> dict[str, Fie
         if affine.field in result:
             result[affine.field] = views.Mapped(affine.invert, result[affine.field])
     return result
+
+
+def as_finite(rows: Array) -> FloatArray:
+    """Return rows flattened, with 0 for what is not finite."""
+    rows = rows.reshape(len(rows), -1).astype(np.float64)
+    rows[~(np.abs(rows) < 1e150)] = 0
+    return rows
 
 
 def usual(values: Array, level: float = 0.75) -> Array:

@@ -70,6 +70,39 @@ def test_faults_in_the_numbers_of_a_humanoids_demonstrations(real):
     assert np.flatnonzero(~is_clean).tolist() == [1, 3, 5, 6, 10, 12, 14, 16, 17]
 
 
+def test_wild_values_a_dead_joint_and_a_stopped_clock(real):
+    episodes = recording(real / "lerobot/v21-g1", 20)
+    episodes[1]["observations/state"][100:106, 0] = 999
+    episodes[3]["observations/state"][[50, 52], 0] = 999
+    episodes[5]["observations/state"][50:52, 0] = 999, 500
+    episodes[7]["observations/state"][60:, 3] = episodes[7]["observations/state"][60, 3] + 1e-3
+    episodes[9]["infos/timestamp"][200:] = episodes[9]["infos/timestamp"][200]
+    # A joint that only one episode uses is no fault.
+    for number, episode in enumerate(episodes):
+        noise = np.random.default_rng(number).normal(0, 1e-4, len(episode["actions"]))
+        episode["observations/state"][:, -1] = noise
+    episodes[11]["observations/state"][50:, -1] += 0.5
+    episodes[11]["observations/state"][51:, -1] += 0.5
+    expected = {("spike", 1), ("spike", 3), ("spike", 5), ("frozen-values", 7), ("time-gap", 9)}
+    dataset = offlinekit.from_episodes(episodes)
+    assert flagged(dataset) == expected
+    told = str(offlinekit.check(dataset))
+    assert re.search(r"stuck column in episode 7.*?: column 3, .*? starting at step 60\.", told)
+
+
+def test_a_spike_does_not_make_other_episodes_lag(real):
+    dataset = offlinekit.open(real / "pickles/tianshou-pendulum.pkl", limit=20)
+    episodes = [{p: e[p] for p in ("observations", "actions")} for e in dataset.iter_episodes()]
+    episodes[19]["observations"][100, 2] = 1e4
+    assert flagged(offlinekit.from_episodes(episodes)) == {("spike", 19)}
+
+
+def test_actions_that_lead_among_few_episodes(real):
+    episodes = recording(real / "lerobot/v20-groot-picknplace", 5)
+    episodes[2]["actions"] = shifted(episodes[2]["actions"], -10)
+    assert flagged(offlinekit.from_episodes(episodes)) == {("action-lag", 2)}
+
+
 @pytest.fixture(scope="module")
 def filmed(real):
     """The first 200 steps of five episodes, with their camera at 64 pixels."""
@@ -111,6 +144,7 @@ def test_the_report_shows_flagged_episodes_and_those_asked_for(filmed, tmp_path)
         ("1", "black-camera"),
         ("3", "frozen-camera"),
     ]
+    assert '<code class="warning">step 80</code>' in page
     (clip,) = re.findall(r'<video src="data:video/mp4;base64,(.*?)"', page)
     with av.open(io.BytesIO(base64.b64decode(clip))) as video:
         assert sum(1 for _ in video.decode(video=0)) == 200

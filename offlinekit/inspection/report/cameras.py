@@ -42,11 +42,14 @@ def frames_section(dataset: Dataset, groups: Sequence[Group]) -> Html:
     return section("Sample frames", note if len(cameras) > _MOST_FIELDS else "", *strips)
 
 
-def strip(dataset: Dataset, path: str, episode: int) -> Html:
-    """Return a row of evenly spaced frames, from the episode's first to its last."""
+def strip(dataset: Dataset, path: str, episode: int, faults: Sequence[int] = ()) -> Html:
+    """Return a row of evenly spaced frames. Each step in `faults` replaces the nearest of them."""
     field, last = dataset[path], real_lengths(dataset)[episode] - 1
     figures = []
-    for step in np.unique(np.linspace(0, last, _FRAMES).astype(int)).tolist():
+    steps = np.linspace(0, last, _FRAMES).astype(int)
+    for fault in faults:
+        steps[np.abs(steps - fault).argmin()] = fault
+    for step in np.unique(steps).tolist():
         try:
             pixels = thumbnail(field[dataset.first_rows[episode] + step], field.channel_axis or 0)
         except DataError:
@@ -54,7 +57,8 @@ def strip(dataset: Dataset, path: str, episode: int) -> Html:
         else:
             source = f"data:image/png;base64,{base64.b64encode(_png(pixels)).decode()}"
             image = tag("img", src=source, alt=f"{path}, step {step}")
-        caption = tag("figcaption", Place(episode, step).step_text(dataset))
+        text = Place(episode, step).step_text(dataset)
+        caption = tag("figcaption", tag("code.warning", text) if step in faults else text)
         figures.append(tag("figure", image, caption))
     return tag("div.frames", *figures)
 

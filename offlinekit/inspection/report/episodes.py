@@ -74,9 +74,10 @@ def flagged_section(dataset: Dataset, verdict: Json) -> Html:
         findings = flagged[episode]
         path = next((f["field"] for f in findings if f["field"] in cameras), cameras[0])
         codes = tag("code.warning", " ".join(dict.fromkeys(f["code"] for f in findings)))
+        steps = [f["steps"][f["episodes"].index(episode)] for f in findings if f["steps"]]
         parts += [
             tag("h3", f"{_title(dataset, episode)}, {path} ", codes),
-            strip(dataset, path, episode),
+            strip(dataset, path, episode, steps),
         ]
     note = f"The first {_MOST_FLAGGED} of {len(flagged):,}." if len(flagged) > _MOST_FLAGGED else ""
     return section("Flagged episodes", note, *parts)
