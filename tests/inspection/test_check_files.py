@@ -228,3 +228,14 @@ def test_a_ted_file_that_is_cut_short_or_missing(flat, tmp_path):
     assert errors(tmp_path / "out") == [("unreadable", None)]
     (tmp_path / "out/action.memmap").unlink()
     assert errors(tmp_path / "out") == [("unreadable", None)]
+
+
+def test_a_thin_file_whose_rewards_are_in_its_holder_is_sound(tmp_path):
+    steps = np.arange(300_000, dtype=np.float32)
+    arrays = {"observations": steps, "actions": steps, "rewards": steps}
+    offlinekit.save(offlinekit.from_arrays(arrays, [150_000] * 2), tmp_path / "whole.hdf5")
+    masked = offlinekit.mask(tmp_path / "whole.hdf5", name="best", top=1)
+    offlinekit.save(masked, tmp_path / "thin.hdf5", thin=True)
+    with h5py.File(tmp_path / "thin.hdf5") as file:
+        assert isinstance(file["rewards"], h5py.Group)
+    assert errors(tmp_path / "thin.hdf5") == []

@@ -21,7 +21,7 @@ from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.digests import Digest, digest_of_array
 from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.fields import field_of
-from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.hdf5.tree import Group, Hdf5File
 
 # The names that each of these groups may hold.
 _NAMES = {
@@ -51,7 +51,7 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
         yield Finding("digest-mismatch", message, "manifest")
     yield from _changes(stored)
     with reading(root.where):
-        faults = [*_layout_faults(leaves), *manifest_faults(stored.manifest, stored.forms)]
+        faults = [*_layout_faults(stored), *manifest_faults(stored.manifest, stored.forms)]
     yield from (_broken(root, path, fault) for path, fault in faults)
     reserved = {path for path, _ in faults}
     for path in (path for path in leaves if path not in recorded and path not in reserved):
@@ -78,15 +78,18 @@ def _links(root: Group) -> list[str]:
     return found
 
 
-def _layout_faults(leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, str]]:
+def _layout_faults(stored: StoredFile) -> Iterator[tuple[str, str]]:
+    # A thin or encoded field is stored as a group, but is one field.
+    for path, form in stored.forms.items():
+        if paths.root_of(path) in ("rewards", "absorbing") and ("/" in path or form.dtype == TEXT):
+            yield path, "is not one number per step"
+    leaves = stored.leaves
     for path, leaf in leaves.items():
         for group, names in _NAMES.items():
             if path.startswith(group) and paths.root_of(path.removeprefix(group)) not in names:
                 yield path, "has a name that is reserved (your own go under infos or metadata)"
         if leaf.plist.get_external_count() or leaf.plist.get_layout() == h5d.VIRTUAL:
             yield path, "is virtual or stored outside the file"
-        if paths.root_of(path) in ("rewards", "absorbing") and ("/" in path or leaf.dtype == TEXT):
-            yield path, "is not one number per step"
         if path in _COLUMN_TYPES and leaf.dtype != _COLUMN_TYPES[path]:
             yield path, f"is {leaf.dtype}, not {_COLUMN_TYPES[path]}"
         if path.startswith(layout.MISSING):
