@@ -288,6 +288,21 @@ def test_safe_rls_density_filter(prepare, make):
     assert Counter(cells[episode] for episode in arrays["episodes/source_episode"]) == expected
 
 
+@pytest.mark.parametrize("epsilon", [2.0, -2.0])
+def test_safe_rl_cuts_out_a_region_and_then_the_best_of_one_side(prepare, make, epsilon):
+    data = make([5] * 60)
+    cost, gain = np.array([[e["costs"].sum(), e["rewards"].sum()] for e in data.finished]).T
+    shares = [(each - each.min()) / np.ptp(each) for each in (cost, gain)]
+    kept = ~((shares[0] <= 0.45) & (shares[1] >= 0.7))
+    side = kept & ((cost <= 1.5) == (epsilon > 0))
+    expected = np.flatnonzero(kept & ~(side & (gain >= gain[side].max() - 2)))
+    assert len(expected) < kept.sum() < len(kept)
+    region = "attrs/cost_share <= 0.45 and attrs/return_share >= 0.7"
+    settings = {"cut_out": region, "epsilon": epsilon}
+    arrays = prepare("safe-rl", data=data.path, cost_limit=1.5, **settings)["dataset"]
+    assert arrays["episodes/source_episode"].tolist() == expected.tolist()
+
+
 def settings_for(recipe, path):
     counts = {"expert_episodes": 2, "offline_episodes": 3}
     return {

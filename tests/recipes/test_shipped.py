@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+import offlinekit
 from offlinekit.recipes.file import shipped
 from tests.support.data import GOLDEN, assert_golden, rollouts, write_hdf5
 from tests.support.droid import write_tree
@@ -257,3 +258,12 @@ def test_advice_to_drop_an_option_with_a_value(run):
     advice = run("run", "mine.toml", "-o", "out", status=1).stderr.split()[-2:]
     assert advice == ["--set", "convert.image-size="]
     run("run", "mine.toml", "-o", "out", *advice)
+
+
+def test_sfp_bc_takes_other_data_with_no_goals(tmp_path, caplog):
+    arrays = {"observations/a": np.ones((3, 2)), "observations/b": np.arange(3.0)}
+    arrays |= {"infos/states": np.zeros((3, 5)), "actions": np.full((3, 1), 2.0)}
+    offlinekit.run("sfp-bc", tmp_path, {"data": offlinekit.from_arrays(arrays, [3])})
+    ready = offlinekit.load(tmp_path / "dataset.hdf5")
+    assert ready["observations"].tolist() == [[1, 1, 0], [1, 1, 1], [1, 1, 2]]
+    assert (ready["actions"] == 0.995).all() and not caplog.text
