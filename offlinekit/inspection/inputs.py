@@ -1,5 +1,6 @@
 """An input of `check` or `diff`: taken as a dataset, or as the arrays that it stores."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +26,7 @@ class Input:
     """A dataset, a path or an id, with the reading options that were given for it."""
 
     def __init__(self, data: io.Data, options: dict[str, Any]) -> None:
+        data = io.from_arrays(data) if isinstance(data, Mapping) else data
         self.data, self.options = data, options
         links = ReadOptions(allow_links=options.get("allow_links", ()))
         self.probe = None if isinstance(data, Dataset) else Probe(data, links)

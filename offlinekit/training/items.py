@@ -11,18 +11,17 @@ import numpy as np
 from offlinekit.core import subsets, views
 from offlinekit.core.absorbing import ends_in_loop
 from offlinekit.core.dataset import Dataset, End
-from offlinekit.core.errors import DataError, counted
+from offlinekit.core.errors import DataError, UsageError, counted
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import affines
+from offlinekit.core.transforms import Step, affines
 from offlinekit.core.types import TEXT, Array, IndexArray, Json
 from offlinekit.stages.normalize import normalize
-from offlinekit.statistics.per_column import statistics
 from offlinekit.training import batches
 from offlinekit.training.batches import Batch
-from offlinekit.training.normalizer import Normalizer
+from offlinekit.training.normalizer import Loaded, Normalizer
 from offlinekit.training.reader import RowReader
-from offlinekit.training.selection import Selected, Selection
+from offlinekit.training.selection import Selected, Selection, of_chosen_steps
 
 
 class Target(NamedTuple):
@@ -115,7 +114,7 @@ class Items(ABC):
             self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)
 
     def _statistics(self, fields: list[str] | None) -> Json:
-        return statistics(self._chosen_steps(), fields)
+        return of_chosen_steps(self._chosen_steps(), self.selected.dataset, fields)
 
     @property
     def episodes(self) -> int:
@@ -130,6 +129,11 @@ class Items(ABC):
     @cached_property
     def stats(self) -> Json:
         """Statistics of the chosen steps, pooled over all inputs, as `normalize` found them."""
+        if self.selection.per_source and self.selection.normalize:
+            raise UsageError(
+                "With per_source, each dataset has figures of its own. Take them with "
+                "offlinekit.stats, or keep them all with `.normalizer.save`."
+            )
         before = self.selected.dataset
         normalized = {step.field for step in affines(self.dataset.manifest)}
         fields = [
@@ -142,8 +146,15 @@ class Items(ABC):
     @cached_property
     def normalizer(self) -> Normalizer:
         """Gives live observations the form they have in these batches, and maps actions back."""
-        chosen = self.selection
-        return Normalizer(self.dataset, chosen.observations, chosen.actions, chosen.scale_images)
+        return self._normalizer(self.dataset, ())
+
+    def _normalizer(self, dataset: Dataset, then: Sequence[Step]) -> Normalizer:
+        chosen, selected = self.selection, self.selected
+        numbers = selected.inputs if selected.input_count > 1 else dataset.columns["source"]
+        loaded = Loaded(then, numbers, [self.labels[each] for each in selected.label_ids])
+        return Normalizer(
+            dataset, chosen.observations, chosen.actions, chosen.scale_images, loaded=loaded
+        )
 
     def __len__(self) -> int:
         return len(self.index)

@@ -44,6 +44,7 @@ class MixedSampler(Sampler):
         batch_size: The number of rows in a batch.
         shares: A number for each part, in proportion to which it has rows. They are rounded once,
             to `counts`. Default: equal shares.
+        per_source: Let the parts be normalized differently, as different robots are.
         seed: The same seed gives the same batches.
         batches: How many batches one pass gives. Default: enough to cover the data once.
     """
@@ -54,6 +55,7 @@ class MixedSampler(Sampler):
         batch_size: int = 256,
         *,
         shares: Sequence[float] | None = None,
+        per_source: bool = False,
         seed: int = 0,
         batches: int | None = None,
     ) -> None:
@@ -70,7 +72,8 @@ class MixedSampler(Sampler):
         self.counts = self._counts(self.batch_size)
 
         data = [part.data for part in samplers if isinstance(part, ItemSampler)]
-        _require_same_scale(data)
+        if not per_source:
+            _require_same_scale(data)
         # A place of `label_id` must mean the same in every row.
         self._left_out = {"label_id"} if len({each.labels for each in data}) > 1 else set()
 
@@ -113,6 +116,11 @@ class MixedSampler(Sampler):
         shared = [n for n in first if n not in self._left_out and all(n in b for b in others)]
         if "observations" not in shared:
             raise DataError("A part's batch has no `observations`. Give it arrays under our names.")
+        if "discounts" not in shared and any("discounts" in batch for batch in batches.values()):
+            raise DataError(
+                "Only some parts have `discounts`, so the rows of a batch would need different "
+                "targets. Give each part an n_step, if only of 1, or have its function return them."
+            )
         order = _spread_evenly(counts)
         return {
             name: _joined(name, {place: b[name] for place, b in batches.items()}, counts, order)
@@ -171,7 +179,8 @@ def _require_same_scale(data: Sequence[Items]) -> None:
                 raise DataError(
                     f"{path} is normalized differently in {one.dataset.name} and "
                     f"{other.dataset.name}. Normalize the data once and draw both parts from that, "
-                    "or give one the other's figures: stats=other.data.stats."
+                    "or give one the other's figures: stats=other.data.stats. For different "
+                    "robots, add per_source=True."
                 )
 
 

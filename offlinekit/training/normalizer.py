@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,7 +26,7 @@ from offlinekit.core.transforms import (
     side_by_side,
     taken_apart,
 )
-from offlinekit.core.types import Json, PathLike, Shape
+from offlinekit.core.types import IndexArray, Json, PathLike, Shape
 from offlinekit.formats.registry import records_its_history
 from offlinekit.storage.atomic import atomic_file
 from offlinekit.storage.files import read_json
@@ -50,6 +51,15 @@ class _Robot(NamedTuple):
     steps: tuple[Step, ...]
 
 
+class Loaded(NamedTuple):
+    """What a loader adds to a dataset: more steps, and its own names for the sources."""
+
+    steps: Sequence[Step]
+    # Per episode. For a list of datasets, the number is its dataset's place in the list.
+    numbers: IndexArray
+    labels: Sequence[str]
+
+
 class Normalizer:
     """Does to an environment's live values what was done to a file's, and undoes it on actions.
 
@@ -64,7 +74,7 @@ class Normalizer:
         scale_images: Whether the policy sees uint8 images as float32 from 0 to 1.
         raw: Take observations, and give actions, as the robot has them before any `edit`. If not,
             they have the names and columns of the file.
-        then: Steps that a loader, such as `Windows`, does on top of the dataset.
+        loaded: What a loader, such as `Windows`, does on top of the dataset.
     """
 
     def __init__(
@@ -75,8 +85,10 @@ class Normalizer:
         scale_images: bool = False,
         *,
         raw: bool = False,
-        then: Sequence[Step] = (),
+        loaded: Loaded | None = None,
     ) -> None:
+        loaded = loaded or Loaded((), dataset.columns["source"], ())
+        then = loaded.steps
         seen = batches.chosen_paths(dataset, "observations", observations)
         used = [*seen, *batches.action_paths(dataset, actions), *dataset.paths("rewards")]
         self._name = dataset.name
@@ -89,7 +101,7 @@ class Normalizer:
         pixels = [p for p in seen if dataset[p].kind == "image" and self._rows[p].dtype == "uint8"]
         self._scaled = pixels if scale_images else []
         self._steps: tuple[Step, ...] = (*dataset.manifest.transforms, *then)
-        self._robots = [robot._replace(steps=(*robot.steps, *then)) for robot in _robots(dataset)]
+        self._robots = _robots(dataset, loaded)
         # Sources that have normalizations of their own are told apart only by their edits.
         self._is_raw = raw or any(isinstance(step, PerSource) for step in self._steps)
         self._replays: dict[tuple[str, bool, str | None], replay.Replay] = {}
@@ -149,10 +161,10 @@ class Normalizer:
                 the policy does not see are left out. If it sees infos too, a dict of the whole
                 step: `{"observations": ..., "infos": ...}`.
             source: The robot, where a mixture's sources were edited or normalized differently: a
-                source's number or name, or a label.
+                source's number or name, or a label. For a list of datasets, a place in the list.
         """
         made, arrays = self._replay("observations", source).forward(observation), {}
-        for path, row in self._under("observations").items():
+        for path, row in self._under["observations"].items():
             values = _as_dtype(made[path], row)
             if path in self._scaled and values.dtype.kind == "f":
                 raise DataError(
@@ -173,7 +185,7 @@ class Normalizer:
         Args:
             action: One action, a chunk or a batch. For a group, joined or a dict.
             observation: For relative actions: what the method `observation` was given at that
-                step, or at a chunk's first.
+                step. For a chunk, that of the step at which it was predicted.
             source: The robot, where a mixture's sources differ.
         """
         rows = self._action_rows()
@@ -185,6 +197,8 @@ class Normalizer:
         for path, values in parts.items():
             replay.leading_axes(self._name, path, values, rows[path].shape)
         parts = self._replay("actions", source).backward(parts, observation)
+        if len(parts) == 1 and "actions" in parts:
+            return np.asarray(parts["actions"])[()]
         if is_joined and not self._is_raw:
             return side_by_side(*parts.values(), leading=np.ndim(action) - 1)
         command = batches.nested({path: np.asarray(values)[()] for path, values in parts.items()})
@@ -267,11 +281,16 @@ class Normalizer:
         self._robots = [_Robot(each["sources"], steps(each["steps"])) for each in stored["edits"]]
         self._replays = {}
 
-    def _under(self, root: str) -> dict[str, _Row]:
-        return {path: row for path, row in self._rows.items() if paths.is_under(path, root)}
+    @cached_property
+    def _under(self) -> dict[str, dict[str, _Row]]:
+        """The fields under each root."""
+        return {
+            root: {path: row for path, row in self._rows.items() if paths.is_under(path, root)}
+            for root in ("observations", "actions", "rewards")
+        }
 
     def _action_rows(self) -> dict[str, _Row]:
-        if rows := self._under("actions"):
+        if rows := self._under["actions"]:
             return rows
         raise DataError(f"{self._name}: there are no actions, so none can be mapped back.")
 
@@ -291,7 +310,7 @@ class Normalizer:
         if key not in self._replays:
             robots = self._robots_called(key[-1])
             lists = [robot.steps for robot in robots] if self._is_raw else [self._steps]
-            wanted = {path: row.shape for path, row in self._under(root).items()}
+            wanted = {path: row.shape for path, row in self._under[root].items()}
             first, *others = (replay.Replay.of(self._name, steps, {**wanted}) for steps in lists)
             if any(other != first for other in others):
                 choices = listing(" or ".join(robot.names[:3]) for robot in robots)
@@ -324,17 +343,17 @@ def _as_dtype(values: Any, row: _Row) -> Any:
     return np.asarray(values, row.dtype if np.dtype(row.dtype).kind == "f" else None)
 
 
-def _robots(dataset: Dataset) -> list[_Robot]:
+def _robots(dataset: Dataset, loaded: Loaded) -> list[_Robot]:
     """Group the sources that have episodes by their edits."""
-    numbers = dataset.columns["source"].tolist()
-    labels = (
-        dataset.columns["label"].tolist() if "label" in dataset.columns else [""] * len(numbers)
-    )
+    sources, numbers = dataset.columns["source"].tolist(), loaded.numbers.tolist()
+    blank = [""] * dataset.episodes
+    labels = loaded.labels or blank, dataset.columns.get("label", blank)
     robots: dict[tuple[int, ...], _Robot] = {}
-    for number, label in dict.fromkeys(zip(numbers, labels, strict=True)):
-        source = dataset.manifest.sources[number]
-        robot = robots.setdefault(tuple(map(id, source.edits)), _Robot([], source.edits))
-        robot.names.extend(filter(None, (str(number), source.name, label)))
+    for place, number, *texts in dict.fromkeys(zip(sources, numbers, *labels, strict=True)):
+        source = dataset.manifest.sources[place]
+        new = _Robot([], (*source.edits, *loaded.steps))
+        robot = robots.setdefault(tuple(map(id, source.edits)), new)
+        robot.names.extend(filter(None, (str(number), source.name, *texts)))
     return [robot._replace(names=list(dict.fromkeys(robot.names))) for robot in robots.values()]
 
 

@@ -1,8 +1,8 @@
 """Running a list of recorded steps on live values: forwards for observations, back for actions."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -43,28 +43,31 @@ class Replay:
         """Run the steps on what an environment gave as its `root`, or on a dict of a whole step."""
         arrays = {path: member(self.name, given, root, path) for path in self.inputs}
         leading = [leading_axes(self.name, p, arrays[p], shape) for p, shape in self.inputs.items()]
-        with self._explained():
+        try:
             for step in self.steps:
                 arrays = step.replay(arrays, leading[0] if leading else ())
+        except ValueError as error:
+            raise self._misfit(error) from error
         return arrays
 
     def backward(self, arrays: Arrays, observation: Any) -> Arrays:
         """Undo the steps. Those that subtracted a state find it by way of `observation`."""
-        for place, step in reversed(list(enumerate(self.steps))):
+        for place in reversed(range(len(self.steps))):
+            step = self.steps[place]
             if not step.concerns(arrays):
                 continue
             if isinstance(step, Relative):
-                state = self._state(step, self.steps[:place], arrays[step.field], observation)
-                arrays = arrays | {step.field: step.add(arrays[step.field], state)}
-            else:
-                with self._explained():
-                    arrays = step.undo(arrays)
+                state = self._state(step, self.steps[:place], observation)
+                arrays = arrays | {step.field: self._absolute(step, arrays[step.field], state)}
+                continue
+            try:
+                arrays = step.undo(arrays)
+            except ValueError as error:
+                raise self._misfit(error) from error
         return arrays
 
-    def _state(
-        self, step: Relative, earlier: Sequence[Step], actions: Array, observation: Any
-    ) -> Array:
-        """Return the state as it was when `step` subtracted it, shaped to be added to actions."""
+    def _state(self, step: Relative, earlier: Sequence[Step], observation: Any) -> Array:
+        """Return the state as it was when `step` subtracted it."""
         if observation is None:
             is_previous = step.state == step.field
             needed = '{"actions": the last command}' if is_previous else "the observation"
@@ -74,38 +77,44 @@ class Replay:
                 "second argument of `action`."
             )
         replay = self.of(self.name, earlier, {step.state: step.state_shape})
-        state = replay.forward(observation)[step.state]
+        return replay.forward(observation)[step.state]
+
+    def _absolute(self, step: Relative, actions: Array, state: Array) -> Array:
+        """Add the state to one action, a chunk, or a batch of either."""
         leading = state.shape[: state.ndim - len(step.state_shape)]
-        if leading == actions.shape[:-1]:
-            return state
+        # Where a chunk shares a state, one for each action is most likely a window's observations.
+        if leading == actions.shape[:-1] and (step.per_step or leading[-1:] in ((), (1,))):
+            return step.add(actions, state)
         if leading == actions.shape[:-2] and not step.per_step:
-            return np.expand_dims(state, len(leading))
+            return step.add(actions, np.expand_dims(state, len(leading)))
+        if leading == actions.shape[:-2] and step.state == step.field:
+            deltas = np.moveaxis(actions, -2, 0)
+            _, *chunk = accumulate(deltas, lambda last, each: step.add(each, last), initial=state)
+            return np.stack(chunk, axis=-2)
         rule = (
             "Each is relative to the state at its own step, so give one state for each."
             if step.per_step
-            else "Give one for each chunk: that at its first step, with no axis for time."
+            else "Give one for each chunk: that at the window's own step, with no axis for time. "
+            "For a batch of single actions, give actions[:, None]."
         )
         raise DataError(
             f"{self.name}: actions of shape {actions.shape} came with {step.state} of shape "
             f"{state.shape}. {rule}"
         )
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise DataError(
-                f"{self.name}: its edits cannot be run on these values ({error}). Give fields that "
-                "are joined the same leading axes."
-            ) from error
+    def _misfit(self, error: ValueError) -> DataError:
+        return DataError(
+            f"{self.name}: its edits cannot be run on these values ({error}). Give fields that "
+            "are joined the same leading axes."
+        )
 
 
-def leading_axes(name: str, path: str, values: Array, row_shape: Iterable[int | None]) -> Shape:
+def leading_axes(name: str, path: str, values: Array, sides: tuple[int | None, ...]) -> Shape:
     """Return the axes before those of a row, having checked these. None is any length."""
-    sides = tuple(row_shape)
     count = values.ndim - len(sides)
     found = values.shape[count:]
+    if found == sides:
+        return values.shape[:count]
     if count < 0 or any(side not in (None, each) for side, each in zip(sides, found, strict=True)):
         raise DataError(
             f"{name}: {path} has rows of shape {str(sides).replace('None', 'any')}, but was given "
@@ -116,6 +125,8 @@ def leading_axes(name: str, path: str, values: Array, row_shape: Iterable[int | 
 
 def member(name: str, given: Any, root: str, path: str) -> Array:
     """Find a field in what an environment gave as its `root`, or in a dict of a whole step."""
+    if path == root and isinstance(given, np.ndarray):
+        return np.asarray(given)
     names = path.split("/")
     found, rest = _descend(given, names[1:]) if names[0] == root else (given, names)
     if rest or isinstance(found, Mapping):

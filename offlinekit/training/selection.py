@@ -1,6 +1,5 @@
 """The episodes, steps and fields that a trainer asks for, from one or several datasets."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -15,16 +14,18 @@ from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, counted, require_choice, suggestion
 from offlinekit.core.fields import Field
+from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import TEXT, Array, IndexArray, Json, PathLike
 from offlinekit.stages.normalize import normalize
 from offlinekit.stages.select import select
 from offlinekit.stages.toolkit.cotraining import REAL, made_alike
-from offlinekit.statistics.per_column import statistics
+from offlinekit.statistics.per_column import spread, statistics
+from offlinekit.statistics.per_episode import whole_returns
 from offlinekit.statistics.variables import Variables
 from offlinekit.training.access import Cache
 from offlinekit.training.batches import Keys, action_paths, as_list, chosen_paths
 
-Sources: TypeAlias = io.Data | Sequence[io.Data]
+Sources: TypeAlias = io.Data | Sequence[io.Data] | Mapping[str, Array]
 Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none"]
 Mask = TypeVar("Mask")
 
@@ -197,13 +198,14 @@ class Selection:
             also: For `relative`: returns fields of an input that are needed, though no batch has
                 them.
         """
-        sources = [source] if isinstance(source, Dataset | str | os.PathLike) else list(source)
+        sources = io.as_list(source)
         if not sources:
             raise UsageError("Name at least one input.")
         if also and self.per_source:
             raise UsageError(
                 "relative takes its figures from all the datasets together, so it cannot go with "
-                "per_source. Make Windows of each, and draw from them with MixedSampler."
+                "per_source. Make Windows of each, and draw from them with "
+                "MixedSampler([...], per_source=True)."
             )
         wholes = [io.open(each) for each in sources]
         chosen = [self._episodes(whole) for whole in wholes]
@@ -282,7 +284,7 @@ class Selection:
             return part
         stats = None
         if _CHOSEN in part.step_masks:
-            stats = statistics(select(part, mask=_CHOSEN), None)
+            stats = of_chosen_steps(select(part, mask=_CHOSEN), part)
         return normalize(part, field=own, stats=stats)
 
     def _labels(self, wholes: Sequence[Dataset]) -> list[Array]:
@@ -299,6 +301,12 @@ class Selection:
             own = whole.columns.get("label", default)
             texts.append(np.where(whole.missing.get("label", False), default, own))
         return texts
+
+
+def of_chosen_steps(steps: Dataset, whole: Dataset, fields: list[str] | None = None) -> Json:
+    """Return statistics of some `steps` of `whole`. The returns stay those of its episodes."""
+    returns = spread(whole_returns(Wholes(whole))) if "rewards" in whole else None
+    return statistics(steps, fields) | {"returns": returns}
 
 
 def _named_mask(dataset: Dataset, option: str, name: str, masks: Mapping[str, Mask]) -> Mask:

@@ -1,6 +1,7 @@
 """Runs of consecutive steps, padded at an episode's ends."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Literal, NamedTuple, Unpack
@@ -9,6 +10,7 @@ import numpy as np
 
 from offlinekit.core import paths, views
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.edits import Relative
 from offlinekit.core.errors import DataError, UsageError, counted, listing, require_choice
 from offlinekit.core.feedback import log
 from offlinekit.core.transforms import absorbing_style
@@ -140,8 +142,14 @@ class Windows(Items):
         """Gives live observations the form they have in these batches, and maps actions back."""
         if not self._relative:
             return super().normalizer
-        chosen, raw, steps = self.selection, self.selected.dataset, self._chunks.all_steps
-        return Normalizer(raw, chosen.observations, chosen.actions, chosen.scale_images, then=steps)
+        # An action with no time axis is no chunk, and has a state of its own.
+        steps = [
+            replace(step, per_step=self._span_of(step.field).offsets.ndim == 0)
+            if isinstance(step, Relative)
+            else step
+            for step in self._chunks.all_steps
+        ]
+        return self._normalizer(self.selected.dataset, steps)
 
     def _spans_of(self, offsets: Mapping[str, Sequence[int] | IndexArray]) -> list[_Span]:
         example = 'as in offsets={"observations": [-1, 0], "actions": range(16)}'

@@ -13,9 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError, edit, normalize
-from offlinekit.core.edits import Relative
 from offlinekit.core.manifest import Manifest
-from offlinekit.training import Normalizer, Transitions
+from offlinekit.training import Normalizer, Transitions, Windows
 from offlinekit.training.batches import map_arrays, nested
 from tests.support.data import GOLDEN
 
@@ -149,15 +148,43 @@ def test_columns_that_were_sliced_off_come_back_as_nan_with_a_warning(raw, live,
 
 
 def test_a_chunk_is_relative_to_one_state_and_deltas_to_one_each(raw, live):
-    step = Relative("actions/pose", (0, 1), "observations/pose", (1, 0))
+    relative = {"actions/pose[0:2]": "observations/pose[1,0]"}
     chunk, state = np.ones((4, 6)), live["observations"]["pose"]
-    normalizer = Normalizer(raw, actions="pose", then=[step])
+    normalizer = Windows(raw, actions="pose", seq_length=4, relative=relative).normalizer
     assert_allclose(normalizer.action(chunk, live), chunk + np.append(state[[1, 0]], [0] * 4))
     with pytest.raises(UsageError, match="Give the observation"):
         normalizer.action(chunk)
+    window = map_arrays(lambda values: values[:4], nested(recording(0)))
+    with pytest.raises(DataError, match=r"one for each chunk.*actions\[:, None\]"):
+        normalizer.action(chunk, window)
+    single = Windows(raw, actions="pose", offsets={"observations": [0]}, relative=relative)
+    for command in (
+        normalizer.action(single[:4]["actions"][:, None], window)[:, 0],
+        single.normalizer.action(single[:4]["actions"], window),
+    ):
+        assert_allclose(command, window["actions"]["pose"])
     deltas = edit(raw, delta="actions/pose=observations/pose")
     with pytest.raises(DataError, match="give one state for each"):
         Normalizer.from_file(deltas, actions="pose", raw=True).action(chunk, live)
+
+
+def test_a_chunk_of_deltas_adds_up_from_the_last_command(raw):
+    deltas = normalize(edit(raw, delta="actions/pose"), field="actions/pose")
+    normalizer, sent = Normalizer.from_file(deltas, actions="pose", raw=True), raw["actions/pose"]
+    command = normalizer.action(deltas["actions/pose"][2:6], {"actions": {"pose": sent[1]}})
+    assert_allclose(command["pose"], sent[2:6])
+
+
+@pytest.mark.parametrize(
+    ("labels", "source"), [(None, 1), (["arms", "base"], 1), (["a", "b"], "b")]
+)
+def test_a_dataset_of_a_list_is_known_by_its_place_or_its_label(episodes, labels, source):
+    two_sources = offlinekit.mix(*(episodes([2], actions=[[0.0], [n]]) for n in (1, 2)))
+    sources = [two_sources, episodes([2], actions=[[50.0], [70]])]
+    windows = Windows(sources, labels=labels, per_source=True, normalize={"actions": "standard"})
+    assert_allclose(windows.normalizer.action(windows[-1]["actions"], source=source), [[70]])
+    with pytest.raises(UsageError, match="figures of its own"):
+        _ = windows.stats
 
 
 def test_each_source_of_a_mixture_gets_its_own_edits(episodes, tmp_path):

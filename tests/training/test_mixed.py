@@ -104,3 +104,19 @@ def test_parts_on_different_scales_are_refused_and_the_advice_works(flat):
 def test_bad_parts_are_refused(make, build, error, message):
     with pytest.raises(error, match=message):
         build(make([2])).sample()
+
+
+def test_parts_with_and_without_n_step_are_refused(episodes):
+    data = episodes([4, 4])
+    with pytest.raises(DataError, match="Only some parts have `discounts`"):
+        MixedSampler([UniformSampler(data, n_step=3), data], 4).sample()
+    parts = [UniformSampler(data, n_step=steps) for steps in (3, 1)]
+    assert MixedSampler(parts, 4).sample()["discounts"].shape == (4,)
+
+
+def test_different_robots_keep_their_own_normalizations(episodes):
+    robots = [episodes([2], actions=[[low], [low + 2]]) for low in (0.0, 100.0)]
+    parts = [Windows(each, normalize={"actions": "standard"}) for each in robots]
+    with pytest.raises(DataError, match="per_source=True"):
+        MixedSampler(parts)
+    assert (np.abs(MixedSampler(parts, per_source=True).sample()["actions"]) == 1).all()

@@ -108,3 +108,17 @@ def test_episode_columns_come_once_an_item_and_say_where_they_are_missing(make):
     assert batch["attrs"]["height"][:2].tolist() == [0.5, 0.7]
     assert batch["missing"]["attrs"]["height"].tolist() == [False, False, True]
     assert windows[1]["language"] == windows.__getitems__([1])[0]["language"] == "pour"
+
+
+@pytest.mark.parametrize("per_source", [False, True])
+def test_choosing_steps_does_not_shorten_the_returns_that_scale_rewards(episodes, per_source):
+    data = episodes([2, 4], rewards=np.ones(6))
+    options = {"normalize": {"rewards": "return-range"}, "per_source": per_source}
+    assert Windows(data, where_step="step == 0", **options)[0]["rewards"] == 1000 / (4 - 2)
+
+
+def test_what_load_returns_is_a_source(episodes):
+    data = episodes([2, 4])
+    arrays = offlinekit.load(data)
+    np.testing.assert_equal(Windows(arrays)[:], Windows(data)[:])
+    assert offlinekit.check(arrays)["ok"] and offlinekit.diff(arrays, arrays)["same"]
