@@ -83,6 +83,8 @@ def test_we_read_what_tfds_writes(tfds, tmp_path, caplog):
             "observation": {
                 "rgb": rng.integers(0, 256, (8, 12, 3), "u1"),
                 "any_size": rng.integers(0, 256, (9, 9, 1), "u1"),
+                "clip": rng.integers(0, 256, (2, 8, 8, 3), "u1"),
+                "sound": rng.integers(-99, 99, 4),
                 "depth": rng.integers(0, 2**16, (8, 8, 1), "u2"),
                 "metres": rng.random((8, 8, 1), "f4"),
                 "state": rng.normal(size=3),
@@ -103,6 +105,8 @@ def test_we_read_what_tfds_writes(tfds, tmp_path, caplog):
         "observation": {
             "rgb": features.Image(shape=(8, 12, 3)),
             "any_size": features.Image(shape=(None, None, 1)),
+            "clip": features.Video(shape=(2, 8, 8, 3)),
+            "sound": features.Audio(shape=(4,)),
             "depth": features.Image(shape=(8, 8, 1), dtype=np.uint16),
             "metres": features.Image(shape=(8, 8, 1), dtype=np.float32),
             "state": tensor(shape=(3,), dtype=np.float64, encoding="bytes"),
@@ -148,7 +152,7 @@ def test_we_read_what_tfds_writes(tfds, tmp_path, caplog):
     assert set(dataset.columns["language"]) == {"wipe the table"}
     rows = [flattened(row) for key in keys for row in episodes[key]["steps"]]
     compared = [*dataset.paths("observations"), *dataset.paths("actions"), "infos/fingers"]
-    assert len(compared) == 9
+    assert len(compared) == 11
     for path in compared:
         key = path.replace("s/", "/", 1).removeprefix("info/")
         assert_array_equal(dataset[path][:], np.array([row[key] for row in rows]), strict=True)

@@ -17,6 +17,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import BLOCK_BYTES
 from offlinekit.core.types import Array, BoolArray, Shape
 from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.aliases import END_FLAGS
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
 
@@ -237,7 +238,7 @@ def _actions_show_episodes(fields: Mapping[str, Any], observed: Shape, where: st
 def end_flags(values: Mapping[str, Any], given: Mapping[str, str]) -> BoolArray | None:
     """Return the (A, B) array of where any flag marks an end; None if no flag has two axes."""
     mapping, ends = aliases.with_aliases(values, given), []
-    for ours in (*paths.FLAGS, "episode_terminals"):
+    for ours in END_FLAGS:
         value = values.get(theirs := mapping.get(ours, ""))
         if len(shape_of(value)) > 1 and (flags := _regular(value)) is not None:
             is_set = (flags == 0) == (aliases.flag_name(theirs, given) in aliases.NOT_DONE)
@@ -277,9 +278,13 @@ def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
     fields = by_our_names(values, options.map)
     observed = shape_of(fields.get("observations"))
     shapes = (shape_of(fields[name]) for name in _ONE_PER_STEP if name in fields)
-    stepped = next((s for s in shapes if s[1:2] == observed[1:2] and s[1:2] > (1,)), ())
+    # An axis of 1 is one of environments only if the user says that a vector environment gave it.
+    fewest = 1 if options.autoreset and len(observed) > 2 else 2
+    stepped = next((s for s in shapes if s[1:2] == observed[1:2] and s[1:2] >= (fewest,)), ())
     if not _fits(stepped, observed) or lengths_name(values, options.map):
         return False
+    if observed[1] == 1:
+        return "actions" not in fields or shape_of(fields["actions"])[1:2] == (1,)
     if observed[0] > stepped[0]:
         return True  # Only the axis of the steps can have a row more.
 

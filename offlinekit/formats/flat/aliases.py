@@ -19,6 +19,7 @@ FLAT_ROOTS = (
     "next_observations",
     "episode_terminals",
 )
+END_FLAGS = (*paths.FLAGS, "episode_terminals")
 
 # Observations go by two kinds of name. In a source with both, `next_obs` goes with `obs`, and
 # `next_state` with `state`.

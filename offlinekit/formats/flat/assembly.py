@@ -14,7 +14,7 @@ from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Manifest, Source
 from offlinekit.core.types import TEXT, IndexArray
-from offlinekit.formats.flat.aliases import ALIASES, NOT_DONE
+from offlinekit.formats.flat.aliases import ALIASES, END_FLAGS, NOT_DONE
 from offlinekit.formats.flat.boundaries import (
     BoundaryHints,
     FlatSteps,
@@ -101,9 +101,7 @@ def _flat_steps(
             del fields[path]
         else:
             _require_twin(arrays, path, name)
-    terminals, timeouts, episode_terminals = (
-        _flag_rows(arrays, flag, name) for flag in (*paths.FLAGS, "episode_terminals")
-    )
+    terminals, timeouts, episode_terminals = (_flag_rows(arrays, flag, name) for flag in END_FLAGS)
     return FlatSteps(
         name,
         count,

@@ -22,10 +22,10 @@ from offlinekit.core.errors import DataError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.types import TEXT, BoolArray, IndexArray
+from offlinekit.formats.flat.aliases import END_FLAGS
 from offlinekit.formats.flat.naming import NamedArrays
 from offlinekit.formats.flat.options import FlatOptions
 
-_END_FLAGS = (*paths.FLAGS, "episode_terminals")
 _BOTH_READINGS = (
     "If a row holds the action that led to its observation, as Dreamer's do, use --first-row "
     "placeholder; if each last row holds only the final observation, as in RLDS, --last-row final; "
@@ -179,7 +179,7 @@ def drop_dummy_rows(named: NamedArrays, lengths: IndexArray, options: FlatOption
         moves_up = paths.root_of(name) in late
         if len(field) == rows:
             fields[name] = views.take(field, without_first if moves_up else without_last)
-    for name in _END_FLAGS:
+    for name in END_FLAGS:
         if name in fields and len(fields[name]) == rows:
             flags = named.flags(name)
             if not is_late:  # A flag on the final row tells how the step before it ended.

@@ -4,15 +4,18 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from offlinekit.core import paths, views
+from offlinekit.core import views
 from offlinekit.core.feedback import log
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.aliases import spelling
+from offlinekit.formats.flat.aliases import END_FLAGS, spelling
 from offlinekit.formats.flat.boundaries import Recordings
-from offlinekit.formats.flat.breaks import union
+from offlinekit.formats.flat.breaks import NO_ROWS, leads_to, union
 from offlinekit.formats.flat.naming import NamedArrays
 
+# Next observations show that environments alternate only if there are at least this many.
+_PROVING_ROWS = 16
+_MOST_ENVS = 16384
 # dm_env's codes in `step_type`. Every other row has a 1.
 _FIRST, _LAST = 0, 2
 # These marks say something of each row, so they stay, as infos.
@@ -51,7 +54,7 @@ def _lengths_by_step_numbers(named: NamedArrays, recording_ends: IndexArray) -> 
     if numbers is None or numbers.dtype.kind not in "iuf" or numbers.min() not in (0, 1):
         return None
     ends = np.flatnonzero(numbers[1:] != numbers[:-1] + 1)
-    flagged = named.flagged_rows(*paths.FLAGS, "episode_terminals")
+    flagged = named.flagged_rows(*END_FLAGS)
     flagged = union(flagged[flagged < named.steps - 1], recording_ends)
     starts_again = numbers[np.setdiff1d(ends, recording_ends) + 1] == numbers.min()
     is_counting = starts_again.all() and 2 * len(ends) < len(numbers)
@@ -70,7 +73,7 @@ def _column(named: NamedArrays, usual: Collection[str]) -> tuple[str, Array | No
 
 
 def sort_rows(named: NamedArrays, recordings: Recordings) -> Recordings:
-    """Put the rows in order, where their episodes and steps or their environments state one."""
+    """Put the rows in order, where their step numbers or their environments show another."""
     if len(named.observations) != named.steps:
         return recordings
     name, episodes = _column(named, aliases.EPISODE_IDS)
@@ -81,19 +84,48 @@ def sort_rows(named: NamedArrays, recordings: Recordings) -> Recordings:
             named.take(views.Runs.of_rows(order), named.steps)
             return Recordings()
 
-    name, envs = _column(named, aliases.ENV_IDS)
-    if envs is None:
+    if (envs := _envs_by_name(named)) is None and (envs := _envs_by_successors(named)) is None:
         return recordings
-    changes = np.flatnonzero(envs[1:] != envs[:-1])
-    unflagged = np.setdiff1d(changes, named.flagged_rows(*paths.FLAGS, "episode_terminals"))
-    if 3 * len(unflagged) < len(envs) or len(changes) < 2 * len(np.unique(envs)):
-        return recordings  # Each environment's rows come in runs, which may be whole episodes.
-    log.info(f"{named.where}: the rows of several environments alternate, so {name} sorts them.")
-    parts = recordings.ends.searchsorted(np.arange(len(envs)))
-    order = np.lexsort((np.unique(envs, return_inverse=True)[1], parts))
+    log.info(
+        f"{named.where}: the rows of {envs.max() + 1:,} environments alternate, and are sorted."
+    )
+    order = np.lexsort((envs, recordings.ends.searchsorted(np.arange(len(envs)))))
     named.take(views.Runs.of_rows(order), named.steps)
-    ends = union(np.flatnonzero(envs[order[1:]] != envs[order[:-1]]), recordings.ends)
-    return Recordings(ends, is_vector_env=True)
+    ends = union(np.flatnonzero(np.diff(envs[order])), recordings.ends)
+    mid_episode = np.append(0, ends + 1) if len(recordings.mid_episode) else NO_ROWS
+    return Recordings(ends, mid_episode, is_vector_env=True)
+
+
+def _envs_by_name(named: NamedArrays) -> IndexArray | None:
+    """Return each row's environment, unless those come in runs, which may be whole episodes."""
+    if (ids := _column(named, aliases.ENV_IDS)[1]) is None:
+        return None
+    distinct, envs = np.unique(ids, return_inverse=True)
+    changes = np.flatnonzero(np.diff(envs))
+    unflagged = np.setdiff1d(changes, named.flagged_rows(*END_FLAGS))
+    return envs if 3 * len(unflagged) >= len(envs) and len(changes) >= 2 * len(distinct) else None
+
+
+def _envs_by_successors(named: NamedArrays) -> IndexArray | None:
+    """(steps, envs, ...) that was flattened has each next observation `envs` rows further on."""
+    fields, half = named.fields, named.steps // 2
+    successors = named.under("next_observations").values()
+    if (
+        not successors
+        or any(len(each) != named.steps for each in successors)
+        or half < _PROVING_ROWS
+    ):
+        return None
+    rows = np.arange(min(half, 4 * _PROVING_ROWS))
+    if leads_to(fields, rows, rows + 1).mean() > 0.5:
+        return None
+    counts = np.arange(2, min(half, _MOST_ENVS, max(named.observations.block_rows, 64)) + 1)
+    for count in counts[leads_to(fields, 0 * counts, counts)][:_PROVING_ROWS].tolist():
+        # The rows that do not lead there are the ends of episodes.
+        if leads_to(fields, rows, rows + count).mean() > 0.75:
+            envs: IndexArray = np.arange(named.steps) % count
+            return envs
+    return None
 
 
 def _order_of_steps(episodes: Array, numbers: Array) -> IndexArray | None:

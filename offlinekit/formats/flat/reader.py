@@ -19,7 +19,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, IndexArray
 from offlinekit.formats.flat import buffers, end_rows, marks, naming, vector_envs
-from offlinekit.formats.flat.aliases import FLAT_ROOTS
+from offlinekit.formats.flat.aliases import END_FLAGS, FLAT_ROOTS
 from offlinekit.formats.flat.assembly import flat_dataset
 from offlinekit.formats.flat.boundaries import BoundaryHints, Recordings
 from offlinekit.formats.flat.breaks import NO_ROWS, union
@@ -260,7 +260,7 @@ def _flagged_lengths(
     named: NamedArrays, recordings: Recordings, options: FlatOptions
 ) -> IndexArray:
     """Return the lengths that the episodes have if every flag ends one."""
-    flagged = named.flagged_rows(*paths.FLAGS, "episode_terminals")
+    flagged = named.flagged_rows(*END_FLAGS)
     if options.last_row == "final":  # The last step and the final row may both be flagged.
         flagged = flagged[np.diff(flagged, append=named.steps + 1) > 1]
     return np.diff(union(flagged, recordings.last_rows(named.steps)), prepend=-1)

@@ -55,9 +55,9 @@ class Feature:
 
     @property
     def is_readable(self) -> bool:
-        """A step's value needs one shape, and only steps hold frames."""
+        """A step's value needs one shape, or one number of frames. Only steps hold frames."""
         if self.is_image:
-            return self.is_per_step and not self.is_ragged
+            return self.is_per_step and not (self.is_ragged and self.shape[0] < 1)
         most_unknown = 0 if self.is_per_step or self.encoding in ("bytes", "zlib") else 1
         return self.encoding != "other" and self.shape.count(-1) <= most_unknown
 
@@ -83,9 +83,9 @@ class Feature:
             return records.bytes_feature(map(as_byte_string, values.flat))
         if self.encoding == "bytes":
             return records.bytes_feature(values[row, ...].tobytes() for row in range(len(values)))
-        return (records.float_feature if self.dtype.kind == "f" else records.integer_feature)(
-            values
-        )
+        if self.dtype.kind == "f":
+            return records.float_feature(values)
+        return records.integer_feature(values)
 
     @classmethod
     def for_values(cls, key: str, shape: Shape, dtype: np.dtype[Any], kind: str) -> "Feature":
@@ -119,15 +119,21 @@ def features_in(node: Json, key: str = "") -> Iterator[Feature]:
         for inner in features_in(node["sequence"]["feature"], key):
             if key == STEPS:
                 yield inner
-            elif inner.is_ragged or inner.encoding not in ("none", "text", "string"):
+            elif inner.is_ragged or inner.encoding not in ("none", "text", "string", "image"):
                 yield replace(inner, encoding="other")
             else:
                 yield replace(inner, shape=(length, *inner.shape), is_ragged=inner.is_per_step)
+    elif "video" in node:  # It is stored as a sequence of images.
+        length, *sides = node["video"]["shape"]["dimensions"]
+        image = {"shape": {"dimensions": sides}, "dtype": node["video"].get("dtype", "uint8")}
+        yield from features_in({"sequence": {"feature": {"image": image}, "length": length}}, key)
+    elif node.get("audio", {}).get("encoding") == "NONE":
+        yield from features_in({"tensor": node["audio"] | {"encoding": "none"}}, key)
     elif "text" in node:
         yield Feature(key, (), TEXT, "text")
     elif "classLabel" in node:
         yield Feature(key, (), np.dtype(np.int64), "none")
-    elif body := node.get("tensor") or node.get("image"):
+    elif body := node.get("tensor") or node.get("image") or node.get("boundingBox"):
         shape = tuple(map(int, body.get("shape", {}).get("dimensions", ())))
         if min(shape, default=0) < -1 or math.prod(shape) > limits.MAX_ROW_BYTES:
             raise ValueError(f"{key} has the shape {shape}")

@@ -115,7 +115,7 @@ def _record(features: Sequence[Feature], offset: int, example: bytes | None) -> 
 def _rows(feature: Feature, example: bytes, items: list[list[int]]) -> float:
     """Count the steps in a list, given the start and stop of each of its items."""
     if feature.is_image or feature.encoding in ("bytes", "zlib"):
-        return len(items)
+        return len(items) / feature.shape[0] if feature.is_ragged else len(items)
     if feature.list_kind == records.BYTES:
         values = len(items)
     elif feature.list_kind == records.FLOATS:

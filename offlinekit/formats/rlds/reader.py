@@ -245,6 +245,12 @@ class _Episode(Episode):
     def _rows_of(self, number: int) -> Field:
         feature = self.source.features[number]
         where = f"{self.where}: {feature.key}"
+        if feature.is_image and feature.is_ragged:  # A clip in each step.
+            count, rows = feature.shape[0], np.arange(self.record.rows)
+            frames = self._frames(number, replace(feature, shape=feature.shape[1:]), where, count)
+            return views.Mapped(
+                _as_clips, *(views.take(frames, rows * count + k) for k in range(count))
+            )
         if feature.is_image:
             return self._frames(number, feature, where)
         values = feature.decode(self.stored(number), self.record.rows)
@@ -255,8 +261,8 @@ class _Episode(Episode):
             return views.with_description(field, description)
         return field
 
-    def _frames(self, number: int, feature: Feature, where: str) -> Field:
-        files, shape = _Files(self.file, self.record, number), feature.shape
+    def _frames(self, number: int, feature: Feature, where: str, per_step: int = 1) -> Field:
+        files, shape = _Files(self.file, self.record, number, per_step), feature.shape
         if -1 in shape or len(shape) != 3:
             if (first := PictureFrames.like_first(files, where)) is None:
                 raise DataError(f"{where} is neither JPEG nor PNG. Leave it out with --drop.")
@@ -269,6 +275,10 @@ class _Episode(Episode):
         return views.Mapped(_as_floats, packed, description=Description(kind="image"))
 
 
+def _as_clips(*frames: Array) -> Array:
+    return np.stack(frames, axis=1)
+
+
 def _as_floats(frames: Array) -> Array:
     return frames.view(np.float32)
 
@@ -278,9 +288,9 @@ class _Files(Field):
 
     description = BYTES
 
-    def __init__(self, file: InputFile, record: Record, number: int) -> None:
+    def __init__(self, file: InputFile, record: Record, number: int, per_step: int) -> None:
         self._read = partial(record.stored, file, number)
-        self.shape, self.dtype = (record.rows,), TEXT
+        self.shape, self.dtype = (record.rows * per_step,), TEXT
 
     @cached_property
     def _files(self) -> Array:

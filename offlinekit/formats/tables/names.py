@@ -13,12 +13,12 @@ import numpy as np
 from offlinekit.core import paths
 from offlinekit.core.errors import DataError
 from offlinekit.formats.flat import aliases
+from offlinekit.formats.flat.aliases import END_FLAGS
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.tables.cells import Column, as_numbers
 from offlinekit.formats.tables.files import Table
 
 _NUMBERED = re.compile(r"(?P<stem>.*?[^\s_.:\-/\[])[\s_.:\-/]?\[?(?P<number>\d{1,9})\]?")
-_FLAGS = (*paths.FLAGS, "episode_terminals")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ def steps_of(table: Table, options: FlatOptions) -> Steps:
     for name, members in titles.items():
         columns = {title: table.columns[title] for title in members}
         role = roles.get(name)
-        if role and not has_row_per_episode and (role in _FLAGS or options.wants(role)):
+        if role and not has_row_per_episode and (role in END_FLAGS or options.wants(role)):
             columns = {title: as_numbers(column) for title, column in columns.items()}
             for title, column in columns.items():
                 _require_sound(table, title, column, role, options)
@@ -72,7 +72,7 @@ def steps_of(table: Table, options: FlatOptions) -> Steps:
             _require_no_gap(table, name, members, role)
         values = [column.values for column in columns.values()]
         if _respelt(members[0]) == name or members == [name]:
-            is_gapped_flag = role in _FLAGS and columns[members[0]].first_empty is not None
+            is_gapped_flag = role in END_FLAGS and columns[members[0]].first_empty is not None
             steps.arrays[name] = np.nan_to_num(values[0]) if is_gapped_flag else values[0]
         elif all(map(_is_one_number, columns.values())):
             steps.arrays[name] = np.stack(values, axis=1)
@@ -135,7 +135,7 @@ def _require_sound(
     if column.spoilt:
         row, fault = column.spoilt
         raise DataError(f"{table.name}: {table.place(row)}: {title} {fault}.")
-    if role in _FLAGS and column.first_empty is not None and not options.has_dummy_rows:
+    if role in END_FLAGS and column.first_empty is not None and not options.has_dummy_rows:
         raise DataError(
             f"{table.name}: {table.place(column.first_empty)}: {title} is empty, and a flag must "
             "be 0 or 1. Fill it in. If each episode's last row holds only the final observation, "

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import paths
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import as_text
 from offlinekit.core.errors import DataError, listing
@@ -22,6 +21,7 @@ from offlinekit.formats.arrays import axes
 from offlinekit.formats.arrays.episodes import EpisodeTrees, read_episodes
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.flat import aliases, marks, naming
+from offlinekit.formats.flat.aliases import END_FLAGS
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.probe import Probe
 from offlinekit.formats.tables import tables_in
@@ -116,7 +116,7 @@ def _outline(folder: _Folder, index: int, options: FlatOptions) -> _Outline:
     with suppress(DataError):  # Reading it will say what is wrong.
         named = folder.named(index, options)
         naming.settle_terminals(named, options.map)
-        flagged, last = named.flagged_rows(*paths.FLAGS, "episode_terminals"), named.steps - 1
+        flagged, last = named.flagged_rows(*END_FLAGS), named.steps - 1
         names = marks.marks_among(named.fields, options.map)
         numbered = (name for name in names if aliases.spelling(name) in aliases.EPISODE_IDS)
         ids = next((named.fields[name][:] for name in numbered), None)

@@ -15,6 +15,7 @@ from offlinekit import DataError
 from tests.support.saving import (
     assert_episodes,
     save_as,
+    stacked,
     transitions,
     walks,
     warnings_in,
@@ -177,6 +178,23 @@ def test_other_numbers_do_not(numbers):
 def test_runs_that_number_their_episodes_alike_keep_their_order():
     marks = {"episode": EPISODE % 2, "step": STEP}
     assert_episodes(offlinekit.open(saved(STEPS | marks)), EPISODES)
+
+
+def test_a_flattened_rollout_of_several_environments():
+    episodes = walks([9, 11, 12, 8, 20])
+    envs = [transitions(episodes[start : start + 2]) for start in (0, 2, 4)]
+    flat = {name: rows.reshape(60, *rows.shape[2:]) for name, rows in stacked(envs, 1).items()}
+    assert_episodes(offlinekit.open(saved(flat)), episodes)
+
+
+def test_steps_of_a_vector_environment_of_one():
+    rows = rows_of(stacked([STEPS], axis=1))
+    for row, following in zip(rows, [*rows[1:], rows[0]], strict=True):
+        if row["terminals"] or row["timeouts"]:
+            row["info"] = {"final_obs": row["next_observations"]}
+            row["next_observations"] = following["observations"]
+    rows = [{"info": {}} | row for row in rows]
+    assert_episodes(offlinekit.open(saved(rows), autoreset="same-step"), EPISODES)
 
 
 def test_columns_of_one_matrix():
