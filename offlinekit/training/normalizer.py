@@ -144,6 +144,15 @@ class Normalizer:
                 "replayed. Give values whose names and columns are those of the file"
                 f"{', or use raw=True' if stage == 'edit' else ''}."
             )
+        if not (moves or normalizer._is_raw):
+            # A plug-in's stage shows in the edits alone.
+            steps = (step for robot in normalizer._robots for step in robot.steps)
+            unrecorded = (step for step in steps if isinstance(step, edits.Unrecorded))
+            seen = normalizer._under["observations"] | normalizer._under["actions"]
+            for fault in {
+                step.field: step.fault for step in unrecorded if step.field in seen
+            }.values():
+                log.warning(f"{dataset.name}: {fault}, which is not replayed. Do that yourself.")
         return normalizer
 
     @property

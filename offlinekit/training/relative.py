@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from offlinekit.core import paths, views
+from offlinekit.core.combine import combine
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.edits import Relative
 from offlinekit.core.errors import DataError, UsageError
@@ -13,11 +16,12 @@ from offlinekit.core.manifest import strict_json
 from offlinekit.core.transforms import Step, Transform, from_normalization, of_field
 from offlinekit.core.types import Array, IndexArray, Json
 from offlinekit.stages.toolkit.actions import relative_step
+from offlinekit.stages.toolkit.cotraining import made_alike
 from offlinekit.statistics.chunks import chunk_rows
 from offlinekit.statistics.per_column import figures_of
 from offlinekit.statistics.stored import StoredStatistics
 from offlinekit.training.access import Cache, for_random_access
-from offlinekit.training.selection import Selection
+from offlinekit.training.selection import Selected, Selection
 
 
 def relative_steps(dataset: Dataset, relative: Mapping[str, str]) -> list[Relative]:
@@ -125,3 +129,54 @@ class RelativeChunks:
         for normalization in self._normalizations[path]:
             values = normalization.apply(values)
         return values.astype(np.result_type(chunks.dtype, np.float32))
+
+
+class ChunksBySource:
+    """As `RelativeChunks`, where each input has its own columns and its own figures.
+
+    Args:
+        starts: The row at which each chunk starts.
+        offsets: The steps of a chunk, counted from there. With no axis, it is one action.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        selected: Selected,
+        relative: Mapping[str, str],
+        starts: views.Runs,
+        offsets: IndexArray,
+    ) -> None:
+        raw = selected.own_parts
+        self._edges = views.offsets_of([part.steps for part in raw])
+        rows = starts.between(0, len(starts))
+        normalized, self._parts = [], []
+        for part, (low, high) in zip(raw, pairwise(self._edges), strict=True):
+            steps = [replace(s, per_step=offsets.ndim == 0) for s in relative_steps(part, relative)]
+            own = rows[(low <= rows) & (rows < high)] - low
+            # An input whose episodes are too short for any window still needs some figures.
+            runs = views.Runs.of_rows(own if len(own) else np.arange(part.steps))
+            amend = partial(
+                with_chunk_figures, dataset=part, steps=steps, starts=runs, offsets=offsets.ravel()
+            )
+            recorded = replace(part, manifest=part.manifest.with_edits(*steps))
+            normalized.append(selection.by_own_figures(recorded, raw, amend))
+            chunks = RelativeChunks(part, normalized[-1], steps, selection.cache or "none")
+            self._parts.append(chunks)
+        self._actions = {step.field for step in steps}
+        alike = made_alike(
+            [each.dataset for each in self._parts], pad=selection.pad, per_source=True
+        )
+        self.dataset = combine(alike)
+
+    def apply(self, path: str, chunks: Array, rows: IndexArray) -> Array:
+        """Return chunks of a field, one for each of the rows, as a batch has them."""
+        if path not in self._actions:
+            return chunks
+        each = chunks.reshape(np.size(rows), *chunks.shape[np.ndim(rows) :])
+        result = each.astype(np.result_type(chunks.dtype, np.float32))
+        for number, places, own_rows in views.split_rows(self._edges, np.ravel(rows)):
+            part = self._parts[number]
+            real = slice(part.dataset[path].shape[1])
+            result[places, ..., real] = part.apply(path, each[places, ..., real], own_rows)
+        return result.reshape(chunks.shape)

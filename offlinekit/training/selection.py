@@ -18,7 +18,7 @@ from offlinekit.core.pieces import Wholes
 from offlinekit.core.types import TEXT, Array, IndexArray, Json, PathLike
 from offlinekit.stages.normalize import normalize
 from offlinekit.stages.select import select
-from offlinekit.stages.toolkit.cotraining import REAL, made_alike
+from offlinekit.stages.toolkit.cotraining import made_alike
 from offlinekit.statistics.per_column import spread, statistics
 from offlinekit.statistics.per_episode import whole_returns
 from offlinekit.statistics.variables import Variables
@@ -48,6 +48,8 @@ class Selected:
     inputs: IndexArray
     label_ids: IndexArray
     numbers: IndexArray
+    # The parts before `pad` and `per_source` made them alike.
+    own_parts: Sequence[Dataset]
 
     @property
     def step_mask(self) -> Field | None:
@@ -160,7 +162,9 @@ class Selection:
         """Return the observations, the actions and the other fields that a batch has."""
         observations = chosen_paths(dataset, "observations", self.observations)
         actions = action_paths(dataset, self.actions)
-        real = [REAL + path for path in (*observations, *actions) if REAL + path in dataset]
+        real = [
+            paths.REAL + path for path in (*observations, *actions) if paths.REAL + path in dataset
+        ]
         return observations, actions, list(dict.fromkeys([*self._other_paths(dataset), *real]))
 
     def _other_paths(self, dataset: Dataset) -> list[str]:
@@ -196,17 +200,11 @@ class Selection:
 
         Args:
             also: For `relative`: returns fields of an input that are needed, though no batch has
-                them.
+                them. With `per_source`, the caller then normalizes each input itself.
         """
         sources = io.as_list(source)
         if not sources:
             raise UsageError("Name at least one input.")
-        if also and self.per_source:
-            raise UsageError(
-                "relative takes its figures from all the datasets together, so it cannot go with "
-                "per_source. Make Windows of each, and draw from them with "
-                "MixedSampler([...], per_source=True)."
-            )
         wholes = [io.open(each) for each in sources]
         chosen = [self._episodes(whole) for whole in wholes]
         # With padding, a name need be in only one of the inputs.
@@ -222,9 +220,9 @@ class Selection:
                 f"{' + '.join(whole.name for whole in wholes)}: where={self.where!r} holds for "
                 "none of the episodes. See their returns and lengths with `info`."
             )
-        if self.normalize and self.per_source:
-            parts = [self._by_own_figures(part, parts, self.normalize) for part in parts]
-        parts = made_alike(parts, pad=self.pad, per_source=self.per_source)
+        if self.per_source and not also:
+            parts = [self.by_own_figures(part, parts) for part in parts]
+        alike = made_alike(parts, pad=self.pad, per_source=self.per_source)
         inputs = np.repeat(np.arange(len(wholes)), [len(episodes) for episodes in chosen])
         first_numbers = views.offsets_of([whole.episodes for whole in wholes])
         numbers = first_numbers[inputs] + np.concatenate(chosen)
@@ -233,7 +231,9 @@ class Selection:
         texts = [text for each in self._labels(wholes) for text in each]
         ids = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         label_ids = np.array([ids[texts[number]] for number in numbers] if ids else [], np.int64)
-        return Selected(combine(parts), parts, len(wholes), tuple(ids), inputs, label_ids, numbers)
+        return Selected(
+            combine(alike), alike, len(wholes), tuple(ids), inputs, label_ids, numbers, parts
+        )
 
     def _episodes(self, dataset: Dataset) -> IndexArray:
         chosen = np.ones(dataset.episodes, bool)
@@ -269,10 +269,15 @@ class Selection:
         )
         return subsets.take_episodes(part, episodes)
 
-    def _by_own_figures(
-        self, part: Dataset, parts: Sequence[Dataset], methods: Mapping[str, Method]
+    def by_own_figures(
+        self, part: Dataset, parts: Sequence[Dataset], amend: Callable[[Json], Json] | None = None
     ) -> Dataset:
-        """Normalize one input by its chosen steps, in those of the fields that it has."""
+        """Normalize one input by its chosen steps, in those of the fields that it has.
+
+        Args:
+            amend: Gets its statistics, and returns those to use.
+        """
+        methods = self.normalize or {}
         for pattern in methods:
             paths.matching((path for each in parts for path in each.fields), pattern, part.name)
         own = {
@@ -285,6 +290,8 @@ class Selection:
         stats = None
         if _CHOSEN in part.step_masks:
             stats = of_chosen_steps(select(part, mask=_CHOSEN), part)
+        if amend:
+            stats = amend(stats or of_chosen_steps(part, part))
         return normalize(part, field=own, stats=stats)
 
     def _labels(self, wholes: Sequence[Dataset]) -> list[Array]:

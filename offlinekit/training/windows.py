@@ -21,6 +21,7 @@ from offlinekit.training.normalizer import Normalizer
 from offlinekit.training.padding import PadValue, fills_of, padded
 from offlinekit.training.reader import Arrays, RowReader
 from offlinekit.training.relative import (
+    ChunksBySource,
     RelativeChunks,
     relative_steps,
     require_same_steps,
@@ -119,10 +120,20 @@ class Windows(Items):
         if before or after:
             self.warn_if_single_steps("a window")
 
-        self._relative = relative_steps(raw, relative) if relative else []
-        self._normalize(by_own_stats=bool(relative))
-        require_same_steps(selection, self.dataset, raw, self._relative)
-        self._chunks = RelativeChunks(raw, self.dataset, self._relative, selection.cache or "none")
+        self._chunks: RelativeChunks | ChunksBySource
+        if relative and selection.per_source:
+            self._relative = relative_steps(self.selected.own_parts[0], relative)
+            steps = self._span_of(self._relative[0].field).offsets
+            self._chunks = ChunksBySource(
+                selection, self.selected, relative, self.index.rows, steps
+            )
+            self.dataset = self._chunks.dataset
+        else:
+            self._relative = relative_steps(raw, relative) if relative else []
+            self._normalize(by_own_stats=bool(relative))
+            require_same_steps(selection, self.dataset, raw, self._relative)
+            cache = selection.cache or "none"
+            self._chunks = RelativeChunks(raw, self.dataset, self._relative, cache)
         self.reader = RowReader(self._chunks.dataset, selection, finals=next_observations or goal)
         self._fills = fills_of(self.dataset, self.reader.paths, pad_values)
 
@@ -142,6 +153,8 @@ class Windows(Items):
         """Gives live observations the form they have in these batches, and maps actions back."""
         if not self._relative:
             return super().normalizer
+        if isinstance(self._chunks, ChunksBySource):
+            return super().normalizer.raw  # Each source's own edits have its relative steps.
         # An action with no time axis is no chunk, and has a state of its own.
         steps = [
             replace(step, per_step=self._span_of(step.field).offsets.ndim == 0)

@@ -133,6 +133,16 @@ def test_another_robots_data_keeps_its_state_and_actions(recipe, real, tmp_path)
     assert_array_equal(ready[vector][:], data["observations/state"][:])
 
 
+@pytest.mark.parametrize("recipe", ["droid", "openpi-droid"])
+def test_a_converted_copy_serves_as_the_raw_folder_does(recipe, tree):
+    offlinekit.convert(tree, "copy.hdf5")
+    for name, data in (("raw", tree), ("converted", "copy.hdf5")):
+        offlinekit.run(recipe, name, {"data": data, "image_size": "32x24"})
+    raw, converted = (offlinekit.open(f"{name}/dataset.hdf5") for name in ("raw", "converted"))
+    assert_array_equal(converted["actions"][:], raw["actions"][:])
+    assert converted["observations/images/wrist"].shape == (raw.steps, 24, 32, 3)
+
+
 def test_the_droid_recipe_keeps_an_episodes_pieces_in_one_split(tmp_path):
     write_tree(tmp_path / "tree", 10, idle=[3, 6])
     offlinekit.run("droid", tmp_path, {"data": tmp_path / "tree", "image_size": ""})

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import offlinekit
 from offlinekit import DataError, UsageError, edit, normalize
 from offlinekit.core.manifest import Manifest
+from offlinekit.extend import mapped
 from offlinekit.training import Normalizer, Transitions, Windows
 from offlinekit.training.batches import map_arrays, nested
 from tests.support.data import GOLDEN
@@ -265,3 +266,10 @@ def test_a_file_that_is_no_normalizer(raw, tmp_path, spoil, message):
     path.write_text(json.dumps(stored))
     with pytest.raises(DataError, match=message):
         Normalizer.load(path)
+
+
+def test_a_plug_ins_change_is_warned_of(raw, caplog):
+    Normalizer.from_file(mapped(raw, "infos/goal", np.negative))
+    assert not caplog.text
+    Normalizer.from_file(mapped(raw, "observations/pose", np.negative))
+    assert "observations/pose was changed by" in caplog.text

@@ -80,3 +80,30 @@ def test_what_cannot_be_subtracted_is_refused(make):
         Windows(offlinekit.normalize(make([3])), relative={"actions": "observations"})
     with pytest.raises(UsageError, match="subtracts an observation from an action"):
         Windows(make([3]), relative={"observations": "actions"})
+
+
+@pytest.mark.parametrize("widths", [(2, 3), (3, 3)])
+def test_each_source_has_chunk_figures_of_its_own(widths):
+    rng, robots, expected = np.random.default_rng(0), [], []
+    for number, width in enumerate(widths):
+        states, actions = rng.normal(number, 1 + number, (2, 6, width)).astype(np.float32)
+        robots.append(offlinekit.from_episodes([{"observations": states, "actions": actions}]))
+        chunks = actions[np.minimum(np.arange(6)[:, None] + np.arange(3), 5)] - states[:, None]
+        scaled = (chunks - chunks.mean((0, 1))) / chunks.std((0, 1))
+        expected.append(np.pad(scaled, ((0, 0), (0, 0), (0, 3 - width))))
+    windows = Windows(
+        robots,
+        offsets={"actions": range(3)},
+        relative={"actions": "observations"},
+        normalize={"observations": "min-max", "actions": "standard"},
+        per_source=True,
+        pad=True,
+    )
+    order = rng.permutation(12)
+    np.testing.assert_allclose(windows[order]["actions"], np.vstack(expected)[order], atol=1e-5)
+    for number, robot in enumerate(robots):
+        item, live = windows[6 * number + 1], robot["observations"][1]
+        seen = windows.normalizer.observation(live, source=number)
+        np.testing.assert_allclose(seen, item["observations"], atol=1e-6)
+        command = windows.normalizer.action(item["actions"], live, source=number)
+        np.testing.assert_allclose(command, robot["actions"][1:4], atol=1e-5)
