@@ -42,6 +42,8 @@ _LEAST_FIT = 0.3
 _SHARE_OF_FIT, _WORSE = 0.7, 1.25
 # This correlation is enough, however well a usual episode fits.
 _GOOD_FIT = 0.5
+# But it must be this many standard deviations over what unrelated numbers give.
+_OVER_CHANCE = 5
 # The best shift is 1 by chance more often than any other, so that takes more.
 _WORSE_BY_ONE = 3.0
 # A row with a change of this many times a usual episode's largest is not fitted on.
@@ -178,15 +180,14 @@ def lags(peers: Peers) -> Iterator[Finding]:
 
     episodes = np.flatnonzero(peers.lengths >= _LEAST_LAG_STEPS)
     fits = np.empty((len(episodes), 2 * _LONGEST_LAG + 1))
-    for batch in _batches(np.minimum(peers.lengths[episodes], SAMPLED_ROWS), most_rows):
+    counts = np.minimum(peers.lengths[episodes], SAMPLED_ROWS)
+    for batch in _batches(counts, most_rows):
         fits[batch] = _fits(changes_in(episodes[batch]), weights)
-    best, unshifted, shifts = (
-        fits.max(axis=1),
-        fits[:, _LONGEST_LAG],
-        fits.argmax(axis=1) - _LONGEST_LAG,
-    )
+    best, unshifted = fits.max(axis=1), fits[:, _LONGEST_LAG]
+    shifts = fits.argmax(axis=1) - _LONGEST_LAG
     usual_fit = float(np.median(unshifted))
-    enough = min(_SHARE_OF_FIT * usual_fit, _GOOD_FIT)
+    chance = 1 / np.sqrt(counts * weights.shape[1])
+    enough = np.maximum(min(_SHARE_OF_FIT * usual_fit, _GOOD_FIT), _OVER_CHANCE * chance)
     is_odd = (np.abs(shifts) > 2 * usual(np.abs(shifts))) & (best >= enough)
     is_odd &= 1 - unshifted > np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE) * (1 - best)
     if usual_fit >= _LEAST_FIT and is_odd.any():

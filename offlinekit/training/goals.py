@@ -14,18 +14,9 @@ from offlinekit.training.selection import fraction, whole_number
 
 # A goal under one of these names would replace an array of the batch.
 _TAKEN_NAMES = (
-    *("next_observations", "initial_observations", "has_next", "discounts", "masks", "valid"),
-    *(
-        "pad_mask",
-        "pad_masks",
-        "label_id",
-        "episode",
-        "step",
-        "indices",
-        "importance_weights",
-        "experts",
-    ),
-    *("observations", "actions", "rewards", "part"),
+    *("observations", "actions", "rewards", "next_observations", "initial_observations"),
+    *("has_next", "discounts", "masks", "valid", "pad_mask", "pad_masks", "label_id"),
+    *("episode", "step", "indices", "importance_weights", "experts", "part"),
 )
 
 

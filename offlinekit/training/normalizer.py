@@ -145,14 +145,7 @@ class Normalizer:
                 f"{', or use raw=True' if stage == 'edit' else ''}."
             )
         if not (moves or normalizer._is_raw):
-            # A plug-in's stage shows in the edits alone.
-            steps = (step for robot in normalizer._robots for step in robot.steps)
-            unrecorded = (step for step in steps if isinstance(step, edits.Unrecorded))
-            seen = normalizer._under["observations"] | normalizer._under["actions"]
-            for fault in {
-                step.field: step.fault for step in unrecorded if step.field in seen
-            }.values():
-                log.warning(f"{dataset.name}: {fault}, which is not replayed. Do that yourself.")
+            normalizer._warn_of_plug_ins()
         return normalizer
 
     @property
@@ -289,6 +282,18 @@ class Normalizer:
         self._scaled, self._steps = stored["scaled_images"], steps(stored["transforms"])
         self._robots = [_Robot(each["sources"], steps(each["steps"])) for each in stored["edits"]]
         self._replays = {}
+
+    def _warn_of_plug_ins(self) -> None:
+        """What a plug-in's stage changed shows in the edits, and not in the history."""
+        used = self._under["observations"] | self._under["actions"]
+        faults = (
+            step.fault
+            for robot in self._robots
+            for step in robot.steps
+            if isinstance(step, edits.Unrecorded) and step.field in used
+        )
+        for fault in dict.fromkeys(faults):
+            log.warning(f"{self._name}: {fault}, which is not replayed. Do that yourself.")
 
     @cached_property
     def _under(self) -> dict[str, dict[str, _Row]]:

@@ -97,6 +97,13 @@ def test_a_spike_does_not_make_other_episodes_lag(real):
     assert flagged(offlinekit.from_episodes(episodes)) == {("spike", 19)}
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_unrelated_numbers_do_not_lag_though_a_model_of_many_columns_fits_them(seed):
+    rng = np.random.default_rng(seed)
+    arrays = {"observations": rng.normal(size=(480, 20)), "actions": rng.normal(size=(480, 2))}
+    assert flagged(offlinekit.from_arrays(arrays, [80] * 6)) == set()
+
+
 def test_actions_that_lead_among_few_episodes(real):
     episodes = recording(real / "lerobot/v20-groot-picknplace", 5)
     episodes[2]["actions"] = shifted(episodes[2]["actions"], -10)
