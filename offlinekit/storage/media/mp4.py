@@ -20,9 +20,10 @@ from offlinekit.storage.media.clips import Clip, Converter, Size, pyav
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.video import ClipFrames
 
-# Each works on one thread, so that its output does not depend on the machine's cores.
+# Each works on one thread, so that its output does not depend on the machine's cores. With its
+# AVX-512 code, x264 would even give other bytes from one run to the next.
 _ENCODERS = {
-    "h264": ("libx264", {"threads": "1"}),
+    "h264": ("libx264", {"threads": "1", "x264-params": "cpu-independent=1"}),
     "av1": ("libsvtav1", {"preset": "12", "svtav1-params": "lp=1"}),
 }
 
