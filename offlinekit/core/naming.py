@@ -59,9 +59,10 @@ def episodes_text(dataset: Dataset, episodes: IndexArray) -> str:
     Files are named where they tell episodes apart.
     """
     has_files = "name" in dataset.columns or len(dataset.manifest.sources) > 1
+    files = {e: file_of(dataset, e) for e in episodes[:_MOST_EPISODES].tolist()}
     shown = [
-        noted(str(episode), file_of(dataset, episode) if has_files else "")
-        for episode in episodes[:_MOST_EPISODES].tolist()
+        noted(str(episode), file if has_files and file != f"episode {episode}" else "")
+        for episode, file in files.items()
     ]
     if len(episodes) == 1:
         return f"episode {shown[0]}"

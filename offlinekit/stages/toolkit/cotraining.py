@@ -10,7 +10,7 @@ from offlinekit.core import paths, views
 from offlinekit.core.absorbing import refuse_if_absorbed
 from offlinekit.core.dataset import Dataset, Final
 from offlinekit.core.description import column_count
-from offlinekit.core.errors import listing
+from offlinekit.core.errors import DataError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, disagreement
 from offlinekit.core.paths import REAL
@@ -87,6 +87,11 @@ def _real_mask(draft: Draft, path: str, shape: Shape) -> Field | BoolArray:
     is_real = np.arange(shape[0]) < columns if shape else np.array(columns > 0)
     if earlier is None or field is None:
         return is_real
+    if earlier.dtype != bool or earlier.row_shape not in ((), field.row_shape):
+        raise DataError(
+            f"{draft.name}: {REAL}{path} is no longer a mask of {path}. Mix the datasets that it "
+            f"was made from, or take all its values for real with `edit --drop {REAL}{path}`."
+        )
     if earlier.row_shape == shape:
         return earlier
     return views.Mapped(partial(_widened_mask, is_real), earlier)

@@ -12,7 +12,7 @@ import numpy as np
 
 from offlinekit.core.description import Description
 from offlinekit.core.dtypes import as_byte_string
-from offlinekit.core.fields import Field
+from offlinekit.core.fields import BLOCK_BYTES, Field
 from offlinekit.core.types import TEXT, Array, IndexArray, Shape
 from offlinekit.core.views import Runs
 from offlinekit.storage.hdf5.tree import Leaf
@@ -23,8 +23,8 @@ Stored: TypeAlias = Leaf | Field | Array | Sequence[Any]
 BYTES = Description(kind="bytes")
 # No JPEG or PNG file is shorter than this.
 _SHORTEST_PICTURE = 64
-# Whether strings are text is judged by this many rows. Later faults show as escapes.
-_JUDGED_ROWS = 64
+# Strings are read this many rows at a time at first, when nothing is known of their size.
+_FIRST_ROWS = 64
 
 
 def recognised(stored: Stored, where: str, shape: Shape | None = None) -> Field | None:
@@ -45,16 +45,33 @@ def recognised(stored: Stored, where: str, shape: Shape | None = None) -> Field 
     if dtype.kind not in "SVO" or dtype.names or stored.shape[1:] not in ((), (1,)):
         return None
 
-    sample = _stored_rows(stored, 0, min(_JUDGED_ROWS if dtype.kind == "O" else 1, stored.shape[0]))
+    sample = _stored_rows(stored, 0, min(_FIRST_ROWS if dtype.kind == "O" else 1, stored.shape[0]))
     if dtype.kind == "O" and not all(map(_is_bytes, sample.flat)):
         return None
     if frames := PictureFrames.like_first(ByteRows(stored, is_padded=True), where, shape):
         return frames
-    if dtype.kind == "S":
-        sample = _stored_rows(stored, 0, min(_JUDGED_ROWS, stored.shape[0]))
-    if dtype.kind != "V" and all(map(_is_text, sample.flat)):
+    if dtype.kind != "V" and _holds_text(stored, dtype):
         return None
     return ByteRows(stored, is_padded=False)
+
+
+def _holds_text(stored: Leaf | Field | Array, dtype: np.dtype[Any]) -> bool:
+    """Whether every row is UTF-8. An HDF5 array that says so is believed if its first rows are."""
+    is_declared = getattr(h5py.check_string_dtype(dtype), "encoding", None) == "utf-8"
+    rows = min(stored.shape[0], _FIRST_ROWS) if is_declared else stored.shape[0]
+    start, count = 0, _FIRST_ROWS
+    while start < rows:
+        items = _stored_rows(stored, start, min(start + count, rows)).ravel().tolist()
+        if any(isinstance(item, np.ndarray | bytearray) for item in items[:_FIRST_ROWS]):
+            return False
+        content = b"\n".join(item for item in items if isinstance(item, bytes))
+        if not _is_text(content):
+            return False
+        start += count
+        count = max(
+            1, min(4 * count, BLOCK_BYTES * count // (len(content) + count * dtype.itemsize))
+        )
+    return True
 
 
 def holds_byte_rows(leaf: Leaf) -> bool:
@@ -116,8 +133,8 @@ def _is_bytes(item: Any) -> bool:
     return isinstance(item, bytes | bytearray)
 
 
-def _is_text(item: Any) -> bool:
+def _is_text(content: bytes) -> bool:
     try:
-        return isinstance(item, bytes) and "\0" not in item.decode()
+        return "\0" not in content.decode()
     except UnicodeDecodeError:
         return False

@@ -17,6 +17,7 @@ from offlinekit.storage.media import video
 from offlinekit.storage.media.frames import recognised
 from offlinekit.training import Windows
 from tests.formats.canonical.conftest import footage
+from tests.support.data import write_hdf5
 from tests.support.droid import write_video
 from tests.support.rules import assert_canonical, manifest_of, stored_files
 
@@ -273,3 +274,18 @@ def test_a_changed_byte_is_found_and_not_hidden_by_a_copy(cameras, codec, caplog
 def test_a_bad_codec_is_refused_before_any_work(run, codec):
     result = run("convert", "none.hdf5", "--image-codec", codec, "-o", "a.hdf5", status=2)
     assert "--image-codec" in result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["S3", h5py.string_dtype("ascii")])
+def test_bytes_that_come_late_stay_bytes(tmp_path, dtype):
+    blobs = np.array([b"yes"] * 999 + [b"\xff\x01\x02"], dtype)
+    arrays = {"observations": np.zeros((1000, 2)), "terminals": np.arange(1000) == 999}
+    path = write_hdf5(tmp_path / "late.hdf5", arrays | {"infos/blob": blobs})
+    assert ok.open(path)["infos/blob"][-2:].tolist() == [b"yes", b"\xff\x01\x02"]
+
+
+def test_the_same_frames_always_give_the_same_clip(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 60, (8, 90, 150, 3))
+    episode = {RGB: (noise + 9 * np.arange(8)[:, None, None, None]).astype(np.uint8)}
+    ok.save(ok.from_episodes([episode] * 24), path := tmp_path / "clips.hdf5", image_codec="h264")
+    assert len(set(files_in(path))) == 1
