@@ -22,15 +22,13 @@ from offlinekit.core.feedback import log, progress
 from offlinekit.core.fields import Field
 from offlinekit.core.parameters import Option
 from offlinekit.core.types import TEXT, Array, Shape
-from offlinekit.stages.toolkit.attach import attached_path, with_attached
+from offlinekit.stages.toolkit.attach import COLUMN, attached_path, with_attached
 from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
 from offlinekit.stages.toolkit.stage import stage
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.spool import Spool
 
 EpisodeFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
-
-_COLUMN = "episodes/"
 
 
 def _require_function(function: object, flag: str) -> None:
@@ -112,7 +110,7 @@ def _imported(text: str) -> EpisodeFunction:
 def _episode(dataset: Dataset, given: Mapping[str, Field], index: int) -> dict[str, Any]:
     start, stop = dataset.offsets[index : index + 2].tolist()
     columns = {
-        _COLUMN + name: np.array(column[index : index + 1])[0]
+        COLUMN + name: np.array(column[index : index + 1])[0]
         for name, column in dataset.columns.items()
         if name not in dataset.missing or not dataset.missing[name][index]
     }
@@ -216,10 +214,10 @@ class _Results:
                         f"{self.place(index)} returned {name}, which is the next row of {own} "
                         f"and cannot change alone. Return {own} with it."
                     )
-            elif name.startswith(_COLUMN) or not (
+            elif name.startswith(COLUMN) or not (
                 values.shape or paths.root_of(name) in paths.ROOTS
             ):
-                self.columns[-1][attached_path(_COLUMN + name.removeprefix(_COLUMN))] = values[None]
+                self.columns[-1][attached_path(COLUMN + name.removeprefix(COLUMN))] = values[None]
             else:
                 self._add_rows(index, name, values, results.get(f"next_{name}"))
 
@@ -229,7 +227,7 @@ class _Results:
         if values.shape[:1] not in ((steps,), (steps + may_have_final,)):
             raise DataError(
                 f"{place} returned {name} of shape {values.shape} for {steps:,} steps. Return a "
-                f"row per step, or name it {_COLUMN}{name} if it describes the whole episode."
+                f"row per step, or name it {COLUMN}{name} if it describes the whole episode."
             )
         is_known = len(values) > steps
         if following is not None and may_have_final and not is_known:
@@ -340,7 +338,7 @@ def _patched(old: Field, rows: Array, new: Field, where: str) -> Field:
 
 def _with_column(dataset: Dataset, path: str, values: Array, lacking: Array | None) -> Dataset:
     """Episodes that were given no value keep their old one, or else lack it."""
-    name = path.removeprefix(_COLUMN)
+    name = path.removeprefix(COLUMN)
     old = dataset.columns.get(name)
     if lacking is not None and old is not None and old.shape == values.shape:
         values = np.where(lacking.reshape(-1, *[1] * (values.ndim - 1)), old, values)

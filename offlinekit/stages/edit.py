@@ -221,15 +221,11 @@ def _choices(parts: Texts, target: str) -> list[list[str]]:
 
 def _present(draft: Draft, edits: Mapping[str, Argument]) -> dict[str, Argument]:
     """Resolve each `NAME?`, which means NAME if it is there. As a glob that matches, it stays."""
-
-    def exists(pattern: str) -> bool:
-        return any(paths.matches(path, pattern) for path in draft.fields)
-
     present = {}
     for pattern, argument in edits.items():
-        if not pattern.endswith("?") or exists(pattern):
+        if not pattern.endswith("?") or draft.has(pattern):
             present[pattern] = argument
-        elif exists(pattern[:-1]):
+        elif draft.has(pattern[:-1]):
             present[pattern[:-1]] = argument
     return present
 

@@ -31,7 +31,7 @@ from offlinekit.storage.media.video import ClipFrames
 _PLAYING_FPS = 30
 
 
-class Spool(Field):
+class ByteSpool(Field):
     """A temporary file as an array of bytes that grows."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -75,7 +75,7 @@ def _packed(arrays: Sequence[Field], table: IndexArray) -> dict[str, Field]:
     return {"data": _Stretches(arrays, table), "offsets": ArrayField(views.offsets_of(table[:, 2]))}
 
 
-def picture_group(field: Field, codec: Codec, spool: Spool) -> FieldGroup:
+def picture_group(field: Field, codec: Codec, spool: ByteSpool) -> FieldGroup:
     """Return a field as one JPEG or PNG file per row."""
     arrays: list[Field] = [spool]
     table = np.zeros((len(field), 3), np.int64)
@@ -116,7 +116,7 @@ def _mixed_encodings(codec: Codec) -> DataError:
     )
 
 
-def video_groups(dataset: Dataset, path: str, codec: Codec, spool: Spool) -> list[FieldGroup]:
+def video_groups(dataset: Dataset, path: str, codec: Codec, spool: ByteSpool) -> list[FieldGroup]:
     """Return a field as clips, and then its final frames, if it has any, in the very same clips.
 
     An episode's clips are copied if they hold all its frames, and else it is encoded as one clip.
@@ -192,7 +192,7 @@ class _ClipFinder:
                 self.numbers[places], self.frames[places] = self.number_of(origin.clip), rows
                 self._foreign.add(self.number_of(origin.clip))
 
-    def cut_shared_videos(self, episodes: IndexArray, spool: Spool) -> None:
+    def cut_shared_videos(self, episodes: IndexArray, spool: ByteSpool) -> None:
         """Give each source episode a clip of its own, where a video holds much more than it.
 
         Args:
@@ -211,7 +211,7 @@ class _ClipFinder:
                 # In a clip that can be cut, a key frame has the same number as its packet.
                 self.move(rows, file.getvalue(), frames - packets.numbers.start, spool)
 
-    def move(self, rows: IndexArray, file: bytes, frames: IndexArray, spool: Spool) -> None:
+    def move(self, rows: IndexArray, file: bytes, frames: IndexArray, spool: ByteSpool) -> None:
         """Make these rows be the given frames of a new clip."""
         start, stop = spool.append([file]).tolist()
         clip = Clip(spool, start, stop, len(frames), (spool, start), "a new clip")

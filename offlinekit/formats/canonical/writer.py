@@ -15,7 +15,7 @@ from offlinekit.core.fields import Field, origins
 from offlinekit.core.types import Array, Json
 from offlinekit.core.version import __version__
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.frame_writer import Spool, picture_group, video_groups
+from offlinekit.formats.canonical.frame_writer import ByteSpool, picture_group, video_groups
 from offlinekit.formats.canonical.groups import FieldGroup
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.thin import thin_group
@@ -36,7 +36,7 @@ def write_file(dataset: Dataset, path: Path, plan: Plan) -> None:
         tempfile.TemporaryFile(dir=path.parent) as spool,
         hdf5_output(path, plan.compression) as out,
     ):
-        groups = _groups(dataset, plan, Spool(spool))
+        groups = _groups(dataset, plan, ByteSpool(spool))
         arrays = {name: field for name, field in arrays.items() if name not in groups}
         rows = _RowDigests(
             dataset, arrays, {} if plan.rehashes else _carried(dataset, arrays, plan)
@@ -54,7 +54,7 @@ def write_file(dataset: Dataset, path: Path, plan: Plan) -> None:
     _warn_of_changes(arrays, digests, dataset.name)
 
 
-def _groups(dataset: Dataset, plan: Plan, spool: Spool) -> dict[str, FieldGroup]:
+def _groups(dataset: Dataset, plan: Plan, spool: ByteSpool) -> dict[str, FieldGroup]:
     """Return, by path in the file, the fields and final values that are not stored as arrays."""
     bulk = layout.bulk_arrays(dataset)
     relative_paths = {path: relative for path, (relative, _) in plan.holders.items()}

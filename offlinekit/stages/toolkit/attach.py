@@ -18,7 +18,8 @@ from offlinekit.statistics.variables import Variables
 from offlinekit.storage.files import InputFile
 from offlinekit.storage.numpy.reader import open_arrays
 
-_COLUMN = "episodes/"
+# A name that starts so stands for an episode column.
+COLUMN = "episodes/"
 _NUMBER_COLUMNS = {"expert": bool, "success": bool, "source_weight": float}
 _TEXT_COLUMNS = ("label", "task", "language")
 _FLOAT_FIELDS = ("rewards", "returns_to_go", "sample_weights")
@@ -35,11 +36,11 @@ def attached_path(name: str) -> str:
     """Return where values called `name` go: a field, a flag, or `episodes/` and a column."""
     if name in paths.FLAGS:
         return name
-    if not name.startswith(_COLUMN):
+    if not name.startswith(COLUMN):
         return field_path(name)
-    name = name.removeprefix(_COLUMN).removeprefix("attrs/")
+    name = name.removeprefix(COLUMN).removeprefix("attrs/")
     paths.require_plain_name(name, "column")
-    return _COLUMN + (name if name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS) else f"attrs/{name}")
+    return COLUMN + (name if name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS) else f"attrs/{name}")
 
 
 def is_next_observation(name: str) -> bool:
@@ -56,7 +57,7 @@ def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Fie
         origin = f"The array for {name}"
         field = given if isinstance(given, Field) else _own_copy(given, origin)
     path = attached_path(name)
-    is_column = path.startswith(_COLUMN)
+    is_column = path.startswith(COLUMN)
     rows, noun = (dataset.episodes, "episode") if is_column else (dataset.steps, "step")
     if len(field) != rows:
         raise DataError(
@@ -68,7 +69,7 @@ def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Fie
     if path in paths.FLAGS:
         return _with_flag(dataset, path, views.Mapped(partial(as_flags, where=origin), field))
     if is_column:
-        return with_column(dataset, path.removeprefix(_COLUMN), field[:], origin)
+        return with_column(dataset, path.removeprefix(COLUMN), field[:], origin)
     return with_field(dataset, path, _fitted(field, path, origin))
 
 
@@ -138,9 +139,9 @@ def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Da
     if name in paths.FLAGS:
         return _with_flag(dataset, name, variables.steps_where(text, "--compute"))
     path = attached_path(name)
-    if path.startswith(_COLUMN):
+    if path.startswith(COLUMN):
         value = variables.per_episode(text, "--compute", single=False)
-        return with_column(dataset, path.removeprefix(_COLUMN), value.values, origin, value.missing)
+        return with_column(dataset, path.removeprefix(COLUMN), value.values, origin, value.missing)
 
     field = _fitted(variables.per_step(text, "--compute"), path, origin)
     if field.is_numeric and path in dataset and dataset[path].dtype.kind == "f":

@@ -54,6 +54,10 @@ class Draft:
         """Return a field's normalizations, scales and clips."""
         return [step for step in self.steps[path] if isinstance(step, Affine)]
 
+    def has(self, pattern: str) -> bool:
+        """Whether a name, group or glob covers any field."""
+        return any(paths.matches(path, pattern) for path in self.fields)
+
     def changeable(self, pattern: str) -> list[str]:
         """Return the fields that a pattern covers, of those whose values a stage may change."""
         is_exact = pattern in self.fields

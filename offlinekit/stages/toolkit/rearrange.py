@@ -172,11 +172,7 @@ def join(draft: Draft, target: str, choices: Sequence[Sequence[str]]) -> None:
     group or glob stands for its members in order, less images and text. `target/*` asks for the
     members of a group if there is one, so a plain array of any shape stays as it is.
     """
-
-    def exists(pattern: str) -> bool:
-        return any(paths.matches(path, pattern) for path in draft.fields)
-
-    patterns = next((each for each in choices if all(map(exists, each))), choices[-1])
+    patterns = next((each for each in choices if all(map(draft.has, each))), choices[-1])
     only_members = list(patterns) == [f"{target}/*"]
     if (whole := draft.fields.get(target)) is not None:
         is_flat = len(whole.row_shape) == 1 and whole.is_numeric
