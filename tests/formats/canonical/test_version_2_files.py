@@ -22,7 +22,9 @@ def assert_frames(actual, path, rows=slice(None)):
     np.testing.assert_allclose(actual, EXPECTED[path][rows], atol=3 * is_video)
 
 
-@pytest.mark.parametrize("name", ["frames.hdf5", "thin.hdf5", "shards", "thin-shards"])
+@pytest.mark.parametrize(
+    "name", ["frames.hdf5", "thin.hdf5", "scaled.hdf5", "shards", "thin-shards"]
+)
 def test_they_pass_every_rule(name):
     for file in sorted((V2 / name).glob("*.hdf5")) or [V2 / name]:
         assert_canonical(file)
@@ -59,3 +61,10 @@ def test_thin_files_and_edits_of_pictures():
     raw = {"camera": EXPECTED["observations/camera"][0], "av1": thin[av1][0]}
     replayed = Normalizer.from_file(V2 / "thin.hdf5").observation(raw)["camera"]
     np.testing.assert_allclose(replayed, thin["observations/camera"][0], atol=1)
+
+
+def test_a_thin_field_with_transforms():
+    camera = "observations/camera"
+    with h5py.File(V2 / "scaled.hdf5") as file:
+        assert f"{camera}/transforms" in file
+    assert (ok.load(V2 / "scaled.hdf5")[camera] == (EXPECTED[camera] / 2).clip(10, 100)).all()
