@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import offlinekit
+import offlinekit.extend
+from offlinekit.stages import registry
 from tests.support.data import GOLDEN
 
 ROOT = Path(__file__).parents[1]
@@ -122,3 +124,12 @@ def test_a_format_of_episodes_that_are_opened_when_needed(shell):
     Path("logs/1.npz").write_text("damaged")
     shell("convert", "logs", "--from=lazy", "--on-error=skip", "-o", "out.hdf5")
     assert offlinekit.load("out.hdf5")["next_observations"].tolist() == [1, 2, 3, 4]
+
+
+def test_an_untyped_option_has_the_type_of_its_default(episodes):
+    @offlinekit.extend.stage
+    def scale_rewards(dataset, /, *, times=2):
+        return offlinekit.extend.mapped(dataset, "rewards", lambda rewards: rewards * times)
+
+    assert scale_rewards(episodes([3]), times="3")["rewards"][:].tolist() == [0, 3, 6]
+    assert registry._stage_of("scale_rewards", scale_rewards).name == "scale-rewards"

@@ -281,6 +281,8 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
 
 def _parameter(name: str, annotation: Any, default: Any, helps: Mapping[str, str]) -> Parameter:
     option = Option()
+    if annotation is inspect.Parameter.empty and type(default) in (bool, int, float, str):
+        annotation = type(default)
     if get_origin(annotation) is Annotated:
         annotation, *notes = get_args(annotation)
         option = next((note for note in notes if isinstance(note, Option)), option)

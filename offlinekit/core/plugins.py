@@ -32,7 +32,7 @@ def load_plugins(
             package = point.dist.name if point.dist else point.module
             log.warning(
                 f"Left out the plug-in {point.name} ({point.value}): {type(error).__name__}: "
-                f"{error}. Mend or uninstall the package {package}."
+                f"{str(error).rstrip('.')}. Mend or uninstall the package {package}."
             )
     return found
 

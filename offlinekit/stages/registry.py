@@ -26,7 +26,8 @@ def built_in() -> list[str]:
 
 @cache
 def plug_ins() -> dict[str, "Stage"]:
-    return load_plugins("offlinekit.stages", [*built_in(), *OTHER_COMMANDS], _stage_of)
+    found = load_plugins("offlinekit.stages", [*built_in(), *OTHER_COMMANDS], _stage_of)
+    return {stage.name: stage for stage in found.values()}
 
 
 def names() -> list[str]:
@@ -43,6 +44,6 @@ def _stage_of(name: str, function: Any) -> "Stage":
     stage: Stage | None = getattr(function, "stage", None)
     if stage is None:
         raise TypeError("it is not a function with the decorator offlinekit.extend.stage")
-    if stage.name != name:
+    if stage.name != name.replace("_", "-"):
         raise ValueError(f"its entry point must have the function's name, {stage.name}")
     return stage

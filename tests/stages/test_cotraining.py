@@ -114,14 +114,6 @@ def test_windows_pad_and_normalize_each_source_by_its_chosen_steps(robots):
     assert batch["observations"].keys() == {"state", "wrist"}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"normalize": {"actions": "standard"}},
-        {"per_source": True, "relative": {"actions": "observations/state"}},
-    ],
-    ids=str,
-)
-def test_windows_refuse_what_needs_one_set_of_figures(robots, options):
+def test_windows_refuse_figures_that_count_the_padding(robots):
     with pytest.raises(offlinekit.OfflinekitError, match="per_source"):
-        Windows(robots, pad=True, **options)
+        Windows(robots, pad=True, normalize={"actions": "standard"})

@@ -20,8 +20,6 @@ from offlinekit.stages.toolkit import rearrange
 from offlinekit.stages.toolkit.draft import Draft
 from offlinekit.storage.media import pictures
 
-__all__ = ["REAL", "made_alike"]
-
 
 def made_alike(
     parts: Sequence[Dataset], *, pad: bool = False, per_source: bool = False
