@@ -98,7 +98,8 @@ def is_step(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
     """Whether a dict is one step, by its single reward and its one action."""
     fields = by_our_names(leaves(tree, where), options.map)
     shapes = {name: shape_of(value) for name, value in fields.items()}
-    return len(shapes.get("actions", ())) < 2 and shapes.get("rewards", ()) in ((), (1,))
+    is_named = "observations" in shapes
+    return len(shapes.get("actions", ())) < 2 and not (is_named and _is_episode(shapes))
 
 
 def steps_member(episode: Mapping[Any, Any], given: Mapping[str, str]) -> Any:

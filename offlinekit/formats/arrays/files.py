@@ -17,7 +17,7 @@ from offlinekit.core.fields import Field
 from offlinekit.formats.arrays import axes, layouts, libraries
 from offlinekit.formats.arrays.episodes import EpisodeTrees
 from offlinekit.formats.arrays.layouts import is_numbered
-from offlinekit.formats.flat.aliases import ALIASES, has_observations
+from offlinekit.formats.flat.aliases import ALIASES, are_field_names, has_observations
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.flat.reader import array_of
 from offlinekit.storage.files import InputFile, reading
@@ -146,11 +146,10 @@ def field_files(files: Sequence[Path], options: FlatOptions) -> dict[str, Path]:
 
     Those are the `.npy` files; or if none is the observations', pickles or torch files that are.
     """
-    for endings in ((".npy",), (*_PICKLES, ".pt", ".pth")):
-        found = {path.stem: path for path in files if path.suffix.lower() in endings}
-        if has_observations(found, options.map) and (endings == (".npy",) or len(found) > 1):
-            return found
-    return {path.stem: path for path in files if path.suffix.lower() == ".npy"}
+    arrays = {path.stem: path for path in files if path.suffix.lower() == ".npy"}
+    others = {p.stem: p for p in files if p.suffix.lower() in (*_PICKLES, ".pt", ".pth")}
+    are_others = not has_observations(arrays, options.map) and are_field_names(others, options.map)
+    return others if are_others else arrays
 
 
 def episode_folders(folder: Path) -> list[Path]:
@@ -194,6 +193,13 @@ class FileEpisodes(EpisodeTrees):
 
     def _steps_in(self, files: list[Path], where: str) -> list[Any]:
         """Read a folder with a file for each step, unless each turns out to be an episode."""
+        if len({re.sub(r"\d+", "0", file.name) for file in files}) != 1:
+            largest = max(files, key=os.path.getsize).name
+            raise DataError(
+                f"{where} holds {listing(file.name for file in files)}. Name the "
+                "file that holds each episode, as in: offlinekit convert "
+                f"{self.where.rstrip('/')}/*/{largest} -o converted.hdf5"
+            )
         steps = []
         for file in files:
             tree = None if is_hdf5(file) else file_tree(InputFile(file), "array", self.options)
@@ -278,8 +284,7 @@ def _files_of_episode(folder: Path, options: FlatOptions) -> _Place:
         return fields
     if len(files) == 1:
         return files[0]
-    is_series = len({re.sub(r"\d+", "0", file.name) for file in files}) == 1
-    return files if is_series and not fields else fields
+    return fields or files or {}
 
 
 def _report_ignored(where: str, files: list[Path], used: Iterable[Path]) -> None:

@@ -5,6 +5,7 @@ A tree is what a file holds: nested dicts and lists, with a `Field` for each arr
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -168,6 +169,8 @@ def unboxed(tree: Any, options: FlatOptions, where: str, depth: int = 0) -> Any:
     """
     if _is_list_of_fields(items := items_of(tree) or []):
         return dict(enumerate(items))
+    if _is_one_field(items):
+        return {"array": items}
     if not isinstance(tree, Mapping) or has_observations(map(as_text, tree), options.map):
         return tree
     if depth > limits.MAX_NESTING:
@@ -211,6 +214,15 @@ def _is_list_of_fields(items: list[Any]) -> bool:
     return are_even and len({(len(shape), shape[-1]) for shape in shapes if shape[1:]}) > 1
 
 
+def _is_one_field(items: list[Any]) -> bool:
+    """Whether these are bare arrays that are all alike, and too many or uneven to be fields."""
+    if not items or not all(isinstance(item, np.ndarray) and item.ndim for item in items):
+        return False
+    if len({item.shape[1:] for item in items}) > 1 or any(item.dtype.hasobject for item in items):
+        return False
+    return len(items) > _MOST_FIELDS or bool(np.ptp([len(item) for item in items]) > 1)
+
+
 def _is_one_episode(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
     """Whether a dict has observations, and no flag but on its last row."""
     fields = axes.by_our_names(leaves(tree, where), options.map)
@@ -251,8 +263,10 @@ def numbered_arrays(
     if not sample or options.axes == "episodes,steps":
         return episodes
     fields = {field for arrays in episodes.values() for field in arrays}
-    if fields in ({"array"}, {"arr"}):
-        return {}  # The members of a tuple, or what `numpy.savez` was given no names for.
+    if fields in ({"array"}, {"arr"}):  # `arr_0` is what `numpy.savez` was given no name for.
+        members = (name for arrays in episodes.values() for name in arrays.values())
+        if len({shape_of(name)[1:] for name in islice(members, _MOST_FIELDS)}) > 1:
+            return {}  # They are the fields of a tuple.
     known = with_aliases(sample[0], options.map)
     are_alike = len(sample) == 2 and sample[0].keys() == sample[1].keys()
     if not (are_alike or paths.under(known, "observations")):

@@ -35,9 +35,8 @@ def detect(probe: Probe[FlatOptions]) -> bool:
 def read(probe: Probe[FlatOptions]) -> Dataset:
     dataset = _read(probe)
     for path in dataset.paths("observations"):
-        if dataset[path].kind == "text" and _PATH_OF_FRAME.search(
-            first := dataset[path][:1].flat[0]
-        ):
+        first = dataset[path][:1].flat[0] if dataset[path].kind == "text" else ""
+        if _PATH_OF_FRAME.search(first):
             log.warning(
                 f"{probe.name}: {path} is text, the paths of files such as {first!r}, which are "
                 "not read. To take those in, load them and use offlinekit.from_episodes in Python."

@@ -73,6 +73,11 @@ class UnknownNamesError(DataError):
             with_gaps = [n for n, fault in faults.items() if n.isdigit() and "lack" in fault]
             guesses = dict(zip(["next_observations"], with_gaps, strict=False)) | guesses
             advice = "Check these guesses, and then try" + _command(source, guesses, options)
+        if len(listed) == 1 and len((only := next(iter(listed.items())))[1].shape) > 1:
+            words = _as_options({"observations": f"{only[0]}[0:3]", "actions": f"{only[0]}[3:]"})
+            advice = (
+                f"If it holds several fields, take its columns as in {shlex.join(words)}\n{advice}"
+            )
         held = "It holds:\n" + "\n".join(lines) + "\n" if lines else "It holds no arrays. "
         return cls(f"{where}: no array has a usual name for observations. {held}{advice}")
 
@@ -81,10 +86,6 @@ def _how_to_name(arrays: Arrays, faults: Mapping[str, str]) -> str:
     if faults and not arrays:
         return "{} makes none: {}.".format(*next(iter(faults.items())))
     advice = "Name them with --map observations=NAME"
-    if len(arrays) == 1 and len(next(iter(arrays.values())).shape) == 2:
-        name = next(iter(arrays))
-        words = _as_options({"observations": f"{name}[0:3]", "actions": f"{name}[3:]"})
-        return f"{advice}, or name their columns, as in {shlex.join(words)}"
     if arrays and all(len(array.shape) == 1 for array in arrays.values()):
         return (
             f"{advice}, or list their columns, as in --map observations={','.join([*arrays][:3])}"
@@ -196,6 +197,8 @@ def _by_hints(free: dict[str, Any], taken: Collection[str]) -> dict[str, str]:
             names = [name for name in names if _is_flag(free[name])]
             # A mask of all ones is one of the real steps, and marks no end.
             names = [n for n in names if "mask" not in n.lower() or 0.5 < _share_set(free[n]) < 1]
+        elif ours == "rewards" and len(names) > 1:
+            continue  # They may be the terms of a sum.
         elif ours not in ("observations", "actions"):
             names = [name for name in names if _is_one_number(free[name])]
         if ours in _TERMINAL_ROLES and names and _share_set(free[names[0]]) > 0.5:

@@ -5,7 +5,7 @@ and "theirs" is the source's name for the same array, such as `obs`.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import chain
@@ -64,7 +64,7 @@ EPISODE_LENGTHS = ("episode_lengths", "traj_lengths", "ep_lens", "lengths")
 EPISODE_IDS = (
     *("episode_ids", "episode_id", "episode_index", "traj_ids", "episode"),
     *("episode_idx", "traj_id", "trajectory_id", "eps_id", "ep", "ep_id", "ep_idx"),
-    *("episode_num", "episode_number", "traj_idx", "traj", "trajectory"),
+    *("episode_num", "episode_number", "traj_idx"),
 )
 EPISODE_MARKS = (*EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS, "step_type")
 # These number the steps of each episode, and these say which environment gave a row.
@@ -187,6 +187,13 @@ def has_observations(names: Iterable[str], given: Mapping[str, str]) -> bool:
         members(paths.root_of(mapping[ours]), present)
         for ours in paths.under(mapping, "observations")
     )
+
+
+def are_field_names(names: Collection[str], given: Mapping[str, str]) -> bool:
+    """Whether files of these names hold a field each. Episodes `q`, `r`, `s` and `t` do not."""
+    used = with_aliases(names, given).values()
+    known = {name for theirs in used for name in members(theirs, names)}
+    return has_observations(names, given) and len(known) > max(1, len(names) / 2)
 
 
 def report_aliases(where: str, mapping: Mapping[str, str], given: Mapping[str, str]) -> None:

@@ -81,10 +81,8 @@ def settle_options(
 
     if "rewards" in named.fields and {"discount", "is_first"} & named.fields.keys():
         # A zero is no sign if it is a discrete action, or if the agent is often idle.
-        is_vector = (named.fields["actions"].kind, len(named.fields["actions"].shape)) == (
-            "float",
-            2,
-        )
+        actions = named.fields["actions"]
+        is_vector = actions.kind == "float" and len(actions.row_shape) == 1
         is_single = np.concatenate([lengths == 1 for _, lengths in parts])
         stands_out = is_vector & (is_single | ~(zeros.second | zeros.last))
         if zeros.first.all() and stands_out.mean() > 0.5:

@@ -50,6 +50,8 @@ def stated_lengths(
 
 def _lengths_by_step_numbers(named: NamedArrays, recording_ends: IndexArray) -> IndexArray | None:
     """Go by a count of steps that starts again at each flag, and at other rows too."""
+    if named.under("next_observations"):
+        return None  # They show every reset, whereas a `t` may be the hour of the day.
     name, numbers = _column(named, aliases.STEP_NUMBERS)
     if numbers is None or numbers.dtype.kind not in "iuf" or numbers.min() not in (0, 1):
         return None

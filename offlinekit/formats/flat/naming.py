@@ -1,6 +1,6 @@
 """Gives a source's arrays our names, and their flags our meaning."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -291,6 +291,19 @@ def renamed(names: Mapping[str, object], mapping: Mapping[str, str], where: str)
             if taken is None or mapping[taken]:
                 result[path] = path if taken is None else f"infos/{path}"
     return {path: result[path] for path in names if path in result}
+
+
+def with_own_names(
+    own: Mapping[str, str], names: Collection[str], given: Mapping[str, str]
+) -> dict[str, str]:
+    """Add to `--map` a format's own name for each of ours, where it mentions neither of the two."""
+    mapped = {*map(paths.root_of, given), *given.values()}
+    usual = {
+        ours: theirs
+        for ours, theirs in own.items()
+        if paths.under(names, theirs) and mapped.isdisjoint((ours, theirs))
+    }
+    return {**usual, **given}
 
 
 def spread_episode_flags(named: NamedArrays, lengths: IndexArray | None = None) -> None:

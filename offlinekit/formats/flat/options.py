@@ -11,6 +11,7 @@ from offlinekit.core.spelling import flag_of
 from offlinekit.formats.options import InapplicableOptionError, ReadOptions
 
 _SETTLED = "its episodes are known, so every step with a next observation is kept"
+_OF_FLAT_SOURCES = ("boundaries", "jump_distance", "max_episode_steps", "filled_rows", "oldest_row")
 
 
 def _with_commas(pairs: Mapping[str, Any], flag: str) -> dict[str, str]:
@@ -79,13 +80,7 @@ class FlatOptions(ReadOptions):
 
     def refuse_boundaries(self, where: str, kind: str) -> None:
         """For a source that turns out to keep its episodes apart."""
-        for name in (
-            "boundaries",
-            "jump_distance",
-            "max_episode_steps",
-            "filled_rows",
-            "oldest_row",
-        ):
+        for name in _OF_FLAT_SOURCES:
             if getattr(self, name) != getattr(FlatOptions, name):
                 fact = f"{where}: {flag_of(name)} does not apply to {kind}."
                 raise InapplicableOptionError(fact, name)

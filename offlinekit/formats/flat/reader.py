@@ -165,8 +165,8 @@ def _read(
         recordings = vector_envs.separate_envs(named, recordings)
     else:
         vector_envs.refuse_env_axis(named)
-        if options.axes is None:
-            vector_envs.point_out_axis_of_one(named)
+    if options.axes is None and not options.qlearning:
+        vector_envs.point_out_axis_of_one(named)
         if stated is None:
             recordings = marks.sort_rows(named, recordings)
     stated = _settle_flags(named, recordings, options, stated)

@@ -199,12 +199,8 @@ class LeRobotEpisodes(Episodes):
 
 class _Episode(Episode):
     def __init__(self, source: LeRobotEpisodes, place: Place, where: str) -> None:
-        self._source, self._meta, self._number, self._where = (
-            source,
-            source.meta,
-            place.number,
-            where,
-        )
+        self._source, self._meta = source, source.meta
+        self._number, self._where = place.number, where
         self._table = source.table(place.file)
         self._rows = place.rows or range(int(self._table.offsets[-1]))
         self._record = source.meta.records.get(place.number, {})

@@ -274,9 +274,8 @@ def _add_positions(features: Features, dataset: Dataset, task: Field) -> None:
     frames = views.Mapped(np.subtract, rows, views.per_step(dataset.first_rows, dataset.offsets))
     # LeRobot finds frames by these times. The source's own stay beside them if they differ.
     timestamps = Column(views.Mapped(partial(_seconds, features.fps), frames), is_derived=True)
-    if (own := features.columns.get("info.timestamp")) and _are_equal(
-        own.values, timestamps.values
-    ):
+    own = features.columns.get("info.timestamp")
+    if own and _are_equal(own.values, timestamps.values):
         timestamps = features.columns.pop("info.timestamp")
     features.columns |= {
         "timestamp": timestamps,

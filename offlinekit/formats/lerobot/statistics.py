@@ -79,10 +79,8 @@ class Measurer:
                 moments = replace(moments, count=np.full(len(values), weight), squares=squares)
             else:
                 values = arrays[key].reshape(stop - start, -1).T
-                moments, sample = (
-                    Moments.of(values),
-                    values[:, -start % self._stride :: self._stride],
-                )
+                moments = Moments.of(values)
+                sample = values[:, -start % self._stride :: self._stride]
             episode[key] = Summary(moments, [values])
             _add(self.summaries, key, Summary(moments, [sample.copy()]))
         return episode

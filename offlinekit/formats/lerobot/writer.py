@@ -147,9 +147,8 @@ class Version3(Version):
             chunk, file = divmod(number, meta.CHUNK_SIZE)
             return {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": file}
 
-        row = {key: record[key] for key in ("episode_index", "tasks", "length")} | place(
-            "data", part
-        )
+        row = {key: record[key] for key in ("episode_index", "tasks", "length")}
+        row |= place("data", part)
         row["dataset_from_index"] = record["first_row"]
         row["dataset_to_index"] = record["first_row"] + record["length"]
         for key, (video, first) in record["videos"].items():
@@ -319,9 +318,9 @@ def _arrow(values: Array, missing: Array | None = None) -> Any:
     """Return scalars as they are, vectors as lists of a fixed size, and others as nested lists."""
     import pyarrow as pa
 
-    if values.shape[1:] in ((), (1,)) and missing is None:
-        return pa.array(values.ravel(), pa.string() if values.dtype == TEXT else None)
     column = pa.array(values.ravel(), pa.string() if values.dtype == TEXT else None)
+    if values.shape[1:] in ((), (1,)) and missing is None:
+        return column
     for size in reversed(values.shape[1:]):
         if values.ndim == 2:
             column = pa.FixedSizeListArray.from_arrays(column, size)

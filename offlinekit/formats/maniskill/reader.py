@@ -17,7 +17,7 @@ from offlinekit.core.manifest import Source
 from offlinekit.core.types import Array, Json
 from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.flat.aliases import FLAT_ROOTS
-from offlinekit.formats.flat.naming import renamed
+from offlinekit.formats.flat.naming import renamed, with_own_names
 from offlinekit.formats.flat.options import FlatOptions
 from offlinekit.formats.maniskill import GROUP, recordings_at
 from offlinekit.formats.probe import Probe
@@ -123,14 +123,9 @@ class _Trajectories(Episodes):
         for path in [p for p, leaf in leaves.items() if not leaf.shape or p == _FIRST_STATE]:
             columns[path] = leaves.pop(path).load()
 
-        mapped = {*map(paths.root_of, self.given), *self.given.values()}
-        usual = {
-            ours: theirs
-            for ours, theirs in _NAMES.items()
-            if paths.under(leaves, theirs) and mapped.isdisjoint((ours, theirs))
-        }
+        mapping = with_own_names(_NAMES, leaves, self.given)
         arrays: dict[str, Field | Array] = {}
-        for path, name in renamed(leaves, {**usual, **self.given}, self.place(index)).items():
+        for path, name in renamed(leaves, mapping, self.place(index)).items():
             field: Field = field_of(leaves[path])
             if name in ("success", "fail"):
                 field = views.described(field, timing="after")

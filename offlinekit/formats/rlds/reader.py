@@ -19,7 +19,7 @@ from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.manifest import Source
 from offlinekit.core.types import TEXT, Array, IndexArray
 from offlinekit.formats.episodic import Episode, Episodes, assemble
-from offlinekit.formats.flat.naming import renamed
+from offlinekit.formats.flat.naming import renamed, with_own_names
 from offlinekit.formats.probe import Probe
 from offlinekit.formats.rlds import FEATURES, INFO, METADATA, RldsOptions, records
 from offlinekit.formats.rlds.features import STEPS, Feature
@@ -175,20 +175,14 @@ def _field_numbers(
         for number, feature in enumerate(features)
         if feature.is_per_step and number != left_out
     }
-    mapped = {*map(paths.root_of, given), *given.values()}
-    usual = {
-        ours: theirs
-        for ours, theirs in _NAMES.items()
-        if paths.under(numbers, theirs) and mapped.isdisjoint((ours, theirs))
-    }
-    if "reward" not in numbers or features[numbers["reward"]].shape not in ((), (1,)):
-        usual.pop("rewards", None)
+    has_reward = "reward" in numbers and features[numbers["reward"]].shape in ((), (1,))
+    own = {ours: theirs for ours, theirs in _NAMES.items() if ours != "rewards" or has_reward}
     result = {}
-    for name, path in renamed(numbers, {**usual, **given}, where).items():
+    for name, path in renamed(numbers, with_own_names(own, numbers, given), where).items():
         if path not in _BOUNDARY_FLAGS:
             is_ours = paths.root_of(path) in (*_NAMES, "timeouts", "infos")
             path = path if is_ours and path != "infos" else f"infos/{path}"
-            result[path + "_" * (path in result)] = numbers[name]
+            result[f"{path}_" if path in result else path] = numbers[name]
     if not paths.under(result, "observations"):
         raise DataError(
             f"{where}: its {STEPS} have no observation, among {listing(numbers)}. "

@@ -155,11 +155,13 @@ def _plan(stored: Dataset, name: str, codec: Codec, final_row: bool) -> _Plan:
     features, codecs = {}, {}
     for path in stored.paths("observations"):
         field, key = stored[path], f"{STEPS}/{path.removeprefix('observations/')}"
-        choices = [codec] if codec.name != "copy" else [Codec("jpeg")] * (field.encoding == "jpeg")
+        asked = (
+            codec if codec.name != "copy" else Codec("jpeg" if field.encoding == "jpeg" else "png")
+        )
         # Frames that are copied lose nothing, whatever their name says that they are.
         fitting = (
             each
-            for each in (*choices, Codec("png"))
+            for each in (asked, Codec("png"))
             if field.kind == "image" and (each.copies(field) or not each.objection(path, field))
         )
         if chosen := next(fitting, None):

@@ -37,8 +37,9 @@ def detect(probe: Probe[FlatOptions]) -> bool:
         return bool(tables_in(probe.path))
     if probe.head.startswith(b"version https://git-lfs"):
         return False
-    is_json = probe.path.name.lower().endswith((".json", ".json.gz"))
-    return is_json or probe.head.startswith((b"PAR1", b"ARROW1")) or _is_table(probe.path)
+    # In a folder, files with these endings are mostly something else.
+    is_named = probe.path.name.lower().endswith((".json", ".json.gz", ".txt", ".dat"))
+    return is_named or probe.head.startswith((b"PAR1", b"ARROW1")) or _is_table(probe.path)
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:

@@ -109,6 +109,8 @@ def _read_delimited(text: str, name: str, is_known: Callable[[str], bool]) -> Ta
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiter, first_line, header = _find_header(text, is_known)
     names = [cell.strip() for cell in (header[0].lstrip("# "), *header[1:])]
+    if delimiter == " " and header[0] == "#":  # As `numpy.savetxt` starts its header.
+        del names[0]
     numbered = [str(number) for number in range(len(names))]
     # A first row of numbers is data, unless it is the 0, 1, 2 that pandas calls unnamed columns.
     titles = [title for title in names if title]
@@ -187,9 +189,8 @@ def _read_json(text: str, name: str, *, is_document: bool) -> Table | Nested:
     if isinstance(rows, dict):
         if not is_document:
             rows, lines = [rows], [1]
-        elif all(isinstance(v, dict) and "".join(v).isdigit() for v in rows.values()):
-            # This is how pandas writes a table: each column is a dict by the number of the row.
-            return Nested({key: [*column.values()] for key, column in rows.items()})
+        else:
+            rows = _rows_of_pandas(rows) or {k: _as_list(v) for k, v in rows.items()}
     if not isinstance(rows, list) or not any(isinstance(row, dict) for row in rows):
         return Nested(rows)
     for number, row in enumerate(rows):
@@ -197,6 +198,29 @@ def _read_json(text: str, name: str, *, is_document: bool) -> Table | Nested:
             place = f"line {lines[number]}" if lines else f"item {number:,}"
             raise DataError(f"{name}: {place} is not a JSON object. Correct or remove it.")
     return Table(name, _columns_of(rows, name), len(rows), lines)
+
+
+def _rows_of_pandas(document: dict[str, Any]) -> list[Any] | None:
+    """Return the rows, if this is one of the ways in which pandas writes a table as a dict."""
+    if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:
+        return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+    if not all(isinstance(value, dict) for value in document.values()):
+        return None
+    if isinstance(rows := _as_list(document), list):
+        return rows
+    cells = [cell for column in document.values() for cell in column.values()]
+    numbers = {tuple(column) for column in document.values()}  # A dict for each column.
+    if len(numbers) == 1 and "".join(*numbers).isdigit() and dict not in map(type, cells):
+        return [{key: column[n] for key, column in document.items()} for n in numbers.pop()]
+    return None
+
+
+def _as_list(value: Any) -> Any:
+    """Return a dict of dicts whose keys are numbers as a list, and anything else as it is."""
+    is_numbered = isinstance(value, dict) and value and all(map(str.isdecimal, value))
+    if not (is_numbered and all(isinstance(item, dict) for item in value.values())):
+        return value
+    return [_as_list(value[number]) for number in sorted(value, key=int)]
 
 
 def _json_lines(text: str, name: str) -> tuple[list[Any], list[int]]:

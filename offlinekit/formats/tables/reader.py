@@ -1,6 +1,6 @@
 """Hands tables to the `arrays` format: one file as it is, a folder as episodes or end to end."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -141,9 +141,7 @@ def _carries_on(outlines: list[_Outline]) -> list[bool]:
 
 
 def _read_folder(folder: _Folder, source: Source, options: FlatOptions) -> Dataset:
-    stems = [Path(name).name.partition(".")[0] for name in folder.names]
-    if len(stems) > 1 and aliases.has_observations(stems, options.map):  # A file for each field.
-        tree = {stem: _as_one_array(folder.tree(index)) for index, stem in enumerate(stems)}
+    if (tree := _file_per_field(folder, options)) is not None:
         source = replace(source, size=sum(file.size for file in folder.inputs))
         return read_tree(
             tree, name=folder.where, source=source, options=options, inputs=folder.inputs
@@ -179,11 +177,28 @@ def _read_folder(folder: _Folder, source: Source, options: FlatOptions) -> Datas
     )
 
 
+def _file_per_field(folder: _Folder, options: FlatOptions) -> dict[str, Any] | None:
+    """Return the arrays in `observations.csv` and its like; by episode, if each has a folder."""
+    places: dict[str, dict[str, int]] = defaultdict(dict)
+    for index, name in enumerate(folder.names):
+        places[Path(name).parent.name][Path(name).name.partition(".")[0]] = index
+    if not all(aliases.are_field_names(files, options.map) for files in places.values()):
+        return None
+    trees = {
+        episode: {field: _as_one_array(folder.tree(index)) for field, index in files.items()}
+        for episode, files in places.items()
+    }
+    return trees.get("", trees)
+
+
 def _as_one_array(columns: Any) -> Any:
+    """Join columns that have no names. Named ones stay a group, as some may be times or ids."""
     if not isinstance(columns, dict):
         return columns
-    parts = [values for name, values in columns.items() if name != "index"]
-    return parts[0] if len(parts) == 1 else np.column_stack(parts)
+    parts = {name: values for name, values in columns.items() if name != "index"}
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    return np.column_stack([*parts.values()]) if "".join(parts).isdigit() else parts
 
 
 def _reject_other_columns(folder: _Folder) -> None:

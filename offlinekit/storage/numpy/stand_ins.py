@@ -16,7 +16,7 @@ import numpy as np
 from offlinekit.core.types import Array, Shape
 
 _WAYS_TO_SAVE = {
-    "torch": "Save the file with torch.save, or call .numpy() on each tensor first",
+    "torch": "Save the file with torch.save",
     "pandas": "Save the table with to_parquet or to_csv",
 }
 # Attributes of these kinds belong to the program that saved an object, and are never its data.

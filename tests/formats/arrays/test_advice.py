@@ -232,6 +232,21 @@ CASES = {
         EPISODES,
         ["Use"],
     ),
+    "padding that no flag shows": (
+        {"a.npz": stacked([zero_padded(each, 9) for each in NO_FLAGS]) | {"real": np.full(4, 6)}},
+        NO_FLAGS,
+        ["If it is right", "real steps"],
+    ),
+    "steps of a vector environment of one": (
+        {"a.pkl": [{k: v[row : row + 1] for k, v in STEPS.items()} for row in range(22)]},
+        EPISODES,
+        ["one environment"],
+    ),
+    "next observations that are wrong": (
+        {"a.npz": STEPS | {"next_observations": np.ones((22, 3))}},
+        EPISODES,
+        ["ignore it"],
+    ),
     "a bad episode": (
         {"a.pkl": [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]},
         EPISODES,
@@ -251,13 +266,24 @@ def test_the_options_that_a_message_names(run, case):
     arguments = ["convert", write(files), "-o", "out.hdf5", "-q"]
     for hint in hints:
         said = " ".join(CliRunner().invoke(cli, arguments).stderr.split())
-        arguments += OPTIONS.search(said, said.index(hint))[0].split()
+        arguments += OPTIONS.search(said, said.index(hint))[0].replace("NAME", "real").split()
     assert "Warning" not in run(*arguments).stderr or "--on-error" in arguments
-    assert_episodes(offlinekit.open("out.hdf5"), episodes)
+    known = case != "next observations that are wrong"
+    assert_episodes(offlinekit.open("out.hdf5"), episodes, known)
 
 
-def test_files_that_list_episodes_are_named_one_by_one(run):
-    write({"run/0.pkl": EPISODES[:2], "run/1.pkl": EPISODES[2:]})
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"run/0.pkl": EPISODES[:2], "run/1.pkl": EPISODES[2:]},
+        {f"run/day{i // 2}/{i}.npz": each for i, each in enumerate(EPISODES)},
+        {f"run/{'ab'[i // 2]}/{i}.npz": each for i, each in enumerate(EPISODES)},
+        {f"run/ep{i}/data.pkl": each for i, each in enumerate(EPISODES)}
+        | {f"run/ep{i}/notes.pkl": {"seed": i} for i in range(4)},
+    ],
+)
+def test_the_inputs_that_a_message_names(run, files):
+    write(files)
     said = " ".join(run("info", "run", status=1).stderr.split())
     pattern, output = re.search(r"offlinekit convert (\S+) -o (\S+)", said).groups()
     run("convert", *sorted(Path().glob(pattern)), "-o", output)

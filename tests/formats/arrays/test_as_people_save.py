@@ -102,7 +102,7 @@ def as_feather():
 
 
 def as_csv(values, name):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     np.savetxt(name, values, delimiter=",")
 
 
@@ -145,6 +145,19 @@ SOURCES = {
     ),
     "JSON arrays": lambda: as_json(STEPS),
     "JSON of pandas": lambda: as_json({k: dict(enumerate(v)) for k, v in STEPS.items()}),
+    "JSON by row number": lambda: as_json(dict(enumerate(rows_of(STEPS)))),
+    "JSON rows under column names": lambda: as_json(
+        {"columns": [*STEPS], "data": [*zip(*STEPS.values(), strict=True)]}
+    ),
+    "tables per field in a folder per episode": lambda: folder(
+        as_csv, {f"ep{i}/{k}.csv": v for i, each in enumerate(EPISODES) for k, v in each.items()}
+    ),
+    "episodes named by letters": lambda: folder(
+        saved, {f"{letter}.pkl": each for letter, each in zip("qrst", EPISODES, strict=True)}
+    ),
+    "JSON steps by number": lambda: as_json(
+        {f"ep{i}": dict(enumerate(steps)) for i, steps in enumerate(LISTED)}
+    ),
     "JSON lists of steps": lambda: as_json(LISTED),
     "JSON episodes under a key": lambda: as_json({"env": "Walk", "episodes": NESTED}),
     "a JSON line per episode": lambda: as_json(NESTED, "a.jsonl", lines=True),
@@ -197,12 +210,30 @@ def test_steps_of_a_vector_environment_of_one():
     assert_episodes(offlinekit.open(saved(rows), autoreset="same-step"), EPISODES)
 
 
+def test_the_order_of_the_file_can_be_kept():
+    dataset = offlinekit.open(SOURCES["by step"](), axes="steps")
+    assert dataset["infos/step"][:].tolist() == sorted(STEP)
+
+
+def test_a_text_file_of_numpy():
+    np.savetxt("a.txt", [[0.5, 1.5, 1], [2.5, 3.5, 0]], header="obs0 obs1 action")
+    assert offlinekit.open("a.txt")["observations"][:].tolist() == [[0.5, 1.5], [2.5, 3.5]]
+
+
 def test_columns_of_one_matrix():
     path = saved(np.column_stack([STEPS[name] for name in ORDER]), "data.npy")
     slices = ("data[:3]", "data[3:5]", "data[5:6]", "data[6:9]", "data[9:10]", "data[-1:]")
     assert_episodes(offlinekit.open(path, map=dict(zip(ORDER, slices, strict=True))), EPISODES)
     with pytest.raises(DataError, match=r"data\[0:12\], but data has shape \(22, 11\)"):
         offlinekit.open(path, map={"observations": "data[0:12]"})
+
+
+@pytest.mark.parametrize("container", [list, lambda matrices: dict(enumerate(matrices))])
+def test_a_bare_matrix_for_each_episode(container):
+    matrices = [np.column_stack([e["observations"][:-1], e["actions"]]) for e in EPISODES]
+    columns = {"observations": "array[:3]", "actions": "array[3:]"}
+    dataset = offlinekit.open(saved(container(matrices)), map=columns)
+    assert_episodes(dataset, [{k: each[k] for k in columns} for each in EPISODES], known=False)
 
 
 def test_next_columns_give_the_observations_away(run):
