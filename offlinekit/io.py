@@ -42,9 +42,20 @@ Function = TypeVar("Function", bound=Any)
 
 
 def as_list(data: Data | Sequence[Data] | Mapping[str, Any]) -> list[Data]:
+    """Return one input or several as a list. A dict of arrays becomes a dataset."""
+    if isinstance(data, Iterable) and not isinstance(data, Dataset | str | Mapping):
+        return [_one_input(each) for each in data]
+    return [_one_input(data)]
+
+
+def _one_input(data: object) -> Data:
     if isinstance(data, Mapping):
-        return [from_arrays(data)]
-    return [data] if isinstance(data, Dataset | str | os.PathLike) else list(data)
+        return from_arrays(data)
+    if isinstance(data, Dataset | str | os.PathLike):
+        return data
+    raise UsageError(
+        f"An input is a dataset, a path, an id or a dict of arrays, not {type(data).__name__}."
+    )
 
 
 def takes_reading_options(function: Function) -> Function:

@@ -95,3 +95,13 @@ def test_convert_takes_the_options_of_its_command(tmp_path):
 def test_a_misspelt_option_gets_the_nearest(episodes):
     with pytest.raises(TypeError, match=r"select\(\) has no option 'were'. Did you mean where"):
         offlinekit.select(episodes([1]), were="success")
+
+
+def test_a_list_may_hold_dicts_of_arrays_but_nothing_else():
+    arrays = {"observations": [1.0, 2], "actions": [0, 1], "terminals": [0, 1]}
+    assert offlinekit.open([arrays, arrays]).lengths.tolist() == [2, 2]
+    for wrong in (None, np.zeros((3, 2)), [arrays, 3]):
+        with pytest.raises(offlinekit.UsageError, match="An input is a dataset"):
+            offlinekit.open(wrong)
+    with pytest.raises(offlinekit.UsageError, match="Give one input"):
+        offlinekit.check([arrays, arrays])

@@ -1,13 +1,12 @@
 """An input of `check` or `diff`: taken as a dataset, or as the arrays that it stores."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from offlinekit import io
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.dtypes import held
-from offlinekit.core.errors import DataError
+from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.formats import canonical, dice, ted
@@ -26,7 +25,9 @@ class Input:
     """A dataset, a path or an id, with the reading options that were given for it."""
 
     def __init__(self, data: io.Data, options: dict[str, Any]) -> None:
-        data = io.from_arrays(data) if isinstance(data, Mapping) else data
+        if len(given := io.as_list(data)) != 1:
+            raise UsageError("Give one input. To join several, open them with offlinekit.open.")
+        (data,) = given
         self.data, self.options = data, options
         links = ReadOptions(allow_links=options.get("allow_links", ()))
         self.probe = None if isinstance(data, Dataset) else Probe(data, links)

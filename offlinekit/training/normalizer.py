@@ -127,6 +127,11 @@ class Normalizer:
             raw: Take observations, and give actions, as the robot has them before any `edit`. If
                 not, they have the names and columns of the file.
         """
+        if not isinstance(source, Dataset | str | os.PathLike):
+            raise UsageError(
+                f"from_file takes one path or Dataset, not {type(source).__name__}: only those "
+                "record what was done to them."
+            )
         # An export may hold normalized values with no record of it, and must not pass as raw.
         path = None if isinstance(source, Dataset) else os.fspath(source)
         if path and (os.path.exists(path) or is_address(path)) and not records_its_history(path):
