@@ -15,21 +15,22 @@ from tests.support.rules import assert_canonical
 
 @pytest.fixture(params=INPUTS)
 def trial(request, run):
-    """Damage one file of a fresh copy of the input, convert it, and return the arrays or None."""
-    INPUTS[request.param](clean := Path("clean-v0"))
+    """Damage one file of the input, convert it, and return the arrays or None."""
+    INPUTS[request.param](source := Path("copy-v0"))
+    files = [path for path in (source, *sorted(source.rglob("[!.]*"))) if path.is_file()]
 
     def convert(damage, rng):
-        copy = Path("copy-v0")
-        shutil.rmtree(copy, ignore_errors=True)
-        (shutil.copytree if clean.is_dir() else shutil.copy)(clean, copy)
-        files = [path for path in (copy, *sorted(copy.rglob("[!.]*"))) if path.is_file()]
-        damage(files[rng.integers(len(files))], rng)
+        file = files[rng.integers(len(files))]
+        sound = file.rename("sound")
+        damage(Path(shutil.copy(sound, file)), rng)
         Path("out").unlink(missing_ok=True)
         try:
-            offlinekit.convert(copy, "out")
+            offlinekit.convert(source, "out")
         except offlinekit.DataError as error:
             assert "copy-v0" in str(error) and not Path("out").exists()
             return None
+        finally:
+            sound.replace(file)
         return assert_canonical("out")
 
     gc.freeze()  # So that each collection in `restructure` need not search all of pytest.
