@@ -89,8 +89,8 @@ def values(peers: Peers) -> Iterator[Finding]:
 
 def _restless(peers: Peers, field: Field) -> IndexArray:
     """Return the columns that hardly ever rest, as a sensor with any noise does not."""
-    samples = peers.samples(field, _LEAST_OF_ONE)
-    shares = [_rests(rows[1:] == rows[:-1])[:-1].mean(axis=0) for rows in samples]
+    samples = (moves for _, moves in peers.samples(field) if len(moves) >= _LEAST_OF_ONE)
+    shares = [_rests(moves == 0)[:-1].mean(axis=0) for moves in samples]
     return np.flatnonzero(usual(np.array(shares), 0.9) == 0 if len(shares) > 2 else [])
 
 

@@ -43,7 +43,7 @@ _SHARE_OF_FIT, _WORSE = 0.7, 1.25
 # This correlation is enough, however well a usual episode fits.
 _GOOD_FIT = 0.5
 # But it must be this many standard deviations over what unrelated numbers give.
-_OVER_CHANCE = 5
+_OVER_CHANCE = 7
 # The best shift is 1 by chance more often than any other, so that takes more.
 _WORSE_BY_ONE = 3.0
 # A row with a change of this many times a usual episode's largest is not fitted on.
@@ -54,7 +54,7 @@ _BATCH_ROWS = 4096
 
 def spikes(peers: Peers) -> Iterator[Finding]:
     """Look for a value that leaps far from its neighbours and comes straight back."""
-    if len(peers.spread_out(_WIDEST_SPIKE)) < 2:
+    if len(peers.sampled_runs) < 2:
         return
     fields = peers.numbers("observations", "actions")
     limits = {path: _spike_limits(peers, field) for path, field in fields.items()}
@@ -71,8 +71,8 @@ def spikes(peers: Peers) -> Iterator[Finding]:
 def _spike_limits(peers: Peers, field: Field) -> FloatArray:
     """Return the least move of each column that counts. It is infinite where most never move."""
     moves, lows, highs = [], [], []
-    for rows in peers.samples(field, _WIDEST_SPIKE):
-        moves.append(np.abs(np.diff(rows, axis=0)).max(axis=0))
+    for rows, changes in peers.samples(field):
+        moves.append(np.abs(changes).max(axis=0))
         lows.append(rows.min(axis=0))
         highs.append(rows.max(axis=0))
     largest, extent = usual(np.array(moves)), usual(np.array(highs)) + usual(-np.array(lows))

@@ -5,12 +5,12 @@ the other episodes, and so a fault that most of them share is not found.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from offlinekit.core import subsets, views
+from offlinekit.core import pieces, subsets, views
 from offlinekit.core.absorbing import real_fields
 from offlinekit.core.dataset import Dataset
 from offlinekit.core.fields import Field
@@ -73,11 +73,24 @@ class Peers:
         episodes = np.flatnonzero(self.lengths >= least_length)
         return episodes[:: len(episodes) // _SAMPLED_EPISODES + 1]
 
-    def samples(self, field: Field, least_length: int) -> Iterator[FloatArray]:
-        """Yield the first rows of each of those episodes, as `as_finite` gives them."""
-        for episode in self.spread_out(least_length):
-            first = self.offsets[episode]
-            yield as_finite(field.read(first, first + min(self.lengths[episode], SAMPLED_ROWS)))
+    @cached_property
+    def sampled_runs(self) -> list[views.Runs]:
+        """The first rows of some episodes to learn from. The pieces of one count together."""
+        _, origins = np.unique(pieces.origins(self.dataset), return_inverse=True)
+        usable = np.flatnonzero(np.bincount(origins, np.maximum(self.lengths - 1, 0)) >= 2)
+        runs = []
+        for origin in usable[:: len(usable) // _SAMPLED_EPISODES + 1]:
+            moving = np.flatnonzero((origins == origin) & (self.lengths > 1))
+            lengths = np.diff(np.minimum(views.offsets_of(self.lengths[moving]), SAMPLED_ROWS))
+            runs.append(views.Runs(self.offsets[moving], lengths))
+        return runs
+
+    def samples(self, field: Field) -> Iterator[tuple[FloatArray, FloatArray]]:
+        """Yield those rows as `as_finite` gives them, with the moves from each to its next."""
+        for runs in self.sampled_runs:
+            rows = as_finite(views.take(field, runs)[:])
+            is_inner = np.diff(self.episode_of(runs.between(0, len(runs)))) == 0
+            yield rows, np.diff(rows, axis=0)[is_inner]
 
     def column_text(self, path: str, column: int, value: float | None = None) -> str:
         """Return `column 6 (gripper)` for a place in a flat row; and `is 0.3 m` for a value."""

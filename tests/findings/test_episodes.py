@@ -104,6 +104,11 @@ def test_unrelated_numbers_do_not_lag_though_a_model_of_many_columns_fits_them(s
     assert flagged(offlinekit.from_arrays(arrays, [80] * 6)) == set()
 
 
+def test_short_pieces_of_sound_episodes_have_no_spikes(real):
+    pieces = offlinekit.select(real / "minari/D4RL/door/human-v2", sample_steps="50%")
+    assert flagged(pieces) == set()
+
+
 def test_actions_that_lead_among_few_episodes(real):
     episodes = recording(real / "lerobot/v20-groot-picknplace", 5)
     episodes[2]["actions"] = shifted(episodes[2]["actions"], -10)
