@@ -3,6 +3,8 @@
 import inspect
 import os
 import pkgutil
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -14,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted
+from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.parameters import (
     RESERVED_OPTIONS,
@@ -26,7 +28,7 @@ from offlinekit.core.parameters import (
 )
 from offlinekit.core.plugins import load_plugins
 from offlinekit.core.subsets import take_episodes
-from offlinekit.core.types import PathLike
+from offlinekit.core.types import Json, PathLike
 from offlinekit.formats.format import Format
 from offlinekit.formats.options import InapplicableOptionError, ReadOptions
 from offlinekit.formats.probe import Probe
@@ -37,7 +39,7 @@ from offlinekit.storage.remote import is_address, open_remote
 # What several formats share. These are no formats, and are not imported until one needs them.
 _SHARED = ("flat", "episodic")
 _WITH_MANIFEST = ("offlinekit", "dice")
-_MOST_LISTED = 50
+_MOST_LISTED, _MOST_ALIKE = 50, 5
 _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".parquet")
 
 
@@ -246,9 +248,20 @@ def _format_of(probe: Probe[Any], arguments: Arguments) -> Format:
 
 def _report_skipped(dataset: Dataset) -> None:
     skipped = [entry for source in dataset.manifest.sources for entry in source.skipped]
-    lines = [f"  {entry['episode']}: {entry['reason']}" for entry in skipped[:_MOST_LISTED]]
-    if len(skipped) > _MOST_LISTED:
-        lines.append(f"  and {len(skipped) - _MOST_LISTED:,} more, which the manifest lists")
+    by_reason: dict[str, list[Json]] = defaultdict(list)
+    for entry in skipped:  # Reasons that differ only in their numbers are given a few times.
+        by_reason[re.sub(r"\d[\d,]*", "0", entry["reason"])].append(entry)
+    lines: list[str] = []
+    unlisted = 0
+    for entries in by_reason.values():
+        if len(lines) >= _MOST_LISTED:
+            unlisted += len(entries)
+            continue
+        lines += [f"  {each['episode']}: {each['reason']}" for each in entries[:_MOST_ALIKE]]
+        if alike := entries[_MOST_ALIKE:]:
+            lines.append(f"  and likewise {listing(each['episode'] for each in alike)}")
+    if unlisted:
+        lines.append(f"  and {unlisted:,} more, which the manifest lists")
     if skipped:
         heading = f"{dataset.name}: left out {counted(len(skipped), 'bad episode')}:"
         log.warning("\n".join([heading, *lines]), extra={"at_end": True})

@@ -290,6 +290,15 @@ def test_the_inputs_that_a_message_names(run, files):
     assert_episodes(offlinekit.open(output), EPISODES)
 
 
+def test_many_episodes_with_one_fault_do_not_hide_another(run):
+    bad = [EPISODES[0] | {"rewards": np.ones(20 + number)} for number in range(60)]
+    path = write({"a.pkl": [*EPISODES * 20, *bad, without(EPISODES[0], "actions")]})
+    said = run("info", path, "--on-error", "skip").stderr
+    assert said.count("rewards") == 5
+    assert "and likewise episode 85" in said
+    assert re.search(r"episode 140: .*actions", said)
+
+
 @pytest.mark.parametrize(
     ("pattern", "first"), [("{k}_{i}", "my_state_0"), ("e{i}/{k}", "e0/my_state")]
 )
