@@ -1,6 +1,5 @@
 """Writes `episode_0.hdf5`, `episode_1.hdf5` and so on, as ACT's loader expects them."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +16,12 @@ from offlinekit.formats import exporting
 from offlinekit.formats.aloha import CAMERAS, QPOS
 from offlinekit.formats.aloha.reader import swap_red_and_blue
 from offlinekit.storage.atomic import atomic_folder
+from offlinekit.storage.files import read_text
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.media.pictures import encode_jpeg
 from offlinekit.storage.parts import Part, write_parts
 
-# An empty file that shows an export from a recording, which must never be replaced.
+# This file shows an export from a recording, which must never be replaced. It lists the files.
 _MARK = ".offlinekit-export"
 _PART_BYTES = 64 << 20
 # HDF5 holds an attribute of up to 64 KiB.
@@ -56,7 +56,7 @@ def write(
     ]
     steps = _PART_BYTES // sum(field.row_bytes for field in arrays.values())
     with atomic_folder(target, dataset.inputs, "an earlier ALOHA export", _is_export) as folder:
-        (folder / _MARK).touch()
+        (folder / _MARK).write_text("".join(f"episode_{n}.hdf5\n" for n in range(dataset.episodes)))
         write_parts(dataset, _Writer(folder, arrays, columns, compression, jpeg_quality), steps)
     exporting.report_unwritten("aloha", dataset, [*arrays.values(), *own.values()], columns)
     if "observations/qvel" not in arrays:
@@ -146,6 +146,5 @@ def _compressed(cameras: Mapping[str, Field], quality: int) -> dict[str, Field]:
 
 def _is_export(folder: Path) -> bool:
     """Whether a folder holds an earlier export and nothing else."""
-    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    are_episodes = all(re.fullmatch(r"episode_\d+\.hdf5", path.name) for path in visible)
-    return are_episodes and (folder / _MARK).is_file()
+    visible = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+    return (folder / _MARK).is_file() and visible <= {*read_text(folder / _MARK).split()}

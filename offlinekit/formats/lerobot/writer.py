@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,11 @@ from offlinekit.storage.parts import Part, write_parts
 _VIDEO_FILE_BYTES = 200 << 20
 # A dictionary of values only costs time for measurements, which seldom repeat.
 _PARQUET = {"compression": "snappy", "use_dictionary": False}
+_EXPORTED_FILE = re.compile(
+    r"meta/(info|stats|offlinekit|modality)\.json|meta/(tasks|episodes|episodes_stats)\.jsonl"
+    r"|meta/tasks\.parquet|(data|meta/episodes)/chunk-\d+/(file-|episode_)\d+\.parquet"
+    r"|videos/.+/(file-|episode_)\d+\.mp4"
+)
 
 
 @dataclass(eq=False)
@@ -170,7 +176,7 @@ def write(
     meta.parquet(os.fspath(target))  # Imported once, before the work forks.
     features = features_of(dataset, image_codec, carried)
     columns, lost_columns = _episode_columns(dataset)
-    with atomic_folder(target, dataset.inputs, "a LeRobot dataset", _is_replaceable) as folder:
+    with atomic_folder(target, dataset.inputs, "an earlier LeRobot export", _is_export) as folder:
         version = kind(folder.absolute(), features)
         (folder / "meta").mkdir()
         steps = statistics.part_steps(dataset, features)
@@ -199,13 +205,14 @@ def write(
     )
 
 
-def _is_replaceable(folder: Path) -> bool:
-    """Whether a folder is a LeRobot dataset, and holds nothing else that would go with it."""
-    endings = {"meta": (".json", ".jsonl", ".parquet"), "data": (".parquet",), "videos": (".mp4",)}
-    files = (file for file in folder.rglob("*") if not file.is_dir() and file.name != ".DS_Store")
-    return (folder / INFO_FILE).is_file() and all(
-        file.suffix in endings.get(file.relative_to(folder).parts[0], ()) for file in files
+def _is_export(folder: Path) -> bool:
+    """Whether a folder holds an earlier export, and nothing else but hidden files such as git's."""
+    files = (file.relative_to(folder) for file in folder.rglob("*") if not file.is_dir())
+    visible = (
+        file for file in files if not file.parts[0].startswith(".") and file.name != ".DS_Store"
     )
+    is_ours = (folder / meta.OUR_FILE).is_file()
+    return is_ours and all(_EXPORTED_FILE.fullmatch(file.as_posix()) for file in visible)
 
 
 def _write_part(version: Version, part: Part) -> _Written:

@@ -18,12 +18,15 @@ from offlinekit.formats.zarr import ENDS
 from offlinekit.formats.zarr.store import zarr_library
 from offlinekit.storage import runner
 from offlinekit.storage.atomic import atomic_file, atomic_folder
+from offlinekit.storage.files import read_json
 
 # As diffusion_policy's own buffers have them.
 _CHUNK_BYTES = 2_000_000
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
 # Starting to read a video is slow, so each task reads on through several chunks.
 _CHUNKS_PER_TASK = 4
+# These attributes show an export from a recording, which must never be replaced.
+_MARK = {"written_by": "offlinekit"}
 
 # The content of files, by their paths from the root of the store.
 Files = dict[str, bytes]
@@ -54,7 +57,9 @@ def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Non
     ]
     with _output(dataset, target) as put:
         groups_written: dict[str, Any] = {}
-        root = zarr.create_group(zarr.storage.MemoryStore(groups_written), zarr_format=2)
+        root = zarr.create_group(
+            zarr.storage.MemoryStore(groups_written), zarr_format=2, attributes=_MARK
+        )
         for name in ("data", "meta"):
             root.create_group(name)
         put(_contents(groups_written))
@@ -110,7 +115,7 @@ def _contents(written: Mapping[str, Any]) -> Files:
 def _output(dataset: Dataset, target: PathLike) -> Iterator[Callable[[Files], None]]:
     """Yield a function that adds files to the store."""
     if not os.fspath(target).lower().endswith(".zip"):
-        with atomic_folder(target, dataset.inputs, "a Zarr replay buffer", _is_buffer) as folder:
+        with atomic_folder(target, dataset.inputs, "an earlier Zarr export", _is_export) as folder:
             yield partial(_put_in_folder, folder)
         return
     with atomic_file(target, dataset.inputs) as path, zipfile.ZipFile(path, "w") as archive:
@@ -128,10 +133,11 @@ def _put_in_zip(archive: zipfile.ZipFile, files: Files) -> None:
         archive.writestr(zipfile.ZipInfo(name), content)  # With a fixed date, for the same bytes.
 
 
-def _is_buffer(folder: Path) -> bool:
-    """Whether a folder holds a buffer as we write it, and nothing else."""
+def _is_export(folder: Path) -> bool:
+    """Whether a folder holds an earlier export, and nothing else."""
     files = (path.relative_to(folder) for path in folder.rglob("[!.]*") if not path.is_dir())
-    return (folder / ENDS / ".zarray").is_file() and all(
+    is_ours = (folder / ".zattrs").is_file() and read_json(folder / ".zattrs") == _MARK
+    return is_ours and all(
         file.parts[0].startswith(".")
         or ((folder / file.parent / ".zarray").is_file() and file.name.replace(".", "").isdigit())
         for file in files
