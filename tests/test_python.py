@@ -105,3 +105,10 @@ def test_a_list_may_hold_dicts_of_arrays_but_nothing_else():
             offlinekit.open(wrong)
     with pytest.raises(offlinekit.UsageError, match="Give one input"):
         offlinekit.check([arrays, arrays])
+
+
+def test_a_recipe_takes_a_dict_of_arrays(episodes, tmp_path):
+    dataset = episodes([2, 3], [0])
+    of_arrays = offlinekit.run("td3-bc", tmp_path / "a", {"data": offlinekit.load(dataset)})[-1]
+    of_dataset = offlinekit.run("td3-bc", tmp_path / "b", {"data": dataset})[-1]
+    np.testing.assert_equal(offlinekit.load(of_arrays), offlinekit.load(of_dataset))

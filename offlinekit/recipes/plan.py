@@ -148,6 +148,8 @@ class _Planner:
             for source in filled if isinstance(filled, list | tuple) else [filled]:
                 if isinstance(source, Dataset):
                     sources.append(source)
+                elif isinstance(source, Mapping) and isinstance(each, str):
+                    sources.append(io.from_arrays(source))  # A parameter, given from Python.
                 elif path := text_of(source, key):
                     sources.append(os.path.expanduser(path))
         return sources

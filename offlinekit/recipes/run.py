@@ -50,7 +50,7 @@ def run(
         recipe: A TOML file, or the name of one that ships with offlinekit.
         output: The folder to write into.
         parameters: The recipe's parameters by name, and any step's option as `STEP.OPTION`. An
-            input may be a dataset, and a `function` a function.
+            input may be a dataset or a dict of arrays, and a `function` a function.
         seed: The seed of every step that names none.
         imports: Let the recipe name functions of these modules.
     """
