@@ -131,3 +131,13 @@ def test_a_recording_is_never_replaced_by_an_export(tmp_path):
     (record(tmp_path / "b") / "dataset_stats.pkl").unlink()
     with pytest.raises(DataError, match="not replaced"):
         offlinekit.export(record(tmp_path / "a"), tmp_path / "b", to="aloha")
+
+
+def test_jpeg_quality_leaves_labels_exact(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 9, (4, 16, 16, 3), "u1")
+    observed = {"qpos": np.ones((4, 2)), "images": {"top": frames, "seg": frames}}
+    dataset = offlinekit.from_arrays({"observations": observed, "actions": np.ones((4, 2))})
+    offlinekit.export(dataset, tmp_path / "out", to="aloha", jpeg_quality=50)
+    back = offlinekit.open(tmp_path / "out")
+    assert back["observations/seg"][:].tolist() == frames.tolist()
+    assert back["observations/images/top"][:].tolist() != frames.tolist()

@@ -232,3 +232,9 @@ def test_real_push_t(real, tmp_path, caplog):
     frames = assert_canonical(tmp_path / "a.hdf5")["observations/img"]
     assert_array_equal(frames, data["img"][: dataset.offsets[3]], strict=True)
     assert not warnings_in(caplog)
+
+
+def test_a_backslash_in_a_name_makes_no_group(tmp_path):
+    dataset = offlinekit.from_arrays({"obs": {"a\\b": np.arange(3.0)}, "act": np.ones((3, 2))})
+    offlinekit.export(dataset, tmp_path / "out.zarr", to="zarr")
+    assert offlinekit.open(tmp_path / "out.zarr")["observations/a_b"][:].tolist() == [0, 1, 2]

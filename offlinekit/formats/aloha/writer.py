@@ -18,6 +18,7 @@ from offlinekit.formats.aloha.reader import swap_red_and_blue
 from offlinekit.storage.atomic import atomic_folder
 from offlinekit.storage.files import read_text
 from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.pictures import encode_jpeg
 from offlinekit.storage.parts import Part, write_parts
 
@@ -35,7 +36,7 @@ def write(
     carried: Mapping[str, str],
     jpeg_quality: int | None,
 ) -> None:
-    own = _own_arrays(dataset)
+    own = _own_arrays(dataset, is_lossy=jpeg_quality is not None)
     arrays = exporting.with_moved(own, dataset, carried, reserved=["compress_len"])
     for name in ("action", QPOS):
         if name not in arrays:
@@ -70,7 +71,7 @@ def _is_camera(field: Field) -> bool:
     return field.kind == "image" and field.dtype == np.uint8 and field.row_shape[2:] == (3,)
 
 
-def _own_arrays(dataset: Dataset) -> dict[str, Field]:
+def _own_arrays(dataset: Dataset, *, is_lossy: bool) -> dict[str, Field]:
     """Return the arrays of each file, unless `--field` says otherwise."""
     arrays = exporting.robot_arrays(dataset)
     observations = dataset.paths("observations")
@@ -81,10 +82,13 @@ def _own_arrays(dataset: Dataset) -> dict[str, Field]:
         field, inner = dataset[path], path.removeprefix("observations").lstrip("/")
         if path == positions:
             name = QPOS
-        elif _is_camera(field):
+        elif _is_camera(field) and not (is_lossy and Codec("jpeg").objection(path, field)):
             name = f"{CAMERAS}/{inner.removeprefix('images/').replace('/', '_') or 'top'}"
         else:
-            name = f"observations/{inner or 'state'}"
+            # All that is under `images` would become JPEG, which depth and labels must not.
+            name = (
+                f"observations/{(inner.removeprefix('images/') if is_lossy else inner) or 'state'}"
+            )
         while name in arrays:
             name += "_"
         arrays[name] = field

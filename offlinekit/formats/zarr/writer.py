@@ -38,7 +38,7 @@ def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Non
         raise UsageError(f"--field cannot name {nested[0]}: a replay buffer has no groups in data.")
     own = _own_arrays(dataset)
     data = exporting.with_moved(own, dataset, carried)
-    data = {name.replace("/", "_"): field for name, field in data.items()}
+    data = {_key(name): field for name, field in data.items()}
     if texts := [name for name, field in data.items() if not field.is_numeric]:
         raise DataError(f"{dataset.name}: {texts[0]} is not numbers, which a replay buffer needs.")
 
@@ -46,8 +46,7 @@ def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Non
     columns = [name for name in columns if name not in dataset.missing]
     arrays = {f"data/{name}": field for name, field in data.items()}
     for name in columns:
-        key = name.removeprefix("attrs/").replace("/", "_")
-        arrays[f"meta/{key}"] = ArrayField(dataset.columns[name])
+        arrays[f"meta/{_key(name.removeprefix('attrs/'))}"] = ArrayField(dataset.columns[name])
     arrays[ENDS] = ArrayField(dataset.offsets[1:])
 
     tasks = [
@@ -68,13 +67,18 @@ def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Non
     exporting.report_unwritten("zarr", dataset, [*data.values(), *own.values()], columns)
 
 
+def _key(path: str) -> str:
+    """A buffer has no groups in `data`, and Zarr takes a backslash for a slash."""
+    return path.replace("/", "_").replace("\\", "_")
+
+
 def _own_arrays(dataset: Dataset) -> dict[str, Field]:
     """Return what goes under `data` unless `--field` says otherwise."""
     arrays = exporting.robot_arrays(dataset)
     for path in dataset.paths("observations"):
         field = dataset[path]
         lone = "img" if field.kind == "image" else "state"
-        name = path.removeprefix("observations").lstrip("/").replace("/", "_") or lone
+        name = _key(path.removeprefix("observations").lstrip("/")) or lone
         while name in arrays:
             name += "_"
         if field.is_numeric:
