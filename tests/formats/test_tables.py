@@ -284,3 +284,11 @@ def test_a_robot_log_that_someone_else_wrote(real):
     assert dataset.lengths.tolist() == [416, 470, 470, 412, 328]
     first = pq.read_table(folder / "episode_000000.parquet")
     assert dataset["actions"][:416].tolist() == first["action"].to_pylist()
+
+
+def test_a_log_past_the_limit_is_not_written_over(run):
+    for number in range(3):
+        saved("obs,action\n1,2\n3,4\n", f"logs/e{number}.csv")
+    run("convert", "logs", "--limit", "1", "-o", "logs/e2.csv", status=1)
+    assert Path("logs/e2.csv").read_text() == "obs,action\n1,2\n3,4\n"
+    assert offlinekit.open("logs").manifest.sources[0].size == 3 * 19

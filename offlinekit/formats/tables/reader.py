@@ -147,14 +147,14 @@ def _read_folder(folder: _Folder, source: Source, options: FlatOptions) -> Datas
             tree, name=folder.where, source=source, options=options, inputs=folder.inputs
         )
     if not all(steps.rows for steps in folder.sound.values()):
-        return read_episodes(folder, source, options)
+        return read_episodes(folder, source, options, folder.inputs)
     outlines = {index: _outline(folder, index, options) for index in folder.sound}
     has_several = any(outline.has_several for outline in outlines.values())
     is_cut_further = options.boundaries != "auto" or options.max_episode_steps
     if not outlines or not (
         has_several or is_cut_further or any(_carries_on([*outlines.values()]))
     ):
-        return read_episodes(folder, source, options)
+        return read_episodes(folder, source, options, folder.inputs)
 
     _reject_other_columns(folder)
     if folder.faults and options.on_error == "stop":
