@@ -196,3 +196,21 @@ def test_a_d4rl_export_with_terminals_inside_episodes_reads_back(episodes, tmp_p
     absorbed = offlinekit.absorb(episodes([3, 3], [0, 1]), style="dac")
     offlinekit.export(absorbed, tmp_path / "out", to="d4rl")
     assert offlinekit.open(tmp_path / "out").lengths.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("name", ["dice.hdf5", "dice.npz"])
+@pytest.mark.parametrize(("observed", "totals"), [(4, [7, 70.5]), (3, [3, 30])])
+def test_an_info_with_a_row_for_the_reset_keeps_its_last(tmp_path, name, observed, totals):
+    """With 3 observations for 3 steps the last step is no transition, and is not exported."""
+    dataset = offlinekit.from_episodes(
+        {
+            "observations": np.zeros((observed, 2)),
+            "actions": np.zeros((3, 1)),
+            "infos": {"costs": np.array(costs)},
+        }
+        for costs in ([0.0, 1, 2, 4], [0, 10, 20, 40.5])
+    )
+    offlinekit.export(dataset, tmp_path / name, to="dice", field={"costs": "infos/costs"})
+    for episode, total in enumerate(totals):
+        chosen = offlinekit.select(tmp_path / name, where=f"total(infos/costs) == {total}")
+        assert chosen.columns["source_episode"].tolist() == [episode]

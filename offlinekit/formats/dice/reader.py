@@ -9,7 +9,7 @@ from offlinekit.core import views
 from offlinekit.core.dataset import Dataset, Final, origin_columns
 from offlinekit.core.description import Description
 from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
+from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.manifest import Manifest
 from offlinekit.core.types import Array, Json
 from offlinekit.formats.dice import manifest
@@ -45,13 +45,14 @@ def read(probe: Probe) -> Dataset:
         fields["absorbing"] = views.flags_at(last_rows[loops], total)
     following = views.take(arrays["next_observations"], rows.at(last_rows))
     final = Final(views.cast(following, fields["observations"].dtype), episodes["has_final"] > 0)
+    infos = {path: _final(each, fields[path]) for path, each in stored.get("finals", {}).items()}
     dataset = Dataset(
         probe.name,
         fields,
         steps + loops,
         _columns(episodes),
         Manifest.from_json(stored["dataset"]),
-        {"observations": final},
+        {"observations": final, **infos},
         inputs=(file,),
     )
     return dataset.with_fields(probe.options.choose(dataset.fields, probe.name))
@@ -91,6 +92,14 @@ def _restored(field: Field, entry: Json) -> Field:
     field = field if dtype.kind == "f" else views.cast(field, dtype)
     description = Description.from_json(entry)
     return views.with_description(field, replace(description, extra={}))
+
+
+def _final(packed: Json, field: Field) -> Final:
+    known = manifest.unpacked(packed["known"]) > 0
+    values = manifest.unpacked(packed["values"]).astype(np.int32).view(np.float32)
+    return Final(
+        ArrayField(values.reshape(len(known), *field.row_shape).astype(field.dtype)), known
+    )
 
 
 def _columns(episodes: Mapping[str, Array]) -> dict[str, Array]:

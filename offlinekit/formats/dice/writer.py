@@ -16,7 +16,7 @@ from offlinekit.core.errors import DataError, UsageError, counted, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field
 from offlinekit.core.transforms import affines, composed, is_per_source
-from offlinekit.core.types import Array, PathLike
+from offlinekit.core.types import Array, BoolArray, PathLike
 from offlinekit.formats import exporting
 from offlinekit.formats.dice import manifest
 from offlinekit.statistics.per_column import figures_of
@@ -169,6 +169,11 @@ class Export:
             for name in self.carried.keys() & self.fields.keys() - holds.keys()
             if f"infos/{name}" not in holds.values()
         ]
+        finals = {
+            path: self._packed_final(path, kept)
+            for path in paths.under(holds.values(), "infos")
+            if path in dataset.finals and dataset[path].kind != "image"
+        }
         recorded = dataset.manifest.about(list(holds.values()))
         content = {
             "format": manifest.FORMAT,
@@ -176,10 +181,21 @@ class Export:
             "dataset": recorded.recording("export", to="dice", field=self.carried).to_json(),
             "fields": sorted(fields, key=lambda entry: list(self.fields).index(entry["array"])),
             "episodes": {name: manifest.packed(column[kept]) for name, column in columns.items()},
+            **({"finals": finals} if finals else {}),
             "absorbing": "absorbing" in dataset,
             "is_whole": not self.carried.keys() & {*_ESSENTIAL},
         }
         return json.dumps(content, sort_keys=True, allow_nan=False)
+
+    def _packed_final(self, path: str, kept: BoolArray) -> dict[str, str]:
+        """Return an info's value after each episode's last transition, which no array holds."""
+        dataset = self.dataset
+        field, final = dataset[path], dataset.finals[path]
+        values = np.array(final.values.read(0, dataset.episodes), np.float32)
+        values[self.dropped] = field.take(dataset.last_rows[self.dropped])
+        known = final.known | (self.dropped & (field.description.timing == "before"))
+        bits = values[kept].view(np.int32)
+        return {"values": manifest.packed(bits), "known": manifest.packed(known[kept])}
 
     def report(self) -> None:
         """Say what was written and what was not. Only what a user can change is a warning."""
