@@ -145,10 +145,26 @@ def _stated_values(dataset: Dataset, index: int) -> Json:
     for key in ("env_spec", "eval_env_spec"):
         if values.get(key) == "None":
             del values[key]
+    values |= _specs_at_limit(values, dataset.manifest.sources[index].step_limit)
     if dataset.manifest.rewards_are_original:
         scores = {key: getattr(dataset.manifest.sources[index], key) for key in SCORE_KEYS}
         values |= {key: score for key, score in scores.items() if score is not None}
     return values
+
+
+def _specs_at_limit(values: Json, limit: int | None) -> Json:
+    """Return the specs to replace, if `resample` has changed how many steps an episode may have.
+
+    The environment itself still runs at the old rate, so the one for evaluation keeps its limit.
+    """
+    with suppress(LookupError, TypeError, ValueError):
+        spec = json.loads(values["env_spec"])
+        if limit and spec["max_episode_steps"] != limit:
+            return {
+                "env_spec": json.dumps(spec | {"max_episode_steps": limit}),
+                "eval_env_spec": values.get("eval_env_spec", values["env_spec"]),
+            }
+    return {}
 
 
 def as_array(value: Any) -> Array | None:

@@ -88,7 +88,7 @@ def is_replaceable(folder: Path) -> bool:
     """Whether a folder is a Minari dataset, and holds nothing else that would go with it."""
 
     def names(place: Path) -> set[str]:
-        return set(os.listdir(place)) - {".DS_Store"}
+        return {name for name in os.listdir(place) if not name.startswith(".")}
 
     data = folder / "data"
     if names(folder) != {"data"} or not _holds_data(data):

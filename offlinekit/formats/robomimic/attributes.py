@@ -201,6 +201,21 @@ def env_args(dataset: Dataset, source: int | None = None) -> str:
         "type": stated.get("env_type", ROBOSUITE if name else GYM),
         "env_kwargs": kwargs,
     }
+    old_rate, rate = steps_per_second(metadata), dataset.manifest.sources[source].fps
+    if old_rate and rate and old_rate != rate:
+        return json.dumps(_at_rate(defaults | stated, rate))
     if stated.keys() >= defaults.keys():
         return as_text(metadata["env_args"].item())
     return json.dumps(defaults | stated)
+
+
+def _at_rate(arguments: Json, rate: float) -> Json:
+    """Return `env_args` for data that `resample` has slowed, so that rollouts keep its pace."""
+    stated = int(rate) if float(rate).is_integer() else rate
+    match arguments:
+        case {"env_kwargs": {"control_freq": _} as kwargs}:
+            return arguments | {"env_kwargs": {**kwargs, "control_freq": stated}}
+        case {"sim_args": {"dt": float(seconds), "decimation": _} as simulation}:
+            repeats = round(1 / (seconds * rate))
+            return arguments | {"sim_args": {**simulation, "decimation": repeats}}
+    return arguments | {"control_freq": stated}

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import gymnasium
 import h5py
 import minari
 import minari.namespace
@@ -257,6 +258,21 @@ def test_the_same_bytes_twice_and_only_a_dataset_is_replaced(recorded, tmp_path)
         mine.unlink()
     with pytest.raises(DataError, match="holds an input"):
         offlinekit.export(out, out, to="minari")
+    (out / ".gitattributes").write_text("mine")
+    offlinekit.export(source, out, to="minari")
+    assert contents() == first | {out / ".gitattributes": b"mine"}
+
+
+def test_the_step_limit_follows_resample(create, exported, root):
+    folder = create({}, {"steps": 5})
+    file = folder / "data/metadata.json"
+    spec = gymnasium.spec("CartPole-v1").to_json()
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"env_spec": spec}))
+    assert exported(folder).storage.metadata["env_spec"] == spec
+    slow = exported(offlinekit.resample(folder, every=3))
+    assert slow.spec.env_spec.max_episode_steps == 167
+    assert slow.recover_environment(eval_env=True).spec.max_episode_steps == 500
+    assert offlinekit.open(root / "mine/out-v0").manifest.sources[0].step_limit == 167
 
 
 def test_the_folders_above_an_export_become_namespaces(root, flat):

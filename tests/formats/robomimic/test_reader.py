@@ -350,7 +350,10 @@ def test_a_folder_of_libero_tasks(tmp_path, run):
 )
 def test_the_control_rate_is_the_fps(write, attrs, fps):
     attrs = {name: json.dumps(value) for name, value in attrs.items()}
-    assert offlinekit.open(write(counting_demos([2]), None, attrs)).manifest.sources[0].fps == fps
+    dataset = offlinekit.open(write(counting_demos([2]), None, attrs))
+    assert dataset.manifest.sources[0].fps == fps
+    offlinekit.export(offlinekit.resample(dataset, every=2), "slow.hdf5", to="robomimic")
+    assert offlinekit.open("slow.hdf5").manifest.sources[0].fps == (fps and fps / 2)
 
 
 def test_states_say_whether_they_are_from_before_or_after_the_step(write):
