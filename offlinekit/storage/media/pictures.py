@@ -11,7 +11,7 @@ import numpy as np
 from offlinekit.core import limits, views
 from offlinekit.core.description import Description, default_kind
 from offlinekit.core.dtypes import fitting_shape
-from offlinekit.core.errors import DataError, import_extra
+from offlinekit.core.errors import DataError, counted, import_extra
 from offlinekit.core.fields import Field, origins
 from offlinekit.core.types import Array, IndexArray, Shape
 from offlinekit.storage.media.codecs import Codec
@@ -20,6 +20,9 @@ from offlinekit.storage.media.codecs import Codec
 _SIGNATURES = {"jpeg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
 _ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND"}
 PICTURE_ENCODINGS = tuple(_SIGNATURES)
+_MOST_EMPTY_ROWS = 16
+# Where a PNG file states its bit depth and its channels.
+_PNG_MODE = slice(24, 26)
 
 
 class PictureFrames(Field):
@@ -38,6 +41,7 @@ class PictureFrames(Field):
     ) -> None:
         self.files, self.encoding, self.where = files, encoding, where
         self.shape, self.dtype = (len(files), *row_shape), dtype
+        self._fitting_modes: set[bytes] = set()
         if default_kind(row_shape, dtype) != "image":
             self.description = Description(kind="image")
 
@@ -48,8 +52,10 @@ class PictureFrames(Field):
         Args:
             stated: The row shape that the source declares, such as (H, W, 1) for grey frames.
         """
-        first = files.read(0, 1)[0]
-        encoding = next((name for name, s in _SIGNATURES.items() if first.startswith(s)), None)
+        # A camera that starts late leaves its first rows empty.
+        rows = range(min(len(files), _MOST_EMPTY_ROWS))
+        first = next(filter(None, (files.read(row, row + 1)[0] for row in rows)), b"")
+        encoding = _encoding_of(first)
         if encoding is None or (sides := _sides(encoding, first)) is None:
             return None
         if math.prod(sides) > limits.MAX_ROW_BYTES // 8:
@@ -58,8 +64,7 @@ class PictureFrames(Field):
                 "256 MiB a row. Leave the field out with --drop."
             )
         if encoding == "jpeg":
-            is_grey = _simplejpeg().decode_jpeg_header(first, strict=False)[2] == "Gray"
-            found, dtype = (*sides, *(() if is_grey else (3,))), np.dtype(np.uint8)
+            found, dtype = (*sides, *(() if _is_grey_jpeg(first) else (3,))), np.dtype(np.uint8)
         else:
             try:
                 frame = _imagecodecs().png_decode(first)
@@ -92,9 +97,13 @@ class PictureFrames(Field):
             self._require_header(file, row)
             if file.rfind(_ENDINGS[self.encoding]) < 0:
                 raise _damaged(self.where, row, "is cut short or damaged")
+            # Only decoding tells how many channels a palette has, so one of each mode is decoded.
+            if self.encoding == "png" and file[_PNG_MODE] not in self._fitting_modes:
+                self._decoded([file], np.array([row]))
+                self._fitting_modes.add(file[_PNG_MODE])
         return files
 
-    def _decoded(self, files: Array, rows: IndexArray) -> Array:
+    def _decoded(self, files: Array | list[bytes], rows: IndexArray) -> Array:
         frames = self.empty(len(rows))
         decode = _decode_jpeg if self.encoding == "jpeg" else _decode_png
         for frame, row, file in zip(frames, rows.tolist(), files, strict=True):
@@ -102,18 +111,47 @@ class PictureFrames(Field):
                 decode(file, frame)
             except (RuntimeError, ValueError, KeyError) as error:
                 self._require_header(file, row)
+                if isinstance(error, _OtherModeError):
+                    raise self._unlike(row, str(error)) from error
                 raise _damaged(self.where, row, "is cut short or damaged") from error
         return frames
 
     def _require_header(self, file: bytes, row: int) -> None:
         sides = _sides(self.encoding, file)
+        if not file:
+            raise DataError(
+                f"{self.where}: frame {row:,} is empty, as when a camera drops one. Give every "
+                "step a picture, such as the one before it, or leave the field out with --drop."
+            )
         if sides is None:
+            if (found := _encoding_of(file)) and found != self.encoding:
+                raise self._unlike(row, f"is a {found.upper()} file")
             raise _damaged(self.where, row, f"is not a {self.encoding.upper()} file")
         if sides != self.shape[1:3]:
             raise DataError(
                 f"{self.where}: frame {row:,} is {sides[1]}x{sides[0]}, but the first is "
                 f"{self.shape[2]}x{self.shape[1]}. Save them at one size, or use --drop."
             )
+        if self.encoding == "jpeg" and self.shape[3:] != (3,) and not _is_grey_jpeg(file):
+            raise self._unlike(row, "is in colour")
+
+    def _unlike(self, row: int, fact: str) -> DataError:
+        return DataError(
+            f"{self.where}: frame {row:,} {fact}, unlike the first. Save them all in one way, or "
+            "use --drop."
+        )
+
+
+class _OtherModeError(ValueError):
+    """A sound file whose channels or depth are not those of its field."""
+
+
+def _encoding_of(file: bytes) -> str | None:
+    return next((name for name, start in _SIGNATURES.items() if file.startswith(start)), None)
+
+
+def _is_grey_jpeg(file: bytes) -> bool:
+    return bool(_simplejpeg().decode_jpeg_header(file, strict=False)[2] == "Gray")
 
 
 def _damaged(where: str, row: int, fault: str) -> DataError:
@@ -137,6 +175,8 @@ def _sides(encoding: str, file: bytes) -> tuple[int, int] | None:
 def _decode_jpeg(file: bytes, out: Array) -> None:
     """The pixels equal Pillow's, and so those that Minari and most other programs load."""
     colours = "RGB" if out.shape[2:] == (3,) else "GRAY"
+    if colours == "GRAY" and not _is_grey_jpeg(file):
+        raise _OtherModeError("is in colour")
     try:
         frame = _simplejpeg().decode_jpeg(file, colours, buffer=out)
     except ValueError as error:
@@ -152,8 +192,9 @@ def _decode_png(file: bytes, out: Array) -> None:
     if _sides("png", file) != out.shape[:2]:
         raise ValueError("it is of another size")
     frame = _imagecodecs().png_decode(file)
-    if frame.dtype != out.dtype:
-        raise ValueError("its depth differs from that of the first frame")
+    if (frame.dtype, frame.size) != (out.dtype, out.size):
+        channels = counted(np.atleast_3d(frame).shape[2], "channel")
+        raise _OtherModeError(f"has {channels} of {frame.dtype}")
     out[:] = frame.reshape(out.shape)
 
 

@@ -72,7 +72,9 @@ def test_a_bad_frame_is_named_whether_it_is_decoded_or_copied(kind):
     files = pictures(kind)
     for bad, words in [
         (files[3][: len(files[3]) * 3 // 4], "frame 3 is cut short"),
-        (b"", "frame 3 is not a"),
+        (b"", "frame 3 is empty"),
+        (b"text", "frame 3 is not a"),
+        (pictures("png" if kind == "jpeg" else "jpeg")[0], "G file, unlike the first"),
         (pictures(kind, (40, 24, 3))[0], "frame 3 is 24x40, but the first is 40x24"),
         (pictures(kind, (64, 64, 3))[0], "frame 3 is 64x64"),
     ]:
@@ -80,6 +82,29 @@ def test_a_bad_frame_is_named_whether_it_is_decoded_or_copied(kind):
         for use in (field.take, field.checked_files):
             with pytest.raises(DataError, match=words):
                 use(np.arange(4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "then", "words"),
+    [
+        ("jpeg", (24, 40), (24, 40, 3), "frame 5 is in colour"),
+        ("png", (24, 40, 3), (24, 40, 4), "frame 5 has 4 channels of uint8"),
+    ],
+)
+def test_no_frame_loses_channels_that_the_first_lacks(kind, first, then, words):
+    field = recognised(pictures(kind, first) + pictures(kind, then), "x")
+    for use in (field.take, field.checked_files):
+        with pytest.raises(DataError, match=words):
+            use(np.arange(10))
+
+
+@pytest.mark.parametrize("layout", [np.array, ragged, padded])
+def test_a_camera_that_starts_late_is_not_taken_for_a_state(tmp_path, layout):
+    files = pictures("png")
+    field = recognised(in_hdf5(tmp_path, layout([b"", b"", *files])), "x")
+    np.testing.assert_array_equal(field[2:], recognised(files, "x")[:], strict=True)
+    with pytest.raises(DataError, match="frame 0 is empty"):
+        field[:]
 
 
 @pytest.mark.parametrize("layout", [np.array, ragged])
