@@ -119,3 +119,13 @@ def test_a_normalized_or_differently_measured_state_is_not_subtracted(arm):
     measured = edit(arm, units=["actions=m", "observations=mm"])
     with pytest.raises(DataError, match="would subtract mm from m"):
         edit(measured, delta="actions[0:2]=observations")
+
+
+def test_named_columns_are_paired_by_their_names():
+    episode = {"observations": np.array([[1.0, 2, 4]] * 3), "actions": np.full((2, 2), 10.0)}
+    names = {"observations": "elbow,y,x", "actions": "x,y"}
+    named = offlinekit.edit(offlinekit.from_episodes([episode]), names=names)
+    by_name = offlinekit.edit(named, delta={"actions": "observations"})
+    assert by_name["actions"][0].tolist() == [6, 8]
+    chosen = offlinekit.edit(named, delta={"actions": "observations[0:2]"})
+    assert chosen["actions"][0].tolist() == [9, 8]

@@ -21,8 +21,9 @@ from offlinekit.stages.toolkit.draft import Draft
 def relative_step(dataset: Dataset, key: str, state: str, option: str = "--relative") -> Relative:
     """Return the step that `actions[0:7]` and `observations/state[0:7]` stand for.
 
-    With no columns for the actions, all of them change. With none for the state, it gives all its
-    columns if there are as many as change, and otherwise those of the same numbers.
+    With no columns for the actions, all of them change. With none for the state, it gives those
+    of the same names if it has them all; else all its columns if there are as many as change; else
+    those of the same numbers.
     """
     (path, chosen), (state_path, state_chosen) = (
         split_columns(text, dataset.fields) for text in (key, state)
@@ -39,6 +40,8 @@ def relative_step(dataset: Dataset, key: str, state: str, option: str = "--relat
     width = column_count(state_field.row_shape)
     if state_chosen is not None:
         theirs = some_columns(state_field, state_chosen, option, f"{dataset.name}: {state_path}")
+    elif namesakes := _namesakes(field, columns, state_field):
+        theirs = namesakes
     else:
         theirs = list(range(width)) if width == len(columns) and path != state_path else columns
     if len(theirs) != len(columns) or max(theirs) >= width or len({*columns}) < len(columns):
@@ -54,6 +57,14 @@ def relative_step(dataset: Dataset, key: str, state: str, option: str = "--relat
                 f"{field.column_label(ours)} of {path}. Choose columns that hold the same thing."
             )
     return Relative(path, tuple(columns), state_path, tuple(theirs), state_field.row_shape)
+
+
+def _namesakes(field: Field, columns: list[int], state: Field) -> list[int] | None:
+    """Return the state's column of the same name as each of `columns`, if it has one of each."""
+    ours, theirs = field.description.names, state.description.names or ()
+    if ours and all(ours[column] and theirs.count(ours[column]) == 1 for column in columns):
+        return [theirs.index(ours[column]) for column in columns]
+    return None
 
 
 def make_deltas(draft: Draft, deltas: Mapping[str, str], wrap: Mapping[str, Columns]) -> None:
