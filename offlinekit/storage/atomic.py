@@ -278,6 +278,12 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 @contextmanager
 def _held_back(target: PathLike, place: Path, create: Callable[[Path], None]) -> Iterator[Path]:
     with together() as batch:
+        for other in batch.ready:
+            if place.is_relative_to(other.place) or other.place.is_relative_to(place):
+                raise DataError(
+                    f"{target} and {other.name} lead to the same place, so one would replace the "
+                    "other. Remove the link between them, or name another output."
+                )
         place.parent.mkdir(parents=True, exist_ok=True)
         if batch.sweeps:
             _sweep(place.parent)

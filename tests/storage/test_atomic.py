@@ -140,3 +140,12 @@ def test_names_that_only_look_like_those(run):
     run("convert", EXPERT, "-o", "./-")
     run(*FOLDERS[0], "-o", "new/")
     assert Path("-").is_file() and Path("new/index.json").is_file()
+
+
+def test_two_outputs_that_a_link_makes_one_are_refused(tmp_path):
+    write_all(tmp_path, "old")
+    (tmp_path / "b").unlink()
+    (tmp_path / "b").symlink_to("a")
+    with pytest.raises(offlinekit.DataError, match="lead to the same place"), atomic.together():
+        write_all(tmp_path, "new")
+    assert contents(tmp_path) == all_are("old")
