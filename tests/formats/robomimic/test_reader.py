@@ -348,12 +348,12 @@ def test_a_folder_of_libero_tasks(tmp_path, run):
         ({"env_args": {"env_kwargs": {"control_freq": 0}}}, None),
     ],
 )
-def test_the_control_rate_is_the_fps(write, attrs, fps):
+def test_the_control_rate_is_the_fps(write, tmp_path, attrs, fps):
     attrs = {name: json.dumps(value) for name, value in attrs.items()}
     dataset = offlinekit.open(write(counting_demos([2]), None, attrs))
     assert dataset.manifest.sources[0].fps == fps
-    offlinekit.export(offlinekit.resample(dataset, every=2), "slow.hdf5", to="robomimic")
-    assert offlinekit.open("slow.hdf5").manifest.sources[0].fps == (fps and fps / 2)
+    offlinekit.export(offlinekit.resample(dataset, every=2), tmp_path / "slow.hdf5", to="robomimic")
+    assert offlinekit.open(tmp_path / "slow.hdf5").manifest.sources[0].fps == (fps and fps / 2)
 
 
 def test_states_say_whether_they_are_from_before_or_after_the_step(write):
