@@ -150,3 +150,10 @@ def test_a_join_says_that_picture_edits_are_replayed_only_raw(filmed, caplog):
 def test_refusals(filmed, options, error, message):
     with pytest.raises(error, match=message):
         edit(filmed(), **options)
+
+
+def test_labels_are_known_by_their_name_and_not_blended():
+    labels = FRAMES[..., :1] % 2 * 9
+    episode = {"observations": {"wrist_seg": labels}, "actions": np.zeros((len(labels), 1))}
+    small = offlinekit.edit(offlinekit.from_episodes([episode]), resize="observations=8x6")
+    np.testing.assert_array_equal(small["observations/wrist_seg"][:], labels[:, 1::2, 1::2])

@@ -13,6 +13,7 @@ from offlinekit.core.fields import Field
 from offlinekit.core.parameters import text_of
 from offlinekit.core.transforms import Crop, Flip, PictureEdit, Resize, SwapRedBlue
 from offlinekit.stages.toolkit.draft import Draft
+from offlinekit.storage.media.codecs import MEASUREMENTS
 
 Direction: TypeAlias = Literal["vertical", "horizontal", "both"]
 # Text as in the shell; or a width and a height, and then the rest of that text's parts.
@@ -91,7 +92,8 @@ def resize(draft: Draft, pattern: str, given: Geometry) -> None:
     for path in _images(draft, pattern, "--resize"):
         field = draft.fields[path]
         # Between a near and a far thing, or two labels, a blend would be a value that was not seen.
-        is_depth_or_labels = field.dtype != np.uint8 and _channels(field) == 1
+        is_measured = field.dtype != np.uint8 or MEASUREMENTS.search(path)
+        is_depth_or_labels = is_measured and _channels(field) == 1
         method: Literal["bilinear", "nearest"]
         method = "nearest" if is_nearest or is_depth_or_labels else "bilinear"
         _apply(draft, Resize(path, _axes(field), width, height, fit, method))

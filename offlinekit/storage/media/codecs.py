@@ -14,7 +14,7 @@ from offlinekit.core.parameters import Option
 _LOSSY = {"jpeg": ("quality", 1, 90, 100), "h264": ("CRF", 0, 23, 51), "av1": ("CRF", 1, 30, 63)}
 _NAMES = (*_LOSSY, "png", "copy", "pixels")
 # The values of such images are distances or labels, which a small error turns into nonsense.
-_MEASUREMENTS = re.compile(r"depth|segment|(?<![a-z])(seg|masks?|labels?)(?![a-z])", re.IGNORECASE)
+MEASUREMENTS = re.compile(r"depth|segment|(?<![a-z])(seg|masks?|labels?)(?![a-z])", re.IGNORECASE)
 _LONGEST_SIDE = 8192
 
 
@@ -70,7 +70,7 @@ class Codec:
     def objection(self, path: str, field: Field) -> str | None:
         """Return why an image field cannot be encoded in this way, or None if it can."""
         channels = (*field.row_shape, 1)[2]
-        if self.is_lossy and (field.dtype != np.uint8 or _MEASUREMENTS.search(path)):
+        if self.is_lossy and (field.dtype != np.uint8 or MEASUREMENTS.search(path)):
             return "depth, labels, and 16-bit or float images are never made lossy"
         if field.channel_axis != 2:
             return "the channels come first, and only (H, W, C) is encoded"
