@@ -38,12 +38,18 @@ def as_byte_string(value: Any) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
+def as_array(values: Any) -> Array:
+    """As `np.asarray`, which would give each text of a list the room of the longest."""
+    is_text = isinstance(values, list | tuple) and {*map(type, values)} == {str}
+    return np.asarray(values, TEXT if is_text else None)
+
+
 def held(values: Any) -> Array:
     """Return a source's array, list or scalar in its held dtype.
 
     Raises ValueError for anything but numbers, booleans and text in a regular shape.
     """
-    array = np.asarray(values)
+    array = as_array(values)
     dtype = held_dtype(array.dtype)
     if dtype is None:
         raise ValueError(f"its type, {array.dtype}, is neither a real number, a boolean nor text")

@@ -41,6 +41,7 @@ import numpy as np
 
 from offlinekit.core import spelling
 from offlinekit.core.dataset import Dataset
+from offlinekit.core.dtypes import as_array
 from offlinekit.core.errors import UsageError, require_choice, suggestion
 from offlinekit.core.types import Json
 
@@ -418,7 +419,7 @@ def _described(value: Any) -> str:
     if is_list and len(value) <= _MOST_LISTED_VALUES:
         return ",".join("" if item is None else _described(item) for item in value)
     if is_list or (hasattr(value, "__array__") and not isinstance(value, type | np.generic)):
-        array = np.asarray(value)
+        array = as_array(value)
         if array.ndim == 1 and array.dtype.kind in "iu" and len(array) <= _MOST_LISTED_VALUES:
             return text_of(array, "")
         import hashlib  # Loading OpenSSL would slow the start of every command.

@@ -3,7 +3,7 @@
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -128,6 +128,22 @@ class InputFile:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._register()
+
+
+class Untouchable:
+    """Folders of recordings that may go unread, as under `--limit`. No output may replace one."""
+
+    stamp = ""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._folders = [str(folder.absolute()) for folder in folders]
+
+    @property
+    def files(self) -> Iterator[Path]:
+        return (file for folder in self._folders for file in Path(folder).rglob("*"))
+
+    def close(self) -> None:
+        """Nothing is opened."""
 
 
 def stamp_of(status: os.stat_result) -> str:

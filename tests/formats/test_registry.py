@@ -47,6 +47,13 @@ def test_limit_gives_the_first_episodes(source):
     np.testing.assert_equal(offlinekit.load(source, limit=99), offlinekit.load(source))
 
 
+def test_no_output_replaces_a_recording_past_the_limit(source):
+    files = [file for file in (source, *source.rglob("[!.]*")) if file.is_file()]
+    for file in (file for file in files if "stats" not in file.name):
+        with pytest.raises(offlinekit.DataError, match="is an input"):
+            offlinekit.convert(source, file, limit=1)
+
+
 def test_limit_skips_the_reading_too(run):
     arrays = rollouts([100] * 3)
     with h5py.File(write_hdf5("in.hdf5", arrays), "r+") as file:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from offlinekit.core import limits, paths
 from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import held
+from offlinekit.core.dtypes import as_array, held
 from offlinekit.core.errors import DataError, UsageError
 from offlinekit.core.fields import ArrayField, Field
 from offlinekit.core.manifest import Source
@@ -135,7 +135,7 @@ class _SpooledEpisodes(EpisodeTrees):
 def _numbers(value: Any) -> Array | None:
     """Return a value as one block of numbers, if it is that."""
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except ValueError:
         return None
     return (

@@ -22,7 +22,7 @@ from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
 from offlinekit.formats.episodic import assemble
 from offlinekit.formats.probe import Probe
 from offlinekit.storage import runner
-from offlinekit.storage.files import unreadable
+from offlinekit.storage.files import Untouchable, unreadable
 
 _SURVEY_BATCH = 16
 # Above this, a default conversion is large enough to be a surprise.
@@ -35,7 +35,8 @@ def read_episodes(probe: Probe[DroidOptions]) -> Dataset:
     annotations = read_annotations(options.language) if options.language else {}
     allowed = (*options.allow_links, probe.path.absolute())
 
-    episodes = _episodes(probe, choice)[: options.limit]
+    found = _episodes(probe, choice)
+    episodes = found[: options.limit]
     batches = [episodes[i : i + _SURVEY_BATCH] for i in range(0, len(episodes), _SURVEY_BATCH)]
     surveys = runner.anywhere(Surveyor(choice, allowed), batches, "Finding videos", holds_gil=True)
     recordings = [recording for batch in surveys for recording in batch]
@@ -51,7 +52,9 @@ def read_episodes(probe: Probe[DroidOptions]) -> Dataset:
     )
     fields = {path: _described(path, field) for path, field in dataset.fields.items()}
     kept = [recordings[index] for index in dataset.columns["source_episode"]]
-    dataset = _with_notes(replace(dataset, fields=fields), kept, is_default=not choice.insists)
+    unread = Untouchable(folder.path for _, folder in found[len(episodes) :])
+    dataset = replace(dataset, fields=fields, inputs=(*dataset.inputs, unread))
+    dataset = _with_notes(dataset, kept, is_default=not choice.insists)
     return with_language(dataset, annotations, options.language) if options.language else dataset
 
 

@@ -26,7 +26,7 @@ class EpisodeStore:
     stamp = ""
 
     def __init__(self, episodes: Episodes, scan: Scan) -> None:
-        self.episodes, self._files = episodes, list(scan.files)
+        self.episodes, self._files, self._scanned = episodes, list(scan.files), scan.count
         self.indices = np.concatenate([batch.indices for batch in scan.batches])
         self.lengths = np.concatenate([batch.lengths for batch in scan.batches])
         self.stamps = np.concatenate([batch.stamps for batch in scan.batches])
@@ -42,7 +42,10 @@ class EpisodeStore:
 
     @property
     def files(self) -> Iterator[Path]:
-        return map(Path, self._files)
+        yield from map(Path, self._files)
+        # Those past `--limit` are not read, but they are recordings all the same.
+        for index in range(self._scanned, len(self.episodes.names)):
+            yield from self.episodes.files(index)
 
     def close(self) -> None:
         self._open.clear()

@@ -31,7 +31,7 @@ from offlinekit.formats.lerobot.episodes import (
 from offlinekit.formats.lerobot.meta import DONE, STEP_LANGUAGE, TRUNCATED, Feature, Meta
 from offlinekit.formats.options import ReadOptions
 from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import InputFile
+from offlinekit.storage.files import InputFile, Untouchable
 
 # The metadata that holds GR00T's modality.json, as text.
 MODALITY = "lerobot/modality.json"
@@ -68,6 +68,7 @@ def read(probe: Probe) -> Dataset:
         fields={**dataset.fields, **{f.path: _described(dataset, f, meta) for f in features}},
         manifest=replace(dataset.manifest, sources=(source,)),
         metadata={MODALITY: held(json.dumps(meta.modality))} if meta.modality else {},
+        inputs=(*dataset.inputs, Untouchable(meta.root / name for name in ("data", "videos"))),
     )
     return _with_masks(_without_constant_language(dataset), meta, numbers)
 

@@ -76,7 +76,7 @@ def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Fie
 def _own_copy(values: ArrayLike, origin: str) -> Field:
     """The dataset is read later, by when the caller may have changed their array."""
     try:
-        array = held(np.asarray(values)).copy()
+        array = held(values).copy()
     except ValueError as error:
         raise DataError(f"{origin} cannot be used: {error}. Give numbers or text.") from error
     if not array.shape:

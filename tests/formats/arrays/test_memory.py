@@ -150,6 +150,15 @@ def test_an_endless_generator_that_reuses_its_arrays():
     assert dataset["infos/note"][:].tolist() == [*"abcabc"]
 
 
+def test_one_long_text_does_not_widen_the_others():
+    notes = ["a"] * 999 + ["long " * 20_000]
+    tracemalloc.start()
+    dataset = offlinekit.from_episodes([{"obs": np.zeros(1000), "note": notes}])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40 << 20 and dataset["infos/note"][:].tolist() == notes
+
+
 def test_episodes_are_kept_in_a_file_that_goes_with_the_dataset(tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
