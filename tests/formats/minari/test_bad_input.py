@@ -107,12 +107,13 @@ def test_a_pointer_in_place_of_the_data(recorded):
 
 
 @pytest.mark.parametrize("row", [0, 1])
-def test_a_damaged_frame(recorded, row):
+@pytest.mark.parametrize(("byte", "cause"), [(7, "is not a JPEG file"), (0, "is empty")])
+def test_a_damaged_frame(recorded, row, byte, cause):
     folder = recorded("0.5.3/hdf5-v0")
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         frames = file["episode_1/observations/camera"]
-        frames[row] = np.zeros_like(frames[row])
-    with pytest.raises(DataError, match=f"episode_1/observations/camera: frame {row} is not a"):
+        frames[row] = np.full_like(frames[row], byte)
+    with pytest.raises(DataError, match=f"episode_1/observations/camera: frame {row} {cause}"):
         offlinekit.load(folder)
     assert offlinekit.open(folder, on_error="skip").lengths.tolist() == [3]
 
