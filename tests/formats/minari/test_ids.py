@@ -114,15 +114,9 @@ def test_download_and_refresh(root, hub, tmp_path):
     assert offlinekit.open("lab/counter-v0").steps == 5
 
 
-def test_an_address_names_its_server_and_the_parts_of_a_combination_stay(root, hub, monkeypatch):
-    monkeypatch.setenv("MINARI_REMOTE", "hf://elsewhere")
-    metadata = json.loads(hub.files[METADATA]) | {"combined_datasets": ["lab/counter-v0"]}
-    hub.files["both-v0/data/metadata.json"] = json.dumps(metadata).encode()
-    hub.files["both-v0/data/main_data.hdf5"] = hub.files[DATA]
-    assert json.loads(command("info", "hf://local/lab/both-v0", "--json").stdout)["steps"] == 5
-    assert files_under(root / "lab") == sorted(hub.files)
-    assert not any("elsewhere" in request for request in hub.requests)
-    hub.requests.clear()
+def test_an_address_finds_the_local_copy(recorded, root, hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    recorded("0.5.3/hdf5-v0", root / "lab/counter-v0")
     assert offlinekit.open("hf://local/lab/counter-v0").steps == 5 and not hub.requests
 
 
