@@ -232,13 +232,16 @@ def startup(options):
 
 
 def windows(options):
-    (folder := data.FOLDER / "windows").mkdir(exist_ok=True)
-    command = [options.peers, Path(__file__).with_name("windows.py"), folder]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    figures = json.loads(printed.splitlines()[-1])
-    for key, job, target in (
-        ("batch", "a batch of 256 x 10 steps", 30),
-        ("ready", "ready to use", 10),
+    def measure(name, *flags):
+        command = [options.peers, Path(__file__).with_name("windows.py"), data.FOLDER / name]
+        done = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    low_dim, filmed = measure("windows"), measure("windows-camera", "--camera")
+    for figures, key, job, target in (
+        (low_dim, "batch", "a batch of 256 x 10 steps", 30),
+        (low_dim, "ready", "ready to use", 10),
+        (filmed, "batch", "the same batch with a camera", 1),
     ):
         ours, theirs = (f"{figures[side][key]:.3g} s" for side in ("ours", "peer"))
         ratio = figures[f"{key}_ratio"]
@@ -247,7 +250,7 @@ def windows(options):
             ours,
             "`SequenceDataset`",
             theirs,
-            f"{ratio:.0f}x",
+            f"{ratio:.1f}x",
             f"{target}x",
             ratio >= target,
         )
