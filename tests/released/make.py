@@ -52,7 +52,8 @@ COMMANDS = [
 
 def flags():
     """Return, by command and flag, whether the flag takes a value and whether it may repeat."""
-    root = click.Context(cli)
+    # Click keeps a command's help option from its first context, so this must be the real one.
+    root = click.Context(cli, **cli.context_settings)
     commands = {name: cli.get_command(root, name) for name in cli.list_commands(root)}
     return {
         name: {
