@@ -120,6 +120,4 @@ class SumTree:
         # Summing afresh, rather than adding differences, lets no rounding error build up.
         left, right = 2 * nodes, 2 * nodes + 1
         self._sums[nodes] = self._sums[left] + self._sums[right]
-        # With these two inside the call, mypy does not finish on NumPy 2.6.
-        left_least, right_least = self._minima[left], self._minima[right]
-        self._minima[nodes] = np.minimum(left_least, right_least)
+        self._minima[nodes] = np.minimum(self._minima[left], self._minima[right])
