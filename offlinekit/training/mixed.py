@@ -15,7 +15,6 @@ from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.items import Items
 from offlinekit.training.samplers import (
     Draw,
-    ItemSampler,
     Sampler,
     UniformSampler,
     require_main_process,
@@ -51,7 +50,7 @@ class MixedSampler(Sampler):
 
     def __init__(
         self,
-        parts: Sequence[ItemSampler | Items | io.Data | BatchFunction],
+        parts: Sequence[UniformSampler | Items | io.Data | BatchFunction],
         batch_size: int = 256,
         *,
         shares: Sequence[float] | None = None,
@@ -71,7 +70,7 @@ class MixedSampler(Sampler):
         require_one_each("shares", self._shares.size, len(parts), "part")
         self.counts = self._counts(self.batch_size)
 
-        data = [part.data for part in samplers if isinstance(part, ItemSampler)]
+        data = [part.data for part in samplers if isinstance(part, UniformSampler)]
         if not per_source:
             _require_same_scale(data)
         # A place of `label_id` must mean the same in every row.

@@ -95,7 +95,7 @@ class Draws:
 
 
 class SamplerOptions(TransitionOptions, total=False):
-    """The options of `ItemSampler`, for type checkers."""
+    """The options of `UniformSampler`, for type checkers."""
 
     seed: int
     batches: int | None
@@ -103,8 +103,10 @@ class SamplerOptions(TransitionOptions, total=False):
 
 
 @with_options_of(Transitions)
-class ItemSampler(Sampler):
-    """Batches of transitions or windows. A subclass is one rule for choosing among them.
+class UniformSampler(Sampler):
+    """Batches in which every item is as likely as any other, drawn with replacement.
+
+    The items are transitions or windows. A subclass is another rule for choosing among them.
 
     Args:
         source: `Windows` or `Transitions`; or a path, a dataset id, a `Dataset` or a list of them,
@@ -133,9 +135,9 @@ class ItemSampler(Sampler):
         super().__init__(len(self.data), batch_size, seed, batches)
         self._hindsight = Hindsight(self.data, goals) if goals else None
 
-    @abstractmethod
     def choose(self, rng: np.random.Generator, count: int) -> Draw:
         """Return the `indices` of the items, and any other arrays that go into the batch."""
+        return {"indices": rng.integers(len(self.data), size=count)}
 
     def draw(self, rng: np.random.Generator, count: int) -> Draw:
         chosen = self.choose(rng, count)
@@ -150,16 +152,8 @@ class ItemSampler(Sampler):
         return self._hindsight.fetch(rows, episodes, rng) | chosen
 
 
-@with_options_of(ItemSampler)
-class UniformSampler(ItemSampler):
-    """Batches in which every item is as likely as any other, drawn with replacement."""
-
-    def choose(self, rng: np.random.Generator, count: int) -> Draw:
-        return {"indices": rng.integers(len(self.data), size=count)}
-
-
-@with_options_of(ItemSampler)
-class PrioritizedSampler(ItemSampler):
+@with_options_of(UniformSampler)
+class PrioritizedSampler(UniformSampler):
     """Prioritized replay (Schaul et al., 2016): item i has chance P(i) ~ `priority ** alpha`.
 
     Every priority starts at 1, and one of 0 is never drawn. A batch's `importance_weights` are
@@ -200,8 +194,8 @@ class PrioritizedSampler(ItemSampler):
         return {"indices": indices, "importance_weights": weights.astype(np.float32)}
 
 
-@with_options_of(ItemSampler)
-class DiceSampler(ItemSampler):
+@with_options_of(UniformSampler)
+class DiceSampler(UniformSampler):
     """Uniform transitions with their `experts` flags, and as many `initial_observations`.
 
     Those are drawn on their own, from the episodes that start at a reset and have a chosen step.
@@ -224,8 +218,7 @@ class DiceSampler(ItemSampler):
         self._initial = _initial_episodes(self.data)
 
     def choose(self, rng: np.random.Generator, count: int) -> Draw:
-        indices = rng.integers(len(self.data), size=count)
-        return {"indices": indices, "initial_episodes": rng.choice(self._initial, count)}
+        return super().choose(rng, count) | {"initial_episodes": rng.choice(self._initial, count)}
 
     def fetch(self, draw: Draw) -> Batch:
         data, batch = self.data, super().fetch(draw)

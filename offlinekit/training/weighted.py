@@ -17,7 +17,7 @@ from offlinekit.statistics.weights import (
 )
 from offlinekit.training.batches import Keys, as_list
 from offlinekit.training.items import Items
-from offlinekit.training.samplers import Draw, ItemSampler, SamplerOptions
+from offlinekit.training.samplers import Draw, SamplerOptions, UniformSampler
 from offlinekit.training.selection import Selected, Sources, require_one_each
 from offlinekit.training.signatures import with_options_of
 from offlinekit.training.sum_tree import as_weights
@@ -27,8 +27,8 @@ Stored: TypeAlias = Literal["sample_weights", "source_weight"]
 _MADE_BY = {"sample_weights": "derive --sample-weights", "source_weight": "mix --weight"}
 
 
-@with_options_of(ItemSampler)
-class WeightedSampler(ItemSampler):
+@with_options_of(UniformSampler)
+class WeightedSampler(UniformSampler):
     """Batches in which an item's chance is in proportion to its weight. Zero is never drawn.
 
     The weight is the product of the stored weights and of the dataset's entry in `weights`. A

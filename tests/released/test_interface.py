@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from offlinekit import training
 from offlinekit.formats import registry
 from tests.released import make
 
@@ -25,6 +26,11 @@ def test_every_parameter_is_still_taken(name):
     assert now["positional"][: len(then["positional"])] == then["positional"]
     formats_own = registry.export_parameters() if name == "export" else ()
     assert set(then["keyword"]) - {"options"} <= {*now["keyword"], *formats_own}
+
+
+@pytest.mark.parametrize("name", ["DiceSampler", "PrioritizedSampler", "WeightedSampler"])
+def test_every_sampler_is_still_a_uniform_sampler(name):
+    assert issubclass(getattr(training, name), training.UniformSampler)
 
 
 def test_commands_give_the_same_arrays_and_history(tmp_path, monkeypatch):

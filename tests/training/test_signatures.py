@@ -5,7 +5,7 @@ from typing import get_type_hints
 import pytest
 
 from offlinekit import training
-from offlinekit.training.samplers import ItemSampler, SamplerOptions
+from offlinekit.training.samplers import SamplerOptions, UniformSampler
 from offlinekit.training.selection import Selection, SelectionOptions
 from offlinekit.training.transitions import TransitionOptions
 
@@ -25,7 +25,7 @@ def test_each_parameter_is_named_typed_and_documented(name):
     [
         (SelectionOptions, Selection),
         (TransitionOptions, training.Transitions),
-        (SamplerOptions, ItemSampler),
+        (SamplerOptions, UniformSampler),
     ],
 )
 def test_type_checkers_see_the_options_that_there_are(options, owner):
