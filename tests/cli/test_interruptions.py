@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +14,7 @@ import offlinekit
 from offlinekit.storage import atomic
 from tests.support.commands import WRITING
 from tests.support.data import rollouts, write_hdf5
-from tests.support.processes import finish, start, wait_until
+from tests.support.processes import finish, gated_environment, shards_held_up, start, wait_until
 from tests.support.rules import assert_canonical
 
 # Imports everything once, then runs each request in a fork, which sends itself a signal at its
@@ -150,30 +149,38 @@ def test_the_sweep_takes_only_what_no_live_run_has_locked(tmp_path):
             assert live.exists() and not dead.exists()
 
 
+# Each fork signals the command before it reads anything, so the signal cannot come too late.
+KILLED_BY_ITS_FORKS = """
+import functools, os, signal
+from offlinekit.cli.main import main
+os.register_at_fork(after_in_child=functools.partial(os.kill, os.getpid(), signal.SIGTERM))
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux do processes read")
 def test_a_signal_ends_the_reading_processes_too(tmp_path):
     offlinekit.export(
         write_hdf5(tmp_path / "in.hdf5", rollouts([2] * 3000)),
         tmp_path / "many.hdf5",
         to="robomimic",
     )
-    process = start("convert", "many.hdf5", "-o", "out", "--jobs", 2, cwd=tmp_path)
-    children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-    if not children.exists():
-        finish(process)
-        pytest.skip("this system does not list a process's children")
-    wait_until(children.read_text)
-    process.terminate()
+    words = [sys.executable, "-c", KILLED_BY_ITS_FORKS, "convert", "many.hdf5", "-o", "out"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([*words, "--jobs", "2"], cwd=tmp_path, **pipes)
     # The children share its pipes, so this returns only when they have gone too.
-    assert finish(process, 30).returncode == -signal.SIGTERM and not (tmp_path / "out").exists()
+    assert finish(process).returncode == -signal.SIGTERM and not (tmp_path / "out").exists()
 
 
 def test_a_signal_leaves_no_half_written_shard(tmp_path):
-    write_hdf5(tmp_path / "in.hdf5", rollouts([20_000] * 8, width=30))
-    options = ["--shard-size", "5MB", "--compression", "gzip", "--jobs", 2]
-    process = start("convert", "in.hdf5", "-o", "out", *options, cwd=tmp_path)
-    wait_until(lambda: process.poll() is not None or any(tmp_path.glob(f"*/.*{atomic.SUFFIX}")))
-    process.terminate()
-    finish(process)
+    write_hdf5(tmp_path / "in.hdf5", rollouts([50] * 20))
+    arguments = ["convert", "in.hdf5", "-o", "out", "--shard-size", "50steps", "--jobs", 2]
+    with shards_held_up(tmp_path) as held:
+        process = start(*arguments, cwd=tmp_path, env=gated_environment())
+        wait_until(held)
+        assert any(tmp_path.glob(f"out.unfinished/*{atomic.SUFFIX}"))
+        process.terminate()
+        assert finish(process).returncode == -signal.SIGTERM
     assert list(tmp_path.rglob(f"*{atomic.SUFFIX}")) == []
 
 

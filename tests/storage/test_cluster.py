@@ -15,7 +15,14 @@ import offlinekit
 from offlinekit.storage import atomic
 from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
 from tests.support.droid import write_tree
-from tests.support.processes import command, finish, start, wait_until
+from tests.support.processes import (
+    command,
+    finish,
+    gated_environment,
+    shards_held_up,
+    start,
+    wait_until,
+)
 
 
 class Cluster:
@@ -29,9 +36,8 @@ class Cluster:
     def _start(self, *arguments):
         local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         words = [sys.executable, "-m", "dask", *map(str, arguments), *local]
-        return subprocess.Popen(
-            words, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
+        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return subprocess.Popen(words, cwd=self.folder, env=gated_environment(), **silent)
 
     def ensure_two_workers(self):
         from distributed import Client
@@ -64,15 +70,11 @@ def cluster(started):
 
 @pytest.fixture
 def long_job(tmp_path):
-    """The arguments of a conversion to 150 shards; `direct.hdf5` is what it should equal."""
+    """The arguments of a conversion to 30 shards; `direct.hdf5` is what it should equal."""
     offlinekit.convert(
-        write_hdf5(tmp_path / "in.hdf5", rollouts([50] * 150)), tmp_path / "direct.hdf5"
+        write_hdf5(tmp_path / "in.hdf5", rollouts([50] * 30)), tmp_path / "direct.hdf5"
     )
     return ["convert", "in.hdf5", "-o", "shards", "--shard-size", "50steps"]
-
-
-def finished_shards(folder):
-    return len(list((folder / "shards.unfinished").glob("*.json")))
 
 
 def assert_joins_to_direct(folder):
@@ -149,11 +151,13 @@ def test_a_workers_errors_and_warnings_reach_the_user(cluster, run):
 
 
 def test_a_worker_is_killed_in_mid_run(cluster, long_job, tmp_path):
-    client = start(*long_job, "--scheduler", cluster.address, cwd=tmp_path)
-    wait_until(lambda: finished_shards(tmp_path) >= 5)
-    cluster.workers[0].kill()
-    cluster.workers[0].wait()
-    assert not (tmp_path / "shards").exists()
+    with shards_held_up(tmp_path) as held:
+        client = start(*long_job, "--scheduler", cluster.address, cwd=tmp_path)
+        wait_until(held)
+        busy = next(worker for worker in cluster.workers if worker.pid in held())
+        busy.kill()
+        busy.wait()
+        assert not (tmp_path / "shards").exists()
     assert finish(client).returncode == 0
     assert_joins_to_direct(tmp_path)
 
@@ -161,15 +165,14 @@ def test_a_worker_is_killed_in_mid_run(cluster, long_job, tmp_path):
 @pytest.mark.parametrize("spread", [True, False])
 def test_the_client_is_killed_and_resumes(cluster, long_job, tmp_path, spread):
     arguments = [*long_job, *(["--scheduler", cluster.address] if spread else ["--jobs", 1])]
-    client = start(*arguments, cwd=tmp_path)
-    wait_until(lambda: finished_shards(tmp_path) >= 5)
-    client.kill()
-    finish(client)
-    done = {
-        path.with_suffix(".hdf5").stat().st_ino
-        for path in tmp_path.glob("shards.unfinished/*.json")
-    }
-    assert not (tmp_path / "shards").exists()
+    with shards_held_up(tmp_path) as held:
+        client = start(*arguments, cwd=tmp_path, env=gated_environment())
+        wait_until(held)
+        client.kill()
+        finish(client)
+        records = tmp_path.glob("shards.unfinished/*.json")
+        done = {path.with_suffix(".hdf5").stat().st_ino for path in records}
+    assert done and not (tmp_path / "shards").exists()
     assert command(*arguments, "--resume", cwd=tmp_path).returncode == 0
     assert done <= {path.stat().st_ino for path in tmp_path.glob("shards/*.hdf5")}
     assert_joins_to_direct(tmp_path)

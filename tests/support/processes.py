@@ -1,8 +1,11 @@
 """Runs offlinekit as a process of its own."""
 
+import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 # Sets resource limits, then becomes the command: safer than `preexec_fn` beside threads.
 _LIMITED = """
@@ -38,3 +41,22 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.001)
+
+
+def gated_environment():
+    """Return the environment of a process that `shards_held_up` can hold."""
+    return os.environ | {"PYTHONPATH": str(Path(__file__).with_name("gate"))}
+
+
+@contextmanager
+def shards_held_up(folder):
+    """Hold the runs that write shards into `folder`, after their first few and in mid-shard.
+
+    A test that only watched for that moment could be too late to kill them. This yields a function
+    that returns the ids of the processes that are being held.
+    """
+    (folder / "gate").touch()
+    try:
+        yield lambda: [int(path.name.removeprefix("waiting-")) for path in folder.glob("waiting-*")]
+    finally:
+        (folder / "gate").unlink()
