@@ -41,7 +41,8 @@ class Moments:
         values, finite = columns.astype(np.float64), np.isfinite(columns)
         count, nans = finite.sum(axis=1), np.isnan(columns).sum(axis=1)
         mean = values.sum(axis=1, where=finite) / np.maximum(count, 1)
-        squares = np.square(values - mean[:, None]).sum(axis=1, where=finite)
+        deviations = values - mean[:, None]
+        squares = np.square(deviations).sum(axis=1, where=finite)
         low = values.min(axis=1, where=finite, initial=np.inf)
         high = values.max(axis=1, where=finite, initial=-np.inf)
         return cls(count, mean, squares, low, high, nans, columns.shape[1] - count - nans)
@@ -52,7 +53,8 @@ class Moments:
         values = np.arange(counts.shape[1], dtype=np.float64)
         count = counts.sum(axis=1)
         mean = (counts * values).sum(axis=1) / count
-        squares = (counts * np.square(values - mean[:, None])).sum(axis=1)
+        deviations = values - mean[:, None]
+        squares = (counts * np.square(deviations)).sum(axis=1)
         low = np.where(counts > 0, values, np.inf).min(axis=1)
         high = np.where(counts > 0, values, -np.inf).max(axis=1)
         return cls(count, mean, squares, low, high, np.zeros_like(count), np.zeros_like(count))

@@ -165,7 +165,8 @@ def with_balance_kept(before: Dataset, after: Dataset) -> Dataset:
     for edges in found.edges:
         inside, starts = slice(edges[0], edges[-1]), edges[:-1] - edges[0]
         left = np.add.reduceat((new * factors)[inside], starts)
-        shares = np.where(left > 0, np.add.reduceat(old[inside], starts), 0.0)
+        had = np.add.reduceat(old[inside], starts)
+        shares = np.where(left > 0, had, 0.0)
         wanted = shares / (shares.sum() or 1.0) * left.sum()
         factors[inside] *= np.repeat(
             np.where(left > 0, wanted / _nonzero(left), 1.0), np.diff(edges)

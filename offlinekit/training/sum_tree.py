@@ -85,7 +85,7 @@ class SumTree:
         """
         if self.total == 0:
             raise UsageError("Every weight is 0, so nothing can be drawn.")
-        rest = np.maximum(points, 0.0, dtype=np.float64)
+        rest = np.asarray(points, np.float64).clip(min=0.0)
         nodes = np.ones(rest.shape, np.int64)
         for _ in range(self._depth):
             left = self._sums[2 * nodes]
@@ -120,4 +120,5 @@ class SumTree:
         # Summing afresh, rather than adding differences, lets no rounding error build up.
         left, right = 2 * nodes, 2 * nodes + 1
         self._sums[nodes] = self._sums[left] + self._sums[right]
-        self._minima[nodes] = np.minimum(self._minima[left], self._minima[right])
+        left_least, right_least = self._minima[left], self._minima[right]
+        self._minima[nodes] = np.minimum(left_least, right_least)

@@ -49,7 +49,9 @@ class ReturnsToGo(Field):
         start, stop = self.edges[block : block + 2].tolist()
         count = min(stop - start, int(self._steps_left(np.array([start]))[0]) + 1)
         rewards = self.below[0].read(start, start + count)
-        return float((rewards * np.power(self.discount, np.arange(count))).sum())
+        steps = np.arange(count)
+        discounts = np.power(self.discount, steps)
+        return float((rewards * discounts).sum())
 
     def read(self, start: int, stop: int) -> Array:
         touched = overlaps(self.edges, start, stop)
