@@ -15,7 +15,20 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from offlinekit.core import history, paths, rotations, transforms
-from offlinekit.core.transforms import Arrays, Shapes, Step, Transform, restored, side_by_side
+from offlinekit.core.picture_edits import Crop, Flip, Resize, SwapRedBlue
+from offlinekit.core.transforms import (
+    Absorbing,
+    Affine,
+    Arrays,
+    Clip,
+    Linear,
+    PerSource,
+    Shapes,
+    Step,
+    Transform,
+    restored,
+    side_by_side,
+)
 from offlinekit.core.types import Array, Json, Shape
 
 # The options that move or replace values in a way that a manifest's `transforms` do not record.
@@ -277,7 +290,10 @@ class Unrecorded(Step):
         raise ValueError(self.fault)
 
 
-_TYPES: dict[str, type[Step]] = {
+_TRANSFORMS: dict[str, type[Transform]] = {
+    kind.type: kind for kind in (Affine, Absorbing, PerSource, Crop, Flip, SwapRedBlue, Resize)
+}
+_OTHER_STEPS: dict[str, type[Step]] = {
     kind.type: kind for kind in (Slice, Rotate, Pad, Cast, Join, Rename, Fill, Relative, Unrecorded)
 }
 
@@ -286,12 +302,25 @@ def _floats(values: Array) -> np.dtype[np.floating]:
     return values.dtype if values.dtype.kind == "f" else np.dtype(np.float64)
 
 
+def parse_transform(stored: Json) -> Transform:
+    """Return the transform that a manifest stores, or raise ValueError."""
+    try:
+        kind = _TRANSFORMS[stored["type"]]
+        if kind is Affine and "times" in stored:
+            kind = Linear
+        elif kind is Affine and stored["method"] == "clip":
+            kind = Clip
+        return kind.from_json(stored)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"a transform is incomplete or unknown: {stored!s:.80}") from error
+
+
 def parse_step(stored: Json) -> Step:
     """Return the step that a manifest stores. One from a later release cannot be replayed."""
-    if stored["type"] in transforms.TYPES:
-        return transforms.parse_transform(stored)
-    if stored["type"] in _TYPES:
-        return _TYPES[stored["type"]].from_json(stored)
+    if stored["type"] in _TRANSFORMS:
+        return parse_transform(stored)
+    if stored["type"] in _OTHER_STEPS:
+        return _OTHER_STEPS[stored["type"]].from_json(stored)
     return Unrecorded("", f"a later release of offlinekit ({stored['type']})")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from offlinekit.core import edits
 from offlinekit.core.errors import DataError
-from offlinekit.core.transforms import Step, Transform, parse_transform
+from offlinekit.core.transforms import Step, Transform
 from offlinekit.core.types import Array, Json
 
 # What the writer of a canonical file adds to a manifest, and makes afresh each time.
@@ -130,7 +130,7 @@ class Manifest:
         known = (*_stored_keys(cls), *_WRITERS_KEYS, "edits")
         sources = [Source.from_json(source) for source in stored["sources"]]
         history = tuple(dict(entry) for entry in stored["history"])
-        transforms = tuple(map(parse_transform, stored["transforms"]))
+        transforms = tuple(map(edits.parse_transform, stored["transforms"]))
         steps = edits.from_json(stored.get("edits"), len(sources), history, transforms)
         return cls(
             tuple(replace(source, edits=own) for source, own in zip(sources, steps, strict=True)),

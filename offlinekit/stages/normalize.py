@@ -12,15 +12,9 @@ from offlinekit.core.dataset import Dataset
 from offlinekit.core.errors import DataError, UsageError, listing
 from offlinekit.core.feedback import log
 from offlinekit.core.parameters import Option
+from offlinekit.core.picture_edits import SwapRedBlue
 from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import (
-    Affine,
-    PerSource,
-    SwapRedBlue,
-    Transform,
-    affines,
-    from_normalization,
-)
+from offlinekit.core.transforms import Affine, PerSource, Transform, affines, from_normalization
 from offlinekit.core.types import BoolArray, FloatArray, PathLike
 from offlinekit.stages.toolkit.columns import Columns, check_columns, columns_by_field
 from offlinekit.stages.toolkit.draft import Draft

@@ -10,9 +10,10 @@ import numpy as np
 
 from offlinekit.core.dataset import Input
 from offlinekit.core.description import Description, column_count, conflict
+from offlinekit.core.edits import parse_transform
 from offlinekit.core.errors import DataError, suggestion
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import Transform, parse_transform
+from offlinekit.core.transforms import Transform
 from offlinekit.core.types import FloatArray, Json, PathLike
 from offlinekit.statistics.per_column import FORMAT, FORMAT_VERSION, broadcastable, figure_shape
 from offlinekit.storage.atomic import atomic_file

@@ -6,8 +6,9 @@ from typing import Any
 
 from offlinekit.core import spaces
 from offlinekit.core.description import Description
+from offlinekit.core.edits import parse_transform
 from offlinekit.core.fields import Field
-from offlinekit.core.transforms import misfits, parse_transform
+from offlinekit.core.transforms import misfits
 from offlinekit.core.types import Json
 from offlinekit.formats.canonical.groups import FieldGroup
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from offlinekit.core import views
 from offlinekit.core.dataset import Input
+from offlinekit.core.edits import parse_transform
 from offlinekit.core.errors import DataError
 from offlinekit.core.fields import ArrayField, Field, Location, Route, origins
 from offlinekit.core.manifest import strict_json
-from offlinekit.core.transforms import Affine, parse_transform
+from offlinekit.core.transforms import Affine
 from offlinekit.core.types import TEXT, IndexArray
 from offlinekit.formats.canonical.groups import THIN, FieldGroup, runs_of
 

@@ -11,7 +11,7 @@ from offlinekit.core.description import default_kind
 from offlinekit.core.errors import DataError, UsageError, listing
 from offlinekit.core.fields import Field
 from offlinekit.core.parameters import text_of
-from offlinekit.core.transforms import Crop, Flip, PictureEdit, Resize, SwapRedBlue
+from offlinekit.core.picture_edits import Crop, Flip, PictureEdit, Resize, SwapRedBlue
 from offlinekit.stages.toolkit.draft import Draft
 from offlinekit.storage.media.codecs import MEASUREMENTS
 

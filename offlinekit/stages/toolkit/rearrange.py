@@ -18,8 +18,9 @@ from offlinekit.core.errors import DataError, listing, suggestion
 from offlinekit.core.feedback import log
 from offlinekit.core.fields import Field, joined_description
 from offlinekit.core.paths import REAL
+from offlinekit.core.picture_edits import PictureEdit
 from offlinekit.core.rotations import WIDTHS, Form
-from offlinekit.core.transforms import Affine, PerSource, PictureEdit, side_by_side
+from offlinekit.core.transforms import Affine, PerSource, side_by_side
 from offlinekit.core.types import Array, Json, Shape
 from offlinekit.stages.toolkit.columns import Columns, some_columns
 from offlinekit.stages.toolkit.draft import Draft
