@@ -15,6 +15,7 @@ from offlinekit.core.types import Array, FloatArray, IndexArray
 from offlinekit.findings.finding import Finding
 from offlinekit.findings.peers import SAMPLED_ROWS, Peers, as_finite, grouped, over_steps, usual
 from offlinekit.statistics.jumps import state_of, wraps
+from offlinekit.storage import runner
 
 # A spike leaves its place by this many times the largest move of a usual episode, and by this
 # share of the column's range; and it is back within this many rows.
@@ -48,8 +49,8 @@ _OVER_CHANCE = 7
 _WORSE_BY_ONE = 3.0
 # A row with a change of this many times a usual episode's largest is not fitted on.
 _OUTLIER = 3
-# Episodes are compared about this many rows at a time, which fit in the processor's cache.
-_BATCH_ROWS = 4096
+# Episodes are compared about this many rows at a time. With fewer, threads wait for the GIL.
+_BATCH_ROWS = 16_384
 
 
 def spikes(peers: Peers) -> Iterator[Finding]:
@@ -181,8 +182,12 @@ def lags(peers: Peers) -> Iterator[Finding]:
     episodes = np.flatnonzero(peers.lengths >= _LEAST_LAG_STEPS)
     fits = np.empty((len(episodes), 2 * _LONGEST_LAG + 1))
     counts = np.minimum(peers.lengths[episodes], SAMPLED_ROWS)
-    for batch in _batches(counts, most_rows):
-        fits[batch] = _fits(changes_in(episodes[batch]), weights)
+    batches = list(_batches(counts, most_rows))
+    found = runner.in_threads(
+        lambda batch: _fits(changes_in(episodes[batch]), weights), batches, "Checking actions"
+    )
+    for batch, batch_fits in zip(batches, found, strict=True):
+        fits[batch] = batch_fits
     best, unshifted = fits.max(axis=1), fits[:, _LONGEST_LAG]
     shifts = fits.argmax(axis=1) - _LONGEST_LAG
     usual_fit = float(np.median(unshifted))
