@@ -107,6 +107,10 @@ MISSPELT = [
 ]
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) >= "2.6.0",
+    reason="mypy 2.5 does not finish on this package with the type stubs of NumPy 2.6",
+)
 def test_mypy_takes_the_examples_and_refuses_a_misspelt_option_or_choice(tmp_path):
     for page in PAGES:
         if code := "\n".join(blocks(page, "python")):
