@@ -107,10 +107,6 @@ MISSPELT = [
 ]
 
 
-@pytest.mark.skipif(
-    np.lib.NumpyVersion(np.__version__) >= "2.6.0",
-    reason="mypy 2.5 does not finish on this package with the type stubs of NumPy 2.6",
-)
 def test_mypy_takes_the_examples_and_refuses_a_misspelt_option_or_choice(tmp_path):
     for page in PAGES:
         if code := "\n".join(blocks(page, "python")):
@@ -120,6 +116,8 @@ def test_mypy_takes_the_examples_and_refuses_a_misspelt_option_or_choice(tmp_pat
         f"[mypy]\nmypy_path = {ROOT}\ncache_dir = {ROOT}/.mypy_cache/docs\n"
         "follow_imports = silent\n"
         "ignore_missing_imports = true\ncheck_untyped_defs = true\nallow_redefinition = true\n"
+        # With the type stubs of NumPy 2.6, mypy does not finish on Gymnasium's own code.
+        "[mypy-gymnasium.*]\nfollow_imports = skip\n"
     )
     arguments = [
         sys.executable,
