@@ -54,11 +54,11 @@ def record(rng, path, layout):
         model.append(Episode((path.name, number), rows | {"step": np.arange(steps)}))
         if layout == "minari":
             arrays = shared | {"observations": states, "infos/success": success}
-            arrays |= {"terminations": ends & is_terminal, "truncations": ends & ~is_terminal}
+            arrays |= {"terminations": ends & is_terminal, "truncations": ends & (not is_terminal)}
             stored.append(arrays | {"infos/costs": costs})
         else:
             arrays = {name: rows[name] for name in rows if name not in ("success", "costs")}
-            arrays |= {"timeouts": ends & ~is_terminal, "infos/success": success[1:]}
+            arrays |= {"timeouts": ends & (not is_terminal), "infos/success": success[1:]}
             stored.append(arrays | {"infos/costs": costs[1:]})
     if layout == "minari":
         groups = enumerate(stored)

@@ -49,9 +49,10 @@ def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> byte
     with pyav().open(file, "w", format="mp4") as container:
         options = {**options, "crf": str(codec.setting), "g": str(group)}
         stream = container.add_stream(encoder, _rate(fps), options)
-        (stream.width, stream.height), stream.pix_fmt = clips.even((width, height)), "yuv420p"
-        stream.codec_context.colorspace = clips.BT601
-        stream.codec_context.color_range = clips.LIMITED_RANGE
+        context = stream.codec_context
+        context.width, context.height = clips.even((width, height))
+        context.pix_fmt = "yuv420p"
+        context.colorspace, context.color_range = clips.BT601, clips.LIMITED_RANGE
         for pixels in chain.from_iterable(frames.blocks()):
             padded = np.pad(pixels, padding, "edge") if height % 2 or width % 2 else pixels
             container.mux(stream.encode(converter.to_yuv(padded)))

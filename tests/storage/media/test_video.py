@@ -124,8 +124,9 @@ def test_a_tag_that_is_not_utf8(tmp_path):
 def write_planes(path, yuv, *, first=0, options=None, colours=(2, 0)):
     with av.open(str(path), "w", options=options or {}) as container:
         stream = container.add_stream("libx264", rate=60, options={"g": "10"})
-        stream.width, stream.height, stream.pix_fmt = 32, 16, "yuv420p"
-        stream.codec_context.colorspace, stream.codec_context.color_range = colours
+        context = stream.codec_context
+        context.width, context.height, context.pix_fmt = 32, 16, "yuv420p"
+        context.colorspace, context.color_range = colours
         for number, (luma, blue, red) in enumerate(yuv):
             planes = np.repeat(np.uint8([luma, blue, red]), [16, 4, 4])[:, None].repeat(32, axis=1)
             frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
