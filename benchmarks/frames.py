@@ -22,7 +22,7 @@ from pyarrow import parquet
 import offlinekit
 from benchmarks import data, timing
 from benchmarks.jobs import OFFLINEKIT, OUT, Row
-from offlinekit.core.combine import concatenate
+from offlinekit.dataset.join import concatenate
 from offlinekit.storage.media import video
 from offlinekit.training import Windows
 from tests.support import droid

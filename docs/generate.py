@@ -11,8 +11,8 @@ import click
 import offlinekit
 import offlinekit.extend
 import offlinekit.training
+from offlinekit.base.options import docstring_sections, documented_arguments
 from offlinekit.cli.main import cli
-from offlinekit.core.parameters import docstring_sections, documented_arguments
 
 COMMANDS = """\
 # Commands

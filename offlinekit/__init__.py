@@ -7,16 +7,16 @@ is private. Each is imported on first use, so that the command line starts quick
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from offlinekit.core.version import __version__
+from offlinekit.base.version import __version__
 
 if TYPE_CHECKING:
-    from offlinekit.core.dataset import Dataset
-    from offlinekit.core.errors import DataError, OfflinekitError, UsageError
+    from offlinekit.base.messages import DataError, OfflinekitError, UsageError
+    from offlinekit.dataset.dataset import Dataset
     from offlinekit.inspection.check import check
     from offlinekit.inspection.diff import diff
+    from offlinekit.inspection.info import info
     from offlinekit.inspection.report import report
     from offlinekit.inspection.stats import stats
-    from offlinekit.inspection.summary import info
     from offlinekit.io import (
         convert,
         export,
@@ -54,13 +54,13 @@ _HOMES = {
         "workers",
     ),
     "inspection.stats": ("stats",),
-    "inspection.summary": ("info",),
+    "inspection.info": ("info",),
     "inspection.check": ("check",),
     "inspection.diff": ("diff",),
     "inspection.report": ("report",),
     "recipes.run": ("run",),
-    "core.dataset": ("Dataset",),
-    "core.errors": ("OfflinekitError", "DataError", "UsageError"),
+    "dataset.dataset": ("Dataset",),
+    "base.messages": ("OfflinekitError", "DataError", "UsageError"),
 }
 
 __all__ = [
@@ -101,7 +101,7 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'offlinekit' has no attribute {name!r}")
-        if reason := import_module("offlinekit.core.errors").UNSUPPORTED_SYSTEM:
+        if reason := import_module("offlinekit.base.messages").UNSUPPORTED_SYSTEM:
             raise ImportError(reason)
         home = next((home for home, names in _HOMES.items() if name in names), f"stages.{name}")
         return getattr(import_module(f"offlinekit.{home}"), name)

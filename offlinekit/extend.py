@@ -12,23 +12,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core import subsets
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.indices import Indices, indices
-from offlinekit.core.manifest import Source
-from offlinekit.core.parameters import Option
-from offlinekit.core.types import PathLike
+from offlinekit.base.messages import DataError
+from offlinekit.base.options import Option
+from offlinekit.base.types import PathLike
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.change import mapped, warn_if_stale
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields.choices import Indices, indices
 from offlinekit.formats.arrays import memory
-from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
-from offlinekit.stages.toolkit.attach import with_attached
-from offlinekit.stages.toolkit.fields import mapped, warn_if_stale
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.storage.atomic import atomic_file, atomic_folder
-from offlinekit.storage.files import InputFile
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.format import Format, Probe
+from offlinekit.stages.attach import with_attached
+from offlinekit.stages.stage import stage
+from offlinekit.storage.inputs import InputFile
+from offlinekit.storage.outputs import atomic_file, atomic_folder
 
 __all__ = [
     "ArrayEpisode",

@@ -11,29 +11,29 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, overload
 
 from numpy.typing import ArrayLike
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import UsageError, suggestion
-from offlinekit.core.fields import Field
-from offlinekit.core.parameters import (
+from offlinekit.base import runner
+from offlinekit.base.messages import UsageError, suggestion
+from offlinekit.base.options import (
     Arguments,
     Option,
     add_documented_arguments,
     checked,
     documented_arguments,
 )
-from offlinekit.core.types import Array, Json, PathLike
+from offlinekit.base.types import Array, Json, PathLike
+from offlinekit.dataset import weights
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import Field
 from offlinekit.formats import registry
 from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.formats.exporting import Compression, where_present
-from offlinekit.formats.options import ReadOptions
-from offlinekit.statistics import weights
-from offlinekit.storage import runner
-from offlinekit.storage.atomic import atomic_file, require_not_input, write_on_worker
+from offlinekit.formats.export import Compression, where_present
+from offlinekit.formats.format import ReadOptions
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
 from offlinekit.storage.media.codecs import ImageCodec
+from offlinekit.storage.outputs import atomic_file, require_not_input, write_on_worker
 
 # A dataset, or the path or id of one.
 Data: TypeAlias = Dataset | PathLike

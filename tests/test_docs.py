@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core.parameters import documented_arguments
+from offlinekit.base.options import documented_arguments
 from tests.support.data import GOLDEN, assert_golden, read_hdf5
 from tests.support.droid import write_tree
 from tests.support.rules import manifest_of

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 import offlinekit
+from offlinekit.base.messages import counted
 from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
 from offlinekit.cli.terminal import plain, print_json
-from offlinekit.core.errors import counted
 
 
 @subcommand("check", cluster=True, options=flags_of(offlinekit.check), reading=reading_flags())

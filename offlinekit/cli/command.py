@@ -9,16 +9,15 @@ from typing import Any
 import click
 
 from offlinekit import io
+from offlinekit.base.messages import OfflinekitError, UsageError, counted, log
+from offlinekit.base.options import parameters_of
 from offlinekit.cli.flags import Flags, help_of
 from offlinekit.cli.process import after_imports
 from offlinekit.cli.terminal import print_json, say, talking
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import OfflinekitError, UsageError, counted
-from offlinekit.core.feedback import log
-from offlinekit.core.parameters import parameters_of
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats import registry
 from offlinekit.formats.canonical.shard_writer import resuming
-from offlinekit.formats.options import ReadOptions
+from offlinekit.formats.format import ReadOptions
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 output_option = click.option("-o", "--output", required=True, metavar="OUT", help="Where to write.")

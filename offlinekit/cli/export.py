@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from offlinekit import io
+from offlinekit.base.messages import log
 from offlinekit.cli.command import json_option, output_option, reading_flags, subcommand
 from offlinekit.cli.flags import Flags
 from offlinekit.cli.terminal import print_json
-from offlinekit.core.feedback import log
 from offlinekit.formats import registry
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from offlinekit.core.parameters import Parameter, docstring_sections
+from offlinekit.base.options import Parameter, docstring_sections
 
 
 class Flags:

@@ -12,12 +12,12 @@ from typing import Any
 import click
 
 import offlinekit
+from offlinekit.base.messages import UsageError, counted, listing
+from offlinekit.checks.finding import columns_text, noted
 from offlinekit.cli.command import json_option, reading_flags, subcommand
 from offlinekit.cli.tables import console, heading, number, print_table
 from offlinekit.cli.terminal import plain, print_json
-from offlinekit.core.description import Description
-from offlinekit.core.errors import UsageError, counted, listing
-from offlinekit.core.naming import columns_text, noted
+from offlinekit.fields.meaning import Meaning
 
 _CAUSES = {
     "unflagged": "at an unflagged tail",
@@ -125,7 +125,7 @@ def _print_fields(fields: dict[str, Any]) -> None:
     rows += [(f"{group}/*", "", counted(count, "field"), "") for group, count in folded.items()]
     print_table("Fields", rows, ("path", "row shape", "type", "final values"), right=[3])
     columns = [
-        (path, columns_text(Description(names=field.get("names"), units=field.get("units"))))
+        (path, columns_text(Meaning(names=field.get("names"), units=field.get("units"))))
         for path, field in fields.items()
     ]
     print_table("Columns", [(path, text) for path, text in columns if text])

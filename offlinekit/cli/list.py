@@ -3,10 +3,10 @@
 import click
 
 import offlinekit
+from offlinekit.base.messages import log
 from offlinekit.cli.command import json_option, subcommand
 from offlinekit.cli.tables import print_table
 from offlinekit.cli.terminal import print_json
-from offlinekit.core.feedback import log
 
 
 @subcommand("list")

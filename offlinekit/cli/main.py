@@ -8,10 +8,10 @@ from importlib import import_module
 
 import click
 
+from offlinekit.base import plugins
+from offlinekit.base.messages import UNSUPPORTED_SYSTEM, suggestion
+from offlinekit.base.version import __version__
 from offlinekit.cli.process import exit_cleanly_on_signals, tune_process
-from offlinekit.core import plugins
-from offlinekit.core.errors import UNSUPPORTED_SYSTEM, suggestion
-from offlinekit.core.version import __version__
 from offlinekit.stages import registry as stages
 
 # Each of these is `command` in the module of its name, in this folder.

@@ -50,7 +50,7 @@ def _exit(number: int, frame: FrameType | None) -> None:
     try:
         # If it is not loaded yet, nothing has been written.
         if discard := getattr(
-            sys.modules.get("offlinekit.storage.atomic"), "discard_unfinished", None
+            sys.modules.get("offlinekit.storage.outputs"), "discard_unfinished", None
         ):
             discard()
         if number == signal.SIGINT:

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import offlinekit
+from offlinekit.base.messages import log
 from offlinekit.cli.command import output_option, reading_flags, subcommand
-from offlinekit.core.feedback import log
 
 
 @subcommand("report", reading=reading_flags())

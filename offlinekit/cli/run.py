@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 import offlinekit
+from offlinekit.base.options import parameters_of
 from offlinekit.cli.command import flags_of, json_option, subcommand
 from offlinekit.cli.flags import require_pairs
 from offlinekit.cli.terminal import print_json
-from offlinekit.core.parameters import parameters_of
 from offlinekit.recipes.file import read_recipe, shipped
 from offlinekit.recipes.plan import plan
 from offlinekit.recipes.shell import commands

@@ -15,8 +15,8 @@ from offlinekit.cli.command import (
     subcommand,
 )
 from offlinekit.cli.flags import Flags
-from offlinekit.core.dataset import Dataset
-from offlinekit.stages.toolkit.stage import Stage
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.stages.stage import Stage
 
 
 def command_of(stage: Stage) -> click.Command:
@@ -61,8 +61,8 @@ def command_of(stage: Stage) -> click.Command:
 
 
 def _statistics_from_standard_input() -> object:
-    from offlinekit.statistics.stored import StoredStatistics
-    from offlinekit.storage.files import decode_text, parse_json
+    from offlinekit.measure.files import StoredStatistics
+    from offlinekit.storage.inputs import decode_text, parse_json
 
     content = parse_json(decode_text(sys.stdin.buffer.read()), "standard input")
     return StoredStatistics(content, "standard input")

@@ -7,14 +7,13 @@ import click
 import numpy as np
 
 import offlinekit
+from offlinekit.base.messages import counted, log
+from offlinekit.base.types import Json
 from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
 from offlinekit.cli.tables import heading, number, print_table
 from offlinekit.cli.terminal import print_json
-from offlinekit.core.description import Description
-from offlinekit.core.errors import counted
-from offlinekit.core.feedback import log
-from offlinekit.core.types import Json
-from offlinekit.statistics.scaling import CONSTANT_STD
+from offlinekit.fields.meaning import Meaning
+from offlinekit.measure.columns import CONSTANT_STD
 
 _FIGURES = ("mean", "std", "min", "max", "q01", "q99")
 _MOST_COLUMNS = 128
@@ -77,7 +76,7 @@ def _print(name: str, figures: dict[str, Any]) -> None:
 def _rows(path: str, field: Json, described: Json) -> Iterator[tuple[object, ...]]:
     flat = {name: np.array(values, object).ravel() for name, values in field.items()}
     count = len(flat["mean"])
-    description = Description(names=described.get("names"), units=described.get("units"))
+    description = Meaning(names=described.get("names"), units=described.get("units"))
     # Names are of the last axis, and the figures of a matrix or an image are not one for each.
     is_vector = np.ndim(field["mean"]) == 1 and not description.misfit((count,), np.dtype(float))
     for column in range(min(count, _MOST_COLUMNS)):

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from offlinekit.core.feedback import Advance, log, showing_progress
+from offlinekit.base.messages import Advance, log, showing_progress
 
 # Control characters, lone surrogates, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -1,13 +1,149 @@
-"""What a format provides. Each module or package of one has a `FORMAT = Format(...)`."""
+"""The reading options that every format has. A format with more of its own subclasses them.
 
+An input that is about to be read, with the first looks at it that all formats share.
+
+What a format provides. Each module or package of one has a `FORMAT = Format(...)`.
+"""
+
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.options import Option
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text
+from offlinekit.storage.hdf5.guards import is_hdf5
+from offlinekit.storage.hdf5.tree import Group, Hdf5File
+from offlinekit.storage.inputs import reading
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What to read of an input.
+
+    Args:
+        format: The input's format. Default: told from its content.
+        keep: Read only these fields: names, groups or globs.
+        drop: Do not read these fields.
+        limit: Read at most this many episodes, the first.
+        on_error: Stop at a bad episode, or leave it out and list it.
+        allow_links: Follow HDF5 links into these folders too.
+        fps: Record this rate, in steps per second, for a source that states none.
+    """
+
+    format: str | None = None
+    keep: Annotated[Sequence[str], Option("GLOB")] = ()
+    drop: Annotated[Sequence[str], Option("GLOB")] = ()
+    limit: Annotated[int | None, Option("N", least=1)] = None
+    on_error: Literal["stop", "skip"] = "stop"
+    allow_links: Annotated[Sequence[PathLike], Option("FOLDER", recorded=False)] = ()
+    fps: Annotated[float | None, Option("RATE", least=0.001, most=1e6)] = None
+
+    def __post_init__(self) -> None:
+        for pattern in self.drop:
+            if pattern in paths.END_MARKS:
+                raise UsageError(f"{pattern} cannot be dropped: it marks how episodes end.")
+
+    def wants(self, path: str) -> bool:
+        """Whether `--keep` and `--drop` let a field be read.
+
+        Next observations are read with their observations, unless they are dropped by name.
+        """
+        if not (self.keep or self.drop):  # This is asked of every array of every episode.
+            return True
+        if paths.root_of(path) == "next_observations":
+            return paths.is_kept(path, (), self.drop) and self.wants(path.removeprefix("next_"))
+        return paths.is_kept(path, self.keep, self.drop)
+
+    def choose(self, available: Iterable[str], where: str) -> list[str]:
+        """Return the wanted fields, having checked that each pattern matches something."""
+        known = list(available)
+        paths.choose(known, self.keep, self.drop, where)
+        return [path for path in known if self.wants(path)]
+
+
+class InapplicableOptionError(DataError):
+    """A reading option means nothing to this input, so it is refused rather than ignored."""
+
+    def __init__(self, fact: str, option: str) -> None:
+        super().__init__(fact, option)
+        # A recipe words the fix in its own terms.
+        self.fact, self.option = fact, option
+
+    @property
+    def message(self) -> str:
+        return f"{self.fact} Leave it out."
+
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Options = TypeVar("Options", bound=ReadOptions, default=ReadOptions, covariant=True)
+else:  # A type variable has no default before Python 3.13.
+    from typing import TypeVar
+
+    Options = TypeVar("Options")
+
+
+class Probe(Generic[Options]):
+    """A file or folder that is about to be read.
+
+    Args:
+        path: Where it is.
+        options: The reading options.
+        name: How messages refer to it. Default: the path as it was given.
+        base_name: The name that goes into the manifest. Default: the last part of the path.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        options: Options,
+        name: str | None = None,
+        base_name: str | None = None,
+    ) -> None:
+        self.path, self.options = Path(path), options
+        self.name = name or os.fspath(path)
+        self.base_name = base_name or as_text(os.path.basename(os.path.abspath(path)))
+        # The name of the format that is asked about it.
+        self.format = ""
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes of a file; none for a folder."""
+        if not self.path.is_file():
+            return b""
+        with reading(self.name), open(self.path, "rb") as file:
+            return file.read(64)
+
+    @cached_property
+    def hdf5(self) -> Group | None:
+        """The root group, if this is an HDF5 file."""
+        if not (self.head and is_hdf5(self.path)):
+            return None
+        return Hdf5File(self.path, self.options.allow_links, self.name).root
+
+    def has(self, *names: str) -> bool:
+        """Whether this is an HDF5 file with something at each of these paths."""
+        return self.hdf5 is not None and all(_holds(self.hdf5, name) for name in names)
+
+    def require_hdf5(self) -> Group:
+        if self.hdf5 is None:
+            raise DataError(f"{self.name}: this is not an HDF5 file. Check --from and the path.")
+        return self.hdf5
+
+
+def _holds(group: Group, path: str) -> bool:
+    name, _, rest = path.partition("/")
+    if name not in group or not rest:
+        return name in group
+    return isinstance(member := group[name], Group) and _holds(member, rest)
 
 
 class RemoteFolder(Protocol):

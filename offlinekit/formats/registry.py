@@ -15,10 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.parameters import (
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.options import (
     RESERVED_OPTIONS,
     Arguments,
     Option,
@@ -26,18 +24,17 @@ from offlinekit.core.parameters import (
     Parameters,
     parameters_of,
 )
-from offlinekit.core.plugins import load_plugins
-from offlinekit.core.subsets import take_episodes
-from offlinekit.core.types import Json, PathLike
-from offlinekit.formats.format import Format
-from offlinekit.formats.options import InapplicableOptionError, ReadOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage import atomic
-from offlinekit.storage.files import reading
+from offlinekit.base.plugins import load_plugins
+from offlinekit.base.types import Json, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.take import take_episodes
+from offlinekit.formats.format import Format, InapplicableOptionError, Probe, ReadOptions
+from offlinekit.storage import outputs as atomic
+from offlinekit.storage.inputs import reading
 from offlinekit.storage.remote import is_address, open_remote
 
 # What several formats share. These are no formats, and are not imported until one needs them.
-_SHARED = ("flat", "episodic")
+_SHARED = ("assemble", "export")
 _WITH_MANIFEST = ("offlinekit", "dice")
 _MOST_LISTED, _MOST_ALIKE = 50, 5
 _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".parquet")

@@ -4,20 +4,17 @@ from contextlib import suppress
 from typing import Any
 
 from offlinekit import io
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import held
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
+from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.dtypes import held
+from offlinekit.fields.field import Field
 from offlinekit.formats import canonical, dice, ted
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import reading
+from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Leaf
-from offlinekit.storage.media.frames import recognised
-from offlinekit.storage.media.pictures import PictureFrames
-from offlinekit.storage.numpy.reader import container_of, open_arrays
+from offlinekit.storage.inputs import reading
+from offlinekit.storage.media.pictures import PictureFrames, recognised
+from offlinekit.storage.numpy.files import container_of, open_arrays
 from offlinekit.storage.numpy.trees import Arrays
 
 

@@ -7,20 +7,20 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core import paths
-from offlinekit.core.combine import combine
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.parameters import Option, checked
-from offlinekit.core.pieces import Wholes
-from offlinekit.core.spelling import flag_of
-from offlinekit.core.types import BoolArray, Json, PathLike
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.options import Option, checked
+from offlinekit.base.spelling import flag_of
+from offlinekit.base.types import BoolArray, Json, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import combine
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.fields import paths
+from offlinekit.fields.columns import Columns, check_columns, chosen_columns
+from offlinekit.measure import files as trainers
+from offlinekit.measure.columns import statistics
+from offlinekit.measure.files import write_json
+from offlinekit.stages.actions import relative_step
 from offlinekit.stages.select import select
-from offlinekit.stages.toolkit.actions import relative_step
-from offlinekit.stages.toolkit.columns import Columns, check_columns, chosen_columns
-from offlinekit.statistics import trainers
-from offlinekit.statistics.per_column import statistics
-from offlinekit.statistics.stored import write_json
 
 Layout: TypeAlias = Literal["offlinekit", "robomimic", "openpi", "openvla", "octo", "lerobot"]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from offlinekit import io
-from offlinekit.core.errors import require_choice
-from offlinekit.core.parameters import Arguments, Parameters, parameters_of
+from offlinekit.base.messages import require_choice
+from offlinekit.base.options import Arguments, Parameters, parameters_of
 from offlinekit.formats import registry as formats
 from offlinekit.inspection.stats import stats
 from offlinekit.stages import registry as stages

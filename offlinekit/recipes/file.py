@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offlinekit.core.errors import DataError, UsageError, suggestion
-from offlinekit.core.parameters import scalar
-from offlinekit.core.types import Json, PathLike
-from offlinekit.storage.files import read_text
+from offlinekit.base.messages import DataError, UsageError, suggestion
+from offlinekit.base.options import scalar
+from offlinekit.base.types import Json, PathLike
+from offlinekit.storage.inputs import read_text
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package when it is installed from a wheel; beside it in a checkout.

@@ -8,11 +8,11 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from offlinekit import io
-from offlinekit.core import spelling
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, suggestion
-from offlinekit.core.parameters import parameters_of, text_of
-from offlinekit.core.types import Json
+from offlinekit.base import spelling
+from offlinekit.base.messages import DataError, UsageError, suggestion
+from offlinekit.base.options import parameters_of, text_of
+from offlinekit.base.types import Json
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.recipes.commands import Command, command_named
 from offlinekit.recipes.file import Recipe
 

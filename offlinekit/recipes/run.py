@@ -7,26 +7,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from offlinekit import io
-from offlinekit.core import spelling
-from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import DataError, OfflinekitError, UsageError
-from offlinekit.core.feedback import log, respelling
-from offlinekit.core.parameters import (
-    Option,
-    add_documented_arguments,
-    checked,
-    documented_arguments,
-)
-from offlinekit.core.types import PathLike
+from offlinekit.base import spelling
+from offlinekit.base.messages import DataError, OfflinekitError, UsageError, log, respelling
+from offlinekit.base.options import Option, add_documented_arguments, checked, documented_arguments
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset, Input
 from offlinekit.formats.canonical.holders import as_if_at, reads_holders
 from offlinekit.formats.canonical.shard_writer import resuming
-from offlinekit.formats.options import InapplicableOptionError
+from offlinekit.formats.format import InapplicableOptionError
 from offlinekit.inspection.stats import pooled
+from offlinekit.measure.files import write_json
 from offlinekit.recipes.file import read_recipe
 from offlinekit.recipes.plan import Step, as_options, plan
-from offlinekit.statistics.stored import write_json
-from offlinekit.storage import atomic
-from offlinekit.storage.files import InputFile
+from offlinekit.storage import outputs as atomic
+from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.media.codecs import ImageCodec
 
 

@@ -6,18 +6,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import paths, spaces, subsets, views
-from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.dtypes import blank, cast_checked
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.fields import dtype_name
-from offlinekit.core.transforms import Absorbing
-from offlinekit.core.types import IndexArray
-from offlinekit.stages.toolkit.draft import Draft
-from offlinekit.stages.toolkit.fields import derived_from
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics.weights import with_balance_kept
+from offlinekit.base.messages import DataError, counted, listing
+from offlinekit.base.types import IndexArray
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.absorbing import refuse_if_absorbed
+from offlinekit.dataset.change import Draft, derived_from
+from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.dataset.weights import with_balance_kept
+from offlinekit.edits.edit import Absorbing
+from offlinekit.fields import paths, spaces, views
+from offlinekit.fields.dtypes import blank, cast_checked
+from offlinekit.fields.field import dtype_name
+from offlinekit.stages.stage import stage
 
 
 class Style(NamedTuple):

@@ -11,22 +11,21 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.description import UNDESCRIBED, Description, possible_kinds
-from offlinekit.core.dtypes import differing_rows, held, promoted
-from offlinekit.core.episode_columns import join_columns
-from offlinekit.core.errors import DataError, UsageError, listing, suggestion
-from offlinekit.core.feedback import log, progress
-from offlinekit.core.fields import Field
-from offlinekit.core.parameters import Option
-from offlinekit.core.types import TEXT, Array, Shape
-from offlinekit.stages.toolkit.attach import COLUMN, attached_path, with_attached
-from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.storage.files import InputFile
-from offlinekit.storage.spool import Spool
+from offlinekit.base.messages import DataError, UsageError, listing, log, progress, suggestion
+from offlinekit.base.options import Option
+from offlinekit.base.types import TEXT, Array, Shape
+from offlinekit.dataset.absorbing import refuse_if_absorbed
+from offlinekit.dataset.change import warn_if_stale, with_field
+from offlinekit.dataset.columns import join_columns
+from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import differing_rows, held, promoted
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import UNSTATED, Meaning, possible_kinds
+from offlinekit.stages.attach import COLUMN, attached_path, with_attached
+from offlinekit.stages.stage import stage
+from offlinekit.storage.inputs import InputFile
+from offlinekit.storage.scratch import Spool
 
 EpisodeFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -320,9 +319,9 @@ def _displacing(dataset: Dataset, path: str, rows: Field, displaced: list[str]) 
     return both.with_fields(each for each in both.fields if each not in displaced)
 
 
-def _description(path: str, old: Field | None, new: Field, has_finals: bool) -> Description:
+def _description(path: str, old: Field | None, new: Field, has_finals: bool) -> Meaning:
     """Rows of the same form keep their kind and column names. Their units may no longer hold."""
-    kept = UNDESCRIBED
+    kept = UNSTATED
     if old is not None and old.row_shape == new.row_shape and old.is_numeric == new.is_numeric:
         kept = replace(old.description, units=None)
     if kept.misfit(new.row_shape, new.dtype):

@@ -6,15 +6,13 @@ from typing import Annotated
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.naming import episodes_text
-from offlinekit.core.parameters import Option
-from offlinekit.findings import findings_in
-from offlinekit.findings.finding import CODES, Code, spoils_episodes
-from offlinekit.stages.toolkit.stage import stage
+from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.options import Option
+from offlinekit.checks import findings_in
+from offlinekit.checks.finding import CODES, Code, episodes_text, spoils_episodes
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.stages.stage import stage
 
 
 @stage

@@ -7,24 +7,24 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core import history, paths, timing, views
-from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset, End
-from offlinekit.core.errors import DataError, UsageError, counted, listing
-from offlinekit.core.expressions import Expression
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.parameters import Option
-from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import keeps_sums
-from offlinekit.core.types import FloatArray, PathLike
-from offlinekit.stages.toolkit import attach as own_values
-from offlinekit.stages.toolkit import step_rules
-from offlinekit.stages.toolkit.fields import warn_if_stale, with_field
-from offlinekit.stages.toolkit.returns_to_go import ReturnsToGo
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics import per_episode, weights
-from offlinekit.statistics.variables import Variables
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.options import Option
+from offlinekit.base.types import FloatArray, PathLike
+from offlinekit.dataset import history, timing, weights
+from offlinekit.dataset import reduce as per_episode
+from offlinekit.dataset.absorbing import refuse_if_absorbed
+from offlinekit.dataset.change import warn_if_stale, with_field
+from offlinekit.dataset.dataset import Dataset, End
+from offlinekit.dataset.derived import ReturnsToGo
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.edits.edit import keeps_sums
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.measure.syntax import Expression
+from offlinekit.measure.variables import Variables
+from offlinekit.stages import attach as own_values
+from offlinekit.stages import steps as step_rules
+from offlinekit.stages.stage import stage
 
 
 def _check(given: Mapping[str, Any]) -> None:

@@ -8,30 +8,24 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from offlinekit.core import paths, spaces, timing
-from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import column_count, possible_kinds
-from offlinekit.core.dtypes import cast_checked
-from offlinekit.core.edits import Cast
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import dtype_name
-from offlinekit.core.parameters import Option, number, text_of
-from offlinekit.core.rotations import WIDTHS, Form, require_convention
-from offlinekit.core.transforms import Clip, Linear
-from offlinekit.core.types import FloatArray, IndexArray
-from offlinekit.stages.toolkit import actions, pictures, rearrange
-from offlinekit.stages.toolkit.columns import (
-    Columns,
-    check_columns,
-    columns_by_field,
-    split_columns,
-)
-from offlinekit.stages.toolkit.draft import Draft
-from offlinekit.stages.toolkit.fields import changed_fields, warn_if_stale
-from offlinekit.stages.toolkit.pictures import Direction, Geometry, parse_rectangle, parse_size
-from offlinekit.stages.toolkit.stage import stage
+from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.options import Option, number, text_of
+from offlinekit.base.types import FloatArray, IndexArray
+from offlinekit.dataset import timing
+from offlinekit.dataset.absorbing import refuse_if_absorbed
+from offlinekit.dataset.change import Draft, changed_fields, warn_if_stale
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.edits.columns import Cast
+from offlinekit.edits.edit import Clip, Linear
+from offlinekit.edits.rotations import WIDTHS, Form, require_convention
+from offlinekit.fields import paths, spaces
+from offlinekit.fields.columns import Columns, check_columns, columns_by_field, split_columns
+from offlinekit.fields.dtypes import cast_checked
+from offlinekit.fields.field import dtype_name
+from offlinekit.fields.meaning import column_count, possible_kinds
+from offlinekit.stages import actions, pictures, rearrange
+from offlinekit.stages.pictures import Direction, Geometry, parse_rectangle, parse_size
+from offlinekit.stages.stage import stage
 
 _WIDEST = 65_536
 

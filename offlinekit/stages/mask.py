@@ -1,24 +1,134 @@
-"""Name a set of episodes or steps, or split the episodes."""
+"""Deals episodes out to disjoint masks, such as `train` and `valid`.
 
-from collections.abc import Mapping
+What is dealt is a group: episodes that must stay on one side, or the others would leak into it. A
+group is known by the number of its first episode.
+
+Name a set of episodes or steps, or split the episodes.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Annotated, Any, TypeAlias, Unpack
 
 import numpy as np
 
-from offlinekit.core import paths, pieces
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted, listing
-from offlinekit.core.expressions import Expression
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField
-from offlinekit.core.parameters import Option
-from offlinekit.core.types import BoolArray, IndexArray
-from offlinekit.stages.toolkit import splits
-from offlinekit.stages.toolkit.criteria import Chosen, Criteria, check_criteria, choose, is_random
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics.duplicates import first_copies
-from offlinekit.statistics.variables import Variables, classes_of
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.options import Option, text_of
+from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray
+from offlinekit.dataset import pieces
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.fields.choices import parse_fraction
+from offlinekit.fields.field import ArrayField
+from offlinekit.measure.operands import Value
+from offlinekit.measure.resets import episode_hashes, first_copies, row_hashes, scrambled
+from offlinekit.measure.syntax import Expression
+from offlinekit.measure.variables import Variables, classes_of
+from offlinekit.stages.criteria import Chosen, Criteria, check_criteria, choose, is_random
+from offlinekit.stages.stage import stage
+
+# Lets thirds, written as 0.333333333333, add up to 1.
+_SLACK = 1e-9
+
+
+def parse_shares(split: Mapping[str, float | str]) -> dict[str, Fraction]:
+    shares = {
+        name: parse_fraction(text_of(share, "--split")) or Fraction(0)
+        for name, share in split.items()
+    }
+    if not all(shares.values()) or sum(shares.values()) > 1 + _SLACK:
+        raise UsageError(
+            "--split takes shares above 0 that add up to 1 or less, as in "
+            "--split train=0.9 --split valid=0.1"
+        )
+    return shares
+
+
+def groups_of(keys: Sequence[Array]) -> IndexArray:
+    """Return each episode's group. Episodes that share a value of any key are in the same one."""
+    episodes = len(keys[0])
+    classes = [np.unique(key, return_inverse=True)[1] for key in keys]
+    groups = np.arange(episodes)
+    while True:
+        earlier = groups
+        for members in classes:
+            groups = _lowest(groups, members)
+        groups = groups[groups]
+        if np.array_equal(groups, earlier):
+            return groups
+
+
+def _lowest(values: Array, groups: IndexArray) -> Array:
+    """Give each member the lowest value in its group."""
+    lowest = np.full(len(values), values.max())
+    np.minimum.at(lowest, groups, values)
+    return lowest[groups]
+
+
+def dealt(
+    groups: IndexArray,
+    chosen: BoolArray,
+    shares: Mapping[str, Fraction],
+    strata: Value | None,
+    seed: int,
+) -> dict[str, BoolArray]:
+    """Give each split exactly its share of the groups, and of those in each stratum."""
+    rng = np.random.default_rng([seed, 2])
+    left = rng.permutation(np.unique(groups[chosen]))
+    if strata is not None:
+        left = left[np.argsort(classes_of(strata).clip(min=-1)[left], kind="stable")]
+    masks = {}
+    for name, count in _counts(shares, len(left)).items():
+        # At equal steps along the sorted groups, so that every stratum gets its share.
+        picks = (np.arange(count) * len(left) + rng.integers(len(left))) // max(count, 1)
+        masks[name] = np.isin(groups, left[picks]) & chosen
+        left = np.delete(left, picks)
+    return {name: masks[name] for name in shares}
+
+
+def _counts(shares: Mapping[str, Fraction], total: int) -> dict[str, int]:
+    """Round each share down, to at least 1. If they add up to 1, the largest takes what is left."""
+    counts = {name: max(1, int(share * total)) for name, share in shares.items()}
+    largest = max(shares, key=lambda name: shares[name])
+    spare = total - sum(counts.values())
+    if spare < 0 or sum(shares.values()) > 1 - _SLACK:
+        counts[largest] += spare
+    if counts[largest] < 1:
+        # There are too few to give each split one.
+        counts = dict.fromkeys(shares, 0) | {largest: total}
+    return dict(sorted(counts.items(), key=lambda item: item[1]))
+
+
+def dealt_stably(
+    dataset: Dataset,
+    groups: IndexArray,
+    chosen: BoolArray,
+    shares: Mapping[str, Fraction],
+    key: Value | None,
+    seed: int,
+) -> dict[str, BoolArray]:
+    """Put each group on a side that depends on nothing but the seed and the group itself.
+
+    That is its value of `key` or, without one, its observations and actions. Users rely on the
+    sides from one release to the next, so none of this arithmetic may change.
+    """
+    if key is None:
+        hashes = episode_hashes(dataset, as_float32=True)
+    else:
+        hashes = row_hashes(np.array([repr(value) for value in key.values.tolist()], TEXT))
+        if key.missing.any():
+            hashes = np.where(key.missing, episode_hashes(dataset, as_float32=True), hashes)
+    salt = scrambled(np.array([seed % 2**64], np.uint64))
+    points = (scrambled(_lowest(hashes, groups) ^ salt) >> np.uint64(11)) / 2**53
+    masks, low = {}, 0.0
+    for name in sorted(shares):
+        high = low + float(shares[name])
+        is_last = high > 1 - _SLACK
+        masks[name] = chosen & (low <= points) & ((points < high) | is_last)
+        low = high
+    return {name: masks[name] for name in shares}
+
 
 SplitKey: TypeAlias = Annotated[
     str | None, Option("EXPR", check=Expression.parse, needs=("split",))
@@ -36,7 +146,7 @@ def _check(given: Mapping[str, Any]) -> None:
             "Use one of the two."
         )
     check_criteria(given, need_some="name" in given)
-    splits.parse_shares(given.get("split", {}))
+    parse_shares(given.get("split", {}))
 
 
 @stage(check=_check)
@@ -84,19 +194,19 @@ def mask(
     if chosen.by_step:
         raise UsageError("--split divides whole episodes. Choose the steps with `select` first.")
 
-    variables, shares = Variables(dataset, criteria["discount"]), splits.parse_shares(split)
+    variables, shares = Variables(dataset, criteria["discount"]), parse_shares(split)
     keys, key = [pieces.origins(dataset)], None
     if group_duplicates:
         keys.append(first_copies(dataset))
     if group_by is not None:
         key = variables.per_episode(group_by, "--group-by", single=False)
         keys.append(classes_of(key))
-    groups = splits.groups_of(keys)
+    groups = groups_of(keys)
     if stable:
-        masks = splits.dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
+        masks = dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
     else:
         strata = None if stratify is None else variables.per_episode(stratify, "--stratify")
-        masks = splits.dealt(groups, chosen.flags, shares, strata, seed)
+        masks = dealt(groups, chosen.flags, shares, strata, seed)
     if not allow_empty:
         _require_none_empty(dataset, masks, groups[chosen.flags], stable=stable)
     return _with_masks(dataset, masks, chosen).recording("mask", seed=seed)

@@ -7,20 +7,19 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core import history, subsets
-from offlinekit.core.combine import combine
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, UsageError, counted
-from offlinekit.core.feedback import log
-from offlinekit.core.parameters import Option
-from offlinekit.core.pieces import Wholes
-from offlinekit.core.types import TEXT, IndexArray
+from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.options import Option
+from offlinekit.base.types import TEXT, IndexArray
+from offlinekit.dataset import history, weights
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import combine
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.fields.dtypes import as_text
 from offlinekit.io import Data
-from offlinekit.stages.toolkit.attach import with_column
-from offlinekit.stages.toolkit.cotraining import made_alike
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics import weights
+from offlinekit.stages.attach import with_column
+from offlinekit.stages.cotraining import made_alike
+from offlinekit.stages.stage import stage
 
 
 def _check(given: Mapping[str, Any]) -> None:

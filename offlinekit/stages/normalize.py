@@ -6,23 +6,22 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.parameters import Option
-from offlinekit.core.picture_edits import SwapRedBlue
-from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import Affine, PerSource, Transform, affines, from_normalization
-from offlinekit.core.types import BoolArray, FloatArray, PathLike
-from offlinekit.stages.toolkit.columns import Columns, check_columns, columns_by_field
-from offlinekit.stages.toolkit.draft import Draft
-from offlinekit.stages.toolkit.fields import warn_if_stale
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics import per_column, per_episode
-from offlinekit.statistics.scaling import METHODS, offset_and_scale
-from offlinekit.statistics.stored import StoredStatistics
+from offlinekit.base.messages import DataError, UsageError, listing, log
+from offlinekit.base.options import Option
+from offlinekit.base.types import BoolArray, FloatArray, PathLike
+from offlinekit.dataset import reduce as per_episode
+from offlinekit.dataset.absorbing import refuse_if_absorbed
+from offlinekit.dataset.change import Draft, warn_if_stale
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.edits.edit import Affine, PerSource, Transform, affines, from_normalization
+from offlinekit.edits.pictures import SwapRedBlue
+from offlinekit.fields import paths
+from offlinekit.fields.columns import Columns, check_columns, columns_by_field
+from offlinekit.measure import columns as per_column
+from offlinekit.measure.columns import METHODS, offset_and_scale
+from offlinekit.measure.files import StoredStatistics
+from offlinekit.stages.stage import stage
 
 # A field that is named with no method has "".
 Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none", ""]

@@ -8,20 +8,30 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from offlinekit.core.plugins import load_plugins
+from offlinekit.base.plugins import load_plugins
 
 if TYPE_CHECKING:
-    from offlinekit.stages.toolkit.stage import Stage
+    from offlinekit.stages.stage import Stage
 
 FOLDER = os.path.dirname(__file__)
 # The commands that are not stages. No plug-in may take one of their names.
 OTHER_COMMANDS = ("convert", "export", "run", "list", "info", "stats", "check", "diff", "report")
 
 
-@cache
 def built_in() -> list[str]:
-    modules = {name.removesuffix(".py") for name in os.listdir(FOLDER) if name.endswith(".py")}
-    return sorted(modules - {"__init__", "registry"})
+    """Each is the function of its name, in the module of its name."""
+    return [
+        "absorb",
+        "apply",
+        "clean",
+        "derive",
+        "edit",
+        "mask",
+        "mix",
+        "normalize",
+        "resample",
+        "select",
+    ]
 
 
 @cache

@@ -7,23 +7,23 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import history, paths, timing, views
-from offlinekit.core.absorbing import refuse_if_absorbed
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import column_count
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.parameters import Option
-from offlinekit.core.pieces import Wholes
-from offlinekit.core.transforms import keeps_sums
-from offlinekit.core.types import Array, FloatArray, IndexArray
-from offlinekit.stages.toolkit.columns import some_columns, split_columns
-from offlinekit.stages.toolkit.fields import derived_from
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.statistics import per_episode
-from offlinekit.statistics.weights import with_balance_kept
+from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.options import Option
+from offlinekit.base.types import Array, FloatArray, IndexArray
+from offlinekit.dataset import history, timing
+from offlinekit.dataset import reduce as per_episode
+from offlinekit.dataset.absorbing import refuse_if_absorbed
+from offlinekit.dataset.change import derived_from
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.weights import with_balance_kept
+from offlinekit.edits.edit import keeps_sums
+from offlinekit.fields import paths, views
+from offlinekit.fields.columns import some_columns, split_columns
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import column_count
+from offlinekit.stages.stage import stage
 
 Rule: TypeAlias = Literal["first", "last", "sum", "mean", "min", "max"]
 

@@ -4,13 +4,13 @@ from typing import Unpack
 
 import numpy as np
 
-from offlinekit.core import subsets
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.feedback import log
-from offlinekit.stages.toolkit.criteria import Criteria, check_criteria, choose, is_random
-from offlinekit.stages.toolkit.stage import stage
-from offlinekit.stages.toolkit.step_rules import runs_of
-from offlinekit.statistics.weights import with_balance_kept
+from offlinekit.base.messages import log
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.weights import with_balance_kept
+from offlinekit.stages.criteria import Criteria, check_criteria, choose, is_random
+from offlinekit.stages.stage import stage
+from offlinekit.stages.steps import runs_of
 
 
 @stage(check=check_criteria)

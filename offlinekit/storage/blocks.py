@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import TypeAlias
 
-from offlinekit.core.fields import Field, walk
-from offlinekit.core.types import Array
-from offlinekit.storage import runner
+from offlinekit.base import runner
+from offlinekit.base.types import Array
+from offlinekit.fields.field import Field, walk
 from offlinekit.storage.hdf5.fields import GzipField
 
 # (name of the array, start, stop)

@@ -20,9 +20,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray
-from offlinekit.core.views import overlaps
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.fields.field import Field
+from offlinekit.fields.views import overlaps
 
 Value = TypeVar("Value")
 

@@ -12,12 +12,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from offlinekit.core.errors import DataError, OfflinekitError, import_extra
-from offlinekit.core.feedback import log
-from offlinekit.core.version import __version__
-from offlinekit.storage import runner
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, OfflinekitError, import_extra, log
+from offlinekit.base.runner import Result, Task
+from offlinekit.base.version import __version__
 from offlinekit.storage.cache import LruCache
-from offlinekit.storage.runner import Result, Task
 
 _CONNECT_SECONDS = 10
 # A batch job starts the scheduler and the client together.

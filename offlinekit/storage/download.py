@@ -13,10 +13,9 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.feedback import log, progress
-from offlinekit.core.version import __version__
-from offlinekit.storage.atomic import atomic_file
+from offlinekit.base.messages import DataError, UsageError, log, progress
+from offlinekit.base.version import __version__
+from offlinekit.storage.outputs import atomic_file
 
 # Seconds to wait before each new try. A server may ask for longer, up to `_LONGEST_PAUSE`.
 PAUSES = (1.0, 2.0, 4.0, 8.0)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any, Literal, TypeAlias
 
-from offlinekit.core import views
-from offlinekit.core.fields import ArrayField, Field, rebuilt, walk
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, Field, rebuilt, walk
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.hdf5.fields import ContiguousField
 

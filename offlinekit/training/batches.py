@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, Shape
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.types import Array, Shape
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.fields.field import Field
 
 # Arrays in dicts, nested as the file's groups are.
 Batch: TypeAlias = dict[str, Any]

@@ -6,8 +6,8 @@ from math import isclose
 
 import numpy as np
 
-from offlinekit.core.errors import UsageError, listing, suggestion
-from offlinekit.core.types import IndexArray
+from offlinekit.base.messages import UsageError, listing, suggestion
+from offlinekit.base.types import IndexArray
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import Items, Target
 from offlinekit.training.selection import fraction, whole_number

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import subsets, views
-from offlinekit.core.absorbing import ends_in_loop
-from offlinekit.core.dataset import Dataset, End
-from offlinekit.core.errors import DataError, UsageError, counted
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.transforms import Step, affines
-from offlinekit.core.types import TEXT, Array, IndexArray, Json
+from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.types import TEXT, Array, IndexArray, Json
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.absorbing import ends_in_loop
+from offlinekit.dataset.dataset import Dataset, End
+from offlinekit.edits.edit import Step, affines
+from offlinekit.fields import views
+from offlinekit.fields.field import Field
 from offlinekit.stages.normalize import normalize
 from offlinekit.training import batches
 from offlinekit.training.batches import Batch

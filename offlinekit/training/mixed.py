@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core.errors import DataError, UsageError, counted, listing
-from offlinekit.core.transforms import Affine, affines, from_normalization
-from offlinekit.core.types import IndexArray
+from offlinekit.base.messages import DataError, UsageError, counted, listing
+from offlinekit.base.types import IndexArray
+from offlinekit.edits.edit import Affine, affines, from_normalization
 from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.items import Items
 from offlinekit.training.samplers import (

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
@@ -12,12 +13,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offlinekit import io
-from offlinekit.core import edits, paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, listing, suggestion
-from offlinekit.core.feedback import log
-from offlinekit.core.manifest import strict_json
-from offlinekit.core.transforms import (
+from offlinekit.base.messages import DataError, UsageError, listing, log, suggestion
+from offlinekit.base.types import IndexArray, Json, PathLike, Shape
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import strict_json
+from offlinekit.edits import columns as edits
+from offlinekit.edits import replay
+from offlinekit.edits.edit import (
     Absorbing,
     Affine,
     Arrays,
@@ -26,12 +28,12 @@ from offlinekit.core.transforms import (
     side_by_side,
     taken_apart,
 )
-from offlinekit.core.types import IndexArray, Json, PathLike, Shape
+from offlinekit.fields import paths
 from offlinekit.formats.registry import records_its_history
-from offlinekit.storage.atomic import atomic_file
-from offlinekit.storage.files import read_json
+from offlinekit.storage.inputs import read_json
+from offlinekit.storage.outputs import atomic_file
 from offlinekit.storage.remote import is_address
-from offlinekit.training import batches, replay
+from offlinekit.training import batches
 from offlinekit.training.batches import Keys
 
 _FORMAT, _FORMAT_VERSION = "offlinekit-normalizer", 1
@@ -374,6 +376,10 @@ def _robots(dataset: Dataset, loaded: Loaded) -> list[_Robot]:
         robot = robots.setdefault(tuple(map(id, source.edits)), new)
         robot.names.extend(filter(None, (str(number), source.name, *texts)))
     return [robot._replace(names=list(dict.fromkeys(robot.names))) for robot in robots.values()]
+
+
+# A normalizer that version 0.1.0 pickled names its transforms by the module that had them then.
+sys.modules["offlinekit.core.transforms"] = sys.modules[Affine.__module__]
 
 
 class Replay:

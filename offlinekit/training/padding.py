@@ -5,11 +5,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.transforms import PerSource, absorbing_style, affines, of_field
-from offlinekit.core.types import Array, BoolArray
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.types import Array, BoolArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.edits.edit import PerSource, absorbing_style, affines, of_field
+from offlinekit.fields import paths
 
 PadValue: TypeAlias = float | Literal["repeat", "raw-zero"]
 

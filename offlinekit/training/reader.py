@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import Field
-from offlinekit.core.transforms import side_by_side
-from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.base.types import Array, BoolArray, IndexArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.edits.edit import side_by_side
+from offlinekit.fields.field import Field
 from offlinekit.training import batches
 from offlinekit.training.access import for_random_access
 from offlinekit.training.batches import Batch

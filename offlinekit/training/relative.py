@@ -7,19 +7,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.combine import combine
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.edits import Relative
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.manifest import strict_json
-from offlinekit.core.transforms import Step, Transform, from_normalization, of_field
-from offlinekit.core.types import Array, IndexArray, Json
-from offlinekit.stages.toolkit.actions import relative_step
-from offlinekit.stages.toolkit.cotraining import made_alike
-from offlinekit.statistics.chunks import chunk_rows
-from offlinekit.statistics.per_column import figures_of
-from offlinekit.statistics.stored import StoredStatistics
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import combine
+from offlinekit.dataset.manifest import strict_json
+from offlinekit.edits.columns import Relative
+from offlinekit.edits.edit import Step, Transform, from_normalization, of_field
+from offlinekit.fields import paths, views
+from offlinekit.measure.chunks import chunk_rows
+from offlinekit.measure.columns import figures_of
+from offlinekit.measure.files import StoredStatistics
+from offlinekit.stages.actions import relative_step
+from offlinekit.stages.cotraining import made_alike
 from offlinekit.training.access import Cache, for_random_access
 from offlinekit.training.selection import Selected, Selection
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core.errors import DataError, UsageError, listing
-from offlinekit.core.types import Array, FloatArray, IndexArray
+from offlinekit.base.messages import DataError, UsageError, listing
+from offlinekit.base.types import Array, FloatArray, IndexArray
 from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.goals import Goal, Hindsight
 from offlinekit.training.items import ItemIndex, Items

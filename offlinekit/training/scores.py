@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offlinekit import io
-from offlinekit.core.errors import DataError, listing
+from offlinekit.base.messages import DataError, listing
 
 
 def normalized_score(source: io.Data, returns: ArrayLike) -> Any:

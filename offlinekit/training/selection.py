@@ -9,19 +9,20 @@ from typing import Literal, TypeAlias, TypedDict, TypeVar, get_args
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core import paths, subsets, views
-from offlinekit.core.combine import combine
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted, require_choice, suggestion
-from offlinekit.core.fields import Field
-from offlinekit.core.pieces import Wholes
-from offlinekit.core.types import TEXT, Array, IndexArray, Json, PathLike
+from offlinekit.base.messages import DataError, UsageError, counted, require_choice, suggestion
+from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import combine
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.reduce import whole_returns
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
+from offlinekit.measure.columns import spread, statistics
+from offlinekit.measure.variables import Variables
+from offlinekit.stages.cotraining import made_alike
 from offlinekit.stages.normalize import normalize
 from offlinekit.stages.select import select
-from offlinekit.stages.toolkit.cotraining import made_alike
-from offlinekit.statistics.per_column import spread, statistics
-from offlinekit.statistics.per_episode import whole_returns
-from offlinekit.statistics.variables import Variables
 from offlinekit.training.access import Cache
 from offlinekit.training.batches import Keys, action_paths, as_list, chosen_paths
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from offlinekit.core.errors import UsageError, suggestion
-from offlinekit.core.parameters import docstring_sections, documented_arguments
+from offlinekit.base.messages import UsageError, suggestion
+from offlinekit.base.options import docstring_sections, documented_arguments
 
 Class = TypeVar("Class", bound=type[Any])
 

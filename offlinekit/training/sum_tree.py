@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core.errors import OfflinekitError, UsageError
-from offlinekit.core.types import FloatArray, IndexArray
+from offlinekit.base.messages import OfflinekitError, UsageError
+from offlinekit.base.types import FloatArray, IndexArray
 
 
 def as_weights(

@@ -4,10 +4,9 @@ from typing import Unpack
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.errors import DataError, UsageError, counted
-from offlinekit.core.feedback import log
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.fields import paths, views
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
 from offlinekit.training.reader import RowReader

@@ -5,16 +5,16 @@ from typing import Literal, TypeAlias, Unpack
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, require_choice
-from offlinekit.core.types import TEXT, FloatArray
-from offlinekit.statistics.weights import (
+from offlinekit.base.messages import DataError, UsageError, require_choice
+from offlinekit.base.types import TEXT, FloatArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.weights import (
     at_unit_scale,
     source_weights,
     with_joint_sample_weights,
     with_source_weights,
 )
+from offlinekit.fields import views
 from offlinekit.training.batches import Keys, as_list
 from offlinekit.training.items import Items
 from offlinekit.training.samplers import Draw, SamplerOptions, UniformSampler

@@ -8,13 +8,12 @@ from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.edits import Relative
-from offlinekit.core.errors import DataError, UsageError, counted, listing, require_choice
-from offlinekit.core.feedback import log
-from offlinekit.core.transforms import absorbing_style
-from offlinekit.core.types import BoolArray, IndexArray, Json
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log, require_choice
+from offlinekit.base.types import BoolArray, IndexArray, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.edits.columns import Relative
+from offlinekit.edits.edit import absorbing_style
+from offlinekit.fields import paths, views
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
 from offlinekit.training.normalizer import Normalizer

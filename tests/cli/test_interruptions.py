@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import offlinekit
-from offlinekit.storage import atomic
+from offlinekit.storage import outputs as atomic
 from tests.support.commands import WRITING
 from tests.support.data import rollouts, write_hdf5
 from tests.support.processes import finish, gated_environment, shards_held_up, start, wait_until

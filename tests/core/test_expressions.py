@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offlinekit import UsageError
-from offlinekit.core.expressions import Expression
-from offlinekit.core.operands import Value
+from offlinekit.measure.operands import Value
+from offlinekit.measure.syntax import Expression
 
 VALUES = {
     "return": Value(np.array([10.0, 20.0, np.nan])),

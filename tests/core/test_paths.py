@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offlinekit.core import paths
+from offlinekit.fields import paths
 
 
 @given(st.lists(st.sampled_from(["/", ".", "%", "2F", "2E", "25", "00", "\0", "a"])).map("".join))

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
-from offlinekit.core.rotations import WIDTHS, converted, wrapped
+from offlinekit.edits.rotations import WIDTHS, converted, wrapped
 
 FIXED = ["".join(axes) for axes in product("xyz", repeat=3) if axes[0] != axes[1] != axes[2]]
 TURNS = Rotation.from_rotvec(np.random.default_rng(0).uniform(-3, 3, (60, 3)))

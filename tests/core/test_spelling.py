@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import offlinekit
-from offlinekit.core import spelling
+from offlinekit.base import spelling
 from tests.support.data import GOLDEN
 
 

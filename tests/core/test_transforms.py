@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from offlinekit.core.edits import parse_transform
-from offlinekit.core.manifest import strict_json
-from offlinekit.core.transforms import Affine, Linear, side_by_side
+from offlinekit.dataset.manifest import strict_json
+from offlinekit.edits.columns import parse_transform
+from offlinekit.edits.edit import Affine, Linear, side_by_side
 
 
 @pytest.mark.parametrize("clip", [None, (np.array(-1.0), np.array(0.5))])

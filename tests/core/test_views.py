@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offlinekit.core import views
-from offlinekit.core.description import default_kind
-from offlinekit.core.fields import ArrayField, Field, origins, rebuilt, walk
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, Field, origins, rebuilt, walk
+from offlinekit.fields.meaning import default_kind
 
 
 class ReadOnly(Field):
@@ -56,7 +56,7 @@ def test_any_stack_of_views_equals_numpy(monkeypatch, seed, many_rows):
 
 def test_views_can_be_rebuilt_over_other_leaves():
     leaf = ReadOnly(np.arange(4))
-    leaf.description = views.Description(units="m")
+    leaf.description = views.Meaning(units="m")
     field = views.concatenate([views.take(leaf, np.array([3, 1])), views.Mapped(np.negative, leaf)])
     doubled = rebuilt(field, lambda each: ArrayField(each[:] * 2))
     assert doubled[:].tolist() == [6, 2, 0, -2, -4, -6]

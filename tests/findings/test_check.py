@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core import fields, spaces
-from offlinekit.findings.finding import CODES, ERRORS
+from offlinekit.checks.finding import CODES, ERRORS
+from offlinekit.fields import field as fields
+from offlinekit.fields import spaces
 from tests.support.data import GOLDEN, flags, read_hdf5, rollouts
 
 LENGTHS = [30, 41, 25, 36]

@@ -9,7 +9,7 @@ import pytest
 
 import offlinekit
 from offlinekit.formats import registry
-from offlinekit.formats.episodic import scan
+from offlinekit.formats.assemble import scan
 from offlinekit.storage import blocks
 from offlinekit.storage.hdf5 import writer
 from tests.support.data import rollouts, write_hdf5

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core import views
-from offlinekit.core.fields import ArrayField
-from offlinekit.storage.media.frames import ByteRows
-from offlinekit.storage.media.pictures import PictureFrames, encode_jpeg
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
+from offlinekit.storage.media.pictures import ByteRows, PictureFrames, encode_jpeg
 from tests.support.data import rollouts
 
 FRAMES = np.random.default_rng(0).integers(256, size=(30, 16, 16, 3), dtype=np.uint8)

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
-from offlinekit.storage.files import InputFile
-from offlinekit.storage.numpy.reader import container_of, open_arrays, open_tree
+from offlinekit.storage.inputs import InputFile
+from offlinekit.storage.numpy.files import container_of, open_arrays, open_tree
 
 pytestmark = pytest.mark.peers
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import offlinekit as ok
-from offlinekit.core import spaces
+from offlinekit.fields import spaces
 from offlinekit.storage import blocks
 from offlinekit.training import Normalizer
 from tests.support.data import rollouts

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import offlinekit
 from offlinekit import DataError, UsageError, derive, select
-from offlinekit.stages.toolkit import returns_to_go
+from offlinekit.dataset import derived as returns_to_go
 from tests.support.data import flags, set_rows
 
 

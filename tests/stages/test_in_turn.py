@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import offlinekit as ok
-from offlinekit.statistics.variables import Variables
+from offlinekit.measure.variables import Variables
 
 
 def logged(*rewards, width=2, **options):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from offlinekit import DataError, UsageError, derive, mask, mix, select
-from offlinekit.core import fields
-from offlinekit.stages.toolkit.splits import groups_of
-from offlinekit.statistics.duplicates import first_copies
+from offlinekit.fields import field as fields
+from offlinekit.measure.resets import first_copies
+from offlinekit.stages.mask import groups_of
 from tests.support.data import set_rows
 
 SPLIT = {"train": 0.9, "valid": 0.1}

@@ -8,9 +8,10 @@ import pytest
 
 import offlinekit
 from offlinekit import DataError, UsageError, absorb, derive, mask, mix, normalize, select
-from offlinekit.core import history, views
-from offlinekit.core.dataset import Final
-from offlinekit.core.fields import ArrayField
+from offlinekit.dataset import history
+from offlinekit.dataset.dataset import Final
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
 from tests.support.data import rows_of, set_rows
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import offlinekit
 from offlinekit import DataError, UsageError, derive, resample, select
-from offlinekit.core import fields
-from offlinekit.core.dataset import Final
-from offlinekit.core.fields import ArrayField
+from offlinekit.dataset.dataset import Final
+from offlinekit.fields import field as fields
+from offlinekit.fields.field import ArrayField
 from tests.support.data import rollouts, rows_of, set_rows
 from tests.support.methods import whole_episodes
 from tests.support.rules import assert_canonical

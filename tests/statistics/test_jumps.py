@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core import fields
-from offlinekit.core.fields import ArrayField
-from offlinekit.statistics.jumps import Motion, jumps_over, state_of
+from offlinekit.fields import field as fields
+from offlinekit.fields.field import ArrayField
+from offlinekit.measure.resets import Motion, jumps_over, state_of
 from tests.support.data import GOLDEN
 
 NONE = np.empty(0, np.int64)

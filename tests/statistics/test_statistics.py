@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offlinekit
-from offlinekit.core import fields
-from offlinekit.core.fields import ArrayField
-from offlinekit.statistics import per_column
+from offlinekit.fields import field as fields
+from offlinekit.fields.field import ArrayField
+from offlinekit.measure import columns as per_column
 
 
 def figures(values, **options):

@@ -8,10 +8,11 @@ import pytest
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.core import fields, views
-from offlinekit.core.dataset import Final
-from offlinekit.core.fields import ArrayField
-from offlinekit.statistics.variables import Variables
+from offlinekit.dataset.dataset import Final
+from offlinekit.fields import field as fields
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
+from offlinekit.measure.variables import Variables
 from tests.support.data import flags
 
 LENGTHS = [3, 1, 9, 4]

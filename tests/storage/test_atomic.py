@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import offlinekit
-from offlinekit.storage import atomic
+from offlinekit.storage import outputs as atomic
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 
 EXPERT = GOLDEN / "expert.hdf5"

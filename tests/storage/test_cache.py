@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offlinekit.core.fields import ArrayField
+from offlinekit.fields.field import ArrayField
 from offlinekit.storage import cache
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.storage import atomic
+from offlinekit.storage import outputs as atomic
 from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
 from tests.support.droid import write_tree
 from tests.support.processes import (

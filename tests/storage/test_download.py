@@ -5,7 +5,7 @@ from email.utils import formatdate
 import pytest
 
 from offlinekit import DataError, UsageError
-from offlinekit.core.feedback import showing_progress
+from offlinekit.base.messages import showing_progress
 from offlinekit.storage.download import download
 from tests.support.server import serving
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offlinekit import DataError
-from offlinekit.core.fields import BLOCK_BYTES
-from offlinekit.storage import files
+from offlinekit.fields.field import BLOCK_BYTES
+from offlinekit.storage import inputs as files
 from offlinekit.storage.cache import CachedField
 from offlinekit.storage.hdf5.fields import ContiguousField, GzipField, Hdf5Field, field_of
 from offlinekit.storage.hdf5.tree import Hdf5File

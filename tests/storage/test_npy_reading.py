@@ -15,9 +15,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError, OfflinekitError
-from offlinekit.core.fields import Field
-from offlinekit.storage.numpy import members
-from offlinekit.storage.numpy.reader import container_of, open_arrays
+from offlinekit.fields.field import Field
+from offlinekit.storage.numpy import files as members
+from offlinekit.storage.numpy.files import container_of, open_arrays
 
 CUBE = np.arange(60).reshape(5, 3, 4)
 SAVERS = [np.savez, np.savez_compressed]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.storage.hdf5 import opening
+from offlinekit.storage.hdf5 import guards as opening
 from tests.support.data import GOLDEN
 
 

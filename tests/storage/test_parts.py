@@ -1,7 +1,7 @@
 import pytest
 
 import offlinekit
-from offlinekit.storage.parts import write_parts
+from offlinekit.formats.export import write_parts
 from tests.support.data import counting, rows_of, write_hdf5
 
 

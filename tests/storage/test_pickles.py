@@ -13,9 +13,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from offlinekit import DataError
-from offlinekit.storage.files import InputFile
+from offlinekit.storage.inputs import InputFile
+from offlinekit.storage.numpy.files import open_arrays, open_tree
 from offlinekit.storage.numpy.pickles import is_pickle, load_pickle
-from offlinekit.storage.numpy.reader import open_arrays, open_tree
 from offlinekit.storage.numpy.trees import flatten
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)

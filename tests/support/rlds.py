@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import offlinekit
-from offlinekit.core import views
+from offlinekit.fields import views
 
 
 def robot_episode(number, steps):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core.fields import ArrayField
+from offlinekit.fields.field import ArrayField
 from tests.support.data import counting, rollouts
 
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError, edit, normalize
-from offlinekit.core.manifest import Manifest
+from offlinekit.dataset.manifest import Manifest
 from offlinekit.extend import mapped
 from offlinekit.training import Normalizer, Transitions, Windows
 from offlinekit.training.batches import map_arrays, nested

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
-from offlinekit.core.fields import ArrayField
+from offlinekit.fields.field import ArrayField
 from offlinekit.training import Goal, UniformSampler, Windows
 from offlinekit.training.batches import map_arrays
 

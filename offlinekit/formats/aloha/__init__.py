@@ -4,14 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.parameters import Option
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried, Compression
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.base.messages import DataError
+from offlinekit.base.options import Option
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.export import Carried, Compression
+from offlinekit.formats.format import Format, Probe
 
 CAMERAS = "observations/images"
 QPOS = "observations/qpos"

@@ -5,19 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Array
+from offlinekit.base.messages import DataError, log
+from offlinekit.base.types import Array
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
 from offlinekit.formats.aloha import CAMERAS, AlohaOptions
 from offlinekit.formats.arrays.episodes import read_episodes
 from offlinekit.formats.arrays.files import FileEpisodes, array_files, hdf5_tree
 from offlinekit.formats.arrays.reader import read_tree
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import reading
+from offlinekit.formats.format import Probe
+from offlinekit.storage.inputs import reading
 
 
 def read(probe: Probe[AlohaOptions]) -> Dataset:

@@ -6,21 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import Array, PathLike
-from offlinekit.formats import exporting
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import Array, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.formats import export as exporting
 from offlinekit.formats.aloha import CAMERAS, QPOS
 from offlinekit.formats.aloha.reader import swap_red_and_blue
-from offlinekit.storage.atomic import atomic_folder
-from offlinekit.storage.files import read_text
+from offlinekit.formats.export import Part, write_parts
 from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.inputs import read_text
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.pictures import encode_jpeg
-from offlinekit.storage.parts import Part, write_parts
+from offlinekit.storage.outputs import atomic_folder
 
 # This file shows an export from a recording, which must never be replaced. It lists the files.
 _MARK = ".offlinekit-export"

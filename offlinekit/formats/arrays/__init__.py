@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format, RemoteFolder
-from offlinekit.formats.probe import Probe
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.format import Format, Probe, RemoteFolder
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import limits, paths
-from offlinekit.core.description import default_kind
-from offlinekit.core.errors import DataError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import BLOCK_BYTES
-from offlinekit.core.types import Array, BoolArray, Shape
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.aliases import END_FLAGS
-from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, log
+from offlinekit.base.types import Array, BoolArray, Shape
+from offlinekit.fields import paths
+from offlinekit.fields.field import BLOCK_BYTES
+from offlinekit.fields.meaning import default_kind
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays.aliases import END_FLAGS
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
 
 _ONE_PER_STEP = ("rewards", *paths.FLAGS)

@@ -14,21 +14,23 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import DataError, OfflinekitError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.manifest import Source
-from offlinekit.formats.arrays import axes
-from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.flat import aliases, end_rows, marks, naming, vector_envs
-from offlinekit.formats.flat.advice import UnknownNamesError
-from offlinekit.formats.flat.aliases import FLAT_ROOTS
-from offlinekit.formats.flat.breaks import leads_to
-from offlinekit.formats.flat.naming import NamedArrays
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.reader import read_recordings
-from offlinekit.storage.files import InputFile, reading
+from offlinekit.base.messages import DataError, OfflinekitError, counted, listing, log
+from offlinekit.dataset.dataset import Dataset, Input
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.formats.arrays import aliases, axes
+from offlinekit.formats.arrays import names as naming
+from offlinekit.formats.arrays import order as marks
+from offlinekit.formats.arrays import rows as end_rows
+from offlinekit.formats.arrays import rows as vector_envs
+from offlinekit.formats.arrays.advice import UnknownNamesError
+from offlinekit.formats.arrays.aliases import FLAT_ROOTS
+from offlinekit.formats.arrays.flat import read_recordings
+from offlinekit.formats.arrays.names import NamedArrays
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.assemble.breaks import leads_to
+from offlinekit.storage.inputs import InputFile, reading
 from offlinekit.storage.numpy.trees import flatten, items_of, stacked, unwrapped
 
 _SAMPLED_EPISODES = 4

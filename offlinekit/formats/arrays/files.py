@@ -9,21 +9,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import limits, paths
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.formats.arrays import axes, layouts, libraries
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.field import Field
+from offlinekit.formats.arrays import axes
+from offlinekit.formats.arrays import trees as layouts
+from offlinekit.formats.arrays import trees as libraries
+from offlinekit.formats.arrays.aliases import ALIASES, are_field_names, has_observations
 from offlinekit.formats.arrays.episodes import EpisodeTrees
-from offlinekit.formats.arrays.layouts import is_numbered
-from offlinekit.formats.flat.aliases import ALIASES, are_field_names, has_observations
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.reader import array_of
-from offlinekit.storage.files import InputFile, reading
-from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.formats.arrays.flat import array_of
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.arrays.trees import is_numbered
+from offlinekit.storage.hdf5.guards import is_hdf5
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf, load_all
-from offlinekit.storage.numpy.reader import open_tree
+from offlinekit.storage.inputs import InputFile, reading
+from offlinekit.storage.numpy.files import open_tree
 from offlinekit.storage.numpy.trees import unwrapped
 
 _PICKLES = (".pkl", ".pickle", ".p")

@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.core import limits, paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_array, held
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_array, held
+from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict, read_episodes
-from offlinekit.formats.arrays.layouts import episode_names
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.reader import read_tree
-from offlinekit.formats.flat.breaks import leads_to
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.storage.digests import raw_bytes
+from offlinekit.formats.arrays.trees import episode_names
+from offlinekit.formats.assemble.breaks import leads_to
+from offlinekit.storage.inputs import raw_bytes
 from offlinekit.storage.numpy.trees import leaves
 from offlinekit.storage.scratch import ScratchField, ScratchFile
 

@@ -5,23 +5,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset, Input
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import IndexArray
-from offlinekit.formats.arrays import axes, files, layouts, libraries
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import IndexArray
+from offlinekit.dataset.dataset import Dataset, Input
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths
+from offlinekit.formats.arrays import axes, files
+from offlinekit.formats.arrays import trees as layouts
+from offlinekit.formats.arrays import trees as libraries
+from offlinekit.formats.arrays.aliases import DICE_MARK
 from offlinekit.formats.arrays.episodes import as_dict, read_episodes
-from offlinekit.formats.flat.aliases import DICE_MARK
-from offlinekit.formats.flat.boundaries import BoundaryHints
-from offlinekit.formats.flat.breaks import NO_ROWS
-from offlinekit.formats.flat.naming import name_arrays
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.reader import read_steps
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import InputFile
-from offlinekit.storage.numpy.reader import container_of
+from offlinekit.formats.arrays.flat import read_steps
+from offlinekit.formats.arrays.names import name_arrays
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble.boundaries import BoundaryHints
+from offlinekit.formats.assemble.breaks import NO_ROWS
+from offlinekit.formats.format import Probe
+from offlinekit.storage.inputs import InputFile
+from offlinekit.storage.numpy.files import container_of
 
 _PATH_OF_FRAME = re.compile(r"\.(png|jpe?g|npy|npz|bmp|tiff?|webp|pt|mp4)$", re.IGNORECASE)
 

@@ -1,12 +1,11 @@
 """offlinekit's own format: one HDF5 file, or a folder of them. See docs/format.md."""
 
-from offlinekit.core.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.holders import read_folder
 from offlinekit.formats.canonical.reader import read_file
 from offlinekit.formats.canonical.shards import is_shard_folder, shard_files
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.formats.format import Format, Probe
 from offlinekit.storage.hdf5.tree import Hdf5File
 
 

@@ -13,14 +13,15 @@ from typing import IO
 
 import numpy as np
 
-from offlinekit.core import pieces, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field, Route, origins
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.dataset import pieces
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, Field, Route, origins
 from offlinekit.formats.canonical.frames import PackedFiles, PackedVideo
 from offlinekit.formats.canonical.groups import FieldGroup, runs_of
-from offlinekit.storage import runner
 from offlinekit.storage.media import mp4, pictures
 from offlinekit.storage.media.clips import Clip
 from offlinekit.storage.media.codecs import Codec

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.fields import Field, Route
-from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.fields import views
+from offlinekit.fields.field import Field, Route
 from offlinekit.formats.canonical.groups import FieldGroup
 from offlinekit.storage.cache import LruCache
 from offlinekit.storage.hdf5.fields import Hdf5Field, field_of
 from offlinekit.storage.media.clips import Clip
-from offlinekit.storage.media.frames import BYTES
-from offlinekit.storage.media.pictures import PICTURE_ENCODINGS, PictureFrames
+from offlinekit.storage.media.pictures import BYTES, PICTURE_ENCODINGS, PictureFrames
 from offlinekit.storage.media.video import ClipFrames
 
 # Clips that keep their decoder between reads. Threads work on neighbouring ones.

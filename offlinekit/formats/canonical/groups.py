@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from offlinekit.core import limits
-from offlinekit.core.dtypes import held_dtype
-from offlinekit.core.fields import Field, dtype_name
-from offlinekit.core.types import TEXT, IndexArray, Shape
+from offlinekit.base import limits
+from offlinekit.base.types import TEXT, IndexArray, Shape
+from offlinekit.fields.dtypes import held_dtype
+from offlinekit.fields.field import Field, dtype_name
 from offlinekit.formats.canonical.layout import broken
-from offlinekit.storage.digests import digest_of_lines
 from offlinekit.storage.hdf5.tree import Group, Leaf
+from offlinekit.storage.inputs import digest_of_lines
 
 THIN = "thin"
 

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Location, origins, walk
+from offlinekit.base.messages import DataError
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import Location, origins, walk
 from offlinekit.formats.canonical import layout, reader, shards
 from offlinekit.formats.canonical.thin import Holder, holder_fault
-from offlinekit.storage.digests import digest_of_file
-from offlinekit.storage.files import InputFile, read_json, reading, stamp_of
 from offlinekit.storage.hdf5.tree import Hdf5File
+from offlinekit.storage.inputs import InputFile, digest_of_file, read_json, reading, stamp_of
 
 # Each shard of a thin folder names the same holders, which are opened once while any is in use.
 _in_use: weakref.WeakValueDictionary[Hashable, Holder] = weakref.WeakValueDictionary()

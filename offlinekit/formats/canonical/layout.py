@@ -1,8 +1,8 @@
 """Where each part of a dataset lies in a canonical file."""
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field
+from offlinekit.base.messages import DataError
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import ArrayField, Field
 
 FORMAT = "offlinekit"
 # The newest version that is read. A file is written as the oldest that can hold it.

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from offlinekit.core import spaces
-from offlinekit.core.description import Description
-from offlinekit.core.edits import parse_transform
-from offlinekit.core.fields import Field
-from offlinekit.core.transforms import misfits
-from offlinekit.core.types import Json
+from offlinekit.base.types import Json
+from offlinekit.edits.columns import parse_transform
+from offlinekit.edits.edit import misfits
+from offlinekit.fields import spaces
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import Meaning
 from offlinekit.formats.canonical.groups import FieldGroup
 
 
@@ -25,7 +25,7 @@ def manifest_faults(
         form = forms.get(entry["path"])
         if form is None:
             continue
-        if cause := Description.from_json(entry).misfit(form.shape[1:], form.dtype):
+        if cause := Meaning.from_json(entry).misfit(form.shape[1:], form.dtype):
             yield entry["path"], f"does not fit the manifest: it {cause}"
     for path, space in manifest["spaces"].items():
         try:

@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import default_kind
-from offlinekit.core.errors import listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, walk
-from offlinekit.core.types import Json
+from offlinekit.base.messages import listing, log
+from offlinekit.base.types import Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.fields.field import Field, walk
+from offlinekit.fields.meaning import default_kind
 from offlinekit.formats.canonical import layout, thin
 from offlinekit.formats.canonical.holders import reads_holders
 from offlinekit.storage.media.codecs import Codec

@@ -7,25 +7,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset, End, Final, origin_columns
-from offlinekit.core.description import Description, default_kind
-from offlinekit.core.errors import DataError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, Location
-from offlinekit.core.manifest import Manifest
-from offlinekit.core.types import Array, IndexArray, Json, Shape
+from offlinekit.base.messages import DataError, log
+from offlinekit.base.types import Array, IndexArray, Json, Shape
+from offlinekit.dataset.dataset import Dataset, End, Final, origin_columns
+from offlinekit.dataset.manifest import Manifest
+from offlinekit.fields import paths
+from offlinekit.fields.field import Field, Location
+from offlinekit.fields.meaning import Meaning, default_kind
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.frames import encoded_field
 from offlinekit.formats.canonical.groups import THIN, FieldGroup
 from offlinekit.formats.canonical.layout import broken
 from offlinekit.formats.canonical.manifest_rules import manifest_faults
 from offlinekit.formats.canonical.thin import Holder, holders_named, thin_field
-from offlinekit.storage.digests import digest_of_lines
-from offlinekit.storage.files import parse_json, reading
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Leaf, load_all
-from offlinekit.storage.media.frames import ByteRows, holds_byte_rows
+from offlinekit.storage.inputs import digest_of_lines, parse_json, reading
+from offlinekit.storage.media.pictures import ByteRows, holds_byte_rows
 
 Value = TypeVar("Value")
 
@@ -222,9 +220,9 @@ def _checked_lengths(file: StoredFile) -> IndexArray:
     return lengths
 
 
-def _description(entry: Json, field: Field) -> Description:
+def _description(entry: Json, field: Field) -> Meaning:
     """The manifest gives every field a kind. It was declared only if the shape does not give it."""
-    description = Description.from_json(entry)
+    description = Meaning.from_json(entry)
     is_default = description.kind == default_kind(field.row_shape, field.dtype)
     return replace(description, kind=None) if is_default else description
 

@@ -20,21 +20,22 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import history, subsets, views
-from offlinekit.core.combine import source_metadata
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field, origins
-from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.core.version import __version__
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.base.version import __version__
+from offlinekit.dataset import history
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import source_metadata
+from offlinekit.fields import views
+from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.reader import read_file
 from offlinekit.formats.canonical.shards import Shard
-from offlinekit.storage import runner
 from offlinekit.storage.blocks import pieces_of
-from offlinekit.storage.digests import digest_of_array, digest_of_file, digest_of_lines
-from offlinekit.storage.files import stamp_of
 from offlinekit.storage.hdf5.tree import Hdf5File
+from offlinekit.storage.inputs import digest_of_array, digest_of_file, digest_of_lines, stamp_of
 
 # Rows this large are stamped like frames, whatever their kind.
 _WIDE_ROW_BYTES = 4 << 10

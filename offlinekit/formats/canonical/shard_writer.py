@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core import subsets
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError, counted
-from offlinekit.core.feedback import log
-from offlinekit.core.types import Json, PathLike
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.types import Json, PathLike
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.resume import Record, record_of, settings_of, still_good
@@ -33,10 +33,11 @@ from offlinekit.formats.canonical.shards import (
     shard_name,
 )
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.storage import atomic, files, runner
-from offlinekit.storage.digests import digest_of_file
+from offlinekit.formats.export import first_episodes
+from offlinekit.storage import inputs as files
+from offlinekit.storage import outputs as atomic
 from offlinekit.storage.hdf5.writer import hdf5_output
-from offlinekit.storage.parts import first_episodes
+from offlinekit.storage.inputs import digest_of_file
 
 DEFAULT_SIZE = "512MB"
 _KIND = "a folder of shards"

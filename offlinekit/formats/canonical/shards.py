@@ -13,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.combine import concatenate
-from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field, Route
-from offlinekit.core.manifest import Manifest
-from offlinekit.core.types import Array, IndexArray, Json
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.dataset.join import concatenate
+from offlinekit.dataset.manifest import Manifest
+from offlinekit.fields import views
+from offlinekit.fields.field import Field, Route
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.reader import read_file, require_version
-from offlinekit.storage import cache, runner
-from offlinekit.storage.digests import digest_of_file
-from offlinekit.storage.files import InputFile, read_json, reading
+from offlinekit.storage import cache
 from offlinekit.storage.hdf5.fields import ContiguousField, field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, load_all
+from offlinekit.storage.inputs import InputFile, digest_of_file, read_json, reading
 
 INDEX, EPISODE_INDEX, INDEX_FORMAT = "index.json", "index.h5", "offlinekit-shards"
 # Up to this many shards are opened at once, and can then be memory-mapped.

@@ -10,14 +10,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.dataset import Input
-from offlinekit.core.edits import parse_transform
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field, Location, Route, origins
-from offlinekit.core.manifest import strict_json
-from offlinekit.core.transforms import Affine
-from offlinekit.core.types import TEXT, IndexArray
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import TEXT, IndexArray
+from offlinekit.dataset.dataset import Input
+from offlinekit.dataset.manifest import strict_json
+from offlinekit.edits.columns import parse_transform
+from offlinekit.edits.edit import Affine
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, Field, Location, Route, origins
 from offlinekit.formats.canonical.groups import THIN, FieldGroup, runs_of
 
 # Rows are followed to their holders this many at a time.

@@ -9,20 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, origins
-from offlinekit.core.types import Array, Json
-from offlinekit.core.version import __version__
+from offlinekit.base.messages import log
+from offlinekit.base.types import Array, Json
+from offlinekit.base.version import __version__
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.frame_writer import ByteSpool, picture_group, video_groups
 from offlinekit.formats.canonical.groups import FieldGroup
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.thin import thin_group
-from offlinekit.storage.digests import Digest, digest_of_array, digest_of_lines
-from offlinekit.storage.hdf5.compression import filter_for
 from offlinekit.storage.hdf5.fields import GzipField
-from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
+from offlinekit.storage.hdf5.writer import Hdf5Writer, filter_for, hdf5_output
+from offlinekit.storage.inputs import Digest, digest_of_array, digest_of_lines
 from offlinekit.storage.media.pictures import PICTURE_ENCODINGS
 
 # Encoded frames are only read, hashed and written, so larger pieces would just take memory.

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import Field
-from offlinekit.core.parameters import Option
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried, Compression
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.base.options import Option
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import Field
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.export import Carried, Compression
+from offlinekit.formats.format import Format, Probe
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:

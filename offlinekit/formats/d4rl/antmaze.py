@@ -7,8 +7,8 @@ often starts again close to where it was.
 
 import numpy as np
 
-from offlinekit.core.feedback import log
-from offlinekit.core.types import IndexArray
+from offlinekit.base.messages import log
+from offlinekit.base.types import IndexArray
 
 # No step moves the ant this far in x and y. D4RL's own checker uses the same distance.
 JUMP_DISTANCE = 5.0

@@ -9,8 +9,8 @@ from functools import cache, partial
 from itertools import product
 from pathlib import Path, PurePosixPath
 
+from offlinekit.formats.assemble.boundaries import BoundaryHints
 from offlinekit.formats.d4rl import antmaze
-from offlinekit.formats.flat.boundaries import BoundaryHints
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import spaces
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, OfflinekitError, UsageError, import_extra
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Json
+from offlinekit.base.messages import DataError, OfflinekitError, UsageError, import_extra
+from offlinekit.base.types import Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import spaces
+from offlinekit.formats.arrays.flat import read_steps
+from offlinekit.formats.arrays.names import name_arrays
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble.boundaries import BoundaryHints
 from offlinekit.formats.d4rl import catalogue, reader
-from offlinekit.formats.flat.boundaries import BoundaryHints
-from offlinekit.formats.flat.naming import name_arrays
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.reader import read_steps
 
 
 def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Dataset:

@@ -8,13 +8,12 @@ from urllib.parse import quote
 
 import h5py
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.feedback import log
+from offlinekit.base.messages import DataError, log
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.d4rl import catalogue, reader
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.formats.format import Probe
+from offlinekit.storage.hdf5.guards import is_hdf5
 
 HOST = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 # Unofficial, so it is used unasked only for a file whose sum is known.

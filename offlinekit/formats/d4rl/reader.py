@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.feedback import log
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Shape
+from offlinekit.base.messages import log
+from offlinekit.base.types import Shape
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays.flat import read_flat_hdf5
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble.boundaries import BoundaryHints
 from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.boundaries import BoundaryHints
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.flat.reader import read_flat_hdf5
-from offlinekit.formats.probe import Probe
+from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.tree import Leaf
 
 

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import counted
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.types import PathLike
-from offlinekit.formats import exporting
-from offlinekit.storage.atomic import atomic_file
+from offlinekit.base.messages import counted, log
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
+from offlinekit.formats import export as exporting
 from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.outputs import atomic_file
 
 
 def arrays_of(dataset: Dataset, carried: Mapping[str, str]) -> dict[str, Field]:

@@ -3,14 +3,13 @@
 import zipfile
 from collections.abc import Iterator, Mapping
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import counted
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, PathLike
-from offlinekit.formats.exporting import Carried, Compression
-from offlinekit.formats.flat.aliases import DICE_MARK
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.base.messages import counted
+from offlinekit.base.types import Array, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import Field
+from offlinekit.formats.arrays.aliases import DICE_MARK
+from offlinekit.formats.export import Carried, Compression
+from offlinekit.formats.format import Format, Probe
 
 
 def is_export(probe: Probe) -> bool:

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core import limits
-from offlinekit.core.types import Array, IndexArray
-from offlinekit.formats.probe import Probe
+from offlinekit.base import limits
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.formats.format import Probe
 
 FORMAT, FORMAT_VERSION = "offlinekit-dice", 1
 _MEMBER = "manifest.json"

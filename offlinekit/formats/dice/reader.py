@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.dataset import Dataset, Final, origin_columns
-from offlinekit.core.description import Description
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.manifest import Manifest
-from offlinekit.core.types import Array, Json
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array, Json
+from offlinekit.dataset.dataset import Dataset, Final, origin_columns
+from offlinekit.dataset.manifest import Manifest
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.meaning import Meaning
 from offlinekit.formats.dice import manifest
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import InputFile, parse_json
+from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.fields import field_of
-from offlinekit.storage.numpy.reader import open_arrays
+from offlinekit.storage.inputs import InputFile, parse_json
+from offlinekit.storage.numpy.files import open_arrays
 
 
 def read(probe: Probe) -> Dataset:
@@ -90,7 +90,7 @@ def _restored(field: Field, entry: Json) -> Field:
     """Whole numbers and flags were written as float32, which held them exactly."""
     dtype = np.dtype(entry["dtype"])
     field = field if dtype.kind == "f" else views.cast(field, dtype)
-    description = Description.from_json(entry)
+    description = Meaning.from_json(entry)
     return views.with_description(field, replace(description, extra={}))
 
 

@@ -8,22 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core import history, paths, subsets, views
-from offlinekit.core.absorbing import ends_in_loop, real_fields
-from offlinekit.core.dataset import Dataset, origin_columns
-from offlinekit.core.dtypes import cast_checked
-from offlinekit.core.errors import DataError, UsageError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.transforms import affines, composed, is_per_source
-from offlinekit.core.types import Array, BoolArray, PathLike
-from offlinekit.formats import exporting
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.types import Array, BoolArray, PathLike
+from offlinekit.dataset import history
+from offlinekit.dataset import take as subsets
+from offlinekit.dataset.absorbing import ends_in_loop, real_fields
+from offlinekit.dataset.dataset import Dataset, origin_columns
+from offlinekit.dataset.weights import source_weights
+from offlinekit.edits.edit import affines, composed, is_per_source
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import cast_checked
+from offlinekit.fields.field import Field
+from offlinekit.formats import export as exporting
 from offlinekit.formats.dice import manifest
-from offlinekit.statistics.per_column import figures_of
-from offlinekit.statistics.weights import source_weights
-from offlinekit.storage.atomic import atomic_file
+from offlinekit.measure.columns import figures_of
 from offlinekit.storage.hdf5.writer import hdf5_output
-from offlinekit.storage.numpy.writer import write_npz
+from offlinekit.storage.numpy.files import write_npz
+from offlinekit.storage.outputs import atomic_file
 
 # Without these as they are, the episodes cannot be read back.
 _ESSENTIAL = ("observations", "next_observations", "terminals")

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from offlinekit.core.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.droid.folders import episode_folders
 from offlinekit.formats.droid.options import DroidOptions
-from offlinekit.formats.format import Format, RemoteFolder
-from offlinekit.formats.probe import Probe
+from offlinekit.formats.format import Format, Probe, RemoteFolder
 from offlinekit.storage.hdf5.tree import Group
 
 

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from offlinekit.core.errors import DataError, UsageError, listing
-from offlinekit.core.feedback import log
+from offlinekit.base.messages import DataError, UsageError, listing, log
 from offlinekit.formats.droid.names import IMAGES, RIGHT
 from offlinekit.formats.droid.options import DroidOptions
 

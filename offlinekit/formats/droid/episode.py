@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import Array, PathLike
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, listing
+from offlinekit.base.types import Array, PathLike
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.formats.assemble import Episode, Episodes, IncompleteError
 from offlinekit.formats.droid.names import IMAGES, our_path, stored_paths
 from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.survey import Fault, Recording
-from offlinekit.formats.episodic import Episode, Episodes, IncompleteError
-from offlinekit.storage import runner
 from offlinekit.storage.cache import LruCache
-from offlinekit.storage.files import read_json
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
+from offlinekit.storage.inputs import read_json
 from offlinekit.storage.media.decoded import DecodedVideos
 from offlinekit.storage.media.video import Frames, Video, resized
 

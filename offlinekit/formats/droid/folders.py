@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from offlinekit.core.paths import natural_key
+from offlinekit.fields.paths import natural_key
 
 _TRAJECTORY = re.compile(r"trajectory(?:_im(\d{1,5}))?\.(?:h5|hdf5)", re.I)
 _METADATA = re.compile(r"metadata_.+\.json", re.I)

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.paths import natural_key
-from offlinekit.core.types import TEXT, PathLike
-from offlinekit.storage.files import InputFile, read_json
+from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.types import TEXT, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.paths import natural_key
+from offlinekit.storage.inputs import InputFile, read_json
 
 _MOST_LISTED = 20
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from offlinekit.core import paths
-from offlinekit.core.description import Description
+from offlinekit.fields import paths
+from offlinekit.fields.meaning import Meaning
 
 IMAGES = "observations/images/"
 RIGHT = "_right"
@@ -51,13 +51,13 @@ _BY_SERIAL = re.compile(
 _ADDED = re.compile(r"camera/(\w+)/(?:hand_camera|varied_camera_(\d))_(left|right)(?:_image)?")
 
 
-def description_of(path: str) -> Description:
+def description_of(path: str) -> Meaning:
     """Return the column names, units and timing of the field at one of our paths."""
     found = (columns for pattern, columns in _COLUMNS.items() if re.fullmatch(pattern, path))
     names, units = next(found, (None, None))
     # All is read before the command is sent, but for the clock, which also times the step's end.
     is_before = path.startswith("infos/") and not path.startswith("infos/timestamp/")
-    return Description(names=names, units=units, timing="before" if is_before else None)
+    return Meaning(names=names, units=units, timing="before" if is_before else None)
 
 
 def roles_of(camera_types: Mapping[str, int]) -> dict[str, str]:

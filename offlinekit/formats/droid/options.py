@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from offlinekit.core.errors import UsageError
-from offlinekit.core.parameters import Option, text_of
-from offlinekit.core.types import PathLike
-from offlinekit.formats.options import ReadOptions
+from offlinekit.base.messages import UsageError
+from offlinekit.base.options import Option, text_of
+from offlinekit.base.types import PathLike
+from offlinekit.formats.format import ReadOptions
 
 
 def _split_at_commas(texts: Sequence[str], flag: str) -> tuple[str, ...]:

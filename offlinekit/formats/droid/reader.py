@@ -4,14 +4,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from offlinekit.core import views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Json
+from offlinekit.base import runner
+from offlinekit.base.messages import counted, listing, log
+from offlinekit.base.types import Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import views
+from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.field import Field
+from offlinekit.formats.assemble import assemble
 from offlinekit.formats.droid import names
 from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.episode import DroidEpisodes
@@ -19,10 +20,8 @@ from offlinekit.formats.droid.folders import Folder, episode_folders
 from offlinekit.formats.droid.language import read_annotations, with_language
 from offlinekit.formats.droid.options import DroidOptions
 from offlinekit.formats.droid.survey import Fault, Recording, Surveyor
-from offlinekit.formats.episodic import assemble
-from offlinekit.formats.probe import Probe
-from offlinekit.storage import runner
-from offlinekit.storage.files import Untouchable, unreadable
+from offlinekit.formats.format import Probe
+from offlinekit.storage.inputs import Untouchable, unreadable
 
 _SURVEY_BATCH = 16
 # Above this, a default conversion is large enough to be a surprise.

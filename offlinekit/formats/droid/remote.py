@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from offlinekit.core.errors import DataError
+from offlinekit.base.messages import DataError
 from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.folders import Folder, folder_order
 from offlinekit.formats.droid.names import RIGHT

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from offlinekit.core.errors import DataError
-from offlinekit.core.types import PathLike
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import PathLike
 from offlinekit.formats.droid import names
 from offlinekit.formats.droid.cameras import CameraChoice
 from offlinekit.formats.droid.folders import Folder
-from offlinekit.storage.files import read_json, reading
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
+from offlinekit.storage.inputs import read_json, reading
 from offlinekit.storage.media.video import Video, read_header
 
 # Some exports have both eyes in `<serial>.mp4`. One eye is 16:9, so two are over 3:1.

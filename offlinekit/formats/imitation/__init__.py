@@ -1,9 +1,8 @@
 """The `imitation` library's folders: a Hugging Face dataset on disk, with a row per trajectory."""
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.format import Format, Probe
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.storage.numpy.stand_ins import Dtype, Opaque, fill_array, stand_in_for
+from offlinekit.storage.numpy.pickles import Dtype, Opaque, fill_array, stand_in_for
 
 
 def decode_info(text: str) -> dict[str, Any]:

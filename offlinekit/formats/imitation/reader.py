@@ -4,15 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, import_extra, listing
-from offlinekit.core.manifest import Source
+from offlinekit.base.messages import DataError, import_extra, listing
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
 from offlinekit.formats.arrays.episodes import EpisodeTrees, read_episodes
-from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.format import Probe
 from offlinekit.formats.imitation.infos import decode_info
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.arrow import regular_numbers
-from offlinekit.storage.files import InputFile, read_json, reading
+from offlinekit.storage.inputs import InputFile, read_json, reading, regular_numbers
 from offlinekit.storage.numpy.trees import TIME_LIMIT_KEY
 
 # Wrappers add these to an episode's last info. They only repeat what the arrays hold.

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried
-from offlinekit.formats.format import Format, RemoteFolder
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.export import Carried
+from offlinekit.formats.format import Format, Probe, ReadOptions, RemoteFolder
 from offlinekit.storage.media.codecs import ImageCodec
 
 INFO_FILE = "meta/info.json"

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.dtypes import as_text, held
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.paths import escape
-from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.formats.episodic import ArrayEpisode, Episode, Episodes
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.fields import views
+from offlinekit.fields.dtypes import as_text, held
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.paths import escape
+from offlinekit.formats.assemble import ArrayEpisode, Episode, Episodes
 from offlinekit.formats.lerobot.meta import (
     DONE,
     STEP_LANGUAGE,
@@ -27,9 +27,8 @@ from offlinekit.formats.lerobot.meta import (
     parquet,
 )
 from offlinekit.storage import cache
-from offlinekit.storage.arrow import regular_numbers
-from offlinekit.storage.files import InputFile, reading
-from offlinekit.storage.media.frames import recognised
+from offlinekit.storage.inputs import InputFile, reading, regular_numbers
+from offlinekit.storage.media.pictures import recognised
 from offlinekit.storage.media.video import Frames, read_header
 
 # An episode whose instruction changes has this column, for the reader to see.

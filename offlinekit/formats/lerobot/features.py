@@ -8,15 +8,15 @@ from typing import Literal
 
 import numpy as np
 
-from offlinekit.core import paths, timing, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import default_kind
-from offlinekit.core.errors import DataError, UsageError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, joined_description
-from offlinekit.core.transforms import side_by_side
-from offlinekit.core.types import TEXT, Array, Json
-from offlinekit.formats import exporting
+from offlinekit.base.messages import DataError, UsageError, listing, log
+from offlinekit.base.types import TEXT, Array, Json
+from offlinekit.dataset import timing
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.edits.edit import side_by_side
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field, joined_description
+from offlinekit.fields.meaning import default_kind
+from offlinekit.formats import export as exporting
 from offlinekit.formats.lerobot.meta import DONE, POSITIONS, STEP_LANGUAGE, TRUNCATED
 from offlinekit.storage.media.codecs import Codec
 

@@ -15,12 +15,12 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from offlinekit.core import paths
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, UsageError, import_extra
-from offlinekit.core.types import Json
+from offlinekit.base.messages import DataError, UsageError, import_extra
+from offlinekit.base.types import Json
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text
 from offlinekit.formats.lerobot import INFO_FILE
-from offlinekit.storage.files import parse_json, read_json, read_text, reading
+from offlinekit.storage.inputs import parse_json, read_json, read_text, reading
 
 MODALITY_FILE = "meta/modality.json"
 # What an export adds, so that reading it gives each field its path and description back.

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import column_count
-from offlinekit.core.dtypes import held
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import TEXT, Array, Json
-from offlinekit.formats.episodic import assemble
-from offlinekit.formats.format import RemoteFolder
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import TEXT, Array, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import held
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import column_count
+from offlinekit.formats.assemble import assemble
+from offlinekit.formats.format import Probe, ReadOptions, RemoteFolder
 from offlinekit.formats.lerobot import INFO_FILE
 from offlinekit.formats.lerobot.episodes import (
     TASK_CHANGES,
@@ -29,9 +28,7 @@ from offlinekit.formats.lerobot.episodes import (
     find_episodes,
 )
 from offlinekit.formats.lerobot.meta import DONE, STEP_LANGUAGE, TRUNCATED, Feature, Meta
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import InputFile, Untouchable
+from offlinekit.storage.inputs import InputFile, Untouchable
 
 # The metadata that holds GR00T's modality.json, as text.
 MODALITY = "lerobot/modality.json"

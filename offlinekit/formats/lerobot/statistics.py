@@ -12,12 +12,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import BLOCK_BYTES, Field
-from offlinekit.core.types import Array, IndexArray, Json, Shape
+from offlinekit.base.types import Array, IndexArray, Json, Shape
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import BLOCK_BYTES, Field
+from offlinekit.formats.export import Part, first_episodes, write_parts
 from offlinekit.formats.lerobot.features import Column, Features, features_of
-from offlinekit.statistics.moments import Moments
-from offlinekit.storage.parts import Part, first_episodes, write_parts
+from offlinekit.measure.columns import Moments
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 # Quantiles are exact while all the tables fit in this. Beyond it they come from every nth row.

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import history, paths, views
-from offlinekit.core.combine import source_metadata
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.types import TEXT, Array, IndexArray, Json, PathLike
-from offlinekit.formats import exporting
+from offlinekit.base.messages import counted, listing, log
+from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
+from offlinekit.dataset import history
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import source_metadata
+from offlinekit.fields import paths, views
+from offlinekit.formats import export as exporting
+from offlinekit.formats.export import Part, write_parts
 from offlinekit.formats.lerobot import INFO_FILE, meta, statistics
 from offlinekit.formats.lerobot.features import ACTION, STATE, Column, Features, features_of
 from offlinekit.formats.lerobot.reader import MASKS, MODALITY
-from offlinekit.storage.atomic import atomic_folder
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.mp4 import Packets, packets_of, write_mp4
-from offlinekit.storage.parts import Part, write_parts
+from offlinekit.storage.outputs import atomic_folder
 
 _VIDEO_FILE_BYTES = 200 << 20
 # A dictionary of values only costs time for measurements, which seldom repeat.

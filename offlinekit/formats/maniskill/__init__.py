@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import read_text
-from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.format import Format, Probe
+from offlinekit.storage.hdf5.guards import is_hdf5
+from offlinekit.storage.inputs import read_text
 
 GROUP = re.compile(r"traj_(\d+)")
 

@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import held
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Array, Json
-from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.flat.aliases import FLAT_ROOTS
-from offlinekit.formats.flat.naming import renamed, with_own_names
-from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import Array, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import held
+from offlinekit.fields.field import Field
+from offlinekit.formats.arrays.aliases import FLAT_ROOTS
+from offlinekit.formats.arrays.names import renamed, with_own_names
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.format import Probe
 from offlinekit.formats.maniskill import GROUP, recordings_at
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import InputFile, read_json
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Hdf5File
+from offlinekit.storage.inputs import InputFile, read_json
 
 _NAMES = {"observations": "obs", "terminals": "terminated", "timeouts": "truncated"}
 # ManiSkill 2 may store only the simulator's first state.

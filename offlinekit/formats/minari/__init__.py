@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.parameters import Option
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried, Compression
-from offlinekit.formats.format import Format
+from offlinekit.base.options import Option
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.export import Carried, Compression
+from offlinekit.formats.format import Format, Probe, ReadOptions
 from offlinekit.formats.minari.layout import detect
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
 
 
 def read(probe: Probe) -> Dataset:

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import limits, paths
-from offlinekit.core.dtypes import as_text, fitting_shape, held
-from offlinekit.core.errors import DataError, import_extra
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Array, Json, Shape
-from offlinekit.formats.episodic import Episode, Episodes
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.types import TEXT, Array, Json, Shape
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text, fitting_shape, held
+from offlinekit.fields.field import Field
+from offlinekit.formats.assemble import Episode, Episodes
 from offlinekit.formats.minari import episode, layout
-from offlinekit.formats.minari.description import Description, as_array
-from offlinekit.storage.files import read_json
-from offlinekit.storage.media.frames import recognised
+from offlinekit.formats.minari.description import Meaning, as_array
+from offlinekit.storage.inputs import read_json
+from offlinekit.storage.media.pictures import recognised
 
 # Minari's writer cuts a table into batches of this many rows, and may store them in any order.
 BATCH_ROWS = 32_768
@@ -28,7 +29,7 @@ _MOST_DECODED_BYTES = 16 << 30
 class TableEpisodes(Episodes):
     batch_size = 50
 
-    def __init__(self, folder: Path, storage: str, description: Description) -> None:
+    def __init__(self, folder: Path, storage: str, description: Meaning) -> None:
         numbers = [int(n) for n in os.listdir(folder) if layout.EPISODE_FOLDER.fullmatch(n)]
         count = episode.episode_count(numbers, description)
         super().__init__(os.fspath(folder), [f"episode {number}" for number in range(count)])

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.combine import source_metadata
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text, held
-from offlinekit.core.errors import DataError
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Array, Json
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import source_metadata
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text, held
 from offlinekit.formats.minari.layout import ABSENT, DESCRIBED
 from offlinekit.formats.minari.spaces import Declared, declared_fields
-from offlinekit.storage.files import parse_json
+from offlinekit.storage.inputs import parse_json
 
 SPACE_KEYS = {"observations": "observation_space", "actions": "action_space"}
 SCORE_KEYS = ("ref_min_score", "ref_max_score")
@@ -31,7 +31,7 @@ JSON_ENDING = ".json"
 
 
 @dataclass(frozen=True)
-class Description:
+class Meaning:
     """The keys and values, and how messages refer to their file."""
 
     values: Json

@@ -6,18 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
-from offlinekit.core import limits, paths, views
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array
-from offlinekit.formats.episodic import Episode, Episodes
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.field import Field
+from offlinekit.formats.assemble import Episode, Episodes
+from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.minari import episode
-from offlinekit.formats.minari.description import Description
+from offlinekit.formats.minari.description import Meaning
 from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS, PADDED
-from offlinekit.formats.options import ReadOptions
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
-from offlinekit.storage.media.frames import recognised
+from offlinekit.storage.media.pictures import recognised
 
 # A member of the recorder's own that has no row per step is an episode column up to this size.
 _LARGEST_VALUE_BYTES = 64 << 10
@@ -27,7 +28,7 @@ class Hdf5Episodes(Episodes):
     batch_size = 100
     most_open = 8
 
-    def __init__(self, file: Hdf5File, description: Description, options: ReadOptions) -> None:
+    def __init__(self, file: Hdf5File, description: Meaning, options: ReadOptions) -> None:
         matches = map(EPISODE_GROUP.fullmatch, file.root.names())
         count = episode.episode_count([int(match[1]) for match in matches if match], description)
         super().__init__(file.name, [f"episode_{number}" for number in range(count)])

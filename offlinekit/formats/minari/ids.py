@@ -15,16 +15,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from offlinekit.core import limits
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, suggestion
-from offlinekit.core.feedback import log
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, log, suggestion
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.reader import read
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.atomic import atomic_folder
-from offlinekit.storage.files import read_json
+from offlinekit.storage.inputs import read_json
+from offlinekit.storage.outputs import atomic_folder
 
 # An id may follow its server, as in hf://farama-minari/D4RL/door/human-v2.
 _ADDRESS = re.compile(rf"(?:((?:hf|gcp)://[-.\w]+)/)?({layout.DATASET_ID.pattern})")

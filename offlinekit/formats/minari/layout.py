@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from offlinekit.core import limits
-from offlinekit.core.errors import DataError
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import read_json
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError
+from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.tree import Group
+from offlinekit.storage.inputs import read_json
 
 MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"

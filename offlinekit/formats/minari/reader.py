@@ -5,24 +5,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Json
-from offlinekit.formats.episodic import assemble
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import TEXT, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.field import Field
+from offlinekit.formats.assemble import assemble
+from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.arrow import BATCH_ROWS, TableEpisodes
-from offlinekit.formats.minari.description import Description
+from offlinekit.formats.minari.description import Meaning
 from offlinekit.formats.minari.hdf5 import Hdf5Episodes
 from offlinekit.formats.minari.spaces import Declared
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
-from offlinekit.storage.files import InputFile, read_json
-from offlinekit.storage.hdf5.opening import is_hdf5
+from offlinekit.storage.hdf5.guards import is_hdf5
 from offlinekit.storage.hdf5.tree import Hdf5File
+from offlinekit.storage.inputs import InputFile, read_json
 
 
 def read(probe: Probe) -> Dataset:
@@ -44,7 +42,7 @@ def read(probe: Probe) -> Dataset:
         file = _main_file(main_file, folder, storage, home, options)
         if description is None:  # Before 0.5, the root's attributes describe the dataset.
             values = {key: value.tolist() for key, value in file.root.attrs().items()}
-            description = Description(values, file.name)
+            description = Meaning(values, file.name)
         episodes = Hdf5Episodes(file, description, options)
         shared.insert(0, file)
 
@@ -60,7 +58,7 @@ def read(probe: Probe) -> Dataset:
     )
 
 
-def _described(dataset: Dataset, path: str, description: Description) -> Field:
+def _described(dataset: Dataset, path: str, description: Meaning) -> Field:
     field = dataset[path]
     if field.encoding:
         field = views.described(field, expected_as_pixels=True)
@@ -96,11 +94,11 @@ def _locate(probe: Probe) -> tuple[Path, Path | None]:
     return folder, layout.find(folder, layout.MAIN_FILE)
 
 
-def _description(file: Path) -> Description:
+def _description(file: Path) -> Meaning:
     values = read_json(file)
     if not isinstance(values, dict):
         raise DataError(f"{file}: this is not a JSON object. Copy or download the dataset again.")
-    return Description(values, os.fspath(file))
+    return Meaning(values, os.fspath(file))
 
 
 def _main_file(
@@ -124,7 +122,7 @@ def _main_file(
     return Hdf5File(path, (home, layout.root_folder(), *options.allow_links))
 
 
-def _report(dataset: Dataset, description: Description, storage: str) -> None:
+def _report(dataset: Dataset, description: Meaning, storage: str) -> None:
     for group, key in (("observations", "flatten_observation"), ("actions", "flatten_action")):
         if description.values.get(key) is True:
             log.info(f"{dataset.name}: Minari 0.3 flattened the {group}; they stay one vector.")

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import spaces
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Json, Shape
+from offlinekit.base.types import TEXT, Json, Shape
+from offlinekit.fields import spaces
+from offlinekit.fields.field import Field
 from offlinekit.formats.minari.layout import tuple_member
 
 

@@ -11,20 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import default_kind
-from offlinekit.core.errors import DataError, UsageError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import Array, BoolArray, Json, PathLike
-from offlinekit.formats import exporting
-from offlinekit.formats.episodic.writer import Member, write_episodes
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.types import Array, BoolArray, Json, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.meaning import default_kind
+from offlinekit.formats import export as exporting
+from offlinekit.formats.export import Member, write_episodes
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.description import SPACE_KEYS, carried_values
 from offlinekit.formats.minari.spaces import nested_space
-from offlinekit.storage.atomic import atomic_folder
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
+from offlinekit.storage.outputs import atomic_folder
 
 _ID_FORM = "[namespace/]name-v0, in letters, digits, - and _"
 

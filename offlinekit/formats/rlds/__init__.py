@@ -7,13 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried
-from offlinekit.formats.flat.options import NameMap
-from offlinekit.formats.format import Format, RemoteFolder
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import NameMap
+from offlinekit.formats.export import Carried
+from offlinekit.formats.format import Format, Probe, ReadOptions, RemoteFolder
 from offlinekit.storage.media.codecs import ImageCodec
 
 INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"

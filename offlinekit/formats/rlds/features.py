@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import limits
-from offlinekit.core.dtypes import as_byte_string
-from offlinekit.core.types import TEXT, Array, Json, Shape
+from offlinekit.base import limits
+from offlinekit.base.types import TEXT, Array, Json, Shape
+from offlinekit.fields.dtypes import as_byte_string
 from offlinekit.formats.rlds import records
 
 _CLASSES = "tensorflow_datasets.core.features."

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from offlinekit.core import limits
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.types import Json
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, listing
+from offlinekit.base.types import Json
 from offlinekit.formats.format import RemoteFolder
 from offlinekit.formats.rlds import FEATURES, INFO, METADATA, versions_at
 from offlinekit.formats.rlds.features import Feature, features_in
-from offlinekit.storage.files import read_json
+from offlinekit.storage.inputs import read_json
 
 TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 # Our exports say under this key of `metadata.json` what TFDS has no place for.

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offlinekit.core.errors import DataError
-from offlinekit.core.types import Array
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
 from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import Feature
-from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.inputs import InputFile, reading
 
 LANGUAGE_KEYS = (
     "steps/language_instruction",

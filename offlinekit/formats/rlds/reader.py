@@ -8,27 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import Description
-from offlinekit.core.dtypes import held
-from offlinekit.core.episode_columns import column_path
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import TEXT, Array, IndexArray
-from offlinekit.formats.episodic import Episode, Episodes, assemble
-from offlinekit.formats.flat.naming import renamed, with_own_names
-from offlinekit.formats.probe import Probe
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.dataset.columns import column_path
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import held
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.meaning import Meaning
+from offlinekit.formats.arrays.names import renamed, with_own_names
+from offlinekit.formats.assemble import Episode, Episodes, assemble
+from offlinekit.formats.format import Probe
 from offlinekit.formats.rlds import FEATURES, INFO, METADATA, RldsOptions, records
 from offlinekit.formats.rlds.features import STEPS, Feature
 from offlinekit.formats.rlds.folder import Folder, Shard
 from offlinekit.formats.rlds.index import LANGUAGE_KEYS, Record, index_shard
-from offlinekit.storage import runner
-from offlinekit.storage.files import InputFile, reading
-from offlinekit.storage.media.frames import BYTES, recognised
-from offlinekit.storage.media.pictures import PictureFrames
+from offlinekit.storage.inputs import InputFile, reading
+from offlinekit.storage.media.pictures import BYTES, PictureFrames, recognised
 from offlinekit.storage.numpy.trees import path_of
 
 _NAMES = {
@@ -145,7 +143,7 @@ class _Records(Episodes):
         self.numbers = _field_numbers(features, in_column, options.map, self.where)
         with reading(str(folder.path / METADATA)):
             self.descriptions = {
-                key: Description.from_json(entry)
+                key: Meaning.from_json(entry)
                 for key, entry in folder.notes.get("fields", {}).items()
             }
 
@@ -266,7 +264,7 @@ class _Episode(Episode):
             return PictureFrames(files, encoding, shape, feature.dtype, where)
         # The four bytes of each float are stored as the channels of a PNG.
         packed = PictureFrames(files, encoding, (*shape[:2], 4), np.dtype(np.uint8), where)
-        return views.Mapped(_as_floats, packed, description=Description(kind="image"))
+        return views.Mapped(_as_floats, packed, description=Meaning(kind="image"))
 
 
 def _as_clips(*frames: Array) -> Array:

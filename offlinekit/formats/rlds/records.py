@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from offlinekit.core.errors import import_extra
-from offlinekit.core.types import Array
+from offlinekit.base.messages import import_extra
+from offlinekit.base.types import Array
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 HEADER_BYTES, FOOTER_BYTES = 12, 4

@@ -9,22 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.description import default_kind
-from offlinekit.core.errors import DataError, UsageError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.subsets import take_episodes
-from offlinekit.core.types import TEXT, BoolArray, Json, PathLike
-from offlinekit.formats import exporting
+from offlinekit.base.messages import DataError, UsageError, listing, log
+from offlinekit.base.types import TEXT, BoolArray, Json, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.take import take_episodes
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import default_kind
+from offlinekit.formats import export as exporting
+from offlinekit.formats.export import Part, write_parts
 from offlinekit.formats.rlds import FEATURES, INFO, METADATA, records
 from offlinekit.formats.rlds.features import STEPS, Feature, tree_of
 from offlinekit.formats.rlds.folder import OUR_KEY, TEMPLATE, shard_name
-from offlinekit.storage.atomic import atomic_folder
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.parts import Part, write_parts
+from offlinekit.storage.outputs import atomic_folder
 
 _VERSION = "1.0.0"
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward"}

@@ -9,15 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.paths import natural_key
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried, Compression
-from offlinekit.formats.flat.options import FlatOptions, NameMap
-from offlinekit.formats.format import Format
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.paths import natural_key
+from offlinekit.formats.arrays.options import FlatOptions, NameMap
+from offlinekit.formats.export import Carried, Compression
+from offlinekit.formats.format import Format, Probe, ReadOptions
 from offlinekit.storage.hdf5.tree import Group
 
 

@@ -13,14 +13,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.combine import source_metadata
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.episode_columns import column_path
-from offlinekit.core.feedback import log
-from offlinekit.core.types import TEXT, Array, Json
-from offlinekit.formats.exporting import own_columns
+from offlinekit.base.messages import log
+from offlinekit.base.types import TEXT, Array, Json
+from offlinekit.dataset.columns import column_path
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import source_metadata
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text
+from offlinekit.formats.export import own_columns
 from offlinekit.formats.robomimic.layout import DEMO_NAME
 from offlinekit.storage.hdf5.tree import Group, load_all
 from offlinekit.storage.hdf5.writer import Hdf5Writer

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import Array
-from offlinekit.formats.episodic import ArrayEpisode, Episode, Episodes
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.end_rows import drop_dummy_rows
-from offlinekit.formats.flat.naming import NamedArrays, settle_terminals, with_joined
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays.names import NamedArrays, settle_terminals, with_joined
+from offlinekit.formats.arrays.rows import drop_dummy_rows
+from offlinekit.formats.assemble import ArrayEpisode, Episode, Episodes
 from offlinekit.formats.robomimic import DemoOptions
 from offlinekit.formats.robomimic.attributes import columns_of
 from offlinekit.formats.robomimic.layout import (
@@ -25,7 +25,7 @@ from offlinekit.formats.robomimic.layout import (
 from offlinekit.storage.cache import LruCache
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
-from offlinekit.storage.media.frames import recognised
+from offlinekit.storage.media.pictures import recognised
 
 # A demo whose `num_samples` disagrees with its arrays has it in this column, for the reader to see.
 WRONG_COUNT = "attrs/num_samples"

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from offlinekit.core import paths
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.advice import UnknownNamesError
-from offlinekit.formats.flat.naming import renamed, with_joined
-from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
+from offlinekit.fields import paths
+from offlinekit.fields.field import Field
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays.advice import UnknownNamesError
+from offlinekit.formats.arrays.names import renamed, with_joined
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.storage.hdf5.tree import Group, Leaf
 
 # robomimic's own name for observations that are one array.

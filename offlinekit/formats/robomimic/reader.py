@@ -6,17 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.combine import combine
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import TEXT, BoolArray, Json
-from offlinekit.formats.episodic import assemble
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.probe import Probe
+from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.types import TEXT, BoolArray, Json
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import combine
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import as_text
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.assemble import assemble
+from offlinekit.formats.format import Probe
 from offlinekit.formats.robomimic import DemoOptions, attributes
 from offlinekit.formats.robomimic.demos import WRONG_COUNT, Demos
 from offlinekit.formats.robomimic.layout import INITIAL_STATE, OWN_NAMES

@@ -6,16 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.absorbing import real_fields
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import Field
-from offlinekit.core.manifest import strict_json
-from offlinekit.core.types import Array, Json
+from offlinekit.base.types import Array, Json
+from offlinekit.dataset.absorbing import real_fields
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import strict_json
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
 from offlinekit.formats.robomimic.attributes import ROBOSUITE, env_args
 from offlinekit.formats.robomimic.writer import action_arrays, observation_keys
-from offlinekit.statistics.per_column import figures_of
-from offlinekit.statistics.scaling import offset_and_scale
+from offlinekit.measure.columns import figures_of, offset_and_scale
 
 # robomimic adds this to the std of every observation.
 _OBSERVATION_EPS = 1e-3

@@ -6,20 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset, Final
-from offlinekit.core.errors import UsageError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.transforms import side_by_side
-from offlinekit.core.types import Json, PathLike
-from offlinekit.formats import exporting
-from offlinekit.formats.episodic.writer import Member, write_episodes
+from offlinekit.base.messages import UsageError, counted, listing, log
+from offlinekit.base.types import Json, PathLike
+from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.edits.edit import side_by_side
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
+from offlinekit.formats import export as exporting
+from offlinekit.formats.export import Member, write_episodes
 from offlinekit.formats.robomimic import attributes
 from offlinekit.formats.robomimic.layout import DEMO_NAME, FLAT, OWN_NAMES
-from offlinekit.storage.atomic import atomic_file
-from offlinekit.storage.hdf5.objects import NewGroup
-from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.hdf5.writer import NewGroup, hdf5_output
+from offlinekit.storage.outputs import atomic_file
 
 # A command of 1 is often stored a rounding error above it.
 _LARGEST_ACTION = 1 + 1e-6

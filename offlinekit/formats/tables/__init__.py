@@ -3,11 +3,10 @@
 import re
 from pathlib import Path
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.format import Format, Probe
 
 # Hidden files include the `._name.csv` that macOS leaves beside each file.
 _TABLE_NAME = re.compile(

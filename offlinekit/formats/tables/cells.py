@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core.types import TEXT, Array
+from offlinekit.base.types import TEXT, Array
 
 STRINGS = np.dtypes.StringDType()
 

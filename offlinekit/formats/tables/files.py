@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core import limits
-from offlinekit.core.errors import DataError, counted, import_extra
-from offlinekit.core.types import Array
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, counted, import_extra
+from offlinekit.base.types import Array
 from offlinekit.formats.tables.cells import STRINGS, Column, from_values, is_number, parse_cells
-from offlinekit.storage.arrow import regular_numbers
-from offlinekit.storage.files import decode_text, reading
+from offlinekit.storage.inputs import decode_text, reading, regular_numbers
 from offlinekit.storage.numpy.trees import leaves, stacked
 
 _DELIMITERS = ",;\t| "

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.errors import DataError
-from offlinekit.formats.flat import aliases
-from offlinekit.formats.flat.aliases import END_FLAGS
-from offlinekit.formats.flat.options import FlatOptions
+from offlinekit.base.messages import DataError
+from offlinekit.fields import paths
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays.aliases import END_FLAGS
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.tables.cells import Column, as_numbers
 from offlinekit.formats.tables.files import Table
 

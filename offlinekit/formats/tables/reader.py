@@ -11,24 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import TEXT, Array
-from offlinekit.formats.arrays import axes
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import TEXT, Array
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields.dtypes import as_text
+from offlinekit.formats.arrays import aliases, axes
+from offlinekit.formats.arrays import names as naming
+from offlinekit.formats.arrays import order as marks
+from offlinekit.formats.arrays.aliases import END_FLAGS
 from offlinekit.formats.arrays.episodes import EpisodeTrees, read_episodes
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.reader import read_tree
-from offlinekit.formats.flat import aliases, marks, naming
-from offlinekit.formats.flat.aliases import END_FLAGS
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.formats.format import Probe
 from offlinekit.formats.tables import tables_in
 from offlinekit.formats.tables.files import Nested, read_table
 from offlinekit.formats.tables.names import Steps, is_known, steps_of
-from offlinekit.storage import runner
-from offlinekit.storage.files import InputFile
+from offlinekit.storage.inputs import InputFile
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:

@@ -1,11 +1,10 @@
 """TorchRL's episode data (TED)."""
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, PathLike
-from offlinekit.formats.exporting import Carried
-from offlinekit.formats.format import Format
-from offlinekit.formats.probe import Probe
+from offlinekit.base.types import Array, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.field import Field
+from offlinekit.formats.export import Carried
+from offlinekit.formats.format import Format, Probe
 
 
 def write(

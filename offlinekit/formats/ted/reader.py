@@ -5,11 +5,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, Json
-from offlinekit.storage.digests import raw_bytes
-from offlinekit.storage.files import InputFile, read_json, reading
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array, Json
+from offlinekit.fields.field import Field
+from offlinekit.storage.inputs import InputFile, raw_bytes, read_json, reading
 from offlinekit.storage.numpy.trees import Arrays
 
 

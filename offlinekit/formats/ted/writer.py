@@ -13,17 +13,16 @@ from typing import TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray, Json, PathLike, Shape
-from offlinekit.formats import exporting
-from offlinekit.storage import runner
-from offlinekit.storage.atomic import atomic_folder
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.types import Array, IndexArray, Json, PathLike, Shape
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
+from offlinekit.formats import export as exporting
 from offlinekit.storage.blocks import Span, pieces_of
-from offlinekit.storage.digests import raw_bytes
+from offlinekit.storage.inputs import raw_bytes
+from offlinekit.storage.outputs import atomic_folder
 
 Key: TypeAlias = tuple[str, ...]
 

@@ -4,13 +4,11 @@ import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.types import PathLike
-from offlinekit.formats.exporting import Carried
-from offlinekit.formats.flat.options import NameMap
-from offlinekit.formats.format import Format, RemoteFolder
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.base.types import PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.formats.arrays.options import NameMap
+from offlinekit.formats.export import Carried
+from offlinekit.formats.format import Format, Probe, ReadOptions, RemoteFolder
 
 ENDS = "meta/episode_ends"
 # The file that describes a group, in version 2 and in version 3 of Zarr.

@@ -6,18 +6,18 @@ from itertools import islice
 
 import numpy as np
 
-from offlinekit.core import limits, paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field, walk
-from offlinekit.core.manifest import Source
-from offlinekit.core.types import Array, IndexArray
-from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.flat import aliases, naming
-from offlinekit.formats.flat.options import FlatOptions
-from offlinekit.formats.format import RemoteFolder
-from offlinekit.formats.probe import Probe
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field, walk
+from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays import names as naming
+from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.format import Probe, RemoteFolder
 from offlinekit.formats.zarr import ENDS, ZarrOptions
 from offlinekit.formats.zarr.store import ARRAY_FILES, Store, ZarrField
 

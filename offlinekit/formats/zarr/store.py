@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from offlinekit.core import limits, paths
-from offlinekit.core.dtypes import held, held_dtype
-from offlinekit.core.errors import DataError, import_extra
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.types import Array
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import held, held_dtype
+from offlinekit.fields.field import Field
 from offlinekit.formats.zarr import GROUP_FILES
 from offlinekit.storage import cache
-from offlinekit.storage.files import reading, stamp_of
+from offlinekit.storage.inputs import reading, stamp_of
 
 ARRAY_FILES = (".zarray", "zarr.json")
 # Chunks are decoded about this much at a time, as each call into the library is slow.

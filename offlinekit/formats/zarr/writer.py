@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offlinekit.core import paths
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.types import TEXT, PathLike
-from offlinekit.formats import exporting
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.types import TEXT, PathLike
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.formats import export as exporting
 from offlinekit.formats.zarr import ENDS
 from offlinekit.formats.zarr.store import zarr_library
-from offlinekit.storage import runner
-from offlinekit.storage.atomic import atomic_file, atomic_folder
-from offlinekit.storage.files import read_json
+from offlinekit.storage.inputs import read_json
+from offlinekit.storage.outputs import atomic_file, atomic_folder
 
 # As diffusion_policy's own buffers have them.
 _CHUNK_BYTES = 2_000_000

@@ -5,19 +5,19 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from offlinekit import io
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.parameters import Option, checked
-from offlinekit.core.types import Json, PathLike
-from offlinekit.findings import findings_in, numbers
-from offlinekit.findings.finding import Code, Finding, verdict
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError
+from offlinekit.base.options import Option, checked
+from offlinekit.base.types import Json, PathLike
+from offlinekit.checks import findings_in
+from offlinekit.checks import values as numbers
+from offlinekit.checks.finding import Code, Finding, verdict
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats import canonical, dice
-from offlinekit.formats.options import ReadOptions
-from offlinekit.formats.probe import Probe
+from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.inspection.check.files import file_findings
 from offlinekit.inspection.diff.sides import Side, as_field
 from offlinekit.inspection.inputs import Input, is_canonical
-from offlinekit.storage import runner
 from offlinekit.storage.hdf5.tree import Hdf5File
 
 

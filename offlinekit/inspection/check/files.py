@@ -7,21 +7,20 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5l
 
-from offlinekit.core import paths
-from offlinekit.core.dtypes import as_text
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Array
-from offlinekit.findings.finding import Finding, attempt
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import TEXT, Array
+from offlinekit.checks.finding import Finding, attempt
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.field import Field
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.manifest_rules import manifest_faults
 from offlinekit.formats.canonical.reader import StoredFile, manifest_change
-from offlinekit.storage import runner
 from offlinekit.storage.blocks import Span, pieces_of
-from offlinekit.storage.digests import Digest, digest_of_array
-from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
+from offlinekit.storage.inputs import Digest, digest_of_array, reading
 
 # The names that each of these groups may hold.
 _NAMES = {

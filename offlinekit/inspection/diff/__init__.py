@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from offlinekit import io
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.parameters import Option, checked
-from offlinekit.core.spelling import flag_of
-from offlinekit.core.types import Json, PathLike
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.options import Option, checked
+from offlinekit.base.spelling import flag_of
+from offlinekit.base.types import Json, PathLike
 from offlinekit.formats import robomimic, ted
 from offlinekit.inspection.diff.differences import differences
 from offlinekit.inspection.diff.mismatches import Tolerance

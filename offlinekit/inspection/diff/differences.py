@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from offlinekit.core import paths
-from offlinekit.core.errors import DataError, counted, listing
-from offlinekit.core.fields import Field, disagreement
-from offlinekit.core.naming import column_name, noted, type_name
-from offlinekit.core.types import TEXT, Json
+from offlinekit.base.messages import DataError, counted, listing
+from offlinekit.base.types import TEXT, Json
+from offlinekit.checks.finding import column_name, noted, type_name
+from offlinekit.fields import paths
+from offlinekit.fields.field import Field, disagreement
 from offlinekit.inspection.diff.mismatches import Mismatch, Tally, Tolerance, tallies
 from offlinekit.inspection.diff.sides import Side, Values, aliases, as_field
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Array, BoolArray, FloatArray
-from offlinekit.storage import runner
+from offlinekit.base import runner
+from offlinekit.base.types import TEXT, Array, BoolArray, FloatArray
+from offlinekit.fields.field import Field
 from offlinekit.storage.blocks import Span, pieces_of
 
 

@@ -6,12 +6,12 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import paths, views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.dtypes import held
-from offlinekit.core.fields import ArrayField, Field
-from offlinekit.core.naming import Place
-from offlinekit.core.types import Array, IndexArray, Json
+from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.checks.finding import Place
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import held
+from offlinekit.fields.field import ArrayField, Field
 
 Values: TypeAlias = Field | Array
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from offlinekit import io
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, UsageError
-from offlinekit.core.feedback import log
-from offlinekit.core.indices import Indices, indices
-from offlinekit.core.types import IndexArray, Json, PathLike
-from offlinekit.core.version import __version__
+from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.types import IndexArray, Json, PathLike
+from offlinekit.base.version import __version__
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields.choices import Indices, indices
 from offlinekit.inspection.check import check
 from offlinekit.inspection.report import episodes as single
 from offlinekit.inspection.report import overview
@@ -22,7 +21,7 @@ from offlinekit.inspection.report.cameras import frames_section
 from offlinekit.inspection.report.distributions import value_sections
 from offlinekit.inspection.report.groups import compared, groups_of
 from offlinekit.inspection.report.markup import Html, tag
-from offlinekit.storage.atomic import atomic_file
+from offlinekit.storage.outputs import atomic_file
 
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError
-from offlinekit.core.naming import Place, noted
-from offlinekit.core.types import Array
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
+from offlinekit.checks.finding import Place, noted
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.reduce import real_lengths
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, section, tag
-from offlinekit.statistics.per_episode import real_lengths
 
 _MOST_FIELDS = 8
 _FRAMES = 6

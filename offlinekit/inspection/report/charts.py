@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offlinekit.core.types import Array, FloatArray
+from offlinekit.base.types import Array, FloatArray
 from offlinekit.inspection.report.markup import Html, figure, tag
 
 _DOT_GRID = 500

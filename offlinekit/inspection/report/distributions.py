@@ -6,17 +6,17 @@ from itertools import islice
 
 import numpy as np
 
-from offlinekit.core import paths
-from offlinekit.core.absorbing import real_fields
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.fields import Field
-from offlinekit.core.naming import column_name, column_unit, noted
-from offlinekit.core.types import Array, FloatArray, IndexArray, Shape
+from offlinekit.base.types import Array, FloatArray, IndexArray, Shape
+from offlinekit.checks.finding import column_name, column_unit, noted
+from offlinekit.dataset.absorbing import real_fields
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.reduce import real_lengths
+from offlinekit.fields import paths
+from offlinekit.fields.field import Field
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, joined, section, tag
-from offlinekit.statistics.per_episode import real_lengths
-from offlinekit.statistics.scaling import CONSTANT_STD
+from offlinekit.measure.columns import CONSTANT_STD
 
 _MOST_ROWS = 20_000
 _SAMPLE_VALUES = 4_000_000

@@ -7,20 +7,18 @@ from itertools import islice
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import DataError, OfflinekitError, counted
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import ArrayField
-from offlinekit.core.naming import episodes_text
-from offlinekit.core.types import IndexArray, Json
-from offlinekit.findings.finding import spoils_episodes
+from offlinekit.base.messages import DataError, OfflinekitError, counted, log
+from offlinekit.base.types import IndexArray, Json
+from offlinekit.checks.finding import episodes_text, spoils_episodes
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.reduce import real_lengths
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
+from offlinekit.inspection.info import episode_table
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.cameras import camera_paths, strip, thumbnail
 from offlinekit.inspection.report.distributions import column_titles
 from offlinekit.inspection.report.markup import Html, figure, joined, section, table, tag
-from offlinekit.inspection.summary import episode_table
-from offlinekit.statistics.per_episode import real_lengths
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.mp4 import encode_clip
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offlinekit.core import views
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.types import IndexArray
+from offlinekit.base.types import IndexArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import views
 
 # The page has this many colours.
 _MOST_COMPARED = 6

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from offlinekit.core.dataset import Dataset
-from offlinekit.core.errors import counted
-from offlinekit.core.naming import columns_text, noted, type_name
-from offlinekit.core.types import Array, IndexArray, Json
+from offlinekit.base.messages import counted
+from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.checks.finding import columns_text, noted, type_name
+from offlinekit.dataset import reduce as per_episode
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.groups import Group
 from offlinekit.inspection.report.markup import Html, figure, joined, section, table, tag
-from offlinekit.statistics import per_episode
-from offlinekit.statistics.per_column import spread
+from offlinekit.measure.columns import spread
 
 _MOST_GROUPS = 200
 

@@ -15,14 +15,13 @@ import deflate
 import numpy as np
 from h5py import h5d, h5f, h5i, h5s, h5t, h5z
 
-from offlinekit.core import limits
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Array, IndexArray
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.fields.field import Field
 from offlinekit.storage import cache
-from offlinekit.storage.digests import raw_bytes
-from offlinekit.storage.files import reading
 from offlinekit.storage.hdf5.tree import Leaf
+from offlinekit.storage.inputs import raw_bytes, reading
 
 _GZIP = ((h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
 # h5py is faster on smaller chunks, and uses less memory on larger bands.

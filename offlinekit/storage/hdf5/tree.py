@@ -18,18 +18,15 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5l, h5o, h5s, h5t
 
-from offlinekit.core import limits
-from offlinekit.core.dtypes import as_text, held, held_dtype
-from offlinekit.core.errors import DataError
-from offlinekit.core.feedback import log
-from offlinekit.core.fields import Field
-from offlinekit.core.types import TEXT, Array, PathLike
-from offlinekit.storage.files import InputFile, reading
-from offlinekit.storage.hdf5 import headers
-from offlinekit.storage.hdf5.direct import DirectArray
-from offlinekit.storage.hdf5.headers import UNUSUAL, Links, Messages, RawFile
-from offlinekit.storage.hdf5.links import linked_file, source_files
-from offlinekit.storage.hdf5.opening import open_root, require_sound_heaps
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError, log
+from offlinekit.base.types import TEXT, Array, PathLike
+from offlinekit.fields.dtypes import as_text, held, held_dtype
+from offlinekit.fields.field import Field
+from offlinekit.storage.hdf5 import raw as headers
+from offlinekit.storage.hdf5.guards import linked_file, open_root, require_sound_heaps, source_files
+from offlinekit.storage.hdf5.raw import UNUSUAL, DirectArray, Links, Messages, RawFile
+from offlinekit.storage.inputs import InputFile, reading
 
 Key = TypeVar("Key")
 

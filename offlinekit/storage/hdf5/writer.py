@@ -1,26 +1,206 @@
-"""Writes fields to an HDF5 file in bounded memory. The same arrays always give the same bytes."""
+"""How the arrays of an HDF5 output are chunked and compressed.
+
+Makes many small HDF5 groups, arrays and attributes quickly.
+
+With a group per episode, most of the time goes into making objects, not into writing their
+values. h5py's low-level calls, with their types and property lists made once, cost far less.
+
+Writes fields to an HDF5 file in bounded memory. The same arrays always give the same bytes.
+"""
 
 import os
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import deflate
 import h5py
 import numpy as np
-from h5py import h5d, h5p
+from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
-from offlinekit.core.dtypes import as_byte_string
-from offlinekit.core.fields import BLOCK_BYTES, Field, origins
-from offlinekit.core.types import TEXT, Array
-from offlinekit.core.views import Runs
-from offlinekit.storage import runner
+from offlinekit.base import runner
+from offlinekit.base.types import TEXT, Array, Shape
+from offlinekit.fields.dtypes import as_byte_string
+from offlinekit.fields.field import BLOCK_BYTES, Field, origins
+from offlinekit.fields.views import Runs
 from offlinekit.storage.blocks import Span, pieces_of
-from offlinekit.storage.digests import raw_bytes
-from offlinekit.storage.hdf5.compression import chunk_rows_for, deflated, filter_for
 from offlinekit.storage.hdf5.fields import GzipField
-from offlinekit.storage.hdf5.opening import limit_metadata_cache
+from offlinekit.storage.hdf5.guards import limit_metadata_cache
+from offlinekit.storage.inputs import raw_bytes
+
+# On camera frames, higher levels of libdeflate take much longer and save next to nothing.
+GZIP_LEVEL = 2
+_CHUNK_BYTES = 256 << 10
+
+
+def filter_for(field: Field, compression: str) -> str | None:
+    """Return the HDF5 filter for a field, or None to store it in one piece.
+
+    `auto` compresses only images, so that all other arrays can be memory-mapped.
+    """
+    if field.dtype == TEXT or 0 in field.shape or compression == "none":
+        return None
+    if compression == "auto":
+        return "gzip" if field.kind == "image" else None
+    return compression
+
+
+def chunk_rows_for(field: Field) -> int:
+    """Return the rows of a chunk. Each frame has its own, so a random one inflates no others."""
+    return 1 if field.kind == "image" else max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
+
+
+def deflated(chunk: Array) -> bytearray:
+    """Return a chunk as HDF5's gzip filter stores it. This runs in any thread."""
+    return deflate.zlib_compress(raw_bytes(chunk), GZIP_LEVEL)
+
+
+# Rows that are ready to be written: an array, or a compressed chunk for each row.
+Prepared: TypeAlias = Array | list[bytearray]
+# HDF5's strings end at a zero, so bytes are stored as arrays of varying length.
+_BYTES = h5py.vlen_dtype(np.uint8)
+
+
+class ArrayLayout:
+    """The type, chunks and compression of the arrays that are made of one field."""
+
+    def __init__(self, field: Field, compression: str) -> None:
+        self.row_shape, self.dtype = field.row_shape, field.dtype
+        self.filter, self.chunk_rows = filter_for(field, compression), chunk_rows_for(field)
+        self.holds_bytes = field.kind == "bytes"
+        self._by_frame = field.kind == "image" and self.filter == "gzip"
+
+    def prepare(self, rows: Array) -> Prepared:
+        """Compress each frame of an image. This needs no HDF5 call, so any thread can do it."""
+        if self._by_frame:
+            return [deflated(frame) for frame in rows]
+        if self.holds_bytes:
+            return _as_byte_arrays(rows)
+        return np.ascontiguousarray(rows)
+
+
+class NewGroup:
+    """A group being written. Groups on the way to a member are made as they are needed."""
+
+    def __init__(self, parent: Any, name: str, *, large_attributes: bool) -> None:
+        """`large_attributes` lets attributes pass 64 KiB, but makes the group slower to read."""
+        self._properties = _group_list(large_attributes)
+        self._groups = {"": h5g.create(parent, name.encode(), _link_list(name), self._properties)}
+        self._arrays: dict[str, tuple[Any, Shape]] = {}
+
+    def group(self, path: str) -> Any:
+        if path not in self._groups:
+            parent, _, name = path.rpartition("/")
+            made = h5g.create(self.group(parent), name.encode(), _link_list(name), self._properties)
+            self._groups[path] = made
+        return self._groups[path]
+
+    def create(self, path: str, rows: int, layout: ArrayLayout) -> None:
+        shape = (rows, *layout.row_shape)
+        chunk = (min(layout.chunk_rows, rows), *shape[1:]) if layout.filter else None
+        dtype = _BYTES if layout.holds_bytes else layout.dtype
+        self._create(path, shape, dtype, _array_list(chunk, layout.filter))
+
+    def _create(self, path: str, shape: Shape, dtype: np.dtype[Any], properties: Any) -> None:
+        parent, _, name = path.rpartition("/")
+        stored, space = _types(dtype)[0], _space(shape)
+        made = h5d.create(
+            self.group(parent), name.encode(), stored, space, properties, _link_list(name)
+        )
+        self._arrays[path] = made, shape
+
+    def write(self, path: str, start: int, rows: Prepared) -> None:
+        """Write what `ArrayLayout.prepare` gave, from row `start` on."""
+        array, shape = self._arrays[path]
+        corner = (0,) * (len(shape) - 1)
+        if isinstance(rows, list):
+            for row, stream in enumerate(rows, start):
+                array.write_direct_chunk((row, *corner), stream)
+        elif rows.size:
+            memory = space = h5s.ALL
+            if rows.shape != shape:
+                memory, space = _space(rows.shape), array.get_space()
+                space.select_hyperslab((start, *corner), rows.shape)
+            array.write(memory, space, rows, _types(rows.dtype)[1])
+
+    def set_array(self, path: str, value: Any) -> None:
+        values = _as_array(value)
+        self._create(path, values.shape, values.dtype, _array_list(None, None))
+        self.write(path, 0, values)
+
+    def set_attribute(self, name: str, value: Any, of: str = "") -> None:
+        values = _as_array(value)
+        stored, memory = _types(values.dtype)
+        attribute = h5a.create(self.group(of), name.encode(), stored, _space(values.shape))
+        if values.size:
+            attribute.write(values, memory)
+
+
+def _as_byte_arrays(rows: Array) -> Array:
+    arrays = np.empty(rows.shape, _BYTES)
+    for index, data in np.ndenumerate(rows):
+        arrays[index] = np.frombuffer(data, np.uint8)
+    return arrays
+
+
+def _as_array(value: Any) -> Array:
+    values = np.asarray(value, order="C")
+    return values.astype(TEXT) if values.dtype.kind == "U" else values
+
+
+@lru_cache(256)
+def _space(shape: Shape) -> Any:
+    return h5s.create_simple(shape)
+
+
+def _types(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Return HDF5's types for values in the file and in memory."""
+    # NumPy takes all object types for equal, so the cache must be told which this is.
+    return _made_types(dtype, dtype.metadata == _BYTES.metadata)
+
+
+@cache
+def _made_types(dtype: np.dtype[Any], is_bytes: bool) -> tuple[Any, Any]:
+    if dtype == TEXT:
+        dtype = _BYTES if is_bytes else h5py.string_dtype()
+    return h5t.py_create(dtype, logical=True), h5t.py_create(dtype)
+
+
+def _link_list(name: str) -> Any:
+    # A name marked as UTF-8 gives its group a newer layout, which is slower to read.
+    return None if name.isascii() else _utf8_link_list()
+
+
+@cache
+def _utf8_link_list() -> Any:
+    properties = h5p.create(h5p.LINK_CREATE)
+    properties.set_char_encoding(h5t.CSET_UTF8)
+    return properties
+
+
+@cache
+def _group_list(large_attributes: bool) -> Any:
+    properties = h5p.create(h5p.GROUP_CREATE)
+    properties.set_obj_track_times(False)
+    if large_attributes:
+        properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
+    return properties
+
+
+@lru_cache(64)
+def _array_list(chunk: Shape | None, filter: str | None) -> Any:
+    properties = h5p.create(h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    if chunk:
+        properties.set_chunk(chunk)
+    if filter == "gzip":
+        properties.set_deflate(GZIP_LEVEL)
+    elif filter:
+        properties.set_filter(h5py.h5z.FILTER_LZF, h5py.h5z.FLAG_OPTIONAL)
+    return properties
+
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
 Observer = Callable[[str, int, Array], None]

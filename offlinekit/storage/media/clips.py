@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from offlinekit.core.errors import DataError, import_extra
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, BoolArray, IndexArray
+from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.types import Array, BoolArray, IndexArray
+from offlinekit.fields.field import Field
 from offlinekit.storage import cache
-from offlinekit.storage.files import reading
-from offlinekit.storage.media.sample_tables import plain_samples
+from offlinekit.storage.inputs import reading
+from offlinekit.storage.media.mp4 import plain_samples
 
 # (width, height)
 Size: TypeAlias = tuple[int, int]

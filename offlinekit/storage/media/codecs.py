@@ -6,9 +6,9 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from offlinekit.core.errors import UsageError
-from offlinekit.core.fields import Field
-from offlinekit.core.parameters import Option
+from offlinekit.base.messages import UsageError
+from offlinekit.base.options import Option
+from offlinekit.fields.field import Field
 
 # Of each lossy codec: what its number is called, then its lowest, default and highest value.
 _LOSSY = {"jpeg": ("quality", 1, 90, 100), "h264": ("CRF", 0, 23, 51), "av1": ("CRF", 1, 30, 63)}

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.core.errors import DataError
-from offlinekit.core.types import Array
-from offlinekit.storage.digests import raw_bytes
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
+from offlinekit.storage.inputs import raw_bytes
 from offlinekit.storage.media.clips import Size
 from offlinekit.storage.media.video import Frames, Video
 from offlinekit.storage.scratch import ScratchFile

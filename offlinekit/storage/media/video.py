@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array, IndexArray
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.fields.field import Field
 from offlinekit.storage import cache
-from offlinekit.storage.files import InputFile, reading
+from offlinekit.storage.inputs import InputFile, reading
 from offlinekit.storage.media import clips
 from offlinekit.storage.media.clips import Clip, Converter, Decoder, Index, Size, pyav
 

@@ -5,12 +5,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.core import limits, paths
-from offlinekit.core.dtypes import as_text, held
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import Field
-from offlinekit.core.types import Array
-from offlinekit.storage.numpy.stand_ins import Instance, Opaque
+from offlinekit.base import limits
+from offlinekit.base.messages import DataError
+from offlinekit.base.types import Array
+from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text, held
+from offlinekit.fields.field import Field
+from offlinekit.storage.numpy.pickles import Instance, Opaque
 
 # A `Field` has rows and is still on disk. A single value is an array of no dimensions.
 Arrays: TypeAlias = dict[str, Field | Array]

@@ -8,8 +8,16 @@ from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote
 
-from offlinekit.core.errors import DataError, OfflinekitError, UsageError, counted, import_extra
-from offlinekit.core.feedback import Advance, log, progress
+from offlinekit.base.messages import (
+    Advance,
+    DataError,
+    OfflinekitError,
+    UsageError,
+    counted,
+    import_extra,
+    log,
+    progress,
+)
 from offlinekit.storage.remote.base import Remote, cause_of, for_each, is_safe
 
 

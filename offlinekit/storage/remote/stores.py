@@ -19,11 +19,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from offlinekit.core import limits
-from offlinekit.core.errors import DataError, OfflinekitError, counted, import_extra
-from offlinekit.core.feedback import Advance, log, progress
-from offlinekit.storage import atomic, download
-from offlinekit.storage.digests import digest_of_lines
+from offlinekit.base import limits
+from offlinekit.base.messages import (
+    Advance,
+    DataError,
+    OfflinekitError,
+    counted,
+    import_extra,
+    log,
+    progress,
+)
+from offlinekit.storage import download
+from offlinekit.storage import outputs as atomic
+from offlinekit.storage.inputs import digest_of_lines
 from offlinekit.storage.remote.base import Remote, cause_of, for_each, is_safe
 
 # An object store is asked for this much at a time. A web server sends a file in one stream.

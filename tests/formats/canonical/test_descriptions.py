@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import offlinekit as ok
-from offlinekit.core import views
-from offlinekit.core.description import Description
-from offlinekit.core.fields import ArrayField, disagreement, joined_description
-from offlinekit.storage.media.frames import recognised
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, disagreement, joined_description
+from offlinekit.fields.meaning import Meaning
+from offlinekit.storage.media.pictures import recognised
 from tests.support.data import write_hdf5
 from tests.support.rules import manifest_of
 
@@ -46,8 +46,8 @@ def test_names_units_and_timing_survive_a_stage_in_a_file_of_version_1(dataset, 
     ok.save(dataset, tmp_path / "a.hdf5")
     ok.save(ok.select(tmp_path / "a.hdf5", first=2), tmp_path / "b.hdf5")
     back = ok.open(tmp_path / "b.hdf5")
-    assert back["actions"].description == Description(names=("x", "grip"), units=("m", ""))
-    assert back["infos/height"].description == Description(units="mm", timing="after")
+    assert back["actions"].description == Meaning(names=("x", "grip"), units=("m", ""))
+    assert back["infos/height"].description == Meaning(units="mm", timing="after")
     assert version_of(tmp_path / "b.hdf5") == 1
 
 
@@ -97,7 +97,7 @@ def test_joined_fields_keep_what_is_not_disputed():
     plain = ArrayField(np.zeros((3, 2)))
     metres = views.described(plain, names=["x", "y"], units="m", timing="before")
     feet = views.described(metres, units="ft")
-    assert views.concatenate([metres, plain]).description == Description(None, ("x", "y"), "m")
+    assert views.concatenate([metres, plain]).description == Meaning(None, ("x", "y"), "m")
     assert views.concatenate([metres, feet]).description.units is None
     assert disagreement(metres, feet) == "the units m against ft"
     assert disagreement(metres, plain) is None

@@ -7,7 +7,7 @@ import pytest
 
 import offlinekit
 from offlinekit.storage import blocks
-from offlinekit.storage.hdf5 import compression as compressing
+from offlinekit.storage.hdf5 import writer as compressing
 from tests.support.data import GOLDEN, counting, read_hdf5
 from tests.support.processes import command
 from tests.support.rules import assert_canonical, manifest_of

@@ -11,10 +11,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import offlinekit as ok
-from offlinekit.core import views
-from offlinekit.core.fields import ArrayField
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
 from offlinekit.storage.media import video
-from offlinekit.storage.media.frames import recognised
+from offlinekit.storage.media.pictures import recognised
 from offlinekit.training import Windows
 from tests.formats.canonical.conftest import footage
 from tests.support.data import write_hdf5

@@ -10,7 +10,7 @@ import pytest
 
 import offlinekit
 from offlinekit.formats.canonical import shards
-from offlinekit.storage.files import Descriptor
+from offlinekit.storage.inputs import Descriptor
 from offlinekit.training import Windows
 from tests.support.data import GOLDEN, counting, rollouts, write_hdf5
 from tests.support.processes import command

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import offlinekit as ok
-from offlinekit.core.description import Description
+from offlinekit.fields.meaning import Meaning
 from offlinekit.training import Normalizer
 from tests.support.rules import assert_canonical, manifest_of
 
@@ -38,8 +38,8 @@ def test_frames_and_descriptions():
     encodings = {field.encoding for field in dataset.fields.values()}
     assert encodings == {None, "jpeg", "png", "h264", "av1", "mpeg4"}
     assert dataset.successors("infos/packet")[2:4].tolist() == [b"\xff\x03\0", b"\0"]
-    assert dataset["infos/tokens"].description == Description("float", timing="after")
-    assert dataset["infos/depth"].description == Description("image", units="mm", timing="before")
+    assert dataset["infos/tokens"].description == Meaning("float", timing="after")
+    assert dataset["infos/depth"].description == Meaning("image", units="mm", timing="before")
     assert dataset["observations/state"].description.names == ("x", "turn")
     assert dataset.manifest.sources[0].fps == 15
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core.errors import DataError, OfflinekitError, UsageError
-from offlinekit.storage import runner
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, OfflinekitError, UsageError
 from offlinekit.storage.media import decoded, video
 from tests.support import droid
 from tests.support.rules import assert_canonical

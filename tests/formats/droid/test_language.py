@@ -3,7 +3,7 @@ import json
 import pytest
 
 import offlinekit
-from offlinekit.core.errors import DataError
+from offlinekit.base.messages import DataError
 from tests.support import droid
 from tests.support.rules import assert_canonical, manifest_of
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core.errors import DataError
-from offlinekit.formats.episodic import scan
+from offlinekit.base.messages import DataError
+from offlinekit.formats.assemble import scan
 from tests.support import droid
 from tests.support.data import read_hdf5
 from tests.support.rules import assert_canonical, manifest_of

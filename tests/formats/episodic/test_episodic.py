@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.core import views
-from offlinekit.core.description import Description
-from offlinekit.core.fields import ArrayField
-from offlinekit.core.manifest import Source
-from offlinekit.formats.episodic import ArrayEpisode, Episodes, assemble, scan
-from offlinekit.formats.options import ReadOptions
+from offlinekit.dataset.manifest import Source
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
+from offlinekit.fields.meaning import Meaning
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble, scan
+from offlinekit.formats.format import ReadOptions
 from tests.support.robomimic import counting_demos, write_demos
 
 
@@ -95,7 +95,7 @@ def test_an_array_outside_the_known_names_is_refused():
 def test_fields_keep_their_descriptions_and_infos_with_a_reset_row_are_from_before():
     pose = views.described(ArrayField(np.zeros((2, 2))), names=["x", "y"], units="m")
     dataset = assembled(*[episode(infos__pose=pose, infos__t=[0, 1, 2])] * 2)
-    assert dataset["infos/pose"].description == Description(names=("x", "y"), units="m")
+    assert dataset["infos/pose"].description == Meaning(names=("x", "y"), units="m")
     assert dataset["infos/t"].description.timing == "before"
 
 

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError
+from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.lerobot import files_needed, statistics
-from offlinekit.formats.options import ReadOptions
 from tests.support.droid import frame_numbers
 from tests.support.lerobot import CAMERA, TASKS, change_info, info_of, robot_dataset
 from tests.support.rules import assert_canonical

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
+from offlinekit.base import runner
 from offlinekit.formats.lerobot import statistics
-from offlinekit.storage import runner
 from tests.support import droid
 from tests.support.data import rollouts
 from tests.support.droid import frame_numbers

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.formats.episodic import scan
+from offlinekit.formats.assemble import scan
 from tests.support.rules import assert_canonical
 
 

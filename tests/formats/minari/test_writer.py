@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
-from offlinekit.formats.episodic import writer
+from offlinekit.formats import export as writer
 from tests.support import droid
 from tests.support.data import counting, rollouts
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import offlinekit
-from offlinekit.core.errors import DataError
-from offlinekit.formats.episodic import scan
+from offlinekit.base.messages import DataError
+from offlinekit.formats.assemble import scan
 from offlinekit.formats.robomimic import demos
 from tests.support import robomimic
 from tests.support.data import read_hdf5

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.formats.episodic import writer
+from offlinekit.formats import export as writer
 from offlinekit.formats.robomimic import exported_keys
 from offlinekit.formats.robomimic.statistics import statistics_of
 from tests.support import droid, robomimic

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from offlinekit.core.errors import DataError
+from offlinekit.base.messages import DataError
 from offlinekit.storage.hdf5.tree import Hdf5File
-from offlinekit.storage.media.frames import recognised
+from offlinekit.storage.media.pictures import recognised
 
 RAGGED = h5py.vlen_dtype(np.uint8)
 

@@ -8,12 +8,12 @@ import av
 import numpy as np
 import pytest
 
-from offlinekit.core.errors import DataError
-from offlinekit.core.fields import ArrayField
+from offlinekit.base.messages import DataError
+from offlinekit.fields.field import ArrayField
 from offlinekit.storage import cache
 from offlinekit.storage.media import clips, mp4, video
 from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.media.sample_tables import plain_samples
+from offlinekit.storage.media.mp4 import plain_samples
 from tests.support.droid import frame_numbers, write_video
 
 FRAMES = 40

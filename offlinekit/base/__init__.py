@@ -1,0 +1,1 @@
+"""Messages, options and the runner: what every other part is built on."""

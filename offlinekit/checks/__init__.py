@@ -1,0 +1,50 @@
+"""What can be wrong with a dataset's values and episodes, for `check` and `clean`."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, partial
+
+from offlinekit.checks import ends, frozen, motion, repeats
+from offlinekit.checks import values as numbers
+from offlinekit.checks.finding import Finding, attempt
+from offlinekit.checks.values import Peers
+from offlinekit.dataset.dataset import Dataset
+
+# Each search, with the codes that it gives.
+_OF_DATASET = (
+    (ends.misplaced_flags, {"broken-format"}),
+    (numbers.bad_values, {"not-finite", "unreadable"}),
+    (numbers.text_observations, {"text-observations"}),
+    (numbers.constant_columns, {"constant-column"}),
+    (numbers.actions_out_of_space, {"action-out-of-space"}),
+    (ends.doubtful_resets, {"state-jump", "no-reset"}),
+    (ends.time_limit_terminals, {"time-limit-terminal"}),
+    (ends.over_limit, {"over-limit"}),
+    (ends.unflagged_tails, {"unflagged-tail"}),
+    (repeats.repeats, {"duplicate-episodes", "split-leak"}),
+)
+# These set each episode against its peers.
+_AMONG_PEERS = (
+    (frozen.cameras, {"black-camera", "frozen-camera", "unreadable"}),
+    (frozen.values, {"frozen-values"}),
+    (motion.spikes, {"spike"}),
+    (motion.time_gaps, {"time-gap"}),
+    (motion.lags, {"action-lag"}),
+    (ends.short_episodes, {"short-episode"}),
+)
+
+
+def findings_in(dataset: Dataset, ignore: Collection[str] = ()) -> Iterator[Finding]:
+    """Run the searches, and yield what they find but for the codes in `ignore`."""
+    groups = cache(partial(Peers.groups_of, dataset))
+
+    def among_peers(search: Callable[[Peers], Iterator[Finding]]) -> Iterator[Finding]:
+        for peers in groups():
+            yield from attempt(partial(search, peers), "unreadable")
+
+    searches = [
+        *((partial(search, dataset), codes) for search, codes in _OF_DATASET),
+        *((partial(among_peers, search), codes) for search, codes in _AMONG_PEERS),
+    ]
+    for search, codes in searches:
+        if not codes.issubset(ignore):
+            yield from (each for each in attempt(search, "unreadable") if each.code not in ignore)

@@ -1,0 +1,286 @@
+"""Faults in how an episode moves on: spikes, gaps in time, and actions that are out of step."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import compress
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from offlinekit.base import runner
+from offlinekit.base.messages import counted
+from offlinekit.base.types import Array, FloatArray, IndexArray
+from offlinekit.checks.finding import Finding
+from offlinekit.checks.values import SAMPLED_ROWS, Peers, as_finite, grouped, over_steps, usual
+from offlinekit.fields import views
+from offlinekit.fields.field import Field
+from offlinekit.measure.resets import state_of, wraps
+
+# A spike leaves its place by this many times the largest move of a usual episode, and by this
+# share of the column's range; and it is back within this many rows.
+_SPIKE, _LEAST_RANGE, _WIDEST_SPIKE = 8.0, 0.5, 3
+# A leap of this many times that least one is wild, and counts alone or among up to this many.
+_WILD, _MOST_WILD_LEAPS = 10, 6
+
+_CLOCK = re.compile(r"time_?stamp|(^|/)(time|t|stamp)$", re.IGNORECASE)
+# A gap is longer than the usual interval by this share of it, and by this many times its jitter.
+_GAP, _TIMES_JITTER = 0.75, 10
+# A clock runs backwards at under this share of its steps. The fraction of a second does so oftener.
+_MOST_BACKWARDS = 0.02
+# A clock has stopped if it shows one time for this many steps. A coarse one repeats for a few.
+_STOPPED_STEPS = 15
+
+_LONGEST_LAG, _LEAST_LAG_STEPS, _MOST_COLUMNS = 30, 30, 64
+# The actions are predicted from the state, and from its change over each of these numbers of steps.
+_HORIZONS = (1, 4)
+# Changes over this many steps are compared, which leaves out both noise and slow drift.
+_CHANGE_STEPS = 2
+# The least correlation of predicted and real actions, in a usual episode, for the model to count.
+_LEAST_FIT = 0.3
+# A shifted episode fits, at its best, at least this share as well as a usual one; and unshifted it
+# is at least this many times as far from a perfect fit as it is at its best.
+_SHARE_OF_FIT, _WORSE = 0.7, 1.25
+# This correlation is enough, however well a usual episode fits.
+_GOOD_FIT = 0.5
+# But it must be this many standard deviations over what unrelated numbers give.
+_OVER_CHANCE = 7
+# The best shift is 1 by chance more often than any other, so that takes more.
+_WORSE_BY_ONE = 3.0
+# A row with a change of this many times a usual episode's largest is not fitted on.
+_OUTLIER = 3
+# Episodes are compared about this many rows at a time. With fewer, threads wait for the GIL.
+_BATCH_ROWS = 16_384
+
+
+def spikes(peers: Peers) -> Iterator[Finding]:
+    """Look for a value that leaps far from its neighbours and comes straight back."""
+    if len(peers.sampled_runs) < 2:
+        return
+    fields = peers.numbers("observations", "actions")
+    limits = {path: _spike_limits(peers, field) for path, field in fields.items()}
+    leaps: dict[str, list[Array]] = {path: [] for path in fields}
+    for path, start, found in over_steps(fields, partial(_leaps, limits)):
+        leaps[path].append(found + np.array([start, 0, 0, 0]))
+    for path, field in fields.items():
+        rows, columns = _spikes_among(peers, np.concatenate(leaps[path]))
+        if len(rows):
+            first = peers.column_text(path, columns[0], field[rows[0]].ravel()[columns[0]])
+            yield peers.finding("spike", path, np.unique(rows), f"{path} has a spike", first)
+
+
+def _spike_limits(peers: Peers, field: Field) -> FloatArray:
+    """Return the least move of each column that counts. It is infinite where most never move."""
+    moves, lows, highs = [], [], []
+    for rows, changes in peers.samples(field):
+        moves.append(np.abs(changes).max(axis=0))
+        lows.append(rows.min(axis=0))
+        highs.append(rows.max(axis=0))
+    largest, extent = usual(np.array(moves)), usual(np.array(highs)) + usual(-np.array(lows))
+    return np.where(largest > 0, np.maximum(_SPIKE * largest, _LEAST_RANGE * extent), np.inf)
+
+
+def _leaps(limits: Mapping[str, FloatArray], path: str, before: Array, rows: Array) -> IndexArray:
+    """Return the row, column and direction of each move past its limit, and whether it is wild.
+
+    An angle that goes round has the direction 0.
+    """
+    moves = np.subtract(rows, before, dtype=np.float64)
+    is_leap = (np.abs(moves) > limits[path]) & np.isfinite(moves)
+    at = np.unravel_index(np.flatnonzero(is_leap), is_leap.shape)  # Far quicker than `nonzero`.
+    slack = limits[path][at[1]] / _SPIKE
+    is_real = ~wraps(before[at].astype(np.float64), rows[at].astype(np.float64), slack)
+    is_wild = is_real & (np.abs(moves[at]) > _WILD * limits[path][at[1]])
+    return np.column_stack([*at, np.sign(moves[at]).astype(np.int64) * is_real, is_wild])
+
+
+def _spikes_among(peers: Peers, leaps: IndexArray) -> tuple[IndexArray, IndexArray]:
+    """Return the row and column of each leap that another undoes, or that an episode's end cuts.
+
+    A wild leap need not come back so soon. But many leaps in a row are something tumbling, and
+    several in one direction are a joint that is seldom used.
+    """
+    leaps = leaps[~np.isin(leaps[:, 0], peers.offsets)]
+    rows, columns, signs, is_wild = leaps[np.lexsort((leaps[:, 0], leaps[:, 1]))].T
+    episodes = peers.episode_of(rows)
+    is_apart = np.ones(len(rows), bool)
+    is_apart[1:] = (np.diff(rows) > _WIDEST_SPIKE) | (np.diff(columns) != 0)
+    is_apart[1:] |= np.diff(episodes) != 0
+    firsts = np.flatnonzero(is_apart)
+    counts = np.diff(firsts, append=len(rows))
+    comes_back = (counts == 2) & (signs[firsts] * signs[firsts + counts - 1] < 0)
+    turns = (np.abs(np.add.reduceat(signs, firsts)) < counts) & (counts <= _MOST_WILD_LEAPS)
+    is_wild = (np.add.reduceat(is_wild, firsts) > 0) & (turns | (counts == 1))
+
+    rows, columns, episodes = rows[firsts], columns[firsts], episodes[firsts]
+    is_alone = (counts == 1) & (signs[firsts] != 0)
+    from_first_row = is_alone & (rows == peers.offsets[episodes] + 1)
+    into_last_row = is_alone & (rows == peers.offsets[episodes + 1] - 1)
+    found = np.flatnonzero(comes_back | from_first_row | into_last_row | is_wild)
+    found = found[np.argsort(rows[found], kind="stable")]
+    return (rows - from_first_row)[found], columns[found]
+
+
+def time_gaps(peers: Peers) -> Iterator[Finding]:
+    """Look for timestamps that skip, stop or run backwards. Several clocks give one finding."""
+    clocks = {
+        path: field
+        for path, field in peers.numbers("observations", "infos").items()
+        if _CLOCK.search(path) and field.row_shape in ((), (1,))
+    }
+    found: dict[int, tuple[str, str]] = {}
+    for path, field in clocks.items():
+        blocks = (block for *_, block in over_steps({path: field}, _intervals))
+        intervals = np.concatenate(list(blocks))
+        is_inner = ~peers.is_first_row() & np.isfinite(intervals)
+        if not is_inner.any():
+            continue
+        median, high = np.quantile(intervals[is_inner], [0.5, 0.9], method="lower")
+        is_backwards = is_inner & (intervals < 0)
+        if median <= 0 or is_backwards.sum() > max(1, _MOST_BACKWARDS * is_inner.sum()):
+            continue
+        longest = median + max(_GAP * median, _TIMES_JITTER * (high - median))
+        is_gap = is_backwards | (is_inner & (intervals > longest))
+        stops = peers.longest_stretches(is_inner & (intervals == 0))
+        is_gap[stops.starts[stops.lengths >= _STOPPED_STEPS]] = True
+        for row in np.flatnonzero(is_gap).tolist():
+            found.setdefault(row, (path, f"{intervals[row]:.4g}, where {median:.4g} is usual,"))
+    if found:
+        rows = np.array(sorted(found))
+        path, interval = found[rows[0]]
+        first = f"{path} moves by {interval}"
+        yield peers.finding("time-gap", path, rows, "The timestamps have a gap", first)
+
+
+def _intervals(path: str, before: Array, rows: Array) -> Array:
+    """Integers are subtracted first, since a float cannot hold nanoseconds since 1970."""
+    exact = np.float64 if rows.dtype.kind == "f" else np.int64
+    return np.asarray(rows.astype(exact) - before.astype(exact), np.float32).ravel()
+
+
+def lags(peers: Peers) -> Iterator[Finding]:
+    """Look for episodes whose actions fit the state only when shifted in time.
+
+    A linear model, fitted on many episodes, predicts each action from the state and how that moves
+    next. It learns whatever delay they share, and whether actions are targets or velocities.
+    """
+    state, actions = (
+        state_of(peers.numbers(root).values()) for root in ("observations", "actions")
+    )
+    sampled = peers.spread_out(_LEAST_LAG_STEPS)
+    if state is None or actions is None or len(sampled) < 3:
+        return
+    most_rows = min(_BATCH_ROWS, state.block_rows, actions.block_rows)
+    changes_in = partial(_Changes.of, peers, state, actions)
+
+    # Fitted twice, the second time without the episodes that fit worst, as faulty ones do.
+    samples = [changes_in(episode) for episode in sampled[:, None]]
+    weights = _fitted(samples)
+    errors = np.array([1 - _fits(sample, weights)[0, _LONGEST_LAG] for sample in samples])
+    weights = _fitted(list(compress(samples, errors <= np.median(errors))))
+
+    episodes = np.flatnonzero(peers.lengths >= _LEAST_LAG_STEPS)
+    fits = np.empty((len(episodes), 2 * _LONGEST_LAG + 1))
+    counts = np.minimum(peers.lengths[episodes], SAMPLED_ROWS)
+    batches = list(_batches(counts, most_rows))
+    found = runner.in_threads(
+        lambda batch: _fits(changes_in(episodes[batch]), weights), batches, "Checking actions"
+    )
+    for batch, batch_fits in zip(batches, found, strict=True):
+        fits[batch] = batch_fits
+    best, unshifted = fits.max(axis=1), fits[:, _LONGEST_LAG]
+    shifts = fits.argmax(axis=1) - _LONGEST_LAG
+    usual_fit = float(np.median(unshifted))
+    chance = 1 / np.sqrt(counts * weights.shape[1])
+    enough = np.maximum(min(_SHARE_OF_FIT * usual_fit, _GOOD_FIT), _OVER_CHANCE * chance)
+    is_odd = (np.abs(shifts) > 2 * usual(np.abs(shifts))) & (best >= enough)
+    is_odd &= 1 - unshifted > np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE) * (1 - best)
+    if usual_fit >= _LEAST_FIT and is_odd.any():
+        shift = int(shifts[is_odd][0])
+        first = (
+            f"they are {counted(abs(shift), 'step')} {'late' if shift > 0 else 'early'}, starting"
+        )
+        fault = "The actions are out of step with the state"
+        yield peers.finding("action-lag", "actions", peers.offsets[episodes[is_odd]], fault, first)
+
+
+def _batches(lengths: IndexArray, most_rows: int) -> Iterator[IndexArray]:
+    """Yield the places of episodes of like length, so that little padding makes them one array."""
+    for alike in grouped(np.log2(lengths).astype(np.int64)):
+        count = max(1, most_rows // int(lengths[alike].max()))
+        yield from np.split(alike, range(count, len(alike), count))
+
+
+class _Changes(NamedTuple):
+    """How the predictors and the actions change over the first rows of episodes, end to end."""
+
+    predictors: FloatArray
+    actions: FloatArray
+    # The rows that each episode has here.
+    lengths: IndexArray
+
+    @classmethod
+    def of(cls, peers: Peers, state: Field, actions: Field, episodes: IndexArray) -> Self:
+        counts = np.minimum(peers.lengths[episodes], SAMPLED_ROWS)
+        rows = views.Runs(peers.offsets[episodes], counts)
+        states, acted = (
+            as_finite(views.take(each, rows)[:][:, :_MOST_COLUMNS]) for each in (state, actions)
+        )
+        # An episode's last rows are left out, as their changes reach into the next one.
+        lengths = counts - max(_HORIZONS) - _CHANGE_STEPS
+        inner = views.Runs(counts.cumsum() - counts, lengths).between(0, lengths.sum())
+        return cls(_changes(_predictors(states))[inner], _changes(acted)[inner], lengths)
+
+
+def _predictors(state: FloatArray) -> FloatArray:
+    count = len(state) - max(_HORIZONS)
+    changes = (state[ahead : ahead + count] - state[:count] for ahead in _HORIZONS)
+    return np.column_stack([state[:count], *changes])
+
+
+def _fitted(samples: list[_Changes]) -> FloatArray:
+    """Return the weights that predict the changes in actions from those in `_predictors`."""
+    tables = [np.hstack([sample.predictors, sample.actions]) for sample in samples]
+    largest = usual(np.array([np.abs(table).max(axis=0) for table in tables]))
+    rows = np.concatenate(tables)
+    # One spike would decide the weights, and make sound episodes look shifted.
+    rows = rows[((np.abs(rows) <= _OUTLIER * largest) | (largest == 0)).all(axis=1)]
+    inputs, actions = np.hsplit(rows, [samples[0].predictors.shape[1]])
+    scaled = _standardized(inputs)
+    gram = scaled.T @ scaled + 1e-4 * np.eye(scaled.shape[1])
+    weights: FloatArray = np.linalg.solve(gram, scaled.T @ actions) / _sizes(inputs).T
+    return weights
+
+
+def _fits(changes: _Changes, weights: FloatArray) -> FloatArray:
+    """Return, for each episode, the columns' mean correlation at each shift, earliest first."""
+    predicted = _padded(changes.predictors @ weights, changes.lengths)
+    real = _padded(changes.actions, changes.lengths)
+    # Long enough that no shift wraps around.
+    size = 1 << (real.shape[2] + _LONGEST_LAG - 1).bit_length()
+    ours, theirs = (np.fft.rfft(_standardized(each, axis=2), size) for each in (predicted, real))
+    sums = np.fft.irfft((ours.conj() * theirs).sum(axis=1), size)
+    moving_columns = real.any(axis=2).sum(axis=1, keepdims=True)
+    fits: FloatArray = sums[:, np.arange(-_LONGEST_LAG, _LONGEST_LAG + 1)]
+    return np.asarray(fits / np.maximum(1, moving_columns))
+
+
+def _padded(rows: FloatArray, lengths: IndexArray) -> FloatArray:
+    """Return rows by episode, column and step, with zeros after each episode's end."""
+    padded = np.zeros((len(lengths), rows.shape[1], lengths.max()))
+    padded.transpose(0, 2, 1)[np.arange(lengths.max()) < lengths[:, None]] = rows
+    return padded
+
+
+def _changes(rows: FloatArray) -> FloatArray:
+    return rows[_CHANGE_STEPS:] - rows[:-_CHANGE_STEPS]
+
+
+def _standardized(rows: FloatArray, axis: int = 0) -> FloatArray:
+    return rows / _sizes(rows, axis)
+
+
+def _sizes(rows: FloatArray, axis: int = 0) -> FloatArray:
+    """Return each column's length as a vector; infinity for zeros, which so come to count for 0."""
+    sizes = np.linalg.norm(rows, axis=axis, keepdims=True)
+    return np.where(sizes > 0, sizes, np.inf)

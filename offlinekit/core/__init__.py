@@ -1,1 +1,0 @@
-"""The lazy dataset and its views. NumPy only: nothing here opens a file."""

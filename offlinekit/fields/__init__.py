@@ -1,0 +1,1 @@
+"""Lazy arrays, the views over them, and what their values mean."""

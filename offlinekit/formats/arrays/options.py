@@ -1,0 +1,87 @@
+"""The reading options of sources whose episodes lie end to end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeAlias
+
+from offlinekit.base.messages import UsageError, log
+from offlinekit.base.options import Option, text_of
+from offlinekit.base.spelling import flag_of
+from offlinekit.formats.format import InapplicableOptionError, ReadOptions
+
+_SETTLED = "its episodes are known, so every step with a next observation is kept"
+_OF_FLAT_SOURCES = ("boundaries", "jump_distance", "max_episode_steps", "filled_rows", "oldest_row")
+
+
+def _with_commas(pairs: Mapping[str, Any], flag: str) -> dict[str, str]:
+    """Python and recipes may give a list of names, which the shell writes with commas."""
+    listed = {k: v if isinstance(v, list | tuple) else [v] for k, v in pairs.items()}
+    return {k: ",".join(text_of(name, flag) for name in names) for k, names in listed.items()}
+
+
+# The type of `map`. Once it is parsed, each value is text.
+NameMap: TypeAlias = Annotated[Mapping[str, Any], Option("FIELD=NAME", parse=_with_commas)]
+
+
+@dataclass(frozen=True)
+class FlatOptions(ReadOptions):
+    """What a source's arrays are called, how they are laid out, and where its episodes end.
+
+    Args:
+        map: Read FIELD from the array NAME; with no NAME, ignore the input's FIELD. A glob or
+            a list, as in 'observations=qpos,vel_*', joins arrays into one vector, and
+            'actions=data[3:5]' takes some columns.
+        axes: Arrays: what their leading axes are. Default: what the data shows.
+        autoreset: Steps of a vector environment: whether the row after each flag only resets
+            (next-step, Gymnasium 1's default), or the flag's own row does (same-step).
+        first_row: Arrays: whether an episode's first action and reward are placeholders, as in
+            Dreamer, ExORL and V-D4RL.
+        last_row: Arrays: whether an episode's last row holds only the final observation, as in
+            RLDS and OGBench.
+        filled_rows: A preallocated buffer: read only this many rows. Default: its stored size.
+        oldest_row: A buffer that has wrapped around: start at this row. Default: its stored
+            position.
+        boundaries: Flat files: where episodes end.
+        jump_distance: With `boundaries` jumps: a step longer than this is a jump. Default:
+            estimated.
+        max_episode_steps: Flat files with no timeouts: end an episode after this many steps.
+        qlearning: Flat files: keep what d4rl.qlearning_dataset keeps.
+    """
+
+    map: NameMap = field(default_factory=dict)
+    axes: Literal["steps", "steps,envs", "episodes,steps"] | None = None
+    autoreset: Literal["next-step", "same-step"] | None = None
+    first_row: Literal["step", "placeholder"] | None = None
+    last_row: Literal["step", "final"] | None = None
+    filled_rows: Annotated[int | None, Option("N", least=1)] = None
+    oldest_row: Annotated[int | None, Option("ROW", least=0)] = None
+    boundaries: Literal["auto", "flags", "timeouts", "jumps"] = "auto"
+    jump_distance: Annotated[float | None, Option("D", least=0)] = None
+    max_episode_steps: Annotated[int | None, Option("N", least=1)] = None
+    qlearning: Annotated[bool, Option(needless_elsewhere=_SETTLED)] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.qlearning and self.boundaries not in ("auto", "flags"):
+            raise UsageError("--qlearning always cuts at flags. Leave out --boundaries.")
+        if self.jump_distance is not None and self.boundaries != "jumps":
+            raise UsageError("--jump-distance goes with --boundaries jumps.")
+        if self.autoreset and self.has_dummy_rows:
+            raise UsageError(
+                "--autoreset already says what the rows at an episode's ends hold. Leave out "
+                "--first-row and --last-row."
+            )
+
+    @property
+    def has_dummy_rows(self) -> bool:
+        """Whether each episode has a row of actions and rewards that belongs to no step."""
+        return self.first_row == "placeholder" or self.last_row == "final"
+
+    def refuse_boundaries(self, where: str, kind: str) -> None:
+        """For a source that turns out to keep its episodes apart."""
+        for name in _OF_FLAT_SOURCES:
+            if getattr(self, name) != getattr(FlatOptions, name):
+                fact = f"{where}: {flag_of(name)} does not apply to {kind}."
+                raise InapplicableOptionError(fact, name)
+        if self.qlearning:
+            log.info(f"{where}: --qlearning is not needed: {_SETTLED}.")

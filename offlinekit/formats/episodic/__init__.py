@@ -1,9 +1,0 @@
-"""Formats that store each episode apart: as a group, a file or a folder.
-
-Such a format describes its `Episodes`, and `assemble` makes a dataset of them.
-"""
-
-from offlinekit.formats.episodic.protocol import ArrayEpisode, Episode, Episodes, IncompleteError
-from offlinekit.formats.episodic.reader import assemble
-
-__all__ = ["ArrayEpisode", "Episode", "Episodes", "IncompleteError", "assemble"]

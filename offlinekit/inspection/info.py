@@ -1,0 +1,187 @@
+"""`info`: what a dataset holds, as a whole or episode by episode."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, overload
+
+import numpy as np
+
+from offlinekit import io
+from offlinekit.base.types import TEXT, FloatArray, IndexArray, Json
+from offlinekit.checks import findings_in
+from offlinekit.checks.finding import file_of, type_name
+from offlinekit.dataset import reduce as per_episode
+from offlinekit.dataset import timing
+from offlinekit.dataset.dataset import Dataset, End
+from offlinekit.dataset.manifest import strict_json
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.fields.field import dtype_name
+from offlinekit.measure.columns import spread
+from offlinekit.measure.variables import Variables
+
+_MOST_BINS = 10
+
+
+@overload
+def info(dataset: io.Data, *, episodes: Literal[False] = False) -> Json: ...
+@overload
+def info(dataset: io.Data, *, episodes: Literal[True]) -> list[Json]: ...
+def info(dataset: io.Data, *, episodes: bool = False) -> Json | list[Json]:
+    """Return what `offlinekit info --json` prints: fields, episodes, returns, masks and history.
+
+    Args:
+        dataset: A dataset, a path or an id.
+        episodes: Return a row for each episode: its file, length, return, success, instruction
+            and the codes of its findings. That reads all the data, as `check` does.
+    """
+    opened = io.open(dataset)
+    Wholes(opened).note_pieces()
+    if not episodes:
+        return _summary(opened)
+    findings = (finding.to_json(None) for finding in findings_in(opened))
+    return episode_table(opened, findings, np.arange(opened.episodes))
+
+
+def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArray) -> list[Json]:
+    """Return a row for each of these episodes. What is not known is None."""
+    codes: dict[int, dict[str, None]] = {}
+    for finding in findings:
+        for episode in finding["episodes"]:
+            codes.setdefault(episode, {})[finding["code"]] = None
+    lengths, successes, texts = (
+        per_episode.real_lengths(dataset),
+        _successes(dataset),
+        _instructions(dataset),
+    )
+    returns = per_episode.returns(dataset) if "rewards" in dataset else [None] * dataset.episodes
+    rows: list[Json] = strict_json(
+        [
+            {
+                "episode": episode,
+                "file": file_of(dataset, episode),
+                "length": lengths[episode],
+                "return": returns[episode],
+                "success": successes[episode],
+                "instruction": texts[episode],
+                "findings": list(codes.get(episode, ())),
+            }
+            for episode in episodes.tolist()
+        ]
+    )
+    return rows
+
+
+def _successes(dataset: Dataset) -> list[bool | None]:
+    """Per episode: whether it succeeded, by its column or else its infos."""
+    if "success" not in dataset.columns and not timing.success_path(dataset):
+        return [None] * dataset.episodes
+    found = Variables(dataset).per_episode("success", "info")
+    is_missing = np.broadcast_to(found.missing, dataset.episodes).tolist()
+    return [None if m else bool(each) for m, each in zip(is_missing, found.values, strict=True)]
+
+
+def _instructions(dataset: Dataset) -> list[str | None]:
+    """Per episode: its language instruction, or else the name of its task."""
+    texts = np.full(dataset.episodes, None)
+    for name in ("task", "language"):
+        column = dataset.columns.get(name)
+        if column is not None and column.dtype == TEXT and column.ndim == 1:
+            texts = np.where(column != "", column, texts)
+    result: list[str | None] = texts.tolist()
+    return result
+
+
+def _summary(dataset: Dataset) -> Json:
+    """Describe a dataset, reading nothing per step but its rewards, flags and masks."""
+    returns = per_episode.returns(dataset) if "rewards" in dataset else None
+    known = [success for success in _successes(dataset) if success is not None]
+    result: Json = strict_json(
+        {
+            "steps": dataset.steps,
+            "episodes": dataset.episodes,
+            "success": {"episodes": sum(known), "known": len(known)} if known else None,
+            "tasks": dict(Counter(filter(None, _instructions(dataset))).most_common()),
+            "fields": {path: _field(dataset, path) for path in dataset.fields},
+            "ends": _ends(dataset),
+            "over_limit": _over_limit(dataset),
+            "lengths": spread(per_episode.real_lengths(dataset)),
+            "returns": None if returns is None else spread(returns),
+            "returns_histogram": None if returns is None else _histogram(returns),
+            "normalized_scores": None if returns is None else _scores(dataset, returns),
+            "columns": {
+                name: {
+                    "shape": column.shape[1:],
+                    "dtype": dtype_name(column.dtype),
+                    "missing": np.sum(dataset.missing.get(name, 0)),
+                }
+                for name, column in dataset.columns.items()
+            },
+            "experts": np.sum(dataset.columns["expert"]) if "expert" in dataset.columns else None,
+            "masks": _masks(dataset),
+            "metadata": list(dataset.metadata),
+            **dataset.manifest.to_json(),
+        }
+    )
+    counts = np.bincount(dataset.columns["source"], minlength=len(result["sources"]))
+    for source, count in zip(result["sources"], counts.tolist(), strict=True):
+        source["episodes"] = count
+    return result
+
+
+def _field(dataset: Dataset, path: str) -> Json:
+    field, description = dataset[path], dataset[path].description
+    stated = {key: getattr(description, key) for key in ("names", "units", "timing")}
+    return {
+        "shape": field.row_shape,
+        "dtype": type_name(field),
+        "kind": field.kind,
+        "finals": dataset.has_final([path]).sum(),
+        **{key: value for key, value in (stated | {"encoding": field.encoding}).items() if value},
+    }
+
+
+def _ends(dataset: Dataset) -> Json:
+    terminated = per_episode.terminated(dataset)
+    causes = np.bincount(dataset.columns["end"], minlength=len(End))
+    return {
+        "terminal": terminated.sum(),
+        "timeout": (~terminated).sum(),
+        "causes": {end.name.lower(): causes[end] for end in End},
+        "final_known": dataset.has_final().sum(),
+    }
+
+
+def _over_limit(dataset: Dataset) -> int:
+    limits = np.array([source.step_limit or np.inf for source in dataset.manifest.sources])
+    return int((per_episode.real_lengths(dataset) > limits[dataset.columns["source"]]).sum())
+
+
+def _masks(dataset: Dataset) -> Json:
+    return {
+        "episodes": {
+            name: {"episodes": mask.sum(), "steps": dataset.lengths[mask].sum()}
+            for name, mask in dataset.episode_masks.items()
+        },
+        "steps": {
+            name: {"steps": sum(int(block.sum()) for block in mask.blocks())}
+            for name, mask in dataset.step_masks.items()
+        },
+    }
+
+
+def _histogram(values: FloatArray) -> Json | None:
+    """Return the edges and counts of up to ten equal bins; None if the values hardly differ."""
+    finite = values[np.isfinite(values)]
+    if len(finite) == 0 or np.isclose(finite.min(), finite.max(), rtol=1e-9, atol=1e-300):
+        return None
+    counts, edges = np.histogram(finite, min(_MOST_BINS, len(finite)))
+    return {"edges": edges, "counts": counts}
+
+
+def _scores(dataset: Dataset, returns: FloatArray) -> Json | None:
+    """D4RL's 0-100 scores, if every source has references and the rewards are still its own."""
+    references = [(s.ref_min_score, s.ref_max_score) for s in dataset.manifest.sources]
+    low, high = np.array(references, np.float64)[dataset.columns["source"]].T
+    if not (high > low).all() or not dataset.manifest.rewards_are_original:
+        return None
+    return spread(100 * (returns - low) / (high - low))

@@ -1,0 +1,211 @@
+"""Puts a user's own values in a dataset: an array, or what an expression gives."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.types import Array, BoolArray, PathLike
+from offlinekit.dataset import timing
+from offlinekit.dataset.change import with_field
+from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.fields import paths, views
+from offlinekit.fields.dtypes import as_flags, blank, cast_checked, differing_rows, held
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.measure.variables import Variables
+from offlinekit.storage.inputs import InputFile
+from offlinekit.storage.numpy.files import open_arrays
+
+# A name that starts so stands for an episode column.
+COLUMN = "episodes/"
+_NUMBER_COLUMNS = {"expert": bool, "success": bool, "source_weight": float}
+_TEXT_COLUMNS = ("label", "task", "language")
+_FLOAT_FIELDS = ("rewards", "returns_to_go", "sample_weights")
+
+
+def field_path(name: str) -> str:
+    """Return the field that a user's name stands for. One of no known kind is under infos."""
+    path = name if paths.root_of(name) in paths.ROOTS else f"infos/{name}"
+    paths.require_field_name(path)
+    return path
+
+
+def attached_path(name: str) -> str:
+    """Return where values called `name` go: a field, a flag, or `episodes/` and a column."""
+    if name in paths.FLAGS:
+        return name
+    if not name.startswith(COLUMN):
+        return field_path(name)
+    name = name.removeprefix(COLUMN).removeprefix("attrs/")
+    paths.require_plain_name(name, "column")
+    return COLUMN + (name if name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS) else f"attrs/{name}")
+
+
+def is_next_observation(name: str) -> bool:
+    return paths.is_under(name, "next_observations")
+
+
+def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Field) -> Dataset:
+    """Add an array, or the one in a file, as a field, a flag, a column or next observations."""
+    if isinstance(given, str | os.PathLike):
+        source = InputFile(given)
+        field, origin = _only_array(source), source.name
+        dataset = replace(dataset, inputs=(*dataset.inputs, source))
+    else:
+        origin = f"The array for {name}"
+        field = given if isinstance(given, Field) else _own_copy(given, origin)
+    path = attached_path(name)
+    is_column = path.startswith(COLUMN)
+    rows, noun = (dataset.episodes, "episode") if is_column else (dataset.steps, "step")
+    if len(field) != rows:
+        raise DataError(
+            f"{origin} has {len(field):,} rows, but {dataset.name} has {rows:,} {noun}s. "
+            f"Give one row per {noun}, in the order in which offlinekit.load gives them."
+        )
+    if is_next_observation(name):
+        return _with_next(dataset, name.removeprefix("next_"), field, origin)
+    if path in paths.FLAGS:
+        return _with_flag(dataset, path, views.Mapped(partial(as_flags, where=origin), field))
+    if is_column:
+        return with_column(dataset, path.removeprefix(COLUMN), field[:], origin)
+    return with_field(dataset, path, _fitted(field, path, origin))
+
+
+def _own_copy(values: ArrayLike, origin: str) -> Field:
+    """The dataset is read later, by when the caller may have changed their array."""
+    try:
+        array = held(values).copy()
+    except ValueError as error:
+        raise DataError(f"{origin} cannot be used: {error}. Give numbers or text.") from error
+    if not array.shape:
+        raise DataError(f"{origin} is a single value. Give one row per step or episode.")
+    return ArrayField(array)
+
+
+def _only_array(file: InputFile) -> Field:
+    arrays = list(open_arrays(file).values())
+    if len(arrays) != 1 or not arrays[0].shape:
+        raise DataError(f"{file.name}: this is not one array of rows. Save yours with numpy.save.")
+    return arrays[0] if isinstance(arrays[0], Field) else ArrayField(arrays[0])
+
+
+def _with_next(dataset: Dataset, path: str, following: Field, origin: str) -> Dataset:
+    """Take the final values from next observations. Their other rows must be the next rows."""
+    field = dataset[path]
+    if following.row_shape != field.row_shape or following.is_numeric != field.is_numeric:
+        raise DataError(
+            f"{origin} is {following.dtype} {following.shape}, but {path} is {field.dtype} "
+            f"{field.shape}. Give the value of {path} after each step."
+        )
+    finals = cast_checked(following.take(dataset.last_rows), field.dtype, origin)
+    final = Final(ArrayField(finals), np.ones(dataset.episodes, bool))
+    result = replace(dataset, finals={**dataset.finals, path: final})
+    successors = result.successors(path)
+    for start, stop in following.spans():
+        given = following.read(start, stop).astype(field.dtype)
+        rows, _ = differing_rows(given, successors.read(start, stop))
+        if len(rows):
+            row = start + rows[0]
+            raise DataError(
+                f"{origin}: row {row:,} is not row {row + 1:,} of {path}, though both are in "
+                f"episode {dataset.episode_of(row)}. Attach the {path} that they follow too, or "
+                f"keep these apart as infos/next_{path}."
+            )
+    return result
+
+
+def check_computed(name: str, text: str) -> None:
+    if not text.strip():
+        raise UsageError(f"--compute needs an expression for {name}, as in --compute {name}=step")
+    if is_next_observation(name):
+        raise UsageError(
+            f"--compute cannot set {name}, which are the next rows. "
+            f"Compute {name.removeprefix('next_')}, and they follow."
+        )
+    attached_path(name)
+
+
+def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Dataset:
+    """Add what an expression gives as a field, a flag or an episode column."""
+    variables, origin = Variables(dataset, discount), f"{dataset.name}: --compute {name}"
+    named = variables.parse(text, "--compute").variables
+    used = [each for each in named if each in dataset]
+    if name in ("rewards", *paths.FLAGS):
+        # Beside its next row, as in a change of distance, the one before the step is meant.
+        alone = (each for each in used if not {f"next_{each}", f"after_{each}"} & {*named})
+        timing.warn_if_a_step_late(dataset, alone, name)
+    if name in paths.FLAGS:
+        return _with_flag(dataset, name, variables.steps_where(text, "--compute"))
+    path = attached_path(name)
+    if path.startswith(COLUMN):
+        value = variables.per_episode(text, "--compute", single=False)
+        return with_column(dataset, path.removeprefix(COLUMN), value.values, origin, value.missing)
+
+    field = _fitted(variables.per_step(text, "--compute"), path, origin)
+    if field.is_numeric and path in dataset and dataset[path].dtype.kind == "f":
+        field = views.cast(field, dataset[path].dtype)
+    elif path in _FLOAT_FIELDS and field.dtype.kind != "f":
+        field = views.cast(field, np.float32)
+    # An info has a timing, and final values, only by being made of infos that have them.
+    is_of_infos = all(paths.is_under(each, "infos") for each in (path, *used))
+    timings = {dataset[each].description.timing for each in used}
+    timings |= {"after" for each in named if each.startswith(("after_infos/", "next_infos/"))}
+    if is_of_infos and len(timings) == 1:
+        field = views.described(field, timing=timings.pop())
+    has_final = is_of_infos or paths.is_under(path, "observations")
+    if has_final and (final := variables.final(text, "--compute")):
+        values = views.cast(final.values, field.dtype)
+        return with_field(dataset, path, field, Final(values, final.known))
+    return with_field(dataset, path, field)
+
+
+def _with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
+    """Replace `terminals` or `timeouts`. An episode that is left with neither gets a timeout."""
+    fields = {**dataset.fields, name: flags}
+    timeouts = views.true_rows(fields["timeouts"])
+    if len(inner := np.setdiff1d(timeouts, dataset.last_rows)):
+        raise DataError(
+            f"{dataset.name}: the new timeouts is true inside episode "
+            f"{dataset.episode_of(inner[0])}, but only a last step can time out. Set "
+            "it on last steps alone: in an expression, add 'and last_step'."
+        )
+    unflagged = dataset.last_rows[~fields["terminals"].take(dataset.last_rows)]
+    fields["timeouts"] = views.flags_at(np.union1d(timeouts, unflagged), dataset.steps)
+    return replace(dataset, fields=fields)
+
+
+def with_column(
+    dataset: Dataset, name: str, values: Array, origin: str, lacking: BoolArray | None = None
+) -> Dataset:
+    """Add or replace an episode column, which the episodes `lacking` have no value of."""
+    if taken := paths.clash([*dataset.columns, name]):
+        raise DataError(f"{dataset.name}: {taken} is a group of columns. Choose another name.")
+    values = values.copy()
+    missing = {other: flags for other, flags in dataset.missing.items() if other != name}
+    if lacking is not None and lacking.any():
+        values[lacking], missing[name] = blank(values.dtype), lacking.copy()
+    field = ArrayField(values)
+    if name in _NUMBER_COLUMNS:
+        numbers = _single_numbers(field, name, origin)[:]
+        values = cast_checked(numbers, np.dtype(_NUMBER_COLUMNS[name]), origin)
+    elif name in _TEXT_COLUMNS and (field.is_numeric or field.row_shape):
+        raise DataError(
+            f"{origin} is {field.dtype} {field.shape}, but {name} is one text per episode."
+        )
+    return replace(dataset, columns={**dataset.columns, name: values}, missing=missing)
+
+
+def _fitted(field: Field, path: str, origin: str) -> Field:
+    return _single_numbers(field, path, origin) if path in (*_FLOAT_FIELDS, "timesteps") else field
+
+
+def _single_numbers(field: Field, name: str, origin: str) -> Field:
+    if field.row_shape not in ((), (1,)) or not field.is_numeric:
+        raise DataError(
+            f"{origin} is {field.dtype} {field.shape}, but {name} is one number per row. "
+            "Give it shape (N,)."
+        )
+    return views.reshape_rows(field, ())

@@ -1,1 +1,0 @@
-"""What stages are built of. Each module beside this folder is a stage."""

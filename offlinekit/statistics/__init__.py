@@ -1,1 +1,0 @@
-"""Figures computed from datasets, which stages and readers need."""
