@@ -16,7 +16,7 @@ from offlinekit.base.messages import DataError
 from offlinekit.base.options import Option
 from offlinekit.base.types import PathLike
 from offlinekit.dataset import take as subsets
-from offlinekit.dataset.change import mapped, warn_if_stale
+from offlinekit.dataset.change import mapped
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields.choices import Indices, indices
@@ -54,9 +54,7 @@ def with_values(dataset: Dataset, name: str, values: ArrayLike) -> Dataset:
         name: A field, such as `rewards` or `infos/cost`; or `episodes/NAME` for an episode column.
         values: A row for each step, or for each episode.
     """
-    result = with_attached(dataset, name, values)
-    warn_if_stale(dataset, result)
-    return result
+    return with_attached(dataset, name, values)
 
 
 def take_episodes(dataset: Dataset, episodes: Indices) -> Dataset:

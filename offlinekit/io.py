@@ -21,8 +21,8 @@ from offlinekit.base.options import (
     documented_arguments,
 )
 from offlinekit.base.types import Array, Json, PathLike
-from offlinekit.dataset import weights
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import join
 from offlinekit.fields.field import Field
 from offlinekit.formats import registry
 from offlinekit.formats.canonical.plan import planned
@@ -103,7 +103,7 @@ def open(
     sources = as_list(source)
     if not sources:
         raise UsageError("Name at least one input.")
-    return weights.join(
+    return join(
         [
             registry.narrowed(each, arguments)
             if isinstance(each, Dataset)
@@ -212,7 +212,7 @@ def save(
         output: Where to write.
         compression: With auto, images get gzip and the rest none.
         image_codec: Store images as jpeg[:QUALITY], png, h264[:CRF] or av1[:CRF]; as they arrive
-            (copy); or as pixels. Default: copy, but pixels for DROID and Minari.
+            (copy); or as pixels. Default: copy.
         thin: Do not copy large unchanged fields: refer to the canonical input that holds them.
         tags: Record these in the manifest.
         shard_size: Write a folder of shards of this size: 512MB, or 10000steps.

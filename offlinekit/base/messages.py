@@ -1,16 +1,27 @@
-"""Errors meant for users. Each message names the file, the place, the cause and the fix.
+"""How the library tells the user things without printing: errors, a log and a progress hook.
 
-How library code tells the user things without printing: a logger and a progress hook.
+A message names the file, the place, the cause and the fix. Where it names an option it holds a
+`Setting`, which each interface spells in its own way:
+
+    raise DataError("{fault}\\nUse {skip}.", fault=fault, skip=Setting("on_error", "skip"))
+
+    shell            Python           recipe
+    --on-error skip  on_error="skip"  on-error = "skip"
+
+All other text, such as a file's name, is shown as it is.
 """
 
 import importlib
+import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from string import Formatter
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from offlinekit.base import spelling
 
@@ -21,21 +32,193 @@ UNSUPPORTED_SYSTEM = (
     else "offlinekit needs Linux or macOS. On Windows, use WSL."
 )
 
+Interface: TypeAlias = Literal["shell", "python", "recipe"]
+
+# Python reserves `from` and `import`, and a keyword that takes several is plural.
+_FLAGS = {"format": "--from", "imports": "--import", "tags": "--tag", "parameters": "--set"}
+_KEYWORDS = {flag: keyword for keyword, flag in _FLAGS.items()}
+# In Python these are given to `workers`.
+_OF_WORKERS = ("jobs", "scheduler")
+# These belong to whoever runs a recipe, and are no keys in it.
+_OF_RUN = ("parameters", "imports", "shard_size", "resume", *_OF_WORKERS)
+
+
+def flag_of(keyword: str) -> str:
+    """Return the shell's name for an option: `--on-error` for `on_error`."""
+    return _FLAGS.get(keyword, f"--{keyword.replace('_', '-')}")
+
+
+def keyword_of(flag: str) -> str:
+    """Return Python's name for a flag, or for a recipe's key."""
+    key = flag.lstrip("-")
+    return _KEYWORDS.get(f"--{key}", key.replace("-", "_"))
+
+
+class _Mention(NamedTuple):
+    """An option as a message holds it. See `Setting`."""
+
+    name: str
+    value: Any
+    stage: str | None
+
+    def spelled(self, interface: Interface) -> str:
+        if interface == "python":
+            return self._in_python()
+        if interface == "recipe" and self.name not in _OF_RUN:
+            return self._in_recipe()
+        return self._in_shell()
+
+    def _in_shell(self) -> str:
+        flag = flag_of(self.name)
+        if self.value is None or self.value is True:
+            words = flag
+        else:
+            words = " ".join(f"{flag} {_shell_word(each)}" for each in self._values())
+        return f"`{self.stage} {words}`" if self.stage else words
+
+    def _in_python(self) -> str:
+        function = "workers" if self.name in _OF_WORKERS else self.stage
+        if self.value is None:
+            return f"{function}({self.name}=...)" if function else f"`{self.name}`"
+        value = "True" if self.value is True else _literal(self.value)
+        return f"{function}({self.name}={value})" if function else f"{self.name}={value}"
+
+    def _in_recipe(self) -> str:
+        key = flag_of(self.name).removeprefix("--")
+        if self.value is None:
+            words = f"`{key}`"
+        elif isinstance(self.value, Mapping):
+            words = f"{key} = {_literal(self._values())}"
+        else:
+            words = f"{key} = {_literal(self.value)}"
+        return f"{words} in a step of {self.stage}" if self.stage else words
+
+    def _values(self) -> list[Any]:
+        """Return what follows the flag, each time that it is given."""
+        if isinstance(self.value, Mapping):
+            return [f"{key}={value}" for key, value in self.value.items()]
+        return list(self.value) if isinstance(self.value, list | tuple) else [self.value]
+
+
+def _shell_word(value: object) -> str:
+    return shlex.quote(str(value))
+
+
+def _literal(value: object) -> str:
+    """Quote text, but not a capital letter, which stands for a number."""
+    if isinstance(value, str) and len(value) == 1 and value.isupper():
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+class Message(str):
+    """Text that holds the options it names. As a plain string it has them as the shell's flags.
+
+    `Message("Use {how}.", how=Setting("pad"))` fills a template as `str.format` does. A value that
+    is itself a message or an error keeps its options, and so does `+`. An f-string does not.
+    """
+
+    parts: tuple[str | _Mention, ...]
+
+    def __new__(cls, template: str = "", /, **values: object) -> Self:
+        if not values:
+            return cls._of(_parts_of(template))
+        parts: list[str | _Mention] = []
+        formatter = Formatter()
+        for text, name, style, conversion in formatter.parse(template):
+            parts.append(text)
+            if name is None:
+                continue
+            value, _ = formatter.get_field(name, (), values)
+            if isinstance(value, Message | OfflinekitError):
+                parts += _parts_of(value)
+            else:
+                parts.append(format(formatter.convert_field(value, conversion), style or ""))
+        return cls._of(parts)
+
+    @classmethod
+    def _of(cls, parts: Iterable[str | _Mention]) -> Self:
+        parts = tuple(parts)
+        message = str.__new__(cls, _spelled(parts, "shell"))
+        message.parts = parts
+        return message
+
+    def spelled(self, interface: Interface) -> str:
+        """Return the text with its options as they are typed there."""
+        return _spelled(self.parts, interface)
+
+    def __add__(self, other: str) -> "Message":
+        return Message._of([*self.parts, *_parts_of(other)])
+
+    def __radd__(self, other: str) -> "Message":
+        return Message._of([*_parts_of(other), *self.parts])
+
+    def join(self, texts: Iterable[str]) -> "Message":
+        """As `str.join`: `Message(" or ").join(settings)`."""
+        parts: list[str | _Mention] = []
+        for number, text in enumerate(texts):
+            if number:
+                parts += self.parts
+            parts += _parts_of(text)
+        return Message._of(parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Message._of, (self.parts,)
+
+
+class Setting(Message):
+    """An option that a message names, perhaps with a value: `Setting("on_error", "skip")`.
+
+    Args:
+        name: Its keyword in Python.
+        value: As Python would give it: True for a switch, a list for an option that is repeated,
+            and a dict for `KEY=VALUE` pairs. Default: only the option is named.
+        stage: The stage or command that it belongs to, if that is not the one that is running.
+    """
+
+    def __new__(cls, name: str, value: object = None, *, stage: str | None = None) -> Self:
+        return cls._of([_Mention(name, value, stage)])
+
+
+def _parts_of(text: "str | OfflinekitError") -> tuple[str | _Mention, ...]:
+    if isinstance(text, OfflinekitError):
+        text = text.message
+    return text.parts if isinstance(text, Message) else (text,)
+
+
+def _spelled(parts: Iterable[str | _Mention], interface: Interface) -> str:
+    return "".join(part if isinstance(part, str) else part.spelled(interface) for part in parts)
+
+
+def spelled(message: str, interface: Interface) -> str:
+    """Return a message, or any other text, as an interface shows it."""
+    if isinstance(message, Message):
+        return message.spelled(interface)
+    if interface == "shell":
+        return message
+    return spelling.for_python(message) if interface == "python" else spelling.for_recipe(message)
+
 
 class OfflinekitError(Exception):
-    """Base of every error that offlinekit raises on purpose."""
+    """Base of every error that offlinekit raises on purpose.
 
-    def __init__(self, *args: object, message: str | None = None) -> None:
-        # PyTorch's DataLoader raises a worker's error again by this keyword.
-        super().__init__(*(args if message is None else [message]))
+    Given keywords, its text is a template that they fill, as for `Message`.
+    """
+
+    def __init__(self, text: str = "", /, **values: object) -> None:
+        # PyTorch's DataLoader raises a worker's error again by the keyword `message`.
+        if not text and "message" in values:
+            text = str(values.pop("message"))
+        super().__init__(Message(text, **values) if values else text)
 
     @property
     def message(self) -> str:
-        """The text with its options as flags, for the shell or to go inside another message."""
-        return super().__str__()
+        """The text, with any options that it holds."""
+        text: str = self.args[0]
+        return text
 
     def __str__(self) -> str:
-        return spelling.for_python(self.message)
+        return spelled(self.message, "python")
 
 
 class DataError(OfflinekitError):
@@ -73,9 +256,8 @@ def require_choice(option: str, value: str, choices: Iterable[str]) -> None:
     """Refuse a value that is not one of an option's choices."""
     known = list(choices)
     if value not in known:
-        raise UsageError(
-            f"{option} cannot be {value!r}. Choose from {', '.join(filter(None, known))}."
-        )
+        choices = ", ".join(filter(None, known))
+        raise UsageError(option + f" cannot be {value!r}. Choose from {choices}.")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -92,13 +274,16 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 # `log.info` says what was chosen; `log.warning` says what was lost or looks wrong.
 log = logging.getLogger("offlinekit")
 
-_respell: ContextVar[Callable[[str], str]] = ContextVar("respell", default=str)
+_interface: ContextVar[Interface | None] = ContextVar("interface", default=None)
 
 
 def _spell_options(record: logging.LogRecord) -> bool:
-    """Give Python's handlers keywords in place of flags. The shell's takes `with_flags`."""
-    vars(record)["with_flags"] = message = _respell.get()(record.getMessage())
-    record.msg, record.args = spelling.for_python(message), ()
+    """Give Python's handlers keywords in place of flags. The shell's takes `for_shell`."""
+    message = record.getMessage() if record.args or not isinstance(record.msg, str) else record.msg
+    if interface := _interface.get():
+        message = spelled(message, interface)
+    vars(record)["for_shell"] = spelled(message, "shell")
+    record.msg, record.args = spelled(message, "python"), ()
     return True
 
 
@@ -106,13 +291,13 @@ log.addFilter(_spell_options)
 
 
 @contextmanager
-def respelling(respell: Callable[[str], str]) -> Iterator[None]:
-    """Pass the notes and warnings of this block through `respell` first, as a recipe does."""
-    token = _respell.set(respell)
+def spelling_for(interface: Interface) -> Iterator[None]:
+    """Spell the options in this block's notes and warnings for an interface, whoever listens."""
+    token = _interface.set(interface)
     try:
         yield
     finally:
-        _respell.reset(token)
+        _interface.reset(token)
 
 
 Advance: TypeAlias = Callable[[int], object]

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from offlinekit.base.messages import DataError, UsageError, progress
-from offlinekit.storage.outputs import discard_unfinished
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -25,6 +24,9 @@ Result = TypeVar("Result")
 _MOST_THREADS = 16
 # How long a forked process whose parent has gone may take to notice.
 _LEAVING_SECONDS = 1
+
+# What a forked process does if it has to leave at once, such as removing unfinished outputs.
+before_leaving: list[Callable[[], None]] = []
 
 
 class Cluster(Protocol):
@@ -195,7 +197,8 @@ def _start_process(function: Callable[[Any], Any]) -> None:
 
 
 def _leave(*signal_and_frame: object) -> None:
-    discard_unfinished()
+    for clean_up in before_leaving:
+        clean_up()
     os._exit(1)
 
 

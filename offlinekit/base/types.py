@@ -1,6 +1,8 @@
-"""Names for the types that appear everywhere."""
+"""Names for the types that appear everywhere, and the form in which JSON stores them."""
 
+import math
 import os
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,3 +18,18 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # Text is held as arrays of `str` objects.
 TEXT = np.dtype(object)
+
+
+def strict_json(value: Any) -> Any:
+    """Return `value` in plain lists, dicts and numbers, with None for NaN and infinity."""
+    if hasattr(value, "to_json"):
+        value = value.to_json()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

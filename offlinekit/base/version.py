@@ -1,3 +1,3 @@
 """The tool's version. The file format has its own, in `formats.canonical`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -9,7 +9,7 @@ from offlinekit.base.types import BoolArray, IndexArray
 from offlinekit.checks.finding import Finding, Place, episodes_text
 from offlinekit.checks.values import Peers, grouped, unnormalized
 from offlinekit.dataset import reduce as per_episode
-from offlinekit.dataset.absorbing import ends_in_loop, real_fields
+from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset, End
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import views
@@ -68,7 +68,7 @@ def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
         return
     lengths = per_episode.real_lengths(dataset)
     offsets = views.offsets_of(lengths)
-    has_final = dataset.has_final(_state_paths(dataset)) & ~ends_in_loop(dataset)
+    has_final = dataset.has_final(_state_paths(dataset)) & ~dataset.ends_in_loop
     is_followed = _is_followed(dataset)
     runs_on = _final_starts_next(dataset, is_followed & has_final)
 

@@ -23,7 +23,6 @@ from offlinekit.dataset import take as subsets
 from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.reduce import real_lengths
-from offlinekit.edits.edit import affines
 from offlinekit.fields import spaces, views
 from offlinekit.fields.dtypes import TOLERANCE
 from offlinekit.fields.field import Field
@@ -51,7 +50,7 @@ class Peers:
     def __init__(self, whole: Dataset, numbers: IndexArray) -> None:
         self._whole, self._numbers = whole, numbers
         is_all = len(numbers) == whole.episodes
-        self.dataset = whole if is_all else subsets.take_episodes(whole, numbers)
+        self.dataset = whole if is_all else subsets.part_of(whole, numbers)
         self.fields = real_fields(self.dataset)
         self.lengths = real_lengths(self.dataset)
         self.offsets = views.offsets_of(self.lengths)
@@ -161,7 +160,7 @@ def grouped(keys: IndexArray) -> list[IndexArray]:
 def unnormalized(dataset: Dataset, fields: Mapping[str, Field]) -> dict[str, Field]:
     """Undo the recorded scaling of these fields, so that angles are angles and zero is zero."""
     result = dict(fields)
-    for affine in reversed(affines(dataset.manifest)):
+    for affine in reversed(dataset.manifest.affines()):
         if affine.field in result:
             result[affine.field] = views.Mapped(affine.invert, result[affine.field])
     return result
@@ -386,7 +385,7 @@ def _is_outside(bounds: Mapping[str, _Bounds], path: str, block: Array) -> BoolA
 
 
 def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
-    real, declared = real_fields(dataset), dataset.manifest.spaces
+    real, declared = real_fields(dataset), dataset.spaces
     actions = {p: real[p] for p in dataset.paths("actions") if p in declared and real[p].is_numeric}
     bounds = {
         path: _Bounds(*spaces.bounds(declared[path], f.row_shape), declared[path]["type"] != "Box")

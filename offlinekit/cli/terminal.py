@@ -46,7 +46,7 @@ class _Messages(logging.Handler):
 
     def show(self, record: logging.LogRecord) -> None:
         say(
-            vars(record)["with_flags"],
+            vars(record)["for_shell"],
             "Warning" if record.levelno >= logging.WARNING else "",
             "yellow",
         )

@@ -5,29 +5,19 @@ more row, the self-loop, which leads from that state to itself. It also gives ob
 column, the indicator, which is 1 in that state alone.
 """
 
-import numpy as np
-
 from offlinekit.base.messages import DataError
-from offlinekit.base.types import BoolArray
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.edits.edit import Absorbing, absorbing_style
+from offlinekit.edits.columns import Absorbing
 from offlinekit.fields import views
 from offlinekit.fields.field import Field
 
 
-def ends_in_loop(dataset: Dataset) -> BoolArray:
-    """Per episode: whether its last row is a self-loop, the only place where one can be."""
-    if "absorbing" not in dataset:
-        return np.zeros(dataset.episodes, bool)
-    return dataset["absorbing"].take(dataset.last_rows)
-
-
 def real_fields(dataset: Dataset) -> dict[str, Field]:
     """Return the fields without their self-loop rows and the indicator column."""
-    style = absorbing_style(dataset.manifest)
+    style = dataset.manifest.absorbing_style
     if style is None:
         return dict(dataset.fields)
-    rows = views.Runs(dataset.first_rows, dataset.lengths - ends_in_loop(dataset))
+    rows = views.Runs(dataset.first_rows, dataset.lengths - dataset.ends_in_loop)
     fields = {path: views.take(field, rows) for path, field in dataset.fields.items()}
     fields.pop("absorbing", None)
     observations = fields["observations"]
@@ -37,7 +27,8 @@ def real_fields(dataset: Dataset) -> dict[str, Field]:
 
 
 def refuse_if_absorbed(dataset: Dataset, action: str) -> None:
-    if style := absorbing_style(dataset.manifest):
+    style = dataset.manifest.absorbing_style
+    if style:
         raise DataError(
             f"{dataset.name}: cannot {action}, as it already has absorbing states ({style} style). "
             "Absorbing comes last: do this before `absorb`."

@@ -1,6 +1,6 @@
 """The lazy dataset: what every reader gives, every stage takes and every writer pulls from."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -10,10 +10,13 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from offlinekit.base.messages import DataError, listing, suggestion
-from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray
+from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray, Json, strict_json
 from offlinekit.dataset.manifest import Manifest
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import Meaning
+from offlinekit.fields.paths import REAL
+from offlinekit.fields.reduce import reduce_episodes
 
 
 class End(IntEnum):
@@ -32,6 +35,48 @@ class Final:
 
     values: Field
     known: BoolArray
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """All that belongs to one field, so that it moves as one.
+
+    Attributes:
+        rows: A row for each step. It carries the meaning.
+        final: The value after each episode's last step, where there is one.
+        real: Where `mix --pad` filled some in: which rows, or which values, are no padding.
+    """
+
+    rows: Field
+    final: Final | None = None
+    real: Field | None = None
+
+    @property
+    def meaning(self) -> Meaning:
+        return self.rows.description
+
+    def described(self, **changes: Any) -> Self:
+        """Return it with a part of its meaning changed. Raises ValueError if that cannot be."""
+        return replace(self, rows=views.described(self.rows, **changes))
+
+    def mapped(self, function: Callable[[Array], Array], meaning: Meaning) -> Self:
+        """Return it with a function of each row in that row's place, final values included."""
+        rows = views.Mapped(function, self.rows, description=meaning)
+        if self.final is None:
+            return replace(self, rows=rows)
+        values = views.Mapped(function, self.final.values, description=meaning)
+        return replace(self, rows=rows, final=Final(values, self.final.known))
+
+    def is_masked_by(self, mask: Field) -> bool:
+        """Whether a field can say which of this one's rows, or of its values, are real."""
+        return mask.dtype == bool and mask.row_shape in ((), self.rows.row_shape)
+
+
+def variables_of(
+    fields: Mapping[str, Field], finals: Mapping[str, Final] | None = None
+) -> dict[str, Variable]:
+    """Return the variables of arrays that a reader has found apart, as files store them."""
+    return {path: Variable(rows, (finals or {}).get(path)) for path, rows in fields.items()}
 
 
 class Input(Protocol):
@@ -72,11 +117,10 @@ class Dataset:
 
     # How messages refer to this dataset: its path, as the user gave it.
     name: str
-    fields: Mapping[str, Field]
+    variables: Mapping[str, Variable]
     lengths: IndexArray
     columns: Mapping[str, Array]
     manifest: Manifest
-    finals: Mapping[str, Final] = field(default_factory=dict)
     missing: Mapping[str, BoolArray] = field(default_factory=dict)
     episode_masks: Mapping[str, BoolArray] = field(default_factory=dict)
     step_masks: Mapping[str, Field] = field(default_factory=dict)
@@ -84,15 +128,47 @@ class Dataset:
     inputs: tuple[Input, ...] = ()
 
     def __post_init__(self) -> None:
-        ordered = sorted(self.fields, key=lambda path: paths.ROOTS.index(paths.root_of(path)))
-        finals = {path: self.finals[path] for path in ordered if path in self.finals}
-        object.__setattr__(self, "fields", {path: self.fields[path] for path in ordered})
-        object.__setattr__(self, "finals", finals)
-        if not self.paths("observations"):
+        ordered = sorted(self.variables, key=lambda path: paths.ROOTS.index(paths.root_of(path)))
+        variables = {path: self.variables[path] for path in ordered}
+        # Files and users know a field's mask of real values as a field of its own.
+        for path in [path for path in ordered if path.startswith(REAL)]:
+            owner, mask = path.removeprefix(REAL), variables[path].rows
+            if owner not in variables:
+                continue
+            if variables[owner].is_masked_by(mask):
+                variables[owner] = replace(variables[owner], real=mask)
+                del variables[path]
+            else:
+                variables[owner] = replace(variables[owner], real=None)
+        object.__setattr__(self, "variables", variables)
+        if not any(paths.is_under(path, "observations") for path in ordered[:1]):
             raise DataError(
                 f"{self.name}: no observations are left (the fields are {listing(self.fields)}). "
                 "Keep at least one field under observations."
             )
+
+    @cached_property
+    def fields(self) -> Mapping[str, Field]:
+        fields = {path: variable.rows for path, variable in self.variables.items()}
+        for path, variable in self.variables.items():
+            if variable.real is not None:
+                fields[REAL + path] = variable.real
+        return fields
+
+    @cached_property
+    def finals(self) -> Mapping[str, Final]:
+        """The final values of the fields that have any."""
+        return {path: each.final for path, each in self.variables.items() if each.final}
+
+    @cached_property
+    def spaces(self) -> Mapping[str, Json]:
+        """The spaces of the fields that have one."""
+        meanings = {path: variable.meaning for path, variable in self.variables.items()}
+        return {path: meaning.space for path, meaning in meanings.items() if meaning.space}
+
+    def variable(self, path: str) -> Variable:
+        """Return the variable of any of the `fields`."""
+        return self.variables.get(path) or Variable(self[path])
 
     @property
     def steps(self) -> int:
@@ -103,10 +179,27 @@ class Dataset:
         return len(self.lengths)
 
     @cached_property
-    def returns(self) -> FloatArray:
-        from offlinekit.dataset import reduce as per_episode
+    def ends_in_loop(self) -> BoolArray:
+        """Per episode: whether its last row is a self-loop. See `dataset.absorbing`."""
+        if "absorbing" not in self:
+            return np.zeros(self.episodes, bool)
+        return self["absorbing"].take(self.last_rows)
 
-        returns = per_episode.returns(self)
+    @property
+    def rewards(self) -> Field:
+        """The rewards, for what cannot do without them."""
+        if "rewards" not in self:
+            raise DataError(
+                f"{self.name}: there are no rewards, so episodes have no return. "
+                "Use another column, or add rewards with `derive`."
+            )
+        return self["rewards"]
+
+    @cached_property
+    def returns(self) -> FloatArray:
+        real_lengths = self.lengths - self.ends_in_loop
+        rewards = views.take(self.rewards, views.Runs(self.first_rows, real_lengths))
+        returns = reduce_episodes(rewards, views.offsets_of(real_lengths), np.add)
         returns.flags.writeable = False
         return returns
 
@@ -213,9 +306,45 @@ class Dataset:
         return replace(self, manifest=self.manifest.recording(stage, **options))
 
     def with_fields(self, kept: Iterable[str]) -> Self:
-        """Return this dataset with only these fields, and what the manifest says of them."""
-        fields = {path: self.fields[path] for path in kept}
-        return replace(self, fields=fields, manifest=self.manifest.about(fields))
+        """Return this dataset with only these fields. Each keeps its mask of real values."""
+        variables = {path: self.variable(path) for path in kept}
+        return replace(self, variables=variables, manifest=self.manifest.about(variables))
+
+    def choosing(self, keep: Sequence[str], drop: Sequence[str]) -> Self:
+        """Return this dataset with the fields that a user's `keep` and `drop` patterns leave.
+
+        A mask of real values stays with its field, unless a pattern under infos/real drops it.
+        """
+        result = self.with_fields(paths.choose(self.fields, keep, drop, self.name))
+        of_masks = [pattern for pattern in drop if f"{pattern}/".startswith(REAL)]
+        variables = dict(result.variables)
+        for path, variable in result.variables.items():
+            if not paths.is_kept(REAL + path, (), of_masks):
+                variables[path] = replace(variable, real=None)
+        return replace(result, variables=variables)
+
+    def with_variables(self, variables: Mapping[str, Variable]) -> Self:
+        """Return this dataset with these variables added or replaced, and nothing else changed.
+
+        This is for readers and writers. A stage uses `apply` or `assign`, which record the change
+        and derive again what depends on it.
+        """
+        return replace(self, variables={**self.variables, **variables})
+
+    def with_rows(self, fields: Mapping[str, Field]) -> Self:
+        """As `with_variables`, where only the rows are new."""
+        variables = {}
+        for path, rows in fields.items():
+            variables[path] = replace(self.variables.get(path) or Variable(rows), rows=rows)
+        return self.with_variables(variables)
+
+    def to_json(self) -> Json:
+        """Return the manifest as it is stored, with each field's meaning, but with no digests."""
+        fields = [
+            field.description.to_json() | {"path": path, "kind": field.kind}
+            for path, field in self.fields.items()
+        ]
+        return self.manifest.to_json() | {"fields": strict_json(fields), "spaces": {**self.spaces}}
 
     def close(self) -> None:
         """Close the files behind this dataset. Reading from it opens them again."""

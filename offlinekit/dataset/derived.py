@@ -1,67 +1,116 @@
-"""Discounted sums to the end of each episode, as a lazy field."""
+"""Fields that a rule derives from another field.
+
+The rule is in the derived field's `Origin`, so it is run again when that other field changes.
+
+    rule       setting      gives
+    to-go      discount     the sum of the field from each step to its episode's end
+    return     temperature  weights that favour episodes of a high return
+    advantage  temperature  the same, of the part of the return that the start does not explain
+
+`next_actions` needs no rule, as its name says what it is.
+"""
 
 import numpy as np
 
-from offlinekit.base import runner
-from offlinekit.base.types import Array, FloatArray, IndexArray
+from offlinekit.base.messages import DataError, Setting
+from offlinekit.base.types import FloatArray
+from offlinekit.dataset import timing
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.edits.edit import side_by_side
+from offlinekit.fields import views
 from offlinekit.fields.field import Field
-from offlinekit.fields.views import overlaps
+from offlinekit.fields.meaning import Meaning, Origin
+from offlinekit.fields.sums import ReturnsToGo
 
-# Values are always computed in these same blocks, so that how they are read never changes them.
-_BLOCK_ROWS = 1 << 14
+TO_GO = "to-go"
+TEMPERATURE = 0.1
 
 
-def _suffix_sums(rewards: Array, steps_left: IndexArray, discount: float) -> FloatArray:
-    """Return G, where G[t] = rewards[t] + discount * G[t+1] while steps_left[t] > 0.
+def to_go_path(path: str) -> str:
+    """Return the field that holds the sums to go of the field `path`."""
+    return "returns_to_go" if path == "rewards" else f"{path}_to_go"
 
-    Each pass doubles how far every sum reaches, so T steps take log2(T) passes.
+
+def derived(dataset: Dataset, origin: Origin) -> Field:
+    """Run a rule, on whole episodes. The result has `origin` in its meaning."""
+    wholes, setting = Wholes(dataset), origin.setting
+    assert setting is not None
+    if origin.rule == TO_GO:
+        terms = views.reshape_rows(timing.after_step(dataset, origin.source), ())
+        rows: Field = ReturnsToGo(terms, wholes.offsets, setting)
+    else:
+        rows = views.per_step(_chances(wholes, origin), dataset.offsets)
+    rows.description = Meaning(origin=origin)
+    return rows
+
+
+def lacks_steps(dataset: Dataset, origin: Origin) -> bool:
+    """Whether steps that a rule should count have been cut away."""
+    wholes = Wholes(dataset)
+    return bool((wholes.lack_later_steps if origin.rule == TO_GO else wholes.lack_steps).any())
+
+
+def sums_to_go(dataset: Dataset) -> dict[str, str]:
+    """Return the fields of sums to go, each with the field that it adds up.
+
+    Those that a user gave are known by their names.
     """
-    sums, reach = rewards.astype(np.float64), 1
-    while reach < len(sums) and reach <= steps_left.max():
-        sums[:-reach] += np.where(steps_left[:-reach] >= reach, discount**reach * sums[reach:], 0.0)
-        reach *= 2
-    return sums
+    sums = {to_go_path(path): path for path in ("rewards", *dataset.paths("infos"))}
+    for path, variable in dataset.variables.items():
+        if variable.meaning.origin.rule == TO_GO:
+            sums[path] = variable.meaning.origin.source
+    return {path: summed for path, summed in sums.items() if path in dataset}
 
 
-class ReturnsToGo(Field):
-    """The sum of discount^k * rewards[t+k] from each step t to the end of its episode.
+def twin_of(dataset: Dataset, path: str) -> str | None:
+    """Return the field that holds the next rows of `path`, as `next_actions` does, if any."""
+    twin = f"next_{path}"
+    if twin in dataset and path in dataset and dataset[twin].shape == dataset[path].shape:
+        return twin
+    return None
 
-    A block's sums need only its own rewards and the sum at the first row of the next block. Those
-    first sums are worked out at once, and the rest when they are read.
+
+def _chances(wholes: Wholes, origin: Origin) -> FloatArray:
+    """Return the chance of each of an episode's steps: exp(score scaled to 0-1 / temperature).
+
+    The score is the return, or for `advantage` the residual of a linear fit of the return on the
+    first observation. The chances of all steps add up to 1.
     """
+    dataset, is_advantage = wholes.dataset, origin.rule == "advantage"
+    scores = wholes.totals(dataset.returns)
+    states = _first_states(wholes) if is_advantage else np.empty((len(wholes), 0))
+    is_finite = np.isfinite(scores) & np.isfinite(states).all(axis=1)
+    if not is_finite.all():
+        raise DataError(
+            f"{dataset.name}: episode {wholes.first_pieces[is_finite.argmin()]} holds NaN or "
+            "infinity, so it cannot be weighed. Find such values with `check`, and leave the "
+            "episodes out with `select`."
+        )
+    if is_advantage:
+        scores = _residuals(scores, states)
+    scaled = (scores - scores.max()) / (np.ptp(scores) or 1.0)
+    weights: FloatArray = np.exp(scaled / origin.setting)[wholes.of_episode]
+    return weights / float((weights * dataset.lengths).sum())
 
-    def __init__(self, rewards: Field, offsets: IndexArray, discount: float) -> None:
-        self.below, self.offsets, self.discount = (rewards,), offsets, discount
-        self.shape = rewards.shape
-        self.dtype = np.dtype(np.float64 if rewards.dtype == np.float64 else np.float32)
-        self.edges = np.append(np.arange(0, len(rewards), _BLOCK_ROWS), len(rewards))
-        blocks = range(len(self.edges) - 1)
-        self.first_sums = np.array([*runner.anywhere(self._first_sum_within, blocks), 0.0])
-        outlasts_block = self._steps_left(self.edges[:-1]) >= np.diff(self.edges)
-        for block in np.flatnonzero(outlasts_block)[::-1]:
-            self.first_sums[block] += discount**_BLOCK_ROWS * self.first_sums[block + 1]
 
-    def _steps_left(self, rows: IndexArray) -> IndexArray:
-        return self.offsets[self.offsets.searchsorted(rows, "right")] - rows - 1
+def _first_states(wholes: Wholes) -> FloatArray:
+    dataset = wholes.dataset
+    observations = [dataset[path] for path in dataset.paths("observations")]
+    numbers = [field for field in observations if field.kind in ("float", "integer")]
+    if not numbers:
+        raise DataError(
+            "{name}: advantage weights need observations that are not images or text. Use {other}.",
+            name=dataset.name,
+            other=Setting("sample_weights", "return"),
+        )
+    rows = dataset.first_rows[wholes.first_pieces]
+    return side_by_side(*(field.take(rows) for field in numbers)).astype(np.float64)
 
-    def _first_sum_within(self, block: int) -> float:
-        """Return the sum at a block's first row, of the rewards in that block alone."""
-        start, stop = self.edges[block : block + 2].tolist()
-        count = min(stop - start, int(self._steps_left(np.array([start]))[0]) + 1)
-        rewards = self.below[0].read(start, start + count)
-        steps = np.arange(count)
-        discounts = np.power(self.discount, steps)
-        return float((rewards * discounts).sum())
 
-    def read(self, start: int, stop: int) -> Array:
-        touched = overlaps(self.edges, start, stop)
-        parts = [self._block(block)[low:high] for block, low, high in touched]
-        return np.concatenate([self.empty(0), *parts], dtype=self.dtype)
-
-    def _block(self, block: int) -> FloatArray:
-        start, stop = self.edges[block : block + 2].tolist()
-        # The next block's first sum serves as one more reward, which ends the sums.
-        rewards = np.append(self.below[0].read(start, stop), self.first_sums[block + 1])
-        steps_left = np.append(self._steps_left(np.arange(start, stop)), 0)
-        with np.errstate(invalid="ignore"):
-            return _suffix_sums(rewards, steps_left, self.discount)[:-1]
+def _residuals(returns: FloatArray, states: FloatArray) -> FloatArray:
+    inputs = np.column_stack([states, np.ones(len(states))])
+    residuals: FloatArray = returns - inputs @ np.linalg.lstsq(inputs, returns)[0]
+    # A perfect fit leaves only rounding error, which must not be blown up into weights.
+    is_noise = np.ptp(residuals) <= 1e-9 * np.abs(returns).max()
+    return np.zeros_like(residuals) if is_noise else residuals

@@ -1,19 +1,24 @@
 """What a dataset says of itself: where it came from and what was done to it."""
 
+import json
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
-import numpy as np
+from offlinekit.base.messages import DataError, Setting
+from offlinekit.base.types import Array, Json, strict_json
+from offlinekit.edits import log
+from offlinekit.edits.affine import Affine, PerSource
+from offlinekit.edits.columns import Absorbing
+from offlinekit.edits.edit import Edit, Transform
 
-from offlinekit.base.messages import DataError
-from offlinekit.base.types import Array, Json
-from offlinekit.edits import columns as edits
-from offlinekit.edits.edit import Step, Transform
-
-# What the writer of a canonical file adds to a manifest, and makes afresh each time.
-_WRITERS_KEYS = ("version", "fields", "arrays")
+# The version of the canonical format whose manifest `to_json` gives and `from_json` takes.
+FORMAT_VERSION = 3
+_KEYS = ("format_version", "sources", "edits", "transforms", "shares", "history", "tags")
+# What is stored beside those, of the fields and the arrays, and is made afresh each time.
+_WRITERS_KEYS = ("version", "fields", "spaces", "arrays")
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class Source:
     digest: str | None = None
     # Keys of a stored source that this release does not know, to be written back.
     extra: Json = field(default_factory=dict)
-    # All that was done to its fields, in order: see `core.edits`. The manifest stores them.
-    edits: tuple[Step, ...] = field(default=(), compare=False, repr=False)
+    # All that was done to its fields, in order: see `edits.log`. The manifest stores them.
+    edits: tuple[Edit, ...] = field(default=(), compare=False, repr=False)
     # The last three are not stored. `token` is shared by all that is made of one reading.
     token: object = field(default_factory=object, compare=False, repr=False)
     # Text that changes whenever the files being read do.
@@ -60,15 +65,29 @@ class Source:
         return cls(**{**known, "skipped": tuple(stored.get("skipped", ()))}, extra=extra)
 
 
+class Shares(NamedTuple):
+    """Which sources `mix --balance` gave set shares of a batch. See `dataset.weights`.
+
+    Attributes:
+        groups: For each balance, inner ones first: the source at which each of its inputs starts,
+            and then their end. (0, 2, 3) balances the sources 0 and 1, together, against 2.
+        are_fractions: Whether the weights add up to about 1, rather than being about 1 per step.
+    """
+
+    groups: tuple[tuple[int, ...], ...] = ()
+    are_fractions: bool = False
+
+
 @dataclass(frozen=True)
 class Manifest:
-    """Everything but the digests of the arrays, which the writer adds. See docs/format.md."""
+    """The facts of a dataset that belong to no one field. See docs/format.md.
+
+    The history is a record for people to read. Nothing acts on it.
+    """
 
     sources: tuple[Source, ...]
-    # By field path: see `core.spaces`.
-    spaces: Mapping[str, Json] = field(default_factory=dict)
+    shares: Shares = field(default_factory=Shares)
     history: tuple[Json, ...] = ()
-    transforms: tuple[Transform, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
     # Keys of a stored manifest that this release does not know, to be written back.
     extra: Json = field(default_factory=dict)
@@ -84,76 +103,133 @@ class Manifest:
 
     def with_fps(self, fps: float, where: str) -> Self:
         """Return this manifest with a rate for each source that states none."""
-        unstated = [source for source in self.sources if source.fps is None]
-        other = next((s.fps for s in self.sources if s.fps and not math.isclose(s.fps, fps)), None)
-        if other and not unstated:
+        rates = [source.fps for source in self.sources]
+        others = [rate for rate in rates if rate and not math.isclose(rate, fps)]
+        if others and all(rates):
             raise DataError(
-                f"{where} states {other:g} steps per second, not {fps:g}. Leave out --fps; "
-                f"to lower the rate, use `resample --fps {fps:g}`."
+                "{where} states {stated:g} steps per second, not {fps:g}. Leave out {option}; to "
+                "lower the rate, use {resample}.",
+                where=where,
+                stated=others[0],
+                fps=fps,
+                option=Setting("fps"),
+                resample=Setting("fps", int(fps) if fps == int(fps) else fps, stage="resample"),
             )
-        return replace(self, sources=tuple(replace(s, fps=s.fps or fps) for s in self.sources))
+        sources = tuple(replace(source, fps=source.fps or fps) for source in self.sources)
+        return replace(self, sources=sources)
 
-    def with_edits(self, *steps: Step) -> Self:
-        """Return this manifest with more steps done to the fields of every source."""
-        edited = (replace(source, edits=(*source.edits, *steps)) for source in self.sources)
+    def with_edits(self, *edits: Edit) -> Self:
+        """Return this manifest with more edits in the log of every source."""
+        if not edits:
+            return self
+        edited = (replace(source, edits=(*source.edits, *edits)) for source in self.sources)
         return replace(self, sources=tuple(edited))
 
-    def about(self, fields: Container[str]) -> Self:
-        """Return this manifest without the spaces and transforms of any other fields."""
-        return replace(
-            self,
-            spaces={path: space for path, space in self.spaces.items() if path in fields},
-            transforms=tuple(step for step in self.transforms if step.field in fields),
-        )
+    def about(self, kept: Container[str]) -> Self:
+        """Return this manifest without the transforms of any other fields."""
+        gone = [path for path, chain in self._standing.items() if chain and path not in kept]
+        return self.with_edits(*(log.Restated(path, ()) for path in gone))
+
+    @cached_property
+    def _standing(self) -> Mapping[str, Sequence[Transform]]:
+        # `join` has made the logs of all the sources agree in this.
+        return dict(log.standing(self.sources[0].edits))
+
+    @cached_property
+    def _absorbing(self) -> list[Absorbing]:
+        return [edit for edit in self.sources[0].edits if isinstance(edit, Absorbing)]
+
+    @cached_property
+    def logs(self) -> list[tuple[Edit, ...]]:
+        """The distinct logs. Sources that went through the same stages hold the same objects."""
+        by_objects = {tuple(map(id, source.edits)): source.edits for source in self.sources}
+        return list(by_objects.values())
+
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        """What evaluation must do to values that have the file's names and columns, in order."""
+        steps = [step for chain in self._standing.values() for step in chain]
+        return (*steps, *self._absorbing)
+
+    @property
+    def absorbing_style(self) -> str | None:
+        return self._absorbing[0].style if self._absorbing else None
+
+    def transforms_of(self, path: str) -> list[Transform]:
+        """Return all that stands between a field's real values and its source's, in order."""
+        return list(self._standing.get(path, ()))
+
+    def affines(self, path: str | None = None) -> list[Affine]:
+        """Return the normalizations, scales and clips, in order: all, or those of one field."""
+        steps = self.transforms if path is None else self.transforms_of(path)
+        return [step for step in steps if isinstance(step, Affine)]
+
+    def is_per_source(self, path: str) -> bool:
+        return any(isinstance(step, PerSource) for step in self.transforms_of(path))
+
+    def affines_by_source(self, path: str) -> list[list[Affine]]:
+        """Return, for each source, the normalizations, scales and clips of its rows of a field."""
+        if not self.is_per_source(path):
+            return [self.affines(path)] * len(self.sources)
+        chains = (log.own_standing(source.edits)[path] for source in self.sources)
+        return [[step for step in chain if isinstance(step, Affine)] for chain in chains]
+
+    def keeps_sums(self, path: str) -> bool:
+        """Whether a field's transforms hold for sums of rows too: not if they shift or clip."""
+        steps = (step for chain in self.affines_by_source(path) for step in chain)
+        return not any(step.offset.any() or step.clip for step in steps)
 
     @property
     def rewards_are_original(self) -> bool:
         """Whether returns are still on the scale of the sources' reference scores."""
-        scaled = any(transform.field == "rewards" for transform in self.transforms)
-        return not scaled and not any(s.details.get("rewards_changed") for s in self.sources)
-
-    def with_rewards_changed(self) -> Self:
-        """For a stage that replaces rewards, or changes them in a way that no transform records."""
-        changed = (replace(s, details={**s.details, "rewards_changed": True}) for s in self.sources)
-        return replace(self, sources=tuple(changed))
+        return all(log.leaves_as_recorded(edits, "rewards") for edits in self.logs)
 
     def to_json(self) -> Json:
-        sources = [source.to_json() for source in self.sources]
-        stored = {key: getattr(self, key) for key in _stored_keys(self)}
-        if steps := edits.to_json([s.edits for s in self.sources], self.history, self.transforms):
-            stored["edits"] = steps
-        result: Json = strict_json({**self.extra, **stored, "sources": sources})
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "sources": self.sources,
+            "edits": self._stored_logs(),
+            "transforms": self.transforms,
+            "history": self.history,
+            "tags": self.tags,
+        }
+        if self.shares.groups:
+            stored["shares"] = self.shares._asdict()
+        result: Json = strict_json({**self.extra, **stored})
         return result
+
+    def _stored_logs(self) -> list[Json]:
+        """Return each log once, with the numbers of the sources that have it."""
+        texts = {tuple(map(id, edits)): json.dumps(strict_json(edits)) for edits in self.logs}
+        groups: dict[str, Json] = {}
+        for number, source in enumerate(self.sources):
+            if source.edits:
+                text = texts[tuple(map(id, source.edits))]
+                group = groups.setdefault(text, {"sources": [], "steps": source.edits})
+                group["sources"].append(number)
+        return list(groups.values())
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        known = (*_stored_keys(cls), *_WRITERS_KEYS, "edits")
+        """Read a manifest of the newest version. `formats.canonical.upgrade` makes others so."""
         sources = [Source.from_json(source) for source in stored["sources"]]
-        history = tuple(dict(entry) for entry in stored["history"])
-        transforms = tuple(map(edits.parse_transform, stored["transforms"]))
-        steps = edits.from_json(stored.get("edits"), len(sources), history, transforms)
+        for group in stored["edits"]:
+            edits = tuple(log.parse_edit(edit) for edit in group["steps"])
+            for number in group["sources"]:
+                sources[number] = replace(sources[number], edits=edits)
+        shares = Shares()
+        if "shares" in stored:
+            groups = tuple(tuple(group) for group in stored["shares"]["groups"])
+            shares = Shares(groups, stored["shares"]["are_fractions"])
+        known = (*_KEYS, *_WRITERS_KEYS)
         return cls(
-            tuple(replace(source, edits=own) for source, own in zip(sources, steps, strict=True)),
-            {path: dict(space) for path, space in stored["spaces"].items()},
-            history,
-            transforms,
-            dict(stored["tags"]),
-            {key: value for key, value in stored.items() if key not in known},
+            sources=tuple(sources),
+            shares=shares,
+            history=tuple(dict(entry) for entry in stored["history"]),
+            tags=dict(stored["tags"]),
+            extra={key: value for key, value in stored.items() if key not in known},
         )
 
 
 def _stored_keys(record: Any) -> list[str]:
     return [each.name for each in fields(record) if each.compare and each.name != "extra"]
-
-
-def strict_json(value: Any) -> Any:
-    """Return `value` in plain lists, dicts and numbers, with None for NaN and infinity."""
-    if isinstance(value, Step):
-        value = value.to_json()
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): strict_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

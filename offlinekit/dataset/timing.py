@@ -5,13 +5,12 @@ reset's in row 0 and the last step's as the final value. One that stores T has l
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from offlinekit.base.messages import log
 from offlinekit.base.types import Array, BoolArray
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset, variables_of
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 
@@ -57,8 +56,7 @@ def aligned(parts: Sequence[Dataset]) -> list[Dataset]:
     result = []
     for part in parts:
         moved = {path: views.described(after_step(part, path), timing="after") for path in mixed}
-        finals = {path: final for path, final in part.finals.items() if path not in mixed}
-        result.append(replace(part, fields={**part.fields, **moved}, finals=finals))
+        result.append(part.with_variables(variables_of(moved)) if moved else part)
     return result
 
 

@@ -1,64 +1,79 @@
-"""Everything that was done to a source's raw fields, in order, so that a robot can be driven.
+"""The edits that move columns and fields about, or change what columns hold."""
 
-A manifest has two records. Its `transforms` describe fields as they now stand: after a slice or a
-join, their numbers are rewritten to fit. Each source's `edits` are never rewritten. They are those
-same transforms as they were applied, with the steps of this module between them, and lead from what
-the source's robot reports and takes to what the file holds.
-"""
-
-import json
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import re
+from abc import abstractmethod
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
 from offlinekit.base.types import Array, Json, Shape
-from offlinekit.dataset import history
-from offlinekit.edits import edit as transforms
 from offlinekit.edits import rotations
 from offlinekit.edits.edit import (
-    Absorbing,
-    Affine,
     Arrays,
-    Clip,
-    Linear,
-    PerSource,
+    Edit,
     Shapes,
-    Step,
     Transform,
     restored,
     side_by_side,
+    taken_apart,
 )
-from offlinekit.edits.pictures import Crop, Flip, Resize, SwapRedBlue
-from offlinekit.fields import paths
+from offlinekit.fields import spaces
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import Form, Meaning, column_count, joined
 
-# The options that move or replace values in a way that a manifest's `transforms` do not record.
-_MOVES = {
-    "edit": ("slice", "delta", "rotation", "rot6d", "join", "rename", "pad"),
-    "derive": ("attach", "compute"),
-    "apply": ("made",),
+_ROTATION_NAMES = {
+    "euler": ["euler0", "euler1", "euler2"],
+    "axis-angle": ["rx", "ry", "rz"],
+    "quat-xyzw": ["qx", "qy", "qz", "qw"],
+    "quat-wxyz": ["qw", "qx", "qy", "qz"],
+    "6d": [f"rot6d_{i}" for i in range(6)],
 }
 
 
 @dataclass(frozen=True)
-class _Reshaping(Transform):
-    """A step that changes the shape of a field's rows, which was `shape`."""
+class Reshaping(Transform):
+    """An edit that changes the columns of a field, whose rows had the shape `shape`."""
 
     shape: Shape
+
+    @property
+    @abstractmethod
+    def old_columns(self) -> list[int | None]:
+        """For each column of the result, the one that it was; or None if it is new."""
 
     def needs(self, wanted: Shapes) -> Shapes:
         return wanted | {self.field: self.shape}
 
+    def on_real(self, mask: Array) -> Array:
+        return self.apply(mask)
+
+    def describe(self, *inputs: Field) -> Meaning:
+        before = inputs[0].description
+        meaning = before.of_columns(self.old_columns)
+        if before.space is None:
+            return meaning
+        return replace(meaning, space=self._space(before.space))
+
+    def _space(self, before: Json) -> Json:
+        low, high = spaces.bounds(before, self.shape)
+        return spaces.like([before], self.apply(low), self.apply(high))
+
 
 @dataclass(frozen=True)
-class Slice(_Reshaping):
+class Slice(Reshaping):
     """Keep some columns of the last axis. The inverse has NaN for those that were not kept."""
 
     type = "slice"
 
     columns: tuple[int, ...]
+
+    @property
+    def old_columns(self) -> list[int | None]:
+        return list(self.columns)
 
     @property
     def is_lossy(self) -> bool:
@@ -78,7 +93,7 @@ class Slice(_Reshaping):
 
 
 @dataclass(frozen=True)
-class Rotate(_Reshaping):
+class Rotate(Reshaping):
     """Write the rotation whose columns start at `first` in another form."""
 
     type = "rotation"
@@ -87,6 +102,47 @@ class Rotate(_Reshaping):
     source: rotations.Form
     target: rotations.Form
     euler: str
+
+    @property
+    def _stop(self) -> int:
+        return self.first + rotations.WIDTHS[self.source]
+
+    @property
+    def old_columns(self) -> list[int | None]:
+        new = [None] * rotations.WIDTHS[self.target]
+        return [*range(self.first), *new, *range(self._stop, self.shape[0])]
+
+    def on_real(self, mask: Array) -> Array:
+        # Padding is in the last columns, so a rotation is real if its last one is.
+        return mask[:, [self._stop - 1 if old is None else old for old in self.old_columns]]
+
+    def describe(self, *inputs: Field) -> Meaning:
+        """`left_roll`, `left_pitch` and `left_yaw` become `left_rot6d_0` to `left_rot6d_5`."""
+        before, meaning = inputs[0].description, super().describe(*inputs)
+        count, width = len(self.old_columns), rotations.WIDTHS[self.target]
+        made = slice(self.first, self.first + width)
+        names = [meaning.name_of(column) for column in range(count)]
+        units = [meaning.unit_of(column) for column in range(count)]
+        if before.names:
+            replaced = before.names[self.first : self._stop]
+            stems = {re.sub(r"(rot6d_)?[^\W_]*$", "", name) for name in replaced}
+            stem = stems.pop() if len(stems) == 1 else ""
+            names[made] = [stem + name for name in _ROTATION_NAMES[self.target]]
+        if width == 3 and before.units is not None:
+            units[made] = ["rad"] * width
+        axes = self.euler if "euler" in (self.source, self.target) else ""
+        form = Form(self.target, before.form_of(self.first).motion, axes)
+        meaning = meaning.with_forms(range(count)[made], form, count)
+        return replace(meaning, names=tuple(names), units=tuple(units))
+
+    def _space(self, before: Json) -> Json:
+        width = rotations.WIDTHS[self.target]
+        bound = np.full(width, np.pi if width == 3 else 1.0)
+        low, high = spaces.bounds(before, self.shape)
+        return spaces.box(
+            np.concatenate([low[: self.first], -bound, low[self._stop :]]),
+            np.concatenate([high[: self.first], bound, high[self._stop :]]),
+        )
 
     def apply(self, values: Array) -> Array:
         return self._converted(values, self.source, self.target)
@@ -103,12 +159,17 @@ class Rotate(_Reshaping):
 
 
 @dataclass(frozen=True)
-class Pad(_Reshaping):
+class Pad(Reshaping):
     """Add columns of zeros, up to `width`."""
 
     type = "pad"
 
     width: int
+
+    @property
+    def old_columns(self) -> list[int | None]:
+        count = column_count(self.shape)
+        return [*range(count), *[None] * (self.width - count)]
 
     def apply(self, values: Array) -> Array:
         rows = values if self.shape else values[..., None]
@@ -136,9 +197,62 @@ class Cast(Transform):
     def invert(self, values: Array) -> Array:
         return restored(values, self.was)
 
+    def describe(self, *inputs: Field) -> Meaning:
+        meaning, dtype = inputs[0].description, np.dtype(self.dtype)
+        if meaning.space is None or (spaces.is_discrete(meaning.space) and dtype.kind in "iu"):
+            return meaning
+        ends = np.stack(spaces.bounds(meaning.space, inputs[0].row_shape))
+        if dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                ends = ends.astype(dtype)
+        return replace(meaning, space=spaces.box(*ends))
+
 
 @dataclass(frozen=True)
-class Join(Step):
+class Absorbing(Transform):
+    """Observations gain the indicator column: a last one, which is 0 in every real state."""
+
+    type = "absorb"
+
+    field: str = dataclasses.field(default="observations", kw_only=True)
+    style: str
+
+    def apply(self, values: Array) -> Array:
+        result = np.zeros((*values.shape[:-1], values.shape[-1] + 1), values.dtype)
+        result[..., :-1] = values
+        return result
+
+    def invert(self, values: Array) -> Array:
+        return values[..., :-1]
+
+    def fits(self, row_shape: Shape) -> bool:
+        return len(row_shape) == 1 and isinstance(self.style, str)
+
+    def needs(self, wanted: Shapes) -> Shapes:
+        (columns,) = wanted[self.field]
+        return wanted | {self.field: (columns and columns - 1,)}
+
+    def on_real(self, mask: Array) -> Array:
+        return ~self.apply(~mask)
+
+    def describe(self, *inputs: Field) -> Meaning:
+        before, row_shape = inputs[0].description, inputs[0].row_shape
+        meaning = before.of_columns([*range(row_shape[0]), None])
+        if before.names:
+            meaning = replace(meaning, names=(*before.names, "absorbing"))
+        if before.space is None:
+            return meaning
+        # The absorbing state is 0 in every other column.
+        low, high = spaces.bounds(before.space, row_shape)
+        space = spaces.box(np.append(low.clip(max=0), 0), np.append(high.clip(min=0), 1))
+        return replace(meaning, space=space)
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in super().to_json().items() if key != "field"}
+
+
+@dataclass(frozen=True)
+class Join(Edit):
     """Flatten the `parts`, which had these row shapes and dtypes, and put them side by side."""
 
     type = "join"
@@ -151,23 +265,48 @@ class Join(Step):
     def inputs(self) -> tuple[str, ...]:
         return self.parts
 
+    @property
+    def starts(self) -> list[int]:
+        """The column at which each part starts, and then the number of columns."""
+        return list(accumulate(map(math.prod, self.shapes), initial=0))
+
     def needs(self, wanted: Shapes) -> Shapes:
         others = {path: shape for path, shape in wanted.items() if path != self.field}
         return others | dict(zip(self.parts, self.shapes, strict=True))
 
-    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
+    def forward(self, arrays: Arrays, leading: Shape) -> Arrays:
         parts = [arrays[path] for path in self.parts]
         axes = parts[0].ndim - len(self.shapes[0])
         return arrays | {self.field: side_by_side(*parts, leading=axes)}
 
-    def undo(self, arrays: Arrays) -> Arrays:
+    def backward(self, arrays: Arrays) -> Arrays:
         result = dict(arrays)
-        parts = transforms.taken_apart(result.pop(self.field), self.shapes)
+        parts = taken_apart(result.pop(self.field), self.shapes)
         return result | dict(zip(self.parts, map(restored, parts, self.dtypes), strict=True))
+
+    def describe(self, *inputs: Field) -> Meaning:
+        """Where parts share a column name, each has its own before it: `left.x` and `right.x`.
+
+        If any part has names or units, those with no names get them from their paths: `gripper`,
+        `joints.0`.
+        """
+        stated = [field.description for field in inputs]
+        uses = Counter(name for meaning in stated for name in set(meaning.names or ()))
+        is_labelled = any(meaning.names or meaning.units for meaning in stated)
+        parts = []
+        for path, meaning, shape in zip(self.parts, stated, self.shapes, strict=True):
+            own, names = path.partition("/")[2].replace("/", ".") or path, meaning.names
+            if names and any(name and uses[name] > 1 for name in names):
+                names = tuple(name and f"{own}.{name}" for name in names)
+            elif not names and is_labelled and len(shape) < 2:
+                count = column_count(shape)
+                names = tuple(f"{own}.{i}" for i in range(count)) if count > 1 else (own,)
+            parts.append((replace(meaning, names=names), shape))
+        return joined(parts)
 
 
 @dataclass(frozen=True)
-class Rename(Step):
+class Rename(Edit):
     """Give fields new names, all at once, so that two can swap. `field` is not used."""
 
     type = "rename"
@@ -187,17 +326,17 @@ class Rename(Step):
         was = dict(zip(self.new, self.old, strict=True))
         return {was.get(path, path): shape for path, shape in wanted.items()}
 
-    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
+    def forward(self, arrays: Arrays, leading: Shape) -> Arrays:
         pairs = zip(self.old, self.new, strict=True)
         return arrays | {new: arrays[old] for old, new in pairs if old in arrays}
 
-    def undo(self, arrays: Arrays) -> Arrays:
+    def backward(self, arrays: Arrays) -> Arrays:
         was = dict(zip(self.new, self.old, strict=True))
         return {was.get(path, path): values for path, values in arrays.items()}
 
 
 @dataclass(frozen=True)
-class Fill(Step):
+class Fill(Edit):
     """Add a field that the source lacks, with one `value` in every row, such as a black camera."""
 
     type = "fill"
@@ -210,16 +349,16 @@ class Fill(Step):
     def needs(self, wanted: Shapes) -> Shapes:
         return {path: shape for path, shape in wanted.items() if path != self.field}
 
-    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
+    def forward(self, arrays: Arrays, leading: Shape) -> Arrays:
         row = np.reshape(self.value, self.shape if len(self.value) == math.prod(self.shape) else ())
         return arrays | {self.field: np.full((*leading, *self.shape), row, self.dtype)}
 
-    def undo(self, arrays: Arrays) -> Arrays:
+    def backward(self, arrays: Arrays) -> Arrays:
         return {path: values for path, values in arrays.items() if path != self.field}
 
 
 @dataclass(frozen=True)
-class Relative(Step):
+class Relative(Edit):
     """action - state on some columns: a target becomes an offset from where the robot is.
 
     Attributes:
@@ -230,6 +369,7 @@ class Relative(Step):
         angles: Those of `columns` whose differences are wrapped to between -pi and pi.
         per_step: Whether each action has a state of its own. If not, a chunk of actions shares
             the state at its first step.
+        width: The number of columns of `field`, if it is known.
     """
 
     type = "relative"
@@ -240,6 +380,7 @@ class Relative(Step):
     state_shape: tuple[int | None, ...] = (None,)
     angles: tuple[int, ...] = ()
     per_step: bool = False
+    width: int | None = None
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -247,6 +388,11 @@ class Relative(Step):
 
     def needs(self, wanted: Shapes) -> Shapes:
         return wanted | {self.state: self.state_shape}
+
+    def describe(self, *inputs: Field) -> Meaning:
+        form = Form(motion="per-step" if self.state == self.field else "from-state")
+        meaning = inputs[0].description.with_forms(self.columns, form, inputs[0].row_shape[0])
+        return replace(meaning, space=None)
 
     def subtract(self, values: Array, state: Array) -> Array:
         """Return `values`, which have a last axis of columns, less the state, which broadcasts."""
@@ -262,134 +408,14 @@ class Relative(Step):
         result[..., list(self.angles)] = rotations.wrapped(result[..., list(self.angles)])
         return result.astype(_floats(values), copy=False)
 
-    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
+    def forward(self, arrays: Arrays, leading: Shape) -> Arrays:
         if self.state == self.field:
             raise ValueError(f"{self.field} is a difference from the step before")
         return arrays | {self.field: self.subtract(arrays[self.field], arrays[self.state])}
 
-    def undo(self, arrays: Arrays) -> Arrays:
+    def backward(self, arrays: Arrays) -> Arrays:
         raise ValueError(f"{self.field} is relative to {self.state}: use `add`")
-
-
-@dataclass(frozen=True)
-class Unrecorded(Step):
-    """A change that cannot be replayed, by `cause`. If `field` is "", it may be to any field."""
-
-    type = "unrecorded"
-
-    cause: str
-
-    @property
-    def fault(self) -> str:
-        return f"{self.field or 'its data'} was changed by {self.cause}"
-
-    def concerns(self, fields: Iterable[str]) -> bool:
-        return not self.field or super().concerns(fields)
-
-    def replay(self, arrays: Arrays, leading: Shape) -> Arrays:
-        return self.undo(arrays)
-
-    def undo(self, arrays: Arrays) -> Arrays:
-        raise ValueError(self.fault)
-
-
-_TRANSFORMS: dict[str, type[Transform]] = {
-    kind.type: kind for kind in (Affine, Absorbing, PerSource, Crop, Flip, SwapRedBlue, Resize)
-}
-_OTHER_STEPS: dict[str, type[Step]] = {
-    kind.type: kind for kind in (Slice, Rotate, Pad, Cast, Join, Rename, Fill, Relative, Unrecorded)
-}
 
 
 def _floats(values: Array) -> np.dtype[np.floating]:
     return values.dtype if values.dtype.kind == "f" else np.dtype(np.float64)
-
-
-def parse_transform(stored: Json) -> Transform:
-    """Return the transform that a manifest stores, or raise ValueError."""
-    try:
-        kind = _TRANSFORMS[stored["type"]]
-        if kind is Affine and "times" in stored:
-            kind = Linear
-        elif kind is Affine and stored["method"] == "clip":
-            kind = Clip
-        return kind.from_json(stored)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"a transform is incomplete or unknown: {stored!s:.80}") from error
-
-
-def parse_step(stored: Json) -> Step:
-    """Return the step that a manifest stores. One from a later release cannot be replayed."""
-    if stored["type"] in _TRANSFORMS:
-        return parse_transform(stored)
-    if stored["type"] in _OTHER_STEPS:
-        return _OTHER_STEPS[stored["type"]].from_json(stored)
-    return Unrecorded("", f"a later release of offlinekit ({stored['type']})")
-
-
-def moves(entries: history.History) -> dict[str, list[str]]:
-    """Return, by stage, the options that moved or replaced observations or actions."""
-    found: dict[str, set[str]] = {}
-    for entry in history.entries(entries):
-        for option in _MOVES.get(entry["stage"], ()):
-            given = entry["options"].get(option, ())
-            pairs = given if isinstance(given, dict) else dict.fromkeys(given, "")
-            for name, value in pairs.items():
-                keeps_all = option == "slice" and value == ":"
-                touched = (name, value) if option == "rename" else (name,)
-                if not keeps_all and any(map(_may_reach_a_policy, touched)):
-                    found.setdefault(entry["stage"], set()).add(option)
-    return {stage: sorted(options) for stage, options in found.items()}
-
-
-def _may_reach_a_policy(pattern: str) -> bool:
-    root = paths.root_of(pattern)
-    return any(
-        fnmatchcase(name, root) or root.startswith(f"{name}[")
-        for name in ("observations", "actions")
-    )
-
-
-def _presumed(entries: history.History, recorded: Sequence[Transform]) -> tuple[Step, ...]:
-    """Return the edits of a file that stores none: its transforms, if those can be all there is."""
-    inputs = (each for entry in entries for each in entry.get("inputs", ()))
-    edited_inputs = (options for each in inputs for options in history.options_of(each, "edit"))
-    if moves(entries) or any(each.keys() & {"scale", "shift", "clip"} for each in edited_inputs):
-        return (Unrecorded("", "a release of offlinekit that did not record its edits"),)
-    return tuple(recorded)
-
-
-def to_json(
-    edits: Sequence[Sequence[Step]], entries: history.History, recorded: Sequence[Transform]
-) -> list[Json] | None:
-    """Return the stored form of each source's edits, or None if the transforms say it all."""
-
-    def by_field(steps: Sequence[Step]) -> list[Step]:
-        return sorted(steps, key=lambda step: step.field)
-
-    # Sources that went through the same stages hold the very same steps.
-    distinct = {tuple(map(id, steps)): steps for steps in edits}
-    presumed = by_field(_presumed(entries, recorded))
-    if all(by_field(steps) == presumed for steps in distinct.values()):
-        return None
-    stored = {key: [step.to_json() for step in steps] for key, steps in distinct.items()}
-    texts = {key: json.dumps(steps, default=lambda x: x.tolist()) for key, steps in stored.items()}
-    groups: dict[str, Json] = {}
-    for number, steps in enumerate(edits):
-        key = tuple(map(id, steps))
-        groups.setdefault(texts[key], {"sources": [], "steps": stored[key]})["sources"].append(
-            number
-        )
-    return list(groups.values())
-
-
-def from_json(
-    stored: list[Json] | None, sources: int, entries: history.History, recorded: Sequence[Transform]
-) -> list[tuple[Step, ...]]:
-    """Return each source's edits."""
-    if stored is None:
-        return [_presumed(entries, recorded)] * sources
-    by_source: dict[int, tuple[Step, ...]] = {}
-    for group in stored:
-        by_source |= dict.fromkeys(group["sources"], tuple(map(parse_step, group["steps"])))
-    return [by_source[number] for number in range(sources)]

@@ -1,7 +1,7 @@
 """The transforms of frames: cropping, flipping, swapping colours and resizing."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from offlinekit.base.messages import import_extra
 from offlinekit.base.types import Array, Shape
 from offlinekit.edits.edit import Shapes, Transform
+from offlinekit.fields import spaces
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import Meaning, default_kind
 
 
 @dataclass(frozen=True)
 class PictureEdit(Transform):
     """A change to each frame of an image field. These come before any other transform of it."""
-
-    version = 2
 
     # The axes of one frame: height, width and any channels.
     axes: Literal["HWC", "CHW", "HW"]
@@ -38,6 +39,25 @@ class PictureEdit(Transform):
 
     def fits(self, row_shape: Shape) -> bool:
         return self.axes in ("HWC", "CHW", "HW") and len(row_shape) == len(self.axes)
+
+    def describe(self, *inputs: Field) -> Meaning:
+        frames, meaning = inputs[0], inputs[0].description
+        if default_kind(self.apply(frames.empty(0)).shape[1:], frames.dtype) != "image":
+            meaning = replace(meaning, kind="image")
+        if self.axes != "HWC":
+            # The last axis is then the width, whose columns have moved.
+            units = meaning.units if isinstance(meaning.units, str) else None
+            meaning = replace(meaning, names=None, units=units, forms=None)
+        if meaning.space is None:
+            return meaning
+        low, high = spaces.bounds(meaning.space, frames.row_shape)
+        values = [low.min(), high.max(), *self._new_values]
+        return replace(meaning, space=spaces.box(min(values), max(values)))
+
+    @property
+    def _new_values(self) -> list[float]:
+        """The values that it may put in a frame, besides those that are there."""
+        return []
 
     def _with_sides(self, wanted: Shapes, width: int | None, height: int | None) -> Shapes:
         sides = dict(zip(self.axes, wanted[self.field], strict=True)) | {"W": width, "H": height}
@@ -76,6 +96,12 @@ class Flip(PictureEdit):
         axes = {"vertical": (-3,), "horizontal": (-2,), "both": (-3, -2)}[self.direction]
         return np.flip(frames, axes)
 
+    def describe(self, *inputs: Field) -> Meaning:
+        meaning = super().describe(*inputs)
+        if meaning.upright is None or self.direction == "horizontal":
+            return meaning
+        return replace(meaning, upright=not meaning.upright)
+
     def invert(self, values: Array) -> Array:
         return self.apply(values)
 
@@ -90,6 +116,13 @@ class SwapRedBlue(PictureEdit):
         swapped = frames.copy()
         swapped[..., 0], swapped[..., 2] = frames[..., 2], frames[..., 0]
         return swapped
+
+    def describe(self, *inputs: Field) -> Meaning:
+        meaning = super().describe(*inputs)
+        if self.axes != "HWC":
+            return meaning
+        channels = [2, 1, 0, 3][: inputs[0].row_shape[-1]]
+        return replace(meaning.of_columns(channels), space=meaning.space)
 
     def invert(self, values: Array) -> Array:
         return self.apply(values)
@@ -112,6 +145,10 @@ class Resize(PictureEdit):
 
     def needs(self, wanted: Shapes) -> Shapes:
         return self._with_sides(wanted, None, None)
+
+    @property
+    def _new_values(self) -> list[float]:
+        return [0] if self.fit == "pad" else []
 
     def _edit(self, frames: Array) -> Array:
         *leading, height, width, channels = frames.shape

@@ -9,8 +9,8 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, listing
 from offlinekit.base.types import Array, Shape
-from offlinekit.edits.columns import Relative, Unrecorded
-from offlinekit.edits.edit import Arrays, Shapes, Step
+from offlinekit.edits.columns import Relative
+from offlinekit.edits.edit import Arrays, Edit, Shapes, Unrecorded
 from offlinekit.fields import paths
 
 
@@ -20,11 +20,11 @@ class Replay:
 
     # How messages refer to the file.
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[Edit, ...]
     inputs: Shapes
 
     @classmethod
-    def of(cls, name: str, steps: Sequence[Step], wanted: Shapes) -> Self:
+    def of(cls, name: str, steps: Sequence[Edit], wanted: Shapes) -> Self:
         """Keep those of `steps` that the `wanted` fields depend on."""
         kept = []
         for step in reversed(steps):
@@ -45,7 +45,7 @@ class Replay:
         leading = [leading_axes(self.name, p, arrays[p], shape) for p, shape in self.inputs.items()]
         try:
             for step in self.steps:
-                arrays = step.replay(arrays, leading[0] if leading else ())
+                arrays = step.forward(arrays, leading[0] if leading else ())
         except ValueError as error:
             raise self._misfit(error) from error
         return arrays
@@ -61,12 +61,12 @@ class Replay:
                 arrays = arrays | {step.field: self._absolute(step, arrays[step.field], state)}
                 continue
             try:
-                arrays = step.undo(arrays)
+                arrays = step.backward(arrays)
             except ValueError as error:
                 raise self._misfit(error) from error
         return arrays
 
-    def _state(self, step: Relative, earlier: Sequence[Step], observation: Any) -> Array:
+    def _state(self, step: Relative, earlier: Sequence[Edit], observation: Any) -> Array:
         """Return the state as it was when `step` subtracted it."""
         if observation is None:
             is_previous = step.state == step.field

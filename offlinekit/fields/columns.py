@@ -1,7 +1,7 @@
 """Columns, as people choose them: by number or by name, as in `0:3,gripper`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
@@ -10,7 +10,6 @@ import numpy as np
 from offlinekit.base.messages import DataError, listing, suggestion
 from offlinekit.base.options import text_of
 from offlinekit.base.types import Array, IndexArray
-from offlinekit.dataset.change import Draft
 from offlinekit.fields import paths
 from offlinekit.fields.choices import indices, parse_indices
 from offlinekit.fields.field import Field
@@ -63,7 +62,12 @@ def split_columns(key: str, fields: Iterable[str]) -> tuple[str, str | None]:
 
 
 def columns_by_field(
-    draft: Draft, pattern: str, fields: list[str], chosen: Columns, option: str
+    all_fields: Mapping[str, Field],
+    pattern: str,
+    fields: list[str],
+    chosen: Columns,
+    option: str,
+    where: str,
 ) -> dict[str, IndexArray]:
     """Return the chosen columns of the fields that a pattern covers.
 
@@ -72,24 +76,24 @@ def columns_by_field(
     """
 
     def of_one(path: str, columns: Columns) -> IndexArray:
-        return chosen_columns(draft.fields[path], columns, option, f"{draft.name}: {path}")
+        return chosen_columns(all_fields[path], columns, option, f"{where}: {path}")
 
     parts = [] if _is_booleans(chosen) else _parts(chosen, option)
     if len(fields) > 1 and parts and not any(map(_NUMBERS.fullmatch, parts)):
         found: dict[str, list[str]] = {}
         for name in parts:
-            having = [path for path in fields if _has(draft.fields[path], name)]
+            having = [path for path in fields if _has(all_fields[path], name)]
             for path in having or fields[:1]:
                 found.setdefault(path, []).append(name)
         return {path: of_one(path, names) for path, names in found.items()}
     members = [
         p
-        for p in paths.under(draft.fields, pattern.strip("/?"))
-        if draft.fields[p].kind in ("float", "integer")
+        for p in paths.under(all_fields, pattern.strip("/?"))
+        if all_fields[p].kind in ("float", "integer")
     ]
     if len(members) > 1:
         raise DataError(
-            f"{draft.name}: {pattern} is a group of {listing(members, 4)}, so {option} could "
+            f"{where}: {pattern} is a group of {listing(members, 4)}, so {option} could "
             f"count its columns in each member or across them. Name one member, such as "
             f"{members[-1]}, or use {pattern}/* for each."
         )

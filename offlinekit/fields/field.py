@@ -1,6 +1,6 @@
 """A field: an array that is read in pieces, along its first axis, only when asked.
 
-Fields form trees. A leaf reads from a file or from memory, and a view (see `core.views`) is made of
+Fields form trees. A leaf reads from a file or from memory, and a view (see `views`) is made of
 the fields `below` it. `walk`, `rebuilt` and `origins` answer questions about a whole tree.
 """
 

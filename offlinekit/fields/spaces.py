@@ -10,13 +10,12 @@ members are `_index_0`, `_index_1` and so on. Shape and dtype are the field's ow
     {"type": "Text", "min_length": 1, "max_length": 64, "charset": "..."}
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from offlinekit.base.types import Array, FloatArray, Json, Shape
-from offlinekit.dataset.manifest import strict_json
-from offlinekit.fields.field import Field
+from offlinekit.base.types import Array, FloatArray, Json, Shape, strict_json
 
 
 def box(low: Any, high: Any) -> Json:
@@ -39,9 +38,9 @@ def like(sources: list[Json | None], low: FloatArray, high: FloatArray) -> Json:
     return _discrete(low, high)
 
 
-def of_choices(field: Field) -> Json:
-    """Return the smallest discrete space that holds 0 and all the values of an integer field."""
-    ends = np.concatenate([(rows.min(axis=0), rows.max(axis=0)) for rows in field.blocks()])
+def of_choices(blocks: Iterable[Array]) -> Json:
+    """Return the smallest discrete space that holds 0 and all these rows of integers."""
+    ends = np.concatenate([(rows.min(axis=0), rows.max(axis=0)) for rows in blocks])
     return _discrete(ends.min(axis=0, initial=0), ends.max(axis=0, initial=0))
 
 
@@ -89,3 +88,12 @@ def union(spaces: list[Json | None], row_shape: Shape) -> Json | None:
         return None
     lows, highs = zip(*(bounds(space, row_shape) for space in spaces), strict=True)
     return like(spaces, np.min(lows, axis=0), np.max(highs, axis=0))
+
+
+def side_by_side(parts: list[tuple[Json | None, Shape]]) -> Json | None:
+    """Return the space of rows of these spaces and shapes, flattened and joined into one vector."""
+    stated = [space for space, _ in parts]
+    if not any(stated):
+        return None
+    lows, highs = zip(*(bounds(space, row_shape) for space, row_shape in parts), strict=True)
+    return like(stated, np.concatenate(lows, axis=None), np.concatenate(highs, axis=None))

@@ -203,7 +203,7 @@ class Concatenated(_Rearranged):
 
     def __init__(self, parts: Sequence[Field]) -> None:
         self.offsets = offsets_of([len(part) for part in parts])
-        description = agreed(part.description for part in parts)
+        description = agreed((part.description for part in parts), parts[0].row_shape)
         if description.kind == "bytes":
             parts = [part if part.kind == "bytes" else as_bytes(part) for part in parts]
         super().__init__(int(self.offsets[-1]), parts, description)
@@ -381,9 +381,9 @@ def _utf8(values: Array) -> Array:
 def reshape_rows(base: Field, row_shape: Shape) -> Field:
     if base.row_shape == row_shape:
         return base
-    description = base.description
+    description = replace(base.description, space=None)
     if column_count(row_shape) != column_count(base.row_shape):
-        description = Meaning(timing=description.timing)
+        description = Meaning(timing=description.timing, origin=description.origin)
     return Mapped(partial(_reshaped, row_shape), base, description=description)
 
 

@@ -18,7 +18,7 @@ from offlinekit.base.messages import DataError, UsageError, counted, listing, lo
 from offlinekit.base.options import Option
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.dataset.dataset import Dataset, Final
-from offlinekit.dataset.take import take_episodes
+from offlinekit.dataset.take import part_of
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
@@ -200,7 +200,7 @@ def _write_part(
     dataset: Dataset, write: Callable[[Part], Result], count: int, task: tuple[int, int, int]
 ) -> Result:
     number, start, stop = task
-    episodes = take_episodes(dataset, np.arange(start, stop))
+    episodes = part_of(dataset, np.arange(start, stop))
     return write(Part(episodes, number, count, start, int(dataset.offsets[start])))
 
 

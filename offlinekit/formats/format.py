@@ -72,13 +72,12 @@ class InapplicableOptionError(DataError):
     """A reading option means nothing to this input, so it is refused rather than ignored."""
 
     def __init__(self, fact: str, option: str) -> None:
-        super().__init__(fact, option)
+        super().__init__(fact + " Leave it out.")
         # A recipe words the fix in its own terms.
         self.fact, self.option = fact, option
 
-    @property
-    def message(self) -> str:
-        return f"{self.fact} Leave it out."
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fact, self.option)
 
 
 if TYPE_CHECKING:

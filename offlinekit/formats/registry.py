@@ -176,7 +176,7 @@ def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
     if not _is_narrowed(arguments):
         return dataset
     options = ReadOptions(**_own(ReadOptions, arguments))
-    return _limited(dataset.with_fields(options.choose(dataset.fields, dataset.name)), arguments)
+    return _limited(dataset.choosing(options.keep, options.drop), arguments)
 
 
 def _is_narrowed(arguments: Arguments) -> bool:

@@ -7,13 +7,12 @@ from typing import Literal, overload
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.types import TEXT, FloatArray, IndexArray, Json
+from offlinekit.base.types import TEXT, FloatArray, IndexArray, Json, strict_json
 from offlinekit.checks import findings_in
 from offlinekit.checks.finding import file_of, type_name
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset import timing
 from offlinekit.dataset.dataset import Dataset, End
-from offlinekit.dataset.manifest import strict_json
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields.field import dtype_name
 from offlinekit.measure.columns import spread
@@ -120,6 +119,7 @@ def _summary(dataset: Dataset) -> Json:
             "masks": _masks(dataset),
             "metadata": list(dataset.metadata),
             **dataset.manifest.to_json(),
+            "spaces": dataset.spaces,
         }
     )
     counts = np.bincount(dataset.columns["source"], minlength=len(result["sources"]))

@@ -19,7 +19,7 @@ from offlinekit.fields.columns import Columns, check_columns, chosen_columns
 from offlinekit.measure import files as trainers
 from offlinekit.measure.columns import statistics
 from offlinekit.measure.files import write_json
-from offlinekit.stages.actions import relative_step
+from offlinekit.stages.deltas import relative_step
 from offlinekit.stages.select import select
 
 Layout: TypeAlias = Literal["offlinekit", "robomimic", "openpi", "openvla", "octo", "lerobot"]

@@ -21,12 +21,11 @@ import numpy as np
 
 from offlinekit.base import runner
 from offlinekit.base.messages import log
-from offlinekit.base.types import Array, FloatArray, IndexArray, Json, Shape
+from offlinekit.base.types import Array, FloatArray, IndexArray, Json, Shape, strict_json
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.manifest import strict_json
-from offlinekit.edits.edit import Transform, by_field
+from offlinekit.edits.edit import Transform
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 
@@ -216,7 +215,10 @@ def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
     figures = dict(zip(numeric, _figures(list(numeric.values()), quantiles=True), strict=True))
     for path, field in numeric.items():
         warn_of_bad_values(dataset.name, path, field, figures[path])
-    lengths, steps = per_episode.real_lengths(dataset), by_field(dataset.manifest)
+    lengths, steps = (
+        per_episode.real_lengths(dataset),
+        {path: dataset.manifest.transforms_of(path) for path in dataset.fields},
+    )
     result: Json = strict_json(
         {
             "format": FORMAT,

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base.messages import DataError, suggestion
-from offlinekit.base.types import BoolArray, FloatArray, IndexArray, Json, PathLike
+from offlinekit.base.types import BoolArray, FloatArray, IndexArray, Json, PathLike, strict_json
 from offlinekit.dataset.dataset import Dataset, Input
-from offlinekit.dataset.manifest import strict_json
-from offlinekit.edits.columns import Relative, parse_transform
-from offlinekit.edits.edit import Transform, absorbing_style, side_by_side
+from offlinekit.edits.columns import Relative
+from offlinekit.edits.edit import Transform, side_by_side
+from offlinekit.edits.log import parse_transform
 from offlinekit.fields import views
 from offlinekit.fields.field import Field, joined_description
 from offlinekit.fields.meaning import Meaning, column_count, conflict
@@ -183,7 +183,7 @@ def _entry(dataset: Dataset, quantiles: Mapping[str, str]) -> Json:
 
 
 def _action_paths(dataset: Dataset) -> list[str]:
-    if absorbing_style(dataset.manifest):
+    if dataset.manifest.absorbing_style:
         raise DataError(
             f"{dataset.name}: this --layout is for trainers that know no absorbing states. Give "
             "the data as it was before `absorb`."

@@ -22,7 +22,8 @@ from offlinekit.dataset.dataset import Dataset, End, Final
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
-from offlinekit.measure.operands import Value
+from offlinekit.fields.reduce import reduce_episodes
+from offlinekit.measure.operands import Value, narrowed
 from offlinekit.measure.syntax import ACROSS_EPISODES, EpisodeCall, Expression
 
 Inputs: TypeAlias = Mapping[str, Value]
@@ -250,7 +251,7 @@ class Variables:
 
     def _of_rewards(self, name: str) -> Value:
         dataset, function = self.dataset, _OF_REWARDS[name]
-        rewards, lacking = per_episode.rewards_of(dataset), self._wholes.lack_steps
+        rewards, lacking = dataset.rewards, self._wholes.lack_steps
         if lacking.any() and not self.has_warned:
             self.has_warned = True
             discount = f", {self.discount}" if function == "discounted" else ""
@@ -267,7 +268,7 @@ class Variables:
         dataset, wholes = self.dataset, self._wholes
         signal = timing.success_after_step(dataset)
         assert signal is not None
-        reached = per_episode.reduce_episodes(signal, wholes.offsets, np.logical_or, bool)
+        reached = reduce_episodes(signal, wholes.offsets, np.logical_or, bool)
         lacks_column = dataset.missing.get("success", np.ones(dataset.episodes, bool))
         in_doubt = wholes.lack_steps & ~reached & lacks_column[wholes.first_pieces]
         self._warn_of_cuts(in_doubt, "success")
@@ -367,7 +368,7 @@ class Variables:
     def _reduced(self, function: str, field: Field, lengths: IndexArray, discount: float) -> Value:
         """Reduce a field over runs of real steps that have these lengths."""
         real, offsets = per_episode.real_rows(self.dataset, field), views.offsets_of(lengths)
-        values = per_episode.reduced(function, real, offsets, discount)
+        values = _reduced(function, real, offsets, discount)
         if self.rounds_sums and field.dtype == np.float32:
             with np.errstate(over="ignore"):
                 values = values.astype(np.float32)
@@ -398,3 +399,38 @@ def _distances(hits: IndexArray, offsets: IndexArray, rows: IndexArray) -> Array
     following = hits[hits.searchsorted(rows, "right")]
     stops = offsets[offsets.searchsorted(rows, "right")]
     return np.where(following < stops, following - rows, np.inf).astype(np.float32)
+
+
+def _reduced(function: str, field: Field, offsets: IndexArray, discount: float) -> Array:
+    """Apply one of the expressions' functions over an episode, such as `total` or `last`."""
+    reduce = partial(reduce_episodes, field, offsets)
+    lengths = np.diff(offsets)
+    match function:
+        case "first" | "last":
+            rows = offsets[:-1] if function == "first" else offsets[1:] - 1
+            values = np.zeros((len(rows), *field.row_shape), field.dtype)
+            values[lengths > 0] = field.take(rows[lengths > 0])
+            return values
+        case "lowest" | "always":
+            return reduce(np.minimum, field.dtype)
+        case "highest" | "ever":
+            return reduce(np.maximum, field.dtype)
+        case "discounted":
+            terms = views.Mapped(
+                partial(_discounted, discount), field, per_episode.positions_in(offsets)
+            )
+            return reduce_episodes(terms, offsets, np.add)
+        case "average":
+            return np.asarray((reduce(np.add).T / lengths.clip(min=1)).T)
+    totals = reduce(np.add)
+    if field.dtype.kind == "f":
+        return totals
+    # float64 holds whole numbers exactly only up to 2 ** 53.
+    is_exact = np.abs(totals).max() < 2**53
+    return totals.astype(np.int64) if is_exact else narrowed(reduce(np.add, object))
+
+
+def _discounted(discount: float, values: Array, steps: IndexArray) -> Array:
+    factors = np.power(discount, steps)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(values * factors.reshape(-1, *(1,) * (values.ndim - 1)))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from offlinekit import io
 from offlinekit.base import spelling
-from offlinekit.base.messages import DataError, UsageError, suggestion
+from offlinekit.base.messages import DataError, UsageError, spelled, suggestion
 from offlinekit.base.options import parameters_of, text_of
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
@@ -60,7 +60,7 @@ def plan(
         try:
             planner.add(name, _by_keyword(keys), _by_keyword(overrides))
         except UsageError as error:
-            fault = spelling.for_recipe(error.message)
+            fault = spelled(error.message, "recipe")
             raise DataError(f"{recipe.name}: step {name}: {fault}") from error
     needed = {step for step in planner.steps if step.output}
     if not needed:
@@ -239,9 +239,9 @@ def _require_known(keys: Collection[str], command: Command, saving_keys: list[st
     known = ["input", *command.parameters, *saving_keys, "output", "when"]
     for key in keys:
         if key not in known:
-            wrong, *spelled = (spelling.flag_of(name).removeprefix("--") for name in (key, *known))
+            wrong, *others = (spelling.flag_of(name).removeprefix("--") for name in (key, *known))
             raise UsageError(
-                f"{wrong} is not an option of {command.name}. {suggestion(wrong, spelled)}"
+                f"{wrong} is not an option of {command.name}. {suggestion(wrong, others)}"
             )
 
 

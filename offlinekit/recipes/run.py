@@ -8,7 +8,14 @@ from typing import Annotated, Any
 
 from offlinekit import io
 from offlinekit.base import spelling
-from offlinekit.base.messages import DataError, OfflinekitError, UsageError, log, respelling
+from offlinekit.base.messages import (
+    DataError,
+    OfflinekitError,
+    UsageError,
+    log,
+    spelled,
+    spelling_for,
+)
 from offlinekit.base.options import Option, add_documented_arguments, checked, documented_arguments
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset, Input
@@ -96,15 +103,15 @@ def _in_step(recipe: str, step: Step) -> Iterator[None]:
     """Have messages spell options as keys, and errors name the step."""
     where = f"{recipe}: step {step.name}"
     try:
-        with respelling(spelling.for_recipe):
+        with spelling_for("recipe"):
             yield
     except InapplicableOptionError as error:
         key = spelling.flag_of(error.option).removeprefix("--")
-        fact = spelling.for_recipe(error.fact)
+        fact = spelled(error.fact, "recipe")
         raise DataError(f"{where}: {fact} Read it without, by --set {step.name}.{key}=") from error
     except OfflinekitError as error:
         kind = next(k for k in (DataError, UsageError, OfflinekitError) if isinstance(error, k))
-        raise kind(f"{where}: {spelling.for_recipe(error.message)}") from error
+        raise kind(f"{where}: {spelled(error.message, 'recipe')}") from error
 
 
 def _may_hold(result: Any, saving: Mapping[str, Any]) -> bool:

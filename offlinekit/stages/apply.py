@@ -15,9 +15,9 @@ from offlinekit.base.messages import DataError, UsageError, listing, log, progre
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, Array, Shape
 from offlinekit.dataset.absorbing import refuse_if_absorbed
-from offlinekit.dataset.change import warn_if_stale, with_field
+from offlinekit.dataset.change import assign
 from offlinekit.dataset.columns import join_columns
-from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.dataset.dataset import Dataset, Final, Variable
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import differing_rows, held, promoted
 from offlinekit.fields.field import Field
@@ -83,7 +83,6 @@ def apply(
             results.add(index, _called(call, _episode(dataset, given, index), results.place(index)))
             advance(1)
     result = results.dataset()
-    warn_if_stale(dataset, result)
     return result.recording("apply", made=results.names())
 
 
@@ -298,7 +297,7 @@ class _Results:
         if displaced and not self.fields.keys() & displaced:
             dataset = _displacing(dataset, path, rows, displaced)
         if known.any():
-            return with_field(dataset, path, rows, Final(finals, known))
+            return assign(dataset, path, Variable(rows, Final(finals, known)))
         return with_attached(dataset, path, rows)
 
     def _unchanged(self, path: str, new: Field, episode: int) -> Field:
@@ -315,7 +314,7 @@ class _Results:
 def _displacing(dataset: Dataset, path: str, rows: Field, displaced: list[str]) -> Dataset:
     """Put an array in the place of a group, or a group's member in that of an array."""
     log.info(f"{dataset.name}: the new {path} takes the place of {listing(displaced)}.")
-    both = replace(dataset, fields={**dataset.fields, path: rows})
+    both = dataset.with_rows({path: rows})
     return both.with_fields(each for each in both.fields if each not in displaced)
 
 
@@ -323,7 +322,7 @@ def _description(path: str, old: Field | None, new: Field, has_finals: bool) -> 
     """Rows of the same form keep their kind and column names. Their units may no longer hold."""
     kept = UNSTATED
     if old is not None and old.row_shape == new.row_shape and old.is_numeric == new.is_numeric:
-        kept = replace(old.description, units=None)
+        kept = Meaning(old.description.kind, old.description.names, timing=old.description.timing)
     if kept.misfit(new.row_shape, new.dtype):
         kept = replace(kept, kind=possible_kinds(new.row_shape, new.dtype)[0])
     is_info = paths.is_under(path, "infos")

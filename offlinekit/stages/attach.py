@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike
 from offlinekit.base.messages import DataError, UsageError
 from offlinekit.base.types import Array, BoolArray, PathLike
 from offlinekit.dataset import timing
-from offlinekit.dataset.change import with_field
-from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.dataset.change import assign, assign_column
+from offlinekit.dataset.dataset import Dataset, Final, Variable
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_flags, blank, cast_checked, differing_rows, held
 from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.meaning import CHANGED
 from offlinekit.measure.variables import Variables
 from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.numpy.files import open_arrays
@@ -71,7 +72,7 @@ def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Fie
         return _with_flag(dataset, path, views.Mapped(partial(as_flags, where=origin), field))
     if is_column:
         return with_column(dataset, path.removeprefix(COLUMN), field[:], origin)
-    return with_field(dataset, path, _fitted(field, path, origin))
+    return assign(dataset, path, Variable(_fitted(field, path, origin)))
 
 
 def _own_copy(values: ArrayLike, origin: str) -> Field:
@@ -102,7 +103,7 @@ def _with_next(dataset: Dataset, path: str, following: Field, origin: str) -> Da
         )
     finals = cast_checked(following.take(dataset.last_rows), field.dtype, origin)
     final = Final(ArrayField(finals), np.ones(dataset.episodes, bool))
-    result = replace(dataset, finals={**dataset.finals, path: final})
+    result = dataset.with_variables({path: replace(dataset.variable(path), final=final)})
     successors = result.successors(path)
     for start, stop in following.spans():
         given = following.read(start, stop).astype(field.dtype)
@@ -149,6 +150,8 @@ def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Da
         field = views.cast(field, dataset[path].dtype)
     elif path in _FLOAT_FIELDS and field.dtype.kind != "f":
         field = views.cast(field, np.float32)
+    # An expression that only names a field passes its meaning on, but not how it was derived.
+    field = views.described(field, origin=CHANGED, space=None)
     # An info has a timing, and final values, only by being made of infos that have them.
     is_of_infos = all(paths.is_under(each, "infos") for each in (path, *used))
     timings = {dataset[each].description.timing for each in used}
@@ -158,8 +161,8 @@ def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Da
     has_final = is_of_infos or paths.is_under(path, "observations")
     if has_final and (final := variables.final(text, "--compute")):
         values = views.cast(final.values, field.dtype)
-        return with_field(dataset, path, field, Final(values, final.known))
-    return with_field(dataset, path, field)
+        return assign(dataset, path, Variable(field, Final(values, final.known)))
+    return assign(dataset, path, Variable(field))
 
 
 def _with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
@@ -174,7 +177,7 @@ def _with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
         )
     unflagged = dataset.last_rows[~fields["terminals"].take(dataset.last_rows)]
     fields["timeouts"] = views.flags_at(np.union1d(timeouts, unflagged), dataset.steps)
-    return replace(dataset, fields=fields)
+    return dataset.with_rows({flag: fields[flag] for flag in paths.FLAGS})
 
 
 def with_column(
@@ -184,9 +187,8 @@ def with_column(
     if taken := paths.clash([*dataset.columns, name]):
         raise DataError(f"{dataset.name}: {taken} is a group of columns. Choose another name.")
     values = values.copy()
-    missing = {other: flags for other, flags in dataset.missing.items() if other != name}
     if lacking is not None and lacking.any():
-        values[lacking], missing[name] = blank(values.dtype), lacking.copy()
+        values[lacking] = blank(values.dtype)
     field = ArrayField(values)
     if name in _NUMBER_COLUMNS:
         numbers = _single_numbers(field, name, origin)[:]
@@ -195,7 +197,7 @@ def with_column(
         raise DataError(
             f"{origin} is {field.dtype} {field.shape}, but {name} is one text per episode."
         )
-    return replace(dataset, columns={**dataset.columns, name: values}, missing=missing)
+    return assign_column(dataset, name, values, lacking)
 
 
 def _fitted(field: Field, path: str, origin: str) -> Field:

@@ -9,11 +9,10 @@ import numpy as np
 from offlinekit.base.messages import DataError, UsageError, counted, listing, log
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, BoolArray, IndexArray
-from offlinekit.dataset.absorbing import ends_in_loop
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.reduce import real_lengths
-from offlinekit.edits.edit import Affine, affines_by_source, composed
+from offlinekit.edits.affine import Affine, composed
 from offlinekit.fields import views
 from offlinekit.fields.choices import Indices, Size, indices, parse_indices
 from offlinekit.measure.syntax import Expression
@@ -224,7 +223,7 @@ def _with_plain_rewards(dataset: Dataset) -> Dataset:
 
     Subtracting the mean reward from each step costs a long episode more than a short one.
     """
-    by_source = affines_by_source(dataset.manifest, "rewards")
+    by_source = dataset.manifest.affines_by_source("rewards")
     shifts = np.array([_normalization_offset(steps) for steps in by_source])
     if not shifts.any():
         return dataset
@@ -235,7 +234,7 @@ def _with_plain_rewards(dataset: Dataset) -> Dataset:
         )
     per_step = views.per_step(shifts[dataset.columns["source"]], dataset.offsets)
     rewards = views.Mapped(np.add, dataset["rewards"], per_step)
-    return replace(dataset, fields={**dataset.fields, "rewards": rewards})
+    return dataset.with_rows({"rewards": rewards})
 
 
 def _normalization_offset(steps: Sequence[Affine]) -> float:
@@ -288,7 +287,7 @@ def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
     whatever the stride. Only a `where_step` that names `absorbing` decides for itself.
     """
     offsets = dataset.offsets
-    loops = dataset.last_rows[ends_in_loop(dataset)]
+    loops = dataset.last_rows[dataset.ends_in_loop]
     loops = loops[kept[loops]]
     is_entered = kept[loops - 1] & ~np.isin(loops, dataset.first_rows)
     kept[loops] = False

@@ -1,7 +1,6 @@
 """Add fields that are computed within each episode."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,16 +9,15 @@ from numpy.typing import ArrayLike
 from offlinekit.base.messages import DataError, UsageError, counted, listing, log
 from offlinekit.base.options import Option
 from offlinekit.base.types import FloatArray, PathLike
-from offlinekit.dataset import history, timing, weights
+from offlinekit.dataset import derived
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.absorbing import refuse_if_absorbed
-from offlinekit.dataset.change import warn_if_stale, with_field
-from offlinekit.dataset.dataset import Dataset, End
-from offlinekit.dataset.derived import ReturnsToGo
+from offlinekit.dataset.change import assign
+from offlinekit.dataset.dataset import Dataset, End, Variable
 from offlinekit.dataset.pieces import Wholes
-from offlinekit.edits.edit import keeps_sums
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.meaning import Origin
 from offlinekit.measure.syntax import Expression
 from offlinekit.measure.variables import Variables
 from offlinekit.stages import attach as own_values
@@ -65,7 +63,7 @@ def derive(
     to_go: Annotated[Sequence[str], Option("FIELD", parse=_field_paths)] = (),
     discount: Annotated[float, Option("G", least=0, most=1)] = 1.0,
     sample_weights: Literal["return", "advantage"] | None = None,
-    temperature: Annotated[float, Option("T", needs=("sample_weights",))] = weights.TEMPERATURE,
+    temperature: Annotated[float, Option("T", needs=("sample_weights",))] = derived.TEMPERATURE,
     next_actions: bool = False,
     timesteps: bool = False,
     segments: bool = False,
@@ -120,15 +118,16 @@ def derive(
     for path in dict.fromkeys(["rewards", *to_go] if returns_to_go else to_go):
         result = _with_sums_to_go(result, path, discount)
     if sample_weights is not None:
-        chances = weights.sample_weights(result, sample_weights, temperature)
-        result = with_field(result, "sample_weights", views.per_step(chances, result.offsets))
+        wholes = Wholes(result)
+        wholes.warn_of(wholes.lack_steps, "the return behind sample_weights")
+        chances = derived.derived(result, Origin(sample_weights, "rewards", temperature))
+        result = assign(result, "sample_weights", Variable(chances))
     if next_actions:
         result = _with_next_actions(result)
     if timesteps:
-        result = with_field(result, "timesteps", per_episode.source_steps(result))
+        result = assign(result, "timesteps", Variable(per_episode.source_steps(result)))
     if segments:
         result = _with_segments(result, segment_rule, closed)
-    warn_if_stale(dataset, result)
     _warn_of_lost_finals(dataset, result)
     return result
 
@@ -140,7 +139,7 @@ def _timed_out_at(dataset: Dataset, limit: int) -> Dataset:
         "terminals": views.filled(dataset["terminals"], rows, False),
         "timeouts": views.filled(dataset["timeouts"], rows, True),
     }
-    return replace(dataset, fields={**dataset.fields, **flags})
+    return dataset.with_rows(flags)
 
 
 def _with_success_reward(dataset: Dataset) -> Dataset:
@@ -159,16 +158,18 @@ def _with_success_reward(dataset: Dataset) -> Dataset:
             f"{dataset.name}: in {counted(is_cut.sum(), 'episode')} the reward is on the last step "
             "that was kept, which is not the last there was. If it should not be, derive first."
         )
-    return with_field(dataset, "rewards", _rewards_at_ends(wholes, rewarded.astype(np.float64)))
+    return assign(
+        dataset, "rewards", Variable(_rewards_at_ends(wholes, rewarded.astype(np.float64)))
+    )
 
 
 def _with_delayed_rewards(dataset: Dataset) -> Dataset:
     wholes = Wholes(dataset)
     delayed = _rewards_at_ends(wholes, per_episode.whole_returns(wholes))
     wholes.warn_of(wholes.lack_steps, "the delayed reward")
-    if not keeps_sums(dataset.manifest, "rewards"):
-        return with_field(dataset, "rewards", delayed)
-    return replace(dataset, fields={**dataset.fields, "rewards": delayed})
+    if not dataset.manifest.keeps_sums("rewards"):
+        return assign(dataset, "rewards", Variable(delayed))
+    return assign(dataset, "rewards", Variable(delayed), edits=())
 
 
 def _rewards_at_ends(wholes: Wholes, values: FloatArray) -> Field:
@@ -181,8 +182,8 @@ def _rewards_at_ends(wholes: Wholes, values: FloatArray) -> Field:
 
 
 def _with_sums_to_go(dataset: Dataset, path: str, discount: float) -> Dataset:
-    field = per_episode.rewards_of(dataset) if path == "rewards" else dataset[path]
-    target = history.to_go_path(path)
+    field = dataset.rewards if path == "rewards" else dataset[path]
+    target = derived.to_go_path(path)
     if path != "rewards" and not paths.is_under(path, "infos"):
         raise UsageError(
             f"--to-go sums rewards or an info, and {path} is neither. Make an info of it first, "
@@ -195,8 +196,8 @@ def _with_sums_to_go(dataset: Dataset, path: str, discount: float) -> Dataset:
         )
     wholes = Wholes(dataset)
     wholes.warn_of(wholes.lack_later_steps, target)
-    terms = views.reshape_rows(timing.after_step(dataset, path), ())
-    return with_field(dataset, target, ReturnsToGo(terms, wholes.offsets, discount))
+    sums = derived.derived(dataset, Origin(derived.TO_GO, path, discount))
+    return assign(dataset, target, Variable(sums))
 
 
 def _with_next_actions(dataset: Dataset) -> Dataset:
@@ -212,7 +213,9 @@ def _with_next_actions(dataset: Dataset) -> Dataset:
         log.info(f"next_actions repeats the action at {counted(is_unknown.sum(), 'timeout')}.")
     result = dataset.with_fields(p for p in dataset.fields if paths.root_of(p) != "next_actions")
     for path in actions:
-        result = with_field(result, f"next_{path}", dataset.successors(path))
+        result = assign(
+            result, f"next_{path}", Variable(views.described(dataset.successors(path), space=None))
+        )
     return result
 
 

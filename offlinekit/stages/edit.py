@@ -1,35 +1,32 @@
 """Slice, join, rename, resize, scale, clip, cast, describe or drop fields."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, log
 from offlinekit.base.options import Option, number, text_of
-from offlinekit.base.types import FloatArray, IndexArray
-from offlinekit.dataset import timing
+from offlinekit.base.types import FloatArray
 from offlinekit.dataset.absorbing import refuse_if_absorbed
-from offlinekit.dataset.change import Draft, changed_fields, warn_if_stale
+from offlinekit.dataset.change import apply, changeable, described
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.edits.affine import Clip, Linear
 from offlinekit.edits.columns import Cast
-from offlinekit.edits.edit import Clip, Linear
+from offlinekit.edits.edit import Edit
 from offlinekit.edits.rotations import WIDTHS, Form, require_convention
-from offlinekit.fields import paths, spaces
-from offlinekit.fields.columns import Columns, check_columns, columns_by_field, split_columns
-from offlinekit.fields.dtypes import cast_checked
+from offlinekit.fields import meaning, paths, spaces
+from offlinekit.fields.columns import Columns, check_columns
 from offlinekit.fields.field import dtype_name
-from offlinekit.fields.meaning import column_count, possible_kinds
-from offlinekit.stages import actions, pictures, rearrange
+from offlinekit.stages import pictures, rearrange, targets
+from offlinekit.stages.deltas import with_deltas
 from offlinekit.stages.pictures import Direction, Geometry, parse_rectangle, parse_size
 from offlinekit.stages.stage import stage
+from offlinekit.stages.targets import each_numeric, present
 
 _WIDEST = 65_536
 
-Argument = TypeVar("Argument")
 # C for -C to C; or (low, high), or "LOW:HIGH", where either may be left out.
 Bounds: TypeAlias = str | float | tuple[float | None, float | None]
 # A list, or one text with commas between its members.
@@ -43,16 +40,29 @@ Dtype: TypeAlias = Literal[
 
 def _check(given: Mapping[str, Any]) -> None:
     if not given:
-        raise UsageError("Give an edit, such as --drop, --join or --clip.")
+        examples = Message(", ").join(map(Setting, ("drop", "join", "clip")))
+        raise UsageError("Give an edit, such as " + examples + ".")
     for columns in given.get("rot6d", {}).values():
-        check_columns(_or_all(columns), "--rot6d")
-    require_convention(given.get("euler", "xyz"), "--euler")
+        check_columns(_or_all(columns), Setting("rot6d"))
+    require_convention(given.get("euler", "xyz"), Setting("euler"))
     for name in (*given.get("join", {}), *given.get("rename", {}).values()):
         paths.require_field_name(name)
     for bounds in given.get("clip", {}).values():
         _clip_bounds(bounds)
-    if flags := {*given.get("rename", {}), *given.get("drop", ())} & {*paths.END_MARKS}:
-        raise UsageError(f"{min(flags)} cannot be renamed or dropped: it marks how episodes end.")
+    for name in (*given.get("rename", {}), *given.get("drop", ())):
+        if name in paths.END_MARKS:
+            raise UsageError(f"{name} cannot be renamed or dropped: it marks how episodes end.")
+
+
+def _form(given: Texts, option: str) -> meaning.Form:
+    """Parse the words of a form, such as `euler,absolute`."""
+    try:
+        return meaning.Form.parse(" ".join(_as_list(given)))
+    except ValueError as error:
+        raise UsageError(
+            option + f" cannot be {given!r}: {error}. Give one of {', '.join(meaning.ROTATIONS)}, "
+            f"or one of {', '.join(meaning.MOTIONS)}, or one of each."
+        ) from error
 
 
 def _forms(given: Texts, option: str) -> tuple[Form, Form]:
@@ -61,7 +71,7 @@ def _forms(given: Texts, option: str) -> tuple[Form, Form]:
     forms = [form for name in names for form in WIDTHS if form == name.strip()]
     if len(names) != 2 or len({*forms}) != 2:
         raise UsageError(
-            f"{option} takes two forms, as in actions=euler:6d, not {given!r}. Choose from "
+            option + f" takes two forms, as in actions=euler:6d, not {given!r}. Choose from "
             f"{', '.join(WIDTHS)}."
         )
     return forms[0], forms[1]
@@ -73,6 +83,7 @@ def edit(
     /,
     *,
     kind: Annotated[Mapping[str, Kind], Option("NAME=KIND")] = {},
+    form: Annotated[Mapping[str, Texts], Option("NAME=FORM[,FORM]", check=_form)] = {},
     slice: Annotated[Mapping[str, Columns], Option("NAME=COLUMNS", check=check_columns)] = {},
     delta: Annotated[Mapping[str, str], Option("NAME[=STATE]")] = {},
     wrap: Annotated[
@@ -80,7 +91,7 @@ def edit(
     ] = {},
     rotation: Annotated[Mapping[str, Texts], Option("NAME=FROM:TO", check=_forms)] = {},
     rot6d: Annotated[Mapping[str, Columns], Option("NAME[=A:B]")] = {},
-    euler: Annotated[str, Option("AXES", needs=("rot6d", "rotation"))] = "xyz",
+    euler: Annotated[str | None, Option("AXES", needs=("rot6d", "rotation"))] = None,
     crop: Annotated[Mapping[str, Geometry], Option("NAME=WxH[+X+Y]", check=parse_rectangle)] = {},
     flip: Annotated[Mapping[str, Direction], Option("NAME=DIRECTION")] = {},
     resize: Annotated[Mapping[str, Geometry], Option("NAME=WxH[:pad|crop]", check=parse_size)] = {},
@@ -100,20 +111,25 @@ def edit(
     """Slice, join, rename, resize, scale, clip, cast, describe or drop fields.
 
     No step or episode comes or goes. The edits apply in the order in which they are listed, and
-    most take a field, a group or a glob. Final values, column names, spaces and the recorded
-    normalization follow. A ? after most names, as in --drop 'infos?', means "if it is there".
+    most take a field, a group or a glob. Final values, column names, spaces, derived fields and the
+    recorded normalization follow. A ? after most names, as in --drop 'infos?', means "if it is
+    there".
 
     Args:
         dataset: A dataset, a path or an id.
         kind: Say whether a field holds pictures, where its shape misleads.
+        form: Say what columns hold, as in 'actions[3:6]=euler,absolute'. A form is angle or a form
+            of `rotation`, and absolute, per-step, per-second or from-state.
         slice: Keep these columns, by number or name, as in observations=0:27 or actions=x,y.
         delta: Subtract the state at the same step, as in 'actions[0:6]=observations/pose', or with
             no state the action before.
-        wrap: Which of those columns are angles, whose differences lie between -pi and pi.
+        wrap: Wrap the differences of these columns to between -pi and pi, as those of columns that
+            are known as angles are anyway.
         rotation: Write a rotation in another form, as in 'actions[3:6]=euler:axis-angle'. The
             forms are euler, axis-angle, quat-xyzw, quat-wxyz and 6d.
         rot6d: Replace three Euler angles by the first two rows of their matrix.
         euler: The convention of Euler angles, as in SciPy: xyz is about fixed axes, as in DROID.
+            Default: the one that the columns state, or xyz.
         crop: Keep W by H pixels of each frame: from X and Y at the top left, or else the middle.
         flip: Turn frames upside down (vertical), mirror them (horizontal), or both.
         resize: Scale frames to W by H pixels. They are stretched, unless :pad or :crop keeps their
@@ -138,65 +154,43 @@ def edit(
         offlinekit edit antmaze.hdf5 -o out.hdf5 --scale rewards=10 --shift rewards=-5
         offlinekit edit robot.hdf5 -o out.hdf5 --resize observations=224x224:pad
     """
-    draft = Draft(dataset)
-    for pattern, declared in _present(draft, kind).items():
-        _set_kind(draft, pattern, declared)
+    result = _with_forms(_with_kinds(dataset, kind), form)
+    for path, columns in each_numeric(result, slice):
+        result = rearrange.sliced(result, path, columns)
+    result = with_deltas(result, delta, wrap)
+    result = _with_rotations(result, rotation, rot6d, euler)
 
-    for path, columns in _each(draft, slice):
-        rearrange.slice_columns(draft, path, columns)
-    actions.make_deltas(draft, delta, wrap)
-    for key, forms in rotation.items():
-        for path, numbers in _columns_of(draft, key, "--rotation").items():
-            chosen = ":" if numbers is None else numbers
-            rearrange.rotate(draft, path, chosen, _forms(forms, "--rotation"), euler, "--rotation")
-    for path, columns in _each(draft, rot6d):
-        rearrange.rotate(draft, path, _or_all(columns), ("euler", "6d"), euler, "--rot6d")
+    for pattern, rectangle in present(result, crop).items():
+        result = pictures.cropped(result, pattern, rectangle)
+    for pattern, direction in present(result, flip).items():
+        result = pictures.flipped(result, pattern, direction)
+    for pattern, size in present(result, resize).items():
+        result = pictures.resized(result, pattern, size)
+    for pattern in present(result, dict.fromkeys(swap_red_blue)):
+        result = pictures.with_red_and_blue_swapped(result, pattern)
 
-    for pattern, rectangle in _present(draft, crop).items():
-        pictures.crop(draft, pattern, rectangle)
-    for pattern, direction in _present(draft, flip).items():
-        pictures.flip(draft, pattern, direction)
-    for pattern, size in _present(draft, resize).items():
-        pictures.resize(draft, pattern, size)
-    for pattern in _present(draft, dict.fromkeys(swap_red_blue)):
-        pictures.swap_red_blue(draft, pattern)
-
+    # A field that has to make room for a join is dropped then, and need not be there at the end.
+    before_joins = result
+    making_room = list(present(result, dict.fromkeys(drop)))
     for target, parts in join.items():
-        rearrange.join(draft, target, _choices(parts, target))
-    rearrange.rename(draft, _present(draft, rename))
+        result = rearrange.joined(result, target, _choices(parts, target), making_room)
+    gone = [
+        each for each in drop if targets.has(before_joins, each) and not targets.has(result, each)
+    ]
+    result = rearrange.renamed(result, present(result, rename))
 
-    scales, shifts = _numbers(draft, scale, "--scale", 1.0), _numbers(draft, shift, "--shift", 0.0)
-    for path in scales | shifts:
-        _scale(draft, path, scales.get(path, np.ones(())), shifts.get(path, np.zeros(())))
-    for key, bounds in clip.items():
-        low, high = _clip_bounds(bounds)
-        highs = _numbers(draft, {key: high}, "--clip", np.inf)
-        for path, lows in _numbers(draft, {key: low}, "--clip", -np.inf).items():
-            _clip(draft, path, lows, highs[path])
-    for path, dtype in _each(draft, cast):
-        _cast(draft, path, np.dtype(dtype))
-    for path, width in _each(draft, pad):
-        rearrange.pad(draft, path, width)
+    result = apply(result, *_scalings(result, scale, shift))
+    result = apply(result, *_clips(result, clip))
+    result = apply(result, *_casts(result, cast))
+    for path, width in each_numeric(result, pad):
+        result = rearrange.padded(result, path, width)
+    result = _with_units(_with_names(result, names), units)
 
-    for pattern, texts in _present(draft, names).items():
-        _set_names(draft, pattern, _as_list(texts))
-    for pattern, texts in _present(draft, units).items():
-        _set_units(draft, pattern, _as_list(texts))
-
-    result = draft.finished()
-    dropped = list(_present(draft, dict.fromkeys(drop)))
+    dropped = list(present(result, {each: None for each in drop if each not in gone}))
     if keep or dropped:
-        result = result.with_fields(paths.choose(result.fields, keep, dropped, result.name))
-
-    if result is dataset:
-        return dataset
+        result = result.choosing(keep, dropped)
     _require_sound(dataset, result)
-    timing.warn_if_a_step_late(dataset, (p for p in rename if rename[p] == "rewards"), "rewards")
-    if "rewards" in (*join, *rename.values()) or scales.get("rewards") == 0:
-        result = replace(result, manifest=result.manifest.with_rewards_changed())
-    warn_if_stale(dataset, result)
-    has_euler = rot6d or any("euler" in _forms(each, "--rotation") for each in rotation.values())
-    return result.recording("edit", euler=euler if has_euler else None)
+    return result
 
 
 def _or_all(columns: Columns) -> Columns:
@@ -213,45 +207,45 @@ def _choices(parts: Texts, target: str) -> list[list[str]]:
     return [[name for name in _as_list(each) if name] or [target] for each in lists]
 
 
-def _present(draft: Draft, edits: Mapping[str, Argument]) -> dict[str, Argument]:
-    """Resolve each `NAME?`, which means NAME if it is there. As a glob that matches, it stays."""
-    present = {}
-    for pattern, argument in edits.items():
-        if not pattern.endswith("?") or draft.has(pattern):
-            present[pattern] = argument
-        elif draft.has(pattern[:-1]):
-            present[pattern[:-1]] = argument
-    return present
+def _require_sound(before: Dataset, after: Dataset) -> None:
+    for edit in after.manifest.sources[0].edits[len(before.manifest.sources[0].edits) :]:
+        for path in edit.outputs:
+            root = paths.root_of(path)
+            if root in ("observations", "rewards"):
+                refuse_if_absorbed(before, f"edit its {root}")
+    rewards = after.fields.get("rewards")
+    if rewards is not None and (rewards.row_shape or not rewards.is_numeric):
+        raise DataError(
+            f"{after.name}: rewards would not be one number per step. Edit another field."
+        )
 
 
-def _each(draft: Draft, edits: Mapping[str, Argument]) -> Iterator[tuple[str, Argument]]:
-    """Yield each numeric field that an edit covers, with the edit's argument."""
-    for pattern, argument in _present(draft, edits).items():
-        chosen = draft.numeric(pattern)
-        if not chosen:
-            raise DataError(
-                f"{draft.name}: {pattern} holds no numbers to edit. Text never is, and an image "
-                "or bool field only if it is named exactly."
-            )
-        draft.warn_of_doubtful_images(sorted({*draft.changeable(pattern)} - {*chosen} - {*edits}))
-        yield from ((path, argument) for path in chosen)
+def _with_rotations(
+    dataset: Dataset, rotation: Mapping[str, Texts], rot6d: Mapping[str, Columns], euler: str | None
+) -> Dataset:
+    for key, given in rotation.items():
+        forms = _forms(given, Setting("rotation"))
+        for path, numbers in targets.columns_of(dataset, key, Setting("rotation")).items():
+            chosen = ":" if numbers is None else numbers
+            dataset = rearrange.rotated(dataset, path, chosen, forms, euler, "rotation")
+    for path, columns in each_numeric(dataset, rot6d):
+        dataset = rearrange.rotated(
+            dataset, path, _or_all(columns), ("euler", "6d"), euler, "rot6d"
+        )
+    return dataset
 
 
-def _columns_of(draft: Draft, key: str, option: str) -> Mapping[str, IndexArray | None]:
-    """Return the fields that `NAME` or `NAME[COLUMNS]` covers, with any columns that it chooses."""
-    pattern, chosen = split_columns(key, draft.fields)
-    fields = dict(_each(draft, {pattern: None}))
-    return fields if chosen is None else columns_by_field(draft, pattern, [*fields], chosen, option)
+# Arithmetic
 
 
 def _numbers(
-    draft: Draft, given: Mapping[str, float], option: str, unchanged: float
+    dataset: Dataset, given: Mapping[str, float], option: str, unchanged: float
 ) -> dict[str, FloatArray]:
     """Return each field's number, or one per column where only some of them are chosen."""
     numbers: dict[str, FloatArray] = {}
     for key, value in given.items():
-        for path, columns in _columns_of(draft, key, option).items():
-            width = draft.fields[path].row_shape[-1:]
+        for path, columns in targets.columns_of(dataset, key, Setting(option)).items():
+            width = dataset[path].row_shape[-1:]
             if columns is None or not width:
                 numbers[path] = np.array(value, np.float64)
             else:
@@ -260,29 +254,29 @@ def _numbers(
     return numbers
 
 
-def _require_sound(before: Dataset, after: Dataset) -> None:
-    changed = changed_fields(before, after)
-    for root in ("observations", "rewards"):
-        if paths.under(changed, root):
-            refuse_if_absorbed(before, f"edit its {root}")
-    rewards = after.fields.get("rewards")
-    if rewards is not None and (rewards.row_shape or not rewards.is_numeric):
-        raise DataError(
-            f"{after.name}: rewards would not be one number per step. Edit another field."
-        )
-
-
-def _scale(draft: Draft, path: str, scale: FloatArray, shift: FloatArray) -> None:
-    if draft.holds_discrete_actions(path):
-        if _has_fraction(scale, shift):
-            draft.note_discrete(path, "scaled or shifted by a fraction")
-            return
-        # A shift alone is how choices that are numbered from 1 come to be numbered from 0.
-        if (scale != 1).any():
-            _warn_of_other_choices(draft, path, "--scale")
-    if not scale.all() and path != "rewards":
-        raise UsageError(f"--scale {path}=0 would erase values. Use --drop or --slice for that.")
-    draft.apply(Linear.of(path, scale, shift))
+def _scalings(
+    dataset: Dataset, scale: Mapping[str, float], shift: Mapping[str, float]
+) -> list[Edit]:
+    scales, shifts = _numbers(dataset, scale, "scale", 1.0), _numbers(dataset, shift, "shift", 0.0)
+    edits: list[Edit] = []
+    for path in scales | shifts:
+        times, plus = scales.get(path, np.ones(())), shifts.get(path, np.zeros(()))
+        if targets.holds_discrete_actions(dataset, path):
+            if _has_fraction(times, plus):
+                targets.note_discrete(dataset, path, "scaled or shifted by a fraction")
+                continue
+            # A shift alone is how choices that are numbered from 1 come to be numbered from 0.
+            if (times != 1).any():
+                _warn_of_other_choices(dataset, path, Setting("scale"))
+        if not times.all() and path != "rewards":
+            raise UsageError(
+                "{scale} would erase values. Use {drop} or {slice} for that.",
+                scale=Setting("scale", {path: 0}),
+                drop=Setting("drop"),
+                slice=Setting("slice"),
+            )
+        edits.append(Linear.of(path, times, plus))
+    return edits
 
 
 def _clip_bounds(bounds: Bounds) -> tuple[float, float]:
@@ -292,96 +286,134 @@ def _clip_bounds(bounds: Bounds) -> tuple[float, float]:
     elif isinstance(bounds, tuple | list):
         ends = bounds
     if len(ends) == 1:
-        ends = -number(ends[0], "--clip"), ends[0]
+        ends = -number(ends[0], Setting("clip")), ends[0]
     if len(ends) == 2:
-        low = -np.inf if ends[0] in (None, -np.inf) else number(ends[0], "--clip")
-        high = np.inf if ends[1] in (None, np.inf) else number(ends[1], "--clip")
+        low = -np.inf if ends[0] in (None, -np.inf) else number(ends[0], Setting("clip"))
+        high = np.inf if ends[1] in (None, np.inf) else number(ends[1], Setting("clip"))
         if low <= high:
             return low, high
-    raise UsageError(f"--clip takes LOW:HIGH, or one bound above 0, not {bounds!r}.")
+    raise UsageError(Setting("clip") + f" takes LOW:HIGH, or one bound above 0, not {bounds!r}.")
 
 
-def _clip(draft: Draft, path: str, low: FloatArray, high: FloatArray) -> None:
-    """Bounds such as 0.99999 are meant for continuous actions, and would merge integer ones."""
-    is_discrete = draft.holds_discrete_actions(path)
-    are_integers = paths.root_of(path) == "actions" and draft.fields[path].kind == "integer"
-    if (is_discrete or are_integers) and _has_fraction(low, high):
-        draft.note_discrete(path, "clipped to a fraction")
-        return
-    if is_discrete:
-        _warn_of_other_choices(draft, path, "--clip")
-    draft.apply(Clip.of(path, low, high))
+def _clips(dataset: Dataset, clip: Mapping[str, Bounds]) -> list[Edit]:
+    edits: list[Edit] = []
+    for key, bounds in clip.items():
+        low, high = _clip_bounds(bounds)
+        highs = _numbers(dataset, {key: high}, "clip", np.inf)
+        for path, lows in _numbers(dataset, {key: low}, "clip", -np.inf).items():
+            is_discrete = targets.holds_discrete_actions(dataset, path)
+            are_integers = paths.root_of(path) == "actions" and dataset[path].kind == "integer"
+            # Bounds such as 0.99999 are meant for continuous actions, and would merge integer ones.
+            if (is_discrete or are_integers) and _has_fraction(lows, highs[path]):
+                targets.note_discrete(dataset, path, "clipped to a fraction")
+                continue
+            if is_discrete:
+                _warn_of_other_choices(dataset, path, Setting("clip"))
+            edits.append(Clip.of(path, lows, highs[path]))
+    return edits
 
 
 def _has_fraction(*numbers: FloatArray) -> bool:
     return any((each != np.floor(each)).any() for each in numbers)
 
 
-def _warn_of_other_choices(draft: Draft, path: str, option: str) -> None:
+def _warn_of_other_choices(dataset: Dataset, path: str, option: str) -> None:
     log.warning(
-        f"{draft.name}: {path} is discrete, and {option} makes other choices of its values. "
-        "Leave it out if it was meant for continuous actions."
+        f"{dataset.name}: {path} is discrete, and " + option + " makes other choices of its "
+        "values. Leave it out if it was meant for continuous actions."
     )
 
 
-def _cast(draft: Draft, path: str, dtype: np.dtype[Any]) -> None:
-    field, space = draft.fields[path], draft.spaces.get(path)
-    stays_discrete = spaces.is_discrete(space) and dtype.kind in "iu"
-    if field.dtype == dtype and (stays_discrete or not spaces.is_discrete(space)):
-        return
-    if space and not stays_discrete:
-        ends = np.stack(spaces.bounds(space, field.row_shape))
-        with np.errstate(over="ignore"):
-            space = spaces.box(*ends.astype(dtype if dtype.kind == "f" else ends.dtype))
-    checked = partial(cast_checked, dtype=dtype, where=f"{draft.name}: {path}")
-    draft.remake(path, checked, field.description, space)
-    draft.done.append(Cast(path, field.dtype.name, dtype.name))
+def _casts(dataset: Dataset, cast: Mapping[str, Dtype | type[np.generic]]) -> list[Edit]:
+    edits: list[Edit] = []
+    for path, given in dict(each_numeric(dataset, cast)).items():
+        field, dtype = dataset[path], np.dtype(given)
+        # A cast to floats is also how choices that are stored as floats become amounts.
+        becomes_amounts = spaces.is_discrete(field.description.space) and dtype.kind not in "iu"
+        if field.dtype != dtype or becomes_amounts:
+            edits.append(Cast(path, field.dtype.name, dtype.name))
+    return edits
 
 
-def _set_kind(draft: Draft, pattern: str, kind: Kind) -> None:
+# What a user states of a field
+
+
+def _with_kinds(dataset: Dataset, given: Mapping[str, Kind]) -> Dataset:
     """Of a group or glob, only the members that can be of that kind become so."""
-    fields = {path: draft.fields[path] for path in draft.changeable(pattern)}
-    kinds = {path: possible_kinds(field.row_shape, field.dtype) for path, field in fields.items()}
-    able = [path for path in fields if kind in kinds[path]]
-    if not able:
-        path, field = next(iter(fields.items()))
-        raise DataError(
-            f"{draft.name}: {path}, whose rows are {dtype_name(field.dtype)} {field.row_shape}, "
-            f"can be of the kind {' or '.join(kinds[path])}, not {kind}. An image has 2 or 3 axes, "
-            "and --cast changes the dtype."
-        )
-    for path in able:
-        draft.describe(path, kind=kind)
-
-
-def _set_names(draft: Draft, pattern: str, names: list[str]) -> None:
-    """An empty name leaves its column unnamed, and a lone one drops all the names."""
-    for name in filter(None, names):
-        if (
-            names.count(name) > 1
-            or not name.isprintable()
-            or re.fullmatch(r"[-+\d:.]*|.*,.*", name)
-        ):
-            raise UsageError(
-                f"--names cannot call a column {name!r}. Give each a name of its own, which is no "
-                "number and has no comma."
+    changes: dict[str, dict[str, Any]] = {}
+    for pattern, kind in present(dataset, given).items():
+        fields = {path: dataset[path] for path in changeable(dataset, pattern)}
+        kinds = {path: meaning.possible_kinds(f.row_shape, f.dtype) for path, f in fields.items()}
+        able = [path for path in fields if kind in kinds[path]]
+        if not able:
+            path, field = next(iter(fields.items()))
+            raise DataError(
+                f"{dataset.name}: {path}, whose rows are {dtype_name(field.dtype)} "
+                f"{field.row_shape}, can be of the kind {' or '.join(kinds[path])}, not {kind}. An "
+                "image has 2 or 3 axes, and " + Setting("cast") + " changes the dtype."
             )
-    for path in draft.changeable(pattern):
-        if any(names):
-            _require_one_per_column(draft, path, names, "--names")
-        draft.describe(path, names=names)
+        changes |= {path: {"kind": kind} for path in able}
+    return described(dataset, changes)
 
 
-def _set_units(draft: Draft, pattern: str, units: list[str]) -> None:
-    for path in draft.changeable(pattern):
-        if len(units) > 1:
-            _require_one_per_column(draft, path, units, "--units")
-        draft.describe(path, units=units if len(units) != 1 else units[0] or None)
+def _with_forms(dataset: Dataset, given: Mapping[str, Texts]) -> Dataset:
+    """A form takes the place of the columns' rotation or motion. An empty one drops both."""
+    for key, words in given.items():
+        form = _form(words, Setting("form"))
+        changes = {}
+        for path, chosen in targets.columns_of(dataset, key, Setting("form")).items():
+            field = dataset[path]
+            count = meaning.column_count(field.row_shape)
+            forms = [field.description.form_of(column) for column in range(count)]
+            for column in range(count) if chosen is None else chosen.tolist():
+                forms[column] = _restated(forms[column], form)
+            changes[path] = {"forms": tuple(forms)}
+        dataset = described(dataset, changes)
+    return dataset
 
 
-def _require_one_per_column(draft: Draft, path: str, texts: list[str], option: str) -> None:
-    if len(texts) != (columns := column_count(draft.fields[path].row_shape)):
+def _restated(before: meaning.Form, given: meaning.Form) -> meaning.Form:
+    if not any(given):
+        return given
+    if given.rotation:
+        before = before._replace(axes="")
+    return before.updated(given)
+
+
+def _with_names(dataset: Dataset, given: Mapping[str, Texts]) -> Dataset:
+    """An empty name leaves its column unnamed, and a lone one drops all the names."""
+    changes = {}
+    for pattern, texts in present(dataset, given).items():
+        names = _as_list(texts)
+        for name in filter(None, names):
+            is_number_or_list = re.fullmatch(r"[-+\d:.]*|.*,.*", name)
+            if names.count(name) > 1 or not name.isprintable() or is_number_or_list:
+                raise UsageError(
+                    Setting("names") + f" cannot call a column {name!r}. Give each a name of its "
+                    "own, which is no number and has no comma."
+                )
+        for path in changeable(dataset, pattern):
+            if any(names):
+                _require_one_per_column(dataset, path, names, Setting("names"))
+            changes[path] = {"names": names}
+    return described(dataset, changes)
+
+
+def _with_units(dataset: Dataset, given: Mapping[str, Texts]) -> Dataset:
+    changes: dict[str, dict[str, Any]] = {}
+    for pattern, texts in present(dataset, given).items():
+        units = _as_list(texts)
+        for path in changeable(dataset, pattern):
+            if len(units) > 1:
+                _require_one_per_column(dataset, path, units, Setting("units"))
+            changes[path] = {"units": units if len(units) != 1 else units[0] or None}
+    return described(dataset, changes)
+
+
+def _require_one_per_column(dataset: Dataset, path: str, texts: list[str], option: str) -> None:
+    columns = meaning.column_count(dataset[path].row_shape)
+    if len(texts) != columns:
         raise DataError(
-            f"{draft.name}: {option} gives {len(texts):,} for {path}, which has {columns:,} "
-            "columns after the other edits. Give one for each."
+            f"{dataset.name}: " + option + f" gives {len(texts):,} for {path}, which has "
+            f"{columns:,} columns after the other edits. Give one for each."
         )

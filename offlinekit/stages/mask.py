@@ -1,9 +1,7 @@
-"""Deals episodes out to disjoint masks, such as `train` and `valid`.
+"""Name a set of episodes or steps, or split the episodes.
 
-What is dealt is a group: episodes that must stay on one side, or the others would leak into it. A
-group is known by the number of its first episode.
-
-Name a set of episodes or steps, or split the episodes.
+A split deals groups out to disjoint masks, such as `train` and `valid`. A group is episodes that
+must stay on one side, or the others would leak into it. It is known by its first episode's number.
 """
 
 from collections.abc import Mapping, Sequence

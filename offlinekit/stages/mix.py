@@ -7,42 +7,50 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, log
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, IndexArray
 from offlinekit.dataset import history, weights
-from offlinekit.dataset import take as subsets
+from offlinekit.dataset.change import assign_column
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.join import combine
+from offlinekit.dataset.join import combine, warn_of_partial_masks, with_joint_sample_weights
+from offlinekit.dataset.manifest import Shares
 from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.take import COUNTS_EMPTY_EPISODES, take_episodes
+from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_text
 from offlinekit.io import Data
-from offlinekit.stages.attach import with_column
-from offlinekit.stages.cotraining import made_alike
+from offlinekit.stages import targets
+from offlinekit.stages.padding import padded
 from offlinekit.stages.stage import stage
 
 
 def _check(given: Mapping[str, Any]) -> None:
+    expert, offline = Setting("expert"), Setting("offline")
     if "weight" in given and max(given["weight"]) == 0:
-        raise UsageError("--weight must be above 0 for one input at least.")
+        raise UsageError(Setting("weight") + " must be above 0 for one input at least.")
     roles = [role for role in ("expert", "offline") if role in given]
     if bool(given["datasets"]) == bool(roles):
-        raise UsageError("Give the inputs either as they are, or with --expert and --offline.")
+        raise UsageError(
+            "Give the inputs either as they are, or with " + expert + " and " + offline + "."
+        )
     for role in ("expert", "offline"):
         if given.get(f"{role}_episodes") and role not in roles:
             raise UsageError(
-                f"--{role}-episodes goes with --{role}. With no such input, make it 0."
+                "{count} goes with {role}. With no such input, make it 0.",
+                count=Setting(f"{role}_episodes"),
+                role=Setting(role),
             )
     if roles and all(given.get(f"{role}_episodes") == 0 for role in roles):
         raise UsageError("No episodes are asked of any input. Ask for some, or for all.")
     if "expert_ratio" in given and len(roles) < 2:
-        raise UsageError("--expert-ratio goes with --expert and --offline.")
+        raise UsageError(Setting("expert_ratio") + " goes with " + expert + " and " + offline + ".")
     inputs = sum(len(given.get(name, ())) for name in ("datasets", *roles))
     for name in ("weight", "label"):
         if name in given and len(given[name]) != inputs:
             raise UsageError(
-                f"--{name} is given {len(given[name])} times for {counted(inputs, 'input')}. "
-                "Give one for each, in order, experts first."
+                Setting(name) + f" is given {len(given[name])} times for "
+                f"{counted(inputs, 'input')}. Give one for each, in order, experts first."
             )
 
 
@@ -59,13 +67,15 @@ def mix(
     weight: Annotated[Sequence[float], Option("W", least=0)] = (),
     balance: bool = False,
     label: Annotated[Sequence[str], Option("L")] = (),
+    drop: Annotated[Sequence[str], Option("GLOB")] = (),
     pad: bool = False,
     per_source: bool = False,
     seed: Annotated[int, Option("N", least=0, recorded=False)] = 0,
 ) -> Dataset:
     """Join datasets, with labels and weights. Experts come first.
 
-    A field that only some inputs have is left out, with a warning.
+    The inputs must agree in their observations, actions and rewards: in what those mean, in their
+    scales and in their rate. An info that only some have is left out, with a warning.
 
     Args:
         datasets: Datasets, paths or ids, to join as they are.
@@ -79,9 +89,10 @@ def mix(
         weight: One per input: the sampling weight of its steps.
         balance: Divide each input's weight by its number of steps.
         label: One per input: a label for its episodes.
-        pad: Fill observations and actions that an input lacks, or has fewer columns of, with zeros.
-            infos/real/FIELD then says what is real.
-        per_source: Let each input keep a normalization of its own.
+        drop: Leave these fields out of each input that has them.
+        pad: Fill observations, actions and rewards that an input lacks, or has fewer columns of,
+            with zeros. infos/real/FIELD then says what is real.
+        per_source: Let each input keep its own scales, rate and forms, as different robots do.
         seed: The seed of random draws.
 
     Examples:
@@ -99,24 +110,26 @@ def mix(
     parts = [part for part in given if part is not None]
     if not parts:
         raise DataError("The episodes that were asked for hold no steps. Ask for more.")
-    weights.warn_of_partial_masks(parts)
-    parts = made_alike(parts, pad=pad, per_source=per_source)
-    stands_alone = balance or len(parts) == 1
-    mixture = combine(parts if stands_alone else [weights.at_unit_scale(part) for part in parts])
+    parts = _without(parts, drop)
+    warn_of_partial_masks(parts)
+    if pad:
+        parts = padded(parts)
+    # The weights of a balanced mixture are scaled afresh in any case.
+    scaled = parts if balance or len(parts) == 1 else list(map(weights.at_unit_scale, parts))
+    mixture = combine(scaled, per_source=per_source)
     # For each episode, the place of its input among those given.
     inputs = np.repeat(places, [part.episodes for part in parts])
     if expert_ratio is not None and steps is not None:
         drawn = _draw(mixture, expert_ratio, steps, replace, np.random.default_rng(seed))
-        mixture = weights.with_balance_kept(mixture, subsets.take_episodes(mixture, drawn))
-        inputs = inputs[drawn]
+        mixture, inputs = take_episodes(mixture, drawn), inputs[drawn]
 
     if label:
         labels = np.array([as_text(each) for each in label], TEXT)
-        mixture = with_column(mixture, "label", labels[inputs], "--label")
+        mixture = assign_column(mixture, "label", labels[inputs])
     if balance:
-        mixture = weights.balanced(mixture, inputs)
+        mixture = _with_shares(weights.balanced(mixture, inputs), parts)
     else:
-        mixture = weights.with_joint_sample_weights(mixture, parts)
+        mixture = with_joint_sample_weights(mixture, parts)
     if weight or "source_weight" in mixture.columns:
         factors = np.array(weight)[inputs] if weight else 1.0
         mixture = weights.with_source_weights(mixture, weights.source_weights(mixture) * factors)
@@ -129,6 +142,28 @@ def mix(
     return dataclasses.replace(
         mixture, manifest=dataclasses.replace(mixture.manifest, history=joined)
     )
+
+
+def _without(parts: list[Dataset], drop: Sequence[str]) -> list[Dataset]:
+    """Each pattern has to match a field of some input, unless it ends in `?`."""
+    everything = [path for part in parts for path in part.fields]
+    for pattern in drop:
+        if not pattern.endswith("?"):
+            paths.matching(everything, pattern, " + ".join(part.name for part in parts))
+    result = []
+    for part in parts:
+        patterns = [each.removesuffix("?") for each in drop]
+        own = [pattern for pattern in patterns if targets.has(part, pattern)]
+        result.append(part.choosing((), own) if own else part)
+    return result
+
+
+def _with_shares(mixture: Dataset, parts: list[Dataset]) -> Dataset:
+    """Record which sources were balanced against which, so that later stages keep it so."""
+    edges = views.offsets_of([len(part.manifest.sources) for part in parts]).tolist()
+    shares = Shares((*mixture.manifest.shares.groups, tuple(edges)), are_fractions=True)
+    manifest = dataclasses.replace(mixture.manifest, shares=shares)
+    return dataclasses.replace(mixture, manifest=manifest)
 
 
 def _in_role(data: Data, role: str, count: int | str | None) -> Dataset | None:
@@ -145,35 +180,32 @@ def _in_role(data: Data, role: str, count: int | str | None) -> Dataset | None:
             log.warning(
                 f"{dataset.name} is given as expert, but is a mixture: "
                 f"{counted((~kept).sum(), 'episode')} of it will stay marked as offline data. To "
-                "mark them as expert, first use `derive --compute episodes/expert=true`."
+                "mark them as expert, first use "
+                + Setting("compute", {"episodes/expert": "true"}, stage="derive")
+                + "."
             )
-    dataset = with_column(dataset, "expert", marks, f"--{role}")
-    return _first(dataset, count, f"--{role}-episodes") if isinstance(count, int) else dataset
+    dataset = assign_column(dataset, "expert", marks)
+    if isinstance(count, int):
+        return _first(dataset, count, Setting(f"{role}_episodes"))
+    return dataset
 
 
 def _first(dataset: Dataset, count: int, option: str) -> Dataset | None:
     """Return the first `count` whole episodes."""
     numbers = Wholes(dataset).of_episode
-    if _is_read_as_qlearning(dataset):
-        # That drops an episode whose only step is a timeout. The papers still count it.
+    first, *others = dataset.manifest.sources
+    if first.details.get(COUNTS_EMPTY_EPISODES) and not others and not first.skipped:
+        # D4RL's rule drops an episode whose only step is a timeout. The papers still count it.
         numbers = dataset.columns["source_episode"]
     if count > numbers[-1] + 1:
         raise DataError(
-            f"{dataset.name}: {option} asks for {counted(count, 'episode')}, but there are "
+            f"{dataset.name}: " + option + f" asks for {counted(count, 'episode')}, but there are "
             f"{numbers[-1] + 1:,}. Ask for fewer, or for all."
         )
     kept = np.flatnonzero(numbers < count)
     if len(kept) == 0:
         return None
-    return weights.with_balance_kept(dataset, subsets.take_episodes(dataset, kept))
-
-
-def _is_read_as_qlearning(dataset: Dataset) -> bool:
-    """Whether `--qlearning` alone can have taken episodes out of its one source."""
-    stages = dataset.manifest.history
-    is_only_read = all(entry["stage"] == "convert" for entry in stages)
-    is_qlearning = any("qlearning" in entry["options"] for entry in stages)
-    return is_only_read and is_qlearning and not dataset.manifest.sources[0].skipped
+    return take_episodes(dataset, kept)
 
 
 def _draw(
@@ -188,12 +220,16 @@ def _draw(
         if steps <= 0:
             return pool[:0]
         if steps > available and not (repeats and available):
-            fix = (
-                "Lower --steps, or let episodes repeat with --replace" if available else "Add some"
-            )
+            fix = "Add some"
+            if available:
+                fix = Message(
+                    "Lower {steps}, or let episodes repeat with {replace}",
+                    steps=Setting("steps"),
+                    replace=Setting("replace", True),
+                )
             raise DataError(
                 f"{mixture.name}: the mixture needs {steps:,} {role} steps, but there are "
-                f"{available:,}. {fix}."
+                f"{available:,}. " + fix + "."
             )
         drawn = pool[:0] if repeats else rng.permutation(pool)
         while lengths[drawn].sum() < steps:

@@ -11,16 +11,18 @@ from offlinekit.base.options import Option
 from offlinekit.base.types import BoolArray, FloatArray, PathLike
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.absorbing import refuse_if_absorbed
-from offlinekit.dataset.change import Draft, warn_if_stale
+from offlinekit.dataset.change import apply, changeable
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
-from offlinekit.edits.edit import Affine, PerSource, Transform, affines, from_normalization
+from offlinekit.edits.affine import Affine, PerSource, Undo, from_normalization
+from offlinekit.edits.edit import Edit, Transform
 from offlinekit.edits.pictures import SwapRedBlue
 from offlinekit.fields import paths
 from offlinekit.fields.columns import Columns, check_columns, columns_by_field
 from offlinekit.measure import columns as per_column
 from offlinekit.measure.columns import METHODS, offset_and_scale
 from offlinekit.measure.files import StoredStatistics
+from offlinekit.stages import targets
 from offlinekit.stages.stage import stage
 
 # A field that is named with no method has "".
@@ -76,29 +78,28 @@ def normalize(
     """
     refuse_if_absorbed(dataset, "undo its normalization" if inverse else "normalize it")
     stored = None if stats is None else StoredStatistics.of(stats)
-    draft = Draft(replace(dataset, inputs=dataset.inputs + stored.inputs) if stored else dataset)
-    normalized = {step.field: "" for step in affines(dataset.manifest) if not step.is_edit}
+    if stored:
+        dataset = replace(dataset, inputs=dataset.inputs + stored.inputs)
+    normalized = {step.field: "" for step in dataset.manifest.affines() if not step.is_edit}
     if inverse:
-        _require_one_normalization(draft, field)
+        _require_one_normalization(dataset, field)
+    edits: list[Edit] = []
     if inverse and stored is None:
-        _undo_recorded(draft, _covered(dataset, field) if field else list(normalized))
+        edits = _undo_recorded(dataset, _covered(dataset, field) if field else list(normalized))
     else:
-        methods = _methods(draft, field or (normalized if inverse else {}))
-        left_alone = _left_alone(draft, leave, methods)
+        methods = _methods(dataset, field or (normalized if inverse else {}))
+        left_alone = _left_alone(dataset, leave, methods)
         for path, method in methods.items():
             left = left_alone.get(path)
-            if draft.holds_discrete_actions(path):
-                draft.note_discrete(path, "normalized")
+            if targets.holds_discrete_actions(dataset, path):
+                targets.note_discrete(dataset, path, "normalized")
             elif stored and inverse:
-                _undo_with(draft, path, stored, method, eps, left)
+                edits += _undo_with(dataset, path, stored, method, eps, left)
             else:
-                step = _step(dataset, path, stored, method or "standard", eps, left, clip)
+                edits.append(_step(dataset, path, stored, method or "standard", eps, left, clip))
                 if stored:
-                    _require_same_values(draft, path, stored)
-                draft.apply(step)
-    result = draft.finished()
-    warn_if_stale(dataset, result)
-    return result.recording("normalize", stats=stored and stored.digest)
+                    _require_same_values(dataset, path, stored)
+    return apply(dataset, *edits).recording("normalize", stats=stored and stored.digest)
 
 
 def _covered(dataset: Dataset, field: Mapping[str, str]) -> list[str]:
@@ -111,33 +112,37 @@ def _covered(dataset: Dataset, field: Mapping[str, str]) -> list[str]:
     return [path for path, method in methods.items() if method != "none"]
 
 
-def _methods(draft: Draft, field: Mapping[str, str]) -> dict[str, str]:
+def _methods(dataset: Dataset, field: Mapping[str, str]) -> dict[str, str]:
     """Return the method of each field to normalize."""
     # The default stands for a group, even if observations are one image.
     patterns = field or {"observations*": ""}
     methods = {
-        path: method for pattern, method in patterns.items() for path in draft.numeric(pattern)
+        path: method
+        for pattern, method in patterns.items()
+        for path in targets.numeric(dataset, pattern)
     }
-    covered = [path for pattern in patterns for path in draft.changeable(pattern)]
-    draft.warn_of_doubtful_images(dict.fromkeys(p for p in covered if p not in methods))
+    covered = [path for pattern in patterns for path in changeable(dataset, pattern)]
+    targets.refuse_doubtful_images(dataset, [path for path in covered if path not in methods])
     methods = {path: method for path, method in methods.items() if method != "none"}
     if not methods:
         raise DataError(
-            f"{draft.name}: {listing(field or ['observations'])} holds nothing to normalize. "
+            f"{dataset.name}: {listing(field or ['observations'])} holds nothing to normalize. "
             "Text never is, and an image or bool field only if --field names it exactly."
         )
     return methods
 
 
 def _left_alone(
-    draft: Draft, leave: Mapping[str, Columns], methods: Mapping[str, str]
+    dataset: Dataset, leave: Mapping[str, Columns], methods: Mapping[str, str]
 ) -> dict[str, BoolArray]:
     """Return, for each field that `--leave` touches, whether each column is left alone."""
     left: dict[str, BoolArray] = {}
     for pattern, chosen in leave.items():
-        fields = paths.matching(methods, pattern, f"{draft.name}: --leave")
-        for path, columns in columns_by_field(draft, pattern, fields, chosen, "--leave").items():
-            is_left = left.setdefault(path, np.zeros(draft.fields[path].row_shape[-1:], bool))
+        fields = paths.matching(methods, pattern, f"{dataset.name}: --leave")
+        for path, columns in columns_by_field(
+            dataset.fields, pattern, fields, chosen, "--leave", dataset.name
+        ).items():
+            is_left = left.setdefault(path, np.zeros(dataset.fields[path].row_shape[-1:], bool))
             is_left.reshape(-1)[columns] = True
     return left
 
@@ -191,29 +196,29 @@ def _figures(
     return lambda name: per_column.broadcastable(figures[name], field)
 
 
-def _require_same_values(draft: Draft, path: str, stored: StoredStatistics) -> None:
+def _require_same_values(dataset: Dataset, path: str, stored: StoredStatistics) -> None:
     """Refuse figures that were taken of a field on another scale than it has here."""
-    done, theirs = _moves(draft.steps[path]), stored.transforms(path)
+    done, theirs = _moves(dataset.manifest.transforms_of(path)), stored.transforms(path)
     normalizations = [step for step in done if not step.is_edit]
     if theirs is None:
         # The first release's statistics do not say what they describe.
-        if any(_came_from(stored, draft.original, step) for step in normalizations):
-            raise _already_normalized(draft, path, f"with {stored.name}")
+        if any(_came_from(stored, dataset, step) for step in normalizations):
+            raise _already_normalized(dataset, path, f"with {stored.name}")
         if normalizations:
             log.warning(
-                f"{draft.name}: {path} is normalized already, and {stored.name} does not record "
+                f"{dataset.name}: {path} is normalized already, and {stored.name} does not record "
                 "whether its figures are of such values. If not, first use `normalize --inverse`."
             )
     elif from_normalization(done) != from_normalization(_moves(theirs)):
         if normalizations:
-            raise _already_normalized(draft, path, f"unlike the values behind {stored.name}")
+            raise _already_normalized(dataset, path, f"unlike the values behind {stored.name}")
         raise DataError(
-            f"{draft.name}: {path} is not normalized, but the values behind {stored.name} were. "
+            f"{dataset.name}: {path} is not normalized, but the values behind {stored.name} were. "
             "Give --stats the statistics of data that is not."
         )
     elif done != _moves(theirs):
         log.warning(
-            f"{draft.name}: {path} was changed by `edit` otherwise than the values behind "
+            f"{dataset.name}: {path} was changed by `edit` otherwise than the values behind "
             f"{stored.name}. Unless that made the two alike, take the statistics again."
         )
 
@@ -228,9 +233,9 @@ def _moves(steps: list[Transform]) -> list[Transform]:
     ]
 
 
-def _already_normalized(draft: Draft, path: str, how: str) -> DataError:
+def _already_normalized(dataset: Dataset, path: str, how: str) -> DataError:
     return DataError(
-        f"{draft.name}: {path} is normalized already, {how}. Leave it as it is, or first undo "
+        f"{dataset.name}: {path} is normalized already, {how}. Leave it as it is, or first undo "
         f"that with `normalize --inverse --field {path}`."
     )
 
@@ -247,67 +252,67 @@ def _left_by(step: Affine) -> BoolArray:
     return np.asarray((step.offset == 0) & (step.scale == 1))
 
 
-def _require_one_normalization(draft: Draft, field: Mapping[str, str]) -> None:
-    for path in _covered(draft.original, field) if field else draft.fields:
-        if any(isinstance(step, PerSource) for step in draft.steps[path]):
+def _require_one_normalization(dataset: Dataset, field: Mapping[str, str]) -> None:
+    for path in _covered(dataset, field) if field else dataset.fields:
+        if any(isinstance(step, PerSource) for step in dataset.manifest.transforms_of(path)):
             raise DataError(
-                f"{draft.name}: {path} is normalized differently in each source, so there is no "
+                f"{dataset.name}: {path} is normalized differently in each source, so there is no "
                 "one inverse. Undo it in each input, before `mix`."
             )
 
 
-def _undo_recorded(draft: Draft, fields: list[str]) -> None:
+def _undo_recorded(dataset: Dataset, fields: list[str]) -> list[Edit]:
     """Undo each field's transforms back to its first normalization; all, if it has none."""
-    recorded = {path: steps for path in fields if (steps := draft.affines(path))}
+    recorded = {path: steps for path in fields if (steps := dataset.manifest.affines(path))}
     if not recorded:
         raise DataError(
-            f"{draft.name}: it records no normalization to undo. "
+            f"{dataset.name}: it records no normalization to undo. "
             "Give the statistics that were used with --stats."
         )
+    edits = []
     for steps in recorded.values():
-        _undo(draft, from_normalization(steps) or steps)
+        edits += _undo(dataset, from_normalization(steps) or steps)
     log.info(f"Undid the normalization of {listing(recorded)}.")
+    return edits
 
 
 def _undo_with(
-    draft: Draft,
+    dataset: Dataset,
     path: str,
     stored: StoredStatistics,
     method: str,
     eps: float,
     left: BoolArray | None,
-) -> None:
+) -> list[Edit]:
     """Compute `x * scale + offset` from statistics, by the method that the file records if any."""
-    dataset, steps = draft.original, draft.affines(path)
+    steps, edits = dataset.manifest.affines(path), []
     places = [i for i, step in enumerate(steps) if not step.is_edit and step.method != "inverse"]
     for place in reversed(places):
         if method in ("", steps[place].method) and _came_from(stored, dataset, steps[place]):
-            _undo(draft, steps[place:])
-            return
+            return _undo(dataset, steps[place:])
     if places:
         last = steps[places[-1]]
         if last.method not in METHODS or method not in ("", last.method):
             raise DataError(
-                f"{draft.name}: the normalization that {path} records is {last.method}, not "
+                f"{dataset.name}: the normalization that {path} records is {last.method}, not "
                 f"{method or 'standard'}. Leave out --stats, and --inverse undoes what is recorded."
             )
         log.warning(
-            f"{draft.name}: {path} was not normalized with {stored.name}, so its values will not "
+            f"{dataset.name}: {path} was not normalized with {stored.name}, so its values will not "
             "be the original ones. For those, leave out --stats."
         )
-        _undo(draft, steps[places[-1] + 1 :])
+        edits = _undo(dataset, steps[places[-1] + 1 :])
         method, eps, left = last.method, eps or last.eps, _left_by(last) if left is None else left
     step = _step(dataset, path, stored, method or "standard", eps, left)
-    draft.invert(step)
-    draft.steps[path].append(step.inverse())
+    return [*edits, Undo(path, step)]
 
 
-def _undo(draft: Draft, last_steps: list[Affine]) -> None:
-    """Undo the last recorded steps of one field, and forget them."""
+def _undo(dataset: Dataset, last_steps: list[Affine]) -> list[Edit]:
+    """Return the edits that undo the last steps of one field."""
     for step in reversed(last_steps):
         if step.clip is not None:
             log.warning(
-                f"{draft.name}: {step.field} was clipped, and what that cut off does not come back."
+                f"{dataset.name}: {step.field} was clipped, and what that cut off does not come "
+                "back."
             )
-        draft.invert(step)
-        draft.steps[step.field].pop()
+    return [Undo(step.field, step) for step in reversed(last_steps)]

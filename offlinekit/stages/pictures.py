@@ -1,18 +1,17 @@
-"""The edits of image fields: crop, flip, resize and the red-blue swap."""
+"""Builds and checks the edits of image fields: crop, flip, resize and the red-blue swap."""
 
 import re
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, listing
+from offlinekit.base.messages import DataError, Setting, UsageError, listing
 from offlinekit.base.options import text_of
-from offlinekit.dataset.change import Draft
+from offlinekit.dataset.change import apply, changeable
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.pictures import Crop, Flip, PictureEdit, Resize, SwapRedBlue
-from offlinekit.fields import spaces, views
 from offlinekit.fields.field import Field
-from offlinekit.fields.meaning import default_kind
 from offlinekit.storage.media.codecs import MEASUREMENTS
 
 Direction: TypeAlias = Literal["vertical", "horizontal", "both"]
@@ -59,72 +58,81 @@ def _matched(pattern: str, given: Geometry, option: str, form: str) -> re.Match[
     match = re.fullmatch(pattern, text.strip().lower())
     if not match:
         raise UsageError(
-            f"{option} takes a field or group and then a size, as in observations=224x224. The "
+            option + f" takes a field or group and then a size, as in observations=224x224. The "
             f"size is {form}, not {text!r}."
         )
     if not all(1 <= int(match[side]) <= _LONGEST_SIDE for side in ("width", "height")):
-        raise UsageError(f"{option} takes sides of 1 to {_LONGEST_SIDE:,} pixels, not {text!r}.")
+        raise UsageError(option + f" takes sides of 1 to {_LONGEST_SIDE:,} pixels, not {text!r}.")
     return match
 
 
-def crop(draft: Draft, pattern: str, given: Geometry) -> None:
-    width, height, corner = parse_rectangle(given, "--crop")
-    for path in _images(draft, pattern, "--crop"):
-        axes, field = _axes(draft.fields[path]), draft.fields[path]
+def cropped(dataset: Dataset, pattern: str, given: Geometry) -> Dataset:
+    option = Setting("crop")
+    width, height, corner = parse_rectangle(given, option)
+    edits: list[PictureEdit] = []
+    for path in _images(dataset, pattern, option):
+        axes, field = _axes(dataset[path]), dataset[path]
         from_width, from_height = (field.row_shape[axes.index(axis)] for axis in "WH")
         left, top = corner or ((from_width - width) // 2, (from_height - height) // 2)
         if min(left, top) < 0 or left + width > from_width or top + height > from_height:
             raise DataError(
-                f"{draft.name}: the frames of {path} are {from_width}x{from_height}, and "
-                f"{text_of(given, '--crop')} does not fit in them. Give --crop a smaller rectangle."
+                f"{dataset.name}: the frames of {path} are {from_width}x{from_height}, and "
+                f"{text_of(given, option)} does not fit in them. Give " + option + " a smaller "
+                "rectangle."
             )
-        step = Crop(path, axes, width, height, left, top, from_width, from_height)
-        _apply(draft, step)
+        edits.append(Crop(path, axes, width, height, left, top, from_width, from_height))
+    return _applied(dataset, edits)
 
 
-def flip(draft: Draft, pattern: str, direction: Direction) -> None:
-    for path in _images(draft, pattern, "--flip"):
-        _apply(draft, Flip(path, _axes(draft.fields[path]), direction))
+def flipped(dataset: Dataset, pattern: str, direction: Direction) -> Dataset:
+    images = _images(dataset, pattern, Setting("flip"))
+    return _applied(dataset, [Flip(path, _axes(dataset[path]), direction) for path in images])
 
 
-def resize(draft: Draft, pattern: str, given: Geometry) -> None:
-    width, height, fit, is_nearest = parse_size(given, "--resize")
-    for path in _images(draft, pattern, "--resize"):
-        field = draft.fields[path]
+def resized(dataset: Dataset, pattern: str, given: Geometry) -> Dataset:
+    width, height, fit, is_nearest = parse_size(given, Setting("resize"))
+    edits: list[PictureEdit] = []
+    for path in _images(dataset, pattern, Setting("resize")):
+        field = dataset[path]
         # Between a near and a far thing, or two labels, a blend would be a value that was not seen.
         is_measured = field.dtype != np.uint8 or MEASUREMENTS.search(path)
         is_depth_or_labels = is_measured and _channels(field) == 1
         method: Literal["bilinear", "nearest"]
         method = "nearest" if is_nearest or is_depth_or_labels else "bilinear"
-        _apply(draft, Resize(path, _axes(field), width, height, fit, method))
+        edits.append(Resize(path, _axes(field), width, height, fit, method))
+    return _applied(dataset, edits)
 
 
-def swap_red_blue(draft: Draft, pattern: str) -> None:
-    images = _images(draft, pattern, "--swap-red-blue")
-    coloured = [path for path in images if _channels(draft.fields[path]) in (3, 4)]
+def with_red_and_blue_swapped(dataset: Dataset, pattern: str) -> Dataset:
+    option = Setting("swap_red_blue")
+    images = _images(dataset, pattern, option)
+    coloured = [path for path in images if _channels(dataset[path]) in (3, 4)]
     if images and not coloured:
         raise DataError(
-            f"{draft.name}: --swap-red-blue needs frames of 3 or 4 channels, which "
+            f"{dataset.name}: " + option + " needs frames of 3 or 4 channels, which "
             f"{listing(images)} does not have. Leave it out."
         )
-    for path in coloured:
-        _apply(draft, SwapRedBlue(path, _axes(draft.fields[path])))
+    return _applied(dataset, [SwapRedBlue(path, _axes(dataset[path])) for path in coloured])
 
 
-def _images(draft: Draft, pattern: str, option: str) -> list[str]:
-    found = draft.changeable(pattern.removesuffix("/*"))
-    images = [path for path in found if draft.fields[path].kind == "image"]
+def _images(dataset: Dataset, pattern: str, option: str) -> list[str]:
+    found = changeable(dataset, pattern.removesuffix("/*"))
+    images = [path for path in found if dataset[path].kind == "image"]
     # `observations/*` asks for the cameras if there are any, as a recipe must.
     if not images and not pattern.endswith("/*"):
         raise DataError(
-            f"{draft.name}: {option} finds no images in {listing(found, 4)}. If a field holds "
-            "frames that were not taken for such, add --kind NAME=image"
+            "{name}: {option} finds no images in {found}. If a field holds frames that were not "
+            "taken for such, add {kind}",
+            name=dataset.name,
+            option=option,
+            found=listing(found, 4),
+            kind=Setting("kind", {"NAME": "image"}),
         )
     for path in images:
-        if any(not isinstance(step, PictureEdit) for step in draft.steps[path]):
+        if not all(isinstance(step, PictureEdit) for step in dataset.manifest.transforms_of(path)):
             raise DataError(
-                f"{draft.name}: {path} has been scaled or normalized, and pictures are edited "
-                f"before that. Use {option} first."
+                f"{dataset.name}: {path} has been scaled or normalized, and pictures are edited "
+                "before that. Use " + option + " first."
             )
     return images
 
@@ -140,34 +148,13 @@ def _channels(field: Field) -> int:
     return field.row_shape[axes.index("C")] if "C" in axes else 1
 
 
-def _apply(draft: Draft, step: PictureEdit) -> None:
-    """Apply a picture edit, and record it."""
-    field = draft.fields[step.field]
-    draft.steps[step.field].append(step)
-    new_shape = views.Mapped(step.apply, field).row_shape
-    if isinstance(step, Resize | Crop) and new_shape == field.row_shape:
-        # The frames stay encoded, and evaluation still resizes those of another size.
-        draft.done.append(step)
-        return
-
-    description = field.description
-    if default_kind(new_shape, field.dtype) != "image":
-        description = replace(description, kind="image")
-    if step.axes != "HWC":
-        # The last axis is then the width, whose columns have moved.
-        units = description.units if isinstance(description.units, str) else None
-        description = replace(description, names=None, units=units)
-    elif isinstance(step, SwapRedBlue):
-        description = description.of_columns([2, 1, 0, 3][: new_shape[-1]])
-
-    space = draft.spaces.get(step.field)
-    if space is not None:
-        low, high = spaces.bounds(space, field.row_shape)
-        padding = [0] if isinstance(step, Resize) and step.fit == "pad" else []
-        space = spaces.box(min([low.min(), *padding]), max([high.max(), *padding]))
-    draft.change(step, description, space)
-    if _axes(draft.fields[step.field]) != step.axes:
-        raise DataError(
-            f"{draft.name}: the frames of {step.field} would have the shape {new_shape}, in which "
-            "their channels cannot be told from their sides. Make them larger."
-        )
+def _applied(dataset: Dataset, edits: Sequence[PictureEdit]) -> Dataset:
+    result = apply(dataset, *edits)
+    for edit in edits:
+        if _axes(result[edit.field]) != edit.axes:
+            raise DataError(
+                f"{dataset.name}: the frames of {edit.field} would have the shape "
+                f"{result[edit.field].row_shape}, in which their channels cannot be told from "
+                "their sides. Make them larger."
+            )
+    return result

@@ -10,15 +10,14 @@ import numpy as np
 from offlinekit.base.messages import DataError, UsageError, log
 from offlinekit.base.options import Option
 from offlinekit.base.types import Array, FloatArray, IndexArray
-from offlinekit.dataset import history, timing
+from offlinekit.dataset import derived, history, timing
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.absorbing import refuse_if_absorbed
-from offlinekit.dataset.change import derived_from
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset, variables_of
 from offlinekit.dataset.manifest import Source
 from offlinekit.dataset.pieces import Wholes
-from offlinekit.dataset.weights import with_balance_kept
-from offlinekit.edits.edit import keeps_sums
+from offlinekit.dataset.weights import with_shares_kept
+from offlinekit.edits.edit import Unrecorded
 from offlinekit.fields import paths, views
 from offlinekit.fields.columns import some_columns, split_columns
 from offlinekit.fields.field import Field
@@ -86,8 +85,8 @@ def resample(
     )
     manifest = replace(result.manifest, sources=slower)
     if rules.get("rewards", ["sum"]) != ["sum"]:
-        manifest = manifest.with_rewards_changed()
-    return with_balance_kept(dataset, _derived_again(replace(result, manifest=manifest), rules))
+        manifest = manifest.with_edits(Unrecorded("rewards", "`resample`"))
+    return with_shares_kept(dataset, _derived_again(replace(result, manifest=manifest), rules))
 
 
 def _ratio(source: Source, fps: float, where: str) -> float:
@@ -155,7 +154,7 @@ def _rules(dataset: Dataset, given: Mapping[str, str]) -> dict[str, list[str]]:
                 by_column[some_columns(field, chosen, "--rule", where)] = rule
                 rules[path] = by_column.tolist()
     for path, own in rules.items():
-        if "sum" in own and not keeps_sums(dataset.manifest, path):
+        if "sum" in own and not dataset.manifest.keeps_sums(path):
             raise DataError(
                 f"{dataset.name}: {path} has been shifted or clipped, so its sums would be on no "
                 "known scale. Resample before `edit` and `normalize`, or use "
@@ -177,7 +176,7 @@ def _warn_of_deltas(dataset: Dataset, rules: Mapping[str, list[str]]) -> None:
 def _usual_rule(dataset: Dataset, path: str) -> str:
     if path in paths.FLAGS:
         return "max"
-    if path == "rewards" or history.to_go_path(path) in dataset:
+    if path == "rewards" or derived.to_go_path(path) in dataset:
         return "sum"
     if path == timing.success_path(dataset):
         return "max"
@@ -188,7 +187,6 @@ def _merged(dataset: Dataset, rules: Mapping[str, list[str]], edges: IndexArray)
     """Return the dataset with merged fields. The caller puts the episodes' lengths right."""
     firsts, lasts = views.Runs.of_rows(edges[:-1]), views.Runs.of_rows(edges[1:] - 1)
     fields, finals = {}, dict(dataset.finals)
-    spaces = dict(dataset.manifest.spaces)
     for path, own in rules.items():
         field = dataset[path]
         if set(own) == {"first"}:
@@ -200,17 +198,15 @@ def _merged(dataset: Dataset, rules: Mapping[str, list[str]], edges: IndexArray)
         if not paths.is_under(path, "observations"):
             finals.pop(path, None)
         if {"sum", "mean"} & {*own}:
-            spaces.pop(path, None)
+            field = views.described(field, space=None)
         fields[path] = views.take(field, lasts) if own == ["last"] else _Merged(field, edges, own)
         if path in finals:
             values = views.cast(finals[path].values, fields[path].dtype)
             finals[path] = replace(finals[path], values=values)
     return replace(
         dataset,
-        fields=fields,
-        finals=finals,
+        variables=variables_of(fields, finals),
         step_masks={name: views.take(mask, firsts) for name, mask in dataset.step_masks.items()},
-        manifest=replace(dataset.manifest, spaces=spaces),
     )
 
 
@@ -257,9 +253,9 @@ def _derived_again(dataset: Dataset, rules: Mapping[str, list[str]]) -> Dataset:
     for path in dataset.paths("next_actions"):
         if path.removeprefix("next_") in dataset:
             fields[path] = dataset.successors(path.removeprefix("next_"))
-    terms = derived_from(dataset)
+    terms = derived.sums_to_go(dataset)
     for path in [path for path in fields if path.endswith("_to_go")]:
-        if history.discount_of(dataset.manifest.history, path) not in (None, 1.0):
+        if dataset[path].description.origin.setting not in (None, 1.0):
             fault = "was discounted by the old steps"
         elif set(rules.get(terms.get(path, ""), ["sum"])) != {"sum"}:
             fault = f"is the sum of the {terms[path]} as they were"
@@ -267,4 +263,4 @@ def _derived_again(dataset: Dataset, rules: Mapping[str, list[str]]) -> Dataset:
             continue
         del fields[path]
         log.warning(f"{dataset.name}: left out {path}, which {fault}. Derive it after `resample`.")
-    return replace(dataset, fields=fields).with_fields(fields)
+    return dataset.with_rows(fields).with_fields(fields)

@@ -7,7 +7,6 @@ import numpy as np
 from offlinekit.base.messages import log
 from offlinekit.dataset import take as subsets
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.weights import with_balance_kept
 from offlinekit.stages.criteria import Criteria, check_criteria, choose, is_random
 from offlinekit.stages.stage import stage
 from offlinekit.stages.steps import runs_of
@@ -32,11 +31,10 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
     """
     chosen = choose(dataset, criteria)
     if chosen.by_step:
-        result = subsets.take_pieces(dataset, *runs_of(chosen.flags, dataset.offsets))
+        result = subsets.take(dataset, *runs_of(chosen.flags, dataset.offsets))
     else:
         result = subsets.take_episodes(dataset, np.flatnonzero(chosen.flags))
     _point_to_other_stages(criteria)
-    result = with_balance_kept(dataset, result)
     return result.recording("select", seed=criteria["seed"] if is_random(criteria) else None)
 
 

@@ -15,8 +15,8 @@ from offlinekit.base.options import (
     show_options,
 )
 from offlinekit.base.spelling import flag_of
+from offlinekit.base.types import strict_json
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.manifest import strict_json
 
 Given = ParamSpec("Given")
 Variadic = TypeVar("Variadic", bound="_TakesSeveral")

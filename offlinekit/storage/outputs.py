@@ -20,6 +20,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from offlinekit.base import runner
 from offlinekit.base.messages import DataError, UsageError
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Input
@@ -427,3 +428,6 @@ def _signals_postponed() -> Iterator[None]:
             signal.signal(number, handler)
         for got in caught:
             signal.raise_signal(got)
+
+
+runner.before_leaving.append(discard_unfinished)

@@ -11,9 +11,8 @@ import numpy as np
 from offlinekit.base.messages import DataError, UsageError, counted, log
 from offlinekit.base.types import TEXT, Array, IndexArray, Json
 from offlinekit.dataset import take as subsets
-from offlinekit.dataset.absorbing import ends_in_loop
 from offlinekit.dataset.dataset import Dataset, End
-from offlinekit.edits.edit import Step, affines
+from offlinekit.edits.edit import Edit
 from offlinekit.fields import views
 from offlinekit.fields.field import Field
 from offlinekit.stages.normalize import normalize
@@ -102,7 +101,7 @@ class Items(ABC):
     def __init__(self, selection: Selection, selected: Selected) -> None:
         self.selection, self.selected, self.dataset = selection, selected, selected.dataset
         # Per episode: whether it ends in the self-loop of an absorbing state.
-        self.loops = ends_in_loop(self.dataset)
+        self.loops = self.dataset.ends_in_loop
         self._columns = selection.episode_columns(self.dataset)
 
     def _normalize(self, *, by_own_stats: bool = False) -> None:
@@ -135,7 +134,7 @@ class Items(ABC):
                 "offlinekit.stats, or keep them all with `.normalizer.save`."
             )
         before = self.selected.dataset
-        normalized = {step.field for step in affines(self.dataset.manifest)}
+        normalized = {step.field for step in self.dataset.manifest.affines()}
         fields = [
             path
             for path in self.reader.paths
@@ -148,7 +147,7 @@ class Items(ABC):
         """Gives live observations the form they have in these batches, and maps actions back."""
         return self._normalizer(self.dataset, ())
 
-    def _normalizer(self, dataset: Dataset, then: Sequence[Step]) -> Normalizer:
+    def _normalizer(self, dataset: Dataset, then: Sequence[Edit]) -> Normalizer:
         chosen, selected = self.selection, self.selected
         numbers = selected.inputs if selected.input_count > 1 else dataset.columns["source"]
         loaded = Loaded(then, numbers, [self.labels[each] for each in selected.label_ids])
@@ -212,7 +211,7 @@ class Items(ABC):
             raise DataError(
                 f"{dataset.name}: {self.selection.step_rule} leaves no step. Choose other steps."
             )
-        return subsets.take_pieces(dataset, runs.starts, runs.stops)
+        return subsets.take(dataset, runs.starts, runs.stops)
 
 
 def _collatable(values: Array) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from offlinekit import io
 from offlinekit.base.messages import DataError, UsageError, counted, listing
 from offlinekit.base.types import IndexArray
-from offlinekit.edits.edit import Affine, affines, from_normalization
+from offlinekit.edits.affine import Affine, from_normalization
 from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.items import Items
 from offlinekit.training.samplers import (
@@ -184,4 +184,4 @@ def _require_same_scale(data: Sequence[Items]) -> None:
 
 
 def _normalization(data: Items, path: str) -> list[Affine]:
-    return from_normalization(affines(data.dataset.manifest, path))
+    return from_normalization(data.dataset.manifest.affines(path))

@@ -14,20 +14,14 @@ from numpy.typing import ArrayLike
 
 from offlinekit import io
 from offlinekit.base.messages import DataError, UsageError, listing, log, suggestion
-from offlinekit.base.types import IndexArray, Json, PathLike, Shape
+from offlinekit.base.types import IndexArray, Json, PathLike, Shape, strict_json
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.manifest import strict_json
 from offlinekit.edits import columns as edits
 from offlinekit.edits import replay
-from offlinekit.edits.edit import (
-    Absorbing,
-    Affine,
-    Arrays,
-    PerSource,
-    Step,
-    side_by_side,
-    taken_apart,
-)
+from offlinekit.edits.affine import Affine, PerSource
+from offlinekit.edits.columns import Absorbing
+from offlinekit.edits.edit import Arrays, Edit, Unrecorded, side_by_side, taken_apart
+from offlinekit.edits.log import parse_edit
 from offlinekit.fields import paths
 from offlinekit.formats.registry import records_its_history
 from offlinekit.storage.inputs import read_json
@@ -50,13 +44,13 @@ class _Robot(NamedTuple):
     """The sources that went through the same edits: their numbers, names and labels, as text."""
 
     names: list[str]
-    steps: tuple[Step, ...]
+    steps: tuple[Edit, ...]
 
 
 class Loaded(NamedTuple):
     """What a loader adds to a dataset: more steps, and its own names for the sources."""
 
-    steps: Sequence[Step]
+    steps: Sequence[Edit]
     # Per episode. For a list of datasets, the number is its dataset's place in the list.
     numbers: IndexArray
     labels: Sequence[str]
@@ -102,7 +96,7 @@ class Normalizer:
                 self._rows[path] = self._rows[path]._replace(dtype="float32")
         pixels = [p for p in seen if dataset[p].kind == "image" and self._rows[p].dtype == "uint8"]
         self._scaled = pixels if scale_images else []
-        self._steps: tuple[Step, ...] = (*dataset.manifest.transforms, *then)
+        self._steps: tuple[Edit, ...] = (*dataset.manifest.transforms, *then)
         self._robots = _robots(dataset, loaded)
         # Sources that have normalizations of their own are told apart only by their edits.
         self._is_raw = raw or any(isinstance(step, PerSource) for step in self._steps)
@@ -144,14 +138,7 @@ class Normalizer:
             )
         dataset = io.open(source)
         normalizer = cls(dataset, observations, actions, scale_images, raw=raw)
-        moves = {} if normalizer._is_raw else edits.moves(dataset.manifest.history)
-        for stage, options in moves.items():
-            log.warning(
-                f"{dataset.name}: it was made with `{stage}` ({listing(options)}), which is not "
-                "replayed. Give values whose names and columns are those of the file"
-                f"{', or use raw=True' if stage == 'edit' else ''}."
-            )
-        if not (moves or normalizer._is_raw):
+        if not normalizer._is_raw:
             normalizer._warn_of_plug_ins()
         return normalizer
 
@@ -280,8 +267,8 @@ class Normalizer:
         return stored
 
     def __setstate__(self, stored: Json) -> None:
-        def steps(entries: list[Json]) -> tuple[Step, ...]:
-            return tuple(map(edits.parse_step, entries))
+        def steps(entries: list[Json]) -> tuple[Edit, ...]:
+            return tuple(map(parse_edit, entries))
 
         stored = _from_first_release(stored) if "_observations" in stored else stored
         self._name, self._is_raw = stored["name"], stored["raw"]
@@ -297,7 +284,7 @@ class Normalizer:
             step.fault
             for robot in self._robots
             for step in robot.steps
-            if isinstance(step, edits.Unrecorded) and step.field in used
+            if isinstance(step, Unrecorded) and step.field in used
         )
         for fault in dict.fromkeys(faults):
             log.warning(f"{self._name}: {fault}, which is not replayed. Do that yourself.")
@@ -355,7 +342,7 @@ class Normalizer:
         return robots
 
 
-def _cuts_actions(step: Step) -> bool:
+def _cuts_actions(step: Edit) -> bool:
     return isinstance(step, edits.Slice) and step.is_lossy and paths.is_under(step.field, "actions")
 
 
@@ -395,7 +382,7 @@ def _from_first_release(state: Json) -> Json:
     fields: dict[str, Replay] = state["_observations"] | state["_actions"]
     fields |= {"rewards": state["_rewards"]} if state["_rewards"] else {}
     shapes = {path: field.shape for path, field in fields.items()}
-    steps: list[Step] = [Affine(**vars(step)) for field in fields.values() for step in field.steps]
+    steps: list[Edit] = [Affine(**vars(step)) for field in fields.values() for step in field.steps]
     if state["_absorbed"]:
         steps.append(Absorbing("indicator"))
         shapes["observations"] = (shapes["observations"][0] + 1,)
@@ -405,5 +392,5 @@ def _from_first_release(state: Json) -> Json:
         "fields": [{"path": p, "shape": shapes[p], "dtype": fields[p].dtype.name} for p in fields],
         "scaled_images": sorted(state["_scaled"]),
         "transforms": strict_json(steps),
-        "edits": [{"sources": [], "steps": strict_json([edits.Unrecorded("", "version 0.1.0")])}],
+        "edits": [{"sources": [], "steps": strict_json([Unrecorded("", "version 0.1.0")])}],
     }

@@ -8,7 +8,7 @@ import numpy as np
 from offlinekit.base.messages import DataError, UsageError
 from offlinekit.base.types import Array, BoolArray
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.edits.edit import PerSource, absorbing_style, affines, of_field
+from offlinekit.edits.affine import PerSource
 from offlinekit.fields import paths
 
 PadValue: TypeAlias = float | Literal["repeat", "raw-zero"]
@@ -37,15 +37,15 @@ def fills_of(
 
 def _raw_zero(dataset: Dataset, path: str) -> Array:
     """Return what a row of zeros would have become, had it been in the source."""
-    if any(isinstance(step, PerSource) for step in of_field(dataset.manifest, path)):
+    if any(isinstance(step, PerSource) for step in dataset.manifest.transforms_of(path)):
         raise DataError(
             f"{dataset.name}: each source has its own normalization of {path}, so a raw zero has "
             'no one value. Pad it with a number, or with "repeat".'
         )
-    if not (steps := affines(dataset.manifest, path)):
+    if not (steps := dataset.manifest.affines(path)):
         return np.array(0)
     row = np.zeros(dataset[path].row_shape)
-    has_indicator = path == "observations" and absorbing_style(dataset.manifest)
+    has_indicator = path == "observations" and dataset.manifest.absorbing_style
     scaled = row[:-1] if has_indicator else row
     for step in steps:
         scaled[...] = step.apply(scaled)

@@ -8,18 +8,18 @@ from itertools import pairwise
 import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError
-from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.base.types import Array, IndexArray, Json, strict_json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine
-from offlinekit.dataset.manifest import strict_json
+from offlinekit.edits.affine import from_normalization
 from offlinekit.edits.columns import Relative
-from offlinekit.edits.edit import Step, Transform, from_normalization, of_field
+from offlinekit.edits.edit import Edit, Transform
 from offlinekit.fields import paths, views
 from offlinekit.measure.chunks import chunk_rows
 from offlinekit.measure.columns import figures_of
 from offlinekit.measure.files import StoredStatistics
-from offlinekit.stages.actions import relative_step
-from offlinekit.stages.cotraining import made_alike
+from offlinekit.stages.deltas import relative_step
+from offlinekit.stages.padding import padded
 from offlinekit.training.access import Cache, for_random_access
 from offlinekit.training.selection import Selected, Selection
 
@@ -38,7 +38,7 @@ def relative_steps(dataset: Dataset, relative: Mapping[str, str]) -> list[Relati
                 f"{step.field}. For changes from step to step, see `edit --delta`."
             )
         for path in step.inputs:
-            if from_normalization(of_field(dataset.manifest, path)):
+            if from_normalization(dataset.manifest.transforms_of(path)):
                 raise DataError(
                     f"{dataset.name}: {path} is normalized, so {step.state} cannot be subtracted "
                     f"from {step.field}. Give the data as it was before, and `normalize=` here."
@@ -79,7 +79,7 @@ def require_same_steps(
 
 
 def _added(raw: Dataset, normalized: Dataset, path: str) -> list[Transform]:
-    return of_field(normalized.manifest, path)[len(of_field(raw.manifest, path)) :]
+    return normalized.manifest.transforms_of(path)[len(raw.manifest.transforms_of(path)) :]
 
 
 def _stored(steps: Sequence[Relative], path: str) -> list[Json]:
@@ -106,10 +106,10 @@ class RelativeChunks:
         self._normalizations = {path: _added(raw, normalized, path) for path in normalized.fields}
         actions = {step.field: raw[step.field] for step in steps}
         # What to read: all is normalized but those actions, which can be only once they are chunks.
-        self.dataset = replace(normalized, fields={**normalized.fields, **actions})
+        self.dataset = normalized.with_rows(actions)
 
     @property
-    def all_steps(self) -> list[Step]:
+    def all_steps(self) -> list[Edit]:
         """All that is done to the raw data, in order."""
         return [*self._steps, *(step for each in self._normalizations.values() for step in each)]
 
@@ -164,10 +164,9 @@ class ChunksBySource:
             chunks = RelativeChunks(part, normalized[-1], steps, selection.cache or "none")
             self._parts.append(chunks)
         self._actions = {step.field for step in steps}
-        alike = made_alike(
-            [each.dataset for each in self._parts], pad=selection.pad, per_source=True
-        )
-        self.dataset = combine(alike)
+        own_parts = [each.dataset for each in self._parts]
+        alike = padded(own_parts) if selection.pad else own_parts
+        self.dataset = combine(alike, per_source=True)
 
     def apply(self, path: str, chunks: Array, rows: IndexArray) -> Array:
         """Return chunks of a field, one for each of the rows, as a batch has them."""

@@ -12,7 +12,7 @@ from offlinekit import io
 from offlinekit.base.messages import DataError, UsageError, counted, require_choice, suggestion
 from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
 from offlinekit.dataset import take as subsets
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset, variables_of
 from offlinekit.dataset.join import combine
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.reduce import whole_returns
@@ -20,8 +20,8 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.measure.columns import spread, statistics
 from offlinekit.measure.variables import Variables
-from offlinekit.stages.cotraining import made_alike
 from offlinekit.stages.normalize import normalize
+from offlinekit.stages.padding import padded
 from offlinekit.stages.select import select
 from offlinekit.training.access import Cache
 from offlinekit.training.batches import Keys, action_paths, as_list, chosen_paths
@@ -213,7 +213,7 @@ class Selection:
         parts = []
         for whole, episodes in zip(wholes, chosen, strict=True):
             if len(episodes):
-                named = replace(whole, fields=every_field) if self.pad else whole
+                named = replace(whole, variables=variables_of(every_field)) if self.pad else whole
                 used = [*chain(*self.paths_in(named)), *(also(whole) if also else [])]
                 parts.append(self._part(whole, episodes, used))
         if not parts:
@@ -223,7 +223,7 @@ class Selection:
             )
         if self.per_source and not also:
             parts = [self.by_own_figures(part, parts) for part in parts]
-        alike = made_alike(parts, pad=self.pad, per_source=self.per_source)
+        alike = padded(parts) if self.pad else parts
         inputs = np.repeat(np.arange(len(wholes)), [len(episodes) for episodes in chosen])
         first_numbers = views.offsets_of([whole.episodes for whole in wholes])
         numbers = first_numbers[inputs] + np.concatenate(chosen)
@@ -233,7 +233,14 @@ class Selection:
         ids = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         label_ids = np.array([ids[texts[number]] for number in numbers] if ids else [], np.int64)
         return Selected(
-            combine(alike), alike, len(wholes), tuple(ids), inputs, label_ids, numbers, parts
+            combine(alike, per_source=self.per_source),
+            alike,
+            len(wholes),
+            tuple(ids),
+            inputs,
+            label_ids,
+            numbers,
+            parts,
         )
 
     def _episodes(self, dataset: Dataset) -> IndexArray:

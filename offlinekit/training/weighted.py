@@ -8,12 +8,8 @@ import numpy as np
 from offlinekit.base.messages import DataError, UsageError, require_choice
 from offlinekit.base.types import TEXT, FloatArray
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.weights import (
-    at_unit_scale,
-    source_weights,
-    with_joint_sample_weights,
-    with_source_weights,
-)
+from offlinekit.dataset.join import with_joint_sample_weights
+from offlinekit.dataset.weights import at_unit_scale, source_weights, with_source_weights
 from offlinekit.fields import views
 from offlinekit.training.batches import Keys, as_list
 from offlinekit.training.items import Items

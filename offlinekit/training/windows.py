@@ -12,7 +12,6 @@ from offlinekit.base.messages import DataError, UsageError, counted, listing, lo
 from offlinekit.base.types import BoolArray, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.columns import Relative
-from offlinekit.edits.edit import absorbing_style
 from offlinekit.fields import paths, views
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
@@ -298,7 +297,7 @@ def _relative_fields(relative: Mapping[str, str], dataset: Dataset) -> list[str]
 def _goal_rows(dataset: Dataset, loops: BoolArray) -> IndexArray:
     """Per episode: the row past its end or, if that is the absorbing state, its last real row."""
     rows = dataset.offsets[1:]
-    if absorbing_style(dataset.manifest) and "observations" in dataset:
+    if dataset.manifest.absorbing_style and "observations" in dataset:
         # A piece that was cut just before a self-loop also ends in that state.
         is_absorbed = loops | (dataset.final("observations").values[:, -1] == 1)
         rows = np.maximum(rows - is_absorbed - loops, dataset.first_rows)

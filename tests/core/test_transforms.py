@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from offlinekit.dataset.manifest import strict_json
-from offlinekit.edits.columns import parse_transform
-from offlinekit.edits.edit import Affine, Linear, side_by_side
+from offlinekit.base.types import strict_json
+from offlinekit.edits.affine import Affine, Linear
+from offlinekit.edits.edit import side_by_side
+from offlinekit.edits.log import parse_transform
 
 
 @pytest.mark.parametrize("clip", [None, (np.array(-1.0), np.array(0.5))])

@@ -18,7 +18,7 @@ FILES = [encode_jpeg(frame, 90) for frame in FRAMES]
 
 
 def with_field(dataset, path, field):
-    return replace(dataset, fields={**dataset.fields, path: field})
+    return dataset.with_rows({path: field})
 
 
 def byte_rows(rows):

@@ -66,6 +66,6 @@ def test_chains(flat, monkeypatch, lengths, chain, style, stored, piece_bytes):
         np.testing.assert_allclose(
             loaded["next_observations"][goes_on], replay(following[rows])[goes_on], 1e-4, 1e-4
         )
-        for name, space in filed.manifest.spaces.items():
+        for name, space in filed.spaces.items():
             low, high = spaces.bounds(space, filed[name].row_shape)
             assert (low <= loaded[name]).all() and (loaded[name] <= high).all()

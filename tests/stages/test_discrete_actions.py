@@ -37,7 +37,7 @@ def test_choices_are_left_alone(episodes, caplog, stage, options, actions, space
     dataset = with_spaces(episodes([18], actions=actions), {"actions": space} if space else {})
     result = stage(dataset, **options)
     assert result["actions"] is dataset["actions"] and not caplog.text
-    assert result.manifest.spaces.get("actions") == space
+    assert result.spaces.get("actions") == space
 
 
 def test_only_the_continuous_member_of_a_group_is_clipped(episodes):
@@ -54,7 +54,7 @@ def test_choices_stay_choices_through_a_join_and_a_slice(episodes):
     }
     result = edit(edit(with_spaces(dataset, spaces), join="actions"), slice="actions=1,0")
     expected = {"type": "MultiDiscrete", "nvec": [2, 4], "start": [1, 0]}
-    assert result.manifest.spaces["actions"] == expected
+    assert result.spaces["actions"] == expected
 
 
 def test_a_cast_says_that_they_are_amounts(episodes):

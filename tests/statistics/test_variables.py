@@ -85,7 +85,7 @@ def test_variables_of_an_episodes_end(episodes):
 def test_columns_by_name(episodes):
     dataset = episodes([2], actions=[[1.0, 2], [3, 4]])
     actions = views.described(dataset["actions"], names=["x", "grip"])
-    dataset = replace(dataset, fields={**dataset.fields, "actions": actions})
+    dataset = dataset.with_rows({"actions": actions})
     assert of_steps(dataset, "next_actions[grip] - actions['x']").tolist() == [3, 1]
     assert of_episodes(dataset, "total(actions)['grip']").tolist() == [6]
 

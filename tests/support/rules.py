@@ -74,7 +74,7 @@ def _arrays_and_digests(path, manifest):
     digests = {}
     with h5py.File(path) as file:
         for name in [name for name in recorded if isinstance(file[name], h5py.Group)]:
-            assert file.attrs["format_version"] == 2
+            assert file.attrs["format_version"] >= 2
             attrs = file[name].attrs
             lines = [" ".join([attrs["encoding"], attrs["dtype"], *map(str, attrs["shape"])])]
             for key, member in sorted(file[name].items()):

@@ -13,7 +13,7 @@ from offlinekit.base import limits
 from offlinekit.base.messages import DataError, listing, log
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.dataset.columns import column_path
-from offlinekit.dataset.dataset import Dataset, Final, Input
+from offlinekit.dataset.dataset import Dataset, Final, Input, variables_of
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import common_dtype, promoted
@@ -230,7 +230,7 @@ def _read(
     )
     return replace(
         dataset,
-        finals={**finals, **dataset.finals},
+        variables=variables_of(dataset.fields, {**finals, **dataset.finals}),
         columns={**dataset.columns, **columns},
         metadata=metadata,
     )

@@ -17,8 +17,8 @@ from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.advice import UnknownNamesError, warn_of_unread
 from offlinekit.formats.arrays.aliases import FLAT_ROOTS
+from offlinekit.formats.arrays.final_infos import dense_infos
 from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.arrays.rows import dense_infos
 from offlinekit.formats.assemble.breaks import union
 from offlinekit.storage.media.pictures import recognised
 from offlinekit.storage.numpy.trees import Arrays, flatten, leaves

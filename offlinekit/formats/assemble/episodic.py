@@ -10,12 +10,13 @@ from offlinekit.base import runner
 from offlinekit.base.messages import DataError, counted, listing, log
 from offlinekit.base.types import TEXT, Array, IndexArray, Json, Shape
 from offlinekit.dataset.columns import join_columns
-from offlinekit.dataset.dataset import Dataset, End, Final, Input, origin_columns
+from offlinekit.dataset.dataset import Dataset, End, Final, Input, origin_columns, variables_of
 from offlinekit.dataset.manifest import Manifest, Source
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import Field, dtype_name
-from offlinekit.formats.assemble.episodes import EpisodeRows, Episodes, EpisodeStore
+from offlinekit.formats.assemble.episodes import Episodes
+from offlinekit.formats.assemble.rows import EpisodeRows, EpisodeStore
 from offlinekit.formats.assemble.scan import Batch, Scan, Scanner
 from offlinekit.formats.format import ReadOptions
 from offlinekit.storage import cache
@@ -62,11 +63,10 @@ def assemble(
     names = np.array([as_text(episodes.names[index]) for index in store.indices.tolist()], TEXT)
     return Dataset(
         where,
-        {**fields, **flags},
+        variables_of({**fields, **flags}, finals),
         store.lengths,
         {**origin_columns(end, store.indices), "name": names, **columns},
         Manifest((_completed(source, scan, episodes),)),
-        finals,
         missing,
         inputs=(*inputs, store),
     )

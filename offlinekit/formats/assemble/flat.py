@@ -9,7 +9,7 @@ import numpy as np
 from offlinekit.base.messages import DataError, log
 from offlinekit.base.types import TEXT, IndexArray
 from offlinekit.dataset import take as subsets
-from offlinekit.dataset.dataset import Dataset, End, Final, Input, origin_columns
+from offlinekit.dataset.dataset import Dataset, End, Final, Input, origin_columns, variables_of
 from offlinekit.dataset.manifest import Manifest, Source
 from offlinekit.fields import paths, spaces, views
 from offlinekit.fields.dtypes import as_flags, promoted
@@ -80,9 +80,11 @@ def flat_dataset(
         # At a cut by the step limit, the next observations show that there was no reset.
         columns["initial"][1:] = end[:-1] != End.STEP_LIMIT
     columns["initial"] &= ~among(last_rows - lengths + 1, recordings.mid_episode)
+    if options.qlearning:
+        details[subsets.COUNTS_EMPTY_EPISODES] = True
     step_limit = options.max_episode_steps or source.step_limit
     manifest = Manifest((replace(source, details=details, step_limit=step_limit),))
-    dataset = Dataset(name, fields, lengths, columns, manifest, finals, inputs=inputs)
+    dataset = Dataset(name, variables_of(fields, finals), lengths, columns, manifest, inputs=inputs)
     return _as_qlearning(dataset, last_rows[truncated]) if options.qlearning else dataset
 
 
@@ -186,12 +188,12 @@ def _rewards(fields: Mapping[str, Field], name: str) -> Field:
 
 def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
     """Keep the rows that `d4rl.qlearning_dataset` keeps, each with the row that follows it."""
-    # The cast below would hide that integer actions are choices, so their space says it.
-    discrete = (path for path in dataset.paths("actions") if dataset[path].kind == "integer")
-    choices = {path: spaces.of_choices(dataset[path]) for path in discrete}
-    manifest = replace(dataset.manifest, spaces=choices | dict(dataset.manifest.spaces))
     fields = dict(dataset.fields)
     for path, field in dataset.fields.items():
+        # The cast below would hide that integer actions are choices, so their space says it.
+        if paths.root_of(path) == "actions" and field.kind == "integer":
+            space = field.description.space or spaces.of_choices(field.blocks())
+            field = views.described(field, space=space)
         is_cast = paths.root_of(path) in ("observations", "actions", "rewards")
         if is_cast and field.is_numeric and field.kind != "image":
             fields[path] = views.cast(field, np.float32)
@@ -204,9 +206,7 @@ def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
             f"{dataset.name}: --qlearning drops each timeout row and the last row, "
             "which leaves no steps. Convert without it."
         )
-    pieces = subsets.take_pieces(
-        replace(dataset, fields=fields, manifest=manifest), dataset.first_rows[kept], stops[kept]
-    )
+    pieces = subsets.take(dataset.with_rows(fields), dataset.first_rows[kept], stops[kept])
     # After a terminal, the following row is another episode's: a stand-in, not a final value.
     following = views.Runs.of_rows(stops[kept])
     finals = {
@@ -214,4 +214,9 @@ def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
         for path in (*dataset.paths("observations"), *dataset.paths("actions"))
     }
     columns = {**pieces.columns, "end": dataset.columns["end"][kept]}
-    return replace(pieces, finals=finals, columns=columns)
+    return replace(
+        pieces,
+        variables=variables_of(pieces.fields, finals),
+        columns=columns,
+        manifest=dataset.manifest,
+    )

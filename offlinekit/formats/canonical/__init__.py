@@ -20,7 +20,7 @@ def read(probe: Probe) -> Dataset:
         dataset = read_folder(probe.path, probe.name)
     else:
         dataset = read_file(probe.require_hdf5())
-    return dataset.with_fields(probe.options.choose(dataset.fields, probe.name))
+    return dataset.choosing(probe.options.keep, probe.options.drop)
 
 
 def files_of(probe: Probe) -> list[Hdf5File]:

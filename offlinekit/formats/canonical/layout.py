@@ -5,8 +5,6 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import ArrayField, Field
 
 FORMAT = "offlinekit"
-# The newest version that is read. A file is written as the oldest that can hold it.
-FORMAT_VERSION = 2
 
 LENGTH = "episodes/length"
 COLUMNS, FINAL, HAS_FINAL, MISSING = (

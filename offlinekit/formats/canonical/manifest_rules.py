@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from offlinekit.base.types import Json
-from offlinekit.edits.columns import parse_transform
-from offlinekit.edits.edit import misfits
+from offlinekit.edits.log import misfits, parse_transform
 from offlinekit.fields import spaces
 from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import Meaning
@@ -25,7 +25,9 @@ def manifest_faults(
         form = forms.get(entry["path"])
         if form is None:
             continue
-        if cause := Meaning.from_json(entry).misfit(form.shape[1:], form.dtype):
+        if cause := replace(Meaning.from_json(entry), kind=entry["kind"]).misfit(
+            form.shape[1:], form.dtype
+        ):
             yield entry["path"], f"does not fit the manifest: it {cause}"
     for path, space in manifest["spaces"].items():
         try:

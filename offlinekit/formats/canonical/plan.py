@@ -11,9 +11,9 @@ from pathlib import Path
 from offlinekit.base.messages import listing, log
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import FORMAT_VERSION
 from offlinekit.fields import paths
 from offlinekit.fields.field import Field, walk
-from offlinekit.fields.meaning import default_kind
 from offlinekit.formats.canonical import layout, thin
 from offlinekit.formats.canonical.holders import reads_holders
 from offlinekit.storage.media.codecs import Codec
@@ -28,7 +28,6 @@ class Plan:
 
     Attributes:
         compression: Of the fields that are stored as arrays.
-        version: The oldest format version that can hold the output.
         codecs: By field, for those that are stored as encoded frames, with their final frames.
         thin: The paths in the file of the fields and final values that stay in their holders.
         holders: The relative path and the digest of each holder, by where it now is.
@@ -36,7 +35,6 @@ class Plan:
     """
 
     compression: str = "auto"
-    version: int = 1
     codecs: Mapping[str, Codec] = field(default_factory=dict)
     thin: tuple[str, ...] = ()
     holders: Mapping[Path, tuple[str, str]] = field(default_factory=dict, repr=False)
@@ -45,7 +43,7 @@ class Plan:
     def index_entries(self) -> Json:
         """Return what the index of a folder of shards says of this."""
         holders = [{"path": path, "digest": digest} for path, digest in self.holders.values()]
-        return {"format_version": self.version} | ({"holders": holders} if holders else {})
+        return {"format_version": FORMAT_VERSION} | ({"holders": holders} if holders else {})
 
     def __str__(self) -> str:
         """For `--resume`, which may keep a shard only if it would be written in the same way."""
@@ -74,14 +72,13 @@ def planned(
     codecs = {path: codec for path, codec in codecs.items() if path not in held}
     if asked is None or asked.name == "copy":
         decoded = {p: each[0] for p, each in images.items() if p not in codecs and p not in held}
-        _note_decoding(decoded, dataset.name, is_default=asked is None)
+        _note_decoding(decoded, dataset.name)
 
     lossy = [path for path in changed if path in codecs and codecs[path].is_lossy]
     if asked and lossy:
         dataset = dataset.recording("encode", image_codec=str(asked), fields=lossy)
-    version = 2 if codecs or held else _version_of_arrays(dataset)
     rehashes = asked == Codec("pixels")
-    return dataset, Plan(compression, version, codecs, tuple(held), holders, rehashes)
+    return dataset, Plan(compression, codecs, tuple(held), holders, rehashes)
 
 
 def _asked(image_codec: str, dataset: Dataset) -> Codec:
@@ -93,13 +90,6 @@ def _asked(image_codec: str, dataset: Dataset) -> Codec:
 
 def _with_finals(dataset: Dataset, path: str) -> list[Field]:
     return [dataset[path], *([dataset.finals[path].values] if path in dataset.finals else [])]
-
-
-def _version_of_arrays(dataset: Dataset) -> int:
-    """Return 1, unless a reader of version 1 would misread this dataset or call it broken."""
-    fields = dataset.fields.values()
-    declares_kinds = any(f.kind != default_kind(f.row_shape, f.dtype) for f in fields)
-    return max([2 if declares_kinds else 1, *(t.version for t in dataset.manifest.transforms)])
 
 
 def _codecs(images: Mapping[str, list[Field]], asked: Codec | None, name: str) -> dict[str, Codec]:
@@ -115,7 +105,7 @@ def _codecs(images: Mapping[str, list[Field]], asked: Codec | None, name: str) -
                 continue
             objections[objection].append(path)
         is_encoded = steps.encoding and all(each.encoding == steps.encoding for each in finals)
-        if is_encoded and (asked or not steps.description.expected_as_pixels):
+        if is_encoded:
             codecs[path] = Codec(str(steps.encoding))
     for objection, refused in objections.items():
         log.info(f"{name}: --image-codec leaves {listing(refused)} alone: {objection}.")
@@ -133,22 +123,12 @@ def _comes_encoded(field: Field) -> bool:
     return any(each.encoding for each in walk(field))
 
 
-def _note_decoding(decoded: Mapping[str, Field], name: str, *, is_default: bool) -> None:
+def _note_decoding(decoded: Mapping[str, Field], name: str) -> None:
     """Say so where frames that arrive encoded are stored as pixels, which are much larger."""
-    arrived = {
-        path: field
-        for path, field in decoded.items()
-        if field.description.expected_as_pixels or _comes_encoded(field)
-    }
-    if copyable := [path for path, field in arrived.items() if field.encoding and is_default]:
-        share = "seventh" if arrived[copyable[0]].encoding == "jpeg" else "thirtieth"
+    arrived = [path for path, field in decoded.items() if _comes_encoded(field)]
+    if arrived:
         log.info(
-            f"{name}: storing {listing(copyable)} as pixels. --image-codec copy keeps the same "
-            f"frames as they are, usually in a {share} of the space."
-        )
-    if others := [path for path in arrived if path not in copyable]:
-        log.info(
-            f"{name}: storing {listing(others)} as pixels, as the frames were changed or are of "
+            f"{name}: storing {listing(arrived)} as pixels, as the frames were changed or are of "
             "several encodings. --image-codec jpeg usually takes a seventh of the space, and av1 "
             "a thirtieth, with some loss."
         )

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from offlinekit.base.messages import DataError, log
 from offlinekit.base.types import Array, IndexArray, Json, Shape
-from offlinekit.dataset.dataset import Dataset, End, Final, origin_columns
-from offlinekit.dataset.manifest import Manifest
+from offlinekit.dataset.dataset import Dataset, End, Final, origin_columns, variables_of
+from offlinekit.dataset.manifest import FORMAT_VERSION, Manifest
 from offlinekit.fields import paths
 from offlinekit.fields.field import Field, Location
-from offlinekit.fields.meaning import Meaning, default_kind
+from offlinekit.fields.meaning import Meaning
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.frames import encoded_field
 from offlinekit.formats.canonical.groups import THIN, FieldGroup
 from offlinekit.formats.canonical.layout import broken
 from offlinekit.formats.canonical.manifest_rules import manifest_faults
 from offlinekit.formats.canonical.thin import Holder, holders_named, thin_field
+from offlinekit.formats.canonical.upgrade import upgraded
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Leaf, load_all
 from offlinekit.storage.inputs import digest_of_lines, parse_json, reading
@@ -59,10 +60,10 @@ def manifest_change(root: Group) -> str | None:
 def require_version(version: Any, where: str) -> None:
     if not isinstance(version, int) or version < 1:
         raise broken(where, f"format_version is {version!r}")
-    if version > layout.FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise DataError(
             f"{where}: this is format version {version}, and this offlinekit reads up to version "
-            f"{layout.FORMAT_VERSION}. Upgrade offlinekit to read it."
+            f"{FORMAT_VERSION}. Upgrade offlinekit to read it."
         )
 
 
@@ -98,6 +99,19 @@ class StoredFile:
         }
         self.forms |= self.groups
         self._digest = manifest_digest(root)
+
+    @cached_property
+    def newest_manifest(self) -> Json:
+        """The manifest as the newest version has it."""
+        with reading(f"{self.root.where}: manifest"):
+            return upgraded(self.manifest, self.forms)
+
+    @cached_property
+    def _meanings(self) -> dict[str, Meaning]:
+        spaces = self.manifest["spaces"]
+        with reading(f"{self.root.where}: manifest"):
+            entries = {entry["path"]: entry for entry in self.newest_manifest["fields"]}
+            return {path: Meaning.from_json(entries[path], spaces.get(path)) for path in entries}
 
     def _is_bytes(self, path: str, leaf: Leaf) -> bool:
         return path.removeprefix(layout.FINAL) in self._entries and holds_byte_rows(leaf)
@@ -146,8 +160,7 @@ class StoredFile:
         return self._described(field, path), holders
 
     def _described(self, field: Field, path: str) -> Field:
-        if entry := self._entries.get(path.removeprefix(layout.FINAL)):
-            field.description = _description(entry, field)
+        field.description = self._meanings.get(path.removeprefix(layout.FINAL), field.description)
         return field
 
     @contextmanager
@@ -160,9 +173,9 @@ class StoredFile:
 
 def read_file(root: Group) -> Dataset:
     file = StoredFile(root)
-    with reading(f"{root.where}: manifest"):
-        manifest = Manifest.from_json(file.manifest)
     lengths = _checked_lengths(file)
+    with reading(f"{root.where}: manifest"):
+        manifest = Manifest.from_json(file.newest_manifest)
     if message := manifest_change(root):
         log.warning(message)
 
@@ -191,11 +204,10 @@ def read_file(root: Group) -> Dataset:
     step_masks = _below(file.leaves, layout.STEP_MASKS)
     return Dataset(
         name=root.file.name,
-        fields=fields,
+        variables=variables_of(fields, finals),
         lengths=lengths,
         columns=columns,
         manifest=manifest,
-        finals=finals,
         missing=loaded(layout.MISSING),
         episode_masks=loaded(layout.EPISODE_MASKS),
         step_masks={name: lazy(leaf.path) for name, leaf in step_masks.items()},
@@ -218,13 +230,6 @@ def _checked_lengths(file: StoredFile) -> IndexArray:
         if fault := next(manifest_faults(file.manifest, file.forms), None):
             raise broken(where, " ".join(fault))
     return lengths
-
-
-def _description(entry: Json, field: Field) -> Meaning:
-    """The manifest gives every field a kind. It was declared only if the shape does not give it."""
-    description = Meaning.from_json(entry)
-    is_default = description.kind == default_kind(field.row_shape, field.dtype)
-    return replace(description, kind=None) if is_default else description
 
 
 def _below(leaves: Mapping[str, Value], prefix: str) -> dict[str, Value]:

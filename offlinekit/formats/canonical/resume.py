@@ -83,8 +83,9 @@ def record_of(part: Dataset, start: int, path: Path, settings: str) -> Record:
 
 def settings_of(dataset: Dataset, *options: object) -> str:
     """Return a digest of what all the shards of an output share, with the writer's `options`."""
-    manifest = dataset.manifest.to_json()
-    del manifest["sources"]
+    manifest = dataset.to_json()
+    del manifest["sources"], manifest["fields"]
+    manifest["edits"] = [group["steps"] for group in manifest["edits"]]
     # One more input that is read like the others changes nothing here.
     stages = {
         json.dumps([entry["stage"], entry["options"]], sort_keys=True): None
@@ -136,7 +137,7 @@ def _episode_ids(dataset: Dataset) -> list[str]:
 
 def _verified(dataset: Dataset, record: Record) -> Record | None:
     """Return the record, brought up to date, if its shard holds the episodes at its start."""
-    part = subsets.take_episodes(dataset, np.arange(record.start, record.stop))
+    part = subsets.part_of(dataset, np.arange(record.start, record.stop))
     if part.steps != record.shard.steps or not _is_intact(record):
         return None
     try:

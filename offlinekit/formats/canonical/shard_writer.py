@@ -135,7 +135,7 @@ def _write_shard(
     dataset: Dataset, workspace: Path, plan: Plan, settings: str, task: tuple[str, int, int]
 ) -> Record:
     name, start, stop = task
-    part, path = subsets.take_episodes(dataset, np.arange(start, stop)), workspace / f"{name}.hdf5"
+    part, path = subsets.part_of(dataset, np.arange(start, stop)), workspace / f"{name}.hdf5"
     with atomic.working_file(path) as temporary:
         write_file(part, temporary, plan)
     record = record_of(part, start, path, settings)
@@ -174,10 +174,8 @@ def _write_index(dataset: Dataset, plan: Plan, records: list[Record], folder: Pa
         "steps": dataset.steps,
         "index_h5": {"digest": digest_of_file(folder / EPISODE_INDEX), "required": is_required},
         "shards": [asdict(record.shard) for record in records],
-        "manifest": dataset.manifest.to_json(),
+        "manifest": dataset.to_json(),
     }
-    if is_required:
-        index["format_version"] = 2  # A reader of version 1 would believe the shards.
     (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True, allow_nan=False) + "\n")
 
 

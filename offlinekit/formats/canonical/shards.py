@@ -16,13 +16,14 @@ import numpy as np
 from offlinekit.base import runner
 from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array, IndexArray, Json
-from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.dataset.dataset import Dataset, Final, variables_of
 from offlinekit.dataset.join import concatenate
 from offlinekit.dataset.manifest import Manifest
 from offlinekit.fields import views
 from offlinekit.fields.field import Field, Route
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.reader import read_file, require_version
+from offlinekit.formats.canonical.upgrade import upgraded
 from offlinekit.storage import cache
 from offlinekit.storage.hdf5.fields import ContiguousField, field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, load_all
@@ -81,7 +82,7 @@ def read_shards(folder: Path, name: str) -> Dataset:
         dataset = _from_index(shards, episode_index)
         inputs = (shards.index_file, episode_index, *shards.files)
     with reading(shards.index_file.name):
-        manifest = Manifest.from_json(shards.index["manifest"])
+        manifest = Manifest.from_json(upgraded(shards.index["manifest"]))
     return replace(dataset, name=name, manifest=manifest, inputs=inputs)
 
 
@@ -194,11 +195,12 @@ def _from_index(shards: _Folder, episode_index: Hdf5File) -> Dataset:
         if len(lengths) != episodes[-1] or (views.offsets_of(lengths)[episodes] != steps).any():
             raise ValueError("its episodes are not those of the shards")
     known, missing = _taken_from(arrays, layout.HAS_FINAL), _taken_from(arrays, layout.MISSING)
+    fields = {path: joined(_steps, path) for path in first.fields}
+    finals = {path: Final(joined(_finals, path, episodes), known[path]) for path in known}
     return replace(
         first,
         lengths=lengths,
-        fields={path: joined(_steps, path) for path in first.fields},
-        finals={path: Final(joined(_finals, path, episodes), known[path]) for path in known},
+        variables=variables_of(fields, finals),
         step_masks={name: joined(_step_mask, name) for name in first.step_masks},
         missing=missing,
         columns=_taken_from(arrays, layout.COLUMNS),

@@ -11,11 +11,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, IndexArray
+from offlinekit.base.types import TEXT, IndexArray, strict_json
 from offlinekit.dataset.dataset import Input
-from offlinekit.dataset.manifest import strict_json
-from offlinekit.edits.columns import parse_transform
-from offlinekit.edits.edit import Affine
+from offlinekit.edits.affine import Affine
+from offlinekit.edits.log import parse_transform
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field, Location, Route, origins
 from offlinekit.formats.canonical.groups import THIN, FieldGroup, runs_of

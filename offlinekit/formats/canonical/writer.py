@@ -13,6 +13,7 @@ from offlinekit.base.messages import log
 from offlinekit.base.types import Array, Json
 from offlinekit.base.version import __version__
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.manifest import FORMAT_VERSION
 from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.frame_writer import ByteSpool, picture_group, video_groups
@@ -47,7 +48,7 @@ def write_file(dataset: Dataset, path: Path, plan: Plan) -> None:
             digests[layout.METADATA + key] = digest_of_array(dataset.metadata[key])
         manifest = _manifest(rows.with_source_digests(digests), digests)
         out.file.attrs["format"] = layout.FORMAT
-        out.file.attrs["format_version"] = plan.version
+        out.file.attrs["format_version"] = FORMAT_VERSION
         out.file.attrs["manifest"] = text = json.dumps(manifest, sort_keys=True, allow_nan=False)
         out.file.attrs["manifest_digest"] = digest_of_lines([text])
     _warn_of_changes(arrays, digests, dataset.name)
@@ -160,14 +161,10 @@ class _RowDigests:
 
 
 def _manifest(dataset: Dataset, digests: Mapping[str, str]) -> Json:
-    return {
-        **dataset.manifest.to_json(),
+    stored = dataset.to_json()
+    return stored | {
         "version": __version__,
-        "fields": [
-            field.description.to_json()
-            | {"path": path, "kind": field.kind, "digest": digests[path]}
-            for path, field in dataset.fields.items()
-        ],
+        "fields": [entry | {"digest": digests[entry["path"]]} for entry in stored["fields"]],
         "arrays": {path: digest for path, digest in digests.items() if path not in dataset.fields},
     }
 

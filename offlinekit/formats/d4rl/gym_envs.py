@@ -13,7 +13,7 @@ from offlinekit.base.messages import DataError, OfflinekitError, UsageError, imp
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
-from offlinekit.fields import spaces
+from offlinekit.fields import spaces, views
 from offlinekit.formats.arrays.flat import read_steps
 from offlinekit.formats.arrays.names import name_arrays
 from offlinekit.formats.arrays.options import FlatOptions
@@ -40,7 +40,9 @@ def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Datas
     dataset = read_steps(named, replace(source, size=size), options, hints=hints)
     found = {path: _space(space, dataset, path) for path, space in declared.items()}
     kept = {path: space for path, space in found.items() if space and path not in options.map}
-    return replace(dataset, manifest=replace(dataset.manifest, spaces=kept))
+    return dataset.with_rows(
+        {path: views.described(dataset[path], space=kept[path]) for path in kept}
+    )
 
 
 def _make(env_id: str, imports: Sequence[str], where: str) -> Any:

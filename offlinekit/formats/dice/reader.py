@@ -7,11 +7,12 @@ import numpy as np
 
 from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array, Json
-from offlinekit.dataset.dataset import Dataset, Final, origin_columns
+from offlinekit.dataset.dataset import Dataset, Final, origin_columns, variables_of
 from offlinekit.dataset.manifest import Manifest
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import Meaning
+from offlinekit.formats.canonical.upgrade import upgraded
 from offlinekit.formats.dice import manifest
 from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.fields import field_of
@@ -48,14 +49,18 @@ def read(probe: Probe) -> Dataset:
     infos = {path: _final(each, fields[path]) for path, each in stored.get("finals", {}).items()}
     dataset = Dataset(
         probe.name,
-        fields,
+        variables_of(_with_spaces(fields, stored["dataset"]), {"observations": final, **infos}),
         steps + loops,
         _columns(episodes),
-        Manifest.from_json(stored["dataset"]),
-        {"observations": final, **infos},
+        Manifest.from_json(upgraded(stored["dataset"])),
         inputs=(file,),
     )
     return dataset.with_fields(probe.options.choose(dataset.fields, probe.name))
+
+
+def _with_spaces(fields: dict[str, Field], record: Json) -> dict[str, Field]:
+    spaces = record.get("spaces", {})
+    return {path: views.described(field, space=spaces.get(path)) for path, field in fields.items()}
 
 
 def _stored_manifest(probe: Probe) -> Json:

@@ -12,10 +12,10 @@ from offlinekit.base.messages import DataError, UsageError, counted, listing, lo
 from offlinekit.base.types import Array, BoolArray, PathLike
 from offlinekit.dataset import history
 from offlinekit.dataset import take as subsets
-from offlinekit.dataset.absorbing import ends_in_loop, real_fields
+from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset, origin_columns
 from offlinekit.dataset.weights import source_weights
-from offlinekit.edits.edit import affines, composed, is_per_source
+from offlinekit.edits.affine import composed
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import cast_checked
 from offlinekit.fields.field import Field
@@ -54,7 +54,7 @@ class Export:
     def __init__(self, dataset: Dataset, carried: Mapping[str, str]) -> None:
         _require_plain_arrays(dataset)
         self.dataset, self.carried = dataset, carried
-        self.loops = ends_in_loop(dataset)
+        self.loops = dataset.ends_in_loop
         self.is_terminal = dataset["terminals"].take(dataset.last_rows)
         # A last row is no transition if its successor is unknown, unless that does not matter.
         self.dropped = ~dataset.has_final() & ~self.is_terminal & ~self.loops
@@ -107,11 +107,11 @@ class Export:
             return self.dataset
         stops = self.dataset.offsets[1:] - self.dropped
         kept = stops > self.dataset.first_rows
-        return subsets.take_pieces(self.dataset, self.dataset.first_rows[kept], stops[kept])
+        return subsets.take(self.dataset, self.dataset.first_rows[kept], stops[kept])
 
     def _rows(self, dataset: Dataset) -> views.Runs:
         """Return the rows to write, of the dataset with or without its dropped rows."""
-        loops = ends_in_loop(dataset)
+        loops = dataset.ends_in_loop
         steps = self.steps if dataset is self.dataset else dataset.lengths - loops
         loop_rows = dataset.last_rows[loops]
         starts = np.concatenate([dataset.first_rows, loop_rows])
@@ -179,7 +179,8 @@ class Export:
         content = {
             "format": manifest.FORMAT,
             "format_version": manifest.FORMAT_VERSION,
-            "dataset": recorded.recording("export", to="dice", field=self.carried).to_json(),
+            "dataset": recorded.recording("export", to="dice", field=self.carried).to_json()
+            | {"spaces": {p: s for p, s in dataset.spaces.items() if p in holds.values()}},
             "fields": sorted(fields, key=lambda entry: list(self.fields).index(entry["array"])),
             "episodes": {name: manifest.packed(column[kept]) for name, column in columns.items()},
             **({"finals": finals} if finals else {}),
@@ -249,12 +250,12 @@ def _single(field: Field, where: str) -> Field:
 
 def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Array]:
     """With these, `(x - mean) / (std + eps)` repeats the normalization, if there was one."""
-    if is_per_source(dataset.manifest, path):
+    if dataset.manifest.is_per_source(path):
         log.warning(
             f"{dataset.name}: {path} is normalized differently in each source, so no one mean and "
             "std in the export repeats that. For live values, use Normalizer with source=."
         )
-    if steps := [step for step in affines(dataset.manifest, path) if step.method != "clip"]:
+    if steps := [step for step in dataset.manifest.affines(path) if step.method != "clip"]:
         mean, scale = composed(steps)
         std = scale - next((step.eps for step in reversed(steps) if step.eps), 0.0)
     else:

@@ -52,14 +52,14 @@ def read_episodes(probe: Probe[DroidOptions]) -> Dataset:
     fields = {path: _described(path, field) for path, field in dataset.fields.items()}
     kept = [recordings[index] for index in dataset.columns["source_episode"]]
     unread = Untouchable(folder.path for _, folder in found[len(episodes) :])
-    dataset = replace(dataset, fields=fields, inputs=(*dataset.inputs, unread))
+    dataset = replace(dataset.with_rows(fields), inputs=(*dataset.inputs, unread))
     dataset = _with_notes(dataset, kept, is_default=not choice.insists)
     return with_language(dataset, annotations, options.language) if options.language else dataset
 
 
 def _described(path: str, field: Field) -> Field:
     if field.encoding:
-        return views.described(field, expected_as_pixels=True)
+        return field
     description = names.description_of(path)
     if description.misfit(field.row_shape, field.dtype):  # Another robot's, with other columns.
         return field

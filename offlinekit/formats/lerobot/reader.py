@@ -61,8 +61,7 @@ def read(probe: Probe) -> Dataset:
     (source,) = dataset.manifest.sources
     source = replace(source, details=source.details | {"keys": keys})
     dataset = replace(
-        dataset,
-        fields={**dataset.fields, **{f.path: _described(dataset, f, meta) for f in features}},
+        dataset.with_rows({f.path: _described(dataset, f, meta) for f in features}),
         manifest=replace(dataset.manifest, sources=(source,)),
         metadata={MODALITY: held(json.dumps(meta.modality))} if meta.modality else {},
         inputs=(*dataset.inputs, Untouchable(meta.root / name for name in ("data", "videos"))),

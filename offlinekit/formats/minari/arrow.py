@@ -17,7 +17,7 @@ from offlinekit.fields.dtypes import as_text, fitting_shape, held
 from offlinekit.fields.field import Field
 from offlinekit.formats.assemble import Episode, Episodes
 from offlinekit.formats.minari import episode, layout
-from offlinekit.formats.minari.description import Meaning, as_array
+from offlinekit.formats.minari.description import Description, as_array
 from offlinekit.storage.inputs import read_json
 from offlinekit.storage.media.pictures import recognised
 
@@ -29,7 +29,7 @@ _MOST_DECODED_BYTES = 16 << 30
 class TableEpisodes(Episodes):
     batch_size = 50
 
-    def __init__(self, folder: Path, storage: str, description: Meaning) -> None:
+    def __init__(self, folder: Path, storage: str, description: Description) -> None:
         numbers = [int(n) for n in os.listdir(folder) if layout.EPISODE_FOLDER.fullmatch(n)]
         count = episode.episode_count(numbers, description)
         super().__init__(os.fspath(folder), [f"episode {number}" for number in range(count)])

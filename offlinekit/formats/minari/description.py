@@ -31,7 +31,7 @@ JSON_ENDING = ".json"
 
 
 @dataclass(frozen=True)
-class Meaning:
+class Description:
     """The keys and values, and how messages refer to their file."""
 
     values: Json

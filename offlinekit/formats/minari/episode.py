@@ -6,13 +6,13 @@ from offlinekit.base.messages import DataError, counted, log
 from offlinekit.base.types import Array, Shape
 from offlinekit.dataset.columns import column_path
 from offlinekit.fields import paths
-from offlinekit.formats.minari.description import Meaning
+from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.layout import MEMBERS, PADDED
 
 _MOST_MISSING_EPISODES = 100_000
 
 
-def episode_count(numbers: Collection[int], description: Meaning) -> int:
+def episode_count(numbers: Collection[int], description: Description) -> int:
     """Return how many episodes there should be, given the numbers of those that are there.
 
     Minari numbers them from 0 with no gaps, so any that is missing counts as a bad episode.

@@ -15,7 +15,7 @@ from offlinekit.fields.field import Field
 from offlinekit.formats.assemble import Episode, Episodes
 from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.minari import episode
-from offlinekit.formats.minari.description import Meaning
+from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS, PADDED
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 from offlinekit.storage.media.pictures import recognised
@@ -28,7 +28,7 @@ class Hdf5Episodes(Episodes):
     batch_size = 100
     most_open = 8
 
-    def __init__(self, file: Hdf5File, description: Meaning, options: ReadOptions) -> None:
+    def __init__(self, file: Hdf5File, description: Description, options: ReadOptions) -> None:
         matches = map(EPISODE_GROUP.fullmatch, file.root.names())
         count = episode.episode_count([int(match[1]) for match in matches if match], description)
         super().__init__(file.name, [f"episode_{number}" for number in range(count)])

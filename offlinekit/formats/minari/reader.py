@@ -15,7 +15,7 @@ from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.arrow import BATCH_ROWS, TableEpisodes
-from offlinekit.formats.minari.description import Meaning
+from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.hdf5 import Hdf5Episodes
 from offlinekit.formats.minari.spaces import Declared
 from offlinekit.storage.hdf5.guards import is_hdf5
@@ -42,7 +42,7 @@ def read(probe: Probe) -> Dataset:
         file = _main_file(main_file, folder, storage, home, options)
         if description is None:  # Before 0.5, the root's attributes describe the dataset.
             values = {key: value.tolist() for key, value in file.root.attrs().items()}
-            description = Meaning(values, file.name)
+            description = Description(values, file.name)
         episodes = Hdf5Episodes(file, description, options)
         shared.insert(0, file)
 
@@ -50,18 +50,14 @@ def read(probe: Probe) -> Dataset:
     source = description.source(base_name, sum(file.size for file in shared), storage)
     dataset = replace(assemble(episodes, source, options, tuple(shared)), name=probe.name)
     _report(dataset, description, storage)
-    return replace(
-        dataset,
-        fields={path: _described(dataset, path, description) for path in dataset.fields},
-        manifest=replace(dataset.manifest, spaces=_true_spaces(dataset, episodes.declared)),
-        metadata=description.metadata(),
-    )
+    fields = {path: _described(dataset, path, description) for path in dataset.fields}
+    for path, space in _true_spaces(dataset, episodes.declared).items():
+        fields[path] = views.described(fields[path], space=space)
+    return replace(dataset.with_rows(fields), metadata=description.metadata())
 
 
-def _described(dataset: Dataset, path: str, description: Meaning) -> Field:
+def _described(dataset: Dataset, path: str, description: Description) -> Field:
     field = dataset[path]
-    if field.encoding:
-        field = views.described(field, expected_as_pixels=True)
     # Infos of T+1 rows start at the reset. Those of T rows are what each step returned.
     if paths.root_of(path) == "infos" and path not in dataset.finals:
         field = views.described(field, timing="after")
@@ -94,11 +90,11 @@ def _locate(probe: Probe) -> tuple[Path, Path | None]:
     return folder, layout.find(folder, layout.MAIN_FILE)
 
 
-def _description(file: Path) -> Meaning:
+def _description(file: Path) -> Description:
     values = read_json(file)
     if not isinstance(values, dict):
         raise DataError(f"{file}: this is not a JSON object. Copy or download the dataset again.")
-    return Meaning(values, os.fspath(file))
+    return Description(values, os.fspath(file))
 
 
 def _main_file(
@@ -122,7 +118,7 @@ def _main_file(
     return Hdf5File(path, (home, layout.root_folder(), *options.allow_links))
 
 
-def _report(dataset: Dataset, description: Meaning, storage: str) -> None:
+def _report(dataset: Dataset, description: Description, storage: str) -> None:
     for group, key in (("observations", "flatten_observation"), ("actions", "flatten_action")):
         if description.values.get(key) is True:
             log.info(f"{dataset.name}: Minari 0.3 flattened the {group}; they stay one vector.")

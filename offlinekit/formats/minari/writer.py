@@ -13,7 +13,7 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, counted, listing, log
 from offlinekit.base.types import Array, BoolArray, Json, PathLike
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset, variables_of
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import default_kind
@@ -78,15 +78,9 @@ def with_carried(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
     # A field that is only renamed keeps its final values and its space.
     path_of = {id(field): path for path, field in dataset.fields.items()}
     was = {name: path_of[id(field)] for name, field in fields.items() if id(field) in path_of}
-    spaces = dataset.manifest.spaces
-    return replace(
-        dataset,
-        fields=fields | {flag: dataset[flag] for flag in paths.FLAGS},
-        finals={name: dataset.finals[path] for name, path in was.items() if path in dataset.finals},
-        manifest=replace(
-            dataset.manifest, spaces={n: spaces[p] for n, p in was.items() if p in spaces}
-        ),
-    )
+    finals = {name: dataset.finals[path] for name, path in was.items() if path in dataset.finals}
+    flags = {flag: dataset[flag] for flag in paths.FLAGS}
+    return replace(dataset, variables=variables_of(fields | flags, finals))
 
 
 def _write_groups(
@@ -218,7 +212,7 @@ def _is_odd_seed(name: str, values: Array) -> bool:
 def _own_values(dataset: Dataset, fields: dict[str, Field], main_file: Path) -> Json:
     """Return the keys of metadata.json that describe what was written."""
     spaces = {
-        key: json.dumps(nested_space(group, fields, dataset.manifest.spaces))
+        key: json.dumps(nested_space(group, fields, dataset.spaces))
         for group, key in SPACE_KEYS.items()
     }
     # Minari refuses a version newer than its own, so this is the oldest that can read the data.

@@ -11,8 +11,8 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, listing, log
 from offlinekit.base.types import TEXT, BoolArray, Json, PathLike
-from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.take import take_episodes
+from offlinekit.dataset.dataset import Dataset, Variable
+from offlinekit.dataset.take import part_of
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import default_kind
@@ -75,7 +75,7 @@ def write(
         folder.mkdir(exist_ok=True)
         described = []
         for split, is_in in splits.items():
-            episodes = take_episodes(stored, np.flatnonzero(is_in))
+            episodes = part_of(stored, np.flatnonzero(is_in))
             counts = write_parts(episodes, partial(_write_shard, folder, plan, split), steps)
             described.append(
                 {
@@ -137,17 +137,11 @@ def _as_stored(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
         raise DataError(f"{dataset.name}: --field leaves no observation. Keep at least one.")
 
     finals = {id(dataset[path]): final for path, final in dataset.finals.items()}
-    return replace(
-        dataset,
-        fields={f"observations/{key}": field for key, field in sorted(steps.items())}
-        | {"terminals": dataset["terminals"], "timeouts": dataset["timeouts"]},
-        finals={
-            f"observations/{key}": finals[id(field)]
-            for key, field in steps.items()
-            if paths.root_of(key) == "observation" and id(field) in finals
-        },
-        step_masks={},
-    )
+    variables = {flag: dataset.variables[flag] for flag in paths.FLAGS}
+    for key, field in sorted(steps.items()):
+        final = finals.get(id(field)) if paths.root_of(key) == "observation" else None
+        variables[f"observations/{key}"] = Variable(field, final)
+    return replace(dataset, variables=variables, step_masks={})
 
 
 def _plan(stored: Dataset, name: str, codec: Codec, final_row: bool) -> _Plan:

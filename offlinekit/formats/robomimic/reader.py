@@ -159,7 +159,11 @@ def _described(dataset: Dataset, conventions: dict[str, str]) -> Dataset:
         for path, field in fields.items():
             if path.endswith("/root_pose") and field.row_shape == (len(names),):
                 fields[path] = views.described(field, names=names, units=(*"mmm", *[""] * 4))
-    return replace(dataset, fields=fields)
+    if _PICTURES in conventions:
+        for path, field in fields.items():
+            if field.kind == "image":
+                fields[path] = views.described(field, upright=conventions[_PICTURES] == "upright")
+    return dataset.with_rows(fields)
 
 
 def _with_shared_instruction(dataset: Dataset) -> Dataset:

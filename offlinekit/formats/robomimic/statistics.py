@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from offlinekit.base.types import Array, Json
+from offlinekit.base.types import Array, Json, strict_json
 from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.manifest import strict_json
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.formats.robomimic.attributes import ROBOSUITE, env_args

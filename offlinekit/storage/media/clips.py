@@ -23,7 +23,7 @@ from offlinekit.base.types import Array, BoolArray, IndexArray
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import reading
-from offlinekit.storage.media.mp4 import plain_samples
+from offlinekit.storage.media.sample_tables import plain_samples
 
 # (width, height)
 Size: TypeAlias = tuple[int, int]

@@ -58,7 +58,7 @@ def test_an_environment_gives_its_data_limit_scores_and_spaces(run, module):
     assert dataset.lengths.tolist() == [4, 2]
     assert dataset["observations"][:, 0].tolist() == dataset["infos/x"][:].tolist() == [*range(6)]
     assert dataset.metadata["algorithm"] == "SAC"
-    assert dataset.manifest.spaces == {
+    assert dataset.spaces == {
         "observations": {"type": "Box", "low": -9, "high": 9},
         "actions": {"type": "Discrete", "n": 2, "start": 0},
     }

@@ -41,7 +41,7 @@ def test_every_space_gives_what_minari_loads(every_space, storage, by_path):
         assert expected.keys() == dataset.fields.keys() - {"terminals", "timeouts"}
         for path, values in expected.items():
             assert_array_equal(with_final(dataset, path, index), values, path, strict=True)
-    known = dataset.manifest.spaces
+    known = dataset.spaces
     assert known["observations/box"] == {
         "type": "Box",
         "low": [-1, None],
@@ -201,7 +201,7 @@ def test_a_lone_file_is_read_without_its_spaces(recorded, tmp_path):
     lone = (recorded("0.5.3/hdf5-v0") / "data/main_data.hdf5").rename(tmp_path / "läuft 1.H5")
     dataset = offlinekit.open(lone)
     assert dataset["observations/camera"].shape == (5, 32, 32, 3)
-    assert (dataset.manifest.spaces, dataset.manifest.sources[0].name) == ({}, "läuft 1.H5")
+    assert (dataset.spaces, dataset.manifest.sources[0].name) == ({}, "läuft 1.H5")
 
 
 def test_a_folder_of_several_datasets_names_them(create, root):
@@ -229,7 +229,7 @@ def test_scores_and_other_keys(create):
 
 def test_a_space_that_the_data_contradicts_is_left_out(create, caplog):
     dataset = offlinekit.open(create({}, observation_space=spaces.Box(0, 9, (2,))))
-    assert list(dataset.manifest.spaces) == ["actions"]
+    assert list(dataset.spaces) == ["actions"]
     assert "left out the space of observations" in caplog.text
 
 
@@ -248,7 +248,7 @@ def test_a_space_that_the_data_contradicts_is_left_out(create, caplog):
 def test_keep_and_drop(recorded, storage, options, expected):
     dataset = offlinekit.open(recorded(f"0.5.3/{storage}-v0"), **options)
     assert [path for path in dataset.fields if path not in ("terminals", "timeouts")] == expected
-    assert dataset.manifest.spaces.keys() <= {*expected}
+    assert dataset.spaces.keys() <= {*expected}
     assert dataset.lengths.tolist() == [3, 2]
 
 

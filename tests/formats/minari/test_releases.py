@@ -41,7 +41,7 @@ def test_nested_observations(name, recorded):
     assert dataset["observations/count"][:, 0].tolist() == COUNTS.tolist()
     assert dataset["observations/pair/_index_0"][:].tolist() == (COUNTS % 2).tolist()
     assert dataset.final("observations/pair/_index_1").values[:, 0].tolist() == [-3, -12]
-    assert dataset.manifest.spaces["observations/count"] == {"type": "Box", "low": 0, "high": 100}
+    assert dataset.spaces["observations/count"] == {"type": "Box", "low": 0, "high": 100}
 
 
 def test_flattened_observations_stay_a_vector(recorded, run):

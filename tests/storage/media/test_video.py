@@ -13,7 +13,7 @@ from offlinekit.fields.field import ArrayField
 from offlinekit.storage import cache
 from offlinekit.storage.media import clips, mp4, video
 from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.media.mp4 import plain_samples
+from offlinekit.storage.media.sample_tables import plain_samples
 from tests.support.droid import frame_numbers, write_video
 
 FRAMES = 40
