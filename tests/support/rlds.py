@@ -37,7 +37,6 @@ def robot_dataset():
     dataset = offlinekit.from_episodes(map(robot_episode, range(3), (4, 6, 5)), fps=15)
     named = views.described(dataset["observations/state"], names=("x", "y", "z"))
     return replace(
-        dataset,
-        fields={**dataset.fields, "observations/state": named},
+        dataset.with_rows({"observations/state": named}),
         columns={**dataset.columns, "attrs/goal": np.arange(6.0).reshape(3, 2) / 3},
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, listing
+from offlinekit.base.messages import DataError, Setting, listing
 from offlinekit.base.types import Array, PathLike
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
@@ -69,7 +69,10 @@ class DroidEpisodes(Episodes):
         self.options, self.allowed = options, allowed
         self.videos: LruCache[Frames] = LruCache(3 * len(pictures))
         self.visits: LruCache[_Visits] = LruCache(_REVISITED_ROWS * min(runner.current().jobs, 8))
-        if checked := self._decoded_by_scan():
+        # The cameras that `keep` and `drop` leave.
+        self.wanted = [name for name in pictures if options.wants(IMAGES + name)]
+        checked = self._decoded_by_scan()
+        if checked:
             self.batch_size = 1  # An episode then takes seconds, so even a few are shared out.
         self.decoded = DecodedVideos(checked, options.image_size)
 
@@ -77,14 +80,16 @@ class DroidEpisodes(Episodes):
         """Return the videos that the scan will decode on this machine, to look for damage."""
         if self.options.on_error != "skip" or runner.current().cluster:
             return []
-        wanted = [name for name in self.pictures if self.options.wants(IMAGES + name)]
-        found = (recording.pictures.get(name) for recording in self.recordings for name in wanted)
-        return [picture for picture in found if isinstance(picture, Video)]
+        videos = []
+        for recording in self.recordings:
+            videos += recording.videos(self.wanted)
+        return videos
 
     def open(self, index: int) -> Episode:
-        if fault := self.recordings[index].fault:
-            raise DataError(fault.message)
-        return _Episode(self, self.recordings[index])
+        recording = self.recordings[index]
+        if recording.fault:
+            raise DataError(recording.fault.message)
+        return _Episode(self, recording)
 
     def place(self, index: int) -> str:
         return self.recordings[index].where
@@ -109,13 +114,12 @@ class _Episode(Episode):
 
     def length(self) -> int:
         """The rows, or one fewer if a video that is read is one frame short."""
-        pictures = map(self.recording.pictures.get, self.source.pictures)
-        frames = [picture.frames for picture in pictures if isinstance(picture, Video)]
+        frames = [video.frames for video in self.recording.videos(self.source.pictures)]
         return min([self.recording.rows, *frames])
 
     def paths(self) -> list[str]:
-        wanted = [name for name in self.source.pictures if self.source.options.wants(IMAGES + name)]
-        if absent := [name for name in wanted if name not in self.recording.pictures]:
+        absent = [name for name in self.source.wanted if name not in self.recording.pictures]
+        if absent:
             raise IncompleteError(f"{self.recording.where} has no pictures of {listing(absent)}.")
         self._listed = self._leaves()
         return [*self._listed, *(IMAGES + name for name in self.source.pictures)]
@@ -124,7 +128,8 @@ class _Episode(Episode):
         """Return the arrays that are not pictures, by our path."""
 
         def is_skipped(stored: str) -> bool:
-            return (our_path(stored, self.recording.roles) or IMAGES).startswith(IMAGES)
+            path = our_path(stored, self.recording.roles)
+            return path is None or path.startswith(IMAGES)
 
         leaves = self.root.leaves(is_skipped).items()
         return {our_path(stored, self.recording.roles) or "": leaf for stored, leaf in leaves}
@@ -138,7 +143,8 @@ class _Episode(Episode):
         visits.count += 1
         if visits.count == 2:
             visits.ahead = self._small_arrays()
-        if (values := visits.ahead.pop(path, None)) is not None:
+        values = visits.ahead.pop(path, None)
+        if values is not None:
             return ArrayField(values)
         return self._rows(path, self._find(path))
 
@@ -180,12 +186,17 @@ class _Episode(Episode):
         if isinstance(picture, Video):
             frames = partial(self.source.decoded.frames, picture, self.length())
             return self.source.videos.get(picture, frames)
-        self._require_all_rows(leaf := self.root.leaf(picture))
+        leaf = self.root.leaf(picture)
+        self._require_all_rows(leaf)
         images: Field = field_of(leaf)
         if size is None or images.row_shape[:2] == (size[1], size[0]):
             return images
         if images.row_shape[2:] != (3,) or images.dtype != np.uint8:
-            raise DataError(f"{leaf.where} is not RGB, so it cannot be resized. Use --cameras.")
+            raise DataError(
+                "{where} is not RGB, so it cannot be resized. Leave it out with {cameras}.",
+                where=leaf.where,
+                cameras=Setting("cameras"),
+            )
         return views.Mapped(partial(resized, size), images)
 
     def columns(self) -> Mapping[str, Any]:
@@ -194,17 +205,19 @@ class _Episode(Episode):
 
 def _columns_of(recording: Recording, attrs: Mapping[str, Array]) -> dict[str, Any]:
     """Return the columns from the trajectory's attributes and from the metadata file."""
-    values = {
-        **(_metadata(recording.metadata) if recording.metadata else {}),
-        **{name: _scalar_or_json(value) for name, value in attrs.items() if name not in _LEFT_OUT},
-        **{f"{role}_serial": serial for serial, role in recording.roles.items()},
-    }
+    values = _metadata(recording.metadata) if recording.metadata else {}
+    for name, value in attrs.items():
+        if name not in _LEFT_OUT:
+            values[name] = _scalar_or_json(value)
+    for serial, role in recording.roles.items():
+        values[f"{role}_serial"] = serial
+
     columns: dict[str, Any] = {}
     success = values.pop("success", None)
-    if success in (True, False):
+    if success not in (True, False):
+        success = _success_by_folder(recording.trajectory)
+    if success is not None:
         columns["success"] = bool(success)
-    elif outcome := _outcome(recording.trajectory):
-        columns["success"] = outcome == "success"
     if "current_task" in values:
         columns["task"] = str(values.pop("current_task"))
     if "version_number" in values:
@@ -221,11 +234,16 @@ def _metadata(path: Path) -> dict[str, Any]:
     stored = read_json(path)
     if not isinstance(stored, dict):
         raise DataError(f"{path}: this is not a JSON object. Correct it, or remove it.")
-    known = {n: stored[n] for n in _FROM_METADATA if isinstance(stored.get(n), str | int | float)}
-    return {"uuid": path.stem[len("metadata_") :], **known}
+    values: dict[str, Any] = {"uuid": path.stem[len("metadata_") :]}
+    for name in _FROM_METADATA:
+        if isinstance(stored.get(name), str | int | float):
+            values[name] = stored[name]
+    return values
 
 
-def _outcome(trajectory: Path) -> str | None:
+def _success_by_folder(trajectory: Path) -> bool | None:
     """An aborted recording has no attribute, but lies under success/ or failure/<date>/<time>/."""
-    folders = (folder.name.lower() for folder in trajectory.absolute().parents[1:3])
-    return next((name for name in folders if name in ("success", "failure")), None)
+    for folder in trajectory.absolute().parents[1:3]:
+        if folder.name.lower() in ("success", "failure"):
+            return folder.name.lower() == "success"
+    return None

@@ -40,14 +40,21 @@ class Folder:
     @property
     def is_episode(self) -> bool:
         """Whether an episode was recorded here. One that has lost its trajectory is a bad one."""
+        if self.trajectories:
+            return True
         has_remains = bool(self.metadata or self._subfolder("recordings"))
-        return bool(self.trajectories or (has_remains and _START_TIME.fullmatch(self.path.name)))
+        return has_remains and bool(_START_TIME.fullmatch(self.path.name))
 
     def recordings(self) -> dict[str, Path]:
         """Return the files in `recordings/` and `recordings/MP4/`, by name in lower case."""
         outer = self._subfolder("recordings")
-        folders = filter(None, (outer, outer and outer._subfolder("mp4")))
-        return {name.lower(): folder.path / name for folder in folders for name in folder.names}
+        if outer is None:
+            return {}
+        files = {}
+        for folder in filter(None, (outer, outer._subfolder("mp4"))):
+            for name in folder.names:
+                files[name.lower()] = folder.path / name
+        return files
 
     def _subfolder(self, wanted: str) -> "Folder | None":
         found = (self.path / name for name in self.names if name.lower() == wanted)
@@ -71,18 +78,20 @@ def _walk(path: Path, levels: int, seen: set[tuple[int, int]]) -> Iterator[Folde
         return
     if folder.is_episode:
         yield folder
-    if levels:
-        with os.scandir(path) as entries:
-            inner = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
-        for name in sorted(inner, key=folder_order):
-            if not (folder.trajectories and name.lower() == "recordings"):
-                yield from _walk(path / name, levels - 1, seen)
+    if levels == 0:
+        return
+    with os.scandir(path) as entries:
+        inner = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
+    for name in sorted(inner, key=folder_order):
+        if folder.trajectories and name.lower() == "recordings":
+            continue
+        yield from _walk(path / name, levels - 1, seen)
 
 
 def folder_order(name: str) -> tuple[list[int], list[tuple[str, int]], str]:
     """A sort key. A name such as `Fri_Jul__7_09:42:23_2023` sorts by the time that it gives."""
-    time = []
-    if match := _START_TIME.fullmatch(name):
+    time, match = [], _START_TIME.fullmatch(name)
+    if match:
         month, *day_and_time, year = match.groups()
         time = [int(year), _MONTHS.index(month), *map(int, day_and_time)]
     return time, natural_key(name), name

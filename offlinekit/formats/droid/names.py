@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
+from offlinekit.base.types import Shape
 from offlinekit.fields import paths
-from offlinekit.fields.meaning import Meaning
+from offlinekit.fields.meaning import Form, Meaning, column_count
 
 IMAGES = "observations/images/"
 RIGHT = "_right"
@@ -21,25 +23,33 @@ GRIPPER_CLOSED = f"{GRIPPER_READING} > 0.5"
 CONTROL_RATE = 15.0
 
 _XYZ, _ANGLES = ("x", "y", "z"), ("roll", "pitch", "yaw")
-_POSE = (_XYZ + _ANGLES, ("m",) * 3 + ("rad",) * 3)
-# A "velocity" command is a fraction of the largest move in one step: 1.0 means 0.075 m.
+_ABSOLUTE, _PER_STEP = Form(motion="absolute"), Form(motion="per-step")
+_EULER = Form("euler", "absolute", "xyz")
+_POSE = Meaning(
+    names=_XYZ + _ANGLES, units=("m",) * 3 + ("rad",) * 3, forms=(_ABSOLUTE,) * 3 + (_EULER,) * 3
+)
+# A "velocity" command is a fraction of the largest move in one step: 1.0 means 0.075 m. So its
+# turns are not in radians, and are no Euler angles until they are scaled.
 _MOVE, _TURN = "0.075 m/step", "0.15 rad/step"
-# By a pattern of paths: the names of the columns, and their units.
-_COLUMNS: dict[str, tuple[tuple[str, ...] | None, str | tuple[str, ...]]] = {
+# By a pattern of paths. A single form stands for all the columns, however many the robot has.
+_MEANINGS = {
     r".*[/_]cartesian_position": _POSE,
     r"infos/camera_extrinsics/.*": _POSE,
-    r"actions/cartesian_velocity": (_XYZ + _ANGLES, (_MOVE,) * 3 + (_TURN,) * 3),
-    r"actions/joint_velocity": (None, "0.2 rad/step"),
-    r"actions/gripper_velocity": (None, "0.25 closed/step"),
-    r".*[/_]gripper_position": (None, "fraction closed"),
-    r".*/joint_positions?": (None, "rad"),
-    r".*/joint_velocities": (None, "rad/s"),
-    r".*_torques_\w+": (None, "N m"),
-    r".*_ms|infos/timestamp/(control/.*|cameras/.*|robot_state/read_.*)": (None, "ms"),
-    r"actions/abs_pos": (_XYZ, "m"),
-    r"actions/abs_rot_euler": (_ANGLES, "rad"),
-    r"actions/rel_pos": (_XYZ, _MOVE),
-    r"actions/rel_rot_euler": (_ANGLES, _TURN),
+    r"actions/cartesian_velocity": Meaning(
+        names=_XYZ + _ANGLES, units=(_MOVE,) * 3 + (_TURN,) * 3, forms=(_PER_STEP,)
+    ),
+    r"actions/joint_velocity": Meaning(units="0.2 rad/step", forms=(_PER_STEP,)),
+    r"actions/gripper_velocity": Meaning(units="0.25 closed/step", forms=(_PER_STEP,)),
+    r".*[/_]gripper_position": Meaning(units="fraction closed", forms=(_ABSOLUTE,)),
+    r".*/joint_positions?": Meaning(units="rad", forms=(_ABSOLUTE,)),
+    r".*/joint_velocities": Meaning(units="rad/s", forms=(Form(motion="per-second"),)),
+    r".*_torques_\w+": Meaning(units="N m"),
+    r".*_ms|infos/timestamp/(control/.*|cameras/.*|robot_state/read_.*)": Meaning(units="ms"),
+    r"actions/abs_pos": Meaning(names=_XYZ, units="m", forms=(_ABSOLUTE,)),
+    r"actions/abs_rot_euler": Meaning(names=_ANGLES, units="rad", forms=(_EULER,)),
+    r"actions/abs_rot_6d": Meaning(forms=(_ABSOLUTE,)),
+    r"actions/rel_pos": Meaning(names=_XYZ, units=_MOVE, forms=(_PER_STEP,)),
+    r"actions/rel_rot_euler": Meaning(names=_ANGLES, units=_TURN, forms=(_PER_STEP,)),
 }
 
 _WRIST_TYPE = 0
@@ -51,23 +61,28 @@ _BY_SERIAL = re.compile(
 _ADDED = re.compile(r"camera/(\w+)/(?:hand_camera|varied_camera_(\d))_(left|right)(?:_image)?")
 
 
-def description_of(path: str) -> Meaning:
-    """Return the column names, units and timing of the field at one of our paths."""
-    found = (columns for pattern, columns in _COLUMNS.items() if re.fullmatch(pattern, path))
-    names, units = next(found, (None, None))
+def meaning_of(path: str, row_shape: Shape) -> Meaning:
+    """Return what DROID's own code says of the field at one of our paths."""
+    found = (meaning for pattern, meaning in _MEANINGS.items() if re.fullmatch(pattern, path))
+    meaning = next(found, Meaning())
+    if meaning.forms and len(meaning.forms) == 1:
+        meaning = replace(meaning, forms=meaning.forms * column_count(row_shape))
     # All is read before the command is sent, but for the clock, which also times the step's end.
-    is_before = path.startswith("infos/") and not path.startswith("infos/timestamp/")
-    return Meaning(names=names, units=units, timing="before" if is_before else None)
+    if path.startswith("infos/") and not path.startswith("infos/timestamp/"):
+        meaning = replace(meaning, timing="before")
+    return meaning
 
 
 def roles_of(camera_types: Mapping[str, int]) -> dict[str, str]:
     """Return each serial's role. As in DROID's metadata, serials are sorted as text."""
     wrists = sorted(serial for serial, kind in camera_types.items() if kind == _WRIST_TYPE)
-    others = sorted(camera_types.keys() - wrists)
-    return {
-        **{serial: f"wrist{n if n > 1 else ''}" for n, serial in enumerate(wrists, 1)},
-        **{serial: f"ext{n}" for n, serial in enumerate(others, 1)},
-    }
+    others = sorted(serial for serial in camera_types if serial not in wrists)
+    roles = {}
+    for number, serial in enumerate(wrists, 1):
+        roles[serial] = "wrist" if number == 1 else f"wrist{number}"
+    for number, serial in enumerate(others, 1):
+        roles[serial] = f"ext{number}"
+    return roles
 
 
 def our_path(stored: str, roles: Mapping[str, str]) -> str | None:
@@ -79,16 +94,20 @@ def our_path(stored: str, roles: Mapping[str, str]) -> str | None:
         return f"infos/{stored}"
     if paths.is_under(inner, "robot_state"):
         return f"observations/{inner}"
-    if match := _BY_SERIAL.fullmatch(inner):
-        group, serial, rest = match.groups()
+
+    by_serial = _BY_SERIAL.fullmatch(inner)
+    if by_serial:
+        group, serial, rest = by_serial.groups()
         return f"infos/{group}{roles[serial]}{rest}" if serial in roles else None
-    if match := _ADDED.fullmatch(inner):
-        group, number, eye = match.groups()
-        role = f"ext{number}" if number else "wrist"
-        if group == "image":
-            return IMAGES + role + (RIGHT if eye == "right" else "")
-        return f"infos/camera/{group}/{role}_{eye}"
-    return f"infos/{inner}"
+
+    added = _ADDED.fullmatch(inner)
+    if not added:
+        return f"infos/{inner}"
+    group, number, eye = added.groups()
+    role = f"ext{number}" if number else "wrist"
+    if group == "image":
+        return IMAGES + role + (RIGHT if eye == "right" else "")
+    return f"infos/camera/{group}/{role}_{eye}"
 
 
 def stored_paths(path: str, roles: Mapping[str, str]) -> list[str]:
@@ -96,9 +115,11 @@ def stored_paths(path: str, roles: Mapping[str, str]) -> list[str]:
     root, slash, inner = path.partition("/")
     if root == "actions":
         return [f"action{slash}{inner}"]
-    if match := _BY_SERIAL.fullmatch(inner):
-        serials = {role: serial for serial, role in roles.items()}
-        return [f"observation/{match[1]}{serials[match[2]]}{match[3]}"]
+    by_role = _BY_SERIAL.fullmatch(inner)
+    if by_role:
+        group, role, rest = by_role.groups()
+        serials = {name: serial for serial, name in roles.items()}
+        return [f"observation/{group}{serials[role]}{rest}"]
     added = re.sub(r"/ext(?=\d_)", "/varied_camera_", inner).replace("/wrist_", "/hand_camera_")
     candidates = (f"observation/{inner}", inner, f"observation/{added}")
     return [stored for stored in candidates if our_path(stored, roles) == path]

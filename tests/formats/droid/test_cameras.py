@@ -67,10 +67,10 @@ def test_stereo_is_split_before_it_is_resized(tmp_path, ending):
 def test_a_video_one_frame_short_ends_the_episode_a_row_early(tmp_path, run, frames):
     droid.write_episode(tmp_path / "one", 10, frames=frames)
     assert "one frame short" in run("convert", "one", "-o", "out.hdf5").stderr
-    arrays = assert_canonical("out.hdf5")
+    arrays, stored = assert_canonical("out.hdf5"), pictures(offlinekit.open("out.hdf5"))
     assert arrays[JOINTS][:, 0].tolist() == list(range(9))
     for role in droid.ROLES:
-        assert droid.frame_numbers(arrays[f"{IMAGES}/{role}"]) == list(range(9))
+        assert droid.frame_numbers(stored[role]) == list(range(9))
     assert arrays[f"episodes/final/{JOINTS}"][:, 0].tolist() == [9]
     assert arrays[f"episodes/has_final/{JOINTS}"].all()
 
@@ -239,11 +239,11 @@ def test_a_size_without_pictures_is_only_a_warning(tmp_path, caplog):
         offlinekit.open(tmp_path, cameras="all")
 
 
-def test_videos_are_stored_as_pixels_unless_they_are_to_be_copied(tmp_path, run):
+def test_videos_stay_encoded_unless_pixels_are_asked_for(tmp_path, run):
     droid.write_episode(tmp_path / "in", 6, frames=5)
-    assert "--image-codec" in run("convert", "in", "-o", "pixels.hdf5").stderr
-    run("convert", "in", "-o", "copied.hdf5", "--image-codec", "copy")
-    run("mask", "copied.hdf5", "-o", "thin.hdf5", "--name", "all", "--first", "9", "--thin")
+    run("convert", "in", "-o", "pixels.hdf5", "--image-codec", "pixels")
+    run("convert", "in", "-o", "copied.hdf5")
+    run("mask", "copied.hdf5", "-o", "thin.hdf5", "--name", "early", "--first", "9", "--thin")
     pixels, thin = offlinekit.open("pixels.hdf5"), offlinekit.open("thin.hdf5")
     assert (pixels[f"{IMAGES}/wrist"].encoding, thin[f"{IMAGES}/wrist"].encoding) == (None, "h264")
     for to, path in (("minari", f"{IMAGES}/wrist"), ("robomimic", "observations/images_wrist")):

@@ -19,7 +19,8 @@ def test_a_batch_with_gaps_finishes_and_lists_them(tmp_path, run):
     arrays = assert_canonical("out.hdf5")
     assert arrays["episodes/language"].tolist() == [b"Wipe it", b""]
     assert arrays["episodes/missing/language"].tolist() == [False, True]
-    assert droid.frame_numbers(arrays["observations/images/wrist"]) == [0, 1, 2, 3] * 2
+    frames = offlinekit.open("out.hdf5")["observations/images/wrist"][:]
+    assert droid.frame_numbers(frames) == [0, 1, 2, 3] * 2
     assert "no instruction for 1 episode" in said and folders[1].name in said
     assert f"{folders[2].name}: has no pictures" in said
     assert str(tmp_path) not in json.dumps(manifest_of("out.hdf5"))

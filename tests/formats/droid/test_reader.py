@@ -11,6 +11,7 @@ import pytest
 
 import offlinekit
 from offlinekit.base.messages import DataError
+from offlinekit.edits import rotations
 from offlinekit.formats.assemble import scan
 from tests.support import droid
 from tests.support.data import read_hdf5
@@ -226,3 +227,35 @@ def test_the_stated_units_hold_on_the_real_episode(real):
         np.testing.assert_allclose(step[moving, columns], expected[moving, columns], atol=1e-6)
     pose = dataset["observations/robot_state/cartesian_position"].description
     assert pose.names == ("x", "y", "z", "roll", "pitch", "yaw")
+
+
+def test_targets_and_changes_are_told_apart(tmp_path):
+    dataset = offlinekit.open(droid.write_episode(tmp_path, 3))
+    pose = ["absolute"] * 3 + ["euler absolute xyz"] * 3
+    expected = {
+        "actions/cartesian_position": pose,
+        "actions/cartesian_velocity": ["per-step"] * 6,
+        "actions/gripper_position": ["absolute"],
+        "actions/gripper_velocity": ["per-step"],
+        "actions/joint_position": ["absolute"] * 7,
+        "actions/joint_velocity": ["per-step"] * 7,
+        "observations/robot_state/cartesian_position": pose,
+        "observations/robot_state/joint_velocities": ["per-second"] * 7,
+    }
+    assert {path: [*map(str, dataset[path].description.forms)] for path in expected} == expected
+
+
+def test_the_stated_euler_axes_hold_on_the_real_episode(real):
+    """DROID's controller turns the measured pose by the scaled velocity, to get its target."""
+    dataset = offlinekit.open(real / "droid")
+    axes = dataset["actions/cartesian_position"].description.form_of(3).axes
+
+    def matrices(angles):
+        first, second = np.split(rotations.converted(angles, "euler", "6d", axes), 2, axis=-1)
+        return np.stack([first, second, np.cross(first, second)], axis=1)
+
+    moving = dataset["infos/controller_info/movement_enabled"][:]
+    turn = matrices(0.15 * dataset["actions/cartesian_velocity"][:][moving, 3:])
+    state = matrices(dataset["infos/action/robot_state/cartesian_position"][:][moving, 3:])
+    target = matrices(dataset["actions/cartesian_position"][:][moving, 3:])
+    np.testing.assert_allclose(turn @ state, target, atol=1e-6)
