@@ -38,6 +38,7 @@ MODULES = (offlinekit, offlinekit.training, offlinekit.extend)
 METHODS = {
     "Dataset": ("episode", "iter_episodes", "close"),
     "Probe": (),
+    "Setting": (),
     "ArrayEpisode": (),
     "Episodes": ("open",),
     "Format": (),

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.options import Option
 from offlinekit.base.types import PathLike
-from offlinekit.dataset import take as subsets
+from offlinekit.dataset import take
 from offlinekit.dataset.change import mapped
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -35,6 +35,7 @@ __all__ = [
     "Format",
     "Option",
     "Probe",
+    "Setting",
     "mapped",
     "output_file",
     "output_folder",
@@ -67,7 +68,7 @@ def take_episodes(dataset: Dataset, episodes: Indices) -> Dataset:
     chosen = indices(episodes, "take_episodes", dataset.episodes, "episodes", dataset.name)
     if len(chosen) == 0:
         raise DataError(f"{dataset.name}: no episode would be left. Choose at least one.")
-    return subsets.take_episodes(dataset, np.asarray(chosen))
+    return take.take_episodes(dataset, np.asarray(chosen))
 
 
 def read_arrays(

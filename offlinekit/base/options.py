@@ -19,7 +19,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, cached_property, wraps
 from numbers import Integral, Real
@@ -29,28 +29,37 @@ from typing import (
     Any,
     Literal,
     ParamSpec,
+    Protocol,
     TypeVar,
     Union,
     Unpack,
     get_args,
     get_origin,
     get_type_hints,
+    runtime_checkable,
 )
 
 import numpy as np
 
-from offlinekit.base import spelling
-from offlinekit.base.messages import UsageError, require_choice, suggestion
+from offlinekit.base.messages import (
+    Message,
+    Setting,
+    UsageError,
+    flag_of,
+    require_choice,
+    suggestion,
+)
 from offlinekit.base.types import Json
-from offlinekit.dataset.dataset import Dataset
-from offlinekit.fields.dtypes import as_array
 
 Given = ParamSpec("Given")
 Result = TypeVar("Result")
+Class = TypeVar("Class", bound=type[Any])
 
 # Commands, or the steps of a recipe, have these of their own, so no function can declare them.
 RESERVED_OPTIONS = {"output", "json", "help", "jobs", "scheduler", "quiet", "debug", "tag"}
 RESERVED_OPTIONS |= {"input", "command", "when"}
+# The default of an option that must be given.
+REQUIRED = inspect.Parameter.empty
 # The history lists the values of an array up to this size, and gives a digest of a larger one.
 _MOST_LISTED_VALUES = 1000
 
@@ -64,7 +73,9 @@ class Option:
         least: The smallest number that it takes.
         most: The largest.
         needs: Other options, without one of which it would be ignored, and so is refused.
-        check: Gets each value and the flag, and raises `UsageError` for a bad one.
+        used_by: Other options, without one of which it is ignored, and let pass: a seed has
+            those that draw. With one of them the history has it, even at its default.
+        check: Gets each value and the option's `Setting`, and raises `UsageError` for a bad one.
         parse: Like `check`, but gets the whole value, and returns what the function is to get.
         bare: What the flag means with no value, and `True` from Python.
         default: The default, for an option in a `TypedDict`, which has no place for one.
@@ -78,13 +89,25 @@ class Option:
     least: float | None = None
     most: float | None = None
     needs: tuple[str, ...] = ()
-    check: Callable[[Any, str], object] | None = None
-    parse: Callable[[Any, str], object] | None = None
+    check: Callable[[Any, Setting], object] | None = None
+    parse: Callable[[Any, Setting], object] | None = None
     bare: str | None = None
     default: Any = None
     recorded: bool = True
     needless_elsewhere: str = ""
     takes_statistics: bool = False
+    used_by: tuple[str, ...] = ()
+
+
+class UnknownOptionError(UsageError, TypeError):
+    """A call names an option that there is not. Python's own error for that is a TypeError."""
+
+
+@runtime_checkable
+class _Data(Protocol):
+    """Tells the type `Dataset`, which is defined further up the tree, from all others."""
+
+    def iter_episodes(self) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -93,101 +116,146 @@ class Parameter:
 
     name: str
     annotation: Any
-    # `inspect.Parameter.empty` if it must be given.
     default: Any
     help: str
     option: Option
 
     @property
     def flag(self) -> str:
-        return spelling.flag_of(self.name)
+        return flag_of(self.name)
+
+    @cached_property
+    def setting(self) -> Setting:
+        return Setting(self.name)
 
     @cached_property
     def form(self) -> Literal["switch", "single", "list", "pairs"]:
         first = _members(self.annotation)[0]
         if first is bool:
             return "switch"
-        origin = get_origin(first)
-        return "list" if origin is Sequence else "pairs" if origin is Mapping else "single"
+        if get_origin(first) is Sequence:
+            return "list"
+        if get_origin(first) is Mapping:
+            return "pairs"
+        return "single"
 
     @cached_property
     def value_types(self) -> list[Any]:
         """The types that one value may have: an item of a list, or the value of a pair."""
         members = _members(self.annotation)
-        return _members(get_args(members[0])[-1]) if self.form in ("list", "pairs") else members
+        if self.form in ("list", "pairs"):
+            return _members(get_args(members[0])[-1])
+        return members
 
-    @property
+    @cached_property
     def choices(self) -> list[str]:
-        literals = (kind for kind in self.value_types if get_origin(kind) is Literal)
-        return [choice for literal in literals for choice in get_args(literal)]
+        choices: list[str] = []
+        for kind in self.value_types:
+            if get_origin(kind) is Literal:
+                choices += get_args(kind)
+        return choices
 
     @property
     def takes_only_choices(self) -> bool:
         return get_origin(self.value_types[0]) is Literal
 
-    @property
+    @cached_property
     def takes_datasets(self) -> bool:
-        return Dataset in self.value_types
+        classes = [kind for kind in self.value_types if type(kind) is type]
+        return any(issubclass(kind, _Data) for kind in classes)
+
+    @property
+    def is_input(self) -> bool:
+        """Whether it names what another command may have made: datasets, or statistics."""
+        return self.takes_datasets or self.option.takes_statistics
+
+    @property
+    def takes_paths(self) -> bool:
+        return any(get_origin(kind) is os.PathLike for kind in self.value_types)
 
     @property
     def takes_function(self) -> bool:
         return any(Callable in (kind, get_origin(kind)) for kind in self.value_types)
 
+    @cached_property
+    def _scalar_type(self) -> type | None:
+        """bool, int or float, if it takes nothing else but some choices."""
+        kinds = [kind for kind in self.value_types if get_origin(kind) is not Literal]
+        if kinds in ([bool], [int], [float]):
+            kind: type = kinds[0]
+            return kind
+        return None
+
     def among(self, choices: Sequence[str]) -> "Parameter":
         """Return this parameter with choices that are only known once plug-ins are loaded."""
         return replace(self, annotation=Literal[*choices])
+
+    def each(self, value: Any) -> list[Any]:
+        """Return what a converted value holds: itself, a list's items, or the values of pairs."""
+        if self.form == "pairs":
+            return list(value.values())
+        return list(value) if self.form == "list" else [value]
 
     def convert(self, value: Any) -> Any:
         """Return a value, or the text for one, as the function is to get it."""
         if self.option.bare and isinstance(value, bool):
             value = self.option.bare if value else None
-        if value is None and self.default is not inspect.Parameter.empty:
+        if value is None and self.default is not REQUIRED:
             return self.default
         if self.form == "pairs":
-            value = {key: self._one(item) for key, item in _pairs(value, self.flag).items()}
+            pairs = _pairs(value, self.setting)
+            value = {key: self._convert_one(item) for key, item in pairs.items()}
         elif self.form == "list":
-            value = tuple(self._one(item) for item in _items(value))
+            value = tuple(self._convert_one(item) for item in _items(value))
         else:
-            value = self._one(value)
-        return self.option.parse(value, self.flag) if self.option.parse else value
+            value = self._convert_one(value)
+        if self.option.parse:
+            return self.option.parse(value, self.setting)
+        return value
 
-    def _one(self, value: Any) -> Any:
-        kind, flag, option = self.value_types[0], self.flag, self.option
+    def _convert_one(self, value: Any) -> Any:
         if isinstance(value, str) and value in self.choices:
             return value
         if self.takes_only_choices:
-            require_choice(flag, text_of(value, flag), self.choices)
-        if self.takes_only_choices or self.value_types == [str]:
-            value = text_of(value, flag)
-        elif kind in (bool, int, float) and self._is_only(kind):
-            value = scalar(value, kind, flag)
-            if option.most is not None and not (option.least or 0) <= value <= option.most:
-                raise UsageError(
-                    f"{flag} must lie between {option.least or 0} and {option.most}, not {value}."
-                )
-            if option.least is not None and value < option.least:
-                raise UsageError(f"{flag} must be at least {option.least}, not {value}.")
-        if option.check:
-            option.check(value, flag)
+            value = text_of(value, self.setting)
+            require_choice(self.setting, value, self.choices)
+        elif self.value_types == [str]:
+            value = text_of(value, self.setting)
+        elif self._scalar_type:
+            value = scalar(value, self._scalar_type, self.setting)
+            self._require_in_range(value)
+        if self.option.check:
+            self.option.check(value, self.setting)
         return value
 
-    def _is_only(self, kind: type) -> bool:
-        return all(each is kind or get_origin(each) is Literal for each in self.value_types)
+    def _require_in_range(self, value: float) -> None:
+        least, most = self.option.least, self.option.most
+        if most is not None and not (least or 0) <= value <= most:
+            limits = f"between {least or 0} and {most}"
+            raise UsageError(self.setting + f" must lie {limits}, not {value}.")
+        if least is not None and value < least:
+            raise UsageError(self.setting + f" must be at least {least}, not {value}.")
 
     def written(self, value: Any, converted: Any) -> Any:
         """Return a value as a recipe would hold it: in numbers, text, lists and dicts."""
-        if self.takes_datasets or self.option.takes_statistics:
-            return None if converted is None or (self.form == "list" and not converted) else "..."
-        if converted is None or self.option.parse:
+        if converted is None:
+            return None
+        if self.is_input:
+            return "..." if self.each(converted) else None
+        if self.option.parse:
             return list(converted) if self.form == "list" else converted
         if self.form == "pairs":
             # As they were typed: 10 stays "10", where the function gets 10.0.
-            pairs = {} if value is None else _pairs(value, self.flag)
+            pairs = {} if value is None else _pairs(value, self.setting)
             return {key: _described(item) for key, item in pairs.items()}
-        is_scalar = any(self._is_only(kind) for kind in (bool, int, float))
-        items = converted if self.form == "list" else [converted]
-        described = [item if is_scalar else _described(item) for item in items]
-        return described if self.form == "list" else described[0]
+        items = self.each(converted)
+        if not self._scalar_type:
+            items = [_described(item) for item in items]
+        return items if self.form == "list" else items[0]
+
+    @cached_property
+    def written_default(self) -> Any:
+        return REQUIRED if self.default is REQUIRED else self.written(self.default, self.default)
 
 
 @dataclass(frozen=True)
@@ -199,15 +267,18 @@ class Arguments:
     # Those that differ from their defaults, as `Parameter.written` gives them.
     given: Json
 
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """Those that differ from their defaults, as the function is to get them."""
+        return {name: self.values[name] for name in self.given}
+
 
 class Parameters(Mapping[str, Parameter]):
-    """The options of a function or dataclass, by name, in order. Get them from `parameters_of`."""
+    """The options of a function or class, by name, in order. Get them from `parameters_of`."""
 
-    def __init__(self, owner: str, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, owner: str, parameters: Iterable[Parameter]) -> None:
         self.owner = owner
         self._by_name = {parameter.name: parameter for parameter in parameters}
-        for each in parameters:
-            spelling.declare(each.flag, is_switch=each.form == "switch", choices=each.choices)
 
     def __getitem__(self, name: str) -> Parameter:
         return self._by_name[name]
@@ -218,64 +289,75 @@ class Parameters(Mapping[str, Parameter]):
     def __len__(self) -> int:
         return len(self._by_name)
 
+    def require_known(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self:
+                advice = suggestion(name, self)
+                raise UnknownOptionError(f"{self.owner}() has no option {name!r}. {advice}")
+
     def bind(self, options: Mapping[str, Any]) -> Arguments:
         """Convert and check some options. No data is looked at."""
-        for name in options:
-            if name not in self:
-                raise TypeError(f"{self.owner}() has no option {name!r}. {suggestion(name, self)}")
+        self.require_known(options)
         values, given = {}, {}
         for name, parameter in self.items():
-            default = parameter.default
             if name not in options:
-                if default is inspect.Parameter.empty:
-                    raise UsageError(f"{parameter.flag} is needed. {parameter.help}")
-                values[name] = default
+                if parameter.default is REQUIRED:
+                    raise UsageError(parameter.setting + f" is needed. {parameter.help}")
+                values[name] = parameter.default
                 continue
             values[name] = parameter.convert(options[name])
             written = parameter.written(options[name], values[name])
-            if default is inspect.Parameter.empty or written != parameter.written(default, default):
+            if written != parameter.written_default:
                 given[name] = written
         for name in given:
             needs = self[name].option.needs
-            if needs and not any(needed in given for needed in needs):
-                others = " or ".join(map(spelling.flag_of, needs))
-                raise UsageError(f"{self[name].flag} goes with {others}.")
+            if needs and given.keys().isdisjoint(needs):
+                others = Message(" or ").join(map(Setting, needs))
+                raise UsageError(Setting(name) + " goes with " + others + ".")
         return Arguments(values, given)
 
     def for_history(self, given: Json) -> Json:
-        """A manifest holds no folders, so of a path it keeps the last part."""
+        """Return the options that decide a call's result, less its inputs."""
         recorded = {}
-        for name, value in given.items():
-            parameter = self[name]
-            is_input = parameter.takes_datasets or parameter.option.takes_statistics
-            if is_input or not parameter.option.recorded:
-                continue
-            is_path = any(get_origin(kind) is os.PathLike for kind in parameter.value_types)
-            if is_path and parameter.form == "pairs":
-                value = {key: os.path.basename(item) for key, item in value.items()}
-            elif is_path and parameter.form == "list":
-                value = [os.path.basename(item) for item in value]
-            elif is_path:
-                value = os.path.basename(value)
-            recorded[name] = value
+        for name, parameter in self.items():
+            used_by = parameter.option.used_by
+            if used_by:
+                if not given.keys().isdisjoint(used_by):
+                    recorded[name] = given.get(name, parameter.written_default)
+            elif name in given and parameter.option.recorded and not parameter.is_input:
+                recorded[name] = _without_folders(parameter, given[name])
         return recorded
+
+
+def _without_folders(parameter: Parameter, written: Any) -> Any:
+    """A manifest holds no folders, so of a path it keeps the last part."""
+    if not parameter.takes_paths:
+        return written
+    if parameter.form == "pairs":
+        return {key: os.path.basename(path) for key, path in written.items()}
+    if parameter.form == "list":
+        return [os.path.basename(path) for path in written]
+    return os.path.basename(written)
 
 
 @cache
 def parameters_of(function: Callable[..., Any]) -> Parameters:
-    """Return a function's keyword-only parameters and any after a `/`, or a dataclass's fields."""
+    """Return the options of a function or class.
+
+    They are its keyword-only parameters and any after a `/`, or a dataclass's fields.
+    """
     function = inspect.unwrap(function)
     helps = documented_arguments(function)
-    found = []
     listed = inspect.signature(function, eval_str=True).parameters.values()
-    takes_any = is_dataclass(function) or any(each.kind is each.POSITIONAL_ONLY for each in listed)
+    kinds: list[object] = [inspect.Parameter.KEYWORD_ONLY]
+    if is_dataclass(function) or any(each.kind is each.POSITIONAL_ONLY for each in listed):
+        kinds.append(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    found = []
     for each in listed:
-        if each.kind is each.KEYWORD_ONLY or (
-            takes_any and each.kind is each.POSITIONAL_OR_KEYWORD
-        ):
+        if each.kind in kinds:
             default = {} if repr(each.default) == "<factory>" else each.default
             found.append(_parameter(each.name, each.annotation, default, helps))
-        elif get_origin(each.annotation) is Unpack:
+        elif get_origin(each.annotation) is Unpack and not inspect.isclass(function):
             found += _shared_parameters(*get_args(each.annotation))
     return Parameters(function.__name__, found)
 
@@ -291,38 +373,20 @@ def _parameter(name: str, annotation: Any, default: Any, helps: Mapping[str, str
 
 
 def _shared_parameters(group: type) -> Iterator[Parameter]:
+    """Yield the options of a `TypedDict`. One whose `Option` has no default is unset."""
     helps = documented_arguments(group)
     for name, annotation in get_type_hints(group, include_extras=True).items():
         parameter = _parameter(name, annotation, None, helps)
-        unset = {"switch": False, "list": (), "pairs": {}}.get(parameter.form)
         default = parameter.option.default
-        yield replace(parameter, default=unset if default is None else default)
+        if default is None:
+            default = {"switch": False, "list": (), "pairs": {}}.get(parameter.form)
+        yield replace(parameter, default=default)
 
 
 def _members(annotation: Any) -> list[Any]:
     if get_origin(annotation) in (Union, UnionType):
         return [member for member in get_args(annotation) if member is not NoneType]
     return [annotation]
-
-
-def docstring_sections(documented: object) -> dict[str, str]:
-    """Split a docstring at lines such as `Args:`. What comes before the first has the key ""."""
-    text = inspect.cleandoc(documented.__doc__ or "")
-    first, *rest = re.split(
-        r"^(Args|Attributes|Returns|Raises|Examples):\n", text, flags=re.MULTILINE
-    )
-    return {"": first.strip()} | dict(zip(rest[::2], map(str.rstrip, rest[1::2]), strict=True))
-
-
-def documented_arguments(documented: object) -> dict[str, str]:
-    """Return the text of each entry under `Args:`; for a class, under those of its bases too."""
-    helps: dict[str, str] = {}
-    for each in reversed(getattr(documented, "__mro__", [documented])):
-        section = docstring_sections(each).get("Args", "")
-        _, *entries = re.split(r"^    \**(\w+): ", section, flags=re.MULTILINE)
-        texts = (" ".join(text.split()) for text in entries[1::2])
-        helps |= dict(zip(entries[::2], texts, strict=True))
-    return helps
 
 
 def checked(function: Callable[Given, Result]) -> Callable[Given, Result]:
@@ -338,75 +402,133 @@ def checked(function: Callable[Given, Result]) -> Callable[Given, Result]:
     return call
 
 
+_OPTIONS_OF_CLASSES: dict[type, Parameters] = {}
+
+
+def with_options_of(*owners: type[Any]) -> Callable[[Class], Class]:
+    """As `checked`, for a class whose `**options`, if it has any, are handed on to `owners`.
+
+    Their options join its own, in its signature and its docstring too. `__init__` gets only those
+    that were passed. Type checkers cannot see this, so annotate `**options` with a `TypedDict`.
+    """
+
+    def decorate(cls: Class) -> Class:
+        initialize = cls.__init__
+        declarers: list[Any] = [cls, *owners]
+        found: dict[str, Parameter] = {}
+        for each in declarers:
+            for name, parameter in (_OPTIONS_OF_CLASSES.get(each) or parameters_of(each)).items():
+                found.setdefault(name, parameter)
+        parameters = _OPTIONS_OF_CLASSES[cls] = Parameters(cls.__name__, found.values())
+        others = [name for name in inspect.signature(cls).parameters if name not in parameters]
+
+        @wraps(initialize)
+        def call(self: Any, *args: Any, **kwargs: Any) -> None:
+            options = {name: value for name, value in kwargs.items() if name not in others}
+            values = parameters.bind(options).values
+            initialize(self, *args, **kwargs | {name: values[name] for name in options})
+
+        show_options(call, parameters)
+        cls.__init__ = call
+        add_documented_arguments(cls, {name: each.help for name, each in parameters.items()})
+        return cls
+
+    return decorate
+
+
 def show_options(function: Callable[..., Any], parameters: Parameters) -> None:
     """Have `help()` list shared options one by one, and show types without their `Option`."""
     signature = inspect.signature(function, eval_str=True)
-    listed = list(signature.parameters.values())
-    others = [each for each in listed if each.name not in parameters]
-    kinds = {each.name: each.kind for each in listed}
-    options = [
-        inspect.Parameter(
-            name,
-            kinds.get(name, inspect.Parameter.KEYWORD_ONLY),
-            default=each.default,
-            annotation=each.annotation,
+    shown = {}
+    for name, each in signature.parameters.items():
+        if get_origin(each.annotation) is not Unpack:
+            shown[name] = each
+    for name, option in parameters.items():
+        kind = shown[name].kind if name in shown else inspect.Parameter.KEYWORD_ONLY
+        shown[name] = inspect.Parameter(
+            name, kind, default=option.default, annotation=option.annotation
         )
-        for name, each in parameters.items()
-    ]
-    kept = (each for each in others if get_origin(each.annotation) is not Unpack)
-    ordered = sorted([*kept, *options], key=lambda each: each.kind)
+    ordered = sorted(shown.values(), key=lambda each: each.kind)
     vars(function)["__signature__"] = signature.replace(parameters=ordered)
     add_documented_arguments(function, {name: each.help for name, each in parameters.items()})
 
 
+def docstring_sections(documented: object) -> dict[str, str]:
+    """Split a docstring at lines such as `Args:`. What comes before the first has the key ""."""
+    text = inspect.cleandoc(documented.__doc__ or "")
+    titles = r"^(Args|Attributes|Returns|Raises|Examples):\n"
+    first, *rest = re.split(titles, text, flags=re.MULTILINE)
+    sections = {"": first.strip()}
+    for title, body in zip(rest[::2], rest[1::2], strict=True):
+        sections[title] = body.rstrip()
+    return sections
+
+
+def documented_arguments(documented: object) -> dict[str, str]:
+    """Return the text of each entry under `Args:`; for a class, under those of its bases too."""
+    helps: dict[str, str] = {}
+    for each in reversed(getattr(documented, "__mro__", [documented])):
+        section = docstring_sections(each).get("Args", "")
+        _, *entries = re.split(r"^    \**(\w+): ", section, flags=re.MULTILINE)
+        for name, text in zip(entries[::2], entries[1::2], strict=True):
+            helps[name] = " ".join(text.split())
+    return helps
+
+
 def add_documented_arguments(function: Callable[..., Any], helps: Mapping[str, str]) -> None:
     """Add to `Args:` the parameters that are explained elsewhere."""
-    sections, explained = docstring_sections(function), documented_arguments(function)
-    names = [name for name in inspect.signature(function).parameters if name not in explained]
-    if added := "".join(f"\n    {name}: {helps[name]}" for name in names if helps.get(name)):
-        sections["Args"] = (sections.get("Args", "") + added).lstrip("\n")
+    sections = docstring_sections(function)
+    lines = [sections["Args"]] if "Args" in sections else []
+    explained = re.findall(r"^    \**(\w+): ", "".join(lines), flags=re.MULTILINE)
+    helps = {**helps, **documented_arguments(function)}
+    for name in inspect.signature(function).parameters:
+        if name not in explained and helps.get(name):
+            lines.append(f"    {name}: {helps[name]}")
+    if lines:
+        sections["Args"] = "\n".join(lines)
         titled = (f"{title}:\n{text}" if title else text for title, text in sections.items())
         function.__doc__ = "\n\n".join(titled)
 
 
-def scalar(value: Any, kind: type, flag: str) -> Any:
+def scalar(value: Any, kind: type, option: str) -> Any:
     """Return a value, or the text for one, as a bool, an int or a float."""
     if kind is bool:
         word = str(value).strip().lower()
         if word not in ("true", "false"):
-            raise UsageError(f"{flag} takes true or false, not {value!r}.")
+            raise UsageError(option + f" takes true or false, not {value!r}.")
         return word == "true"
     if kind is float:
-        return number(value, flag)
+        return number(value, option)
     # Not by way of a float, which would round a large seed.
-    if re.fullmatch(r"\s*-?\d{1,100}\s*", str(value)) and isinstance(value, Integral | str):
+    if isinstance(value, Integral | str) and re.fullmatch(r"\s*-?\d{1,100}\s*", str(value)):
         return int(value)
-    if not number(value, flag, "a whole number").is_integer():
-        raise UsageError(f"{flag} takes a whole number, not {value!r}.")
+    if not number(value, option, "a whole number").is_integer():
+        raise UsageError(option + f" takes a whole number, not {value!r}.")
     return int(float(value))
 
 
-def number(value: Any, flag: str, wanted: str = "a number, such as 0.5") -> float:
+def number(value: Any, option: str, wanted: str = "a number, such as 0.5") -> float:
     """Return a finite number, given one or its text."""
     try:
-        if not isinstance(value, bool) and math.isfinite(result := float(value)):
-            return result
+        result = float(value)
     except (TypeError, ValueError, OverflowError):
-        pass
-    raise UsageError(f"{flag} takes {wanted}, not {value!r}.")
+        result = math.nan
+    if isinstance(value, bool) or not math.isfinite(result):
+        raise UsageError(option + f" takes {wanted}, not {value!r}.")
+    return result
 
 
-def text_of(value: Any, flag: str) -> str:
+def text_of(value: Any, option: str) -> str:
     """Return a value as the shell would spell it: `slice(0, 3)` as `0:3`, `[1, 2]` as `1,2`."""
     if isinstance(value, slice):
         bounds = (value.start, value.stop, value.step)
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     if isinstance(value, list | tuple | range | np.ndarray):
-        return ",".join(text_of(item, flag) for item in value)
+        return ",".join(text_of(item, option) for item in value)
     if isinstance(value, type) and issubclass(value, np.generic):
         value = np.dtype(value)
     if isinstance(value, bool) or not isinstance(value, str | Real | os.PathLike | np.dtype):
-        raise UsageError(f"{flag} takes text or a number, not {value!r}.")
+        raise UsageError(option + f" takes text or a number, not {value!r}.")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
@@ -419,34 +541,42 @@ def _described(value: Any) -> str:
     if is_list and len(value) <= _MOST_LISTED_VALUES:
         return ",".join("" if item is None else _described(item) for item in value)
     if is_list or (hasattr(value, "__array__") and not isinstance(value, type | np.generic)):
-        array = as_array(value)
-        if array.ndim == 1 and array.dtype.kind in "iu" and len(array) <= _MOST_LISTED_VALUES:
-            return text_of(array, "")
-        import hashlib  # Loading OpenSSL would slow the start of every command.
-
-        content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-        digest = hashlib.blake2b(content, digest_size=16).hexdigest()
-        return f"array {array.dtype} {array.shape} {digest}"
+        return _described_array(value)
     try:
         return text_of(value, "")
     except UsageError:
         return str(value)
 
 
+def _described_array(values: Any) -> str:
+    import hashlib  # Loading OpenSSL would slow the start of every command.
+
+    # In an array of text, each item would take the room of the longest.
+    holds_text = isinstance(values, list | tuple) and isinstance(values[0], str)
+    array = np.asarray(values, object if holds_text else None)
+    if array.ndim == 1 and array.dtype.kind in "iu" and len(array) <= _MOST_LISTED_VALUES:
+        return text_of(array, "")
+    content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+    digest = hashlib.blake2b(content, digest_size=16).hexdigest()
+    return f"array {array.dtype} {array.shape} {digest}"
+
+
 def _items(value: Any) -> list[Any]:
-    is_several = isinstance(value, list | tuple | range | set | frozenset | np.ndarray)
-    return list(value) if is_several or isinstance(value, Iterator) else [value]
+    is_several = isinstance(value, list | tuple | range | set | frozenset | np.ndarray | Iterator)
+    return list(value) if is_several else [value]
 
 
-def _pairs(value: Any, flag: str) -> dict[str, Any]:
+def _pairs(value: Any, option: Setting) -> dict[str, Any]:
     """A bare `KEY` has the value "", which each option reads in its own way."""
     if isinstance(value, Mapping):
         return {str(key): item for key, item in value.items()}
     pairs = {}
     for text in _items(value):
-        key, _, item = (part.strip() for part in text_of(text, flag).partition("="))
-        if not key or key in pairs:
-            fault = f"{key!r} is given twice" if key else f"{text!r} has no name before its ="
-            raise UsageError(f"{flag}: {fault}.")
-        pairs[key] = item
+        key, _, item = text_of(text, option).partition("=")
+        key = key.strip()
+        if not key:
+            raise UsageError(option + f": {text!r} has no name before its =.")
+        if key in pairs:
+            raise UsageError(option + f": {key!r} is given twice.")
+        pairs[key] = item.strip()
     return pairs

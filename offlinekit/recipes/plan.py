@@ -8,8 +8,7 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from offlinekit import io
-from offlinekit.base import spelling
-from offlinekit.base.messages import DataError, UsageError, spelled, suggestion
+from offlinekit.base.messages import DataError, UsageError, flag_of, keyword_of, spelled, suggestion
 from offlinekit.base.options import parameters_of, text_of
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
@@ -224,7 +223,7 @@ def as_options(command: Command, inputs: Mapping[str, Sequence[Any]]) -> dict[st
 
 
 def _by_keyword(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {spelling.keyword_of(key): value for key, value in keys.items()}
+    return {keyword_of(key): value for key, value in keys.items()}
 
 
 def _is_blank(value: object) -> bool:
@@ -239,7 +238,7 @@ def _require_known(keys: Collection[str], command: Command, saving_keys: list[st
     known = ["input", *command.parameters, *saving_keys, "output", "when"]
     for key in keys:
         if key not in known:
-            wrong, *others = (spelling.flag_of(name).removeprefix("--") for name in (key, *known))
+            wrong, *others = (flag_of(name).removeprefix("--") for name in (key, *known))
             raise UsageError(
                 f"{wrong} is not an option of {command.name}. {suggestion(wrong, others)}"
             )

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from offlinekit import io
-from offlinekit.base import spelling
 from offlinekit.base.messages import (
     DataError,
     OfflinekitError,
     UsageError,
+    flag_of,
     log,
     spelled,
     spelling_for,
@@ -106,7 +106,7 @@ def _in_step(recipe: str, step: Step) -> Iterator[None]:
         with spelling_for("recipe"):
             yield
     except InapplicableOptionError as error:
-        key = spelling.flag_of(error.option).removeprefix("--")
+        key = flag_of(error.option).removeprefix("--")
         fact = spelled(error.fact, "recipe")
         raise DataError(f"{where}: {fact} Read it without, by --set {step.name}.{key}=") from error
     except OfflinekitError as error:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from offlinekit.base.spelling import flag_of
+from offlinekit.base.messages import flag_of
 from offlinekit.recipes.plan import Source, Step
 
 

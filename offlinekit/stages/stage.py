@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from offlinekit import io
+from offlinekit.base.messages import flag_of
 from offlinekit.base.options import (
     RESERVED_OPTIONS,
     Arguments,
@@ -14,7 +15,6 @@ from offlinekit.base.options import (
     parameters_of,
     show_options,
 )
-from offlinekit.base.spelling import flag_of
 from offlinekit.base.types import strict_json
 from offlinekit.dataset.dataset import Dataset
 
