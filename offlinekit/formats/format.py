@@ -1,18 +1,16 @@
-"""The reading options that every format has. A format with more of its own subclasses them.
+"""What a format provides, and what it is given. Each format's package has a `FORMAT = Format(...)`.
 
-An input that is about to be read, with the first looks at it that all formats share.
-
-What a format provides. Each module or package of one has a `FORMAT = Format(...)`.
+A reader gets a `Probe`: the input, and the `ReadOptions`. A writer says what it `Holds`.
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol
 
-from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.messages import DataError, Setting, UsageError
 from offlinekit.base.options import Option
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
@@ -25,7 +23,7 @@ from offlinekit.storage.inputs import reading
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What to read of an input.
+    """What to read of an input. A format with more options of its own subclasses this.
 
     Args:
         format: The input's format. Default: told from its content.
@@ -130,19 +128,26 @@ class Probe(Generic[Options]):
 
     def has(self, *names: str) -> bool:
         """Whether this is an HDF5 file with something at each of these paths."""
-        return self.hdf5 is not None and all(_holds(self.hdf5, name) for name in names)
+        return self.hdf5 is not None and all(_has_member(self.hdf5, name) for name in names)
 
     def require_hdf5(self) -> Group:
         if self.hdf5 is None:
-            raise DataError(f"{self.name}: this is not an HDF5 file. Check --from and the path.")
+            raise DataError(
+                "{name}: this is not an HDF5 file. Check {format} and the path.",
+                name=self.name,
+                format=Setting("format"),
+            )
         return self.hdf5
 
 
-def _holds(group: Group, path: str) -> bool:
+def _has_member(group: Group, path: str) -> bool:
     name, _, rest = path.partition("/")
-    if name not in group or not rest:
-        return name in group
-    return isinstance(member := group[name], Group) and _holds(member, rest)
+    if name not in group:
+        return False
+    if not rest:
+        return True
+    member = group[name]
+    return isinstance(member, Group) and _has_member(member, rest)
 
 
 class RemoteFolder(Protocol):
@@ -157,6 +162,48 @@ class RemoteFolder(Protocol):
 
 
 @dataclass(frozen=True)
+class Holds:
+    """What a format has a place for, beside the rows of fields. An export names all that it loses.
+
+    Args:
+        final_observations: The observation after each episode's last step.
+        final_infos: The same, of infos.
+        columns: Episode columns.
+        episode_masks: Masks of episodes.
+        metadata: Arrays that are neither per step nor per episode.
+        timeouts_at_terminals: A last step that is both a terminal and a timeout.
+    """
+
+    final_observations: bool = False
+    final_infos: bool = False
+    columns: bool = False
+    episode_masks: bool = False
+    metadata: bool = False
+    timeouts_at_terminals: bool = False
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """What one export could not store, though its format holds others of the kind.
+
+    A replay buffer holds episode columns, for example, but none of text.
+
+    Args:
+        fields: The paths of fields. What the user left out is not among them.
+        finals: The paths of fields whose final values are lost.
+        columns: The names of episode columns.
+        episode_masks: The names of masks.
+        metadata: The names of arrays of metadata.
+    """
+
+    fields: Collection[str] = ()
+    finals: Collection[str] = ()
+    columns: Collection[str] = ()
+    episode_masks: Collection[str] = ()
+    metadata: Collection[str] = ()
+
+
+@dataclass(frozen=True)
 class Format:
     """A way in which datasets are stored: one that is read, written, or both.
 
@@ -167,7 +214,7 @@ class Format:
         name: What `--from` and `--to` call it.
         detect: Gets a `Probe` of a file or folder, and says whether it is in this format.
         read: Gets the `Probe`, and returns the dataset.
-        write: Gets a dataset and the output's path.
+        write: Gets a dataset and the output's path. It may return what it has `LeftOut`.
         options: A dataclass with more reading options, which `probe.options` then is.
         open_id: Gets text that names no file, and the options. Returns the dataset of that id, or
             None if it is no id of this format.
@@ -180,12 +227,13 @@ class Format:
         arrays: Gets a dataset, and returns the arrays that `write` would store, for an export
             with no file.
         tried: When `detect` is asked: formats with a smaller number come first.
+        holds: What `write` has a place for. Without it, an export says nothing of what is lost.
     """
 
     name: str
     detect: Callable[[Probe[Any]], bool] | None = None
     read: Callable[..., Dataset] | None = None
-    write: Callable[..., None] | None = None
+    write: Callable[..., LeftOut | None] | None = None
     options: type[ReadOptions] = ReadOptions
     open_id: Callable[..., Dataset | None] | None = None
     list_ids: Callable[[bool], Mapping[str, Path | None]] | None = None
@@ -193,3 +241,4 @@ class Format:
     writes_in_parts: bool = False
     arrays: Callable[..., Mapping[str, Any]] | None = None
     tried: int = 50
+    holds: Holds | None = None
