@@ -247,7 +247,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     names = list(known)
-    if near := get_close_matches(name, names, n=3):
+    near = get_close_matches(name, names, n=3)
+    if near:
         return f"Did you mean {' or '.join(near)}?"
     return f"Available: {listing(names)}."
 
@@ -280,7 +281,8 @@ _interface: ContextVar[Interface | None] = ContextVar("interface", default=None)
 def _spell_options(record: logging.LogRecord) -> bool:
     """Give Python's handlers keywords in place of flags. The shell's takes `for_shell`."""
     message = record.getMessage() if record.args or not isinstance(record.msg, str) else record.msg
-    if interface := _interface.get():
+    interface = _interface.get()
+    if interface:
         message = spelled(message, interface)
     vars(record)["for_shell"] = spelled(message, "shell")
     record.msg, record.args = spelled(message, "python"), ()

@@ -381,41 +381,44 @@ def _with_followers(
         if path in changed:
             after = after.with_variables({path: variable.described(origin=CHANGED)})
             continue
-        if after.manifest.is_per_source(path):
-            raise _cannot_follow(after, path, origin.source)
-        if derived.lacks_steps(after, origin):
-            rows = _scaled_along(
-                after, path, [each for each in edits if each.field == origin.source]
-            )
-        else:
-            rows = derived.derived(after, origin)
-            # Whatever was done to the derived field is done to its new values too.
-            for step in after.manifest.affines(path):
-                rows = views.Mapped(step.apply, rows, description=rows.description)
-            if variable.rows.dtype.kind == "f":
-                rows = views.cast(rows, variable.rows.dtype)
+        divisor = _divisor([edit for edit in edits if edit.field == origin.source])
+        rows = _followed(after, path, divisor)
+        if rows is variable.rows:
+            continue
         after = _with_followers(before, after.with_rows({path: rows}), {path}, ())
         if path == "sample_weights":
             after = with_shares_kept(before, after)
     return after
 
 
-def _scaled_along(dataset: Dataset, path: str, edits: Sequence[Edit]) -> Field:
-    """Follow a source whose steps are no longer all there, which can be done if it is scaled."""
-    rows, origin = dataset[path], dataset[path].description.origin
-    steps = [edit.undone.inverse() if isinstance(edit, Undo) else edit for edit in edits]
-    if not steps or not dataset.manifest.keeps_sums(path):
-        raise _cannot_follow(dataset, path, origin.source)
-    for step in steps:
+def _divisor(edits: Sequence[Edit]) -> float | None:
+    """Return the positive number that these edits divide a field by, if that is all they do."""
+    divisor = 1.0
+    for edit in edits:
+        step = edit.undone.inverse() if isinstance(edit, Undo) else edit
         if isinstance(step, Cast):
             continue
-        if not isinstance(step, Affine) or step.offset.any() or step.clip or (step.scale < 0).any():
+        if not isinstance(step, Affine) or step.offset.any() or step.clip or step.scale.size > 1:
+            return None
+        divisor *= step.scale.item()
+    return divisor if edits and divisor > 0 else None
+
+
+def _followed(dataset: Dataset, path: str, divisor: float | None) -> Field:
+    """Return a derived field's new rows. Give `divisor` if its source was only divided by that."""
+    old, origin = dataset[path], dataset[path].description.origin
+    if divisor and origin.rule != derived.TO_GO:
+        return old  # Weights come from scores that are scaled to 0-1 in any case.
+    if derived.lacks_steps(dataset, origin) or dataset.manifest.is_per_source(path):
+        if not divisor or not dataset.manifest.keeps_sums(path):
             raise _cannot_follow(dataset, path, origin.source)
-        # Weights come from scores that are scaled to 0-1 in any case.
-        if origin.rule == derived.TO_GO:
-            scaling = Affine(path, "scale", np.zeros(()), step.scale.reshape(()))
-            rows = views.Mapped(scaling.apply, rows, description=rows.description)
-    return rows
+        scaling = Affine(path, "scale", np.zeros(()), np.array(divisor))
+        return views.Mapped(scaling.apply, old, description=old.description)
+    rows = derived.derived(dataset, origin)
+    # Whatever was done to the derived field is done to its new values too.
+    for step in dataset.manifest.affines(path):
+        rows = views.Mapped(step.apply, rows, description=rows.description)
+    return views.cast(rows, old.dtype) if old.dtype.kind == "f" else rows
 
 
 def _cannot_follow(dataset: Dataset, path: str, source: str) -> DataError:

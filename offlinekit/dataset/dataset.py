@@ -270,7 +270,8 @@ class Dataset:
     def __getitem__(self, path: str) -> Field:
         if path in self.fields:
             return self.fields[path]
-        if members := self.paths(path):
+        members = self.paths(path)
+        if members:
             raise DataError(f"{self.name}: {path} is a group. Name one of {listing(members)}.")
         raise DataError(f"{self.name}: there is no field {path!r}. {suggestion(path, self.fields)}")
 

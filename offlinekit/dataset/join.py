@@ -127,7 +127,8 @@ def _joint_manifest(parts: Sequence[Dataset], first_sources: list[int]) -> Manif
 
 def _metadata_key(key: str, first: int, part: Dataset) -> str:
     """Return where a part's metadata goes in a mixture in which its sources start at `first`."""
-    if len(part.manifest.sources) > 1 and (match := re.fullmatch(r"sources/(\d+)/(.*)", key, re.S)):
+    match = re.fullmatch(r"sources/(\d+)/(.*)", key, re.S)
+    if match and len(part.manifest.sources) > 1:
         return f"sources/{first + int(match[1])}/{match[2]}"
     return f"sources/{first}/{key}"
 

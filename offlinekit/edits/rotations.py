@@ -27,7 +27,7 @@ WIDTHS: dict[Form, int] = {"euler": 3, "axis-angle": 3, "quat-xyzw": 4, "quat-wx
 def require_convention(convention: str, option: str) -> None:
     if not re.fullmatch("[xyz]{3}|[XYZ]{3}", convention) or re.search(r"(.)\1", convention):
         raise UsageError(
-            f"{option} takes three axes, not {convention!r}: xyz for fixed axes, as DROID has, "
+            option + f" takes three axes, not {convention!r}: xyz for fixed axes, as DROID has, "
             "or XYZ for axes that turn with the body."
         )
 

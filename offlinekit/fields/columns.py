@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, listing, suggestion
+from offlinekit.base.messages import DataError, Setting, listing, suggestion
 from offlinekit.base.options import text_of
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import paths
@@ -46,7 +46,7 @@ def some_columns(field: Field, chosen: Columns, option: str, where: str) -> list
     columns: list[int] = chosen_columns(field, chosen, option, where).tolist()
     if not columns:
         count = column_count(field.row_shape)
-        raise DataError(f"{where}: {option} names none of its {count} columns. Name some.")
+        raise DataError(f"{where}: " + option + f" names none of its {count} columns. Name some.")
     return columns
 
 
@@ -93,7 +93,7 @@ def columns_by_field(
     ]
     if len(members) > 1:
         raise DataError(
-            f"{where}: {pattern} is a group of {listing(members, 4)}, so {option} could "
+            f"{where}: {pattern} is a group of {listing(members, 4)}, so " + option + " could "
             f"count its columns in each member or across them. Name one member, such as "
             f"{members[-1]}, or use {pattern}/* for each."
         )
@@ -129,16 +129,23 @@ def _in_numbers(field: Field, part: str, option: str, where: str) -> str:
     names = field.description.names
     if names is None:
         raise DataError(
-            f"{where} has no column names, so {option} cannot find {part!r}. Give numbers, such "
-            "as 0:3,6, or first name the columns with `edit --names`."
+            "{where} has no column names, so {option} cannot find {part!r}. Give numbers, such "
+            "as 0:3,6, or first name the columns with {names}.",
+            where=where,
+            option=option,
+            part=part,
+            names=Setting("names", stage="edit"),
         )
     if names.count(part) > 1:
-        raise DataError(f"{where} has several columns called {part!r}. Give {option} a number.")
-    if columns := _columns_named(field, part):
+        raise DataError(
+            f"{where} has several columns called {part!r}. Give " + option + " a number."
+        )
+    columns = _columns_named(field, part)
+    if columns:
         return ",".join(map(str, columns))
     ends = [end.strip() for end in part.split(":")]
     unknown = [end for end in ends if not _NUMBERS.fullmatch(end) and names.count(end) != 1]
     if unknown:
         offered = suggestion(unknown[0], filter(None, names))
-        raise DataError(f"{where} has no column {unknown[0]!r} for {option}. {offered}")
+        raise DataError(f"{where} has no column {unknown[0]!r} for " + option + f". {offered}")
     return ":".join(end if _NUMBERS.fullmatch(end) else str(names.index(end)) for end in ends)

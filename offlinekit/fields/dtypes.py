@@ -154,9 +154,10 @@ def as_flags(values: Array, where: str) -> Array:
         )
     values = values.reshape(len(values))
     flags: Array = values != 0
-    if values.dtype != bool and (odd := flags & (values != 1)).any():
+    odd = values[:0] if values.dtype == bool else values[flags & (values != 1)]
+    if len(odd):
         raise DataError(
-            f"{where} holds {values[odd][0]}; a flag must be 0 or 1. "
+            f"{where} holds {odd[0]}; a flag must be 0 or 1. "
             "Check that this array holds flags, and not discounts or codes."
         )
     return flags

@@ -165,7 +165,8 @@ class Field(ABC):
         """The axis of a row that holds an image's channels: 0 or 2. None if it is no image."""
         if self.kind != "image":
             return None
-        if (axis := channel_axis(self.row_shape, self.dtype)) is not None:
+        axis = channel_axis(self.row_shape, self.dtype)
+        if axis is not None:
             return axis
         first, _, last = (*self.row_shape, 1)[:3]
         return 0 if last > max(first, 4) else 2
@@ -210,7 +211,8 @@ class Field(ABC):
         rows = index.astype(np.int64)
         if not rows.size:
             return rows
-        if (lowest := rows.min()) < -len(self) or rows.max() >= len(self):
+        lowest = rows.min()
+        if lowest < -len(self) or rows.max() >= len(self):
             raise IndexError(f"row out of range: there are {len(self)}")
         return rows if lowest >= 0 else np.where(rows < 0, rows + len(self), rows)
 

@@ -22,17 +22,9 @@ MOTIONS = ("absolute", "per-step", "per-second", "from-state")
 
 _MOST_CHANNELS = 16
 _STORED_KEYS = (
-    "path",
-    "digest",
-    "kind",
-    "names",
-    "units",
-    "timing",
-    "forms",
-    "origin",
-    "upright",
-    "kind_is_stated",
-)
+    "path", "digest", "kind", "kind_is_stated", "names", "units", "timing", "forms", "origin",
+    "upright", "lossy",
+)  # fmt: skip
 
 
 class Form(NamedTuple):
@@ -118,6 +110,7 @@ class Meaning:
         forms: One per column.
         origin: Where its values come from.
         upright: Whether its pictures are the right way up.
+        lossy: The last lossy encoding that offlinekit gave its frames, such as `jpeg:90`.
         extra: Keys of a stored manifest that this release does not know, to be written back.
     """
 
@@ -129,6 +122,7 @@ class Meaning:
     forms: tuple[Form, ...] | None = None
     origin: Origin = RECORDED
     upright: bool | None = None
+    lossy: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -203,7 +197,7 @@ class Meaning:
     def to_json(self) -> Json:
         """Return what a manifest stores beside a field's path and kind. Spaces are listed apart."""
         stored: Json = {"names": self.names, "units": self.units, "timing": self.timing}
-        stored["upright"] = self.upright
+        stored |= {"upright": self.upright, "lossy": self.lossy}
         if self.kind:
             stored["kind_is_stated"] = True
         if self.forms:
@@ -224,6 +218,7 @@ class Meaning:
             forms=tuple(Form.parse(text) for text in entry.get("forms", ())),
             origin=Origin(**entry["origin"]) if "origin" in entry else RECORDED,
             upright=entry.get("upright"),
+            lossy=entry.get("lossy"),
             extra={key: value for key, value in entry.items() if key not in _STORED_KEYS},
         )
 
@@ -256,6 +251,7 @@ def agreed(meanings: Iterable[Meaning], row_shape: Shape) -> Meaning:
         forms=tuple(forms),
         origin=_unanimous(part.origin for part in parts) or CHANGED,
         upright=_unanimous(part.upright for part in parts),
+        lossy=_undisputed(part.lossy for part in parts),
         extra=extra,
     )
 

@@ -44,7 +44,8 @@ def matches(path: str, pattern: str) -> bool:
 def matching(paths: Iterable[str], pattern: str, where: str) -> list[str]:
     """Return the paths that `pattern` covers. Covering none is an error: it is surely a typo."""
     known = list(paths)
-    if found := [path for path in known if matches(path, pattern)]:
+    found = [path for path in known if matches(path, pattern)]
+    if found:
         return found
     raise DataError(f"{where}: no field matches {pattern!r}. {suggestion(pattern, known)}")
 
@@ -114,6 +115,7 @@ def clash(paths: Iterable[str]) -> str | None:
     for path in sorted(known):
         parts = path.split("/")
         for depth in range(1, len(parts)):
-            if (group := "/".join(parts[:depth])) in known:
+            group = "/".join(parts[:depth])
+            if group in known:
                 return group
     return None

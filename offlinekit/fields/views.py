@@ -156,7 +156,8 @@ def with_description(base: Field, description: Meaning) -> Field:
     """Return `base` under this description. Raises ValueError, with the cause, if it cannot be."""
     if description == base.description:
         return base
-    if cause := description.misfit(base.row_shape, base.dtype):
+    cause = description.misfit(base.row_shape, base.dtype)
+    if cause:
         raise ValueError(cause)
     return Described(base, description)
 

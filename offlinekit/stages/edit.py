@@ -138,7 +138,7 @@ def edit(
         join: Put fields or groups side by side, in place of them. 'A,B or C' takes the first list
             whose fields are all there.
         rename: Rename a field or group.
-        scale: Multiply by this. As for --shift and --clip, 'actions[-1]' means only that column.
+        scale: Multiply by this. As for `shift` and `clip`, 'actions[-1]' means only that column.
         shift: Then add this.
         clip: Clip to LOW:HIGH, or from Python (low, high). One number C means -C:C.
         cast: Change the type. Values that do not fit are an error.

@@ -84,7 +84,7 @@ def parameters():
 
 
 def outputs():
-    """Run the commands in the current folder, and return each one's digests and history."""
+    """Run the commands in the current folder, and return the digests of each one's arrays."""
     for name in ("offline.hdf5", "expert.hdf5"):
         os.symlink(GOLDEN / name, name)
     found = {}
@@ -93,7 +93,7 @@ def outputs():
         assert result.exit_code == 0, result.output
         manifest = manifest_of(str(number))
         digests = {field["path"]: field["digest"] for field in manifest["fields"]}
-        found[command] = {"digests": digests | manifest["arrays"], "history": manifest["history"]}
+        found[command] = {"digests": digests | manifest["arrays"]}
     return found
 
 

@@ -1,7 +1,5 @@
 """Any chain of stages keeps the format's rules, and every transition true."""
 
-from dataclasses import replace
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +9,7 @@ from offlinekit.fields import spaces
 from offlinekit.storage import blocks
 from offlinekit.training import Normalizer
 from tests.support.data import rollouts
+from tests.support.meanings import with_spaces
 from tests.support.rules import assert_canonical
 
 STAGES = [
@@ -44,7 +43,7 @@ def test_chains(flat, monkeypatch, lengths, chain, style, stored, piece_bytes):
     path = flat(arrays | {"infos/row": np.arange(sum(lengths))})
     lazy = ok.open(path)
     known = {"actions": spaces.box(-1, 1), "observations": spaces.box(-99, 99)}
-    lazy = filed = replace(lazy, manifest=replace(lazy.manifest, spaces=known))
+    lazy = filed = with_spaces(lazy, known)
 
     last = [lambda d: ok.absorb(d, style=style), lambda d: ok.select(d, stride=2)]
     for number, stage in enumerate([*(STAGES[index] for index in chain), *last]):

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -7,12 +5,9 @@ from numpy.testing import assert_array_equal
 import offlinekit
 from offlinekit import edit, normalize
 from offlinekit.training import Normalizer
+from tests.support.meanings import with_spaces
 
 CHOICES = np.arange(18)
-
-
-def with_spaces(dataset, spaces):
-    return replace(dataset, manifest=replace(dataset.manifest, spaces=spaces))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_droids_angles_in_6d_with_the_convention_recorded(episodes):
     result = edit(episodes([1], actions=[[9, 0.1, 0.2, 0.3, 8]]), rot6d="actions=1:4")
     expected = [9, 0.936293, -0.275096, 0.218351, 0.289629, 0.956425, -0.036957, 8]
     np.testing.assert_allclose(result["actions"][0], expected, atol=1e-6)
-    assert offlinekit.info(result)["history"][-1]["options"]["euler"] == "xyz"
+    assert str(result["actions"].description.forms[1]) == "6d xyz"
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,6 @@ def test_droids_angles_in_6d_with_the_convention_recorded(episodes):
 def test_a_cast_never_spoils_a_value_silently(episodes, value, dtype):
     with pytest.raises(DataError, match=f"which {dtype} cannot"):
         edit(episodes([1], actions=[value]), cast={"actions": dtype})["actions"][:]
-
-
-def test_a_derived_field_that_goes_stale_is_warned_of(episodes, caplog):
-    edit(offlinekit.derive(episodes([2]), returns_to_go=True), scale="rewards=2")
-    assert "returns_to_go was derived from the rewards as they were" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -117,13 +112,15 @@ def test_joining_the_members_of_a_plain_array_changes_nothing(episodes, caplog, 
     assert result.manifest.history == dataset.manifest.history and not caplog.text
 
 
-def test_joining_the_members_of_a_dict_leaves_out_its_text_quietly(episodes, caplog):
-    arrays = {"observations/a": [1, 2], "observations/b": np.array(["x", "y"], object)}
-    dataset = episodes([2], observations=None, **arrays)
-    assert edit(dataset, join="observations=observations/*")["observations"][1].tolist() == [2]
-    assert not caplog.text
-    edit(dataset, join="observations")
-    assert "takes the place of observations/b" in caplog.text
+@pytest.mark.parametrize("join", ["observations", "observations=observations/*"])
+@pytest.mark.parametrize("other", [np.array(["x", "y"], object), np.zeros((2, 8, 8, 3), "u1")])
+def test_a_join_loses_no_text_or_camera_that_was_not_dropped(episodes, join, other):
+    dataset = episodes(
+        [2], observations=None, **{"observations/a": [1, 2], "observations/b": other}
+    )
+    with pytest.raises(offlinekit.DataError, match=r'drop=\["observations/b"\]'):
+        edit(dataset, join=join)
+    assert edit(dataset, join=join, drop="observations/b")["observations"][1].tolist() == [2]
 
 
 def test_a_question_mark_makes_an_edit_depend_on_the_field_being_there(episodes):

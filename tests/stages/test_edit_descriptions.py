@@ -85,13 +85,14 @@ def test_statistics_show_names_and_refuse_other_columns(named, run):
         normalize(swapped, field="actions", stats=offlinekit.stats(named))
 
 
-def test_tokens_are_skipped_with_a_warning_until_their_kind_is_stated(episodes, tmp_path, caplog):
+def test_tokens_are_refused_until_their_kind_is_stated(episodes, tmp_path, caplog):
     tokens = np.random.default_rng(0).normal(5, 2, (4, 64, 32))
     arrays = {"observations/tokens": tokens, "observations/state": [0.0, 1, 2, 3]}
     dataset = episodes([4], observations=None, **arrays)
-    assert normalize(dataset)["observations/tokens"] is dataset["observations/tokens"]
-    assert "observations/tokens is skipped" in caplog.text
-    caplog.clear()
+    with pytest.raises(offlinekit.DataError, match=r'kind=\{"observations/tokens": "float"\}'):
+        normalize(dataset)
+    offlinekit.save(edit(dataset, kind="observations/tokens=image"), tmp_path / "images.hdf5")
+    assert (normalize(tmp_path / "images.hdf5")["observations/tokens"][:] == tokens).all()
     offlinekit.save(edit(dataset, kind="observations/tokens=float"), tmp_path / "tokens.hdf5")
     result = normalize(tmp_path / "tokens.hdf5")["observations/tokens"]
     np.testing.assert_allclose(result[:], (tokens - tokens.mean(0)) / tokens.std(0))

@@ -64,7 +64,7 @@ def test_the_file_and_the_normalizer_give_the_same_frames(filmed, tmp_path, opti
     assert offlinekit.open(path)[CAMERA].kind == "image"
     assert offlinekit.check(path)["ok"]
     with h5py.File(path) as file:
-        assert file.attrs["format_version"] == 2
+        assert file.attrs["format_version"] == 3
     normalizer = pickle.loads(pickle.dumps(Normalizer.from_file(path, observations="camera")))
     assert_array_equal(normalizer.observation({"camera": FRAMES[0]})["camera"], expected[0])
     assert_array_equal(normalizer.observation({"camera": FRAMES[None]})["camera"], expected[None])
@@ -128,10 +128,12 @@ def test_a_frame_that_is_cropped_already_is_refused(filmed):
         )
 
 
-def test_a_join_says_that_picture_edits_are_replayed_only_raw(filmed, caplog):
-    result = edit(filmed(), resize={CAMERA: "2x2"}, join={"observations/flat": CAMERA})
-    assert "only with raw=True" in caplog.text
-    assert result.manifest.transforms == ()
+def test_a_join_of_edited_pictures_is_replayed_from_the_raw_frames(filmed):
+    raw = filmed()
+    result = edit(raw, resize={CAMERA: "2x2"}, join={"observations/flat": CAMERA})
+    normalizer = Normalizer.from_file(result, observations="observations/flat", raw=True)
+    replayed = normalizer.observation({"camera": raw[CAMERA][0]})["flat"]
+    assert (replayed == result["observations/flat"][0]).all()
 
 
 @pytest.mark.parametrize(

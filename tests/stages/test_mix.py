@@ -1,7 +1,6 @@
 import json
 import re
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +8,10 @@ import pytest
 import offlinekit
 from offlinekit import DataError, UsageError, absorb, derive, mask, mix, normalize, select
 from offlinekit.dataset import history
-from offlinekit.dataset.dataset import Final
-from offlinekit.fields import views
+from offlinekit.dataset.dataset import Final, Variable
 from offlinekit.fields.field import ArrayField
 from tests.support.data import rows_of, set_rows
+from tests.support.meanings import described
 
 
 def test_experts_come_first_and_counts_take_the_first_of_each(episodes):
@@ -107,9 +106,13 @@ def test_bad_options(options):
         mix("a", "b", **options)
 
 
-def test_inputs_that_an_edit_made_alike_can_be_mixed(episodes):
-    result = mix(offlinekit.edit(episodes([2]), scale="actions=100"), episodes([2]))
+def test_a_scale_in_one_input_is_refused_until_both_state_their_unit(episodes):
+    scaled, plain = offlinekit.edit(episodes([2]), scale="actions=100"), episodes([2])
+    with pytest.raises(DataError, match="scaled or shifted differently"):
+        mix(scaled, plain)
+    result = mix(*(offlinekit.edit(each, units="actions=cm") for each in (scaled, plain)))
     assert result["actions"][:, 0].tolist() == [0, 100, 0, 1] and result.manifest.transforms == ()
+    assert mix(scaled, plain, per_source=True)["actions"][:, 0].tolist() == [0, 100, 0, 1]
 
 
 def test_success_by_the_infos_counts_where_the_column_is_missing(episodes, tmp_path):
@@ -190,8 +193,10 @@ def test_sample_weights_are_derived_again_over_the_mixture(episodes, caplog):
     np.testing.assert_allclose(mix(*parts)["sample_weights"][:], expected / expected.sum())
     np.testing.assert_allclose(shares(mix(*parts, balance=True)), [0.5, 0.5])
     assert not caplog.text
-    assert "sample_weights" not in mix(parts[0], derive(raw[1], sample_weights="return"))
-    assert "Left out sample_weights" in caplog.text
+    unlike = parts[0], derive(raw[1], sample_weights="return")
+    with pytest.raises(DataError, match='drop="sample_weights"'):
+        mix(*unlike)
+    assert "sample_weights" not in mix(*unlike, drop="sample_weights")
 
 
 def test_sums_to_go_of_different_discounts_are_refused(episodes):
@@ -209,14 +214,8 @@ def test_sums_to_go_of_different_discounts_are_refused(episodes):
 def test_rotations_of_different_conventions_are_refused(episodes):
     angles = episodes([1], actions=[[0.3, 0.4, 0.5]])
     first, second = (offlinekit.edit(angles, rot6d="actions", euler=e) for e in ("xyz", "XYZ"))
-    with pytest.raises(DataError, match=r"6D rotations were made with .*xyz.* but XYZ"):
+    with pytest.raises(DataError, match=r"'6d xyz' in .* but '6d XYZ'"):
         mix(first, second)
-
-
-def described(dataset, path, **description):
-    return replace(
-        dataset, fields={**dataset.fields, path: views.described(dataset[path], **description)}
-    )
 
 
 def test_descriptions_survive_and_must_agree(episodes, caplog):
@@ -233,7 +232,7 @@ def test_descriptions_survive_and_must_agree(episodes, caplog):
 def test_success_is_read_at_its_own_step_in_inputs_of_either_timing(episodes):
     short = episodes([3], **{"infos/success": [False, True, False]})
     final = Final(ArrayField(np.array([False])), np.array([True]))
-    long = replace(short, finals={**short.finals, "infos/success": final})
+    long = short.with_variables({"infos/success": Variable(short["infos/success"], final)})
     mixture = mix(long, short)
     assert set_rows(mixture["infos/success"]) == [0, 4]
     assert select(mixture, stop_at_success=True).lengths.tolist() == [1, 2]

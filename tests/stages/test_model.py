@@ -162,18 +162,35 @@ def split(dataset, model):
 
 
 def penalize(dataset, model):
+    """What was derived from the rewards follows them, or has to be dropped first."""
+    formula = "rewards=where(terminals, reward - 2, reward)"
     rewards = joined(model, "rewards") - 2 * joined(model, "terminals")
-    computed = ok.derive(dataset, compute="rewards=where(terminals, reward - 2, reward)")
-    return computed, with_joined(model, "rewards", rewards)
+    try:
+        computed = ok.derive(dataset, compute=formula)
+    except ok.DataError as error:
+        assert "cannot follow" in str(error)
+        stale = {"returns_to_go", "sample_weights"} & {*dataset.fields}
+        computed = ok.derive(ok.edit(dataset, drop=sorted(stale)), compute=formula)
+        model = [replace(e, rows={k: e.rows[k] for k in e.rows.keys() - stale}) for e in model]
+    model = with_joined(model, "rewards", rewards)
+    if "returns_to_go" in computed:
+        model = [each for pieces in wholes(model) for each in with_sums(pieces, "rewards")]
+    if "sample_weights" in computed:
+        model = rebalanced(model, with_sample_weights(model))
+    return computed, model
+
+
+def with_sums(pieces, name):
+    terms = joined(pieces, name)
+    sums = [terms[t:] @ DISCOUNT ** np.arange(len(terms) - t) for t in range(len(terms))]
+    target = "returns_to_go" if name == "rewards" else f"infos/{name}_to_go"
+    return with_joined(pieces, target, np.array(sums))
 
 
 def sum_to_go(dataset, model):
     result = []
     for pieces in wholes(model):
-        for name, target in (("rewards", "returns_to_go"), ("costs", "infos/costs_to_go")):
-            terms = joined(pieces, name)
-            sums = [terms[t:] @ DISCOUNT ** np.arange(len(terms) - t) for t in range(len(terms))]
-            pieces = with_joined(pieces, target, np.array(sums))
+        pieces = with_sums(with_sums(pieces, "rewards"), "costs")
         result += [piece.with_rows(timesteps=piece.rows["step"]) for piece in pieces]
     options = {"returns_to_go": True, "to_go": "costs", "discount": DISCOUNT, "timesteps": True}
     return ok.derive(dataset, **options), result

@@ -1,0 +1,57 @@
+"""Messages name an option as their reader would type it, and leave all other text alone."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+
+import offlinekit
+from offlinekit.base.messages import DataError, Message, Setting
+from tests.support.data import GOLDEN
+
+
+@pytest.mark.parametrize(
+    ("setting", "shell", "python", "recipe"),
+    [
+        (Setting("top"), "--top", "`top`", "`top`"),
+        (Setting("on_error", "skip"), "--on-error skip", 'on_error="skip"', 'on-error = "skip"'),
+        (Setting("limit", 5), "--limit 5", "limit=5", "limit = 5"),
+        (Setting("strict", True), "--strict", "strict=True", "strict = true"),
+        (Setting("drop", ["a", "b"]), "--drop a --drop b", 'drop=["a", "b"]', 'drop = ["a", "b"]'),
+        (Setting("map", {"a": "b"}), "--map a=b", 'map={"a": "b"}', 'map = ["a=b"]'),
+        (Setting("format"), "--from", "`format`", "`from`"),
+        (
+            Setting("join", stage="edit"),
+            "`edit --join`",
+            "edit(join=...)",
+            "`join` in a step of edit",
+        ),
+        (Setting("where", "a > 0"), "--where 'a > 0'", 'where="a > 0"', 'where = "a > 0"'),
+        (Setting("jobs", 1), "--jobs 1", "workers(jobs=1)", "--jobs 1"),
+    ],
+)
+def test_each_interface_spells_a_setting_in_its_own_way(setting, shell, python, recipe):
+    assert setting == shell
+    assert (setting.spelled("python"), setting.spelled("recipe")) == (python, recipe)
+
+
+def test_settings_survive_nesting_joining_and_pickling_and_other_text_stays():
+    inner = DataError("{name}: use {it}", name="run {0} --seed 3", it=Setting("pad", True))
+    either = "Or " + Message(" or ").join([Setting("a"), Setting("b")])
+    outer = DataError("{error}, {count:,} times. {end}", error=inner, count=1000, end=either)
+    error = pickle.loads(pickle.dumps(outer))
+    assert str(error) == "run {0} --seed 3: use pad=True, 1,000 times. Or `a` or `b`"
+    assert error.message == "run {0} --seed 3: use --pad, 1,000 times. Or --a or --b"
+
+
+def test_one_mistake_in_all_three_places(run):
+    data = GOLDEN / "expert.hdf5"
+    said = run("select", data, "--random-offset", "--top", 1, "-o", "out", status=2).stderr
+    assert "--random-offset goes with --stride." in said
+    with pytest.raises(offlinekit.UsageError, match=r"^random_offset=True goes with `stride`\.$"):
+        offlinekit.select(data, random_offset=True, top=1)
+    Path("r.toml").write_text(
+        f'[steps.select]\ninput = "{data}"\nrandom-offset = true\noutput = "a"'
+    )
+    said = run("run", "r.toml", "-o", "out", status=1).stderr
+    assert "step select: random-offset = true goes with `stride`." in said
