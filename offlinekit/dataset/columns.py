@@ -67,14 +67,14 @@ def join_columns(
             before = [g.get(name, np.zeros(n, bool)) for g, n in zip(gaps, counts, strict=True)]
             missing[name] = np.concatenate(before) | ~present
         columns[name] = values
-    name = paths.clash(columns)
-    while name is not None:
+    group = paths.clash(columns)
+    while group is not None:
         # One episode has `attrs/goal` where another has `attrs/goal/x`. The former moves inside
         # the group, under the escaped empty name.
-        columns[f"{name}/%"] = columns.pop(name)
-        if name in missing:
-            missing[f"{name}/%"] = missing.pop(name)
-        name = paths.clash(columns)
+        columns[f"{group}/%"] = columns.pop(group)
+        if group in missing:
+            missing[f"{group}/%"] = missing.pop(group)
+        group = paths.clash(columns)
     return columns, missing
 
 
