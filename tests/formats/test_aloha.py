@@ -102,6 +102,7 @@ def test_a_compressed_export_is_what_act_decodes(tmp_path):
 
 
 def test_other_data_is_given_alohas_names(tmp_path, caplog):
+    caplog.set_level("INFO")
     rows = episode(5)
     observations = {"arm": rows["observations/qpos"], "hand": rows["action"], "wrist": rows[CAMERA]}
     dataset = offlinekit.from_episodes(
@@ -120,7 +121,7 @@ def test_other_data_is_given_alohas_names(tmp_path, caplog):
         "observations/images/top",
         "observations/qpos",
     ]
-    assert "the last value of observations/arm" in warnings_in(caplog)
+    assert "the last value of observations/arm" in caplog.text
     assert "observations/qvel" in warnings_in(caplog)
     assert offlinekit.open(tmp_path / "a").columns["language"].tolist() == ["lift"]
     with h5py.File(tmp_path / "a/episode_0.hdf5") as file:

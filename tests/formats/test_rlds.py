@@ -139,7 +139,7 @@ def test_masks_become_splits_and_no_episode_is_lost(caplog):
     back = offlinekit.open("mine")
     lengths = {name: back.lengths[mask].tolist() for name, mask in back.episode_masks.items()}
     assert lengths == {"train": [4, 5], "val": [2], "other": [3]}
-    assert "no place for: masks best" in caplog.text
+    assert "no place for: the masks best" in caplog.text
 
 
 def test_field_and_map_name_what_is_carried():

@@ -1,46 +1,35 @@
 """The recordings of ALOHA and Mobile ALOHA, which ACT trains on: an HDF5 file per episode."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 from offlinekit.base.messages import DataError
 from offlinekit.base.options import Option
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.aloha.layout import CAMERAS, QPOS, AlohaOptions
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Probe
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe
 
-CAMERAS = "observations/images"
-QPOS = "observations/qpos"
 # A folder is told by this many of its files, since the first may be a damaged one.
 _FILES_TRIED = 5
 
 
-@dataclass(frozen=True)
-class AlohaOptions(FlatOptions):
-    """The options of home-made arrays, and one more.
-
-    Args:
-        jpeg_order: ALOHA: bgr if the JPEG frames have red and blue swapped, as its recorder leaves
-            them. Default: bgr in a file that is marked `compress`, and otherwise rgb.
-    """
-
-    jpeg_order: Literal["rgb", "bgr"] | None = None
-
-
 def detect(probe: Probe[AlohaOptions]) -> bool:
     if not probe.path.is_dir():
-        if not probe.has(QPOS, "action"):
-            return False
-        return probe.has(CAMERAS) or "sim" in probe.require_hdf5().attrs(lambda name: name == "sim")
-    files = sorted(path for end in ("hdf5", "h5") for path in probe.path.glob(f"[!.]*.{end}"))
+        return _is_episode(probe)
+    files = sorted([*probe.path.glob("[!.]*.hdf5"), *probe.path.glob("[!.]*.h5")])
     for path in files[:_FILES_TRIED]:
         with suppress(DataError):
-            if path.is_file() and detect(Probe(path, probe.options)):
+            if _is_episode(Probe(path, probe.options)):
                 return True
     return False
+
+
+def _is_episode(probe: Probe[AlohaOptions]) -> bool:
+    if not probe.has(QPOS, "action"):
+        return False
+    return probe.has(CAMERAS) or "sim" in probe.require_hdf5().attrs(lambda name: name == "sim")
 
 
 def read(probe: Probe[AlohaOptions]) -> Dataset:
@@ -56,7 +45,7 @@ def write(
     compression: Compression = "auto",
     field: Carried = {},
     jpeg_quality: Annotated[int | None, Option("Q", least=1, most=100)] = None,
-) -> None:
+) -> LeftOut:
     """Write a folder with a file for each episode.
 
     Args:
@@ -65,7 +54,16 @@ def write(
     """
     from offlinekit.formats.aloha import writer
 
-    writer.write(dataset, target, compression, field, jpeg_quality)
+    return writer.write(dataset, target, compression, field, jpeg_quality)
 
 
-FORMAT = Format("aloha", detect, read, write, AlohaOptions, writes_in_parts=True, tried=48)
+FORMAT = Format(
+    "aloha",
+    detect,
+    read,
+    write,
+    AlohaOptions,
+    writes_in_parts=True,
+    tried=48,
+    holds=Holds(columns=True),
+)

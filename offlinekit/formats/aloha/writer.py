@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, listing, log
-from offlinekit.base.types import Array, PathLike
+from offlinekit.base.messages import DataError, Setting, listing, log
+from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats import export as exporting
-from offlinekit.formats.aloha import CAMERAS, QPOS
-from offlinekit.formats.aloha.reader import swap_red_and_blue
+from offlinekit.formats.aloha.layout import CAMERAS, JPEG_LENGTHS, QPOS, QVEL, swap_red_and_blue
 from offlinekit.formats.export import Part, write_parts
+from offlinekit.formats.format import LeftOut
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.inputs import read_text
 from offlinekit.storage.media.codecs import Codec
@@ -34,66 +34,89 @@ def write(
     compression: str,
     carried: Mapping[str, str],
     jpeg_quality: int | None,
-) -> None:
+) -> LeftOut:
     own = _own_arrays(dataset, is_lossy=jpeg_quality is not None)
-    arrays = exporting.with_moved(own, dataset, carried, reserved=["compress_len"])
-    for name in ("action", QPOS):
-        if name not in arrays:
-            raise DataError(
-                f"{dataset.name}: ALOHA's files need {name}. Say which field that is, with --field "
-                f"{name}=FIELD. There are {listing(dataset.fields)}."
-            )
-    cameras = paths.under(arrays, CAMERAS)
-    if jpeg_quality and (others := [name for name in cameras if not _is_camera(arrays[name])]):
-        raise DataError(
-            f"{dataset.name}: --jpeg-quality needs uint8 frames of shape (H, W, 3), which "
-            f"{others[0]} is not. Leave it out with --field {others[0]}="
-        )
-    columns = [
-        name
-        for name in exporting.own_columns(dataset)
-        if dataset.columns[name][:1].nbytes <= _LARGEST_ATTRIBUTE_BYTES
-    ]
+    arrays = exporting.with_moved(own, dataset, carried, reserved=[JPEG_LENGTHS])
+    _require_writable(dataset, arrays, is_lossy=jpeg_quality is not None)
+    columns, too_large = [], []
+    for name in exporting.own_columns(dataset):
+        if dataset.columns[name][:1].nbytes <= _LARGEST_ATTRIBUTE_BYTES:
+            columns.append(name)
+        else:
+            too_large.append(name)
     steps = _PART_BYTES // sum(field.row_bytes for field in arrays.values())
     with atomic_folder(target, dataset.inputs, "an earlier ALOHA export", _is_export) as folder:
         (folder / _MARK).write_text("".join(f"episode_{n}.hdf5\n" for n in range(dataset.episodes)))
         write_parts(dataset, _Writer(folder, arrays, columns, compression, jpeg_quality), steps)
-    exporting.report_unwritten("aloha", dataset, [*arrays.values(), *own.values()], columns)
-    if "observations/qvel" not in arrays:
+    if QVEL not in arrays:
         log.warning(
-            "ACT's loader opens observations/qvel, though it does not use it, and there is none. "
-            "Name a stand-in with --field observations/qvel=FIELD."
+            f"ACT's loader opens {QVEL}, though it does not use it, and there is none. Name a "
+            "stand-in with " + Setting("field", {QVEL: "FIELD"}) + "."
         )
+    lost_fields = exporting.unwritten(dataset, [*arrays.values(), *own.values()])
+    return LeftOut(fields=lost_fields, columns=too_large)
+
+
+def _require_writable(dataset: Dataset, arrays: Mapping[str, Field], *, is_lossy: bool) -> None:
+    for name in ("action", QPOS):
+        if name not in arrays:
+            raise DataError(
+                "{where}: ALOHA's files need {name}. Say which field that is, with {field}. There "
+                "are {known}.",
+                where=dataset.name,
+                name=name,
+                field=Setting("field", {name: "FIELD"}),
+                known=listing(dataset.fields),
+            )
+    for name in paths.under(arrays, CAMERAS):
+        if is_lossy and not _is_camera(arrays[name]):
+            raise DataError(
+                "{where}: {quality} needs uint8 frames of shape (H, W, 3), which {name} is not. "
+                "Leave it out with {field}",
+                where=dataset.name,
+                quality=Setting("jpeg_quality"),
+                name=name,
+                field=Setting("field", {name: ""}),
+            )
 
 
 def _is_camera(field: Field) -> bool:
     return field.kind == "image" and field.dtype == np.uint8 and field.row_shape[2:] == (3,)
 
 
-def _own_arrays(dataset: Dataset, *, is_lossy: bool) -> dict[str, Field]:
-    """Return the arrays of each file, unless `--field` says otherwise."""
-    arrays = exporting.robot_arrays(dataset)
+def _positions(dataset: Dataset) -> str | None:
+    """Return the observation that is written as qpos: one of a usual name, or the only vector."""
     observations = dataset.paths("observations")
     vectors = [p for p in observations if dataset[p].is_numeric and len(dataset[p].row_shape) == 1]
-    likely = (QPOS, "observations/state", *(vectors if len(vectors) == 1 else ()))
-    positions = next((path for path in likely if path in vectors), None)
-    for path in observations:
-        field, inner = dataset[path], path.removeprefix("observations").lstrip("/")
-        if path == positions:
-            name = QPOS
-        elif _is_camera(field) and not (is_lossy and Codec("jpeg").objection(path, field)):
-            name = f"{CAMERAS}/{inner.removeprefix('images/').replace('/', '_') or 'top'}"
-        else:
-            # All that is under `images` would become JPEG, which depth and labels must not.
-            name = (
-                f"observations/{(inner.removeprefix('images/') if is_lossy else inner) or 'state'}"
-            )
+    for path in (QPOS, "observations/state"):
+        if path in vectors:
+            return path
+    return vectors[0] if len(vectors) == 1 else None
+
+
+def _observation_name(path: str, field: Field, *, is_lossy: bool) -> str:
+    inner = path.removeprefix("observations").lstrip("/")
+    # All that is under `images` would become JPEG, which depth and labels must not.
+    if _is_camera(field) and not (is_lossy and Codec("jpeg").objection(path, field)):
+        camera = inner.removeprefix("images/").replace("/", "_")
+        return f"{CAMERAS}/{camera or 'top'}"
+    if is_lossy:
+        inner = inner.removeprefix("images/")
+    return f"observations/{inner or 'state'}"
+
+
+def _own_arrays(dataset: Dataset, *, is_lossy: bool) -> dict[str, Field]:
+    """Return the arrays of each file, unless `--field` says otherwise."""
+    arrays, positions = exporting.robot_arrays(dataset), _positions(dataset)
+    for path in dataset.paths("observations"):
+        field = dataset[path]
+        name = QPOS if path == positions else _observation_name(path, field, is_lossy=is_lossy)
         while name in arrays:
             name += "_"
         arrays[name] = field
     for path in dataset.paths("infos"):
         name = path.removeprefix("infos/")
-        is_taken = paths.root_of(name) in (*arrays, "observations", "compress_len")
+        is_taken = paths.root_of(name) in (*arrays, "observations", JPEG_LENGTHS)
         arrays[path if is_taken else name] = dataset[path]
     return arrays
 
@@ -109,23 +132,33 @@ class _Writer:
     jpeg_quality: int | None
 
     def __call__(self, part: Part) -> None:
-        dataset = part.dataset
-        for episode in range(dataset.episodes):
-            where = slice(episode, episode + 1)
-            rows = views.Runs(part.first_row + dataset.first_rows[where], dataset.lengths[where])
-            arrays = {name: views.take(field, rows) for name, field in self.arrays.items()}
-            if self.jpeg_quality and (cameras := paths.under(arrays, CAMERAS)):
-                arrays |= _compressed({name: arrays[name] for name in cameras}, self.jpeg_quality)
+        for episode in range(part.dataset.episodes):
+            arrays = self._arrays_of(part, episode)
             path = self.folder / f"episode_{part.first_episode + episode}.hdf5"
             with hdf5_output(path, self.compression) as out:
                 out.write_fields(arrays)
                 out.file.require_group(CAMERAS)
-                out.file.attrs["sim"] = False
-                for name in self.columns:
-                    if not (name in dataset.missing and dataset.missing[name][episode]):
-                        out.file.attrs[name.removeprefix("attrs/")] = dataset.columns[name][episode]
-                if "compress_len" in arrays or "compress" in out.file.attrs:
-                    out.file.attrs["compress"] = "compress_len" in arrays
+                out.file.attrs.update(self._attributes(part.dataset, episode, arrays))
+
+    def _arrays_of(self, part: Part, episode: int) -> dict[str, Field]:
+        where = slice(episode, episode + 1)
+        first_row = part.first_row + part.dataset.first_rows[where]
+        rows = views.Runs(first_row, part.dataset.lengths[where])
+        arrays = {name: views.take(field, rows) for name, field in self.arrays.items()}
+        cameras = {name: arrays[name] for name in paths.under(arrays, CAMERAS)}
+        if self.jpeg_quality and cameras:
+            arrays |= _compressed(cameras, self.jpeg_quality)
+        return arrays
+
+    def _attributes(self, dataset: Dataset, episode: int, arrays: Mapping[str, Field]) -> Json:
+        attributes: Json = {"sim": False}
+        for name in self.columns:
+            is_missing = name in dataset.missing and dataset.missing[name][episode]
+            if not is_missing:
+                attributes[name.removeprefix("attrs/")] = dataset.columns[name][episode]
+        if JPEG_LENGTHS in arrays or "compress" in attributes:
+            attributes["compress"] = JPEG_LENGTHS in arrays
+        return attributes
 
 
 def _compressed(cameras: Mapping[str, Field], quality: int) -> dict[str, Field]:
@@ -133,18 +166,17 @@ def _compressed(cameras: Mapping[str, Field], quality: int) -> dict[str, Field]:
 
     ACT decodes them with OpenCV and takes the result for RGB, so red and blue go in swapped.
     """
-    files = {
-        name: [
-            encode_jpeg(f, quality) for block in field.blocks() for f in swap_red_and_blue(block)
-        ]
-        for name, field in sorted(cameras.items())
-    }
-    lengths = np.array([[*map(len, each)] for each in files.values()], np.float32)
+    files: dict[str, list[bytes]] = {name: [] for name in sorted(cameras)}
+    for name, encoded in files.items():
+        for block in cameras[name].blocks():
+            encoded += [encode_jpeg(frame, quality) for frame in swap_red_and_blue(block)]
+    lengths = np.array([list(map(len, encoded)) for encoded in files.values()], np.float32)
     longest = int(lengths.max())
-    arrays: dict[str, Array] = {"compress_len": lengths}
-    for name, each in files.items():
-        arrays[name] = np.array(each, f"S{longest}").view(np.uint8).reshape(len(each), longest)
-    return {name: ArrayField(values) for name, values in arrays.items()}
+    arrays: dict[str, Field] = {JPEG_LENGTHS: ArrayField(lengths)}
+    for name, encoded in files.items():
+        padded = np.array(encoded, f"S{longest}").view(np.uint8)
+        arrays[name] = ArrayField(padded.reshape(len(encoded), longest))
+    return arrays
 
 
 def _is_export(folder: Path) -> bool:

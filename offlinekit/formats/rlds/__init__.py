@@ -1,41 +1,13 @@
 """RLDS, as TensorFlow Datasets (TFDS) stores it: a folder of shards with a record per episode."""
 
-import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
-from typing import Literal
 
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.formats.arrays.options import NameMap
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Probe, ReadOptions, RemoteFolder
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe, RemoteFolder
+from offlinekit.formats.rlds.layout import RldsOptions, versions_at
 from offlinekit.storage.media.codecs import ImageCodec
-
-INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
-VERSION_GLOB = "[0-9]*.[0-9]*.[0-9]*"
-# A folder with more members than this is no dataset's, so no time is spent looking into each.
-_MOST_CONFIGS = 100
-
-
-@dataclass(frozen=True)
-class RldsOptions(ReadOptions):
-    """The options that RLDS shares with flat files, where `FlatOptions` explains them."""
-
-    map: NameMap = field(default_factory=dict)
-    last_row: Literal["step", "final"] | None = None
-
-
-def versions_at(path: Path) -> list[Path]:
-    """Return the folders that hold shards: this one, or `[config/]1.0.0` below it."""
-    if (path / FEATURES).is_file() and (path / INFO).is_file():
-        return [path]
-    if not path.is_dir() or any(islice(os.listdir(path), _MOST_CONFIGS, None)):
-        return []
-    found = [*path.glob(f"{VERSION_GLOB}/{INFO}"), *path.glob(f"[!.]*/{VERSION_GLOB}/{INFO}")]
-    return sorted(info.parent for info in found)
 
 
 def detect(probe: Probe[RldsOptions]) -> bool:
@@ -61,7 +33,7 @@ def write(
     field: Carried = {},
     image_codec: ImageCodec = None,
     final_row: bool = False,
-) -> None:
+) -> LeftOut:
     """Write a folder that TFDS loads, as `TARGET/1.0.0`.
 
     Args:
@@ -72,7 +44,7 @@ def write(
     """
     from offlinekit.formats.rlds import writer
 
-    writer.write(dataset, target, field, image_codec, final_row)
+    return writer.write(dataset, target, field, image_codec, final_row)
 
 
 FORMAT = Format(
@@ -84,4 +56,5 @@ FORMAT = Format(
     files_needed=files_needed,
     writes_in_parts=True,
     tried=34,
+    holds=Holds(final_observations=True, columns=True, episode_masks=True),
 )

@@ -115,38 +115,52 @@ def features_in(node: Json, key: str = "") -> Iterator[Feature]:
         for name, member in sorted(node["featuresDict"].get("features", {}).items()):
             yield from features_in(member, f"{key}/{name}" if key else name)
     elif "sequence" in node:
-        length = int(node["sequence"].get("length", -1))
-        for inner in features_in(node["sequence"]["feature"], key):
-            if key == STEPS:
-                yield inner
-            elif inner.is_ragged or inner.encoding not in ("none", "text", "string", "image"):
-                yield replace(inner, encoding="other")
-            else:
-                yield replace(inner, shape=(length, *inner.shape), is_ragged=inner.is_per_step)
+        yield from _sequence(node["sequence"], key)
     elif "video" in node:  # It is stored as a sequence of images.
         length, *sides = node["video"]["shape"]["dimensions"]
         image = {"shape": {"dimensions": sides}, "dtype": node["video"].get("dtype", "uint8")}
-        yield from features_in({"sequence": {"feature": {"image": image}, "length": length}}, key)
-    elif node.get("audio", {}).get("encoding") == "NONE":
-        yield from features_in({"tensor": node["audio"] | {"encoding": "none"}}, key)
-    elif "text" in node:
-        yield Feature(key, (), TEXT, "text")
-    elif "classLabel" in node:
-        yield Feature(key, (), np.dtype(np.int64), "none")
-    elif body := node.get("tensor") or node.get("image") or node.get("boundingBox"):
-        shape = tuple(map(int, body.get("shape", {}).get("dimensions", ())))
-        if min(shape, default=0) < -1 or math.prod(shape) > limits.MAX_ROW_BYTES:
-            raise ValueError(f"{key} has the shape {shape}")
-        if body["dtype"] == "string":
-            yield Feature(key, shape, TEXT, "string")
-        elif body["dtype"].rstrip("0123456789") not in ("bool", "int", "uint", "float"):
-            yield Feature(key, shape, TEXT, "other")
-        else:
-            encoding = "image" if "image" in node else body.get("encoding") or "none"
-            is_known = encoding in ("image", "none", "bytes", "zlib")
-            yield Feature(key, shape, np.dtype(body["dtype"]), encoding if is_known else "other")
+        yield from _sequence({"feature": {"image": image}, "length": length}, key)
     else:
-        yield Feature(key, (), TEXT, "other")
+        yield _leaf(node, key)
+
+
+def _sequence(body: Json, key: str) -> Iterator[Feature]:
+    length = int(body.get("length", -1))
+    for inner in features_in(body["feature"], key):
+        if key == STEPS:
+            yield inner
+        elif inner.is_ragged or inner.encoding not in ("none", "text", "string", "image"):
+            yield replace(inner, encoding="other")
+        else:
+            yield replace(inner, shape=(length, *inner.shape), is_ragged=inner.is_per_step)
+
+
+def _leaf(node: Json, key: str) -> Feature:
+    if "text" in node:
+        return Feature(key, (), TEXT, "text")
+    if "classLabel" in node:
+        return Feature(key, (), np.dtype(np.int64), "none")
+    if node.get("audio", {}).get("encoding") == "NONE":
+        return _tensor(node["audio"], key, "none")
+    if node.get("image"):
+        return _tensor(node["image"], key, "image")
+    body = node.get("tensor") or node.get("boundingBox")
+    if body:
+        return _tensor(body, key, body.get("encoding") or "none")
+    return Feature(key, (), TEXT, "other")
+
+
+def _tensor(body: Json, key: str, encoding: str) -> Feature:
+    shape = tuple(map(int, body.get("shape", {}).get("dimensions", ())))
+    if min(shape, default=0) < -1 or math.prod(shape) > limits.MAX_ROW_BYTES:
+        raise ValueError(f"{key} has the shape {shape}")
+    if body["dtype"] == "string":
+        return Feature(key, shape, TEXT, "string")
+    if body["dtype"].rstrip("0123456789") not in ("bool", "int", "uint", "float"):
+        return Feature(key, shape, TEXT, "other")
+    if encoding not in ("image", "none", "bytes", "zlib"):
+        encoding = "other"
+    return Feature(key, shape, np.dtype(body["dtype"]), encoding)
 
 
 def tree_of(features: Iterable[Feature]) -> Json:

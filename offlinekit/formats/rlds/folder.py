@@ -9,8 +9,8 @@ from offlinekit.base import limits
 from offlinekit.base.messages import DataError, listing
 from offlinekit.base.types import Json
 from offlinekit.formats.format import RemoteFolder
-from offlinekit.formats.rlds import FEATURES, INFO, METADATA, versions_at
 from offlinekit.formats.rlds.features import Feature, features_in
+from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, versions_at
 from offlinekit.storage.inputs import read_json
 
 TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -53,7 +53,8 @@ class Folder:
         path = _only_version(given)
         info, place = read_json(path / INFO), path / INFO
         try:
-            if (container := info.get("fileFormat", "tfrecord")) != "tfrecord":
+            container = info.get("fileFormat", "tfrecord")
+            if container != "tfrecord":
                 raise DataError(
                     f"{place}: its shards are {container}, and only tfrecord is read. Convert "
                     "them with: tfds convert_format --out_file_format tfrecord"
@@ -85,7 +86,8 @@ class Folder:
             if episodes is not None and episodes <= 0:
                 return
             yield shard, episodes
-            episodes = episodes and episodes - shard.episodes
+            if episodes is not None:
+                episodes -= shard.episodes
 
 
 def _only_version(given: Path) -> Path:

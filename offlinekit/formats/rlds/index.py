@@ -6,6 +6,7 @@ Every later read goes straight to one feature, so a shard is parsed once however
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,7 @@ def _examples(file: InputFile) -> Iterator[tuple[int, bytes | None]]:
     with reading(file.name):
         stream = file.path.open("rb")
     with stream:
-        while header := stream.read(records.HEADER_BYTES):
+        for header in iter(partial(stream.read, records.HEADER_BYTES), b""):
             if len(header) < records.HEADER_BYTES:
                 raise EOFError("the shard is cut short")
             (size,), offset = struct.unpack("<Q", header[:8]), stream.tell()

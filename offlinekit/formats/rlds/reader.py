@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.messages import DataError, Setting, listing, log
 from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.dataset.columns import column_path
 from offlinekit.dataset.dataset import Dataset
@@ -21,10 +21,11 @@ from offlinekit.fields.meaning import Meaning
 from offlinekit.formats.arrays.names import renamed, with_own_names
 from offlinekit.formats.assemble import Episode, Episodes, assemble
 from offlinekit.formats.format import Probe
-from offlinekit.formats.rlds import FEATURES, INFO, METADATA, RldsOptions, records
+from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import STEPS, Feature
 from offlinekit.formats.rlds.folder import Folder, Shard
 from offlinekit.formats.rlds.index import LANGUAGE_KEYS, Record, index_shard
+from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, RldsOptions
 from offlinekit.storage.inputs import InputFile, reading
 from offlinekit.storage.media.pictures import BYTES, PictureFrames, recognised
 from offlinekit.storage.numpy.trees import path_of
@@ -51,18 +52,16 @@ def read(probe: Probe[RldsOptions]) -> Dataset:
     where, options = probe.name, probe.options
     records.crc_library()
     folder = Folder.at(probe.path)
-    if unreadable := [feature.key for feature in folder.features if not feature.is_readable]:
+    unreadable = [feature.key for feature in folder.features if not feature.is_readable]
+    if unreadable:
         log.warning(
             f"{where}: left out {listing(unreadable)}: only tensors, text and frames that have "
             "one shape are read."
         )
     features = [feature for feature in folder.features if feature.is_readable]
     episodes = _Records(folder, features, options)
-    inputs = tuple(
-        InputFile(path)
-        for name in (INFO, FEATURES, METADATA)
-        if (path := folder.path / name).is_file()
-    )
+    described = (folder.path / name for name in (INFO, FEATURES, METADATA))
+    inputs = tuple(InputFile(path) for path in described if path.is_file())
     fps = folder.notes.get("fps")
     source = Source(
         folder.name,
@@ -72,7 +71,8 @@ def read(probe: Probe[RldsOptions]) -> Dataset:
         details={"last_row": episodes.last_row},
     )
     dataset = assemble(episodes, source, options, inputs)
-    if episodes.last_row == "step" and not (options.last_row or "last_row" in folder.notes):
+    is_stated = options.last_row or "last_row" in folder.notes
+    if episodes.last_row == "step" and not is_stated:
         _refuse_if_last_rows_are_empty(dataset)
 
     splits = np.array([episodes.entries[i].shard.split for i in dataset.columns["source_episode"]])
@@ -82,18 +82,23 @@ def read(probe: Probe[RldsOptions]) -> Dataset:
 
 def _refuse_if_last_rows_are_empty(dataset: Dataset) -> None:
     """The files do not say what a last row is, and one with an action is taken to be a step."""
-    fields = [dataset[p] for root in ("actions", "rewards") for p in dataset.paths(root)]
-    fields = [field for field in fields if field.is_numeric]
+    if not dataset.paths("actions"):
+        return
+    chosen = dataset.paths("actions") + dataset.paths("rewards")
+    fields = [dataset[path] for path in chosen if dataset[path].is_numeric]
 
     def are_zero(rows: IndexArray) -> bool:
         return not any(np.nan_to_num(field.take(rows)).any() for field in fields)
 
     # Looking at a few episodes first spares most datasets a pass over them all.
-    if dataset.paths("actions") and are_zero(dataset.last_rows[:4]) and are_zero(dataset.last_rows):
+    if are_zero(dataset.last_rows[:4]) and are_zero(dataset.last_rows):
         raise DataError(
-            f"{dataset.name}: the last action and reward of every episode are zero. If those rows "
-            "hold only the final observation, as the RLDS specification has it, use --last-row "
-            "final. If they are steps, use --last-row step."
+            "{name}: the last action and reward of every episode are zero. If those rows hold only "
+            "the final observation, as the RLDS specification has it, use {final}. If they are "
+            "steps, use {step}.",
+            name=dataset.name,
+            final=Setting("last_row", "final"),
+            step=Setting("last_row", "step"),
         )
 
 
@@ -104,6 +109,31 @@ def _indexed(
     if not (folder / shard.name).is_file():
         return [f"is missing, with its {shard.episodes:,} episodes. Download it."]
     return index_shard(features, InputFile(folder / shard.name), shard.episodes, wanted)
+
+
+def _entries(
+    folder: Folder, features: list[Feature], limit: int | None
+) -> tuple[list[_Entry], list[str]]:
+    """Check the shards that hold the first `limit` episodes. Returns their records, and names."""
+    tasks, entries, names = list(folder.first_shards(limit)), [], []
+    index = partial(_indexed, folder.path.absolute(), features)
+    indexed = runner.anywhere(index, tasks, "Checking shards", holds_gil=True)
+    for (shard, _), found in zip(tasks, indexed, strict=True):
+        path = folder.path / shard.name
+        file = InputFile(path) if path.is_file() else None
+        for number, record in enumerate(found):
+            entries.append(_Entry(shard, file, record))
+            names.append(f"{shard.name}#{number}" if file else shard.name)
+        if len(found) > max(1, shard.episodes):
+            log.warning(f"{path} has {len(found):,} episodes; {INFO} says {shard.episodes:,}.")
+    return entries, names
+
+
+def _last_row(folder: Folder, options: RldsOptions) -> str:
+    is_tfds_d4rl = folder.name.startswith("d4rl_") and not folder.notes
+    if is_tfds_d4rl and options.last_row != "step":
+        return "d4rl"
+    return str(options.last_row or folder.notes.get("last_row", "step"))
 
 
 class _Records(Episodes):
@@ -119,33 +149,21 @@ class _Records(Episodes):
     batch_size = 64
 
     def __init__(self, folder: Folder, features: list[Feature], options: RldsOptions) -> None:
-        tasks, self.entries, names = list(folder.first_shards(options.limit)), [], []
-        index = partial(_indexed, folder.path.absolute(), features)
-        indexed = runner.anywhere(index, tasks, "Checking shards", holds_gil=True)
-        for (shard, _), found in zip(tasks, indexed, strict=True):
-            path = folder.path / shard.name
-            file = InputFile(path) if path.is_file() else None
-            self.entries += [_Entry(shard, file, record) for record in found]
-            names += [f"{shard.name}#{i}" for i in range(len(found))] if file else [shard.name]
-            if len(found) > max(1, shard.episodes):
-                log.warning(f"{path} has {len(found):,} episodes; {INFO} says {shard.episodes:,}.")
+        self.entries, names = _entries(folder, features, options.limit)
         super().__init__(str(folder.path), names)
+        self.features, self.last_row = features, _last_row(folder, options)
 
-        self.features = features
-        self.last_row = options.last_row or folder.notes.get("last_row", "step")
-        if folder.name.startswith("d4rl_") and options.last_row != "step" and not folder.notes:
-            self.last_row = "d4rl"
-        texts = {f.key: number for number, f in enumerate(features) if f.dtype == TEXT}
+        texts = {each.key: number for number, each in enumerate(features) if each.dtype == TEXT}
         self.language = next((texts[key] for key in LANGUAGE_KEYS if key in texts), None)
         sound = (entry.record for entry in self.entries if isinstance(entry.record, Record))
         # An instruction that never changes within an episode needs only the episode column.
         in_column = None if any(record.language_varies for record in sound) else self.language
         self.numbers = _field_numbers(features, in_column, options.map, self.where)
+
+        self.meanings = {}
         with reading(str(folder.path / METADATA)):
-            self.descriptions = {
-                key: Meaning.from_json(entry)
-                for key, entry in folder.notes.get("fields", {}).items()
-            }
+            for key, entry in folder.notes.get("fields", {}).items():
+                self.meanings[key] = replace(Meaning.from_json(entry), kind=entry.get("kind"))
 
     def open(self, index: int) -> Episode:
         _, file, record = self.entries[index]
@@ -157,7 +175,8 @@ class _Records(Episodes):
         return f"{self.where}/{self.names[index]}"
 
     def files(self, index: int) -> Iterable[Path]:
-        return file.files if (file := self.entries[index].file) else ()
+        file = self.entries[index].file
+        return file.files if file else ()
 
     def close(self) -> None:
         for file in {entry.file for entry in self.entries if entry.file}:
@@ -168,23 +187,28 @@ def _field_numbers(
     features: list[Feature], left_out: int | None, given: Mapping[str, str], where: str
 ) -> dict[str, int]:
     """Return the number of the feature that holds each of our fields."""
-    numbers = {
-        path_of(feature.key.removeprefix(f"{STEPS}/")): number
-        for number, feature in enumerate(features)
-        if feature.is_per_step and number != left_out
-    }
-    has_reward = "reward" in numbers and features[numbers["reward"]].shape in ((), (1,))
-    own = {ours: theirs for ours, theirs in _NAMES.items() if ours != "rewards" or has_reward}
+    numbers = {}
+    for number, feature in enumerate(features):
+        if feature.is_per_step and number != left_out:
+            numbers[path_of(feature.key.removeprefix(f"{STEPS}/"))] = number
+    own = dict(_NAMES)
+    if "reward" not in numbers or features[numbers["reward"]].shape not in ((), (1,)):
+        del own["rewards"]
+
     result = {}
     for name, path in renamed(numbers, with_own_names(own, numbers, given), where).items():
-        if path not in _BOUNDARY_FLAGS:
-            is_ours = paths.root_of(path) in (*_NAMES, "timeouts", "infos")
-            path = path if is_ours and path != "infos" else f"infos/{path}"
-            result[f"{path}_" if path in result else path] = numbers[name]
+        if path in _BOUNDARY_FLAGS:
+            continue
+        if path == "infos" or paths.root_of(path) not in (*_NAMES, "timeouts", "infos"):
+            path = f"infos/{path}"
+        if path in result:
+            path += "_"
+        result[path] = numbers[name]
     if not paths.under(result, "observations"):
         raise DataError(
-            f"{where}: its {STEPS} have no observation, among {listing(numbers)}. "
-            "Name one with --map observations=NAME."
+            f"{where}: its {STEPS} have no observation, among {listing(numbers)}. Name one with "
+            + Setting("map", {"observations": "NAME"})
+            + "."
         )
     return result
 
@@ -199,9 +223,11 @@ class _Episode(Episode):
 
     @cached_property
     def _has_dummy_row(self) -> bool:
-        if self.source.last_row != "d4rl" or not self.record.rows:
-            return self.source.last_row == "final" and self.record.rows > 0
-        return not self._rows_of(self.source.numbers["actions"])[-1].any()
+        if self.record.rows == 0:
+            return False
+        if self.source.last_row == "d4rl":
+            return not self._rows_of(self.source.numbers["actions"])[-1].any()
+        return self.source.last_row == "final"
 
     def paths(self) -> Iterable[str]:
         spans = self.record.spans
@@ -220,14 +246,16 @@ class _Episode(Episode):
         return self._arrays[path]
 
     def columns(self) -> dict[str, Array]:
-        values = {
-            path_of(feature.key.removeprefix("episode_metadata/")): feature.decode(stored, 1)
-            for number, feature in enumerate(self.source.features)
-            if not feature.is_per_step and (stored := self.stored(number))
-        }
+        values = {}
+        for number, feature in enumerate(self.source.features):
+            stored = b"" if feature.is_per_step else self.stored(number)
+            if stored:
+                name = path_of(feature.key.removeprefix("episode_metadata/"))
+                values[name] = feature.decode(stored, 1)
         if self.source.language is not None:
-            for text in filter(None, records.byte_strings(self.stored(self.source.language))[:1]):
-                values["language"] = np.array([text], TEXT)
+            texts = records.byte_strings(self.stored(self.source.language))
+            if texts and texts[0]:
+                values["language"] = np.array(texts[:1], TEXT)
         named = (column_path(name, held(column)) for name, column in values.items())
         return {path: column[0] for path, column in named}
 
@@ -248,16 +276,21 @@ class _Episode(Episode):
         values = feature.decode(self.stored(number), self.record.rows)
         found = recognised(values, where) if feature.encoding == "string" else None
         field = ArrayField(held(values)) if found is None else found
-        description = self.source.descriptions.get(feature.key)
-        if description and not description.misfit(field.row_shape, field.dtype):
-            return views.with_description(field, description)
-        return field
+        meaning = self.source.meanings.get(feature.key)
+        if meaning is None or meaning.misfit(field.row_shape, field.dtype):
+            return field
+        if meaning.kind == field.kind:
+            meaning = replace(meaning, kind=field.description.kind)
+        return views.with_description(field, meaning)
 
     def _frames(self, number: int, feature: Feature, where: str, per_step: int = 1) -> Field:
         files, shape = _Files(self.file, self.record, number, per_step), feature.shape
         if -1 in shape or len(shape) != 3:
-            if (first := PictureFrames.like_first(files, where)) is None:
-                raise DataError(f"{where} is neither JPEG nor PNG. Leave it out with --drop.")
+            first = PictureFrames.like_first(files, where)
+            if first is None:
+                raise DataError(
+                    f"{where} is neither JPEG nor PNG. Leave it out with " + Setting("drop") + "."
+                )
             shape = (*first.row_shape, 1)[:3]
         encoding = "png" if b"\x89PNG" in self.stored(number, most=12) else "jpeg"
         if feature.dtype != np.float32:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing, log
 from offlinekit.base.types import TEXT, BoolArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset, Variable
 from offlinekit.dataset.take import part_of
@@ -18,9 +18,11 @@ from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import default_kind
 from offlinekit.formats import export as exporting
 from offlinekit.formats.export import Part, write_parts
-from offlinekit.formats.rlds import FEATURES, INFO, METADATA, records
+from offlinekit.formats.format import LeftOut
+from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import STEPS, Feature, tree_of
 from offlinekit.formats.rlds.folder import OUR_KEY, TEMPLATE, shard_name
+from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.outputs import atomic_folder
@@ -33,6 +35,9 @@ _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", 
 # Of decoded rows. Frames take about a tenth of that, so most shards are smaller.
 _SHARD_BYTES = 256 << 20
 _MOST_SHARDS = 2048
+
+# A field, and the start and stop of some of its rows.
+_Stretch = tuple[Field, int, int]
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,15 @@ def write(
     carried: Mapping[str, str],
     image_codec: str | None,
     final_row: bool,
-) -> None:
+) -> LeftOut:
     records.crc_library()
     codec = Codec.parse(image_codec or "copy")
     if codec.name not in ("copy", "jpeg", "png"):
-        raise UsageError("RLDS holds frames as JPEG or PNG. Use --image-codec jpeg or png.")
+        raise UsageError(
+            "RLDS holds frames as JPEG or PNG. Use {jpeg} or {png}.",
+            jpeg=Setting("image_codec", "jpeg"),
+            png=Setting("image_codec", "png"),
+        )
     place = Path(target).absolute()
     is_version = re.fullmatch(r"\d+\.\d+\.\d+", place.name) is not None
     name = _dataset_name(place.parent.name if is_version else place.name)
@@ -77,14 +86,7 @@ def write(
         for split, is_in in splits.items():
             episodes = part_of(stored, np.flatnonzero(is_in))
             counts = write_parts(episodes, partial(_write_shard, folder, plan, split), steps)
-            described.append(
-                {
-                    "name": split,
-                    "filepathTemplate": TEMPLATE,
-                    "shardLengths": [str(count) for count, _ in counts],
-                    "numBytes": str(sum(size for _, size in counts)),
-                }
-            )
+            described.append(_split_entry(split, counts))
         version = place.name if is_version else _VERSION
         files = {
             INFO: {"name": name, "version": version, "fileFormat": "tfrecord", "splits": described},
@@ -93,7 +95,21 @@ def write(
         }
         for file_name, content in files.items():
             (folder / file_name).write_text(json.dumps(content, indent=2), "ascii")
-    _report(dataset, stored, plan)
+    _note_limits(stored, plan)
+    return LeftOut(
+        finals=[] if final_row else list(dataset.finals),
+        episode_masks=[mask for mask in dataset.episode_masks if mask not in _SPLITS],
+    )
+
+
+def _split_entry(name: str, shards: list[tuple[int, int]]) -> Json:
+    """Return what `dataset_info.json` says of a split, given each shard's episodes and bytes."""
+    return {
+        "name": name,
+        "filepathTemplate": TEMPLATE,
+        "shardLengths": [str(episodes) for episodes, _ in shards],
+        "numBytes": str(sum(size for _, size in shards)),
+    }
 
 
 def _dataset_name(folder_name: str) -> str:
@@ -118,23 +134,12 @@ def _as_stored(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
 
     Each key of a step is a field under `observations/`, whatever it holds. `terminals` stays.
     """
-    own: dict[str, Field] = {}
-    for path, field in dataset.fields.items():
-        root, _, rest = path.partition("/")
-        if root in _NAMES:
-            own[_NAMES[root] + path.removeprefix(root)] = field
-        elif path not in paths.FLAGS:
-            is_free = root == "infos" and paths.root_of(rest) not in (*_NAMES.values(), *_FLAGS, "")
-            own[rest if is_free else path] = field
-    if not paths.under(own, "discount"):
-        own["discount"] = views.cast(views.Mapped(np.logical_not, dataset["terminals"]), np.float32)
-    spoken = next((name for name in ("language", "task") if name in dataset.columns), None)
-    if spoken and not paths.under(own, "language_instruction"):
-        own["language_instruction"] = views.per_step(dataset.columns[spoken], dataset.offsets)
     chosen = exporting.carried_fields(dataset, carried, _FLAGS)
-    steps = exporting.with_carried(own, carried, chosen, dataset.name)
+    steps = exporting.with_carried(_own_steps(dataset), carried, chosen, dataset.name)
     if not paths.under(steps, "observation"):
-        raise DataError(f"{dataset.name}: --field leaves no observation. Keep at least one.")
+        raise DataError(
+            f"{dataset.name}: " + Setting("field") + " leaves no observation. Keep at least one."
+        )
 
     finals = {id(dataset[path]): final for path, final in dataset.finals.items()}
     variables = {flag: dataset.variables[flag] for flag in paths.FLAGS}
@@ -144,22 +149,50 @@ def _as_stored(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
     return replace(dataset, variables=variables, step_masks={})
 
 
-def _plan(stored: Dataset, name: str, codec: Codec, final_row: bool) -> _Plan:
+def _own_steps(dataset: Dataset) -> dict[str, Field]:
+    """Return the keys of a step, unless `--field` says otherwise."""
+    steps = {}
+    for path, field in dataset.fields.items():
+        if path not in paths.FLAGS:
+            steps[_step_key(path)] = field
+    if not paths.under(steps, "discount"):
+        goes_on = views.Mapped(np.logical_not, dataset["terminals"])
+        steps["discount"] = views.cast(goes_on, np.float32)
+    spoken = next((name for name in ("language", "task") if name in dataset.columns), None)
+    if spoken and not paths.under(steps, "language_instruction"):
+        steps["language_instruction"] = views.per_step(dataset.columns[spoken], dataset.offsets)
+    return steps
+
+
+def _step_key(path: str) -> str:
+    root, slash, rest = path.partition("/")
+    if root in _NAMES:
+        return _NAMES[root] + slash + rest
+    is_taken = paths.root_of(rest) in (*_NAMES.values(), *_FLAGS, "")
+    return rest if root == "infos" and not is_taken else path
+
+
+def _picture_codec(path: str, field: Field, asked: Codec) -> Codec | None:
+    """Return how a field is stored as pictures, or None if it is to be plain numbers."""
+    if field.kind != "image":
+        return None
+    if asked.name == "copy":
+        asked = Codec("jpeg" if field.encoding == "jpeg" else "png")
+    for codec in (asked, Codec("png")):
+        # Frames that are copied lose nothing, whatever their name says that they are.
+        if codec.copies(field) or not codec.objection(path, field):
+            return codec
+    return None
+
+
+def _plan(stored: Dataset, name: str, asked: Codec, final_row: bool) -> _Plan:
     features, codecs = {}, {}
     for path in stored.paths("observations"):
         field, key = stored[path], f"{STEPS}/{path.removeprefix('observations/')}"
-        asked = (
-            codec if codec.name != "copy" else Codec("jpeg" if field.encoding == "jpeg" else "png")
-        )
-        # Frames that are copied lose nothing, whatever their name says that they are.
-        fitting = (
-            each
-            for each in (asked, Codec("png"))
-            if field.kind == "image" and (each.copies(field) or not each.objection(path, field))
-        )
-        if chosen := next(fitting, None):
-            codecs[path] = chosen
-            features[path] = Feature(key, (*field.row_shape, 1)[:3], field.dtype, chosen.name)
+        codec = _picture_codec(path, field, asked)
+        if codec:
+            codecs[path] = codec
+            features[path] = Feature(key, (*field.row_shape, 1)[:3], field.dtype, codec.name)
         else:
             features[path] = Feature.for_values(key, field.row_shape, field.dtype, field.kind)
     for flag in _FLAGS:
@@ -193,8 +226,9 @@ def _write_shard(folder: Path, plan: _Plan, split: str, part: Part) -> tuple[int
             if len(example) > records.MOST_RECORD_BYTES:
                 raise DataError(
                     f"{dataset.name}: an episode of {dataset.lengths[episode]:,} steps takes over "
-                    "2 GiB, which one RLDS record cannot hold. Use --image-codec jpeg, or smaller "
-                    "frames."
+                    "2 GiB, which one RLDS record cannot hold. Use "
+                    + Setting("image_codec", "jpeg")
+                    + ", or smaller frames."
                 )
             records.write_record(file, example)
             size += len(example)
@@ -221,16 +255,24 @@ def _features_of(dataset: Dataset, episode: int, plan: _Plan) -> dict[str, bytes
             stretches = [(dataset[name], start, stop)]
             if plan.final_row:
                 stretches.append(_final_row(dataset, name, episode))
-            if name in plan.codecs:
-                files = (f for each in stretches for f in _pictures(plan.codecs[name], *each))
-                encoded[feature.key] = records.bytes_feature(files)
-            else:
-                parts = [field.read(low, high) for field, low, high in stretches]
-                encoded[feature.key] = feature.encode(np.concatenate(parts))
+            encoded[feature.key] = _encoded(feature, plan.codecs.get(name), stretches)
     return encoded
 
 
-def _final_row(dataset: Dataset, path: str, episode: int) -> tuple[Field, int, int]:
+def _encoded(feature: Feature, codec: Codec | None, stretches: list[_Stretch]) -> bytes:
+    if codec is None:
+        parts = [field.read(start, stop) for field, start, stop in stretches]
+        return feature.encode(np.concatenate(parts))
+    files = []
+    for field, start, stop in stretches:
+        # Frames that must be encoded are decoded a block at a time, as an episode's may not fit.
+        step = stop - start if codec.copies(field) else field.block_rows
+        for first in range(start, stop, step):
+            files += pictures.files_of(field, np.arange(first, min(first + step, stop)), codec)
+    return records.bytes_feature(files)
+
+
+def _final_row(dataset: Dataset, path: str, episode: int) -> _Stretch:
     """Return where a field's extra row is: its final value, zeros, or its last row again."""
     field, stop = dataset[path], int(dataset.offsets[episode + 1])
     if path in dataset.finals and dataset.finals[path].known[episode]:
@@ -239,13 +281,6 @@ def _final_row(dataset: Dataset, path: str, episode: int) -> tuple[Field, int, i
     if is_observed or field.kind == "image" or not field.is_numeric:
         return field, stop - 1, stop
     return views.Constant((1, *field.row_shape), 0, field.dtype), 0, 1
-
-
-def _pictures(codec: Codec, field: Field, start: int, stop: int) -> list[bytes]:
-    """Frames that must be encoded are decoded a block at a time, as an episode's may not fit."""
-    step = stop - start if codec.copies(field) else field.block_rows
-    blocks = (np.arange(low, min(low + step, stop)) for low in range(start, stop, step))
-    return [file for rows in blocks for file in pictures.files_of(field, rows, codec)]
 
 
 def _notes(stored: Dataset, plan: _Plan) -> Json:
@@ -263,28 +298,19 @@ def _notes(stored: Dataset, plan: _Plan) -> Json:
     }
 
 
-def _report(dataset: Dataset, stored: Dataset, plan: _Plan) -> None:
-    observed = stored.paths("observations/observation")
-    known = stored.has_final(observed)
+def _note_limits(stored: Dataset, plan: _Plan) -> None:
+    has_final = stored.has_final(stored.paths("observations/observation"))
     if plan.final_row:
-        exporting.report_padded(int((~known).sum()))
-    elif known.any():
-        log.info("Left out the final observations. To keep them, add --final-row.")
-    last = dataset.last_rows
-    both = dataset["terminals"].take(last) & dataset["timeouts"].take(last)
-    exporting.report_lost(
-        "rlds",
-        {
-            "masks": [*(m for m in dataset.episode_masks if m not in _SPLITS), *dataset.step_masks],
-            "metadata": dataset.metadata,
-            "the final values of": [p for p in dataset.finals if not p.startswith("observations")],
-            "which episodes lack": [n for n, gaps in dataset.missing.items() if gaps.any()],
-            "timeouts that are terminals too, as in episode": map(str, np.flatnonzero(both)[:1]),
-        },
-    )
+        exporting.report_padded(int((~has_final).sum()))
+    elif has_final.any():
+        log.info("To keep the final observations, add " + Setting("final_row", True) + ".")
     raw = [f.key for f in plan.features.values() if f.is_per_step and f.dtype == np.float64]
     if raw:
         log.info(
-            f"Kept {listing(raw)} as exact float64, which TFDS decodes but the loaders of OpenVLA "
-            "and Octo do not. For those, cast them to float32 with `edit` first."
+            Message(
+                "Kept {keys} as exact float64, which TFDS decodes but the loaders of OpenVLA and "
+                "Octo do not. For those, make them float32 first, with {cast}.",
+                keys=listing(raw),
+                cast=Setting("cast", stage="edit"),
+            )
         )

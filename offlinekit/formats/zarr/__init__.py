@@ -2,24 +2,12 @@
 
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.formats.arrays.options import NameMap
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Probe, ReadOptions, RemoteFolder
-
-ENDS = "meta/episode_ends"
-# The file that describes a group, in version 2 and in version 3 of Zarr.
-GROUP_FILES = (".zgroup", "zarr.json")
-
-
-@dataclass(frozen=True)
-class ZarrOptions(ReadOptions):
-    """The option that replay buffers share with flat files, where `FlatOptions` explains it."""
-
-    map: NameMap = field(default_factory=dict)
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe, RemoteFolder
+from offlinekit.formats.zarr.layout import GROUP_FILES, ZarrOptions
 
 
 def detect(probe: Probe[ZarrOptions]) -> bool:
@@ -50,11 +38,20 @@ def files_needed(remote: RemoteFolder, options: ZarrOptions) -> Iterable[str] | 
     return reader.files_needed(remote, options)
 
 
-def write(dataset: Dataset, target: PathLike, *, field: Carried = {}) -> None:
+def write(dataset: Dataset, target: PathLike, *, field: Carried = {}) -> LeftOut:
     """Write a folder in version 2 of Zarr, or one file if its name ends in `.zip`."""
     from offlinekit.formats.zarr import writer
 
-    writer.write(dataset, target, field)
+    return writer.write(dataset, target, field)
 
 
-FORMAT = Format("zarr", detect, read, write, ZarrOptions, files_needed=files_needed, tried=25)
+FORMAT = Format(
+    "zarr",
+    detect,
+    read,
+    write,
+    ZarrOptions,
+    files_needed=files_needed,
+    tried=25,
+    holds=Holds(columns=True),
+)

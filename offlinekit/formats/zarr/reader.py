@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, counted, listing, log
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -18,8 +17,8 @@ from offlinekit.formats.arrays import names as naming
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.format import Probe, RemoteFolder
-from offlinekit.formats.zarr import ENDS, ZarrOptions
-from offlinekit.formats.zarr.store import ARRAY_FILES, Store, ZarrField
+from offlinekit.formats.zarr.layout import ARRAY_FILES, ENDS, ZarrOptions
+from offlinekit.formats.zarr.store import Store, ZarrField
 
 # Zarr leaves out a chunk of nothing but zeros. For these, that is too common to be worth a word.
 _OFTEN_ZERO = ("rewards", *paths.FLAGS)
@@ -31,7 +30,8 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
     store = Store(probe.path, where)
     ends = _episode_ends(store)
     fields = _fields(store, options)
-    if longer := [path for path, field in fields.items() if len(field) > ends[-1]]:
+    longer = [path for path, field in fields.items() if len(field) > ends[-1]]
+    if longer:
         log.warning(
             f"{where}: left out the rows from {ends[-1]:,} on of {listing(longer)}, which are in "
             "no episode. A recording that was interrupted leaves such rows."
@@ -41,15 +41,20 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
 
     columns: dict[str, Array] = {}
     metadata: dict[str, Array] = {}
-    for node in sorted(set(store.arrays_in("meta")) - {ENDS}):
+    for node in store.arrays_in("meta"):
+        if node == ENDS:
+            continue
         values, name = _loaded(store, node), node.removeprefix("meta/")
-        (columns if values.shape[:1] == ends.shape else metadata)[name] = values
+        if values.shape[:1] == ends.shape:
+            columns[name] = values
+        else:
+            metadata[name] = values
     gaps = _missing_chunks(store, fields, options, int(ends[: options.limit][-1]))
     if gaps and options.on_error == "stop":
         log.warning(
             f"{where} lacks {counted(len(gaps), 'chunk')}, first {gaps[0][0]}, and those rows read "
             "as zeros. Zarr may leave out a chunk that is all zeros; if these were lost instead, "
-            "copy it again, or leave out their episodes with --on-error skip."
+            "copy it again, or leave out their episodes with " + Setting("on_error", "skip") + "."
         )
         gaps = []
     episodes = _Slices(where, fields, columns, ends, gaps)
@@ -61,16 +66,23 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
 def files_needed(remote: RemoteFolder, options: ZarrOptions) -> Iterable[str]:
     descriptions = (*ARRAY_FILES, ".zgroup", ".zattrs")
     names = [n for n in remote.names if n.endswith(descriptions) or n.startswith("meta/")]
-    store = Store(folder := remote.fetch(names), folder.name)
+    folder = remote.fetch(names)
+    store = Store(folder, folder.name)
     rows = int(_episode_ends(store)[: options.limit][-1])
-    for path, field in _fields(store, options).items():
-        for stored in _stored_in(field) if options.wants(path) else ():
-            names += [name for name, _, _ in stored.chunk_files(rows)]
+    wanted = [field for path, field in _fields(store, options).items() if options.wants(path)]
+    for stored in _stored_in(wanted):
+        names += [name for name, _, _ in stored.chunk_files(rows)]
     return names
 
 
-def _stored_in(field: Field) -> list[ZarrField]:
-    return [each for each in walk(field) if isinstance(each, ZarrField)]
+def _stored_in(fields: Iterable[Field]) -> list[ZarrField]:
+    """Return the store's arrays that these fields are made of, each once."""
+    stored = {}
+    for field in fields:
+        for part in walk(field):
+            if isinstance(part, ZarrField):
+                stored[part.node] = part
+    return list(stored.values())
 
 
 def _loaded(store: Store, node: str) -> Array:
@@ -101,19 +113,14 @@ def _episode_ends(store: Store) -> IndexArray:
 def _fields(store: Store, options: ZarrOptions) -> dict[str, Field]:
     """Return every array under `data` by our path. One that is not wanted is never opened."""
     keys = [node.removeprefix("data/") for node in store.arrays_in("data")]
-    if lost := store.undescribed():
+    lost = store.undescribed()
+    if lost:
         raise DataError(
-            f"{store.where}: {lost[0]} has chunks but no .zarray file, which some tools do not "
+            f"{store.where}: {lost} has chunks but no .zarray file, which some tools do not "
             "copy, as it is hidden. Copy the store again, or remove that folder."
         )
     if not keys:
         raise DataError(f"{store.where}: it has no arrays under data. Copy or download it again.")
-    mapping = dict(options.map)
-    if not paths.under(mapping, "observations"):
-        found = aliases.with_aliases(keys, mapping)
-        taken = [*mapping.values(), *(found[n] for n in ("actions", *_OFTEN_ZERO) if n in found)]
-        free = (key for key in keys if not any(paths.is_under(key, name) for name in taken))
-        mapping |= {f"observations/{key}": key for key in free}
 
     arrays: dict[str, Field | Array] = {}
     faults = {}
@@ -124,27 +131,47 @@ def _fields(store: Store, options: ZarrOptions) -> dict[str, Field]:
             if options.wants(f"observations/{key}") and options.wants(f"infos/{key}"):
                 raise
             faults[key] = "it was dropped"
-    flat = FlatOptions(map=mapping, keep=options.keep, drop=options.drop)
+    flat = FlatOptions(
+        map=_with_observations(options.map, keys), keep=options.keep, drop=options.drop
+    )
     named = naming.name_flattened(arrays, faults, flat, store.where)
     naming.settle_terminals(named, options.map)
     shapes = dict.fromkeys(named.fields, (1,))
     return {path: named.fields[name] for path, name in naming.sort_arrays(shapes, 1)[0].items()}
 
 
+def _with_observations(given: Mapping[str, str], keys: list[str]) -> dict[str, str]:
+    """Unless the user chose the observations, they are all the arrays that have no other use."""
+    mapping = dict(given)
+    if paths.under(mapping, "observations"):
+        return mapping
+    usual = aliases.with_aliases(keys, mapping)
+    taken = list(mapping.values())
+    taken += [usual[path] for path in ("actions", *_OFTEN_ZERO) if path in usual]
+    for key in keys:
+        if not any(paths.is_under(key, name) for name in taken):
+            mapping[f"observations/{key}"] = key
+    return mapping
+
+
 def _missing_chunks(
     store: Store, fields: Mapping[str, Field], options: ZarrOptions, rows: int
 ) -> list[tuple[str, int, int]]:
     """Return the name, first row and last row of each chunk that is needed and has no file."""
-    wanted = (f for path, f in fields.items() if options.wants(path) and path not in _OFTEN_ZERO)
-    stored = {each.node: each for field in wanted for each in _stored_in(field)}
-    chunks = (chunk for each in stored.values() for chunk in each.chunk_files(rows))
-    gaps = [*islice((chunk for chunk in chunks if chunk[0] not in store.names), _MOST_GAPS + 1)]
-    declared = sum(min(rows, len(each)) * each.row_bytes for each in stored.values())
+    wanted = [path for path in fields if options.wants(path) and path not in _OFTEN_ZERO]
+    stored, gaps = _stored_in(fields[path] for path in wanted), []
+    for array in stored:
+        for name, first, last in array.chunk_files(rows):
+            if name not in store.names:
+                gaps.append((name, first, last))
+            if len(gaps) > _MOST_GAPS:
+                break
+    declared = sum(min(rows, len(each)) * each.row_bytes for each in stored)
     is_hollow = declared > max(limits.UNQUESTIONED_BYTES, limits.MAX_INFLATION * store.size)
     if gaps and (is_hollow or len(gaps) > _MOST_GAPS):
         raise DataError(
             f"{store.where} lacks far too many chunks for them to be zeros, first {gaps[0][0]}. "
-            "Copy or download it again, or leave that array out with --drop."
+            "Copy or download it again, or leave that array out with " + Setting("drop") + "."
         )
     return gaps
 
@@ -163,17 +190,17 @@ class _Slices(Episodes):
         super().__init__(where, [f"episode {index}" for index in range(len(ends))])
         self.fields, self.columns, self.offsets = fields, columns, np.append(0, ends)
         # A chunk that each episode lacks, for those that lack one.
-        self.lacking = {
-            episode: name
-            for name, first, last in gaps
-            for episode in range(*views.part_range(self.offsets, first, last + 1))
-        }
+        self.lacking = {}
+        for name, first, last in gaps:
+            for episode in range(*views.part_range(self.offsets, first, last + 1)):
+                self.lacking[episode] = name
 
     def open(self, index: int) -> ArrayEpisode:
         start, stop = self.offsets[index : index + 2].tolist()
         if index in self.lacking:
             raise DataError(f"{self.place(index)} lacks the chunk {self.lacking[index]}.")
-        if short := [path for path, field in self.fields.items() if len(field) < stop]:
+        short = [path for path, field in self.fields.items() if len(field) < stop]
+        if short:
             raise DataError(f"{self.place(index)} ends at row {stop:,}, after {listing(short)} do.")
         rows = views.Runs(np.array([start]), np.array([stop - start]))
         arrays = {path: views.take(field, rows) for path, field in self.fields.items()}

@@ -14,16 +14,15 @@ import numpy as np
 import xxhash
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.messages import DataError, Setting, import_extra
 from offlinekit.base.types import Array
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import held, held_dtype
 from offlinekit.fields.field import Field
-from offlinekit.formats.zarr import GROUP_FILES
+from offlinekit.formats.zarr.layout import ARRAY_FILES, GROUP_FILES
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import reading, stamp_of
 
-ARRAY_FILES = (".zarray", "zarr.json")
 # Chunks are decoded about this much at a time, as each call into the library is slow.
 _BAND_BYTES = 1 << 20
 
@@ -63,18 +62,21 @@ class Store:
         self.stamp = xxhash.xxh3_64_hexdigest(" ".join(map(stamp_of, statuses)).encode())
 
     def _list_folder(self) -> None:
-        found = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
-        names = (file.relative_to(self.path).as_posix() for file in found)
+        names = []
+        for folder, _, files in os.walk(self.path):
+            inside = Path(folder).relative_to(self.path)
+            names += [(inside / file).as_posix() for file in files]
         self._note(names, lambda name: (self.path / name).read_bytes())
 
     def _list_zip(self) -> None:
         with zipfile.ZipFile(self.path) as archive:
-            places = [name.rpartition("/") for name in archive.namelist()]
-            roots = (folder + slash for folder, slash, file in places if file in GROUP_FILES)
-            root = self._root = min(roots, key=len, default="")
-            names = (
-                name.removeprefix(root) for name in archive.namelist() if name.startswith(root)
-            )
+            members, groups = archive.namelist(), []
+            for member in members:
+                folder, slash, file = member.rpartition("/")
+                if file in GROUP_FILES:
+                    groups.append(folder + slash)
+            root = self._root = min(groups, key=len, default="")
+            names = [member.removeprefix(root) for member in members if member.startswith(root)]
             self._note(names, lambda name: archive.read(root + name))
 
     def _note(self, names: Iterable[str], read: Callable[[str], bytes]) -> None:
@@ -86,9 +88,9 @@ class Store:
 
     @property
     def files(self) -> Iterator[Path]:
-        return (
-            (self.path / name for name in self.names) if self.path.is_dir() else iter([self.path])
-        )
+        if not self.path.is_dir():
+            return iter([self.path])
+        return (self.path / name for name in self.names)
 
     def close(self) -> None:
         self._arrays.clear()
@@ -98,12 +100,15 @@ class Store:
         inside = sorted(node for node in self._described if node.startswith(f"{group}/"))
         return [node for node in inside if "shape" in self._description(node)]
 
-    def undescribed(self) -> list[str]:
-        """Return the folders under `data` that hold chunks, but no file that says what they are."""
+    def undescribed(self) -> str | None:
+        """Return a folder under `data` that holds chunks, but no file that says what they are."""
         folders = {name.rpartition("/")[0] for name in self.names if name[-1:].isdigit()}
         arrays = self.arrays_in("data")
-        found = (folder for folder in sorted(folders) if folder.startswith("data/"))
-        return [folder for folder in found if not any(paths.is_under(folder, a) for a in arrays)]
+        for folder in sorted(folders):
+            is_described = any(paths.is_under(folder, array) for array in arrays)
+            if folder.startswith("data/") and not is_described:
+                return folder
+        return None
 
     def _description(self, node: str) -> dict[str, Any]:
         with reading(f"{self.where}: {node}"):
@@ -118,14 +123,13 @@ class Store:
         if "pickle" in codecs.lower():
             raise DataError(
                 f"{self.where}: {node} is stored as pickles, and loading those could run any code. "
-                "Leave it out with --drop, or save it as numbers."
+                "Leave it out with " + Setting("drop") + ", or save it as numbers."
             )
         if "imagecodecs" in codecs:
             _register_image_codecs()
         with reading(f"{self.where}: {node}"):
             store = self._arrays.get("", self._open_store)
-            outermost = described.get("compressor") or (described.get("codecs") or [{}])[-1]
-            if "blosc" in outermost.get("id", outermost.get("name", "")):
+            if "blosc" in _outermost_codec(described):
                 from offlinekit.formats.zarr.blosc import CheckedStore
 
                 store = CheckedStore(store)
@@ -142,6 +146,15 @@ class Store:
         return {**vars(self), "names": {}}
 
 
+def _outermost_codec(described: dict[str, Any]) -> str:
+    """Return the name of the codec whose bytes a chunk's file holds, in either version of Zarr."""
+    if described.get("compressor"):
+        return str(described["compressor"].get("id"))
+    if described.get("codecs"):
+        return str(described["codecs"][-1].get("name"))
+    return ""
+
+
 class ZarrField(Field):
     """An array in a store. It is decoded in bands of whole chunks, and recent ones are kept."""
 
@@ -149,7 +162,11 @@ class ZarrField(Field):
         array, where = store.array(node), f"{store.where}: {node}"
         dtype = held_dtype(array.dtype)
         if dtype is None or not array.shape:
-            raise DataError(f"{where} is not rows of numbers or text. Leave it out with --drop.")
+            raise DataError(
+                "{where} is not rows of numbers or text. Leave it out with {drop}.",
+                where=where,
+                drop=Setting("drop"),
+            )
         self.store, self.node, self.shape, self.dtype = store, node, array.shape, dtype
         row_bytes = max(1, math.prod(array.shape[1:]) * array.dtype.itemsize)
         chunk_bytes = math.prod(array.shards or array.chunks) * array.dtype.itemsize

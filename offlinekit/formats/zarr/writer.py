@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.messages import DataError, Setting, UsageError
 from offlinekit.base.types import TEXT, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats import export as exporting
-from offlinekit.formats.zarr import ENDS
+from offlinekit.formats.format import LeftOut
+from offlinekit.formats.zarr.layout import ENDS
 from offlinekit.formats.zarr.store import zarr_library
 from offlinekit.storage.inputs import read_json
 from offlinekit.storage.outputs import atomic_file, atomic_folder
@@ -32,39 +33,53 @@ _MARK = {"written_by": "offlinekit"}
 Files = dict[str, bytes]
 
 
-def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> None:
-    zarr = zarr_library()
-    if nested := [name for name in carried if "/" in name]:
-        raise UsageError(f"--field cannot name {nested[0]}: a replay buffer has no groups in data.")
+def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> LeftOut:
+    zarr_library()
     own = _own_arrays(dataset)
-    data = exporting.with_moved(own, dataset, carried)
-    data = {_key(name): field for name, field in data.items()}
-    if texts := [name for name, field in data.items() if not field.is_numeric]:
-        raise DataError(f"{dataset.name}: {texts[0]} is not numbers, which a replay buffer needs.")
-
-    columns = [n for n in exporting.own_columns(dataset) if dataset.columns[n].dtype != TEXT]
-    columns = [name for name in columns if name not in dataset.missing]
-    arrays = {f"data/{name}": field for name, field in data.items()}
-    for name in columns:
-        arrays[f"meta/{_key(name.removeprefix('attrs/'))}"] = ArrayField(dataset.columns[name])
+    arrays = {f"data/{_key(name)}": field for name, field in _data(dataset, own, carried).items()}
+    lost_fields = exporting.unwritten(dataset, [*arrays.values(), *own.values()])
+    lost_columns = []
+    for name in exporting.own_columns(dataset):
+        if dataset.columns[name].dtype == TEXT or name in dataset.missing:
+            lost_columns.append(name)
+        else:
+            arrays[f"meta/{_key(name.removeprefix('attrs/'))}"] = ArrayField(dataset.columns[name])
     arrays[ENDS] = ArrayField(dataset.offsets[1:])
 
-    tasks = [
-        (node, start)
-        for node, field in arrays.items()
-        for start in range(0, len(field), _CHUNKS_PER_TASK * _chunk_rows(field))
-    ]
+    tasks = []
+    for node, field in arrays.items():
+        starts = range(0, len(field), _CHUNKS_PER_TASK * _chunk_rows(field))
+        tasks += [(node, start) for start in starts]
     with _output(dataset, target) as put:
-        groups_written: dict[str, Any] = {}
-        root = zarr.create_group(
-            zarr.storage.MemoryStore(groups_written), zarr_format=2, attributes=_MARK
-        )
-        for name in ("data", "meta"):
-            root.create_group(name)
-        put(_contents(groups_written))
+        put(_groups())
         for files in runner.in_threads(partial(_encoded, arrays), tasks, "Writing"):
             put(files)
-    exporting.report_unwritten("zarr", dataset, [*data.values(), *own.values()], columns)
+    return LeftOut(fields=lost_fields, columns=lost_columns)
+
+
+def _data(
+    dataset: Dataset, own: Mapping[str, Field], carried: Mapping[str, str]
+) -> dict[str, Field]:
+    """Return what goes under `data`."""
+    for name in carried:
+        if "/" in name:
+            raise UsageError(
+                Setting("field") + f" cannot name {name}: a replay buffer has no groups in data."
+            )
+    data = exporting.with_moved(own, dataset, carried)
+    for name, field in data.items():
+        if not field.is_numeric:
+            raise DataError(f"{dataset.name}: {name} is not numbers, which a replay buffer needs.")
+    return data
+
+
+def _groups() -> Files:
+    """Return the files that describe the root, `data` and `meta`."""
+    zarr, written = zarr_library(), dict[str, Any]()
+    root = zarr.create_group(zarr.storage.MemoryStore(written), zarr_format=2, attributes=_MARK)
+    for name in ("data", "meta"):
+        root.create_group(name)
+    return _contents(written)
 
 
 def _key(path: str) -> str:
