@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Probe, ReadOptions, RemoteFolder
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe, ReadOptions, RemoteFolder
+from offlinekit.formats.lerobot.layout import INFO_FILE
 from offlinekit.storage.media.codecs import ImageCodec
-
-INFO_FILE = "meta/info.json"
 
 
 def detect(probe: Probe) -> bool:
@@ -31,7 +30,7 @@ def files_needed(remote: RemoteFolder, options: ReadOptions) -> Iterable[str] | 
 
 def write(
     dataset: Dataset, target: PathLike, *, image_codec: ImageCodec = None, field: Carried = {}
-) -> None:
+) -> LeftOut:
     """Write a folder in version 3.0.
 
     Args:
@@ -41,19 +40,27 @@ def write(
     """
     from offlinekit.formats.lerobot import writer
 
-    writer.write(dataset, target, writer.Version3, image_codec, field)
+    return writer.write(dataset, target, writer.Version3, image_codec, field)
 
 
 def write_v2(
     dataset: Dataset, target: PathLike, *, image_codec: ImageCodec = None, field: Carried = {}
-) -> None:
+) -> LeftOut:
     """Write a folder in version 2.1, which openpi and GR00T read."""
     from offlinekit.formats.lerobot import writer
 
-    writer.write(dataset, target, writer.Version2, image_codec, field)
+    return writer.write(dataset, target, writer.Version2, image_codec, field)
 
 
+_HOLDS = Holds(final_infos=True, columns=True, episode_masks=True, metadata=True)
 FORMAT = Format(
-    "lerobot", detect, read, write, files_needed=files_needed, writes_in_parts=True, tried=15
+    "lerobot",
+    detect,
+    read,
+    write,
+    files_needed=files_needed,
+    writes_in_parts=True,
+    tried=15,
+    holds=_HOLDS,
 )
-FORMAT_V2 = Format("lerobot-v2", write=write_v2, writes_in_parts=True)
+FORMAT_V2 = Format("lerobot-v2", write=write_v2, writes_in_parts=True, holds=_HOLDS)

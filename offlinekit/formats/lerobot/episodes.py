@@ -10,22 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.base.messages import DataError, Message, Setting
+from offlinekit.base.types import TEXT, Array
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import as_text, held
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.paths import escape
 from offlinekit.formats.assemble import ArrayEpisode, Episode, Episodes
-from offlinekit.formats.lerobot.meta import (
-    DONE,
-    STEP_LANGUAGE,
-    TRUNCATED,
-    Feature,
-    Meta,
-    is_own_record_key,
-    parquet,
-)
+from offlinekit.formats.lerobot.layout import DONE, OWN_RECORD_KEY, STEP_LANGUAGE, TRUNCATED
+from offlinekit.formats.lerobot.meta import Feature, Meta, parquet
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import InputFile, reading, regular_numbers
 from offlinekit.storage.media.pictures import recognised
@@ -56,34 +49,45 @@ def find_episodes(meta: Meta, limit: int | None) -> list[Place]:
     """Return every episode that is listed or is in a table, in order. The tables decide."""
     listed = sorted(meta.records)[:limit]
     if meta.is_v3:
-        found = _rows_in_tables(meta, {*listed} if limit and listed else None)
+        found = _rows_in_tables(meta, set(listed) if limit and listed else None)
     else:
-        numbered = ((re.findall(r"\d{1,18}", file), file) for file in meta.stored_data_files())
-        found = {
-            int(digits[-1]): Place(int(digits[-1]), file) for digits, file in numbered if digits
-        }
-    for number in {*listed} - found.keys():
-        file = meta.data_file(number)
-        fault = (
-            f"its rows are not in {file}" if (meta.root / file).exists() else f"{file} is missing"
-        )
-        found[number] = Place(number, file, fault=f"{fault}. Copy or download that file again.")
+        found = _numbered_tables(meta)
+    for number in listed:
+        if number not in found:
+            found[number] = _lost(meta, number)
     return [found[number] for number in sorted(found)][:limit]
+
+
+def _lost(meta: Meta, number: int) -> Place:
+    file = meta.data_file(number)
+    fault = f"its rows are not in {file}" if (meta.root / file).exists() else f"{file} is missing"
+    return Place(number, file, fault=f"{fault}. Copy or download that file again.")
+
+
+def _numbered_tables(meta: Meta) -> dict[int, Place]:
+    """In version 2 each episode has a table, whose path ends in its number."""
+    found = {}
+    for file in meta.stored_data_files():
+        numbers = re.findall(r"\d{1,18}", file)
+        if numbers:
+            found[int(numbers[-1])] = Place(int(numbers[-1]), file)
+    return found
 
 
 def _rows_in_tables(meta: Meta, wanted: set[int] | None) -> dict[int, Place]:
     """Read `episode_index` from one table after another, until the wanted episodes are found."""
     found: dict[int, Place] = {}
     for file in meta.stored_data_files():
-        if wanted is not None and wanted <= found.keys():
+        if wanted is not None and wanted.issubset(found):
             break
         try:
             with reading(file):
                 column = parquet(meta.where).read_table(meta.root / file, columns=["episode_index"])
                 numbers = _as_array(column[0].combine_chunks(), file).astype(np.int64)
         except DataError as error:
-            if not (lost := [n for n in meta.records if meta.data_file(n) == file]):
-                raise DataError(f"{meta.where}: {error.message}") from error
+            lost = [number for number in meta.records if meta.data_file(number) == file]
+            if not lost:
+                raise DataError(f"{meta.where}: " + error.message) from error
             found |= {number: Place(number, file, fault=error.message) for number in lost}
             continue
         starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
@@ -115,7 +119,7 @@ class Table:
 
     def _group(self, key: str, group: int) -> Array:
         with self._lock:
-            if self._last.get(key, (None,))[0] != group:
+            if key not in self._last or self._last[key][0] != group:
                 where = f"{self.input.name}: {key}"
                 with reading(where):
                     # pyarrow takes a dot for the way into a struct, and may bring more than `key`.
@@ -128,8 +132,10 @@ def _as_array(column: Any, where: str) -> Array:
     """Return numbers in their shape, text, or for an image column the bytes of each file."""
     import pyarrow as pa
 
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
-    if (numbers := regular_numbers(column)) is not None:
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    numbers = regular_numbers(column)
+    if numbers is not None:
         # A scalar is declared with the shape [1], and some tools store it as such a list.
         return numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
     if pa.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
@@ -171,9 +177,10 @@ class LeRobotEpisodes(Episodes):
         self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
 
     def open(self, index: int) -> Episode:
-        if fault := self.places[index].fault:
-            raise DataError(f"{self.place(index)}: {fault}")
-        return _Episode(self, self.places[index], self.place(index))
+        place, where = self.places[index], self.place(index)
+        if place.fault:
+            raise DataError(f"{where}: " + place.fault)
+        return _Episode(self, place, where)
 
     def table(self, file: str) -> Table:
         return self._tables.get(file, lambda: Table(self.meta.root / file, f"{self.where}: {file}"))
@@ -236,16 +243,20 @@ class _Episode(Episode):
         try:
             column = _Column(self._table, feature.key, self._rows)
         except DataError as error:
-            raise DataError(f"{error.message} To go on without it, use --drop {path}.") from error
+            raise DataError(
+                "{error} To go on without it, use {drop}.", error=error, drop=Setting("drop", path)
+            ) from error
         frames = recognised(column, f"{self._where}: {feature.key}")
         return column if frames is None else frames
 
     def _frames(self, camera: Feature) -> Field:
         """Frame i goes with row i. In version 3, an episode is a stretch of a longer video."""
         file, steps = self._meta.video_file(self._number, camera.key), len(self._rows)
-        fix = f"To go on without that camera, use --drop {camera.path}."
+        fix = Message(
+            "To go on without that camera, use {drop}.", drop=Setting("drop", camera.path)
+        )
         if not (self._meta.root / file).is_file():
-            raise DataError(f"{self._where}: its video {file} is missing. {fix}")
+            raise DataError(f"{self._where}: its video {file} is missing. " + fix)
         frames = self._source.video(file)
         first, stop = 0, len(frames)
         if self._meta.is_v3:
@@ -255,22 +266,22 @@ class _Episode(Episode):
         if first < 0 or stop - first - steps not in (0, 1):
             raise DataError(
                 f"{self._where} has {steps:,} rows, but {stop - first:,} frames in {file}, so "
-                f"they cannot be paired. {fix}"
+                "they cannot be paired. " + fix
             )
         return views.take(frames, views.Runs(np.array([first]), np.array([steps])))
 
     def columns(self) -> dict[str, Any]:
-        values: dict[str, Any] = {
-            "/".join(map(escape, as_text(key).split("/"))): _column_value(value)
-            for key, value in self._record.items()
-            if value is not None and not is_own_record_key(key)
-        }
-        tasks: IndexArray = np.unique(self._values("task_index"))
-        if unknown := [task for task in tasks.tolist() if task not in self._meta.tasks]:
-            if self._meta.tasks:
-                raise DataError(f"{self._where} has task {unknown[0]}, which meta does not list.")
-        elif len(tasks) and (first := self._meta.tasks[self._values("task_index")[0]]):
-            values["language"] = first
+        values: dict[str, Any] = {}
+        for key, value in self._record.items():
+            if value is not None and not OWN_RECORD_KEY.fullmatch(key):
+                values["/".join(map(escape, as_text(key).split("/")))] = _column_value(value)
+        numbers = self._values("task_index")
+        tasks = np.unique(numbers).tolist()
+        unknown = [task for task in tasks if task not in self._meta.tasks]
+        if unknown and self._meta.tasks:
+            raise DataError(f"{self._where} has task {unknown[0]}, which meta does not list.")
+        if tasks and self._meta.tasks.get(numbers[0]):
+            values["language"] = self._meta.tasks[numbers[0]]
         if len(tasks) > 1 and STEP_LANGUAGE in self._source.features:
             values[TASK_CHANGES] = True
         return ArrayEpisode({}, values).columns()

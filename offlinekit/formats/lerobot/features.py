@@ -8,19 +8,25 @@ from typing import Literal
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
 from offlinekit.base.types import TEXT, Array, Json
 from offlinekit.dataset import timing
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field, joined_description
-from offlinekit.fields.meaning import default_kind
+from offlinekit.fields.meaning import RECORDED, default_kind
 from offlinekit.formats import export as exporting
-from offlinekit.formats.lerobot.meta import DONE, POSITIONS, STEP_LANGUAGE, TRUNCATED
+from offlinekit.formats.lerobot.layout import (
+    ACTION,
+    DONE,
+    POSITIONS,
+    STATE,
+    STEP_LANGUAGE,
+    TRUNCATED,
+)
 from offlinekit.storage.media.codecs import Codec
 
-STATE, ACTION = "observation.state", "action"
 # The key by which `--field` chooses the instruction. LeRobot gives it under this key too.
 _TASK = "task"
 _RESERVED = (*POSITIONS, "timestamp", "task_index")
@@ -54,34 +60,53 @@ class Column:
         if self.storage != "table":
             shape = [*values.row_shape, 1][:3]
             return {"dtype": self.storage, "shape": shape, "names": ["height", "width", "channels"]}
-        names = values.description.names if len(values.row_shape) < 2 else None
         dtype = "string" if values.dtype == TEXT else values.dtype.name
-        return {"dtype": dtype, "shape": list(values.row_shape or (1,)), "names": names}
+        return {"dtype": dtype, "shape": list(values.row_shape or (1,)), "names": self._names()}
+
+    def _names(self) -> tuple[str, ...] | None:
+        """A target that an edit made a change is renamed: `elbow.pos` becomes `elbow.delta`."""
+        meaning = self.values.description
+        if not meaning.names or len(self.values.row_shape) > 1:
+            return None
+        names = list(meaning.names)
+        for column, name in enumerate(names):
+            is_made_change = meaning.origin != RECORDED and meaning.form_of(column).is_change
+            if name and is_made_change and "delta" not in name:
+                names[column] = name.removesuffix(".pos") + ".delta"
+        return tuple(names)
 
     def noted(self) -> Json:
         """Return what reading the export could not tell from info.json."""
-        values, stated = self.values, self.values.description
-        is_declared = values.kind != default_kind(values.row_shape, values.dtype)
-        notes = {
-            "path": self.path,
-            "is_derived": self.is_derived,
-            "shape": values.row_shape == (1,) and [1],
-            "kind": is_declared and values.kind,
-            "units": stated.units,
-            "timing": stated.timing,
-        }
-        return {key: value for key, value in notes.items() if value}
+        values, meaning = self.values, self.values.description
+        notes: Json = {"path": self.path, "units": meaning.units, "timing": meaning.timing}
+        notes["upright"] = meaning.upright
+        if self.is_derived:
+            notes["is_derived"] = True
+        if values.row_shape == (1,):
+            notes["shape"] = [1]
+        if values.kind != default_kind(values.row_shape, values.dtype):
+            notes["kind"] = values.kind
+        if meaning.names != self._names():
+            notes["names"] = meaning.names
+        if meaning.forms:
+            notes["forms"] = [str(form) for form in meaning.forms]
+        return {key: value for key, value in notes.items() if value is not None}
 
 
 @dataclass(eq=False)
 class Features:
-    """The features of an export, with the positions and tasks that LeRobot needs among them."""
+    """The features of an export, with the positions and tasks that LeRobot needs among them.
+
+    Attributes:
+        native: If all the sources are LeRobot's, the key that each field was read from.
+        lost: The fields that LeRobot has no place for.
+    """
 
     fps: float
     is_fps_made_up: bool
-    columns: dict[str, Column]
+    native: Mapping[str, str]
+    columns: dict[str, Column] = field(default_factory=dict)
     tasks: list[str] = field(default_factory=list)
-    # The fields that LeRobot has no place for.
     lost: list[str] = field(default_factory=list)
 
     def stored_as(self, *storages: str) -> dict[str, Column]:
@@ -90,35 +115,39 @@ class Features:
 
 def features_of(dataset: Dataset, image_codec: str | None, carried: Mapping[str, str]) -> Features:
     fps = _fps(dataset)
-    columns = _with_carried(_own_columns(dataset), dataset, carried)
-    features = Features(fps or _USUAL_FPS, fps is None, {})
+    features = Features(fps or _USUAL_FPS, fps is None, _native_keys(dataset))
+    columns = _with_carried(_own_columns(dataset, features.native), dataset, carried)
     task = columns.pop(_TASK).values
-    if task.kind != "text" or task.row_shape:
-        raise DataError(f"{dataset.name}: --field {_TASK} needs one text for each step.")
+    if not _is_one_text(task):
+        option = Setting("field", {_TASK: carried[_TASK]})
+        raise DataError(f"{dataset.name}: " + option + " must give one text for each step.")
 
     codec = None if image_codec is None else Codec.parse(image_codec)
     for key, column in columns.items():
-        values = column.values
-        if values.kind == "image":
-            features.columns[key] = _camera(key, column, codec, _native_keys(dataset))
-        elif (
-            values.is_numeric and 0 not in values.shape and len(values.row_shape) <= _MOST_AXES
-        ) or (values.kind == "text" and not values.row_shape):
+        if column.values.kind == "image":
+            features.columns[key] = _camera(key, column, codec, features.native)
+        elif _fits_in_table(column.values):
             features.columns[key] = column
         else:
             features.lost.append(column.path or key)
-    _add_joined(features, carried, _native_keys(dataset))
+    _add_joined(features, carried)
     _add_positions(features, dataset, task)
     return features
 
 
-def _used_sources(dataset: Dataset) -> list[int]:
-    used: list[int] = np.unique(dataset.columns["source"]).tolist()
-    return used
+def _is_one_text(values: Field) -> bool:
+    return values.kind == "text" and not values.row_shape
+
+
+def _fits_in_table(values: Field) -> bool:
+    if not values.is_numeric:
+        return _is_one_text(values)
+    return 0 not in values.shape and len(values.row_shape) <= _MOST_AXES
 
 
 def _fps(dataset: Dataset) -> float | None:
-    rates = {dataset.manifest.sources[source].fps for source in _used_sources(dataset)} - {None}
+    used = [dataset.manifest.sources[number] for number in np.unique(dataset.columns["source"])]
+    rates = {source.fps for source in used if source.fps}
     if len(rates) > 1:
         stated = listing(f"{rate:g}" for rate in rates)
         raise DataError(
@@ -129,19 +158,19 @@ def _fps(dataset: Dataset) -> float | None:
 
 
 def _native_keys(dataset: Dataset) -> dict[str, str]:
-    """Return the key that each field had, if all the sources are LeRobot's. It keeps that key."""
     sources = dataset.manifest.sources
     is_native = all(source.format == "lerobot" for source in sources)
     return dict(sources[0].details.get("keys", {})) if is_native else {}
 
 
-def _own_columns(dataset: Dataset) -> dict[str, Column]:
-    native, columns = _native_keys(dataset), {_TASK: Column(_instructions(dataset))}
-    success = timing.success_path(dataset)
+def _own_columns(dataset: Dataset, native: Mapping[str, str]) -> dict[str, Column]:
+    """Return the features, unless `--field` says otherwise."""
+    columns, success = {_TASK: Column(_instructions(dataset))}, timing.success_path(dataset)
     for path, values in dataset.fields.items():
-        key = native.get(path) or ("next.success" if path == success else _key_for(path, values))
-        if path in paths.FLAGS or _is_step_language(path, values):
+        if path in paths.FLAGS or (path == STEP_LANGUAGE and _is_one_text(values)):
             continue
+        key = "next.success" if path == success else _key_for(path, values)
+        key = native.get(path, key)
         if key in _RESERVED:
             key = _key_for(path, values)
         if key.startswith("next.") and path in dataset.finals:
@@ -149,14 +178,24 @@ def _own_columns(dataset: Dataset) -> dict[str, Column]:
         while key in columns:
             key += "_"
         columns[key] = Column(values, path)
+    return columns | _flag_columns(dataset, native)
 
+
+def _flag_columns(dataset: Dataset, native: Mapping[str, str]) -> dict[str, Column]:
+    """Demonstrations with no rewards and no terminals get no flags, as LeRobot's own have none."""
     terminals, timeouts = dataset["terminals"], exporting.closing_timeouts(dataset)
-    if "rewards" in dataset or len(views.true_rows(terminals)) or "terminals" in native:
-        truncated = views.Mapped(np.greater, timeouts, terminals)
-        columns[DONE] = Column(views.Mapped(np.logical_or, terminals, timeouts))
-        if "terminals" not in native or "timeouts" in native or len(views.true_rows(truncated)):
-            columns[TRUNCATED] = Column(truncated)
+    if "rewards" not in dataset and "terminals" not in native and not _is_ever_set(terminals):
+        return {}
+    columns = {DONE: Column(views.Mapped(np.logical_or, terminals, timeouts))}
+    truncated = views.Mapped(np.greater, timeouts, terminals)
+    had_done_alone = "terminals" in native and "timeouts" not in native
+    if not had_done_alone or _is_ever_set(truncated):
+        columns[TRUNCATED] = Column(truncated)
     return columns
+
+
+def _is_ever_set(flags: Field) -> bool:
+    return len(views.true_rows(flags)) > 0
 
 
 def _key_for(path: str, values: Field) -> str:
@@ -172,12 +211,8 @@ def _key_for(path: str, values: Field) -> str:
     return ".".join([prefixes.get(root, root), *inner])
 
 
-def _is_step_language(path: str, values: Field) -> bool:
-    return path == STEP_LANGUAGE and values.kind == "text" and not values.row_shape
-
-
 def _instructions(dataset: Dataset) -> Field:
-    if STEP_LANGUAGE in dataset and _is_step_language(STEP_LANGUAGE, dataset[STEP_LANGUAGE]):
+    if STEP_LANGUAGE in dataset and _is_one_text(dataset[STEP_LANGUAGE]):
         return dataset[STEP_LANGUAGE]
     texts = np.full(dataset.episodes, "", TEXT)
     for column in ("task", "language"):
@@ -192,19 +227,25 @@ def _with_carried(
     """Apply `--field`. A field that it names goes under that key alone."""
     for key in carried:
         if "/" in key:
-            raise UsageError(f"--field cannot name a LeRobot feature {key}. Use dots for slashes.")
+            raise UsageError(
+                Setting("field") + f" cannot name a LeRobot feature {key}. Use dots for slashes."
+            )
     more = exporting.carried_fields(dataset, carried, _RESERVED)
     # The joined features are not made yet, but can be left out like any other.
-    known = {key: column.values for key, column in own.items()}
-    known |= dict.fromkeys({STATE, ACTION} - known.keys(), dataset["terminals"])
+    known = dict.fromkeys((STATE, ACTION), dataset["terminals"])
+    known |= {key: column.values for key, column in own.items()}
     exporting.with_carried(known, carried, more, dataset.name)
 
     path_of = {id(values): path for path, values in dataset.fields.items()}
-    added = {k.replace("/", "."): Column(v, path_of.get(id(v))) for k, v in more.items()}
-    renamed = {column.path for key, column in added.items() if key != _TASK} - {None}
-    kept = {k: c for k, c in own.items() if k not in carried and c.path not in renamed}
-    no_task = Column(views.Constant((dataset.steps,), "", TEXT))
-    return {_TASK: no_task} | kept | added
+    added = {}
+    for key, values in more.items():
+        added[key.replace("/", ".")] = Column(values, path_of.get(id(values)))
+    renamed = {column.path for key, column in added.items() if column.path and key != _TASK}
+    columns = {_TASK: Column(views.Constant((dataset.steps,), "", TEXT))}
+    for key, column in own.items():
+        if key not in carried and column.path not in renamed:
+            columns[key] = column
+    return columns | added
 
 
 def _camera(key: str, column: Column, asked: Codec | None, native: Mapping[str, str]) -> Column:
@@ -212,32 +253,35 @@ def _camera(key: str, column: Column, asked: Codec | None, native: Mapping[str, 
     frames, name = column.values, f"{key} {column.path}"
     if frames.channel_axis == 0 and frames.dtype == np.uint8:
         frames = views.described(views.Mapped(_channels_last, frames), kind="image")
-    copies = asked is None or asked.name == "copy"
-    # A recording that chose pictures over video keeps them. JPEG from elsewhere becomes video.
-    keeps_jpeg = asked is not None or column.path in native
-    if copies and (frames.encoding == "png" or (frames.encoding == "jpeg" and keeps_jpeg)):
-        return Column(frames, column.path, storage="image", codec=Codec(frames.encoding))
-    codec = Codec("av1") if asked is None or copies else asked
-    codec = Codec("png") if codec.name == "pixels" else codec
-    if codec.name in ("av1", "h264"):
-        has_even_sides = frames.row_shape[0] % 2 == frames.row_shape[1] % 2 == 0
-        if has_even_sides and not codec.objection(name, frames):
-            copies = copies or codec.copies(frames)
-            return Column(frames, column.path, storage="video", codec=None if copies else codec)
-        codec = Codec("png")
-    for each in (codec, Codec("png")):
-        if not each.objection(name, frames):
-            return Column(frames, column.path, storage="image", codec=each)
+    if asked is None or asked.name == "copy":
+        # A recording that chose pictures over video keeps them. JPEG from elsewhere becomes video.
+        keeps_jpeg = asked is not None or column.path in native
+        if frames.encoding == "png" or (frames.encoding == "jpeg" and keeps_jpeg):
+            return Column(frames, column.path, storage="image", codec=Codec(frames.encoding))
+        if _can_be_video(name, frames):
+            return Column(frames, column.path, storage="video")
+    elif asked.name in ("av1", "h264") and _can_be_video(name, frames):
+        codec = None if asked.copies(frames) else asked
+        return Column(frames, column.path, storage="video", codec=codec)
+    elif asked.name == "jpeg" and not asked.objection(name, frames):
+        return Column(frames, column.path, storage="image", codec=asked)
+    if not Codec("png").objection(name, frames):
+        return Column(frames, column.path, storage="image", codec=Codec("png"))
     return column
+
+
+def _can_be_video(name: str, frames: Field) -> bool:
+    has_even_sides = frames.row_shape[0] % 2 == frames.row_shape[1] % 2 == 0
+    return has_even_sides and not Codec("av1").objection(name, frames)
 
 
 def _channels_last(frames: Array) -> Array:
     return np.moveaxis(frames, 1, -1)
 
 
-def _add_joined(features: Features, carried: Mapping[str, str], native: Mapping[str, str]) -> None:
+def _add_joined(features: Features, carried: Mapping[str, str]) -> None:
     """LeRobot's policies read one state and one action, so groups are also given side by side."""
-    columns = features.columns
+    columns, native = features.columns, features.native
     for key, prefix, bare in ((STATE, "observation.", "state"), (ACTION, "action.", "actions")):
         parts = {
             name: column.values
@@ -253,7 +297,8 @@ def _add_joined(features: Features, carried: Mapping[str, str], native: Mapping[
         columns[key] = Column(joined, parts=tuple(parts), is_derived=True)
         log.info(
             f"{key} is {listing(parts, len(parts))}, side by side. Choose another with "
-            f"--field {key}=FIELD."
+            + Setting("field", {key: "FIELD"})
+            + "."
         )
 
 

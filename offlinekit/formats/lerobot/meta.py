@@ -19,25 +19,9 @@ from offlinekit.base.messages import DataError, UsageError, import_extra
 from offlinekit.base.types import Json
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
-from offlinekit.formats.lerobot import INFO_FILE
+from offlinekit.formats.lerobot import layout
+from offlinekit.formats.lerobot.layout import DONE, INFO_FILE, POSITIONS, STEP_LANGUAGE, TRUNCATED
 from offlinekit.storage.inputs import parse_json, read_json, read_text, reading
-
-MODALITY_FILE = "meta/modality.json"
-# What an export adds, so that reading it gives each field its path and description back.
-OUR_FILE = "meta/offlinekit.json"
-V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
-V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
-V3_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-V3_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-V3_EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-# Files are kept in folders, called chunks, of this many.
-CHUNK_SIZE = 1000
-
-# The columns that say where a row is. They follow from the data, so they are never carried.
-POSITIONS = ("frame_index", "episode_index", "index")
-DONE, TRUNCATED = "next.done", "next.truncated"
-# The instruction of each step, where that changes within an episode.
-STEP_LANGUAGE = "infos/language"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")
 # Our path for a key, if no other has taken it. openpi's datasets use the bare names.
@@ -49,18 +33,15 @@ _USUAL_KEYS = {
     "state": "observations/state",
     "task_index": STEP_LANGUAGE,
 }
-# Keys of an episode's record that are LeRobot's own, rather than values of the episode.
-_OWN_RECORD_KEYS = re.compile(
-    r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta|stats)/.*"
-)
 
 
 def parquet(where: str) -> Any:
     return import_extra("pyarrow.parquet", "arrow", f"{where}: LeRobot's format")
 
 
-def is_own_record_key(key: str) -> bool:
-    return bool(_OWN_RECORD_KEYS.fullmatch(key))
+def as_object(value: Any) -> Json:
+    """Take anything but a JSON object for an empty one."""
+    return value if isinstance(value, dict) else {}
 
 
 @dataclass(frozen=True)
@@ -90,7 +71,7 @@ class Feature:
             case dict(names) if all(type(place) is int for place in names.values()):
                 return sorted(names, key=names.__getitem__)
             case dict(groups) if all(isinstance(group, list) for group in groups.values()):
-                return [as_text(name) for group in groups.values() for name in group]
+                return [as_text(name) for name in chain(*groups.values())]
             case [list(names)] | list(names):
                 return [as_text(name) for name in names]
         return None
@@ -113,7 +94,8 @@ class Meta:
                 "2.1 and 3.0 are read: convert an older dataset with LeRobot's own scripts."
             )
         self.version, self.is_v3 = version, version.lstrip("v").startswith("3")
-        self.modality, self.noted = self._object(MODALITY_FILE), self._object(OUR_FILE)
+        self.modality = self._object(layout.MODALITY_FILE)
+        self.noted = self._object(layout.OUR_FILE)
 
     def _object(self, name: str) -> Json:
         if name != INFO_FILE and not (self.root / name).is_file():
@@ -138,10 +120,13 @@ class Meta:
 
     def features(self, columns: Collection[str] = ()) -> list[Feature]:
         """Return those that are declared, and any other of these columns of the tables."""
-        stated = {key: _as_object(each) for key, each in self.info["features"].items()}
-        stated |= {key: {} for key in columns if key not in stated}
-        notes = {key: _as_object(_as_object(self.noted.get("features")).get(key)) for key in stated}
+        stated = {key: as_object(each) for key, each in self.info["features"].items()}
+        for key in columns:
+            stated.setdefault(key, {})
+        noted = as_object(self.noted.get("features"))
+        notes = {key: as_object(noted.get(key)) for key in stated}
         keys = [key for key in stated if key not in POSITIONS and not notes[key].get("is_derived")]
+
         chosen = {key: _noted_path(notes[key]) for key in keys}
         # An array cannot also be a group, so `action` is placed before `action.gripper`.
         for key in sorted(keys, key=lambda key: (not chosen[key], key not in _USUAL_KEYS, key)):
@@ -155,7 +140,8 @@ class Meta:
         if not self.is_v3:
             lines = self._lines("meta/tasks.jsonl", "task_index")
             return {number: as_text(line.get("task", "")) for number, line in lines.items()}
-        if not (file := self.root / "meta/tasks.parquet").is_file():
+        file = self.root / "meta/tasks.parquet"
+        if not file.is_file():
             return {}
         with reading(f"{self.where}: meta/tasks.parquet"):
             table = parquet(self.where).read_table(file).to_pydict()
@@ -173,19 +159,23 @@ class Meta:
             with reading(f"{self.where}: {file.relative_to(self.root)}"):
                 table = parquet(self.where).ParquetFile(file)
                 wanted = [n for n in table.schema_arrow.names if not n.startswith("stats/")]
-                records |= {int(r["episode_index"]): r for r in table.read(wanted).to_pylist()}
+                for record in table.read(wanted).to_pylist():
+                    records[int(record["episode_index"])] = record
         return records
 
     def _lines(self, name: str, key: str) -> dict[int, Json]:
         """Return the objects of a JSON Lines file, by their number under `key`."""
         file, found = self.root / name, {}
-        for number, text in enumerate(read_text(file).split("\n") if file.is_file() else (), 1):
+        if not file.is_file():
+            return {}
+        for number, text in enumerate(read_text(file).split("\n"), 1):
+            if not text.strip():
+                continue
             where = f"{self.where}: {name}, record {number:,}"
-            if text.strip():
-                line = _as_object(parse_json(text, where))
-                if type(line.get(key)) is not int:
-                    raise DataError(f"{where} has no {key}. Correct it, or download it again.")
-                found[line[key]] = line
+            line = as_object(parse_json(text, where))
+            if type(line.get(key)) is not int:
+                raise DataError(f"{where} has no {key}. Correct it, or download it again.")
+            found[line[key]] = line
         return found
 
     def data_file(self, episode: int) -> str:
@@ -201,12 +191,16 @@ class Meta:
             record = self.records.get(episode, {})
             return {name: record.get(f"{prefix}/{name}") for name in ("chunk_index", "file_index")}
         size = self.info.get("chunks_size")
-        size = size if type(size) is int and size > 0 else CHUNK_SIZE
+        if type(size) is not int or size <= 0:
+            size = layout.CHUNK_SIZE
         return {"episode_chunk": episode // size, "episode_index": episode}
 
     def _template(self, name: str) -> str:
-        usual = (V3_DATA, V3_VIDEO) if self.is_v3 else (V2_DATA, V2_VIDEO)
-        return str(self.info.get(name) or usual[name == "video_path"])
+        if name == "video_path":
+            usual = layout.V3_VIDEO if self.is_v3 else layout.V2_VIDEO
+        else:
+            usual = layout.V3_DATA if self.is_v3 else layout.V2_DATA
+        return str(self.info.get(name) or usual)
 
     def _filled(self, name: str, values: Json) -> str:
         """`str.format` would let a template reach into objects, so only numbers are formatted."""
@@ -238,26 +232,11 @@ class Meta:
     def splits(self) -> dict[str, range]:
         """Return the episode numbers of each split, unless there is only the usual `train`."""
         splits = {}
-        for name, text in _as_object(self.info.get("splits")).items():
-            if match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text)):
+        for name, text in as_object(self.info.get("splits")).items():
+            match = re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text))
+            if match:
                 splits[paths.escape(as_text(name))] = range(int(match[1]), int(match[2]))
         return splits if len(splits) > 1 else {}
-
-    def groups_of(self, key: str) -> dict[str, range]:
-        """Return the parts into which GR00T's modality.json divides a column, such as left_arm."""
-        groups = {}
-        for modality, usual in (("state", "observation.state"), ("action", "action")):
-            for name, group in _as_object(self.modality.get(modality)).items():
-                match group:
-                    case {"start": int(a), "end": int(b)} if (
-                        group.get("original_key", usual) == key
-                    ):
-                        groups[as_text(name)] = range(a, b)
-        return groups
-
-
-def _as_object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
 
 
 def _noted_path(noted: Json) -> str:
@@ -282,7 +261,10 @@ def _paths_for(key: str, stated: Json) -> Iterator[str]:
         yield "/".join(["actions", *rest])
     elif stated.get("dtype") in ("image", "video"):
         yield "/".join(["observations", first, *rest])
-    yield "/".join(["infos", *(rest if first in ("next", "info") and rest else [first, *rest])])
+    if first in ("next", "info") and rest:
+        yield "/".join(["infos", *rest])
+    else:
+        yield "/".join(["infos", first, *rest])
     whole = paths.escape(as_text(key))
     while True:
         yield f"infos/{whole}"

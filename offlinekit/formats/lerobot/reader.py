@@ -16,10 +16,10 @@ from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import held
 from offlinekit.fields.field import Field
-from offlinekit.fields.meaning import column_count
+from offlinekit.fields.meaning import Form, column_count
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe, ReadOptions, RemoteFolder
-from offlinekit.formats.lerobot import INFO_FILE
+from offlinekit.formats.lerobot import groot
 from offlinekit.formats.lerobot.episodes import (
     TASK_CHANGES,
     LeRobotEpisodes,
@@ -27,13 +27,12 @@ from offlinekit.formats.lerobot.episodes import (
     Table,
     find_episodes,
 )
-from offlinekit.formats.lerobot.meta import DONE, STEP_LANGUAGE, TRUNCATED, Feature, Meta
+from offlinekit.formats.lerobot.layout import DONE, INFO_FILE, MASKS, STEP_LANGUAGE, TRUNCATED
+from offlinekit.formats.lerobot.meta import Feature, Meta
 from offlinekit.storage.inputs import InputFile, Untouchable
 
-# The metadata that holds GR00T's modality.json, as text.
-MODALITY = "lerobot/modality.json"
-# An export lists an episode mask under this prefix in each episode's record.
-MASKS = "masks/"
+# LeRobot's robots end the name of each motor's column in what it holds.
+_MOTIONS = {".pos": "absolute", ".vel": "per-second"}
 
 
 def read(probe: Probe) -> Dataset:
@@ -45,8 +44,8 @@ def read(probe: Probe) -> Dataset:
     wanted = [feature.path for feature in features if options.wants(feature.path)]
     inputs = tuple(map(InputFile, meta.files))
     details: Json = {"codebase_version": meta.version}
-    if isinstance(robot := meta.info.get("robot_type"), str):
-        details["robot_type"] = robot
+    if isinstance(meta.info.get("robot_type"), str):
+        details["robot_type"] = meta.info["robot_type"]
     fps = None if meta.noted.get("is_fps_made_up") else meta.fps
     size = sum(file.size for file in inputs)
     source = Source(probe.base_name, "lerobot", size, fps=fps, details=details)
@@ -63,7 +62,7 @@ def read(probe: Probe) -> Dataset:
     dataset = replace(
         dataset.with_rows({f.path: _described(dataset, f, meta) for f in features}),
         manifest=replace(dataset.manifest, sources=(source,)),
-        metadata={MODALITY: held(json.dumps(meta.modality))} if meta.modality else {},
+        metadata={groot.MODALITY: held(json.dumps(meta.modality))} if meta.modality else {},
         inputs=(*dataset.inputs, Untouchable(meta.root / name for name in ("data", "videos"))),
     )
     return _with_masks(_without_constant_language(dataset), meta, numbers)
@@ -106,12 +105,11 @@ def _why_unreadable(feature: Feature, meta: Meta, places: Sequence[Place]) -> st
 
 
 def _warn_of_lengths(dataset: Dataset, meta: Meta, numbers: Sequence[int]) -> None:
-    stated = (meta.records.get(number, {}).get("length") for number in numbers)
-    wrong = [
-        f"{name} has {length:,} rows, not {said}"
-        for name, length, said in zip(dataset.columns["name"], dataset.lengths, stated, strict=True)
-        if said not in (None, length)
-    ]
+    wrong = []
+    for number, name, length in zip(numbers, dataset.columns["name"], dataset.lengths, strict=True):
+        listed = meta.records.get(number, {}).get("length")
+        if listed not in (None, length):
+            wrong.append(f"{name} has {length:,} rows, not {listed}")
     if wrong:
         log.warning(
             f"{dataset.name}: meta disagrees with the tables, which were read as they are: "
@@ -128,21 +126,45 @@ def _described(dataset: Dataset, feature: Feature, meta: Meta) -> Field:
         return views.Mapped(partial(_texts_of, meta.tasks), field)
     if feature.noted.get("shape") == [1] and not field.row_shape:
         field = views.reshape_rows(field, (1,))
-    stated: list[Json] = []
+    facts: list[tuple[str, Any]] = []
     if feature.is_video or field.encoding:
-        stated.append({"kind": "image"} if field.kind != "image" else {})
+        facts.append(("kind", "image" if field.kind != "image" else None))
+    elif feature.noted:
+        facts.append(("names", feature.column_names))
     else:
-        stated += [{"names": _group_names(meta, feature, field)}, {"names": feature.column_names}]
+        facts += _column_facts(meta, feature, column_count(field.row_shape))
     if feature.key.startswith("next.") and feature.path.startswith("infos/"):
-        stated.append({"timing": "after"})
+        facts.append(("timing", "after"))
     if feature.key == "timestamp":
-        stated.append({"units": "s"})
-    stated += [{key: feature.noted.get(key)} for key in ("kind", "units", "timing")]
-    for facts in stated:
+        facts.append(("units", "s"))
+    facts += [
+        (key, feature.noted.get(key)) for key in ("kind", "names", "units", "timing", "upright")
+    ]
+    with suppress(KeyError, ValueError, TypeError, AttributeError):
+        facts.append(("forms", tuple(map(Form.parse, feature.noted["forms"]))))
+    for key, value in facts:
         # Names such as ["state"] for a whole vector are common, and say nothing of its columns.
         with suppress(ValueError, TypeError):
-            field = views.described(field, **facts) if all(facts.values()) else field
+            if value is not None:
+                field = views.described(field, **{key: value})
     return field
+
+
+def _column_facts(meta: Meta, feature: Feature, count: int) -> list[tuple[str, Any]]:
+    """Return the names and forms of a feature's columns, by info.json and by GR00T's groups."""
+    names, forms = [""] * count, [Form()] * count
+    for group in groot.groups_in(meta.modality):
+        if group.key != feature.key or group.columns.start < 0:
+            continue
+        for place, column in enumerate(range(count)[group.columns.start : group.columns.stop]):
+            names[column] = f"{group.name}_{place}" if len(group.columns) > 1 else group.name
+            forms[column] = group.form
+    if feature.column_names and len(feature.column_names) == count:
+        names = feature.column_names
+    for column, name in enumerate(names):
+        by_name = Form(motion=_MOTIONS.get(name[-4:], ""))
+        forms[column] = by_name.updated(forms[column])
+    return [("names", names), ("forms", tuple(forms))]
 
 
 def _numbers_tasks(feature: Feature, field: Field) -> bool:
@@ -155,16 +177,6 @@ def _texts_of(tasks: dict[int, str], numbers: Array) -> Array:
     return np.array([tasks.get(number, str(number)) for number in numbers.tolist()], TEXT)
 
 
-def _group_names(meta: Meta, feature: Feature, field: Field) -> list[str] | None:
-    """Name the columns after GR00T's groups: left_arm_0, left_arm_1 and so on."""
-    names = [""] * column_count(field.row_shape)
-    for group, columns in meta.groups_of(feature.key).items():
-        for place, column in enumerate(columns[: len(names)]):
-            if 0 <= column < len(names):
-                names[column] = f"{group}_{place}" if len(columns) > 1 else group
-    return names if any(names) and not feature.noted else None
-
-
 def _without_constant_language(dataset: Dataset) -> Dataset:
     """The `language` column says all, unless the instruction changes within some episode."""
     columns, missing = dict(dataset.columns), dict(dataset.missing)
@@ -175,10 +187,9 @@ def _without_constant_language(dataset: Dataset) -> Dataset:
 
 
 def _with_masks(dataset: Dataset, meta: Meta, numbers: Sequence[int]) -> Dataset:
-    masks: dict[str, Any] = {
-        name: np.array([number in episodes for number in numbers])
-        for name, episodes in meta.splits().items()
-    }
+    masks = {}
+    for name, episodes in meta.splits().items():
+        masks[name] = np.array([number in episodes for number in numbers])
     columns, missing = dict(dataset.columns), dict(dataset.missing)
     for column in paths.under(dataset.columns, f"attrs/{MASKS}".rstrip("/")):
         name = column.removeprefix(f"attrs/{MASKS}")

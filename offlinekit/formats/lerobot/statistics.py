@@ -128,7 +128,9 @@ def figures(summaries: Mapping[str, Summary], features: Features, *, quantiles: 
         shape: Shape = (-1, 1, 1) if _is_camera(column) else column.values.row_shape or (1,)
         unit = 255 if _is_camera(column) and column.values.dtype == np.uint8 else 1
         entry = {name: (value / unit).reshape(shape).tolist() for name, value in values.items()}
-        rows = found["count"] + (0 if _is_camera(column) else found["nan"] + found["inf"])
+        rows = found["count"]
+        if not _is_camera(column):
+            rows = rows + found["nan"] + found["inf"]
         result[key] = entry | {"count": [int(rows[0])]}
     return result
 

@@ -7,22 +7,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import counted, listing, log
+from offlinekit.base.messages import Message, Setting, counted, listing, log
 from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
-from offlinekit.dataset import history
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.join import source_metadata
-from offlinekit.fields import paths, views
+from offlinekit.fields import paths
 from offlinekit.formats import export as exporting
 from offlinekit.formats.export import Part, write_parts
-from offlinekit.formats.lerobot import INFO_FILE, meta, statistics
-from offlinekit.formats.lerobot.features import ACTION, STATE, Column, Features, features_of
-from offlinekit.formats.lerobot.reader import MASKS, MODALITY
+from offlinekit.formats.format import LeftOut
+from offlinekit.formats.lerobot import groot, layout, statistics
+from offlinekit.formats.lerobot.features import Column, Features, features_of
+from offlinekit.formats.lerobot.meta import parquet
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.mp4 import Packets, packets_of, write_mp4
 from offlinekit.storage.outputs import atomic_folder
@@ -70,7 +70,7 @@ class Version(ABC):
 
     def file(self, template: str, number: int, key: str = "") -> Path:
         """Return the path of the nth table or video, having made its folder."""
-        chunk, place = divmod(number, meta.CHUNK_SIZE)
+        chunk, place = divmod(number, layout.CHUNK_SIZE)
         names = {"chunk_index": chunk, "file_index": place, "video_key": key}
         file = self.folder / template.format(episode_chunk=chunk, episode_index=number, **names)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ class Version(ABC):
 
 
 class Version2(Version):
-    name, data_path, video_path, shares_files = "v2.1", meta.V2_DATA, meta.V2_VIDEO, False
+    name, data_path, video_path, shares_files = "v2.1", layout.V2_DATA, layout.V2_VIDEO, False
 
     def write_meta(self, parts: Sequence[_Written], columns: Mapping[str, Any]) -> Json:
         tasks = ({"task_index": n, "task": text} for n, text in enumerate(self.features.tasks))
@@ -94,7 +94,7 @@ class Version2(Version):
             (self.folder / "meta/episodes.jsonl").open("w") as listed,
             (self.folder / "meta/episodes_stats.jsonl").open("w") as measured,
         ):
-            for record in (record for part in parts for record in part.take_records()):
+            for record in chain.from_iterable(part.take_records() for part in parts):
                 number = record["episode_index"]
                 # This client refuses figures under such a key unless they are of three channels.
                 stats = {
@@ -109,12 +109,12 @@ class Version2(Version):
         episodes = parts[-1].episodes.stop
         return {
             "total_videos": episodes * len(self.features.stored_as("video")),
-            "total_chunks": -(-episodes // meta.CHUNK_SIZE),
+            "total_chunks": -(-episodes // layout.CHUNK_SIZE),
         }
 
 
 class Version3(Version):
-    name, data_path, video_path, shares_files = "v3.0", meta.V3_DATA, meta.V3_VIDEO, True
+    name, data_path, video_path, shares_files = "v3.0", layout.V3_DATA, layout.V3_VIDEO, True
 
     def write_meta(self, parts: Sequence[_Written], columns: Mapping[str, Any]) -> Json:
         import pyarrow as pa
@@ -126,7 +126,7 @@ class Version3(Version):
             table = pa.Table.from_pylist(rows)
             for name, column in columns.items():
                 table = table.append_column(name, column[part.episodes.start : part.episodes.stop])
-            pq.write_table(table, self.file(meta.V3_EPISODES, number))
+            pq.write_table(table, self.file(layout.V3_EPISODES, number))
             for key, files in part.videos.items():
                 for file in files:
                     file.rename(self.file(self.video_path, videos[key], key))
@@ -150,7 +150,7 @@ class Version3(Version):
         """Return an episode's row of the list. Its videos are numbered after the earlier parts'."""
 
         def place(prefix: str, number: int) -> Json:
-            chunk, file = divmod(number, meta.CHUNK_SIZE)
+            chunk, file = divmod(number, layout.CHUNK_SIZE)
             return {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": file}
 
         row = {key: record[key] for key in ("episode_index", "tasks", "length")}
@@ -172,8 +172,8 @@ def write(
     kind: type[Version],
     image_codec: str | None,
     carried: Mapping[str, str],
-) -> None:
-    meta.parquet(os.fspath(target))  # Imported once, before the work forks.
+) -> LeftOut:
+    parquet(os.fspath(target))  # Imported once, before the work forks.
     features = features_of(dataset, image_codec, carried)
     columns, lost_columns = _episode_columns(dataset)
     with atomic_folder(target, dataset.inputs, "an earlier LeRobot export", _is_export) as folder:
@@ -187,21 +187,24 @@ def write(
         if features.is_fps_made_up:
             noted["is_fps_made_up"] = True
         files = {
-            INFO_FILE: info,
+            layout.INFO_FILE: info,
             "meta/stats.json": statistics.figures(summaries, features, quantiles=True),
-            meta.OUR_FILE: noted,
+            layout.OUR_FILE: noted,
         }
-        stated = _stated_modality(dataset, features)
-        if stated or not version.shares_files:
-            files[meta.MODALITY_FILE] = stated or _modality(features)
+        if groot.source_modality(dataset) or not version.shares_files:
+            files[layout.MODALITY_FILE] = groot.modality_of(dataset, features)
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content, indent=2))
-    lost_masks = [name for name in dataset.step_masks if f"masks/{name}" not in carried.values()]
-    _report(
-        dataset,
-        features,
-        parts,
-        {"the episode columns": lost_columns, "the step masks": lost_masks},
+    _report_choices(dataset, features, parts)
+    # A `next.` feature holds the rows from after each step, and so the final value.
+    before_step = [
+        each.path for key, each in features.columns.items() if not key.startswith("next.")
+    ]
+    return LeftOut(
+        fields=features.lost,
+        finals=[path for path in dataset.finals if path in before_step],
+        columns=lost_columns,
+        metadata=[key for key in dataset.metadata if not key.endswith(groot.MODALITY)],
     )
 
 
@@ -211,7 +214,7 @@ def _is_export(folder: Path) -> bool:
     visible = (
         file for file in files if not file.parts[0].startswith(".") and file.name != ".DS_Store"
     )
-    is_ours = (folder / meta.OUR_FILE).is_file()
+    is_ours = (folder / layout.OUR_FILE).is_file()
     return is_ours and all(_EXPORTED_FILE.fullmatch(file.as_posix()) for file in visible)
 
 
@@ -333,9 +336,9 @@ def _arrow(values: Array, missing: Array | None = None) -> Any:
             column = pa.FixedSizeListArray.from_arrays(column, size)
         else:
             column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
-    return (
-        column if missing is None else column.take(pa.array(np.arange(len(values)), mask=missing))
-    )
+    if missing is None:
+        return column
+    return column.take(pa.array(np.arange(len(values)), mask=missing))
 
 
 def _image_column(column: Column, rows: IndexArray) -> Any:
@@ -343,9 +346,9 @@ def _image_column(column: Column, rows: IndexArray) -> Any:
 
     assert column.codec is not None
     blocks = np.array_split(rows, -(-len(rows) // column.values.block_rows))
-    files = [
-        file for block in blocks for file in pictures.files_of(column.values, block, column.codec)
-    ]
+    files = []
+    for block in blocks:
+        files += pictures.files_of(column.values, block, column.codec)
     members = [pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())]
     return pa.StructArray.from_arrays(members, ["bytes", "path"])
 
@@ -357,11 +360,11 @@ def _line(record: Json) -> str:
 def _episode_columns(dataset: Dataset) -> tuple[dict[str, Any], list[str]]:
     """Return the episode columns and masks to list with each episode, and those that cannot be."""
     none = np.zeros(dataset.episodes, bool)
-    columns = {MASKS + name: _arrow(mask) for name, mask in dataset.episode_masks.items()}
+    columns = {layout.MASKS + name: _arrow(mask) for name, mask in dataset.episode_masks.items()}
     lost = []
     for column in sorted(exporting.own_columns(dataset), key=lambda c: paths.is_under(c, "attrs")):
         name, values = column.removeprefix("attrs/"), dataset.columns[column]
-        if meta.is_own_record_key(name) or name in columns or 0 in values.shape:
+        if layout.OWN_RECORD_KEY.fullmatch(name) or name in columns or 0 in values.shape:
             lost.append(column)
         elif column != "language":
             columns[name] = _arrow(values, dataset.missing.get(column, none))
@@ -378,7 +381,7 @@ def _info(dataset: Dataset, version: Version, facts: Mapping[str, Json]) -> Json
         "total_episodes": dataset.episodes,
         "total_frames": dataset.steps,
         "total_tasks": len(features.tasks),
-        "chunks_size": meta.CHUNK_SIZE,
+        "chunks_size": layout.CHUNK_SIZE,
         "fps": _rate(features.fps),
         "splits": {"train": f"0:{dataset.episodes}"},
         "data_path": version.data_path,
@@ -387,81 +390,25 @@ def _info(dataset: Dataset, version: Version, facts: Mapping[str, Json]) -> Json
     }
 
 
-def _stated_modality(dataset: Dataset, features: Features) -> Json:
-    """Return the sources' own modality.json, if they share one and it is still true."""
-    sources = range(len(dataset.manifest.sources))
-    texts = {str(source_metadata(dataset, source).get(MODALITY, "")) for source in sources}
-    is_edited = any(entry["stage"] == "edit" for entry in history.entries(dataset.manifest.history))
-    if len(texts) > 1 or not (text := texts.pop()) or is_edited:
-        return {}
-    is_as_read = all(
-        key == dataset.manifest.sources[0].details.get("keys", {}).get(column.path)
-        for key in (STATE, ACTION)
-        if (column := features.columns.get(key))
-    )
-    modality: Json = json.loads(text)
-    if isinstance(videos := modality.get("video"), dict):
-        modality["video"] = {
-            name: video
-            for name, video in videos.items()
-            if (video or {}).get("original_key", f"observation.images.{name}") in features.columns
-        }
-    return modality if is_as_read else {}
-
-
-def _modality(features: Features) -> Json:
-    """Return the modality.json that GR00T needs: a group for each part of the state and action."""
-    modality: Json = {}
-    for name, key in (("state", STATE), ("action", ACTION)):
-        if column := features.columns.get(key):
-            parts = column.parts or (key,)
-            widths = [np.prod(features.columns[part].values.row_shape, dtype=int) for part in parts]
-            ends = views.offsets_of(widths).tolist()
-            modality[name] = {
-                part.split(".", 1)[-1].replace(".", "_"): {"start": ends[n], "end": ends[n + 1]}
-                for n, part in enumerate(parts)
-            }
-    cameras = features.stored_as("video")
-    modality["video"] = {
-        key.removeprefix("observation.images.").replace(".", "_"): {"original_key": key}
-        for key in cameras
-    }
-    return modality | {"annotation": {"human.task_description": {"original_key": "task_index"}}}
-
-
-def _report(
-    dataset: Dataset, features: Features, parts: Sequence[_Written], lost: Mapping[str, list[str]]
-) -> None:
+def _report_choices(dataset: Dataset, features: Features, parts: Sequence[_Written]) -> None:
     if features.is_fps_made_up:
         log.warning(
             f"{dataset.name} states no rate, and LeRobot needs one, so it was written as "
-            f"{features.fps:g} steps per second. Give the true one with --fps."
+            f"{features.fps:g} steps per second. Give the true one with " + Setting("fps") + "."
         )
     if "" in features.tasks:
-        log.info("Steps with no instruction have an empty task. Give one with --field task=FIELD.")
-    cameras = features.stored_as("video")
-    encoded = {key: sum(part.encoded[key] for part in parts) for key in cameras}
-    if lossy := [
-        f"{key} in {counted(count, 'episode')}"
-        for key, count in encoded.items()
-        if count and cameras[key].codec is None
-    ]:
+        how = Setting("field", {"task": "FIELD"})
+        log.info("Steps with no instruction have an empty task. Give one with " + how + ".")
+    encoded = []
+    for key, camera in features.stored_as("video").items():
+        episodes = sum(part.encoded[key] for part in parts)
+        if episodes and camera.codec is None:
+            encoded.append(f"{key} in {counted(episodes, 'episode')}")
+    if encoded:
         log.info(
-            f"Encoded {listing(lossy)} as AV1, which loses detail. With --image-codec png, frames "
-            "stay exact."
+            Message(
+                "Encoded {cameras} as AV1, which loses detail. With {png}, frames stay exact.",
+                cameras=listing(encoded),
+                png=Setting("image_codec", "png"),
+            )
         )
-    written = {
-        column.path for key, column in features.columns.items() if not key.startswith("next.")
-    }
-    terminated, timed_out = (dataset[flag].take(dataset.last_rows) for flag in paths.FLAGS)
-    both = int((terminated & timed_out).sum())
-    exporting.report_lost(
-        "lerobot",
-        {
-            "the fields": features.lost,
-            "the last value of": [p for p in dataset.finals if p in written and p != "actions"],
-            **lost,
-            "the timeout of": [f"{counted(both, 'episode')} that also terminated"] if both else [],
-            "the metadata": [key for key in dataset.metadata if not key.endswith(MODALITY)],
-        },
-    )

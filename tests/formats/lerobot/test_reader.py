@@ -146,6 +146,20 @@ def test_column_names_come_from_the_features_or_from_modality(v2, names, expecte
     assert offlinekit.open(v2)["observations/state"].description.names == expected
 
 
+def test_forms_come_from_the_motors_names_and_from_modality(v2):
+    features = info_of(v2)["features"]
+    features["observation.state"]["names"] = ["elbow.pos", "x.vel"]
+    change_info(v2, features=features)
+    turn = {"start": 0, "end": 3, "absolute": False, "rotation_type": "axis_angle"}
+    (v2 / "meta/modality.json").write_text(json.dumps({"action": {"turn": turn}}))
+    dataset = offlinekit.open(v2)
+    assert [*map(str, dataset["observations/state"].description.forms)] == [
+        "absolute",
+        "per-second",
+    ]
+    assert [*map(str, dataset["actions"].description.forms)] == ["axis-angle per-step"] * 3
+
+
 def test_splits_become_masks(folder):
     change_info(folder, splits={"train": "0:2", "test": "2:3"})
     masks = offlinekit.open(folder).episode_masks

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -141,9 +142,10 @@ def test_field_names_and_chooses(export):
 
 
 def test_it_says_what_it_cannot_hold(export, flat, caplog):
+    caplog.set_level("INFO")
     dataset = offlinekit.mask(flat(rollouts([3, 2])), name="early", first=1)
     back = offlinekit.open(export(dataset))
-    assert "the last value of observations; the step masks early" in caplog.text
+    assert "the last value of observations" in caplog.text and "the masks early" in caplog.text
     assert "states no rate" in caplog.text and back.manifest.sources[0].fps is None
     for path in ("observations", "actions", "rewards", "terminals", "timeouts"):
         assert_array_equal(back[path][:], dataset[path][:], strict=True)
@@ -167,3 +169,33 @@ def test_only_a_lerobot_dataset_is_replaced(export):
     (export(dataset) / "README.md").write_text("mine")
     with pytest.raises(DataError, match="is not replaced"):
         export(dataset)
+
+
+def test_targets_that_became_changes_say_so(export):
+    names = ["elbow.pos", "wrist.pos", "gripper.pos"]
+    dataset = offlinekit.edit(robot_dataset((3,)), drop=CAMERA, names={"actions": names})
+    dataset = offlinekit.edit(dataset, delta={"actions[0:2]": "observations/state"})
+    folder = export(dataset)
+    written = info_of(folder)["features"]["action"]["names"]
+    assert written == ["elbow.delta", "wrist.delta", "gripper.pos"]
+    back = offlinekit.open(folder)["actions"].description
+    assert back.forms == dataset["actions"].description.forms and back.form_of(0).is_change
+    assert back.names == tuple(names)
+
+
+def test_an_edit_changes_groots_groups_only_as_far_as_it_reaches(export, tmp_path):
+    def modality_of(dataset):
+        return json.loads((export(dataset) / "meta/modality.json").read_text())
+
+    source = export(robot_dataset((2,)), "in", image_codec="png")
+    state = {"arm": {"start": 0, "end": 1}, "hand": {"start": 1, "end": 2}}
+    action = {"arm": {"start": 0, "end": 2}, "hand": {"start": 2, "end": 3}}
+    (source / "meta/modality.json").write_text(json.dumps({"state": state, "action": action}))
+
+    changes = offlinekit.edit(source, delta={"actions[0:2]": "observations/state"})
+    assert modality_of(changes)["state"] == state
+    assert modality_of(changes)["action"] == action | {"arm": action["arm"] | {"absolute": False}}
+    sliced = offlinekit.edit(source, slice={"actions": "1:3"})
+    sliced = replace(sliced, manifest=replace(sliced.manifest, history=()))
+    assert modality_of(sliced)["state"] == state
+    assert modality_of(sliced)["action"] == {"action": {"start": 0, "end": 2}}
