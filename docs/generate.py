@@ -42,6 +42,8 @@ METHODS = {
     "ArrayEpisode": (),
     "Episodes": ("open",),
     "Format": (),
+    "Holds": (),
+    "LeftOut": (),
     "Windows": ("trajectory",),
     "Transitions": (),
     **dict.fromkeys(("UniformSampler", "WeightedSampler", "DiceSampler"), ("sample",)),

@@ -23,7 +23,7 @@ from offlinekit.fields.choices import Indices, indices
 from offlinekit.formats.arrays import memory
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.format import Format, Probe
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe
 from offlinekit.stages.attach import with_attached
 from offlinekit.stages.stage import stage
 from offlinekit.storage.inputs import InputFile
@@ -33,6 +33,8 @@ __all__ = [
     "ArrayEpisode",
     "Episodes",
     "Format",
+    "Holds",
+    "LeftOut",
     "Option",
     "Probe",
     "Setting",

@@ -12,7 +12,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, overload
 from numpy.typing import ArrayLike
 
 from offlinekit.base import runner
-from offlinekit.base.messages import UsageError, suggestion
+from offlinekit.base.call import INPUT, Call, Operation
+from offlinekit.base.messages import Setting, UsageError
 from offlinekit.base.options import (
     Arguments,
     Option,
@@ -28,7 +29,7 @@ from offlinekit.formats import registry
 from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.formats.export import Compression, where_present
+from offlinekit.formats.export import Compression, where_present, write_export
 from offlinekit.formats.format import ReadOptions
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
@@ -67,17 +68,40 @@ def takes_reading_options(function: Function) -> Function:
 
 def reading_arguments(**options: Any) -> Arguments:
     """Check the reading options, a format's own among them."""
-    known = registry.reading_parameters()
-    for name in options:
-        if name not in known:
-            raise UsageError(f"{name} is not a reading option. {suggestion(name, known)}")
-    return known.bind(options)
+    return registry.reading_parameters().bind(options)
 
 
 def given_reading(**options: Any) -> dict[str, Any]:
     """Return the reading options that are not at their defaults."""
-    arguments = reading_arguments(**options)
-    return {name: arguments.values[name] for name in arguments.given}
+    return reading_arguments(**options).chosen
+
+
+def convert_operation() -> Operation:
+    """Return `convert` as a command or a recipe has it: `open`, with the reading options."""
+    return Operation("convert", registry.reading_parameters(), _read_inputs, takes_several=True)
+
+
+def _read_inputs(call: Call) -> Dataset:
+    if not call.inputs[INPUT]:
+        raise UsageError("Name at least one input.")
+    parts = []
+    for source in call.inputs[INPUT]:
+        if isinstance(source, Dataset):
+            parts.append(registry.narrowed(source, call.options))
+        else:
+            parts.append(registry.read(source, call.options))
+    return join(parts)
+
+
+def export_operation() -> Operation:
+    """Return `export` as a command or a recipe has it. Its result is the dataset to write."""
+    return Operation(
+        "export",
+        registry.export_parameters(),
+        perform=lambda call: open(call.inputs[INPUT]),
+        check=registry.writer_options,
+        gives="nothing",
+    )
 
 
 @takes_reading_options
@@ -99,18 +123,8 @@ def open(
         source: A path, an id such as `hopper-medium-v2`, or a list of them, which are joined.
     """
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
-    arguments = reading_arguments(on_error=on_error, allow_links=allow_links, **options)
-    sources = as_list(source)
-    if not sources:
-        raise UsageError("Name at least one input.")
-    return join(
-        [
-            registry.narrowed(each, arguments)
-            if isinstance(each, Dataset)
-            else registry.read(each, arguments)
-            for each in sources
-        ]
-    )
+    options |= {"on_error": on_error, "allow_links": allow_links}
+    return _read_inputs(convert_operation().bind(as_list(source), options))
 
 
 @takes_reading_options
@@ -236,7 +250,11 @@ def save(
 def _refuse_numpy_name(output: PathLike, dataset: Dataset) -> None:
     if os.fspath(output).lower().endswith((".npz", ".npy")):
         require_not_input(output, dataset.inputs)  # The graver mistake is the one to report.
-        raise UsageError(f"{output}: only `export --to dice` writes NumPy's format. Name it .hdf5.")
+        raise UsageError(
+            "{output}: only {dice} writes NumPy's format. Name it .hdf5.",
+            output=output,
+            dice=Setting("to", "dice", stage="export"),
+        )
 
 
 @takes_reading_options
@@ -325,15 +343,17 @@ def export(
 
 
 def _exported_arrays(dataset: Dataset, to: str, options: Mapping[str, Any]) -> dict[str, Array]:
-    if (arrays_of := registry.formats()[to].arrays) is None:
+    arrays_of = registry.formats()[to].arrays
+    if arrays_of is None:
         raise UsageError(f"The {to} format is more than a dict of arrays. Give an output.")
     arrays = arrays_of(dataset, **options)
-    return {**arrays, **read_whole({k: v for k, v in arrays.items() if isinstance(v, Field)})}
+    lazy = {name: array for name, array in arrays.items() if isinstance(array, Field)}
+    return {**arrays, **read_whole(lazy)}
 
 
 def _write(dataset: Dataset, to: str, options: Mapping[str, Any], output: PathLike) -> None:
-    if write := registry.formats()[to].write:
-        write(dataset, output, **options)
+    """A worker gets the format by its name."""
+    write_export(registry.formats()[to], dataset, output, options)
 
 
 def list_datasets(
@@ -347,12 +367,14 @@ def list_datasets(
         remote: Also ask Minari's server for its ids. Nothing else here uses the network.
     """
     wanted = (pattern or "").lower()
-    return [
-        {"id": id, "format": format.name, "path": path and str(path)}
-        for format in registry.formats().values()
-        for id, path in (format.list_ids(remote) if format.list_ids else {}).items()
-        if (wanted in id.lower() or fnmatchcase(id.lower(), wanted)) and (path or not local)
-    ]
+    entries = []
+    for format in registry.formats().values():
+        ids = format.list_ids(remote) if format.list_ids else {}
+        for id, path in ids.items():
+            matches = wanted in id.lower() or fnmatchcase(id.lower(), wanted)
+            if matches and (path or not local):
+                entries.append({"id": id, "format": format.name, "path": path and str(path)})
+    return entries
 
 
 @contextmanager

@@ -132,4 +132,4 @@ def test_an_untyped_option_has_the_type_of_its_default(episodes):
         return offlinekit.extend.mapped(dataset, "rewards", lambda rewards: rewards * times)
 
     assert scale_rewards(episodes([3]), times="3")["rewards"][:].tolist() == [0, 3, 6]
-    assert registry._stage_of("scale_rewards", scale_rewards).name == "scale-rewards"
+    assert registry._operation_of("scale_rewards", scale_rewards).name == "scale-rewards"

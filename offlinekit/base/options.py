@@ -272,6 +272,10 @@ class Arguments:
         """Those that differ from their defaults, as the function is to get them."""
         return {name: self.values[name] for name in self.given}
 
+    def without(self, name: str) -> "Arguments":
+        """Return these as if one had not been given. Only `given` and `chosen` show that."""
+        return replace(self, given={key: value for key, value in self.given.items() if key != name})
+
 
 class Parameters(Mapping[str, Parameter]):
     """The options of a function or class, by name, in order. Get them from `parameters_of`."""

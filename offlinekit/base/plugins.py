@@ -3,8 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from offlinekit.base.messages import log
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -27,8 +30,6 @@ def load_plugins(
                 raise ValueError("that name is taken")
             found[point.name] = accept(point.name, point.load())
         except (Exception, SystemExit) as error:
-            from offlinekit.base.messages import log
-
             package = point.dist.name if point.dist else point.module
             log.warning(
                 f"Left out the plug-in {point.name} ({point.value}): {type(error).__name__}: "
@@ -48,14 +49,18 @@ def _entry_points(group: str) -> list["EntryPoint"]:
 @cache
 def is_any_installed() -> bool:
     """Importing importlib.metadata takes as long as importing click, so look before doing it."""
-    for folder in filter(os.path.isdir, (entry or "." for entry in sys.path)):
-        try:
-            packages = [name for name in os.listdir(folder) if name.endswith("-info")]
-            listings = (os.path.join(folder, name, "entry_points.txt") for name in packages)
-            for path in filter(os.path.isfile, listings):
-                with open(path, "rb") as listing:
-                    if b"[offlinekit." in listing.read():
-                        return True
-        except OSError:
+    return any(_holds_plug_in(folder or ".") for folder in sys.path)
+
+
+def _holds_plug_in(folder: str) -> bool:
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return False
+    for name in names:
+        if not name.endswith("-info"):
             continue
+        with suppress(OSError), open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
+            if b"[offlinekit." in file.read():
+                return True
     return False

@@ -1,28 +1,111 @@
-"""What every command has: the shared flags, and the way errors are reported."""
+"""Makes a command: its flags and help from a function's options, and its way to report errors."""
 
 import errno
 import os
+import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import click
 
 from offlinekit import io
-from offlinekit.base.messages import OfflinekitError, UsageError, counted, log
-from offlinekit.base.options import parameters_of
-from offlinekit.cli.flags import Flags, help_of
+from offlinekit.base.messages import OfflinekitError, UsageError
+from offlinekit.base.options import REQUIRED, Parameter, docstring_sections, parameters_of
 from offlinekit.cli.process import after_imports
-from offlinekit.cli.terminal import print_json, say, talking
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.cli.terminal import say, talking
 from offlinekit.formats import registry
-from offlinekit.formats.canonical.shard_writer import resuming
 from offlinekit.formats.format import ReadOptions
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 output_option = click.option("-o", "--output", required=True, metavar="OUT", help="Where to write.")
 
 _READS = "It also takes the reading options, such as --from and --limit: see `convert --help`."
+
+
+class Flags:
+    """The flags for some options of a function. Click only collects their text: the function
+    converts and checks it, as it does for a recipe.
+    """
+
+    def __init__(self, parameters: Iterable[Parameter], *, hidden: bool = False) -> None:
+        self.parameters = {parameter.name: parameter for parameter in parameters}
+        self.hidden = hidden
+
+    def without(self, names: Collection[str]) -> "Flags":
+        kept = (each for name, each in self.parameters.items() if name not in names)
+        return Flags(kept, hidden=self.hidden)
+
+    def options(self, group: str) -> list[click.Option]:
+        """Click hands each value over under the name `<group>__<option>`."""
+        return [self._option(each, group) for each in self.parameters.values()]
+
+    def _option(self, parameter: Parameter, group: str) -> click.Option:
+        settings: dict[str, Any] = {"multiple": parameter.form in ("list", "pairs")}
+        if parameter.form == "switch":
+            settings["is_flag"] = True
+        elif parameter.takes_only_choices and parameter.form != "pairs":
+            settings["type"] = click.Choice(parameter.choices)
+        else:
+            usual = "KEY=VALUE" if parameter.form == "pairs" else parameter.name.upper()
+            settings["metavar"] = parameter.option.metavar or usual
+        if parameter.option.bare:
+            settings |= {"is_flag": False, "flag_value": parameter.option.bare}
+        if parameter.form == "pairs" and "[" not in settings["metavar"]:
+            settings["callback"] = require_pairs
+        return click.Option(
+            [parameter.flag, f"{group}__{parameter.name}"],
+            required=parameter.default is REQUIRED,
+            help=self._help(parameter),
+            hidden=self.hidden,
+            **settings,
+        )
+
+    def _help(self, parameter: Parameter) -> str:
+        text, default = with_flags(parameter.help, self.parameters), parameter.default
+        is_plain = isinstance(default, str | int | float) and not isinstance(default, bool)
+        return f"{text} Default: {default}." if is_plain and default != "" else text
+
+    def given(self, group: str, values: dict[str, Any]) -> dict[str, Any]:
+        """Take this group's values out of those that click collected, and return those typed."""
+        context, typed = click.get_current_context(), {}
+        for name, parameter in self.parameters.items():
+            key = f"{group}__{name}"
+            value = values.pop(key)
+            if context.get_parameter_source(key) is click.core.ParameterSource.COMMANDLINE:
+                typed[name] = True if parameter.form == "switch" else value
+        return typed
+
+
+def require_pairs(context: click.Context, option: click.Parameter, texts: Any) -> Any:
+    for text in texts:
+        key, equals, _ = text.partition("=")
+        if not equals or not key.strip():
+            raise click.BadParameter(f"{text!r} is not of the form {option.metavar}.")
+    return texts
+
+
+def with_flags(text: str, parameters: Mapping[str, Parameter]) -> str:
+    """A docstring says `top` where help says --top."""
+    return re.sub(
+        r"`(\w+)`",
+        lambda name: parameters[name[1]].flag if name[1] in parameters else name[0],
+        text,
+    )
+
+
+def help_of(documented: object, parameters: Mapping[str, Parameter]) -> str:
+    """Return a docstring's description and examples. Indented paragraphs keep their lines."""
+    sections = docstring_sections(documented)
+    paragraphs = [*sections[""].split("\n\n"), sections.get("Examples", "")]
+    shown = []
+    for text in filter(None, paragraphs):
+        if text.startswith(" "):
+            shown.append(f"\b\n{textwrap.dedent(text)}")
+        else:
+            shown.append(with_flags(text, parameters))
+    return "\n\n".join(shown)
 
 
 def flags_of(function: Callable[..., Any]) -> Flags:
@@ -70,9 +153,10 @@ def subcommand(
                 say(_message(error), "Error", "red")
                 raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
 
-        own = click.command(name)(function).params
-        options = [option for group, flags in groups.items() for option in flags.options(group)]
-        parameters = [*own, *options, *_shared_options(cluster)]
+        parameters = list(click.command(name)(function).params)
+        for group, flags in groups.items():
+            parameters += flags.options(group)
+        parameters += _shared_options(cluster)
         return click.Command(
             name,
             callback=run,
@@ -102,7 +186,7 @@ def _shared_options(cluster: bool) -> list[click.Option]:
 
 def _ignored_options(parameters: Sequence[click.Parameter]) -> list[click.Option]:
     """So that one set of flags serves a whole Makefile, these pass where they have no effect."""
-    flags = {flag for parameter in parameters for flag in parameter.opts}
+    flags = [parameter.opts[-1] for parameter in parameters]
     return [
         click.Option([flag], multiple=True, hidden=True, expose_value=False)
         for flag in ("--seed", "--tag")
@@ -124,21 +208,3 @@ def _message(error: Exception) -> str:
         "This is a fault in offlinekit, or in a plug-in. Run again with --debug, and report the "
         "traceback."
     )
-
-
-def save(
-    make: Callable[[], Dataset], output: str, saving: Mapping[str, Any], as_json: bool
-) -> None:
-    """Make a dataset and write it, as `convert` and every stage do."""
-    given = parameters_of(io.save).bind(saving).given  # A mistake must not wait for a long scan.
-    with resuming(*([output] if "resume" in given else [])):
-        dataset = make()
-        io.save(dataset, output, **saving)
-    report_written(dataset, output, as_json)
-
-
-def report_written(dataset: Dataset, output: str, as_json: bool) -> None:
-    steps, episodes = dataset.steps, dataset.episodes
-    log.info(f"Wrote {output}: {counted(steps, 'step')} in {counted(episodes, 'episode')}.")
-    if as_json:
-        print_json({"output": output, "steps": steps, "episodes": episodes})

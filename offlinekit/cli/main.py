@@ -14,8 +14,12 @@ from offlinekit.base.version import __version__
 from offlinekit.cli.process import exit_cleanly_on_signals, tune_process
 from offlinekit.stages import registry as stages
 
-# Each of these is `command` in the module of its name, in this folder.
 _WRITING, _LOOKING = stages.OTHER_COMMANDS[:3], stages.OTHER_COMMANDS[3:]
+# These are made of operations, as the stages are. Any other is `command` in the module of its name.
+_SUMMARIES = {
+    "convert": "Convert logs of any supported format to a canonical file.",
+    "export": "Write another tool's format, and say what that loses.",
+}
 
 
 class _Commands(click.Group):
@@ -26,33 +30,32 @@ class _Commands(click.Group):
         from offlinekit.cli.terminal import talking
 
         with talking(quiet=True):  # For the warning about a broken plug-in.
-            if cmd_name in stages.OTHER_COMMANDS:
+            if cmd_name in stages.OTHER_COMMANDS and cmd_name not in _SUMMARIES:
                 command: click.Command = import_module(f"offlinekit.cli.{cmd_name}").command
                 return command
-            from offlinekit.cli.stage import command_of
+            from offlinekit.cli.operations import command_named
 
-            stage = stages.find(cmd_name)
-            return command_of(stage) if stage else None
+            return command_named(cmd_name)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name = args[0]
-        if command := self.get_command(ctx, name):
+        command = self.get_command(ctx, name)
+        if command:
             return name, command, args[1:]
         if not name.startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"No such command {name!r}. {suggestion(name, self.list_commands(ctx))}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        here = os.path.dirname(__file__)
         sections = {
-            "Read and write": {name: _summary(here, name) for name in _WRITING},
-            "Stages": {name: _summary(stages.FOLDER, name) for name in stages.built_in()},
+            "Read and write": {name: _summary("cli", name) for name in _WRITING},
+            "Stages": {name: _summary("stages", name) for name in stages.BUILT_IN},
             "Stages of plug-ins": _plug_in_summaries(),
-            "Look": {name: _summary(here, name) for name in _LOOKING},
+            "Look": {name: _summary("cli", name) for name in _LOOKING},
         }
-        width = max(len(name) for rows in sections.values() for name in rows)
+        width = max(map(len, self.list_commands(ctx)))
         for title, rows in sections.items():
             if rows:
                 with formatter.section(title):
@@ -61,7 +64,10 @@ class _Commands(click.Group):
 
 def _summary(folder: str, name: str) -> str:
     """Return the first line of a module's docstring, without importing it."""
-    with open(os.path.join(folder, f"{name}.py"), encoding="utf-8") as module:
+    if name in _SUMMARIES:
+        return _SUMMARIES[name]
+    package = os.path.dirname(os.path.dirname(__file__))
+    with open(os.path.join(package, folder, f"{name}.py"), encoding="utf-8") as module:
         return module.readline().strip('"\n')
 
 
@@ -72,7 +78,7 @@ def _plug_in_summaries() -> dict[str, str]:
 
     with talking(quiet=True):
         found = stages.plug_ins()
-    return {name: (each.function.__doc__ or "").split("\n")[0] for name, each in found.items()}
+    return {name: (each.documented.__doc__ or "").split("\n")[0] for name, each in found.items()}
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

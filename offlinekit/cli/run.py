@@ -7,10 +7,9 @@ import click
 
 import offlinekit
 from offlinekit.base.options import parameters_of
-from offlinekit.cli.command import flags_of, json_option, subcommand
-from offlinekit.cli.flags import require_pairs
+from offlinekit.cli.command import flags_of, json_option, require_pairs, subcommand
 from offlinekit.cli.terminal import print_json
-from offlinekit.recipes.file import read_recipe, shipped
+from offlinekit.recipes.file import Recipe, read_recipe, shipped
 from offlinekit.recipes.plan import plan
 from offlinekit.recipes.shell import commands
 
@@ -52,10 +51,7 @@ def command(
         return
     if recipe is None or output is None:
         raise click.UsageError("Give a RECIPE and -o DIR, or --list to see the recipes.")
-    lists: dict[str, list[str]] = {}
-    for key, _, value in (text.partition("=") for text in settings):
-        lists.setdefault(key.strip(), []).append(value.strip())
-    parameters = {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
+    parameters = _parameters(settings)
     if not dry_run:
         written = offlinekit.run(recipe, output, parameters, **options)
         if as_json:
@@ -71,34 +67,34 @@ def command(
         click.echo("\n".join(lines))
 
 
-def _describe(recipe: str | None, as_json: bool) -> None:
+def _parameters(settings: tuple[str, ...]) -> dict[str, Any]:
+    """A key that is set several times gives a list."""
+    lists: dict[str, list[str]] = {}
+    for text in settings:
+        key, _, value = text.partition("=")
+        lists.setdefault(key.strip(), []).append(value.strip())
+    return {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
+
+
+def _describe(name: str | None, as_json: bool) -> None:
     from offlinekit.cli.tables import heading, print_table  # Its library is slow to import.
 
-    paths = shipped() if recipe is None else {recipe: recipe}
-    recipes = {name: read_recipe(path) for name, path in paths.items()}
+    paths = shipped() if name is None else {name: name}
+    recipes = {key: read_recipe(path) for key, path in paths.items()}
     if as_json:
-        print_json(
-            {
-                name: {
-                    "description": each.description,
-                    "parameters": {key: vars(value) for key, value in each.parameters.items()},
-                }
-                for name, each in recipes.items()
-            }
-        )
-    elif recipe is None:
-        print_table(
-            "", [(name, each.description.partition("\n")[0]) for name, each in recipes.items()]
-        )
+        print_json({key: _described(recipe) for key, recipe in recipes.items()})
+    elif name is None:
+        print_table("", [(key, each.description.split("\n")[0]) for key, each in recipes.items()])
         click.echo("\nFor one recipe's parameters: offlinekit run --list RECIPE")
     else:
-        heading(recipe, f": {recipes[recipe].description}")
-        rows = [
-            (
-                key,
-                "(required)" if each.default is None else json.dumps(each.default, default=str),
-                each.help,
-            )
-            for key, each in recipes[recipe].parameters.items()
-        ]
+        heading(name, f": {recipes[name].description}")
+        rows = []
+        for key, each in recipes[name].parameters.items():
+            shown = "(required)" if each.default is None else json.dumps(each.default, default=str)
+            rows.append((key, shown, each.help))
         print_table("Parameters", rows, ("name", "default", ""))
+
+
+def _described(recipe: Recipe) -> dict[str, Any]:
+    parameters = {key: vars(parameter) for key, parameter in recipe.parameters.items()}
+    return {"description": recipe.description, "parameters": parameters}

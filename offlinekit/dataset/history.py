@@ -1,9 +1,10 @@
-"""Reading and joining histories: the stages that a dataset went through, oldest first.
+"""A history: the calls that made a dataset, oldest first. It is a record, and nothing acts on it.
 
-An entry is `{"stage": ..., "options": ...}`. One that joined datasets also has their histories, in
-`inputs`. If those were nested as they stand, appending to a dataset every day would nest them a
-level deeper each time. So an input that was itself joined keeps its history before the entry, and
-`continues` gives its place among the inputs.
+An entry is `{"stage": ..., "options": ...}`, and its input is what the entries before it made. One
+that joined datasets has their histories in `inputs` and, if some were given as options such as
+`expert`, the `roles` of all. If those histories were nested as they stand, appending to a dataset
+every day would nest them a level deeper each time. So an input that was itself joined keeps its
+history before the entry, and `continues` gives its place among the inputs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,5 +40,8 @@ def joined(entry: Json, inputs: Sequence[History]) -> tuple[Json, ...]:
 
 
 def _depth(history: History) -> int:
-    nested = (earlier for entry in history for earlier in entry.get("inputs", ()))
-    return max((1 + _depth(earlier) for earlier in nested), default=0)
+    depth = 0
+    for entry in history:
+        for earlier in entry.get("inputs", ()):
+            depth = max(depth, 1 + _depth(earlier))
+    return depth

@@ -1,6 +1,5 @@
-"""The formats, by name: each module here that has a `FORMAT`, and those of plug-ins."""
+"""The formats, by name: finding an input's, and handing it the options that are its own."""
 
-import inspect
 import os
 import pkgutil
 import re
@@ -15,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
 from offlinekit.base.options import (
+    REQUIRED,
     RESERVED_OPTIONS,
     Arguments,
     Option,
@@ -27,14 +27,14 @@ from offlinekit.base.options import (
 from offlinekit.base.plugins import load_plugins
 from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.take import take_episodes
 from offlinekit.formats.format import Format, InapplicableOptionError, Probe, ReadOptions
-from offlinekit.storage import outputs as atomic
+from offlinekit.storage import outputs
 from offlinekit.storage.inputs import reading
 from offlinekit.storage.remote import is_address, open_remote
 
-# What several formats share. These are no formats, and are not imported until one needs them.
-_SHARED = ("assemble", "export")
+# These bring their own manifest. Any other format is foreign: reading it starts a new one.
 _WITH_MANIFEST = ("offlinekit", "dice")
 _MOST_LISTED, _MOST_ALIKE = 50, 5
 _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".parquet")
@@ -43,10 +43,13 @@ _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".pa
 @cache
 def formats() -> dict[str, Format]:
     """Return every format, in the order in which they are asked whether a file is theirs."""
-    names = (module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]))
-    modules = [import_module(f"offlinekit.formats.{name}") for name in names if name not in _SHARED]
-    members = (member for module in modules for member in vars(module).values())
-    found = {member.name: member for member in members if isinstance(member, Format)}
+    found: dict[str, Format] = {}
+    for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        # Each package here is a format, but for the one that puts their datasets together.
+        if module.ispkg and module.name != "assemble":
+            for member in vars(import_module(f"offlinekit.formats.{module.name}")).values():
+                if isinstance(member, Format):
+                    found[member.name] = member
     found |= load_plugins("offlinekit.formats", found, partial(_plug_in, [*found.values()]))
     return dict(sorted(found.items(), key=lambda item: item[1].tried))
 
@@ -57,18 +60,21 @@ def _plug_in(built_in: list[Format], name: str, format: Any) -> Format:
     if format.name != name:
         raise ValueError(f"its entry point must have the format's name, {format.name}")
     # Every command takes the reading options, so a fault in one would stop them all.
-    others = _options_of(owner for each in built_in for owner in _declarers(each))
-    for option, parameter in _options_of(_declarers(format)).items():
+    others = _all_options(built_in)
+    for option, parameter in _all_options([format]).items():
         is_unlike = option in others and others[option].annotation != parameter.annotation
         if option in RESERVED_OPTIONS or option == "to" or is_unlike:
             raise TypeError(f"its option {option} means something else already")
-        if parameter.default is inspect.Parameter.empty:
+        if parameter.default is REQUIRED:
             raise TypeError(f"its option {option} has no default")
     return replace(format, detect=format.detect and _Guarded(name, format.detect))
 
 
-def _declarers(format: Format) -> list[Callable[..., Any] | None]:
-    return [format.options, format.read, format.open_id, format.write]
+def _all_options(some: Iterable[Format]) -> dict[str, Parameter]:
+    owners: list[Callable[..., Any] | None] = []
+    for format in some:
+        owners += [format.options, format.read, format.open_id, format.write]
+    return _options_of(owners)
 
 
 class _Guarded:
@@ -109,15 +115,18 @@ def _options_of(owners: Iterable[Callable[..., Any] | None]) -> dict[str, Parame
 @cache
 def reading_parameters() -> Parameters:
     """Return the options that all formats have, and then each format's own."""
-    owners = (owner for f in formats().values() for owner in (f.options, f.read, f.open_id))
-    found = _options_of([ReadOptions, *owners])
-    return Parameters("open", [*(found | {"format": found["format"].among(readable())}).values()])
+    owners: list[Callable[..., Any] | None] = [ReadOptions]
+    for format in formats().values():
+        owners += [format.options, format.read, format.open_id]
+    found = _options_of(owners)
+    found["format"] = found["format"].among(readable())
+    return Parameters("open", found.values())
 
 
 @cache
 def export_parameters() -> Parameters:
     """Return `to`, and then the options of every format's writer."""
-    to = Parameter("to", str, inspect.Parameter.empty, "The format to write.", Option())
+    to = Parameter("to", str, REQUIRED, "The format to write.", Option())
     found = _options_of(format.write for format in formats().values())
     return Parameters("export", [to.among(writable()), *found.values()])
 
@@ -125,109 +134,125 @@ def export_parameters() -> Parameters:
 def read(source: PathLike, arguments: Arguments) -> Dataset:
     """Open a path, a URL or a dataset id. `arguments` are bound by `reading_parameters`."""
     name = os.fspath(source)
-    with reading(name), atomic.at_once():
+    with reading(name), outputs.at_once():
         if os.path.exists(name) or is_address(name):
-            probe = _downloaded(name, arguments) if is_address(name) else Probe(name, ReadOptions())
+            probe = _probe(name, arguments)
             format = _format_of(probe, arguments)
-            arguments = applicable(arguments, format, probe.name)
-            dataset = format.read(probe, **_own(format.read, arguments))  # type: ignore[misc]
+            assert format.read is not None
+            arguments = _applicable(arguments, format, probe.name)
+            dataset = format.read(probe, **_own(format.read, arguments))
         else:
-            dataset, arguments = _read_id(name, arguments)
-    return converted(dataset, arguments)
+            format, dataset = _read_id(name, arguments)
+            arguments = _applicable(arguments, format, name)
+    return _finished(dataset, format, arguments)
 
 
-def _downloaded(address: str, arguments: Arguments) -> Probe:
-    """Fetch what the first format to recognise a remote folder needs of it, or else all."""
-    remote = open_remote(address)
-    needed: Iterable[str] | None = None
-    for format in formats().values():
-        if (
-            needed is None
-            and format.files_needed
-            and arguments.values["format"] in (None, format.name)
-        ):
-            needed = format.files_needed(remote, options_for(format, arguments))
+def _probe(name: str, arguments: Arguments) -> Probe:
+    """Of a remote folder, fetch what the first format to recognise it needs, or else all."""
+    if not is_address(name):
+        return Probe(name, ReadOptions())
+    remote = open_remote(name)
+    needed = None
+    for format in _candidates(arguments):
+        if needed is None and format.files_needed:
+            needed = format.files_needed(remote, _options_for(format, arguments))
     path = remote.fetch(remote.names if needed is None else needed)
     return Probe(path, ReadOptions(), remote.where, remote.base_name)
+
+
+def _candidates(arguments: Arguments) -> list[Format]:
+    """Return the format that the user named, or else all."""
+    named = arguments.chosen.get("format")
+    return [formats()[named]] if named else list(formats().values())
 
 
 def read_memory(read: Callable[[Any], Dataset], arguments: Arguments) -> Dataset:
     """Call a reader of what Python hands in, with the options that a file of arrays gets."""
     format = formats()["arrays"]
-    arguments = applicable(arguments, format, "arrays")
-    return converted(read(options_for(format, arguments)), arguments)
+    arguments = _applicable(arguments, format, "arrays")
+    return _finished(read(_options_for(format, arguments)), format, arguments)
 
 
-def converted(dataset: Dataset, arguments: Arguments) -> Dataset:
-    """Finish what a reader gave. Reading a foreign format counts as `convert` in the history."""
+def _finished(dataset: Dataset, format: Format, arguments: Arguments) -> Dataset:
+    """Do what all readers leave to be done. Reading a foreign format counts as `convert`."""
     stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
     sources = tuple(replace(each, stamp=stamp) for each in dataset.manifest.sources)
     dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
-    if dataset.manifest.history:
-        return _limited(dataset, arguments) if _is_narrowed(arguments) else dataset
-    _report_skipped(dataset)
-    return _limited(dataset, arguments)
+    if format.name not in _WITH_MANIFEST:
+        _report_skipped(dataset)
+    elif not _is_narrowed(arguments):
+        return dataset
+    return _converted(dataset, arguments)
 
 
 def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
     """Apply the reading options to a dataset that is open already, as to a canonical file."""
     if arguments.given:
-        arguments = applicable(arguments, formats()["offlinekit"], dataset.name)
+        arguments = _applicable(arguments, formats()["offlinekit"], dataset.name)
     if not _is_narrowed(arguments):
         return dataset
     options = ReadOptions(**_own(ReadOptions, arguments))
-    return _limited(dataset.choosing(options.keep, options.drop), arguments)
+    return _converted(dataset.choosing(options.keep, options.drop), arguments)
 
 
 def _is_narrowed(arguments: Arguments) -> bool:
-    return bool(arguments.given.keys() & {"keep", "drop", "limit", "fps"})
+    return any(name in arguments.given for name in ("keep", "drop", "limit", "fps"))
 
 
-def _limited(dataset: Dataset, arguments: Arguments) -> Dataset:
-    limit = arguments.values["limit"]
-    if limit and limit < dataset.episodes:
-        dataset = take_episodes(dataset, np.arange(limit))
-    if fps := arguments.values["fps"]:
-        dataset = replace(dataset, manifest=dataset.manifest.with_fps(fps, dataset.name))
+def _converted(dataset: Dataset, arguments: Arguments) -> Dataset:
+    """Apply `limit` and `fps`, and put the reading options in the history."""
+    options = ReadOptions(**_own(ReadOptions, arguments))
+    if options.limit and options.limit < dataset.episodes:
+        # The pieces of one episode count as one, as they do for `select`.
+        episodes = np.flatnonzero(Wholes(dataset).of_episode < options.limit)
+        dataset = take_episodes(dataset, episodes)
+    if options.fps:
+        dataset = replace(dataset, manifest=dataset.manifest.with_fps(options.fps, dataset.name))
     return dataset.recording("convert", **reading_parameters().for_history(arguments.given))
 
 
-def records_its_history(path: PathLike) -> bool:
-    """Whether a file or folder has a manifest: it is canonical, or a dice export that has one."""
+def has_manifest(path: PathLike) -> bool:
+    """Whether a file or folder says what was done to it, as a canonical file does."""
     name = os.fspath(path)
     with reading(name):
-        defaults = reading_parameters().bind({})
-        probe = _downloaded(name, defaults) if is_address(name) else Probe(name, ReadOptions())
-        return any(detect(probe) for each in _WITH_MANIFEST if (detect := formats()[each].detect))
+        probe = _probe(name, reading_parameters().bind({}))
+        return any(_detects(formats()[format], probe) for format in _WITH_MANIFEST)
 
 
-def options_for(format: Format, arguments: Arguments) -> Any:
+records_its_history = has_manifest
+
+
+def _detects(format: Format, probe: Probe[Any]) -> bool:
+    return bool(format.read and format.detect and format.detect(probe))
+
+
+def _options_for(format: Format, arguments: Arguments) -> Any:
     """Return what `probe.options` is to this format."""
     return format.options(**_own(format.options, arguments))
 
 
 def _own(owner: Callable[..., Any] | None, arguments: Arguments) -> dict[str, Any]:
     known = _options_of([owner])
-    return {name: arguments.values[name] for name in arguments.given if name in known}
+    return {name: value for name, value in arguments.chosen.items() if name in known}
 
 
-def applicable(arguments: Arguments, format: Format, where: str) -> Arguments:
+def _applicable(arguments: Arguments, format: Format, where: str) -> Arguments:
     """Refuse the options that mean nothing to this format, rather than ignore them."""
     # Those that say how to fetch an id are let pass: a path has just nothing to fetch.
-    known = _options_of([format.options, format.read, *(f.open_id for f in formats().values())])
-    given = dict(arguments.given)
-    for name in sorted(given.keys() - known.keys()):
-        parameter = reading_parameters()[name]
-        if not parameter.option.needless_elsewhere:
-            kind = (
-                "a canonical file" if format.name == "offlinekit" else f"the {format.name} format"
-            )
-            raise InapplicableOptionError(
-                f"{where}: {parameter.flag} does not apply to {kind}.", name
-            )
-        log.info(f"{where}: {parameter.flag} is not needed: {parameter.option.needless_elsewhere}.")
-        del given[name]
-    return replace(arguments, given=given)
+    fetchers = [each.open_id for each in formats().values()]
+    known = _options_of([format.options, format.read, *fetchers])
+    for name in sorted(arguments.given):
+        if name in known:
+            continue
+        option = f"{where}: " + Setting(name)
+        reason = reading_parameters()[name].option.needless_elsewhere
+        if not reason:
+            is_canonical = format.name == "offlinekit"
+            kind = "a canonical file" if is_canonical else f"the {format.name} format"
+            raise InapplicableOptionError(option + f" does not apply to {kind}.", name)
+        log.info(option + f" is not needed: {reason}.")
+        arguments = arguments.without(name)
+    return arguments
 
 
 def _format_of(probe: Probe[Any], arguments: Arguments) -> Format:
@@ -235,16 +260,17 @@ def _format_of(probe: Probe[Any], arguments: Arguments) -> Format:
     if not probe.path.is_dir() and not probe.head:
         problem = "the file is empty" if probe.path.is_file() else "this is not a regular file"
         raise DataError(f"{probe.name}: {problem}. Record, copy or download it again.")
-    named = arguments.values["format"]
-    for format in [formats()[named]] if named else formats().values():
-        probe.format, probe.options = format.name, options_for(format, arguments)
-        if format.read and (named or (format.detect and format.detect(probe))):
+    for format in _candidates(arguments):
+        probe.format, probe.options = format.name, _options_for(format, arguments)
+        if "format" in arguments.given or _detects(format, probe):
             return format
     raise _unrecognised(probe)
 
 
 def _report_skipped(dataset: Dataset) -> None:
-    skipped = [entry for source in dataset.manifest.sources for entry in source.skipped]
+    skipped: list[Json] = []
+    for source in dataset.manifest.sources:
+        skipped += source.skipped
     by_reason: dict[str, list[Json]] = defaultdict(list)
     for entry in skipped:  # Reasons that differ only in their numbers are given a few times.
         by_reason[re.sub(r"\d[\d,]*", "0", entry["reason"])].append(entry)
@@ -255,7 +281,8 @@ def _report_skipped(dataset: Dataset) -> None:
             unlisted += len(entries)
             continue
         lines += [f"  {each['episode']}: {each['reason']}" for each in entries[:_MOST_ALIKE]]
-        if alike := entries[_MOST_ALIKE:]:
+        alike = entries[_MOST_ALIKE:]
+        if alike:
             lines.append(f"  and likewise {listing(each['episode'] for each in alike)}")
     if unlisted:
         lines.append(f"  and {unlisted:,} more, which the manifest lists")
@@ -276,25 +303,30 @@ def _unrecognised(probe: Probe) -> DataError:
                 f"inputs, as in: offlinekit convert {probe.name.rstrip('/')}/*/ -o converted.hdf5"
             )
     return DataError(
-        f"{probe.name}: this {'folder' if probe.path.is_dir() else 'file'} is in no format "
-        f"that offlinekit reads ({', '.join(readable())}). Check the path, or name one with --from."
+        "{name}: this {kind} is in no format that offlinekit reads ({known}). Check the path, or "
+        "name one with {format}.",
+        name=probe.name,
+        kind="folder" if probe.path.is_dir() else "file",
+        known=", ".join(readable()),
+        format=Setting("format"),
     )
 
 
-def _read_id(name: str, arguments: Arguments) -> tuple[Dataset, Arguments]:
-    owners = [f for f in formats().values() if arguments.values["format"] in (None, f.name)]
-    for format in owners:
+def _read_id(name: str, arguments: Arguments) -> tuple[Format, Dataset]:
+    for format in _candidates(arguments):
         if format.open_id:
             own = _own(format.open_id, arguments)
-            if dataset := format.open_id(name, options_for(format, arguments), **own):
-                return dataset, applicable(arguments, format, name)
+            dataset = format.open_id(name, _options_for(format, arguments), **own)
+            if dataset:
+                return format, dataset
     if Path(name).suffix:
         raise DataError(f"{name}: there is no such file or folder. Check the path.")
-    known = [id for format in owners if format.list_ids for id in format.list_ids(False)]
-    if near := get_close_matches(name, known, n=3):
-        advice = f"Did you mean {' or '.join(near)}?"
-    else:
-        advice = "Check the path, or see `offlinekit list`."
+    known: list[str] = []
+    for format in _candidates(arguments):
+        if format.list_ids:
+            known += format.list_ids(False)
+    near = " or ".join(get_close_matches(name, known, n=3))
+    advice = f"Did you mean {near}?" if near else "Check the path, or see `offlinekit list`."
     raise DataError(f"{name}: there is no such file, folder or dataset id. {advice}")
 
 
@@ -303,6 +335,7 @@ def writer_options(options: Mapping[str, Any]) -> dict[str, Any]:
     arguments = export_parameters().bind(options)
     to = arguments.values["to"]
     own = _own(formats()[to].write, arguments)
-    if others := sorted(arguments.given.keys() - {"to", *own}):
-        raise UsageError(f"{export_parameters()[others[0]].flag} does not apply to --to {to}.")
+    for name in arguments.given:
+        if name != "to" and name not in own:
+            raise UsageError(Setting(name) + " does not apply to " + Setting("to", to) + ".")
     return own

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offlinekit.base.messages import DataError, UsageError, suggestion
+from offlinekit.base.messages import DataError, Setting, UsageError, suggestion
 from offlinekit.base.options import scalar
 from offlinekit.base.types import Json, PathLike
 from offlinekit.storage.inputs import read_text
@@ -43,17 +43,25 @@ class Recipe:
                 )
         values: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
-            value, kind = settings.get(name, parameter.default), type(parameter.default)
-            if name not in settings:
+            if name in settings:
+                value = settings[name]
+            else:
                 # A default such as "{expert}" is the value of that earlier parameter.
-                value = next((values[other] for other in values if value == f"{{{other}}}"), value)
-            text = value.strip() if isinstance(value, str) else None
-            if value is None or (text == "" and parameter.default is None):
-                raise UsageError(f"{self.name} needs --set {name}=... {parameter.help}".strip())
-            if kind in (bool, int, float) and not (kind is int and text == "all"):
-                value = scalar(value, kind, f"The parameter {name}")
-            values[name] = value
+                earlier = {f"{{{other}}}": value for other, value in values.items()}
+                value = earlier.get(str(parameter.default), parameter.default)
+            values[name] = self._converted(name, value)
         return values
+
+    def _converted(self, name: str, value: Any) -> Any:
+        parameter = self.parameters[name]
+        text = value.strip() if isinstance(value, str) else None
+        if value is None or (text == "" and parameter.default is None):
+            setting = Setting("parameters", {name: "..."})
+            raise UsageError(f"{self.name} needs " + setting + f" {parameter.help}".rstrip())
+        kind = type(parameter.default)
+        if kind is int and text == "all":
+            return value
+        return scalar(value, kind, f"The parameter {name}") if kind in (bool, int, float) else value
 
 
 def shipped() -> dict[str, Path]:
@@ -79,9 +87,9 @@ def read_recipe(recipe: PathLike) -> Recipe:
             f"{name}: this is recipe version {version}, and this offlinekit reads version "
             f"{FORMAT_VERSION}. Upgrade offlinekit to run it."
         )
-    if unknown := content.keys() - {*_SECTIONS}:
-        key = min(unknown)
-        raise DataError(f"{name}: {key} is no part of a recipe. {suggestion(key, _SECTIONS)}")
+    for key in content:
+        if key not in _SECTIONS:
+            raise DataError(f"{name}: {key} is no part of a recipe. {suggestion(key, _SECTIONS)}")
     steps, parameters = content.get("steps"), content.get("parameters", {})
     if not (steps and isinstance(steps, dict) and all(isinstance(s, dict) for s in steps.values())):
         raise DataError(f"{name}: it has no steps of the right form. Start each with [steps.NAME].")
@@ -96,8 +104,7 @@ def read_recipe(recipe: PathLike) -> Recipe:
 def _parameter(value: Any, where: str) -> Parameter:
     if not isinstance(value, dict):
         return Parameter(default=value)
-    if unknown := value.keys() - {"help", "default"}:
-        raise DataError(
-            f"{where}: {min(unknown)} is not known. A parameter has only help and default."
-        )
+    for key in value:
+        if key not in ("help", "default"):
+            raise DataError(f"{where}: {key} is not known. A parameter has only help and default.")
     return Parameter(str(value.get("help", "")), value.get("default"))

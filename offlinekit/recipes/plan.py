@@ -4,16 +4,27 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, UsageError, flag_of, keyword_of, spelled, suggestion
-from offlinekit.base.options import parameters_of, text_of
-from offlinekit.base.types import Json
+from offlinekit.base.call import INPUT, Call, Operation
+from offlinekit.base.messages import (
+    DataError,
+    Setting,
+    UsageError,
+    flag_of,
+    keyword_of,
+    require_choice,
+    spelled,
+    suggestion,
+)
+from offlinekit.base.options import Parameters, parameters_of, text_of
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.recipes.commands import Command, command_named
+from offlinekit.inspection.stats import stats
 from offlinekit.recipes.file import Recipe
+from offlinekit.stages import registry as stages
 
 # An earlier step, a path or id, or a dataset that `run` was given.
 Source: TypeAlias = "Step | str | Dataset"
@@ -23,22 +34,64 @@ _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """A call with a name, whose inputs may be earlier steps.
+
+    Attributes:
+        output: Where its result is written, inside the output folder.
+        saving: The options of `save`, for a step that gives a dataset.
+        optional: The reading options whose keys end in `?`: only for the formats that take them.
+    """
+
     name: str
-    command: Command
-    # As the recipe gives them, less the inputs; and those not at their defaults, as text.
-    options: Mapping[str, Any]
-    written: Json
-    # By key: `input`, and the options that take datasets or statistics.
-    inputs: Mapping[str, Sequence[Source]]
+    call: Call
     output: str | None
-    # The options of `save`, for a step that gives a dataset.
     saving: Mapping[str, Any]
-    # The reading options whose keys end in `?`: only for the formats that take them.
     optional: Collection[str] = ()
 
     @property
+    def operation(self) -> Operation:
+        return self.call.operation
+
+    @property
     def needs(self) -> list["Step"]:
-        return [each for group in self.inputs.values() for each in group if isinstance(each, Step)]
+        steps = []
+        for group in self.call.inputs.values():
+            steps += [each for each in group if isinstance(each, Step)]
+        return steps
+
+    def saving_with(self, shared: Mapping[str, Any]) -> dict[str, Any]:
+        """Return its options of `save`, beneath those that are set for the whole run."""
+        saving = {**self.saving, **{key: value for key, value in shared.items() if value}}
+        saving["tags"] = {**self.saving.get("tags", {}), **shared.get("tags", {})}
+        return saving
+
+
+@cache
+def operation_named(name: str) -> Operation:
+    """Return what a step can be: a stage, or one of `convert`, `stats` and `export`."""
+    if name == "convert":
+        return io.convert_operation()
+    if name == "export":
+        return io.export_operation()
+    if name == "stats":
+        options = [each for each in parameters_of(stats).values() if each.name != "output"]
+        return Operation(
+            name,
+            Parameters(name, options),
+            perform=lambda call: stats(call.inputs[INPUT], **call.options.chosen),
+            takes_several=True,
+            gives="statistics",
+        )
+    operation = stages.find(name)
+    if operation is None:
+        require_choice("command", name, ["convert", *stages.names(), "stats", "export"])
+    assert operation is not None
+    return operation
+
+
+def key_of(keyword: str) -> str:
+    """Return a recipe's name for an option: `on-error` for `on_error`."""
+    return flag_of(keyword).removeprefix("--")
 
 
 def plan(
@@ -51,11 +104,10 @@ def plan(
     """
     planner = _Planner(recipe.values(settings), seed, imports)
     for name, keys in recipe.steps.items():
-        overrides = {
-            key.partition(".")[2]: value
-            for key, value in settings.items()
-            if key.startswith(f"{name}.")
-        }
+        overrides = {}
+        for setting, value in settings.items():
+            if setting.startswith(f"{name}."):
+                overrides[setting.partition(".")[2]] = value
         try:
             planner.add(name, _by_keyword(keys), _by_keyword(overrides))
         except UsageError as error:
@@ -65,7 +117,8 @@ def plan(
     if not needed:
         raise DataError(f'{recipe.name}: no step writes anything. Give one an output = "NAME".')
     for step in reversed(planner.steps):
-        needed.update(step.needs if step in needed else ())
+        if step in needed:
+            needed.update(step.needs)
     return [step for step in planner.steps if step in needed]
 
 
@@ -79,56 +132,66 @@ class _Planner:
         self.latest: Sequence[Source] = []
 
     def add(self, name: str, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-        optional = {key[:-1] for key in own if key.endswith("?")} - {*overrides}
-        keys = {key.removesuffix("?"): value for key, value in own.items()} | {**overrides}
+        """Check a step's keys, with the user's `overrides` in the place of its `own`."""
         if not re.fullmatch(r"\w[\w-]*", name):
             raise UsageError("a step's name may hold only letters, digits, - and _.")
-        command = command_named(str(keys.pop("command", name)))
-        gives_dataset = command.gives == "a dataset"
+        keys = {key.removesuffix("?"): value for key, value in own.items()} | {**overrides}
+        operation = operation_named(str(keys.pop("command", name)))
+        gives_dataset = operation.gives == "a dataset"
         saving_keys = list(parameters_of(io.save)) if gives_dataset else []
-        _require_known(keys, command, saving_keys)
-        if optional and command.name != "convert":
+        _require_known(keys, operation, saving_keys)
+        optional = [key for key in keys if f"{key}?" in own and key not in overrides]
+        if optional and operation.name != "convert":
             raise UsageError("only a reading option, in a convert step, may end in ?.")
 
-        inputs = self._inputs(command, keys)
-        when = keys.pop("when", True)
-        conditions = when if isinstance(when, list) and when else [when]
-        is_on = all(map(_is_on, [self._filled("when", each) for each in conditions]))
+        inputs = self._inputs(operation, keys)
+        is_on = self._holds(keys.pop("when", True))
         keys = {key: self._filled(key, value) for key, value in keys.items()}
         keys = {key: value for key, value in keys.items() if not _is_blank(value)}
-        output = self._output(keys.pop("output", None), command)
+        output = self._output(keys.pop("output", None), operation)
         if not is_on:
             if output and gives_dataset:
                 raise UsageError(
                     "a step with an output cannot be off. Write it in a step of its own."
                 )
-            self.named[name] = inputs.get("input", []) if gives_dataset else []
+            self.named[name] = inputs.get(INPUT, []) if gives_dataset else []
             self.latest = self.named[name] or self.latest
             return
 
         saving = {key: keys.pop(key) for key in saving_keys if key in keys}
         saving = parameters_of(io.save).bind(saving).given
-        options = ({"seed": self.seed} if "seed" in command.parameters else {}) | keys
-        self._require_imported(command, options)
-        _require_inputs(command, inputs)
-        given = command.bind(inputs.get("input", ()), options | as_options(command, inputs)).given
-        written = {key: value for key, value in given.items() if key not in inputs}
-        step = Step(name, command, options, written, inputs, output, saving, optional)
-        if twin := next((each for each in self.steps if _repeats(step, each)), None):
-            self.named[name] = [twin]
-            return
-        self.steps.append(step)
-        self.named[name] = [step]
-        self.latest = [step] if gives_dataset else self.latest
+        if "seed" in operation.parameters:
+            keys.setdefault("seed", self.seed)
+        self._require_imported(operation, keys)
+        _require_inputs(operation, inputs)
+        call = operation.bind(inputs.get(INPUT, ()), keys | operation.as_options(inputs))
+        self._append(Step(name, call, output, saving, optional))
 
-    def _inputs(self, command: Command, keys: dict[str, Any]) -> dict[str, list[Source]]:
-        """Take out of `keys` those that name inputs."""
-        of_datasets = ["input", *(n for n, p in command.parameters.items() if p.takes_datasets)]
-        of_statistics = [n for n, p in command.parameters.items() if p.option.takes_statistics]
-        named = [key for key in (*of_datasets, *of_statistics) if key in keys]
-        inputs = {key: self._sources(key, keys.pop(key)) for key in named}
-        if not inputs.keys() & (of_datasets if command.takes_several else ["input"]):
-            inputs["input"] = list(self.latest)
+    def _append(self, step: Step) -> None:
+        for earlier in self.steps:
+            if _repeats(step, earlier):
+                self.named[step.name] = [earlier]
+                return
+        self.steps.append(step)
+        self.named[step.name] = [step]
+        if step.operation.gives == "a dataset":
+            self.latest = [step]
+
+    def _holds(self, when: Any) -> bool:
+        conditions = when if isinstance(when, list) and when else [when]
+        filled = [self._filled("when", each) for each in conditions]
+        return all(map(_is_on, filled))
+
+    def _inputs(self, operation: Operation, keys: dict[str, Any]) -> dict[str, list[Source]]:
+        """Take out of `keys` those that name inputs, and return the inputs by role."""
+        roles = [INPUT, *(name for name, each in operation.parameters.items() if each.is_input)]
+        inputs = {role: self._sources(role, keys.pop(role)) for role in roles if role in keys}
+        if operation.takes_several:
+            has_input = any(map(operation.takes_dataset_as, inputs))
+        else:
+            has_input = INPUT in inputs
+        if not has_input:
+            inputs[INPUT] = list(self.latest)
         return inputs
 
     def _sources(self, key: str, written: Any) -> list[Source]:
@@ -149,8 +212,8 @@ class _Planner:
                     sources.append(source)
                 elif isinstance(source, Mapping) and isinstance(each, str):
                     sources.append(io.from_arrays(source))  # A parameter, given from Python.
-                elif path := text_of(source, key):
-                    sources.append(os.path.expanduser(path))
+                elif not _is_blank(source):
+                    sources.append(os.path.expanduser(text_of(source, key)))
         return sources
 
     def _filled(self, key: str, value: Any) -> Any:
@@ -167,59 +230,52 @@ class _Planner:
                 raise UsageError(
                     f"{key}: {{{name}}} is no parameter. {suggestion(name, self.parameters)}"
                 )
-        if whole := _PLACEHOLDER.fullmatch(value):
-            return self.parameters[whole[1]]
+        if _PLACEHOLDER.fullmatch(value):
+            return self.parameters[value[1:-1]]
         return _PLACEHOLDER.sub(lambda match: text_of(self.parameters[match[1]], key), value)
 
-    def _output(self, output: Any, command: Command) -> str | None:
+    def _output(self, output: Any, operation: Operation) -> str | None:
         if output is None:
-            if command.gives == "nothing":
+            if operation.gives == "nothing":
                 raise UsageError('an export needs an output = "NAME".')
             return None
         path = PurePath(text_of(output, "output"))
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
             raise UsageError(f"output: {output!r} must be a name inside the output folder.")
         for step in self.steps:
-            if step.output and (
-                path.is_relative_to(step.output) or PurePath(step.output).is_relative_to(path)
-            ):
+            if step.output is None:
+                continue
+            if path.is_relative_to(step.output) or PurePath(step.output).is_relative_to(path):
                 raise UsageError(
                     f"output: step {step.name} writes {step.output}. Choose another name."
                 )
         return str(path)
 
-    def _require_imported(self, command: Command, options: Mapping[str, Any]) -> None:
+    def _require_imported(self, operation: Operation, options: Mapping[str, Any]) -> None:
         """Recipes get passed around as data, so one cannot run code unless its user says so."""
         for key, value in options.items():
-            parameter = command.parameters[key]
+            parameter = operation.parameters[key]
             if not parameter.takes_function:
                 continue
-            values = parameter.convert(value)
-            values = values.values() if parameter.form == "pairs" else values
-            for named in [values] if parameter.form == "single" else values:
-                module = named.partition(":")[0] if isinstance(named, str) else None
-                if module is not None and module not in self.imports:
+            for function in parameter.each(parameter.convert(value)):
+                if not isinstance(function, str):
+                    continue
+                module = function.partition(":")[0]
+                if module not in self.imports:
                     raise UsageError(
-                        f"{parameter.flag} names code in the module {module!r}, and a recipe runs "
-                        f"only code that you allow. If you trust it, add --import {module}"
+                        "{key} names code in the module {module!r}, and a recipe runs only code "
+                        "that you allow. If you trust it, add {allow}",
+                        key=Setting(key),
+                        module=module,
+                        allow=Setting("imports", module),
                     )
 
 
 def _repeats(step: Step, earlier: Step) -> bool:
     """Whether a step would only compute the same statistics again, as when one between is off."""
-    is_same = (step.inputs, step.written) == (earlier.inputs, earlier.written)
-    return (
-        step.command.gives == earlier.command.gives == "statistics" and is_same and not step.output
-    )
-
-
-def as_options(command: Command, inputs: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    """Return the inputs that a command takes as options, such as `expert` and `stats`."""
-    return {
-        key: group if command.parameters[key].form == "list" else group[0]
-        for key, group in inputs.items()
-        if key != "input" and group
-    }
+    if step.output or not step.operation.name == earlier.operation.name == "stats":
+        return False
+    return step.call.inputs == earlier.call.inputs and step.call.written == earlier.call.written
 
 
 def _by_keyword(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -234,28 +290,25 @@ def _is_on(when: Any) -> bool:
     return str(when).strip().lower() not in ("", "false", "no", "off", "none", "0", "0.0", "[]")
 
 
-def _require_known(keys: Collection[str], command: Command, saving_keys: list[str]) -> None:
-    known = ["input", *command.parameters, *saving_keys, "output", "when"]
+def _require_known(keys: Collection[str], operation: Operation, saving_keys: list[str]) -> None:
+    known = [INPUT, *operation.parameters, *saving_keys, "output", "when"]
     for key in keys:
         if key not in known:
-            wrong, *others = (flag_of(name).removeprefix("--") for name in (key, *known))
-            raise UsageError(
-                f"{wrong} is not an option of {command.name}. {suggestion(wrong, others)}"
-            )
+            advice = suggestion(key_of(key), map(key_of, known))
+            raise UsageError(f"{key_of(key)} is not an option of {operation.name}. {advice}")
 
 
-def _require_inputs(command: Command, inputs: Mapping[str, Sequence[Source]]) -> None:
-    for key, group in inputs.items():
-        parameter = command.parameters.get(key)
-        wanted = "statistics" if parameter and parameter.option.takes_statistics else "a dataset"
+def _require_inputs(operation: Operation, inputs: Mapping[str, Sequence[Source]]) -> None:
+    for role, group in inputs.items():
+        wanted = "a dataset" if operation.takes_dataset_as(role) else "statistics"
         for each in group:
-            if isinstance(each, Step) and each.command.gives != wanted:
+            if isinstance(each, Step) and each.operation.gives != wanted:
                 raise UsageError(
-                    f"{key}: @{each.name} is {each.command.name}, which does not give {wanted}."
+                    f"{role}: @{each.name} is {each.operation.name}, which does not give {wanted}."
                 )
-        if parameter and parameter.form != "list" and len(group) > 1:
-            raise UsageError(f"{key}: give one step or file.")
-    count = len(inputs.get("input", ()))
-    has_others = command.takes_several and any(inputs.values())
+        if role != INPUT and operation.parameters[role].form != "list" and len(group) > 1:
+            raise UsageError(f"{role}: give one step or file.")
+    count = len(inputs.get(INPUT, ()))
+    has_others = operation.takes_several and any(inputs.values())
     if count != 1 and not has_others:
-        raise UsageError(f'input: {command.name} takes one, not {count}: a path, or "@STEP".')
+        raise UsageError(f'input: {operation.name} takes one, not {count}: a path, or "@STEP".')

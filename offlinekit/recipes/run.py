@@ -3,15 +3,18 @@
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from offlinekit import io
+from offlinekit.base.call import INPUT, Call
 from offlinekit.base.messages import (
     DataError,
+    Message,
     OfflinekitError,
+    Setting,
     UsageError,
-    flag_of,
     log,
     spelled,
     spelling_for,
@@ -24,9 +27,9 @@ from offlinekit.formats.canonical.shard_writer import resuming
 from offlinekit.formats.format import InapplicableOptionError
 from offlinekit.inspection.stats import pooled
 from offlinekit.measure.files import write_json
-from offlinekit.recipes.file import read_recipe
-from offlinekit.recipes.plan import Step, as_options, plan
-from offlinekit.storage import outputs as atomic
+from offlinekit.recipes.file import read_recipe, shipped
+from offlinekit.recipes.plan import Step, key_of, plan
+from offlinekit.storage import outputs
 from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.media.codecs import ImageCodec
 
@@ -55,41 +58,35 @@ def run(
         seed: The seed of every step that names none.
         imports: Let the recipe name functions of these modules.
     """
-    atomic.require_not_input(output, ())
+    outputs.require_not_input(output, ())
     loaded = read_recipe(recipe)
     steps = plan(loaded, parameters or {}, seed, imports)
+    if seed and not any(map(_draws, steps)):
+        message = "{name}: no step draws at random, so {seed} changes nothing."
+        log.info(Message(message, name=loaded.name, seed=Setting("seed")))
 
-    targets = {step: Path(output, step.output) for step in steps if step.output}
     shared = {"image_codec": image_codec, "thin": thin, "shard_size": shard_size, "resume": resume}
-    savings: dict[Step, dict[str, Any]] = {
-        step: {**step.saving, **{key: value for key, value in shared.items() if value}}
-        | {"tags": {**step.saving.get("tags", {}), **tags}}
-        for step in targets
-    }
+    targets, savings = {}, {}
+    for step in steps:
+        if step.output:
+            targets[step] = Path(output, step.output)
+            savings[step] = step.saving_with(shared | {"tags": tags})
     is_thin = any(saving.get("thin") for saving in savings.values())
+    resumed = [target for step, target in targets.items() if savings[step].get("resume")]
 
-    results: dict[Step, Any] = {}
-    read: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
-    resumed = (target for step, target in targets.items() if savings[step].get("resume"))
-    with resuming(*resumed), atomic.together() as batch:
+    running = _Running(loaded.name, steps)
+    with resuming(*resumed), outputs.together() as batch:
         for step in steps:
-            with _in_step(loaded.name, step):
-                inputs = _opened_inputs(step, results)
-                results[step] = result = _result(step, inputs, steps)
-                values = (result, *(each for group in inputs.values() for each in group))
-                read += [i for value in values if isinstance(value, Dataset) for i in value.inputs]
-                if is_thin and step in targets and _may_hold(result, savings[step]):
-                    # Later steps go on from this output, so that thin ones can refer to it.
-                    _write(step, result, targets[step], savings.pop(step) | {"thin": False})
-                    written = batch.ready[-1]
-                    results[step] = as_if_at(io.open(written.temporary), written.place)
-        if seed and not any(_has_drawn(step, result) for step, result in results.items()):
-            log.info(f"{loaded.name}: no step draws at random, so --seed changes nothing.")
+            result = running.do(step)
+            if is_thin and step in targets and _may_hold(result, savings[step]):
+                # Later steps go on from this output, so that thin ones can refer to it.
+                running.write(step, targets[step], savings.pop(step) | {"thin": False})
+                written = batch.ready[-1]
+                running.results[step] = as_if_at(io.open(written.temporary), written.place)
         for target in targets.values():
-            atomic.require_not_input(target, read)
+            outputs.require_not_input(target, running.read)
         for step, saving in savings.items():
-            with _in_step(loaded.name, step):
-                _write(step, results[step], targets[step], saving)
+            running.write(step, targets[step], saving)
     for target in targets.values():
         log.info(f"Wrote {target}.")
     return list(targets.values())
@@ -98,20 +95,8 @@ def run(
 add_documented_arguments(run, documented_arguments(io.save))
 
 
-@contextmanager
-def _in_step(recipe: str, step: Step) -> Iterator[None]:
-    """Have messages spell options as keys, and errors name the step."""
-    where = f"{recipe}: step {step.name}"
-    try:
-        with spelling_for("recipe"):
-            yield
-    except InapplicableOptionError as error:
-        key = flag_of(error.option).removeprefix("--")
-        fact = spelled(error.fact, "recipe")
-        raise DataError(f"{where}: {fact} Read it without, by --set {step.name}.{key}=") from error
-    except OfflinekitError as error:
-        kind = next(k for k in (DataError, UsageError, OfflinekitError) if isinstance(error, k))
-        raise kind(f"{where}: {spelled(error.message, 'recipe')}") from error
+def _draws(step: Step) -> bool:
+    return "seed" in step.call.to_json()["options"]
 
 
 def _may_hold(result: Any, saving: Mapping[str, Any]) -> bool:
@@ -119,61 +104,117 @@ def _may_hold(result: Any, saving: Mapping[str, Any]) -> bool:
     return isinstance(result, Dataset) and not (saving.get("thin") and reads_holders(result))
 
 
-def _opened_inputs(step: Step, results: Mapping[Step, Any]) -> dict[str, list[Any]]:
-    """Return, by key, the step's datasets and statistics. `convert` opens its own."""
-    opened: dict[str, list[Any]] = {}
-    for key, group in step.inputs.items():
-        values = [results[each] if isinstance(each, Step) else each for each in group]
-        is_dataset = key == "input" or step.command.parameters[key].takes_datasets
-        opened[key] = (
-            [io.open(each) for each in values]
-            if is_dataset and step.command.name != "convert"
-            else values
-        )
-    return opened
+class _Running:
+    """A recipe part of the way through its steps. Datasets stay lazy until they are written."""
+
+    def __init__(self, recipe: str, steps: list[Step]) -> None:
+        self.recipe, self.steps = recipe, steps
+        self.results: dict[Step, Any] = {}
+        # All that the steps read from, which no output may replace.
+        self.read: list[Input] = [InputFile(recipe)] if os.path.isfile(recipe) else []
+
+    def do(self, step: Step) -> Any:
+        def opened(role: str, source: Any) -> Any:
+            if isinstance(source, Step):
+                return self.results[source]
+            if step.operation.name == "convert" or not step.operation.takes_dataset_as(role):
+                return source
+            return self._noted(io.open(source))
+
+        result: Any
+        with self._in_step(step):
+            call = step.call.with_inputs(opened)
+            if step.operation.name == "stats" and not step.output:
+                result = pooled(call.inputs[INPUT], **call.keywords, only=self._fields_used(step))
+            elif step.optional:
+                parts = [_read(call, source, step.optional) for source in call.inputs[INPUT]]
+                result = io.open(parts)
+            else:
+                result = call.run()
+        self.results[step] = self._noted(result)
+        return result
+
+    def _noted(self, result: Any) -> Any:
+        if isinstance(result, Dataset):
+            self.read += result.inputs
+        return result
+
+    def _fields_used(self, statistics: Step) -> list[str]:
+        """Return patterns of the fields whose statistics are used, so that no others are read."""
+        patterns: list[str] = []
+        for step in self.steps:
+            if statistics not in step.needs:
+                continue
+            if step.operation.name == "normalize":
+                patterns += step.call.written.get("field", ["observations"])
+            else:
+                patterns.append("*")
+        return patterns
+
+    def write(self, step: Step, target: Path, saving: Mapping[str, Any]) -> None:
+        result = self.results[step]
+        with self._in_step(step):
+            if step.operation.gives == "a dataset":
+                io.save(result, target, **saving)
+            elif step.operation.gives == "statistics":
+                write_json(result, target)
+            else:
+                io.export(result, target, **step.call.options.chosen)
+
+    @contextmanager
+    def _in_step(self, step: Step) -> Iterator[None]:
+        """Have messages spell options as keys, and errors name the step."""
+        where = f"{self.recipe}: step {step.name}: "
+        try:
+            with spelling_for("recipe"):
+                yield
+        except InapplicableOptionError as error:
+            unset = Setting("parameters", {f"{step.name}.{key_of(error.option)}": ""})
+            fact = spelled(error.fact, "recipe")
+            raise DataError(f"{where}{fact} Read it without, by " + unset) from error
+        except OfflinekitError as error:
+            is_shipped = self.recipe in shipped() and not os.path.isfile(self.recipe)
+            message = _as_overrides(error.message, step) if is_shipped else None
+            raise _kind_of(error)(where + (message or spelled(error.message, "recipe"))) from error
 
 
-def _result(step: Step, inputs: Mapping[str, list[Any]], steps: list[Step]) -> Any:
-    if step.command.name == "stats" and not step.output:
-        options = step.command.parameters.bind(step.options).values
-        return pooled(inputs["input"], **options, only=_fields_used(step, steps))
-    options = {**step.options, **as_options(step.command, inputs)}
-    if step.optional:
-        return io.open([_read(each, options, step.optional) for each in inputs["input"]])
-    return step.command.call(inputs.get("input", ()), options)
+def _kind_of(error: OfflinekitError) -> type[OfflinekitError]:
+    for kind in (DataError, UsageError):
+        if isinstance(error, kind):
+            return kind
+    return OfflinekitError
 
 
-def _read(source: io.Data, options: Mapping[str, Any], optional: Collection[str]) -> Dataset:
+def _as_overrides(message: str, step: Step) -> str | None:
+    """Advise `--set STEP.KEY=VALUE` in place of a key, as nobody edits a shipped recipe."""
+    if not isinstance(message, Message):
+        return None
+    texts: list[str] = []
+    for part in message.parts:
+        if isinstance(part, str):
+            texts.append(part)
+            continue
+        is_own = part.stage in (None, step.operation.name)
+        if not is_own or part.value is None or part.name not in step.operation.parameters:
+            texts.append(part.spelled("recipe"))
+            continue
+        value = "true" if part.value is True else part.value
+        if step.operation.parameters[part.name].form == "list":
+            # An override takes the place of the whole list.
+            value = [*step.call.written.get(part.name, ()), *part._values()]
+        elif isinstance(value, Mapping):
+            value = part._values()
+        texts.append(Setting("parameters", {f"{step.name}.{key_of(part.name)}": value}))
+    return Message().join(texts)
+
+
+def _read(call: Call, source: io.Data, optional: Collection[str]) -> Dataset:
     """Open one input, without those of the `optional` options that its format does not take."""
     try:
-        return io.open(source, **options)
+        dataset: Dataset = replace(call, inputs={INPUT: [source]}).run()
     except InapplicableOptionError as error:
-        if error.option not in optional or error.option not in options:
+        if error.option not in optional:
             raise
-        log.info(f"{error.fact} It is read without.")
-        return _read(source, {k: v for k, v in options.items() if k != error.option}, optional)
-
-
-def _fields_used(statistics: Step, steps: list[Step]) -> list[str]:
-    """Return patterns of the fields whose statistics are used, so that no others are read."""
-    patterns: list[str] = []
-    for user in (step for step in steps if statistics in step.needs):
-        is_known = user.command.name == "normalize"
-        patterns += user.written.get("field", ["observations"]) if is_known else ["*"]
-    return patterns
-
-
-def _has_drawn(step: Step, result: Any) -> bool:
-    """A stage records its seed if it draws anything."""
-    if "seed" not in step.command.parameters:
-        return False
-    return "seed" in result.manifest.history[-1]["options"]
-
-
-def _write(step: Step, result: Any, target: Path, saving: Mapping[str, Any]) -> None:
-    if step.command.gives == "a dataset":
-        io.save(result, target, **saving)
-    elif step.command.gives == "statistics":
-        write_json(result, target)
-    else:
-        io.export(result, target, **step.options)
+        log.info(error.fact + " It is read without.")
+        return _read(replace(call, options=call.options.without(error.option)), source, optional)
+    return dataset

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from offlinekit.base.call import INPUT
 from offlinekit.base.messages import flag_of
 from offlinekit.recipes.plan import Source, Step
 
@@ -17,18 +18,17 @@ def commands(steps: list[Step], folder: str, saving: Mapping[str, Any]) -> list[
 
     def path(source: Source) -> str:
         if isinstance(source, Step):
-            ending = "json" if source.command.gives == "statistics" else "hdf5"
+            ending = "json" if source.operation.gives == "statistics" else "hdf5"
             source = os.path.join(folder, source.output or f"steps/{source.name}.{ending}")
         return f"./{source}" if str(source).startswith("-") else str(source)
 
     lines = []
     for step in steps:
-        inputs = {key: [path(source) for source in group] for key, group in step.inputs.items()}
-        words = ["offlinekit", step.command.name, *inputs.pop("input", ())]
-        words += _arguments(inputs | step.written)
-        if step.command.gives == "a dataset" and step.output:
-            tags = {**step.saving.get("tags", {}), **saving.get("tags", {})}
-            words += _arguments({**step.saving, **saving, "tags": tags})
+        inputs = dict(step.call.with_inputs(lambda role, source: path(source)).inputs)
+        words = ["offlinekit", step.operation.name, *inputs.pop(INPUT)]
+        words += _arguments(inputs | step.call.written)
+        if step.operation.gives == "a dataset" and step.output:
+            words += _arguments(step.saving_with(saving))
         lines.append(" ".join(map(_quoted, [*words, "-o", path(step)])))
     return lines
 
@@ -51,9 +51,7 @@ def _quoted(word: str) -> str:
     """Spell a tab or an escape code as bash's $'...' does, so that the line is safe to print."""
     if word.isprintable():
         return shlex.quote(word)
-    codes = (f"\\x{byte:02x}" for byte in os.fsencode(word))
-    letters = (chr(byte) for byte in os.fsencode(word))
-    kept = (
-        c if c.isascii() and c.isalnum() else code for c, code in zip(letters, codes, strict=True)
-    )
-    return f"$'{''.join(kept)}'"
+    escaped = ""
+    for byte in os.fsencode(word):
+        escaped += chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}"
+    return f"$'{escaped}'"

@@ -1,9 +1,8 @@
-"""The stages, by name: each module beside this one, and those of plug-ins.
+"""The stages, by name: our own, and those of plug-ins.
 
 It imports no stage until one is asked for, so that `offlinekit --help` stays quick.
 """
 
-import os
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,49 +10,46 @@ from typing import TYPE_CHECKING, Any
 from offlinekit.base.plugins import load_plugins
 
 if TYPE_CHECKING:
-    from offlinekit.stages.stage import Stage
+    from offlinekit.base.call import Operation
 
-FOLDER = os.path.dirname(__file__)
+# Each is the function of its name, in the module of its name.
+BUILT_IN = (
+    "absorb",
+    "apply",
+    "clean",
+    "derive",
+    "edit",
+    "mask",
+    "mix",
+    "normalize",
+    "resample",
+    "select",
+)
 # The commands that are not stages. No plug-in may take one of their names.
 OTHER_COMMANDS = ("convert", "export", "run", "list", "info", "stats", "check", "diff", "report")
 
 
-def built_in() -> list[str]:
-    """Each is the function of its name, in the module of its name."""
-    return [
-        "absorb",
-        "apply",
-        "clean",
-        "derive",
-        "edit",
-        "mask",
-        "mix",
-        "normalize",
-        "resample",
-        "select",
-    ]
-
-
 @cache
-def plug_ins() -> dict[str, "Stage"]:
-    found = load_plugins("offlinekit.stages", [*built_in(), *OTHER_COMMANDS], _stage_of)
-    return {stage.name: stage for stage in found.values()}
+def plug_ins() -> dict[str, "Operation"]:
+    found = load_plugins("offlinekit.stages", [*BUILT_IN, *OTHER_COMMANDS], _operation_of)
+    return {operation.name: operation for operation in found.values()}
 
 
 def names() -> list[str]:
-    return [*built_in(), *plug_ins()]
+    return [*BUILT_IN, *plug_ins()]
 
 
-def find(name: str) -> "Stage | None":
-    if name in built_in():
-        return _stage_of(name, getattr(import_module(f"offlinekit.stages.{name}"), name))
+def find(name: str) -> "Operation | None":
+    if name in BUILT_IN:
+        module = import_module(f"offlinekit.stages.{name}")
+        return _operation_of(name, getattr(module, name))
     return plug_ins().get(name)
 
 
-def _stage_of(name: str, function: Any) -> "Stage":
-    stage: Stage | None = getattr(function, "stage", None)
-    if stage is None:
+def _operation_of(name: str, function: Any) -> "Operation":
+    operation: Operation | None = getattr(function, "operation", None)
+    if operation is None:
         raise TypeError("it is not a function with the decorator offlinekit.extend.stage")
-    if stage.name != name.replace("_", "-"):
-        raise ValueError(f"its entry point must have the function's name, {stage.name}")
-    return stage
+    if operation.name != name.replace("_", "-"):
+        raise ValueError(f"its entry point must have the function's name, {operation.name}")
+    return operation

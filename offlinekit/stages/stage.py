@@ -1,75 +1,68 @@
 """`@stage`: makes a command, a recipe step and a public function of one typed function."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from offlinekit import io
+from offlinekit.base.call import INPUT, Call, Check, Operation
 from offlinekit.base.messages import flag_of
-from offlinekit.base.options import (
-    RESERVED_OPTIONS,
-    Arguments,
-    Parameters,
-    parameters_of,
-    show_options,
-)
-from offlinekit.base.types import strict_json
+from offlinekit.base.options import RESERVED_OPTIONS, parameters_of, show_options
+from offlinekit.base.types import Json
+from offlinekit.dataset import history
 from offlinekit.dataset.dataset import Dataset
 
 Given = ParamSpec("Given")
 Variadic = TypeVar("Variadic", bound="_TakesSeveral")
-# Gets the options that differ from their defaults, and raises UsageError if they do not fit.
-Check: TypeAlias = Callable[[Mapping[str, Any]], None]
 
 
 class _TakesSeveral(Protocol):
     def __call__(self, *datasets: Dataset) -> Dataset: ...
 
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    function: Callable[..., Dataset]
-    parameters: Parameters
-    check: Check | None
-    # Whether it is declared as `(*datasets, ...)`, rather than `(dataset, /, ...)`.
-    takes_several: bool
+def _perform(function: Callable[..., Dataset], call: Call) -> Dataset:
+    """Open a stage's inputs, run it, and put the call in the history of its result."""
+    operation = call.operation
+    call = call.with_inputs(partial(_opened, operation))
+    keywords, entry = call.keywords, call.to_json()
+    for role in call.inputs:
+        if not operation.takes_dataset_as(role):
+            keywords[role], entry["options"][role] = _statistics(keywords[role])
+    result = function(*call.inputs[INPUT], **keywords)
+    if not isinstance(result, Dataset):
+        raise TypeError(f"The stage {operation.name} gave {type(result).__name__}, not a Dataset.")
+    if any(result is each for each in call.inputs[INPUT]):
+        return result  # It found nothing to do, which leaves no trace.
+    manifest = replace(result.manifest, history=_history_after(call, entry))
+    return replace(result, manifest=manifest)
 
-    def bind(self, inputs: Sequence[object], options: Mapping[str, Any]) -> Arguments:
-        """Check a call before any data is opened, as a recipe does for all its steps."""
-        arguments = self.parameters.bind(options)
-        if self.check:
-            given = {name: arguments.values[name] for name in arguments.given}
-            self.check(given | ({"datasets": inputs} if self.takes_several else {}))
-        return arguments
 
-    def __call__(self, inputs: Sequence[io.Data], options: Mapping[str, Any]) -> Dataset:
-        arguments = self.bind(inputs, options)
-        datasets = [io.open(each) for each in inputs]
-        values = dict(arguments.values)
-        for name in (name for name in arguments.given if self.parameters[name].takes_datasets):
-            is_list = self.parameters[name].form == "list"
-            values[name] = tuple(map(io.open, values[name])) if is_list else io.open(values[name])
-        result = self.function(*datasets, **values)
-        if not isinstance(result, Dataset):
-            raise TypeError(f"The stage {self.name} gave {type(result).__name__}, not a Dataset.")
-        if any(result is each for each in datasets):
-            return result  # It found nothing to do, which leaves no trace in the history.
-        return self._recorded(result, datasets, self.parameters.for_history(arguments.given))
+def _opened(operation: Operation, role: str, given: Any) -> Any:
+    return io.open(given) if operation.takes_dataset_as(role) else given
 
-    def _recorded(self, result: Dataset, inputs: list[Dataset], given: dict[str, Any]) -> Dataset:
-        """Put the options in the history, beneath any that the stage recorded itself."""
-        history = result.manifest.history
-        last = history[-1] if history else {}
-        is_inherited = any(last is entry for each in inputs for entry in each.manifest.history[-1:])
-        if is_inherited or last.get("stage") != self.name:
-            last = {"stage": self.name, "options": {}}
-        else:
-            history = history[:-1]
-        entry = {**last, "options": {**strict_json(given), **last["options"]}}
-        return replace(result, manifest=replace(result.manifest, history=(*history, entry)))
+
+def _statistics(given: Any) -> tuple[Any, str]:
+    """Read statistics once, as a pipe can be read only once. Returns them and their digest."""
+    from offlinekit.measure.files import StoredStatistics
+
+    stored = StoredStatistics.of(given)
+    return stored, stored.digest
+
+
+def _history_after(call: Call, entry: Json) -> tuple[Json, ...]:
+    """Stages that this one used are not recorded: the call alone makes the result again."""
+    roles, histories = [], []
+    for role, group in call.inputs.items():
+        if call.operation.takes_dataset_as(role):
+            roles += [role] * len(group)
+            histories += [dataset.manifest.history for dataset in group]
+    if roles == [INPUT] and not call.operation.takes_several:
+        return (*histories[0], entry)
+    if any(role != INPUT for role in roles):
+        entry = {**entry, "roles": roles}
+    return history.joined(entry, histories)
 
 
 class _Decorator:
@@ -91,24 +84,30 @@ class _Decorator:
         for name in parameters:
             if name in RESERVED_OPTIONS or name in parameters_of(io.save):
                 raise TypeError(f"{function.__name__}: every stage has {flag_of(name)} already.")
-        name = function.__name__.replace("_", "-")
-        declared = Stage(name, function, parameters, self.check, first.kind is first.VAR_POSITIONAL)
+        operation = Operation(
+            name=function.__name__.replace("_", "-"),
+            parameters=parameters,
+            perform=partial(_perform, function),
+            check=self.check,
+            takes_several=first.kind is first.VAR_POSITIONAL,
+            documented=function,
+        )
 
         @wraps(function)
-        def call(*arguments: Any, **options: Any) -> Dataset:
-            if declared.takes_several:
-                return declared(arguments, options)
+        def public(*arguments: Any, **options: Any) -> Any:
+            if operation.takes_several:
+                return operation.bind(arguments, options).run()
             if not 1 <= len(arguments) <= 1 + len(positional):
                 raise TypeError(f"{function.__name__}() takes one dataset, then its options.")
-            return declared(
-                arguments[:1], dict(zip(positional, arguments[1:], strict=False), **options)
-            )
+            by_position = zip(positional, arguments[1:], strict=False)
+            return operation.bind(arguments[:1], dict(by_position, **options)).run()
 
-        show_options(call, parameters)
-        signature = inspect.signature(call)
-        shown = [first.replace(annotation=io.Data), *list(signature.parameters.values())[1:]]
-        vars(call).update(__signature__=signature.replace(parameters=shown), stage=declared)
-        return call
+        show_options(public, parameters)
+        signature = inspect.signature(public)
+        _, *options = signature.parameters.values()
+        shown = signature.replace(parameters=[first.replace(annotation=io.Data), *options])
+        vars(public).update(__signature__=shown, operation=operation)
+        return public
 
 
 @overload
