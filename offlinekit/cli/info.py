@@ -18,6 +18,7 @@ from offlinekit.cli.command import json_option, reading_flags, subcommand
 from offlinekit.cli.tables import console, heading, number, print_table
 from offlinekit.cli.terminal import plain, print_json
 from offlinekit.fields.meaning import Meaning
+from offlinekit.inspection.info import meaning_text
 
 _CAUSES = {
     "unflagged": "at an unflagged tail",
@@ -61,12 +62,15 @@ def command(
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:
     """Columns in which no episode has anything are left out."""
-    texts = [{key: _cell(value) for key, value in row.items()} for row in rows]
-    keys = [key for key in texts[0] if key == "findings" or any(row[key] for row in texts)]
-    widths = {key: max(len(key), *(len(row[key]) for row in texts)) for key in keys}
+    columns = []
+    for key in rows[0]:
+        texts = [_cell(row[key]) for row in rows]
+        if any(texts) or key == "findings":
+            width = max(len(key), *map(len, texts))
+            aligned = str.rjust if key in _NUMBERS else str.ljust
+            columns.append([aligned(text, width) for text in (key, *texts)])
     # Not `print_table`, which takes minutes for the episodes of a large dataset.
-    for row in ({key: key for key in keys}, *texts):
-        cells = (f"{row[key]:{'>' if key in _NUMBERS else '<'}{widths[key]}}" for key in keys)
+    for cells in zip(*columns, strict=True):
         click.echo("  ".join(cells).rstrip())
 
 
@@ -88,17 +92,20 @@ def _print_csv(rows: list[dict[str, Any]]) -> None:
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([list(rows[0]), *([*map(cell, row.values())] for row in rows)])
+    writer.writerow(rows[0])
+    writer.writerows(map(cell, row.values()) for row in rows)
     click.echo(text.getvalue(), nl=False)
 
 
 def _print(name: str, summary: dict[str, Any]) -> None:
     size = f"{counted(summary['steps'], 'step')} in {counted(summary['episodes'], 'episode')}"
-    if success := summary["success"]:
+    success = summary["success"]
+    if success:
         size += f"; {success['episodes']:,} of {success['known']:,} succeed"
     heading(name, f": {size}")
     tasks = [(f"{count:,}", task) for task, count in islice(summary["tasks"].items(), _MOST_TASKS)]
-    if others := len(summary["tasks"]) - len(tasks):
+    others = len(summary["tasks"]) - len(tasks)
+    if others:
         tasks.append(("", f"and {others:,} more"))
     print_table("Tasks", tasks, right=[0])
     _print_fields(summary["fields"])
@@ -124,11 +131,14 @@ def _print_fields(fields: dict[str, Any]) -> None:
     ]
     rows += [(f"{group}/*", "", counted(count, "field"), "") for group, count in folded.items()]
     print_table("Fields", rows, ("path", "row shape", "type", "final values"), right=[3])
-    columns = [
-        (path, columns_text(Meaning(names=field.get("names"), units=field.get("units"))))
-        for path, field in fields.items()
-    ]
+    columns, meanings = [], []
+    for path, field in fields.items():
+        meaning = Meaning.from_json(field)
+        columns.append((path, columns_text(meaning)))
+        facts = [meaning_text(meaning), "partly padding" if field.get("padded") else ""]
+        meanings.append((path, "; ".join(filter(None, facts))))
     print_table("Columns", [(path, text) for path, text in columns if text])
+    print_table("Meaning", [(path, text) for path, text in meanings if text])
 
 
 def _print_episodes(summary: dict[str, Any]) -> None:
@@ -147,7 +157,8 @@ def _print_episodes(summary: dict[str, Any]) -> None:
         if summary[key]
     ]
     print_table("Per episode", rows, ("", "mean", "std", "min", "max"), right=range(1, 5))
-    if histogram := summary["returns_histogram"]:
+    histogram = summary["returns_histogram"]
+    if histogram:
         edges, most = [number(edge) for edge in histogram["edges"]], max(histogram["counts"])
         bars = [
             (low, "to", high, f"{count:,}", _block() * math.ceil(count * _BAR_WIDTH / most))
@@ -157,11 +168,11 @@ def _print_episodes(summary: dict[str, Any]) -> None:
 
 
 def _print_rest(summary: dict[str, Any]) -> None:
-    masks = [
-        (mask, f"{sizes['episodes']:,}" if kind == "episodes" else "", f"{sizes['steps']:,}")
-        for kind, named in summary["masks"].items()
-        for mask, sizes in named.items()
-    ]
+    masks = []
+    for mask, sizes in summary["masks"]["episodes"].items():
+        masks.append((mask, f"{sizes['episodes']:,}", f"{sizes['steps']:,}"))
+    for mask, sizes in summary["masks"]["steps"].items():
+        masks.append((mask, "", f"{sizes['steps']:,}"))
     print_table("Masks", masks, ("name", "episodes", "steps"), right=[1, 2])
     extras = {"episode columns": summary["columns"], "metadata": summary["metadata"]}
     extras["tags"] = [f"{key}={value}" for key, value in summary["tags"].items()]

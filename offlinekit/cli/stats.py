@@ -61,11 +61,9 @@ def _print(name: str, figures: dict[str, Any]) -> None:
     heading(
         name, f": {counted(figures['steps'], 'step')} in {counted(figures['episodes'], 'episode')}"
     )
-    rows = [
-        row
-        for path, field in figures["fields"].items()
-        for row in _rows(path, field, figures["describes"][path])
-    ]
+    rows: list[tuple[object, ...]] = []
+    for path, field in figures["fields"].items():
+        rows += _rows(path, field, figures["describes"][path])
     print_table("Fields", rows, ("path", "column", *_FIGURES, ""), right=range(1, 8))
     spreads = [
         (key, *map(number, figures[key].values())) for key in ("returns", "lengths") if figures[key]

@@ -31,7 +31,7 @@ def print_table(
     right: Iterable[int] = (),
 ) -> None:
     """Print a titled table, unless it has no rows. `right` lists the columns to align right."""
-    cells = [[Text(plain(cell)) for cell in row] for row in rows]
+    cells = list(rows)
     if not cells:
         return
     table = Table(box=None, show_header=bool(header), header_style="dim", pad_edge=False)
@@ -39,7 +39,7 @@ def print_table(
     for index, name in enumerate(header or [""] * len(cells[0])):
         table.add_column(name, justify="right" if index in aligned else "left", overflow="fold")
     for row in cells:
-        table.add_row(*row)
+        table.add_row(*(Text(plain(cell)) for cell in row))
     if title:
         console().print()
         heading(title)

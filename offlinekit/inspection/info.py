@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Literal, overload
 
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.types import TEXT, FloatArray, IndexArray, Json, strict_json
+from offlinekit.base.messages import listing
+from offlinekit.base.types import TEXT, BoolArray, FloatArray, IndexArray, Json, strict_json
 from offlinekit.checks import findings_in
 from offlinekit.checks.finding import file_of, type_name
-from offlinekit.dataset import reduce as per_episode
-from offlinekit.dataset import timing
+from offlinekit.dataset import derived, timing
 from offlinekit.dataset.dataset import Dataset, End
 from offlinekit.dataset.pieces import Wholes
-from offlinekit.fields.field import dtype_name
+from offlinekit.dataset.reduce import real_lengths, terminated
+from offlinekit.fields.field import Field, dtype_name
+from offlinekit.fields.meaning import RECORDED, Form, Meaning, Origin
 from offlinekit.measure.columns import spread
 from offlinekit.measure.variables import Variables
 
@@ -47,12 +50,12 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
     for finding in findings:
         for episode in finding["episodes"]:
             codes.setdefault(episode, {})[finding["code"]] = None
-    lengths, successes, texts = (
-        per_episode.real_lengths(dataset),
-        _successes(dataset),
-        _instructions(dataset),
-    )
-    returns = per_episode.returns(dataset) if "rewards" in dataset else [None] * dataset.episodes
+    lengths = real_lengths(dataset)
+    successes, texts = _successes(dataset), _instructions(dataset)
+    returns = np.full(dataset.episodes, None)
+    known = has_return(dataset)
+    if known.any():
+        returns[known] = dataset.returns[known]
     rows: list[Json] = strict_json(
         [
             {
@@ -68,6 +71,48 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
         ]
     )
     return rows
+
+
+def has_return(dataset: Dataset) -> BoolArray:
+    """Per episode: whether it has rewards, and they are not the zeros that `mix --pad` put in."""
+    if "rewards" not in dataset:
+        return np.zeros(dataset.episodes, bool)
+    real = dataset.variable("rewards").real
+    return np.ones(dataset.episodes, bool) if real is None else real.take(dataset.first_rows)
+
+
+def meaning_text(meaning: Meaning) -> str:
+    """Return what is stated beyond names and units: `columns 0 to 2 from-state; changed`."""
+    facts = [_forms_text(meaning.forms) if meaning.forms else ""]
+    if meaning.timing:
+        facts.append(f"taken {meaning.timing} the action")
+    if meaning.upright is not None:
+        facts.append("upright" if meaning.upright else "upside down")
+    if meaning.lossy:
+        facts.append(f"encoded as {meaning.lossy}")
+    if meaning.origin != RECORDED:
+        facts.append(origin_text(meaning.origin))
+    return "; ".join(filter(None, facts))
+
+
+def origin_text(origin: Origin) -> str:
+    if not origin.is_derived:
+        return origin.rule
+    if origin.rule == derived.TO_GO:
+        return f"sums to go of {origin.source} at the discount {origin.setting}"
+    return f"weights by {origin.rule} at the temperature {origin.setting}"
+
+
+def _forms_text(forms: tuple[Form, ...]) -> str:
+    if len(set(forms)) == 1:
+        return str(forms[0])
+    texts = []
+    for form, alike in groupby(range(len(forms)), forms.__getitem__):
+        first, *others = alike
+        columns = f"columns {first} to {others[-1]}" if others else f"column {first}"
+        if str(form):
+            texts.append(f"{columns} {form}")
+    return listing(texts)
 
 
 def _successes(dataset: Dataset) -> list[bool | None]:
@@ -92,7 +137,8 @@ def _instructions(dataset: Dataset) -> list[str | None]:
 
 def _summary(dataset: Dataset) -> Json:
     """Describe a dataset, reading nothing per step but its rewards, flags and masks."""
-    returns = per_episode.returns(dataset) if "rewards" in dataset else None
+    rewarded = has_return(dataset)
+    returns = dataset.returns[rewarded] if rewarded.any() else None
     known = [success for success in _successes(dataset) if success is not None]
     result: Json = strict_json(
         {
@@ -103,10 +149,10 @@ def _summary(dataset: Dataset) -> Json:
             "fields": {path: _field(dataset, path) for path in dataset.fields},
             "ends": _ends(dataset),
             "over_limit": _over_limit(dataset),
-            "lengths": spread(per_episode.real_lengths(dataset)),
+            "lengths": spread(real_lengths(dataset)),
             "returns": None if returns is None else spread(returns),
             "returns_histogram": None if returns is None else _histogram(returns),
-            "normalized_scores": None if returns is None else _scores(dataset, returns),
+            "normalized_scores": None if returns is None else _scores(dataset, rewarded),
             "columns": {
                 name: {
                     "shape": column.shape[1:],
@@ -129,23 +175,30 @@ def _summary(dataset: Dataset) -> Json:
 
 
 def _field(dataset: Dataset, path: str) -> Json:
-    field, description = dataset[path], dataset[path].description
-    stated = {key: getattr(description, key) for key in ("names", "units", "timing")}
-    return {
+    field, meaning = dataset[path], dataset[path].description
+    summary = {
         "shape": field.row_shape,
         "dtype": type_name(field),
         "kind": field.kind,
         "finals": dataset.has_final([path]).sum(),
-        **{key: value for key, value in (stated | {"encoding": field.encoding}).items() if value},
     }
+    stated = meaning.to_json()
+    for key in ("names", "units", "timing", "forms", "origin", "upright", "lossy"):
+        if key in stated:
+            summary[key] = stated[key]
+    if field.encoding:
+        summary["encoding"] = field.encoding
+    if dataset.variable(path).real is not None:
+        summary["padded"] = True
+    return summary
 
 
 def _ends(dataset: Dataset) -> Json:
-    terminated = per_episode.terminated(dataset)
+    is_terminal = terminated(dataset)
     causes = np.bincount(dataset.columns["end"], minlength=len(End))
     return {
-        "terminal": terminated.sum(),
-        "timeout": (~terminated).sum(),
+        "terminal": is_terminal.sum(),
+        "timeout": (~is_terminal).sum(),
         "causes": {end.name.lower(): causes[end] for end in End},
         "final_known": dataset.has_final().sum(),
     }
@@ -153,7 +206,7 @@ def _ends(dataset: Dataset) -> Json:
 
 def _over_limit(dataset: Dataset) -> int:
     limits = np.array([source.step_limit or np.inf for source in dataset.manifest.sources])
-    return int((per_episode.real_lengths(dataset) > limits[dataset.columns["source"]]).sum())
+    return int((real_lengths(dataset) > limits[dataset.columns["source"]]).sum())
 
 
 def _masks(dataset: Dataset) -> Json:
@@ -162,11 +215,12 @@ def _masks(dataset: Dataset) -> Json:
             name: {"episodes": mask.sum(), "steps": dataset.lengths[mask].sum()}
             for name, mask in dataset.episode_masks.items()
         },
-        "steps": {
-            name: {"steps": sum(int(block.sum()) for block in mask.blocks())}
-            for name, mask in dataset.step_masks.items()
-        },
+        "steps": {name: {"steps": true_count(mask)} for name, mask in dataset.step_masks.items()},
     }
+
+
+def true_count(mask: Field) -> int:
+    return sum(int(block.sum()) for block in mask.blocks())
 
 
 def _histogram(values: FloatArray) -> Json | None:
@@ -178,10 +232,10 @@ def _histogram(values: FloatArray) -> Json | None:
     return {"edges": edges, "counts": counts}
 
 
-def _scores(dataset: Dataset, returns: FloatArray) -> Json | None:
+def _scores(dataset: Dataset, rewarded: BoolArray) -> Json | None:
     """D4RL's 0-100 scores, if every source has references and the rewards are still its own."""
     references = [(s.ref_min_score, s.ref_max_score) for s in dataset.manifest.sources]
-    low, high = np.array(references, np.float64)[dataset.columns["source"]].T
+    low, high = np.array(references, np.float64)[dataset.columns["source"][rewarded]].T
     if not (high > low).all() or not dataset.manifest.rewards_are_original:
         return None
-    return spread(100 * (returns - low) / (high - low))
+    return spread(100 * (dataset.returns[rewarded] - low) / (high - low))

@@ -1,14 +1,26 @@
-"""An input of `check` or `diff`: taken as a dataset, or as the arrays that it stores."""
+"""What `check` and `diff` take: an input, read as a dataset or as the arrays that it stores.
 
+Either way it becomes a `Side`: arrays by name, which can be set against those of another.
+"""
+
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any, Self, TypeAlias
+
+import numpy as np
 
 from offlinekit import io
 from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.checks.finding import Place
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import held
-from offlinekit.fields.field import Field
+from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats import canonical, dice, ted
+from offlinekit.formats.canonical import layout
 from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Leaf
@@ -22,7 +34,8 @@ class Input:
     """A dataset, a path or an id, with the reading options that were given for it."""
 
     def __init__(self, data: io.Data, options: dict[str, Any]) -> None:
-        if len(given := io.as_list(data)) != 1:
+        given = io.as_list(data)
+        if len(given) != 1:
             raise UsageError("Give one input. To join several, open them with offlinekit.open.")
         (data,) = given
         self.data, self.options = data, options
@@ -45,7 +58,8 @@ class Input:
 
     def stored_arrays(self) -> Arrays | None:
         """Return every array as it is stored, by path; None if this is no plain file of arrays."""
-        if (probe := self.probe) is None:
+        probe = self.probe
+        if probe is None:
             return None
         if probe.hdf5 is not None:
             return _hdf5_arrays(probe.hdf5)
@@ -70,7 +84,8 @@ def is_canonical(probe: Probe) -> bool:
 def _hdf5_arrays(root: Group) -> Arrays:
     arrays: Arrays = {}
     for path, leaf in root.leaves().items():
-        if (byte_rows := _as_bytes(leaf)) is not None:
+        byte_rows = _as_bytes(leaf)
+        if byte_rows is not None:
             arrays[path] = byte_rows
         elif leaf.is_plain:
             arrays[path] = field_of(leaf) if leaf.shape else held(leaf.load())
@@ -83,3 +98,140 @@ def _as_bytes(leaf: Leaf) -> Field | None:
     """Return strings that are no text, such as JPEG files, as their bytes."""
     found = recognised(leaf, leaf.where) if leaf.stored_dtype.kind in "SVO" else None
     return found.files if isinstance(found, PictureFrames) else found
+
+
+Values: TypeAlias = Field | Array
+
+# These say where rows came from, which differs between a file and its export by design.
+_PROVENANCE = ("end", "source", "source_episode", "first_step", "name")
+# An export is named after its folder.
+_EXPORT_NAME = "minari/dataset_id"
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """Arrays under the paths that a canonical file would give them."""
+
+    name: str
+    arrays: Mapping[str, Values]
+    # What only some formats have a place for. It is compared where both sides have it.
+    extras: Mapping[str, Values] = field(default_factory=dict)
+    # Where each episode starts, if there are episodes.
+    offsets: IndexArray | None = None
+
+    @classmethod
+    def of_transitions(cls, dataset: Dataset) -> Self:
+        """A dataset's fields and next observations, to set against a file of plain arrays."""
+        following = {
+            f"next_{p}": dataset.successors(p, stand_ins=True)
+            for p in dataset.paths("observations")
+        }
+        return cls(dataset.name, {**dataset.fields, **following}, offsets=dataset.offsets)
+
+    @classmethod
+    def of_dataset(cls, dataset: Dataset, *, whole: bool) -> Self:
+        """All that a dataset holds. `whole` is for two of one format, where nothing is an extra.
+
+        An unknown final observation counts as a repeat of the last row, as exports pad it.
+        """
+        observed = dataset.paths("observations")
+        arrays: dict[str, Values] = {layout.LENGTH: dataset.lengths, **dataset.fields}
+        extras: dict[str, Values] = {}
+        for path in dict.fromkeys([*observed, *dataset.finals]):
+            known = dataset.has_final([path])
+            if path not in observed and not known.any():
+                continue
+            group = arrays if path in observed else extras
+            group[layout.FINAL + path] = views.take(dataset.successors(path), dataset.last_rows)
+            if whole:
+                extras[layout.HAS_FINAL + path] = known
+        extras |= _columns_of(dataset, with_initial=whole)
+        for name, mask in dataset.episode_masks.items():
+            extras[layout.EPISODE_MASKS + name] = mask
+        for name, steps in dataset.step_masks.items():
+            extras[layout.STEP_MASKS + name] = steps
+        for key, value in dataset.metadata.items():
+            if key != _EXPORT_NAME:
+                extras[layout.METADATA + key] = held(value)
+        if whole:
+            arrays, extras = arrays | extras, {}
+        return cls(dataset.name, arrays, extras, dataset.offsets)
+
+    @property
+    def everything(self) -> dict[str, Values]:
+        return {**self.arrays, **self.extras}
+
+    def __getitem__(self, path: str) -> Values:
+        return self.arrays[path] if path in self.arrays else self.extras[path]
+
+    def named_like(self, source: "Side", names: Mapping[str, str]) -> Self:
+        """Give an export's arrays the paths and shapes that they have in its source.
+
+        Args:
+            source: What it may have been exported from.
+            names: For each path of the source, the path under which the export reads it back.
+        """
+        arrays, extras = dict(self.arrays), dict(self.extras)
+        finals = {layout.FINAL + path: layout.FINAL + own for path, own in names.items()}
+        for path, own in {**names, **finals}.items():
+            if path not in source.arrays or not (path in arrays or own in arrays):
+                continue
+            values = arrays.pop(path if path in arrays else own)
+            # The export gives a single number per step a last axis.
+            was_scalar = len(source.arrays[path].shape) == 1
+            if isinstance(values, Field) and values.row_shape == (1,) and was_scalar:
+                values = views.reshape_rows(values, ())
+            arrays[path] = values
+        # It also has a group of actions joined into one array, which the source lacks.
+        if "actions" in arrays and len(paths.under(arrays, "actions")) > 1:
+            extras["actions"] = arrays.pop("actions")
+        return replace(self, arrays=arrays, extras=extras)
+
+    def only(self, keep: Sequence[str], drop: Sequence[str]) -> Self:
+        """Return this side with the arrays that `--keep` and `--drop` leave."""
+
+        def is_wanted(path: str) -> bool:
+            is_kept = not keep or _covered(path, keep)
+            return is_kept and not _covered(path, drop)
+
+        def wanted(arrays: Mapping[str, Values]) -> dict[str, Values]:
+            return {path: values for path, values in arrays.items() if is_wanted(path)}
+
+        return replace(self, arrays=wanted(self.arrays), extras=wanted(self.extras))
+
+    def place(self, path: str, index: tuple[int, ...]) -> Json:
+        """Return the episode, and the step in it, to which a value of an array belongs."""
+        if self.offsets is None or not index or paths.is_under(path, "metadata"):
+            return {}
+        if path.startswith(("episodes/", "masks/episodes/")):
+            return {"episode": index[0]}
+        return Place.of_row(self.offsets, index[0])._asdict()
+
+
+def _columns_of(dataset: Dataset, *, with_initial: bool) -> dict[str, Values]:
+    """Return the episode columns that are compared, by their paths in a canonical file."""
+    arrays: dict[str, Values] = {}
+    for name, column in dataset.columns.items():
+        if name in _PROVENANCE or (name == "initial" and not with_initial):
+            continue
+        arrays[layout.COLUMNS + name] = column
+        if name in dataset.missing and dataset.missing[name].any():
+            arrays[layout.MISSING + name] = dataset.missing[name]
+    return arrays
+
+
+def as_field(values: Values) -> Field:
+    """A single value becomes one row."""
+    return values if isinstance(values, Field) else ArrayField(np.atleast_1d(values))
+
+
+def aliases(path: str) -> list[str]:
+    """Return the names by which `--keep` and `--drop` know an array. Finals have several."""
+    for prefix in (layout.FINAL, layout.HAS_FINAL):
+        if path.startswith(prefix):
+            return [path, path.removeprefix(prefix), f"next_{path.removeprefix(prefix)}"]
+    return [path]
+
+
+def _covered(path: str, patterns: Sequence[str]) -> bool:
+    return any(paths.matches(name, pattern) for name, pattern in product(aliases(path), patterns))

@@ -1,24 +1,23 @@
-"""Figures about datasets."""
+"""`stats`: each column's figures, in our own layout or in that of a trainer."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import PurePath
 from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.messages import DataError, Setting, UsageError
 from offlinekit.base.options import Option, checked
-from offlinekit.base.spelling import flag_of
 from offlinekit.base.types import BoolArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields import paths
 from offlinekit.fields.columns import Columns, check_columns, chosen_columns
-from offlinekit.measure import files as trainers
+from offlinekit.measure import files
 from offlinekit.measure.columns import statistics
-from offlinekit.measure.files import write_json
 from offlinekit.stages.deltas import relative_step
 from offlinekit.stages.select import select
 
@@ -58,7 +57,7 @@ def stats(
     parts = [io.open(each) for each in io.as_list(dataset)]
     figures = pooled(parts, mask, layout, action_method, horizon, relative, name, leave)
     if output is not None:
-        write_json(figures, output, (source for part in parts for source in part.inputs))
+        files.write_json(figures, output, chain.from_iterable(part.inputs for part in parts))
     return figures
 
 
@@ -82,19 +81,19 @@ def pooled(
         ("leave", leave is not None, "openvla"),
     ):
         if is_given and layout != its_layout:
-            raise UsageError(f"{flag_of(option)} goes with --layout {its_layout}.")
+            raise UsageError(Setting(option) + " goes with " + Setting("layout", its_layout) + ".")
     if layout == "openpi":
         return _for_openpi(parts, mask, horizon, relative)
     # Each input is masked apart, so that one which lacks the mask is an error.
     masked = [select(part, mask=mask) if mask else part for part in parts]
     if layout == "openvla":
         return {
-            key: trainers.openvla(part, _normalized_columns(part, leave))
+            key: files.openvla(part, _normalized_columns(part, leave))
             for key, part in zip(_entry_names(parts, name), masked, strict=True)
         }
     dataset = combine(masked)
     if layout == "octo":
-        return trainers.octo(dataset)
+        return files.octo(dataset)
     if layout == "robomimic":
         from offlinekit.formats.robomimic import statistics as robomimic
 
@@ -114,38 +113,48 @@ def _for_openpi(
     chosen, allowed = [], []
     for part in parts:
         of_episodes = [mask for mask in masks if mask not in part.step_masks]
-        chosen.append(part := select(part, mask=of_episodes) if of_episodes else part)
-        allowed.append(np.ones(part.steps, bool))
-        for mask in {*masks} - {*of_episodes}:
-            allowed[-1] &= part.step_masks[mask][:]
+        episodes = select(part, mask=of_episodes) if of_episodes else part
+        may_start = np.ones(episodes.steps, bool)
+        for mask in masks:
+            if mask in episodes.step_masks:
+                may_start &= episodes.step_masks[mask][:]
+        chosen.append(episodes)
+        allowed.append(may_start)
     dataset, starts = combine(chosen), np.flatnonzero(np.concatenate(allowed))
     if len(starts) == 0:
-        raise DataError(f"{dataset.name}: no step is in every --mask. Give fewer.")
+        raise DataError(f"{dataset.name}: no step is in every " + Setting("mask") + ". Give fewer.")
     steps = [relative_step(dataset, key, state) for key, state in relative.items()]
-    if others := [step.field for step in steps if not paths.is_under(step.field, "actions")]:
-        raise UsageError(f"--relative is for actions, not {others[0]}.")
-    return trainers.openpi(dataset, starts, horizon, steps)
+    for step in steps:
+        if not paths.is_under(step.field, "actions"):
+            raise UsageError(Setting("relative") + f" is for actions, not {step.field}.")
+    return files.openpi(dataset, starts, horizon, steps)
 
 
 def _entry_names(parts: Sequence[Dataset], given: Sequence[str]) -> list[str]:
-    """An RLDS folder such as `bridge/1.0.0` is called by its parent."""
-    places = (PurePath(part.name) for part in parts)
-    names = list(given) or [
-        place.parent.name if place.name.replace(".", "").isdigit() else place.stem
-        for place in places
-    ]
-    if len({*names}) != len(parts) or len(names) != len(parts):
-        raise UsageError("--layout openvla has an entry for each input. Give each its own --name.")
+    names = list(given) or [_entry_name(PurePath(part.name)) for part in parts]
+    if len(names) != len(parts) or len(set(names)) != len(names):
+        raise UsageError(
+            "{layout} has an entry for each input. Give each its own {name}.",
+            layout=Setting("layout", "openvla"),
+            name=Setting("name"),
+        )
     return names
 
 
+def _entry_name(place: PurePath) -> str:
+    """An RLDS folder such as `bridge/1.0.0` is called by its parent."""
+    is_version = place.name.replace(".", "").isdigit()
+    return place.parent.name if is_version else place.stem
+
+
 def _normalized_columns(dataset: Dataset, leave: Columns | None) -> BoolArray:
-    actions = trainers.action_vector(dataset)
+    actions = files.action_vector(dataset)
     is_normalized = np.ones(actions.shape[1], bool)
     if leave is None:
-        names = enumerate(actions.description.names or ())
-        is_normalized[[i for i, name in names if "gripper" in name.lower()] or [-1]] = False
+        names = actions.description.names or ()
+        grippers = [column for column, name in enumerate(names) if "gripper" in name.lower()]
+        is_normalized[grippers or [-1]] = False
     elif not (isinstance(leave, str) and leave == "none"):
         where = f"{dataset.name}: actions"
-        is_normalized[chosen_columns(actions, leave, "--leave", where)] = False
+        is_normalized[chosen_columns(actions, leave, Setting("leave"), where)] = False
     return is_normalized

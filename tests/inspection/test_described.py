@@ -2,14 +2,17 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.dataset.dataset import Variable
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField
+from offlinekit.fields.meaning import Form
 from offlinekit.storage.media.pictures import ByteRows, PictureFrames, encode_jpeg
 from tests.support.data import rollouts
 
@@ -57,6 +60,57 @@ def test_info_shows_names_units_and_the_rate(arm, run):
     assert summary["fields"]["actions"]["units"] == ["m", ""]
     assert "names" not in summary["fields"]["observations"]
     assert offlinekit.info(filmed(arm, FILES))["fields"]["infos/camera"]["encoding"] == "jpeg"
+
+
+def test_info_and_report_show_forms_and_origins(arm, run):
+    derived = offlinekit.derive(arm, returns_to_go=True, discount=0.5)
+    offlinekit.save(offlinekit.edit(derived, delta=["actions[0]"]), "a.hdf5")
+    fields = offlinekit.info("a.hdf5")["fields"]
+    assert fields["actions"]["forms"] == ["per-step", ""]
+    assert fields["returns_to_go"]["origin"] == {
+        "rule": "to-go",
+        "source": "rewards",
+        "setting": 0.5,
+    }
+    assert "origin" not in fields["observations"]
+    run("report", "a.hdf5", "-o", "page.html")
+    for shown in (run("info", "a.hdf5").stdout, Path("page.html").read_text("utf-8")):
+        assert "column 0 per-step; changed" in shown
+        assert "sums to go of rewards at the discount 0.5" in shown
+
+
+def test_diff_notes_other_forms_and_rules(arm):
+    def stated(motion, discount):
+        dataset = offlinekit.derive(arm, returns_to_go=True, discount=discount)
+        actions = views.described(arm["actions"], forms=(Form(), Form(motion=motion)))
+        return with_field(dataset, "actions", actions)
+
+    (note,) = offlinekit.diff(stated("absolute", 1), stated("per-step", 0.5))["notes"]
+    assert "the form absolute against per-step in column grip" in note
+    assert "discount 1.0 against sums to go of rewards at the discount 0.5" in note
+    assert offlinekit.diff(stated("absolute", 1), stated("absolute", 1))["notes"] == []
+
+
+def test_padding_counts_in_no_figure(tmp_path):
+    rng = np.random.default_rng(0)
+    wide = {"observations": 7 + rng.random((8, 4)), "rewards": np.full(8, 5.0)}
+    narrow = {"observations": 7 + rng.random((8, 3)), "rewards": np.zeros(8)}
+    parts = (offlinekit.from_arrays(arrays, lengths=[4, 4]) for arrays in (wide, narrow))
+    mixture = offlinekit.mix(*parts, pad=True)
+    rewards = Variable(mixture["rewards"], real=ArrayField(np.arange(16) < 8))
+    mixture = mixture.with_variables({"rewards": rewards})
+
+    assert offlinekit.info(mixture)["returns"] == {"mean": 20, "std": 0, "min": 20, "max": 20}
+    assert [row["return"] for row in offlinekit.info(mixture, episodes=True)] == [
+        20,
+        20,
+        None,
+        None,
+    ]
+    offlinekit.report(mixture, tmp_path / "page.html", episodes=[3])
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "always 20" in page and "always 5" in page and "16 states" in page
+    assert "always 0" not in page and "<span>0</span>" not in page
 
 
 def test_check_names_the_column_and_the_time_in_the_recording(arm):

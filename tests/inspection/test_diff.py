@@ -205,7 +205,7 @@ def test_two_ted_exports(flat, tmp_path):
 
 def test_a_ted_export_compares_only_with_another(run, flat):
     run("export", path := flat(counting(4, [3])), "--to", "ted", "-o", "a")
-    assert "Export the other input --to ted" in run("diff", path, "a", status=1).stderr
+    assert "export --to ted" in run("diff", path, "a", status=1).stderr
 
 
 def test_a_robomimic_export_is_compared_under_the_names_of_its_source(tmp_path):

@@ -57,10 +57,22 @@ def rows_at(path, name):
         if encoding == "thin":
             holders = group["holders"].asstr()
             parts = [rows_at(Path(path).parent / place, array) for place, _, array in holders]
+            for number, steps in enumerate(group.get("transforms", ())):
+                parts[number] = _transformed(parts[number], json.loads(steps), group.attrs["dtype"])
         else:
             parts = [_played(clip)[:, : shape[1], : shape[2]] for clip in stored_files(group)]
         assert set(group["runs"][:, 0]) == set(range(len(parts))), "a part is not used"
         return np.concatenate([parts[k][first : first + n] for k, first, n in group["runs"]])
+
+
+def _transformed(rows, steps, dtype):
+    for step in steps:
+        if "times" in step:
+            rows = rows * np.float64(step["times"]) + step["plus"]
+        else:
+            rows = (rows - np.float64(step["offset"])) / step["scale"]
+        rows = rows.clip(*step["clip"] or (-np.inf, np.inf)).astype(dtype)
+    return rows
 
 
 def _played(clip):

@@ -2,7 +2,7 @@
 
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.holders import read_folder
+from offlinekit.formats.canonical.holders import open_holder, read_folder
 from offlinekit.formats.canonical.reader import read_file
 from offlinekit.formats.canonical.shards import is_shard_folder, shard_files
 from offlinekit.formats.format import Format, Probe
@@ -19,14 +19,14 @@ def read(probe: Probe) -> Dataset:
     if probe.path.is_dir():
         dataset = read_folder(probe.path, probe.name)
     else:
-        dataset = read_file(probe.require_hdf5())
+        dataset = read_file(probe.require_hdf5(), open_holder)
     return dataset.choosing(probe.options.keep, probe.options.drop)
 
 
 def files_of(probe: Probe) -> list[Hdf5File]:
     """Return the one file, or all the shards."""
     if probe.path.is_dir():
-        return shard_files(probe.path, probe.name)
+        return shard_files(probe.path, probe.name, open_holder)
     return [probe.require_hdf5().file]
 
 

@@ -31,17 +31,17 @@ def open_holder(thin: InputFile, relative: str, digest: str) -> Holder:
     if not main_file.is_file():
         raise holder_fault(thin.name, name, "is missing")
     key = path, digest, stamp_of(main_file.stat())
-    if (holder := _in_use.get(key)) is None:
-        try:
-            holder = (
-                _open_folder(path, name, digest) if path.is_dir() else _open(path, name, digest)
-            )
-        except DataError as error:
-            fault = f"cannot be opened ({str(error).rstrip('.')})"
-            raise holder_fault(thin.name, name, fault) from error
-        if holder is None:
-            raise holder_fault(thin.name, name, "has changed since")
-        _in_use[key] = holder
+    holder = _in_use.get(key)
+    if holder is not None:
+        return holder
+    try:
+        holder = _open_folder(path, name, digest) if path.is_dir() else _open(path, name, digest)
+    except DataError as error:
+        fault = f"cannot be opened ({str(error).rstrip('.')})"
+        raise holder_fault(thin.name, name, fault) from error
+    if holder is None:
+        raise holder_fault(thin.name, name, "has changed since")
+    _in_use[key] = holder
     return holder
 
 
@@ -61,8 +61,9 @@ def _open_folder(folder: Path, name: str, digest: str) -> Holder | None:
 
 def read_folder(folder: Path, name: str) -> Dataset:
     """Open a folder of shards, as a holder for later thin files or with the holders of its own."""
-    dataset, index = shards.read_shards(folder, name), folder / shards.INDEX
-    if listed := _listed_holders(folder, name):
+    dataset, index = shards.read_shards(folder, name, open_holder), folder / shards.INDEX
+    listed = _listed_holders(folder, name)
+    if listed:
         file = InputFile(index, os.path.join(name, shards.INDEX))
         holders = tuple(open_holder(file, relative, digest) for relative, digest in listed)
         inputs = (*dataset.inputs, *(each for holder in holders for each in holder.inputs))

@@ -6,9 +6,10 @@ It is decided once for a whole dataset, so all the shards of a folder are alike.
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
-from offlinekit.base.messages import listing, log
+from offlinekit.base.messages import Message, Setting, listing, log
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import FORMAT_VERSION
@@ -20,6 +21,7 @@ from offlinekit.storage.media.codecs import Codec
 
 # A smaller field is copied, unless it is an image: plain h5py can then go on reading it.
 _LEAST_THIN_BYTES = 1 << 20
+_PIXELS = Codec("pixels")
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,11 @@ class Plan:
 
     def index_entries(self) -> Json:
         """Return what the index of a folder of shards says of this."""
-        holders = [{"path": path, "digest": digest} for path, digest in self.holders.values()]
-        return {"format_version": FORMAT_VERSION} | ({"holders": holders} if holders else {})
+        entries: Json = {"format_version": FORMAT_VERSION}
+        if self.holders:
+            listed = self.holders.values()
+            entries["holders"] = [{"path": path, "digest": digest} for path, digest in listed]
+        return entries
 
     def __str__(self) -> str:
         """For `--resume`, which may keep a shard only if it would be written in the same way."""
@@ -53,85 +58,83 @@ class Plan:
 def planned(
     dataset: Dataset, folder: Path, compression: str, image_codec: str | None, *, is_thin: bool
 ) -> tuple[Dataset, Plan]:
-    """Return the dataset, with any lossy encoding in its history, and how to write it.
+    """Return the dataset, with any lossy encoding noted, and how to write it.
 
     Args:
         folder: Where the file or the shards will be, with all links resolved.
     """
-    asked = None if image_codec is None else _asked(image_codec, dataset)
-    images = {p: _with_finals(dataset, p) for p, f in dataset.fields.items() if f.kind == "image"}
+    asked = Codec.parse(image_codec or "copy")
+    images = {}
+    for path, steps in dataset.fields.items():
+        if steps.kind == "image":
+            images[path] = list(layout.with_finals(dataset, path).values())
     codecs = _codecs(images, asked, dataset.name)
-
     changed = [path for path in images if _changes_encoding(images[path], codecs.get(path), asked)]
+
     held = _held_arrays(dataset, changed) if is_thin else {}
-    holders = {
-        location.path: (thin.relative_path(location.path, folder), location.digest)
-        for arrays in held.values()
-        for location, _ in arrays
-    }
+    holders = {}
+    for location, _ in chain(*held.values()):
+        holders[location.path] = thin.relative_path(location.path, folder), location.digest
     codecs = {path: codec for path, codec in codecs.items() if path not in held}
-    if asked is None or asked.name == "copy":
-        decoded = {p: each[0] for p, each in images.items() if p not in codecs and p not in held}
-        _note_decoding(decoded, dataset.name)
+    if asked.name == "copy":
+        _note_decoding(dataset, [path for path in images if path not in (*codecs, *held)])
 
     lossy = [path for path in changed if path in codecs and codecs[path].is_lossy]
-    if asked and lossy:
+    if lossy:
+        noted = {path: dataset.variable(path).described(lossy=str(asked)) for path in lossy}
+        dataset = dataset.with_variables(noted)
         dataset = dataset.recording("encode", image_codec=str(asked), fields=lossy)
-    rehashes = asked == Codec("pixels")
-    return dataset, Plan(compression, codecs, tuple(held), holders, rehashes)
+    return dataset, Plan(compression, codecs, tuple(held), holders, rehashes=asked == _PIXELS)
 
 
-def _asked(image_codec: str, dataset: Dataset) -> Codec:
-    """Frames that were encoded with this very setting are copied, so each stage may repeat it."""
-    codec, stages = Codec.parse(image_codec), dataset.manifest.history
-    used = {each["options"].get("image_codec") for each in stages if each["stage"] == "encode"}
-    return replace(codec, reencodes=False) if used == {str(codec)} else codec
-
-
-def _with_finals(dataset: Dataset, path: str) -> list[Field]:
-    return [dataset[path], *([dataset.finals[path].values] if path in dataset.finals else [])]
-
-
-def _codecs(images: Mapping[str, list[Field]], asked: Codec | None, name: str) -> dict[str, Codec]:
+def _codecs(images: Mapping[str, list[Field]], asked: Codec, name: str) -> dict[str, Codec]:
     """Return the codec of each image field that is not stored as pixels."""
-    if asked == Codec("pixels"):
+    if asked == _PIXELS:
         return {}
     codecs, objections = {}, defaultdict(list)
     for path, (steps, *finals) in images.items():
-        if asked and asked.name != "copy":
-            objection = None if asked.copies(steps) else asked.objection(path, steps)
+        if asked.name != "copy":
+            codec = asked
+            if steps.description.lossy == str(asked):
+                # Frames that have this very setting are copied, so each stage may repeat it.
+                codec = replace(asked, reencodes=False)
+            objection = None if codec.copies(steps) else codec.objection(path, steps)
             if objection is None:
-                codecs[path] = asked
+                codecs[path] = codec
                 continue
             objections[objection].append(path)
-        is_encoded = steps.encoding and all(each.encoding == steps.encoding for each in finals)
-        if is_encoded:
-            codecs[path] = Codec(str(steps.encoding))
+        if steps.encoding and all(each.encoding == steps.encoding for each in finals):
+            codecs[path] = Codec(steps.encoding)
     for objection, refused in objections.items():
-        log.info(f"{name}: --image-codec leaves {listing(refused)} alone: {objection}.")
+        fact = f" leaves {listing(refused)} alone: {objection}."
+        log.info(f"{name}: " + Setting("image_codec") + fact)
     return codecs
 
 
-def _changes_encoding(parts: list[Field], codec: Codec | None, asked: Codec | None) -> bool:
+def _changes_encoding(parts: list[Field], codec: Codec | None, asked: Codec) -> bool:
     """Whether `--image-codec` asks for frames in another form than they are stored in."""
     if codec is not None:
         return not all(codec.copies(part) for part in parts)
-    return asked == Codec("pixels") and _comes_encoded(parts[0])
+    return asked == _PIXELS and _comes_encoded(parts[0])
 
 
 def _comes_encoded(field: Field) -> bool:
     return any(each.encoding for each in walk(field))
 
 
-def _note_decoding(decoded: Mapping[str, Field], name: str) -> None:
+def _note_decoding(dataset: Dataset, as_pixels: list[str]) -> None:
     """Say so where frames that arrive encoded are stored as pixels, which are much larger."""
-    arrived = [path for path, field in decoded.items() if _comes_encoded(field)]
-    if arrived:
-        log.info(
-            f"{name}: storing {listing(arrived)} as pixels, as the frames were changed or are of "
-            "several encodings. --image-codec jpeg usually takes a seventh of the space, and av1 "
-            "a thirtieth, with some loss."
+    decoded = [path for path in as_pixels if _comes_encoded(dataset[path])]
+    if decoded:
+        note = Message(
+            "{name}: storing {fields} as pixels, as the frames were changed or are of several "
+            "encodings. {jpeg} usually takes a seventh of the space, and av1 a thirtieth, with "
+            "some loss.",
+            name=dataset.name,
+            fields=listing(decoded),
+            jpeg=Setting("image_codec", "jpeg"),
         )
+        log.info(note)
 
 
 def _held_arrays(dataset: Dataset, changed: list[str]) -> dict[str, list[thin.Held]]:
@@ -140,24 +143,28 @@ def _held_arrays(dataset: Dataset, changed: list[str]) -> dict[str, list[thin.He
     for path, steps in dataset.fields.items():
         if path in paths.END_MARKS or path in changed:
             continue
-        parts = dict(zip((path, layout.FINAL + path), _with_finals(dataset, path), strict=False))
-        if steps.kind == "image":
-            # Frames and their final frames are always stored in the same way.
-            found = {place: thin.held_runs(part) for place, part in parts.items()}
-            if all(found.values()):
-                held |= {place: each[0] for place, each in found.items() if each}
-            continue
+        parts = layout.with_finals(dataset, path)
+        found = {}
         for place, part in parts.items():
-            each = thin.held_runs(part) if _size(part) >= _LEAST_THIN_BYTES else None
-            if each and each[1].nbytes < _size(part) // 2:
-                held[place] = each[0]
+            arrays = _worthwhile_holders(part, is_image=steps.kind == "image")
+            if arrays:
+                found[place] = arrays
+        # Frames and their final frames are always stored in the same way.
+        if steps.kind != "image" or len(found) == len(parts):
+            held |= found
     if not held and not reads_holders(dataset):
-        log.info(
-            f"{dataset.name}: --thin can leave rows only in a canonical file or folder, so this "
-            "output is whole."
-        )
+        fact = " can leave rows only in a canonical file or folder, so this output is whole."
+        log.info(f"{dataset.name}: " + Setting("thin", True) + fact)
     return held
 
 
-def _size(field: Field) -> int:
-    return len(field) * field.row_bytes
+def _worthwhile_holders(field: Field, *, is_image: bool) -> list[thin.Held]:
+    """Return the arrays that hold a field's rows; or none, if naming them would save little."""
+    size = len(field) * field.row_bytes
+    if size < _LEAST_THIN_BYTES and not is_image:
+        return []
+    found = thin.held_runs(field)
+    if found is None:
+        return []
+    arrays, runs = found
+    return arrays if is_image or runs.nbytes < size // 2 else []

@@ -1,7 +1,9 @@
 """Opens a canonical file. It checks the structure; `check` reads the values and digests too."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,15 +13,14 @@ from offlinekit.base.messages import DataError, log
 from offlinekit.base.types import Array, IndexArray, Json, Shape
 from offlinekit.dataset.dataset import Dataset, End, Final, origin_columns, variables_of
 from offlinekit.dataset.manifest import FORMAT_VERSION, Manifest
-from offlinekit.fields import paths
+from offlinekit.edits.log import misfits, parse_transform
+from offlinekit.fields import paths, spaces
 from offlinekit.fields.field import Field, Location
 from offlinekit.fields.meaning import Meaning
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.frames import encoded_field
-from offlinekit.formats.canonical.groups import THIN, FieldGroup
-from offlinekit.formats.canonical.layout import broken
-from offlinekit.formats.canonical.manifest_rules import manifest_faults
-from offlinekit.formats.canonical.thin import Holder, holders_named, thin_field
+from offlinekit.formats.canonical.layout import THIN, FieldGroup, broken
+from offlinekit.formats.canonical.thin import Holder, HolderOpener, holders_named, thin_field
 from offlinekit.formats.canonical.upgrade import upgraded
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Leaf, load_all
@@ -144,17 +145,15 @@ class StoredFile:
         listed = (path for path in self.forms if path.removeprefix(layout.FINAL) in self._entries)
         return {path: self.own_field(path) for path in listed if not self.is_thin(path)}
 
-    def thin_field(self, path: str) -> tuple[Field, list[Holder]]:
+    def thin_field(self, path: str, open_holder: HolderOpener) -> tuple[Field, list[Holder]]:
         """Return an array whose rows are in other files, having opened those."""
-        # Imported here because a holder is itself a canonical file, or a folder of them.
-        from offlinekit.formats.canonical.holders import open_holder
-
         holders, arrays = [], []
         with self._naming(path):
             for relative, digest, array in holders_named(self.groups[path]):
-                holders.append(holder := open_holder(self.root.file, relative, digest))
+                holder = open_holder(self.root.file, relative, digest)
                 if array not in holder.arrays:
                     raise ValueError(f"names {array} in {relative}, which does not hold it")
+                holders.append(holder)
                 arrays.append(holder.arrays[array])
             field = thin_field(self.groups[path], arrays, holders)
         return self._described(field, path), holders
@@ -171,12 +170,13 @@ class StoredFile:
             raise broken(self.root.where, f"{path} {error}") from error
 
 
-def read_file(root: Group) -> Dataset:
+def read_file(root: Group, open_holder: HolderOpener) -> Dataset:
     file = StoredFile(root)
     lengths = _checked_lengths(file)
     with reading(f"{root.where}: manifest"):
         manifest = Manifest.from_json(file.newest_manifest)
-    if message := manifest_change(root):
+    message = manifest_change(root)
+    if message:
         log.warning(message)
 
     holders: dict[Holder, None] = {}
@@ -184,7 +184,7 @@ def read_file(root: Group) -> Dataset:
     def lazy(path: str) -> Field:
         if not file.is_thin(path):
             return file.own_field(path)
-        field, its_holders = file.thin_field(path)
+        field, its_holders = file.thin_field(path, open_holder)
         holders.update(dict.fromkeys(its_holders))
         return field
 
@@ -227,8 +227,8 @@ def _checked_lengths(file: StoredFile) -> IndexArray:
         raise broken(where, f"{layout.LENGTH} must be int64, with each at least 1")
     _require_shapes(file, int(lengths.sum()), len(lengths))
     with reading(f"{where}: manifest"):
-        if fault := next(manifest_faults(file.manifest, file.forms), None):
-            raise broken(where, " ".join(fault))
+        for path, fault in manifest_faults(file.manifest, file.forms):
+            raise broken(where, f"{path} {fault}")
     return lengths
 
 
@@ -265,3 +265,45 @@ def _require_origins(columns: Mapping[str, Array], manifest: Manifest, where: st
     for name, count in (("source", len(manifest.sources)), ("end", len(End))):
         if columns[name].min() < 0 or columns[name].max() >= count:
             raise broken(where, f"episodes/{name} must lie between 0 and {count - 1}")
+
+
+def manifest_faults(
+    manifest: Json, forms: Mapping[str, Field | FieldGroup]
+) -> Iterator[tuple[str, str]]:
+    """Yield what is at fault and how, such as ("manifest", "holds NaN")."""
+    try:
+        json.dumps(manifest, allow_nan=False)
+    except ValueError:
+        yield "manifest", "holds NaN or Infinity, which strict JSON does not have"
+    for entry in manifest["fields"]:
+        form = forms.get(entry["path"])
+        if form is None:
+            continue
+        meaning = replace(Meaning.from_json(entry), kind=entry["kind"])
+        cause = meaning.misfit(form.shape[1:], form.dtype)
+        if cause:
+            yield entry["path"], f"does not fit the manifest: it {cause}"
+    for path, space in manifest["spaces"].items():
+        try:
+            if space["type"] != "Text":
+                spaces.bounds(space, forms[path].shape[1:])
+        except (KeyError, TypeError, ValueError):
+            yield "manifest", f"has a space for {path} that fits no such field"
+    steps = [parse_transform(stored) for stored in manifest["transforms"]]
+    for number in misfits(steps, {path: form.shape[1:] for path, form in forms.items()}):
+        yield "manifest", f"has a transform, number {number}, that does not fit the file"
+    if not _is_history(manifest["history"]):
+        yield "manifest", "has a history entry with no stage or no options"
+
+
+def _is_history(entries: Any) -> bool:
+    if not isinstance(entries, list):
+        return False
+    for entry in entries:
+        if not isinstance(entry, dict):
+            return False
+        if not (isinstance(entry.get("stage"), str) and isinstance(entry.get("options"), dict)):
+            return False
+        if not all(map(_is_history, entry.get("inputs", ()))):
+            return False
+    return True

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -22,15 +23,15 @@ import numpy as np
 
 from offlinekit.base import runner
 from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.base.types import TEXT, Array, IndexArray, strict_json
 from offlinekit.base.version import __version__
-from offlinekit.dataset import history
-from offlinekit.dataset import take as subsets
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import source_metadata
+from offlinekit.dataset.take import part_of
 from offlinekit.fields import views
 from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.holders import open_holder
 from offlinekit.formats.canonical.reader import read_file
 from offlinekit.formats.canonical.shards import Shard
 from offlinekit.storage.blocks import pieces_of
@@ -82,22 +83,15 @@ def record_of(part: Dataset, start: int, path: Path, settings: str) -> Record:
 
 
 def settings_of(dataset: Dataset, *options: object) -> str:
-    """Return a digest of what all the shards of an output share, with the writer's `options`."""
+    """Return a digest of the facts that all the shards of an output share, and of its `options`.
+
+    What made the values is no part of it, since they are compared. Nor are the sources, so one
+    more input changes nothing here: a kept shard's own are compared too.
+    """
     manifest = dataset.to_json()
-    del manifest["sources"], manifest["fields"]
-    manifest["edits"] = [group["steps"] for group in manifest["edits"]]
-    # One more input that is read like the others changes nothing here.
-    stages = {
-        json.dumps([entry["stage"], entry["options"]], sort_keys=True): None
-        for entry in history.entries(manifest.pop("history"))
-        if entry["stage"] != "concatenate"
-    }
-    fields = [
-        json.dumps([path, field.kind, field.description.to_json()], sort_keys=True)
-        for path, field in dataset.fields.items()
-    ]
-    whole = json.dumps(manifest, sort_keys=True)
-    return digest_of_lines([__version__, *map(str, options), whole, *stages, *fields])
+    for key in ("sources", "edits", "shares", "history"):
+        manifest.pop(key, None)
+    return digest_of_lines([__version__, *map(str, options), json.dumps(manifest, sort_keys=True)])
 
 
 def still_good(dataset: Dataset, records: Sequence[Record]) -> list[Record]:
@@ -109,7 +103,8 @@ def still_good(dataset: Dataset, records: Sequence[Record]) -> list[Record]:
         starts[episode].append(number)
     candidates = []
     for record in records:
-        if found := starts.get(record.first_episode):
+        found = starts.get(record.first_episode)
+        if found:
             # An episode may come more than once. Others are mostly added, which moves it back.
             start = found[min(bisect_left(found, record.start), len(found) - 1)]
             if start + record.shard.episodes <= dataset.episodes:
@@ -137,11 +132,11 @@ def _episode_ids(dataset: Dataset) -> list[str]:
 
 def _verified(dataset: Dataset, record: Record) -> Record | None:
     """Return the record, brought up to date, if its shard holds the episodes at its start."""
-    part = subsets.part_of(dataset, np.arange(record.start, record.stop))
+    part = part_of(dataset, np.arange(record.start, record.stop))
     if part.steps != record.shard.steps or not _is_intact(record):
         return None
     try:
-        stored = read_file(Hdf5File(record.path).root)
+        stored = read_file(Hdf5File(record.path).root, open_holder)
     except DataError:
         return None
     with stored:
@@ -175,6 +170,7 @@ def _sources_of(part: Dataset) -> list[Any]:
     facts = {}
     for number in np.unique(part.columns["source"]).tolist():
         source = part.manifest.sources[number].to_json()
+        source["edits"] = strict_json(part.manifest.sources[number].edits)
         metadata = source_metadata(part, number)
         facts[number] = (
             {key: value for key, value in source.items() if key not in _OF_WHOLE_SOURCE},
@@ -193,19 +189,18 @@ def _outline(part: Dataset) -> list[Any]:
 
 
 def _are_equal(new: dict[str, Field], old: dict[str, Field], proven: set[str]) -> bool:
-    def forms(arrays: dict[str, Field]) -> dict[str, Any]:
-        return {path: (field.shape, field.dtype) for path, field in arrays.items()}
-
-    if forms(new) != forms(old):
+    if new.keys() != old.keys():
         return False
+    for path, field in new.items():
+        if (field.shape, field.dtype) != (old[path].shape, old[path].dtype):
+            return False
     # Frames come last, so that none is decoded if anything else differs.
     narrow = {path: field for path, field in new.items() if not _is_wide(field)}
     wide = {path: field for path, field in new.items() if _is_wide(field) and path not in proven}
-    return all(
-        _same_values(new[path].read(start, stop), old[path].read(start, stop))
-        for piece in (*pieces_of(narrow), *pieces_of(wide))
-        for path, start, stop in piece
-    )
+    for path, start, stop in chain(*pieces_of(narrow), *pieces_of(wide)):
+        if not _same_values(new[path].read(start, stop), old[path].read(start, stop)):
+            return False
+    return True
 
 
 def _same_values(first: Array, second: Array) -> bool:

@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, log
 from offlinekit.base.types import Json, PathLike
-from offlinekit.dataset import take as subsets
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.take import part_of
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.resume import Record, record_of, settings_of, still_good
@@ -34,8 +34,7 @@ from offlinekit.formats.canonical.shards import (
 )
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.export import first_episodes
-from offlinekit.storage import inputs as files
-from offlinekit.storage import outputs as atomic
+from offlinekit.storage import inputs, outputs
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.inputs import digest_of_file
 
@@ -49,7 +48,7 @@ _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 _NOTES = ".resume.json"
 # Notes that are absent, damaged or of another release only mean that more is written again.
 _UNREADABLE_NOTES = (OSError, ValueError, KeyError, TypeError)
-_OWN_IN_WORKSPACE = re.compile(rf"[0-9a-f]{{32}}\.(hdf5|json)|{_NOTES}|\..*{atomic.SUFFIX}")
+_OWN_IN_WORKSPACE = re.compile(rf"[0-9a-f]{{32}}\.(hdf5|json)|{_NOTES}|\..*{outputs.SUFFIX}")
 
 
 def write_shards(
@@ -58,9 +57,9 @@ def write_shards(
     """`size` is that of a shard before compression, such as `512MB`, or else `10000steps`."""
     steps = _steps_per_shard(dataset, size)
     settings = settings_of(dataset, plan, size)
-    with atomic.output_errors(output), atomic.together() as batch:
-        place = atomic.checked_folder(output, dataset.inputs, _KIND, _holds_only_shards)
-        atomic.require_not_input(_workspace_of(place), dataset.inputs)
+    with outputs.output_errors(output), outputs.together() as batch:
+        place = outputs.checked_folder(output, dataset.inputs, _KIND, _holds_only_shards)
+        outputs.require_not_input(_workspace_of(place), dataset.inputs)
         workspace = batch.cleanup.enter_context(_locked_workspace(place, resume=resume))
         sound = _sound_episodes(dataset)
         if sound:
@@ -77,40 +76,45 @@ def write_shards(
         written = runner.anywhere(write, tasks, "Writing shards", holds_gil=True)
         records = sorted([*kept, *written], key=lambda record: record.start)
 
-        with atomic.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
+        with outputs.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
             records = [_linked(each, folder / shard_name(n)) for n, each in enumerate(records)]
             _write_notes(folder / _NOTES, records, sound)
             _write_index(dataset, plan, records, folder)
 
 
 @contextmanager
-def resuming(*outputs: PathLike) -> Iterator[None]:
-    """Let the scans inside this block trust the episodes that runs into `outputs` found sound."""
+def resuming(*folders: PathLike) -> Iterator[None]:
+    """Let the scans inside this block trust the episodes that runs into `folders` found sound."""
     sound: set[int] = set()
-    for output in outputs:
+    for output in folders:
         place = Path(os.path.realpath(output))
         for folder in (place, _workspace_of(place)):
             with suppress(*_UNREADABLE_NOTES):
                 sound.update(json.loads((folder / _NOTES).read_bytes())["sound"])
-    token = files.sound_episodes.set(frozenset(sound))
+    token = inputs.sound_episodes.set(frozenset(sound))
     try:
         yield
     finally:
-        files.sound_episodes.reset(token)
+        inputs.sound_episodes.reset(token)
 
 
 def _sound_episodes(dataset: Dataset) -> list[int]:
     """Return the stamps of the episodes that passed the scan, if that may have decoded frames."""
     if all(field.kind != "image" for field in dataset.fields.values()):
         return []
-    stamps = (source.stamps for source in dataset.manifest.sources)
-    return [stamp for each in stamps if each is not None for stamp in each.tolist() if stamp]
+    sound = []
+    for source in dataset.manifest.sources:
+        if source.stamps is not None:
+            sound += source.stamps[source.stamps != 0].tolist()
+    return sound
 
 
 def _steps_per_shard(dataset: Dataset, size: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", size.strip().lower())
     if not match or match[2] not in (*_UNITS, "steps") or float(match[1]) == 0:
-        raise UsageError(f"--shard-size takes a size such as 512MB or 10000steps, not {size!r}.")
+        raise UsageError(
+            Setting("shard_size") + f" takes a size such as 512MB or 10000steps, not {size!r}."
+        )
     amount, unit = float(match[1]), match[2]
     if unit != "steps":
         amount *= _UNITS[unit] / sum(field.row_bytes for field in dataset.fields.values())
@@ -122,12 +126,12 @@ def _spans_around(dataset: Dataset, kept: list[Record], steps: int) -> list[tupl
 
     Between the kept shards, the cuts are those of a fresh run: an interruption has no say in them.
     """
-    regular = first_episodes(dataset, steps)
+    cuts = {*first_episodes(dataset, steps), dataset.episodes}
     is_kept = np.zeros(dataset.episodes, bool)
     for record in kept:
         is_kept[record.start : record.stop] = True
-    cuts = {*regular, *(n for record in kept for n in (record.start, record.stop))}
-    spans = pairwise(sorted({*cuts, dataset.episodes}))
+        cuts.update((record.start, record.stop))
+    spans = pairwise(sorted(cuts))
     return [(start, stop) for start, stop in spans if not is_kept[start]]
 
 
@@ -135,8 +139,8 @@ def _write_shard(
     dataset: Dataset, workspace: Path, plan: Plan, settings: str, task: tuple[str, int, int]
 ) -> Record:
     name, start, stop = task
-    part, path = subsets.part_of(dataset, np.arange(start, stop)), workspace / f"{name}.hdf5"
-    with atomic.working_file(path) as temporary:
+    part, path = part_of(dataset, np.arange(start, stop)), workspace / f"{name}.hdf5"
+    with outputs.working_file(path) as temporary:
         write_file(part, temporary, plan)
     record = record_of(part, start, path, settings)
     _write_notes(path.with_suffix(".json"), [record])
@@ -154,9 +158,9 @@ def _holds_only_shards(folder: Path) -> bool:
 
 
 def _linked(record: Record, path: Path) -> Record:
-    atomic.link_or_copy(record.path.resolve(), path)
+    outputs.link_or_copy(record.path.resolve(), path)
     shard = replace(record.shard, name=path.name)
-    return replace(record, path=path, shard=shard, file_stamp=files.stamp_of(path.stat()))
+    return replace(record, path=path, shard=shard, file_stamp=inputs.stamp_of(path.stat()))
 
 
 def _write_index(dataset: Dataset, plan: Plan, records: list[Record], folder: Path) -> None:
@@ -191,7 +195,8 @@ def _locked_workspace(place: Path, *, resume: bool) -> Iterator[Path]:
     """It stays when the run fails, if it holds anything that a later one can use."""
     workspace = _workspace_of(place)
     workspace.mkdir(parents=True, exist_ok=True)
-    if (descriptor := atomic.lock(workspace)) is None:
+    descriptor = outputs.lock(workspace)
+    if descriptor is None:
         raise DataError(f"{place}: another run is writing these shards. Let it finish, or stop it.")
     try:
         if not resume:
@@ -213,7 +218,7 @@ def _clear(workspace: Path) -> None:
 
 def _write_notes(path: Path, records: Sequence[Record] = (), sound: Sequence[int] = ()) -> None:
     shards = [{**asdict(record), "path": record.path.name} for record in records]
-    with atomic.working_file(path) as temporary:
+    with outputs.working_file(path) as temporary:
         temporary.write_text(json.dumps({"shards": shards, "sound": sound}))
 
 

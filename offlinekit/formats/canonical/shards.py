@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset, Final, variables_of
 from offlinekit.dataset.join import concatenate
@@ -23,6 +23,7 @@ from offlinekit.fields import views
 from offlinekit.fields.field import Field, Route
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.reader import read_file, require_version
+from offlinekit.formats.canonical.thin import HolderOpener
 from offlinekit.formats.canonical.upgrade import upgraded
 from offlinekit.storage import cache
 from offlinekit.storage.hdf5.fields import ContiguousField, field_of
@@ -35,7 +36,7 @@ _FEW_SHARDS = 16
 # In a folder up to this size every shard is hashed when it is first read. In a larger one only
 # those are that have been touched since the index was written; `check` reads them all.
 _HASHED_BYTES = 1 << 30
-_ADVICE = "Write the folder again, with --resume."
+_ADVICE = "Write the folder again, with " + Setting("resume", True) + "."
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,13 @@ def is_shard_folder(folder: Path) -> bool:
         return f'"{INDEX_FORMAT}"'.encode() in file.read(256)
 
 
-def shard_files(folder: Path, name: str) -> list[Hdf5File]:
-    return _Folder(folder, name).files
+def shard_files(folder: Path, name: str, open_holder: HolderOpener) -> list[Hdf5File]:
+    return _Folder(folder, name, open_holder).files
 
 
-def read_shards(folder: Path, name: str) -> Dataset:
+def read_shards(folder: Path, name: str, open_holder: HolderOpener) -> Dataset:
     """Open a folder of shards. `name` is how messages refer to it."""
-    shards = _Folder(folder, name)
+    shards = _Folder(folder, name, open_holder)
     shards.require_unchanged()
     episode_index = shards.episode_index()
     if episode_index is None:
@@ -89,10 +90,10 @@ def read_shards(folder: Path, name: str) -> Dataset:
 class _Folder:
     """A folder's index, and its shards, which are opened when they are asked for."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
+    def __init__(self, folder: Path, name: str, open_holder: HolderOpener) -> None:
+        self._folder, self._name, self._open_holder = folder, name, open_holder
         if not (folder / INDEX).is_file():
-            raise DataError(f"{name}: this folder of shards has no {INDEX}. {_ADVICE}")
+            raise DataError(f"{name}: this folder of shards has no {INDEX}. " + _ADVICE)
         self.index_file = InputFile(folder / INDEX, str(Path(name, INDEX)))
         self.index: Json = read_json(folder / INDEX)
         with reading(self.index_file.name):
@@ -108,7 +109,7 @@ class _Folder:
     def _file(self, shard: Shard) -> Hdf5File:
         where = str(Path(self._name, shard.name))
         if not (self._folder / shard.name).is_file():
-            raise DataError(f"{where}: this shard is missing. {_ADVICE}")
+            raise DataError(f"{where}: this shard is missing. " + _ADVICE)
         file = Hdf5File(self._folder / shard.name, name=where)
         # `--resume` renames and links shards, which changes the usual stamp but no rows.
         file.identify_by(shard.digest)
@@ -143,7 +144,7 @@ class _Folder:
             if entry is None or not (entry["required"] or path.exists()):
                 return None
             if not path.is_file() or digest_of_file(path) != entry["digest"]:
-                raise DataError(f"{where} is missing, or has changed since {INDEX}. {_ADVICE}")
+                raise DataError(f"{where} is missing, or has changed since {INDEX}. " + _ADVICE)
         return Hdf5File(path, name=where)
 
     def root(self, number: int) -> Group:
@@ -154,7 +155,7 @@ class _Folder:
     def open(self, number: int) -> Dataset:
         with self._lock:
             if number not in self._opened:
-                shard, part = self.shards[number], read_file(self.root(number))
+                shard, part = self.shards[number], read_file(self.root(number), self._open_holder)
                 self.files[number].close()
                 if (part.episodes, part.steps) != (shard.episodes, shard.steps):
                     raise self._changed(number)
@@ -256,7 +257,7 @@ class _Sharded(Field):
         rows = self._offsets[number + 1] - self._offsets[number]
         if (field.shape, field.dtype) != ((rows, *self.row_shape), self.dtype):
             raise DataError(
-                f"{self._shards.files[number].name} is unlike the first shard. {_ADVICE}"
+                f"{self._shards.files[number].name} is unlike the first shard. " + _ADVICE
             )
         self._parts[number] = field
         return field

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -17,7 +17,8 @@ from offlinekit.edits.affine import Affine
 from offlinekit.edits.log import parse_transform
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field, Location, Route, origins
-from offlinekit.formats.canonical.groups import THIN, FieldGroup, runs_of
+from offlinekit.formats.canonical.layout import THIN, FieldGroup, runs_of
+from offlinekit.storage.inputs import InputFile
 
 # Rows are followed to their holders this many at a time.
 _ROWS_AT_ONCE = 1 << 20
@@ -62,7 +63,8 @@ def held_runs(field: Field) -> HeldRuns | None:
 def _traced(field: Field, rows: IndexArray) -> Iterator[tuple[Route, list[Affine]]]:
     """As `origins`, but go on through arithmetic, and yield what it was."""
     for route in origins(field, rows, lambda each: each.location is not None):
-        if step := _arithmetic_of(route.field):
+        step = _arithmetic_of(route.field)
+        if step:
             for inner, steps in _traced(route.field.below[0], route.rows):
                 yield inner._replace(places=route.places[inner.places]), [*steps, step]
         else:
@@ -99,6 +101,11 @@ class Holder:
 
     arrays: Mapping[str, Field]
     inputs: tuple[Input, ...]
+
+
+# Given a thin file, and the relative path and the digest of a holder that it names. It is handed to
+# the readers, as a holder is itself a canonical file or a folder of them.
+HolderOpener: TypeAlias = Callable[[InputFile, str, str], Holder]
 
 
 class Thin(views.Described):

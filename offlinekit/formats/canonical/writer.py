@@ -16,8 +16,8 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import FORMAT_VERSION
 from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.frame_writer import ByteSpool, picture_group, video_groups
-from offlinekit.formats.canonical.groups import FieldGroup
+from offlinekit.formats.canonical.frames import ByteSpool, picture_group, video_groups
+from offlinekit.formats.canonical.layout import FieldGroup
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.thin import thin_group
 from offlinekit.storage.hdf5.fields import GzipField
@@ -60,9 +60,9 @@ def _groups(dataset: Dataset, plan: Plan, spool: ByteSpool) -> dict[str, FieldGr
     relative_paths = {path: relative for path, (relative, _) in plan.holders.items()}
     groups = {path: thin_group(bulk[path], relative_paths) for path in plan.thin}
     for path, codec in plan.codecs.items():
-        places = [place for place in (path, layout.FINAL + path) if place in bulk]
+        places = layout.with_finals(dataset, path)
         if codec.name in PICTURE_ENCODINGS:
-            made = [picture_group(bulk[place], codec, spool) for place in places]
+            made = [picture_group(field, codec, spool) for field in places.values()]
         else:
             made = video_groups(dataset, path, codec, spool)
         groups |= zip(places, made, strict=True)
@@ -71,14 +71,12 @@ def _groups(dataset: Dataset, plan: Plan, spool: ByteSpool) -> dict[str, FieldGr
 
 def _write_groups(out: Hdf5Writer, groups: Mapping[str, FieldGroup], name: str) -> dict[str, str]:
     """Return the digests of the groups and of their members. A shared member is stored once."""
-    members = {
-        f"{path}/{key}": member
-        for path, group in groups.items()
-        for key, member in group.members.items()
-    }
+    members: dict[str, Field] = {}
     first_paths: dict[Field, str] = {}
-    for path, member in members.items():
-        first_paths.setdefault(member, path)
+    for path, group in groups.items():
+        for key, member in group.members.items():
+            members[f"{path}/{key}"] = member
+            first_paths.setdefault(member, f"{path}/{key}")
     distinct = {path: member for member, path in first_paths.items()}
     hashes = {path: Digest(member) for path, member in distinct.items()}
     out.write_fields(
@@ -156,7 +154,9 @@ class _RowDigests:
         own = {path: digests[path] for path in self.dataset.fields}
         if source in self._apart:
             parts = self._of_source[source]
-            own = {p: parts[p].hex() if p in parts else own[p] for p in own} if parts else {}
+            if not parts:
+                return digest_of_lines([])  # None of its rows are here.
+            own |= {path: digest.hex() for path, digest in parts.items()}
         return digest_of_lines(f"{path} {digest}" for path, digest in own.items())
 
 

@@ -4,23 +4,28 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, log
 from offlinekit.base.types import IndexArray, Json, PathLike
 from offlinekit.base.version import __version__
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.choices import Indices, indices
 from offlinekit.inspection.check import check
-from offlinekit.inspection.report import episodes as single
 from offlinekit.inspection.report import overview
-from offlinekit.inspection.report.cameras import frames_section
-from offlinekit.inspection.report.distributions import value_sections
-from offlinekit.inspection.report.groups import compared, groups_of
-from offlinekit.inspection.report.markup import Html, tag
+from offlinekit.inspection.report.charts import Html, tag
+from offlinekit.inspection.report.distributions import compared, groups_of, value_sections
+from offlinekit.inspection.report.episodes import (
+    MOST_SHOWN,
+    flagged_section,
+    frames_section,
+    over_time_sections,
+    table_section,
+)
 from offlinekit.storage.outputs import atomic_file
 
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
@@ -51,28 +56,37 @@ def report(
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
     options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
     parts = [io.open(each, **options) for each in io.as_list(dataset)]
-    with atomic_file(output, [source for part in parts for source in part.inputs]) as path:
+    with atomic_file(output, list(chain(*(part.inputs for part in parts)))) as path:
         parts = [replace(part, name=_without_folders(part.name)) for part in parts]
         try:
             parts = [io.open(parts)]
         except DataError as error:
-            log.info(f"The inputs are shown apart, as they cannot be joined: {error.message}")
+            log.info(
+                Message("The inputs are shown apart, as they cannot be joined: {why}", why=error)
+            )
         shown = [_episodes_to_show(part, episodes) for part in parts]
-        checked = [(part, check(part)) for part in parts]
-        for finding in (each for _, result in checked for each in result["findings"]):
-            if finding["field"] == "manifest":
-                raise DataError(finding["message"])
+        checked = [(part, _verdict_on(part)) for part in parts]
         path.write_bytes(_page(checked, shown).encode())
+
+
+def _verdict_on(dataset: Dataset) -> Json:
+    """Return what `check` says. All of a page rests on the manifest, so that must be sound."""
+    verdict = check(dataset)
+    for finding in verdict["findings"]:
+        if finding["field"] == "manifest":
+            raise DataError(finding["message"])
+    return verdict
 
 
 def _episodes_to_show(dataset: Dataset, chosen: Indices | None) -> IndexArray:
     if chosen is None:
         return np.empty(0, np.int64)
-    episodes = np.unique(indices(chosen, "--episodes", dataset.episodes, "episodes", dataset.name))
-    if len(episodes) > single.MOST_SHOWN:
+    option = Setting("episodes")
+    episodes = np.unique(indices(chosen, option, dataset.episodes, "episodes", dataset.name))
+    if len(episodes) > MOST_SHOWN:
         raise UsageError(
-            f"--episodes names {len(episodes):,}, and a page shows up to {single.MOST_SHOWN} over "
-            "time. Name fewer."
+            option + f" names {len(episodes):,}, and a page shows up to {MOST_SHOWN} over time. "
+            "Name fewer."
         )
     return episodes
 
@@ -106,9 +120,9 @@ def _article(dataset: Dataset, verdict: Json, shown: IndexArray) -> Html:
         tag("h1", dataset.name),
         overview.totals(dataset, verdict),
         overview.findings_section(verdict),
-        single.over_time_sections(dataset, verdict, shown),
-        single.flagged_section(dataset, verdict),
-        single.table_section(dataset, verdict),
+        over_time_sections(dataset, verdict, shown),
+        flagged_section(dataset, verdict),
+        table_section(dataset, verdict),
         overview.episodes_section(dataset, groups, sides),
         frames_section(dataset, sides),
         value_sections(dataset, sides),

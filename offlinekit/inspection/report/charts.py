@@ -1,11 +1,71 @@
-"""Small SVG charts. Series i takes the colour of the class `s<i>`."""
+"""What a page is built of: HTML, and small SVG charts.
 
-from collections.abc import Sequence
+Every string is text, unless it was built here. Series i of a chart takes the colour of the class
+`s<i>`.
+"""
+
+import html
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from offlinekit.base.types import Array, FloatArray
-from offlinekit.inspection.report.markup import Html, figure, tag
+
+
+class Html(str):
+    """Markup, which `tag` takes as it is."""
+
+
+def escaped(value: object) -> str:
+    """Control characters, and marks that reverse the direction of text, show as escapes."""
+    if isinstance(value, Html):
+        return value
+    text = str(value)
+    if not text.isprintable():
+        text = "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
+    return html.escape(text)
+
+
+def joined(parts: Iterable[object]) -> Html:
+    return Html("".join(map(escaped, parts)))
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Html:
+    """`tag("p.note", "a < b")` is `<p class="note">a &lt; b</p>`. In attributes, `_` is `-`."""
+    name, *classes = name.split(".")
+    named = ({"class": " ".join(classes)} if classes else {}) | attributes
+    pairs = "".join(f' {key.replace("_", "-")}="{escaped(value)}"' for key, value in named.items())
+    closing = "" if name in ("img", "meta", "link") else f"</{name}>"
+    return Html(f"<{name}{pairs}>{joined(children)}{closing}")
+
+
+def table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    right: Collection[int] = (),
+    optional: Collection[int] = (),
+) -> Html:
+    """`right` lists the columns to align right, and `optional` those to leave out if empty."""
+    shown = list(range(len(header)))
+    for column in optional:
+        if not any(row[column] for row in rows):
+            shown.remove(column)
+
+    def line(cell: str, values: Sequence[object]) -> Html:
+        return tag("tr", *(tag(f"{cell}.number" if i in right else cell, values[i]) for i in shown))
+
+    body = tag("tbody", *(line("td", row) for row in rows))
+    return tag("div.scroll", tag("table", tag("thead", line("th", header)), body))
+
+
+def section(title: str, note: str, *content: object) -> Html:
+    return tag("section", tag("h2", title), tag("p.note", note) if note else "", *content)
+
+
+def figure(value: float) -> str:
+    """Return a number to four significant digits, or whole if it has more before the point."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.4g}"
+
 
 _DOT_GRID = 500
 
@@ -72,10 +132,10 @@ def line(title: str, values: Array, most_points: int) -> Html:
     steps = np.flatnonzero(np.isfinite(values))
     heights = np.round(100 - 100 * _fractions(values[steps].astype(np.float64), *span)).astype(int)
     if len(steps) > most_points:
-        stretches = np.array_split(np.arange(len(steps)), most_points // 2)
-        kept = np.unique(
-            [s[pick(heights[s])] for s in stretches for pick in (np.argmin, np.argmax)]
-        )
+        extremes = []
+        for stretch in np.array_split(np.arange(len(steps)), most_points // 2):
+            extremes += [stretch[heights[stretch].argmin()], stretch[heights[stretch].argmax()]]
+        kept = np.unique(extremes)
         steps, heights = steps[kept], heights[kept]
     points = " ".join(f"{x} {y}" for x, y in zip(steps.tolist(), heights.tolist(), strict=True))
     chart = _svg("line", title, len(values) - 1, 100, tag("path.s1", d=f"M{points}"))
@@ -90,7 +150,8 @@ def _flat(caption: Html, span: tuple[float, float] | None) -> Html:
 
 def box(values: Array, span: tuple[float, float] | None, series: int | None) -> Html:
     """Draw the range, the quartiles and the median, on a scale that other boxes share."""
-    if span is None or len(finite := _finite(values)) == 0:
+    finite = _finite(values)
+    if span is None or len(finite) == 0:
         return Html()
     marks = np.quantile(_fractions(finite, *span), [0, 0.25, 0.5, 0.75, 1])
     low, first, median, third, high = np.round(200 * marks).astype(int).tolist()
@@ -101,7 +162,7 @@ def box(values: Array, span: tuple[float, float] | None, series: int | None) -> 
 
 def scatter(title: str, series: Sequence[Array]) -> Html:
     """Draw sets of finite points, each of shape (count, 2). The first lies on top."""
-    spans = [extent([points[:, axis] for points in series]) or (0.0, 0.0) for axis in (0, 1)]
+    spans = [extent([column]) or (0.0, 0.0) for column in np.concatenate(series).T]
     clouds = []
     for index, points in reversed(list(enumerate(series))):
         x, y = (np.round(_DOT_GRID * _fractions(points[:, i], *spans[i])) for i in (0, 1))

@@ -1,22 +1,74 @@
-"""The sections that show per-step values: state coverage, and each dimension's distribution."""
+"""The sections on per-step values: state coverage, and the distribution of each column.
+
+They set groups of episodes side by side, such as the experts' and the others'. Padding is left out.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, compress, islice
 
 import numpy as np
 
 from offlinekit.base.types import Array, FloatArray, IndexArray, Shape
 from offlinekit.checks.finding import column_name, column_unit, noted
 from offlinekit.dataset.absorbing import real_fields
+from offlinekit.dataset.change import real_values
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.reduce import real_lengths
-from offlinekit.fields import paths
+from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.inspection.report import charts
-from offlinekit.inspection.report.groups import Group
-from offlinekit.inspection.report.markup import Html, joined, section, tag
+from offlinekit.inspection.report.charts import Html, joined, section, tag
 from offlinekit.measure.columns import CONSTANT_STD
+
+# The page has this many colours.
+_MOST_COMPARED = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    kind: str
+    name: str
+    episodes: IndexArray
+
+    def rows(self, lengths: IndexArray, most: int) -> IndexArray:
+        """Return all its rows, or one from each of `most` equal stretches of them."""
+        runs = views.Runs(views.offsets_of(lengths)[self.episodes], lengths[self.episodes])
+        count = min(most, len(runs))
+        edges = np.arange(count + 1) * len(runs) // max(1, count)
+        # At a fixed place in each stretch, the draws could all fall on one step of the episodes.
+        return runs.at(np.random.default_rng(0).integers(edges[:-1], edges[1:]))
+
+
+def groups_of(dataset: Dataset) -> list[Group]:
+    """Return all the episodes, then those of each role, label, source and mask."""
+    columns, sources = dataset.columns, dataset.manifest.sources
+    groups = [Group("", "all", np.arange(dataset.episodes))]
+    if "expert" in columns and columns["expert"].ndim == 1:
+        expert = columns["expert"].astype(bool)
+        groups.append(Group("role", "expert", np.flatnonzero(expert)))
+        groups.append(Group("role", "offline", np.flatnonzero(~expert)))
+    if "label" in columns and columns["label"].ndim == 1:
+        for label in dict.fromkeys(columns["label"].tolist()):
+            members = np.flatnonzero(columns["label"] == label)
+            groups.append(Group("label", str(label) or "no label", members))
+    names = [source.name for source in sources]
+    for index, name in enumerate(names):
+        shown = name if names.count(name) == 1 else f"{name} ({index})"
+        groups.append(Group("source", shown, np.flatnonzero(columns["source"] == index)))
+    groups = [group for group in groups if len(group.episodes)]
+    return groups + [Group("mask", n, np.flatnonzero(m)) for n, m in dataset.episode_masks.items()]
+
+
+def compared(groups: list[Group]) -> list[Group]:
+    """Return the groups that charts set against each other: roles, else labels, else sources."""
+    for kind in ("role", "label", "source"):
+        chosen = [group for group in groups if group.kind == kind]
+        if 2 <= len(chosen) <= _MOST_COMPARED:
+            return chosen
+    return groups[:1]
+
 
 _MOST_ROWS = 20_000
 _SAMPLE_VALUES = 4_000_000
@@ -28,20 +80,22 @@ Samples = Mapping[str, Sequence[FloatArray]]
 
 
 def value_sections(dataset: Dataset, groups: Sequence[Group]) -> Html:
-    fields = {
-        path: field
-        for path, field in real_fields(dataset).items()
-        if paths.root_of(path) in ("observations", "actions", "rewards")
-        and field.kind in ("float", "integer", "bool")
-        and 0 not in field.shape
-    }
+    fields = {}
+    for path, field in real_fields(dataset).items():
+        if paths.root_of(path) in ("observations", "actions", "rewards") and is_plotted(field):
+            fields[path] = field
     width = sum(min(math.prod(field.row_shape), _MOST_COLUMNS) for field in fields.values())
-    if width == 0:
+    if width == 0 or not real_lengths(dataset).any():
         return Html()
     most = max(2, min(_MOST_ROWS, _SAMPLE_VALUES // width // len(groups)))
     lengths = real_lengths(dataset)
     rows = [group.rows(lengths, most) for group in groups]
-    samples = {path: [_draw(field, each) for each in rows] for path, field in fields.items()}
+    samples = {}
+    shown = real_fields(
+        dataset.with_rows({path: without_padding(dataset, path) for path in fields})
+    )
+    for path in fields:
+        samples[path] = [_draw(shown[path], each) for each in rows]
     legend = charts.legend([group.name for group in groups])
 
     drawn, total = sum(map(len, rows)), int(lengths.sum())
@@ -54,6 +108,22 @@ def value_sections(dataset: Dataset, groups: Sequence[Group]) -> Html:
     return joined(
         [_coverage(labels, samples, legend), section("Distributions", note, legend, *grids)]
     )
+
+
+def is_plotted(field: Field) -> bool:
+    return field.kind in ("float", "integer", "bool") and 0 not in field.shape
+
+
+def without_padding(dataset: Dataset, path: str) -> Field:
+    """Return a field with NaN, which no chart draws, in place of what `mix --pad` put in."""
+    variable = dataset.variable(path)
+    if variable.real is None:
+        return variable.rows
+    return views.Mapped(_real_or_nan, variable.rows, real_values(variable))
+
+
+def _real_or_nan(values: Array, is_real: Array) -> Array:
+    return np.where(is_real, values, np.nan)
 
 
 def _draw(field: Field, rows: IndexArray) -> FloatArray:
@@ -77,10 +147,9 @@ def column_titles(path: str, row_shape: Shape, described: Field) -> list[str]:
 
 
 def _grid(path: str, field: Field, labels: Sequence[str], samples: Sequence[FloatArray]) -> Html:
-    figures = [
-        charts.histogram(label, [sample[:, column] for sample in samples])
-        for column, label in enumerate(labels)
-    ]
+    figures = []
+    for column, label in enumerate(labels):
+        figures.append(charts.histogram(label, [sample[:, column] for sample in samples]))
     width = math.prod(field.row_shape)
     cut = f": the first {len(figures):,} of {width:,} columns" if width > len(figures) else ""
     return joined([tag("h3", path, cut), tag("div.grid", *figures)])
@@ -88,15 +157,23 @@ def _grid(path: str, field: Field, labels: Sequence[str], samples: Sequence[Floa
 
 def _coverage(titles: Mapping[str, list[str]], samples: Samples, legend: Html) -> Html:
     """Plot the states on their principal components, and on their first two columns that vary."""
-    if not (observed := paths.under(titles, "observations")):
+    observed = paths.under(titles, "observations")
+    if not observed:
         return Html()
-    labels = [label for path in observed for label in titles[path]]
+    labels = list(chain.from_iterable(titles[path] for path in observed))
     by_group = zip(*(samples[path] for path in observed), strict=True)
-    states = [_dots(np.concatenate(parts, axis=1)) for parts in by_group]
+    states = [np.concatenate(parts, axis=1) for parts in by_group]
+    # The groups can be compared only in the columns that all of them have.
+    is_shared = np.all([np.isfinite(each).any(axis=0) for each in states if len(each)], axis=0)
+    labels = list(compress(labels, is_shared))
+    states = [_dots(each[:, is_shared]) for each in states]
     pooled = np.concatenate(states)
-    if len(pooled) == 0 or len(varying := np.flatnonzero(pooled.std(axis=0) > CONSTANT_STD)) < 2:
+    if len(pooled) == 0:
         return Html()
-    varying, plots = varying[:_MOST_COLUMNS], []
+    varying = np.flatnonzero(pooled.std(axis=0) > CONSTANT_STD)[:_MOST_COLUMNS]
+    if len(varying) < 2:
+        return Html()
+    plots = []
     if len(varying) > 2:
         mean, std = pooled[:, varying].mean(axis=0), pooled[:, varying].std(axis=0)
         axes, share = _principal_axes((pooled[:, varying] - mean) / std)

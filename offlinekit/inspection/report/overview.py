@@ -8,27 +8,28 @@ import numpy as np
 from offlinekit.base.messages import counted
 from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.checks.finding import columns_text, noted, type_name
-from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.reduce import real_lengths, terminated
+from offlinekit.inspection.info import has_return, meaning_text, true_count
 from offlinekit.inspection.report import charts
-from offlinekit.inspection.report.groups import Group
-from offlinekit.inspection.report.markup import Html, figure, joined, section, table, tag
+from offlinekit.inspection.report.charts import Html, figure, joined, section, table, tag
+from offlinekit.inspection.report.distributions import Group
 from offlinekit.measure.columns import spread
 
 _MOST_GROUPS = 200
 
 
 def totals(dataset: Dataset, verdict: Json) -> Html:
-    terminated = int(per_episode.terminated(dataset).sum())
-    lengths = per_episode.real_lengths(dataset)
+    ended = int(terminated(dataset).sum())
+    lengths = real_lengths(dataset)
     duration = _duration(dataset, lengths)
     errors, warnings = verdict["errors"], verdict["warnings"]
     tiles = [
         _tile(counted(int(lengths.sum()), "step")),
         _tile(counted(dataset.episodes, "episode")),
         *([] if duration is None else [_tile(duration)]),
-        _tile(f"{terminated:,} terminated"),
-        _tile(f"{dataset.episodes - terminated:,} timed out"),
+        _tile(f"{ended:,} terminated"),
+        _tile(f"{dataset.episodes - ended:,} timed out"),
         _tile(counted(errors, "error"), "div.error" if errors else "div"),
         _tile(counted(warnings, "warning"), "div.warning" if warnings else "div"),
     ]
@@ -62,15 +63,22 @@ def findings_section(verdict: Json) -> Html:
 
 
 def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequence[Group]) -> Html:
-    lengths = per_episode.real_lengths(dataset)
+    lengths = real_lengths(dataset)
     measures: dict[str, Array] = {"length": lengths}
     if "rewards" in dataset:
-        measures = {"return": per_episode.returns(dataset), **measures}
-    plots = (
-        charts.histogram(f"Episode {name}", [values[group.episodes] for group in compared], 24)
-        for name, values in measures.items()
-    )
-    spans = {name: charts.extent([values]) for name, values in measures.items()}
+        measures = {"return": dataset.returns, **measures}
+    # Padding has no return.
+    is_known = {"length": np.ones(dataset.episodes, bool), "return": has_return(dataset)}
+
+    def measured(name: str, group: Group) -> Array:
+        episodes = group.episodes[is_known[name][group.episodes]]
+        return np.asarray(measures[name][episodes])
+
+    plots, spans = [], {}
+    for name, values in measures.items():
+        series = [measured(name, group) for group in compared]
+        plots.append(charts.histogram(f"Episode {name}", series, 24))
+        spans[name] = charts.extent([values[is_known[name]]])
     rows: list[list[object]] = []
     for group in groups[:_MOST_GROUPS]:
         members = group.episodes
@@ -81,15 +89,17 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
             f"{len(members):,}",
             f"{lengths[members].sum():,}",
         ]
-        for name, values in measures.items():
-            row += [*_figures(values[members]), charts.box(values[members], spans[name], colour)]
+        for name in measures:
+            values = measured(name, group)
+            row += [*_figures(values), charts.box(values, spans[name], colour)]
         rows.append(row)
     for name, mask in dataset.step_masks.items():
-        steps = sum(int(block.sum()) for block in mask.blocks())
+        steps = true_count(mask)
         rows.append(["step mask", name, "", f"{steps:,}", *[""] * (3 * len(measures))])
 
     header = ["", "group", "episodes", "steps"]
-    header += [cell for name in measures for cell in (f"{name}, mean ± std", "range", "")]
+    for name in measures:
+        header += [f"{name}, mean ± std", "range", ""]
     notes = []
     if "rewards" in dataset and not dataset.manifest.rewards_are_original:
         notes.append("Returns are sums of normalized or replaced rewards.")
@@ -106,7 +116,10 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
 
 def _figures(values: Array) -> tuple[str, str]:
     """Return the cells `mean ± std` and `least to greatest`."""
-    if len(values) == 0 or None in (figures := spread(values)).values():
+    if len(values) == 0:
+        return "", ""
+    figures = spread(values)
+    if None in figures.values():
         return "", ""
     mean, std, low, high = map(figure, figures.values())
     return f"{mean} ± {std}", f"{low} to {high}"
@@ -120,11 +133,12 @@ def contents_section(dataset: Dataset) -> Html:
             noted(type_name(field), field.encoding or ""),
             f"{dataset.has_final([path]).sum():,}",
             columns_text(field.description),
+            meaning_text(field.description),
         )
         for path, field in dataset.fields.items()
     ]
-    header = ("path", "row shape", "type", "final values", "columns")
-    return section("Fields", "", table(header, rows, right=[3], optional=[4]))
+    header = ("path", "row shape", "type", "final values", "columns", "meaning")
+    return section("Fields", "", table(header, rows, right=[3], optional=[4, 5]))
 
 
 def history_section(dataset: Dataset) -> Html:

@@ -1,7 +1,6 @@
 """What a field says of itself is stored, and follows its rows through stages."""
 
 import json
-from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -31,16 +30,10 @@ def dataset(tmp_path):
 
 
 def describing(dataset, path, **changes):
-    fields = {**dataset.fields, path: views.described(dataset[path], **changes)}
-    return replace(dataset, fields=fields)
+    return dataset.with_rows({path: views.described(dataset[path], **changes)})
 
 
-def version_of(path):
-    with h5py.File(path) as file:
-        return file.attrs["format_version"]
-
-
-def test_names_units_and_timing_survive_a_stage_in_a_file_of_version_1(dataset, tmp_path):
+def test_names_units_and_timing_survive_a_stage(dataset, tmp_path):
     dataset = describing(dataset, "actions", names=["x", "grip"], units=["m", ""])
     dataset = describing(dataset, "infos/height", units="mm", timing="after")
     ok.save(dataset, tmp_path / "a.hdf5")
@@ -48,7 +41,6 @@ def test_names_units_and_timing_survive_a_stage_in_a_file_of_version_1(dataset, 
     back = ok.open(tmp_path / "b.hdf5")
     assert back["actions"].description == Meaning(names=("x", "grip"), units=("m", ""))
     assert back["infos/height"].description == Meaning(units="mm", timing="after")
-    assert version_of(tmp_path / "b.hdf5") == 1
 
 
 @pytest.mark.parametrize(("name", "kind"), [("tokens", "float"), ("tiles", "image")])
@@ -60,7 +52,6 @@ def test_a_declared_kind_overrides_the_shape(dataset, tmp_path, name, kind, shar
     back = ok.open(tmp_path / "a")
     assert back[path].kind == back.successors(path).kind == kind
     assert back[path].channel_axis == (2 if kind == "image" else None)
-    assert version_of(tmp_path / ("a/shard-00000.hdf5" if shard_size else "a")) == 2
 
 
 def test_unknown_manifest_keys_survive_a_rewrite(dataset, tmp_path):

@@ -36,7 +36,7 @@ def encodings(path):
 
 def with_fields(**fields):
     dataset = ok.open("pixels.hdf5")
-    return replace(dataset, fields=dataset.fields | {f"infos/{k}": v for k, v in fields.items()})
+    return dataset.with_rows({f"infos/{name}": field for name, field in fields.items()})
 
 
 def last_stage(path):
@@ -125,7 +125,15 @@ def test_frames_are_encoded_again_only_for_a_new_quality(cameras):
     for codec, is_copy in [("jpeg", True), ("copy", True), ("JPEG:70", True), ("jpeg:20", False)]:
         ok.convert("a.hdf5", "b.hdf5", image_codec=codec)
         assert (files_in("b.hdf5") == files_in("a.hdf5")) == is_copy
-        assert (manifest_of("b.hdf5")["history"] == manifest_of("a.hdf5")["history"]) == is_copy
+        assert ok.open("b.hdf5")[RGB].description.lossy == ("jpeg:70" if is_copy else codec)
+
+
+def test_the_quality_of_frames_is_known_without_the_history(cameras):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec="jpeg:70")
+    dataset = ok.edit("a.hdf5", rename={RGB: "observations/front"})
+    blank = replace(dataset, manifest=replace(dataset.manifest, history=()))
+    ok.save(blank, "b.hdf5", image_codec="jpeg:70")
+    assert files_in("b.hdf5", "observations/front") == files_in("a.hdf5")
 
 
 @pytest.mark.parametrize("codec", ["jpeg", "h264"])
@@ -171,24 +179,18 @@ def test_odd_sizes_and_grey(cameras, codec, shape):
 
 
 @pytest.mark.parametrize("options", [{"g": 7, "bf": 3}, {"codec": "mpeg4", "g": 12}], ids=str)
-def test_a_video_that_arrives_encoded_is_copied_only_on_request_if_pixels_are_expected(
-    cameras, options, no_decoding, caplog
-):
+def test_a_video_that_arrives_encoded_is_copied(cameras, options, no_decoding):
     path = write_video(Path("camera.mp4"), 6, **options)
-    frames = video.Frames(video.read_header(path, "camera"), 5)
-    camera = views.described(frames, expected_as_pixels=True)
-    dataset = ok.open("pixels.hdf5", limit=1, drop=RGB)
-    dataset = replace(dataset, fields=dataset.fields | {"infos/camera": camera})
-    with caplog.at_level(logging.INFO):
-        ok.save(dataset, "default.hdf5")
-    assert "copy" in caplog.text
-    assert encodings("default.hdf5")["infos/camera"] is None
+    camera = video.Frames(video.read_header(path, "camera"), 5)
+    dataset = ok.open("pixels.hdf5", limit=1, drop=RGB).with_rows({"infos/camera": camera})
+    ok.save(dataset, "decoded.hdf5", image_codec="pixels")
+    assert encodings("decoded.hdf5")["infos/camera"] is None
     with no_decoding():
-        ok.save(dataset, "copied.hdf5", image_codec="copy")
+        ok.save(dataset, "copied.hdf5")
     assert files_in("copied.hdf5", "infos/camera") == [path.read_bytes()]
     rows = np.random.default_rng(0).integers(5, size=12)
-    copied, default = (ok.open(f"{name}.hdf5")["infos/camera"] for name in ("copied", "default"))
-    assert_array_equal(np.stack([copied[row] for row in rows]), default[rows])
+    copied, decoded = (ok.open(f"{name}.hdf5")["infos/camera"] for name in ("copied", "decoded"))
+    assert_array_equal(np.stack([copied[row] for row in rows]), decoded[rows])
 
 
 @pytest.mark.parametrize("options", [{"g": 6, "bf": 3}, {"g": 2}], ids=str)

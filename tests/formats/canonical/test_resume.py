@@ -1,6 +1,5 @@
 """`--resume` keeps the shards whose rows are the same, wherever they now come, and no others."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -24,10 +23,6 @@ def add_logs(numbers, seed=0, **more):
         np.savez(f"logs/{number}.npz", **rollouts([5], seed=number + seed) | more)
 
 
-def index_of(folder):
-    return json.loads(Path(folder, "index.json").read_text())
-
-
 def assert_holds(folder, dataset):
     """Joined, the shards have the very bytes of a file that is written afresh."""
     offlinekit.save(dataset, "fresh.hdf5")
@@ -36,13 +31,13 @@ def assert_holds(folder, dataset):
 
 
 @pytest.mark.parametrize(
-    ("added", "kept", "version"),
-    [([90], "3 of 4", 1), ([5], "3 of 4", 2), ([25, 26], "3 of 4", 2), ([15], "2 of 4", 2)],
+    ("added", "kept"),
+    [([90], "3 of 4"), ([5], "3 of 4"), ([25, 26], "3 of 4"), ([15], "2 of 4")],
 )
 @pytest.mark.parametrize(
     "stage", [["convert"], ["derive", "--returns-to-go"], ["edit", "--scale", "rewards=2"]]
 )
-def test_new_episodes_anywhere(run, stage, added, kept, version):
+def test_new_episodes_anywhere(run, stage, added, kept):
     add_logs([10, 20, 30, 40, 50, 60])
     run(*stage, "logs", *SHARDS)
     before = {path.stat().st_ino for path in Path("shards").glob("shard-*")}
@@ -50,7 +45,6 @@ def test_new_episodes_anywhere(run, stage, added, kept, version):
     assert f"keeping {kept} shards" in run(*stage, "logs", *SHARDS).stderr
     after = {path.stat().st_ino for path in Path("shards").glob("shard-*")}
     assert len(before & after) == int(kept[0])
-    assert index_of("shards")["format_version"] == version
     run(*stage, "logs", "-o", "expected.hdf5")
     run("convert", "shards", "-o", "joined.hdf5")
     assert Path("joined.hdf5").read_bytes() == Path("expected.hdf5").read_bytes()
@@ -138,7 +132,7 @@ def test_rows_that_come_from_python(run, caplog):
     [
         ["convert", "--on-error", "skip"],
         ["convert", "--on-error", "skip", "--image-codec", "jpeg"],
-        ["select", "--last", "8"],
+        ["select", "--last", "8", "--image-codec", "pixels"],
     ],
 )
 def test_only_the_videos_of_new_episodes_are_decoded(run, monkeypatch, command):

@@ -95,7 +95,7 @@ def test_only_large_unchanged_fields_are_thin(tmp_path):
     ok.save(changed, tmp_path / "b.hdf5", thin=True)
     assert holders_of(tmp_path / "b.hdf5", "infos/other") == [("a.hdf5", "infos/wide")]
     with h5py.File(tmp_path / "a.hdf5") as whole, h5py.File(tmp_path / "b.hdf5") as file:
-        assert (whole.attrs["format_version"], file.attrs["format_version"]) == (1, 2)
+        assert whole["infos/wide"].shape == values.shape
         assert file["observations"].shape[0] == file["actions"].shape[0] == steps
     assert_array_equal(ok.open(tmp_path / "b.hdf5")["infos/other"][:], values)
 

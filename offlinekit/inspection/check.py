@@ -1,26 +1,117 @@
-"""What `check` asks of a canonical file beyond what opening it does: the layout and the digests."""
+"""`check`: is anything wrong with this data?
 
-from collections.abc import Iterator, Mapping
+To the findings of `checks`, it adds what it asks of a canonical file beyond opening: the rules of
+the layout, and the digests.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Annotated, Any
 
 import numpy as np
 from h5py import h5d, h5l
 
+from offlinekit import io
 from offlinekit.base import runner
 from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, Array
-from offlinekit.checks.finding import Finding, attempt
+from offlinekit.base.options import Option, checked
+from offlinekit.base.types import TEXT, Array, Json, PathLike
+from offlinekit.checks import findings_in
+from offlinekit.checks.finding import Code, Finding, attempt, verdict
+from offlinekit.checks.values import bad_values_in_export
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import Field
+from offlinekit.formats import canonical, dice
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.manifest_rules import manifest_faults
-from offlinekit.formats.canonical.reader import StoredFile, manifest_change
+from offlinekit.formats.canonical.reader import StoredFile, manifest_change, manifest_faults
+from offlinekit.formats.format import Probe, ReadOptions
+from offlinekit.inspection.inputs import Input, Side, as_field, is_canonical
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
 from offlinekit.storage.inputs import Digest, digest_of_array, reading
+
+
+@io.takes_reading_options
+@checked
+def check(
+    dataset: io.Data,
+    *,
+    strict: bool = False,
+    ignore: Annotated[Sequence[Code], Option("CODE")] = (),
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    limit: int | None = None,
+    on_error: io.OnError = "stop",
+    allow_links: Sequence[PathLike] = (),
+    **options: Any,
+) -> Json:
+    """Return what `offlinekit check --json` prints: `ok`, the counts, and the `findings`.
+
+    A file that is too damaged to open gives a finding, not an exception. `ok` is false on an error.
+
+    Args:
+        dataset: A dataset, a path or an id.
+        strict: Fail on warnings too.
+        ignore: Leave out findings with this code.
+    """
+    options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
+    options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
+    source = Input(dataset, options)
+    try:
+        arrays = source.stored_arrays() if source.is_export else None
+        if arrays:
+            export = Side("", arrays).only(keep, drop)
+            return verdict(_in_export(export), strict=strict, ignore=ignore)
+        opened = io.open(dataset, **options)
+    except DataError as error:
+        if source.probe is None or not source.probe.path.exists():
+            raise
+        # No verdict is given on a file that was not read, so this cannot be ignored.
+        return verdict(_why_unopened(source.probe, error))
+    found = _in_files(_canonical_inputs(opened))
+    # The other searches rely on what the manifest says.
+    if any(finding.field == "manifest" for finding in found):
+        return verdict(found)
+    return verdict([*found, *findings_in(opened, ignore)], opened, strict=strict, ignore=ignore)
+
+
+def _in_export(export: Side) -> Iterator[Finding]:
+    arrays = {path: as_field(values) for path, values in export.arrays.items()}
+    for path, fault in dice.uneven_arrays(arrays):
+        yield Finding("broken-format", f"{path} {fault}. Export it again.", path)
+    yield from bad_values_in_export(arrays)
+
+
+def _in_files(stored: Sequence[Hdf5File]) -> list[Finding]:
+    label = "Checking files" if len(stored) > 1 else ""
+    return list(chain.from_iterable(runner.anywhere(_in_file, stored, label)))
+
+
+def _canonical_inputs(dataset: Dataset) -> list[Hdf5File]:
+    """Return the canonical files, shards included, from which a dataset reads."""
+    hdf5 = {file.path: file for file in dataset.inputs if isinstance(file, Hdf5File)}
+    return [file for path, file in hdf5.items() if is_canonical(Probe(path, ReadOptions()))]
+
+
+def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
+    if not is_canonical(probe):
+        return [Finding.of_error("unreadable", error)]
+    try:
+        # If it opens with no options, then one of those was at fault, and not the file.
+        canonical.read(probe)
+    except DataError as fault:
+        found = [Finding.of_error("broken-format", fault)]
+        with suppress(DataError):
+            found = _in_files(canonical.files_of(probe)) + found
+        return found
+    raise error
+
 
 # The names that each of these groups may hold.
 _NAMES = {
@@ -35,7 +126,7 @@ _NAMES = {
 _COLUMN_TYPES = {"episodes/expert": np.dtype(bool), "episodes/seed": np.dtype(np.uint64)}
 
 
-def file_findings(file: Hdf5File) -> list[Finding]:
+def _in_file(file: Hdf5File) -> list[Finding]:
     """Check one file, alone or a shard, whether or not it opens as a dataset."""
     return attempt(partial(_findings, file), "broken-format")
 
@@ -45,15 +136,18 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
     for path in _links(root):
         yield _broken(root, path, "is a link")
     stored = StoredFile(root)
-    leaves, recorded = stored.leaves, stored.digests
-    if message := manifest_change(root):
+    message = manifest_change(root)
+    if message:
         yield Finding("digest-mismatch", message, "manifest")
     yield from _changes(stored)
     with reading(root.where):
         faults = [*_layout_faults(stored), *manifest_faults(stored.manifest, stored.forms)]
-    yield from (_broken(root, path, fault) for path, fault in faults)
-    reserved = {path for path, _ in faults}
-    for path in (path for path in leaves if path not in recorded and path not in reserved):
+    for path, fault in faults:
+        yield _broken(root, path, fault)
+    faulty = {path for path, _ in faults}
+    for path in stored.leaves:
+        if path in stored.digests or path in faulty:
+            continue
         message = (
             f"{file.name}: {path} was added after the file was written, and has no digest. "
             "`convert` makes a copy in which it has one."
