@@ -203,3 +203,11 @@ def test_a_line(run, request, tmp_path, command):
     assert (dataset.episodes, dataset.steps) == size
     if episodes:
         assert_episodes(dataset, episodes, known)
+
+
+def test_limit_counts_the_pieces_of_an_episode_as_one(episodes):
+    pieces = offlinekit.select(episodes([5, 5, 5]), where_step="step != 2")
+    offlinekit.save(pieces, path := f"{pieces.name}.pieces.hdf5")
+    for source in (pieces, path):
+        rows = offlinekit.load(source, limit=2)["observations"]
+        assert rows.ravel().tolist() == [0, 1, 3, 4, 5, 6, 8, 9]

@@ -1,11 +1,14 @@
 """A shipped recipe takes data of any format as it is, and an ordinary run gives no warning."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import offlinekit
+from offlinekit.cli.main import cli
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 
 SIZES = {"expert_episodes": 2, "imperfect_expert_episodes": 2, "offline_episodes": 3}
@@ -91,3 +94,43 @@ def test_a_seed_that_changes_nothing_gets_a_note(run):
     assert "changes nothing" in run("run", "smodice", *inputs, "--seed=1", "-oa").stderr
     said = run("run", "valuedice", f"--set=expert={data}", "--seed=1", "-ob").stderr
     assert "changes nothing" not in said
+
+
+def following_advice(run, recipe, settings, word):
+    """Run a recipe, each time adding what its refusal advises, until it is refused no more."""
+    arguments = ["run", recipe, *(f"--set={key}={value}" for key, value in settings.items())]
+    for _ in range(6):
+        result = CliRunner().invoke(cli, [*arguments, "-o", "advised"])
+        if result.exit_code == 0:
+            return offlinekit.load("advised/dataset.hdf5")
+        advice = re.findall(rf"--set ([\w-]+\.{word}=[\w/]+)", result.stderr)
+        assert advice, result.stderr
+        arguments += [f"--set={each}" for each in advice]
+    raise AssertionError(arguments)
+
+
+def with_observations(**members):
+    arrays = rollouts([6, 9, 4, 7, 8, 5], [True, False, True, True, False, True])
+    for name in ("observations", "next_observations"):
+        arrays[f"{name}/state"] = arrays.pop(name)
+        arrays |= {f"{name}/{member}": values for member, values in members.items()}
+    return offlinekit.from_arrays(arrays, [6, 9, 4, 7, 8, 5])
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"robomimic"}))
+def test_a_camera_is_left_out_only_by_following_the_advice(recipe, run, caplog):
+    inputs, sizes = RECIPES[recipe]
+    offlinekit.save(with_observations(camera=np.ones((39, 8, 8, 3), np.uint8)), "filmed.hdf5")
+    settings = dict.fromkeys(inputs, "filmed.hdf5") | sizes
+    with pytest.raises(offlinekit.DataError, match="observations/camera"):
+        offlinekit.run(recipe, "refused", settings)
+    expected = prepared(recipe, with_observations(), "expected", caplog)
+    np.testing.assert_equal(following_advice(run, recipe, settings, "drop"), expected)
+
+
+def test_an_observation_of_one_input_is_left_out_only_by_following_the_advice(run, caplog):
+    offlinekit.save(with_observations(), "expert.hdf5")
+    offlinekit.save(with_observations(touch=np.ones((39, 2))), "offline.hdf5")
+    settings = {"expert": "expert.hdf5", "offline": "offline.hdf5", "expert_episodes": 2}
+    expected = prepared("smodice", "expert.hdf5", "expected", caplog)
+    np.testing.assert_equal(following_advice(run, "smodice", settings, "drop"), expected)
