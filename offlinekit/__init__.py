@@ -101,10 +101,13 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'offlinekit' has no attribute {name!r}")
-        if reason := import_module("offlinekit.base.messages").UNSUPPORTED_SYSTEM:
-            raise ImportError(reason)
-        home = next((home for home, names in _HOMES.items() if name in names), f"stages.{name}")
-        return getattr(import_module(f"offlinekit.{home}"), name)
+        unsupported = import_module("offlinekit.base.messages").UNSUPPORTED_SYSTEM
+        if unsupported:
+            raise ImportError(unsupported)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"offlinekit.{home}"), name)
+        return getattr(import_module(f"offlinekit.stages.{name}"), name)
 
     def __dir__():
         return __all__

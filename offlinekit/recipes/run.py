@@ -195,16 +195,17 @@ def _as_overrides(message: str, step: Step) -> str | None:
             texts.append(part)
             continue
         is_own = part.stage in (None, step.operation.name)
-        if not is_own or part.value is None or part.name not in step.operation.parameters:
+        parameter = step.operation.parameters.get(part.name) if is_own else None
+        # An override takes the place of all the step's values, which a list can repeat.
+        present = step.call.written.get(part.name, ())
+        if parameter is None or part.value is None or (present and parameter.form == "pairs"):
             texts.append(part.spelled("recipe"))
             continue
-        value = "true" if part.value is True else part.value
-        if step.operation.parameters[part.name].form == "list":
-            # An override takes the place of the whole list.
-            value = [*step.call.written.get(part.name, ()), *part._values()]
-        elif isinstance(value, Mapping):
-            value = part._values()
-        texts.append(Setting("parameters", {f"{step.name}.{key_of(part.name)}": value}))
+        values = ["true"] if part.value is True else part._values()
+        if parameter.form == "list":
+            values = [*present, *values]
+        key = f"{step.name}.{key_of(part.name)}"
+        texts.append(Setting("parameters", {key: values[0] if len(values) == 1 else values}))
     return Message().join(texts)
 
 
