@@ -233,6 +233,12 @@ def own_columns(dataset: Dataset) -> list[str]:
     return [name for name in dataset.columns if name not in _BOOKKEEPING]
 
 
+def used_sources(dataset: Dataset) -> list[int]:
+    """Return the numbers of the sources that still have an episode in the dataset."""
+    used: list[int] = np.unique(dataset.columns["source"]).tolist()
+    return used
+
+
 def report_lost(target: str, lost: Mapping[str, Iterable[str]]) -> None:
     """Warn of what a format has no place for, given as names by kind: {"masks": [...], ...}."""
     named = {kind: list(names) for kind, names in lost.items()}

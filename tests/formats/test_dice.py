@@ -188,6 +188,7 @@ def test_a_field_that_cannot_be_carried(episodes, field, message):
 
 
 def test_it_says_when_initial_observations_are_no_resets(episodes, tmp_path, caplog):
+    caplog.set_level("INFO", "offlinekit")
     exported(offlinekit.select(episodes([5, 2]), last=2), tmp_path)
     assert "1 of the initial_observations are no resets" in caplog.text
 

@@ -72,7 +72,7 @@ def test_what_is_lost_or_padded_is_said(run, flat):
     extras = {"infos/note": [b"a"] * 4, "infos/shape": np.arange(4), "metadata/policy": 1}
     path = flat(counting(4, terminals=[1], timeouts=[3], **extras))
     said = run("export", path, "-o", "ted", "--to", "ted", "--boundaries", "timeouts").stderr
-    assert "no place for: the text fields infos/note; the metadata policy" in said
+    assert "no place for: the fields infos/note; the metadata policy" in said
     assert "Padded 1 row with no known successor" in said
     assert "Wrote infos/shape as info/shape_" in said
     assert "1 terminal row inside episodes" in said

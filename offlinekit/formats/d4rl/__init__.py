@@ -10,19 +10,19 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import Field
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Probe
+from offlinekit.formats.format import Format, Holds, Probe
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
-    from offlinekit.formats.d4rl import reader
+    from offlinekit.formats.d4rl import files
 
-    return reader.detect(probe)
+    return files.detect(probe)
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:
-    from offlinekit.formats.d4rl import reader
+    from offlinekit.formats.d4rl import files
 
-    return reader.read(probe)
+    return files.read(probe)
 
 
 def open_id(
@@ -56,19 +56,28 @@ def list_ids(remote: bool) -> dict[str, Path | None]:
 
 
 def arrays(dataset: Dataset, *, field: Carried = {}) -> dict[str, Field]:
-    from offlinekit.formats.d4rl import writer
+    from offlinekit.formats.d4rl import files
 
-    return writer.arrays_of(dataset, field)
+    return files.arrays_of(dataset, field)
 
 
 def write(
     dataset: Dataset, target: PathLike, *, compression: Compression = "auto", field: Carried = {}
 ) -> None:
-    from offlinekit.formats.d4rl import writer
+    from offlinekit.formats.d4rl import files
 
-    writer.write(dataset, target, compression, field)
+    files.write(dataset, target, compression, field)
 
 
 FORMAT = Format(
-    "d4rl", detect, read, write, FlatOptions, open_id, list_ids, arrays=arrays, tried=10
+    "d4rl",
+    detect,
+    read,
+    write,
+    FlatOptions,
+    open_id,
+    list_ids,
+    arrays=arrays,
+    tried=10,
+    holds=Holds(final_observations=True, metadata=True, timeouts_at_terminals=True),
 )

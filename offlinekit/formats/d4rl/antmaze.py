@@ -7,7 +7,7 @@ often starts again close to where it was.
 
 import numpy as np
 
-from offlinekit.base.messages import log
+from offlinekit.base.messages import Message, Setting, log
 from offlinekit.base.types import IndexArray
 
 # No step moves the ant this far in x and y. D4RL's own checker uses the same distance.
@@ -28,9 +28,15 @@ def find_resets(
         if np.isin(jumps, last_rows).all():
             return last_rows
     log.warning(
-        f"{where}: the ant's jumps fall neither on the timeouts nor every {periods[0]:,} rows, as "
-        f"in D4RL's files. It is cut at the jumps alone, which misses a reset that moves the ant "
-        f"less than {JUMP_DISTANCE:g}. For a smaller distance, use --boundaries jumps with "
-        "--jump-distance."
+        Message(
+            "{where}: the ant's jumps fall neither on the timeouts nor every {period:,} rows, as "
+            "in D4RL's files. It is cut at the jumps alone, which misses a reset that moves the "
+            "ant less than {distance:g}. For a smaller distance, use {jumps} with {option}.",
+            where=where,
+            period=periods[0],
+            distance=JUMP_DISTANCE,
+            jumps=Setting("boundaries", "jumps"),
+            option=Setting("jump_distance"),
+        )
     )
     return jumps

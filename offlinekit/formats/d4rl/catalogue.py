@@ -6,7 +6,7 @@ File names, step limits and reference scores are those of D4RL 1.1 (Fu et al., 2
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
 from offlinekit.formats.assemble.boundaries import BoundaryHints
@@ -207,8 +207,8 @@ def _others() -> Iterator[Entry]:
 
 @cache
 def entries() -> dict[str, Entry]:
-    families = (_locomotion(), _antmaze(), _maze2d(), _manipulation(), _others())
-    return {entry.id: entry for family in families for entry in family}
+    known = chain(_locomotion(), _antmaze(), _maze2d(), _manipulation(), _others())
+    return {entry.id: entry for entry in known}
 
 
 def entry_for_file(name: str) -> Entry | None:

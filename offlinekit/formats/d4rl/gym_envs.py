@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, OfflinekitError, UsageError, import_extra
+from offlinekit.base.messages import DataError, OfflinekitError, Setting, UsageError, import_extra
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -18,7 +18,8 @@ from offlinekit.formats.arrays.flat import read_steps
 from offlinekit.formats.arrays.names import name_arrays
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble.boundaries import BoundaryHints
-from offlinekit.formats.d4rl import catalogue, reader
+from offlinekit.formats.d4rl import catalogue
+from offlinekit.formats.d4rl import files
 
 
 def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Dataset:
@@ -33,16 +34,18 @@ def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Datas
             env.close()
 
     hints = BoundaryHints(step_limit=source.step_limit)
-    if entry := catalogue.entries().get(env_id):
-        hints = reader.boundaries_of(entry, options)
+    entry = catalogue.entries().get(env_id)
+    if entry:
+        hints = files.boundaries_of(entry, options)
     named = name_arrays(tree, options, where)
     size = sum(np.asarray(array).nbytes for array in (named.fields | named.singles).values())
     dataset = read_steps(named, replace(source, size=size), options, hints=hints)
-    found = {path: _space(space, dataset, path) for path, space in declared.items()}
-    kept = {path: space for path, space in found.items() if space and path not in options.map}
-    return dataset.with_rows(
-        {path: views.described(dataset[path], space=kept[path]) for path in kept}
-    )
+    fields = {}
+    for path, theirs in declared.items():
+        space = _space(theirs, dataset, path)
+        if space and path not in options.map:
+            fields[path] = views.described(dataset[path], space=space)
+    return dataset.with_rows(fields)
 
 
 def _make(env_id: str, imports: Sequence[str], where: str) -> Any:
@@ -51,7 +54,7 @@ def _make(env_id: str, imports: Sequence[str], where: str) -> Any:
             import_module(module)
         except Exception as error:
             raise UsageError(
-                f"--import {module} failed: {type(error).__name__}: {error}. "
+                Setting("imports", [module]) + f" failed: {type(error).__name__}: {error}. "
                 "Install it, or put its folder on PYTHONPATH."
             ) from error
     # An environment registers with one of the two; gymnasium is tried if something imported it.
@@ -63,7 +66,9 @@ def _make(env_id: str, imports: Sequence[str], where: str) -> Any:
     except Exception as error:
         raise DataError(
             f"{where}: gym cannot make it ({str(error).strip() or type(error).__name__}). "
-            "Check the id, and name the module that registers it with --import MODULE."
+            "Check the id, and name the module that registers it with "
+            + Setting("imports", ["MODULE"])
+            + "."
         ) from error
 
 
@@ -75,7 +80,8 @@ def _attribute(env: Any, name: str) -> Any:
 
 
 def _get_dataset(env: Any, where: str) -> Mapping[Any, Any]:
-    if (get_dataset := _attribute(env, "get_dataset")) is None:
+    get_dataset = _attribute(env, "get_dataset")
+    if get_dataset is None:
         raise DataError(f"{where}: this environment has no get_dataset(). Name an offline one.")
     try:
         tree = get_dataset()

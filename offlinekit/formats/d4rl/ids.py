@@ -8,10 +8,11 @@ from urllib.parse import quote
 
 import h5py
 
-from offlinekit.base.messages import DataError, log
+from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.d4rl import catalogue, reader
+from offlinekit.formats.d4rl import catalogue
+from offlinekit.formats.d4rl import files
 from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.guards import is_hdf5
 
@@ -32,7 +33,8 @@ def listed_ids() -> dict[str, Path | None]:
 
 
 def open_id(text: str, options: FlatOptions, refresh: bool, mirror: str | None) -> Dataset | None:
-    if (entry := catalogue.entries().get(text)) is None:
+    entry = catalogue.entries().get(text)
+    if entry is None:
         return None
     path = _cached(entry)
     if refresh or not path.exists():
@@ -41,8 +43,13 @@ def open_id(text: str, options: FlatOptions, refresh: bool, mirror: str | None) 
         Probe(path, options).require_hdf5()
     except DataError as error:
         # D4RL downloads straight to the final name, so its cache can hold half a file.
-        raise DataError(f"{error.message}\nTo download {text} again, add --refresh.") from error
-    return reader.read(Probe(path, options, text), entry)
+        raise DataError(
+            "{error}\nTo download {id} again, add {refresh}.",
+            error=error,
+            id=text,
+            refresh=Setting("refresh", True),
+        ) from error
+    return files.read(Probe(path, options, text), entry)
 
 
 def _cached(entry: catalogue.Entry) -> Path:
@@ -65,15 +72,15 @@ def _download(entry: catalogue.Entry, path: Path, mirror: str | None) -> None:
     from offlinekit.storage.download import download
 
     mirror = mirror or os.environ.get(MIRROR_VARIABLE)
-    elsewhere = "name another host with --mirror URL"
+    elsewhere = "name another host with " + Setting("mirror", "URL")
     if not (mirror or entry.sha256):
+        unofficial = Setting("mirror", FALLBACK_MIRROR)
         elsewhere = (
-            "take an unofficial copy, which no published sum vouches for, with "
-            f"--mirror {FALLBACK_MIRROR}"
+            "take an unofficial copy, which no published sum vouches for, with " + unofficial
         )
-    advice = f"Try again, save the file as {path} yourself, or {elsewhere}"
+    advice = f"Try again, save the file as {path} yourself, or " + elsewhere
     if path.exists():
-        advice = f"{path} is as it was. Try again, or {elsewhere}"
+        advice = f"{path} is as it was. Try again, or " + elsewhere
     download(urls_of(entry, mirror), path, partial(_fault_of, entry), advice)
 
 

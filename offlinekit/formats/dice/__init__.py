@@ -9,7 +9,7 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import Field
 from offlinekit.formats.arrays.aliases import DICE_MARK
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Probe
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe
 
 
 def is_export(probe: Probe) -> bool:
@@ -54,7 +54,7 @@ def arrays(dataset: Dataset, *, field: Carried = {}) -> Mapping[str, Field | Arr
 
 def write(
     dataset: Dataset, target: PathLike, *, compression: Compression = "auto", field: Carried = {}
-) -> None:
+) -> LeftOut:
     """Write HDF5, or `.npz` if the name ends so.
 
     Args:
@@ -64,7 +64,17 @@ def write(
     """
     from offlinekit.formats.dice import writer
 
-    writer.write(dataset, target, compression, field)
+    return writer.write(dataset, target, compression, field)
 
 
-FORMAT = Format("dice", detect, read, write, arrays=arrays, tried=5)
+FORMAT = Format(
+    "dice",
+    detect,
+    read,
+    write,
+    arrays=arrays,
+    tried=5,
+    holds=Holds(
+        final_observations=True, final_infos=True, columns=True, timeouts_at_terminals=True
+    ),
+)

@@ -17,7 +17,7 @@ from offlinekit.base import limits
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.formats.format import Probe
 
-FORMAT, FORMAT_VERSION = "offlinekit-dice", 1
+FORMAT, FORMAT_VERSION = "offlinekit-dice", 2
 _MEMBER = "manifest.json"
 # A zip member's data follows a header of this size, and its name.
 _HEADER_BYTES = 30
@@ -39,7 +39,8 @@ def stored_text(probe: Probe) -> str | None:
         text = str(probe.hdf5.attrs(lambda name: name == "manifest").get("manifest", ""))
         return text if f'"format": "{FORMAT}"' in text else None
     with zipfile.ZipFile(probe.path) as archive, open(probe.path, "rb") as file:
-        if not (place := _COMMENT.fullmatch(archive.comment)):
+        place = _COMMENT.fullmatch(archive.comment)
+        if not place:
             return None
         size, offset, checksum = map(int, place.groups())
         file.seek(offset)

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
 from offlinekit.base.types import Array, BoolArray, PathLike
-from offlinekit.dataset import history
-from offlinekit.dataset import take as subsets
 from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset, origin_columns
+from offlinekit.dataset.take import take
 from offlinekit.dataset.weights import source_weights
 from offlinekit.edits.affine import composed
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import cast_checked
 from offlinekit.fields.field import Field
-from offlinekit.formats import export as exporting
+from offlinekit.formats import export
 from offlinekit.formats.dice import manifest
+from offlinekit.formats.format import LeftOut
 from offlinekit.measure.columns import figures_of
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.numpy.files import write_npz
@@ -30,22 +30,29 @@ from offlinekit.storage.outputs import atomic_file
 _ESSENTIAL = ("observations", "next_observations", "terminals")
 
 
-def write(dataset: Dataset, target: PathLike, compression: str, carried: Mapping[str, str]) -> None:
+def write(
+    dataset: Dataset, target: PathLike, compression: str, carried: Mapping[str, str]
+) -> LeftOut:
     as_npz = Path(target).suffix.lower() == ".npz"
     if as_npz and compression == "lzf":
-        raise UsageError("An .npz file cannot have --compression lzf. Use --compression gzip.")
+        raise UsageError(
+            "An .npz file cannot have {lzf}. Use {gzip}.",
+            lzf=Setting("compression", "lzf"),
+            gzip=Setting("compression", "gzip"),
+        )
     with atomic_file(target, dataset.inputs) as path:
-        export = Export(dataset, carried)
+        content = Export(dataset, carried)
         if as_npz:
-            write_npz(path, export.arrays, compress=compression == "gzip")
-            manifest.append_to_npz(path, export.manifest())
+            write_npz(path, content.arrays, compress=compression == "gzip")
+            manifest.append_to_npz(path, content.manifest())
         else:
             with hdf5_output(path, compression) as out:
-                out.write_fields(export.fields)
-                for name, value in export.figures.items():
+                out.write_fields(content.fields)
+                for name, value in content.figures.items():
                     out.write_array(name, value)
-                out.file.attrs["manifest"] = export.manifest()
-    export.report()
+                out.file.attrs["manifest"] = content.manifest()
+    content.report()
+    return content.left_out()
 
 
 class Export:
@@ -91,9 +98,9 @@ class Export:
             # Without the dropped rows, so that `last_step` marks the last that is written.
             written = self._without_dropped_rows()
             rows = self._rows(written)
-            more = exporting.carried_fields(written, self.carried, reserved=self.figures)
+            more = export.carried_fields(written, self.carried, reserved=self.figures)
             more = {name: views.take(each, rows) for name, each in more.items()}
-            fields = exporting.with_carried(fields, self.carried, more, dataset.name)
+            fields = export.with_carried(fields, self.carried, more, dataset.name)
         for name, each in fields.items():
             if not each.is_numeric:
                 raise DataError(
@@ -107,7 +114,7 @@ class Export:
             return self.dataset
         stops = self.dataset.offsets[1:] - self.dropped
         kept = stops > self.dataset.first_rows
-        return subsets.take(self.dataset, self.dataset.first_rows[kept], stops[kept])
+        return take(self.dataset, self.dataset.first_rows[kept], stops[kept])
 
     def _rows(self, dataset: Dataset) -> views.Runs:
         """Return the rows to write, of the dataset with or without its dropped rows."""
@@ -200,36 +207,27 @@ class Export:
         return {"values": manifest.packed(bits), "known": manifest.packed(known[kept])}
 
     def report(self) -> None:
-        """Say what was written and what was not. Only what a user can change is a warning."""
+        """Say what was written and what was not."""
         dataset = self.dataset
         loops = f" and {counted(self.loops.sum(), 'self-loop')}" if self.loops.any() else ""
         log.info(f"The export holds {counted(self.steps.sum(), 'transition')}{loops}.")
         if self.dropped.any():
             log.info(f"Left out {counted(self.dropped.sum(), 'last row')} with no known successor.")
-        if padded := int((~dataset.has_final() & self.is_terminal).sum()):
+        padded = int((~dataset.has_final() & self.is_terminal).sum())
+        if padded:
             log.info(f"After {counted(padded, 'terminal')}, the next observation is a stand-in.")
-        self._report_late_starts()
-        carried = (*self._paths().values(), *paths.END_MARKS)
-        lost = [path for path in dataset.fields if path not in carried]
-        masks = [*dataset.episode_masks, *dataset.step_masks]
-        derived = [path for path in lost if paths.root_of(path) != "infos"]
-        exporting.report_lost("dice", {"the fields": derived, "the masks": masks})
-        columns = [name for name in exporting.own_columns(dataset) if name != "expert"]
-        if others := [*paths.under(lost, "infos"), *columns]:
-            log.info(f"Not exported: {listing(others, 3)}. Add what you need with --field.")
+        late = int((dataset.columns["initial"] & (dataset.columns["first_step"] > 0)).sum())
+        if late and "initial_observations" in self.fields:
+            log.info(
+                f"{late:,} of the initial_observations are no resets, only the first steps kept."
+            )
 
-    def _report_late_starts(self) -> None:
-        columns = self.dataset.columns
-        late = int((columns["initial"] & (columns["first_step"] > 0)).sum())
-        if not late or "initial_observations" not in self.fields:
-            return
-        fact = f"{late:,} of the initial_observations are no resets, only the first steps kept."
-        # Thinning episodes from a random offset, as DAC does, means to lose their first steps.
-        entries = history.entries(self.dataset.manifest.history)
-        if any("random_offset" in entry["options"] for entry in entries):
-            log.info(fact)
-        else:
-            log.warning(f"{fact} If your method needs resets, keep each episode's first step.")
+    def left_out(self) -> LeftOut:
+        accounted_for = (*self._paths().values(), *self.carried, *paths.END_MARKS)
+        return LeftOut(
+            fields=[path for path in self.dataset.fields if path not in accounted_for],
+            columns=[name for name in export.own_columns(self.dataset) if name != "expert"],
+        )
 
 
 def _require_plain_arrays(dataset: Dataset) -> None:
@@ -238,7 +236,9 @@ def _require_plain_arrays(dataset: Dataset) -> None:
         if members and (members != [root] or dataset[root].kind == "text"):
             raise DataError(
                 f"{dataset.name}: the dice format needs {root} as one numeric array, not "
-                f"{listing(members, 4)}. Join the ones you need with `edit --join` first."
+                f"{listing(members, 4)}. Join the ones you need with "
+                + Setting("join", stage="edit")
+                + " first."
             )
 
 
@@ -255,7 +255,8 @@ def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Arr
             f"{dataset.name}: {path} is normalized differently in each source, so no one mean and "
             "std in the export repeats that. For live values, use Normalizer with source=."
         )
-    if steps := [step for step in dataset.manifest.affines(path) if step.method != "clip"]:
+    steps = [step for step in dataset.manifest.affines(path) if step.method != "clip"]
+    if steps:
         mean, scale = composed(steps)
         std = scale - next((step.eps for step in reversed(steps) if step.eps), 0.0)
     else:

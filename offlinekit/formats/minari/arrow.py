@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.messages import DataError, Setting, import_extra
 from offlinekit.base.types import TEXT, Array, Json, Shape
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text, fitting_shape, held
 from offlinekit.fields.field import Field
 from offlinekit.formats.assemble import Episode, Episodes
 from offlinekit.formats.minari import episode, layout
-from offlinekit.formats.minari.description import Description, as_array
+from offlinekit.formats.minari.meta import Description, as_array
 from offlinekit.storage.inputs import read_json
 from offlinekit.storage.media.pictures import recognised
 
@@ -56,7 +56,8 @@ class TableEpisodes(Episodes):
 class _Episode(Episode):
     def __init__(self, source: TableEpisodes, index: int) -> None:
         self._source, self._index, self._where = source, index, source.place(index)
-        if not (files := source.tables(index)):
+        files = source.tables(index)
+        if not files:
             raise DataError(f"{self._where} is missing. Copy or download the dataset again.")
         self._table = _Table(files, source.storage, self._where)
 
@@ -104,7 +105,8 @@ class _Episode(Episode):
     def length(self) -> int:
         episode.require_members(self._table.schema.names, self._where)
         # Only this count shows that a table has lost its last row, or one of its files.
-        if type(steps := self._attributes.get("total_steps")) is int:
+        steps = self._attributes.get("total_steps")
+        if type(steps) is int:
             episode.require_rows("observations", (self._table.rows,), steps, self._where)
         return max(0, self._table.rows - 1)
 
@@ -161,13 +163,16 @@ class _Table:
         import pyarrow as pa
 
         maps = [pa.memory_map(os.fspath(file)) for file in files]
+        self._parts: list[_Batch] = []
         if storage == "arrow":
             readers = [module.open_file(mapped) for mapped in maps]
-            self._parts = [_Batch(r, i) for r in readers for i in range(r.num_record_batches)]
+            for reader in readers:
+                self._parts += [_Batch(reader, i) for i in range(reader.num_record_batches)]
             self.schema = readers[0].schema
         else:
             readers = [module.ParquetFile(mapped) for mapped in maps]
-            self._parts = [_RowGroup(r, i) for r in readers for i in range(r.num_row_groups)]
+            for reader in readers:
+                self._parts += [_RowGroup(reader, i) for i in range(reader.num_row_groups)]
             self.schema = readers[0].schema_arrow
         if sum(part.decoded_bytes for part in self._parts) > _MOST_DECODED_BYTES:
             raise DataError(f"{where} declares over 16 GiB, the limit for parquet storage.")
@@ -181,7 +186,10 @@ class _Table:
         import pyarrow as pa
 
         if name not in self._columns:
-            column = pa.chunked_array([c for part in self._parts for c in part.chunks(name)])
+            chunks = []
+            for part in self._parts:
+                chunks += part.chunks(name)
+            column = pa.chunked_array(chunks)
             column.validate(full=True)  # Arrow trusts the offsets in a file unless asked not to.
             self._columns[name] = column
         return self._columns[name]
@@ -246,7 +254,9 @@ class _Column(Field):
         while not values.null_count and isinstance(values, pa.FixedSizeListArray | pa.ListArray):
             if isinstance(values, pa.FixedSizeListArray):
                 sizes = [values.type.list_size]
-            elif len(sizes := np.unique(np.diff(values.offsets)).tolist()) != 1:
+            else:
+                sizes = np.unique(np.diff(values.offsets)).tolist()
+            if len(sizes) != 1:
                 raise self._unfit("has rows of varying length")
             values, shape = values.flatten(), shape + sizes
         if values.null_count:
@@ -258,4 +268,4 @@ class _Column(Field):
             raise self._unfit(f"has type {values.type}, not numbers or text") from error
 
     def _unfit(self, fault: str) -> DataError:
-        return DataError(f"{self._where} {fault}. Leave it out with --drop.")
+        return DataError(f"{self._where} {fault}. Leave it out with " + Setting("drop") + ".")

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-from offlinekit.base.messages import DataError, counted, log
+from offlinekit.base.messages import DataError, Setting, counted, log
 from offlinekit.base.types import Array, Shape
 from offlinekit.dataset.columns import column_path
 from offlinekit.fields import paths
-from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.layout import MEMBERS, PADDED
+from offlinekit.formats.minari.meta import Description
 
 _MOST_MISSING_EPISODES = 100_000
 
@@ -41,7 +41,9 @@ def require_members(present: Collection[str], where: str) -> None:
 def other_members(present: Collection[str], infos: Collection[str]) -> dict[str, str]:
     """Return the members that Minari does not define, such as `state`, by our path: as infos."""
     others = {}
-    for member in sorted({*present} - {*MEMBERS.values()}):
+    for member in sorted(present):
+        if member in MEMBERS.values():
+            continue
         name = paths.escape(member)
         while name in infos or f"infos/{name}" in others:
             name += "_"
@@ -59,7 +61,7 @@ def require_rows(path: str, shape: Shape, steps: int, where: str) -> None:
     if root == "infos" and rows not in (0, steps, steps + 1):
         raise DataError(
             f"{where} has {rows:,} rows of {path} for {steps:,} steps, so they cannot be matched "
-            f"to steps. Leave it out with --drop {path}."
+            "to steps. Leave it out with " + Setting("drop", path) + "."
         )
 
 

@@ -15,8 +15,8 @@ from offlinekit.fields.field import Field
 from offlinekit.formats.assemble import Episode, Episodes
 from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.minari import episode
-from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.layout import COMPUTED, EPISODE_GROUP, MEMBERS, PADDED
+from offlinekit.formats.minari.meta import Description
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
 from offlinekit.storage.media.pictures import recognised
 
@@ -37,7 +37,8 @@ class Hdf5Episodes(Episodes):
 
     def open(self, index: int) -> Episode:
         root, name, where = self.file.unchecked_root, self.names[index], self.place(index)
-        if name not in root or isinstance(group := root[name], Leaf):
+        group = root[name] if name in root else None
+        if not isinstance(group, Group):
             raise DataError(f"{where} is missing. Copy or download the dataset again.")
         return _Episode(self, group, where)
 
@@ -60,11 +61,12 @@ class _Episode(Episode):
     @cached_property
     def _others(self) -> dict[str, str]:
         """The members that Minari does not define, by our path."""
-        if {*self._group.names()} <= {*MEMBERS.values()}:
+        if all(name in MEMBERS.values() for name in self._group.names()):
             return {}
         if "infos" not in self._group:
             return episode.other_members(self._group.names(), ())
-        if isinstance(infos := self._group["infos"], Leaf):  # Nothing can be put under an array.
+        infos = self._group["infos"]
+        if isinstance(infos, Leaf):  # Nothing can be put under an array.
             return {}
         return episode.other_members(self._group.names(), infos.names())
 
@@ -84,7 +86,7 @@ class _Episode(Episode):
         for path, member in self._others.items():
             self._visit(path, self._group, member)
         padded = self._attributes[PADDED].ravel().tolist() if PADDED in self._attributes else []
-        for path in self._arrays.keys() & padded:
+        for path in [path for path in self._arrays if path in padded]:
             self._arrays[path] = views.first_rows(self._arrays[path], self._steps)
         return self._found
 
@@ -99,7 +101,9 @@ class _Episode(Episode):
         is_wanted = self._source.options.wants(path)
         if path in self._arrays or not (is_wanted or _is_named_inside(path, self._source.options)):
             self._found.append(path)
-        elif isinstance(node := group[name], Group):
+            return
+        node = group[name]
+        if isinstance(node, Group):
             for member in sorted(node.names(), key=paths.natural_key):
                 self._visit(f"{path}/{member}", node, member)
         elif self._is_constant(path, node):
@@ -123,8 +127,8 @@ class _Episode(Episode):
         if path not in self._arrays:
             root, *inner = path.split("/")
             stored = [MEMBERS[root], *inner]
-            if inner and root == "infos" and (other := self._others.get(f"infos/{inner[0]}")):
-                stored = [other, *inner[1:]]
+            if inner and root == "infos" and f"infos/{inner[0]}" in self._others:
+                stored = [self._others[f"infos/{inner[0]}"], *inner[1:]]
             self._arrays[path] = self._decoded(path, self._group.leaf("/".join(stored)))
         return self._arrays[path]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, log, suggestion
+from offlinekit.base.messages import DataError, Setting, log, suggestion
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.formats.minari import layout
@@ -30,7 +30,8 @@ _CHECK = "Check the connection, and the id with `offlinekit list --remote`."
 
 
 def open_id(text: str, options: ReadOptions, refresh: bool) -> Dataset | None:
-    if not (match := _ADDRESS.fullmatch(text)):
+    match = _ADDRESS.fullmatch(text)
+    if not match:
         return None
     remote, dataset_id = match.groups()
     folder = layout.root_folder() / dataset_id
@@ -49,7 +50,8 @@ def open_id(text: str, options: ReadOptions, refresh: bool) -> Dataset | None:
                 f"{text}: {lead}it cannot be downloaded: {error.message}{near}"
             ) from error
     elif remote:
-        log.info(f"{text}: reading the copy in {folder}. --refresh downloads it again.")
+        refreshing = Setting("refresh", True)
+        log.info(f"{text}: reading the copy in {folder}. " + refreshing + " downloads it again.")
     return read(Probe(folder, options, text))
 
 

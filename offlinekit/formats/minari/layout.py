@@ -37,7 +37,7 @@ COMPUTED = ("id", "total_steps", *(f"rewards_{name}" for name in REWARD_STATISTI
 # What an export adds, so that reading it gives the dataset back. Minari ignores these.
 # A key of metadata.json: the members that Minari demands, but that hold only stand-ins.
 ABSENT = "offlinekit_absent"
-# A key of metadata.json: the steps per second, and each field's column names, units and timing.
+# A key of metadata.json: the steps per second, and each field's meaning.
 DESCRIBED = "offlinekit_described"
 # An attribute of an episode: the observations whose last row only repeats the one before.
 PADDED = "offlinekit_padded"
@@ -55,7 +55,8 @@ def namespaces(dataset_id: str) -> list[Path]:
 def mark_namespaces(dataset_id: str) -> None:
     """Give the folders above a dataset in Minari's root the file that makes them namespaces."""
     for namespace in namespaces(dataset_id):
-        if not (file := root_folder() / namespace / NAMESPACE_FILE).exists():
+        file = root_folder() / namespace / NAMESPACE_FILE
+        if not file.exists():
             file.write_text("{}")
 
 
@@ -79,7 +80,8 @@ def _holds_data(folder: Path) -> bool:
     if find(folder, MAIN_FILE) or any(find(folder / "0", f"part-0.{e}") for e in TABLE_STORAGES):
         return True
     with suppress(DataError):
-        metadata = read_json(file) if (file := find(folder, METADATA_FILE)) else None
+        file = find(folder, METADATA_FILE)
+        metadata = read_json(file) if file else None
         return isinstance(metadata, dict) and {"data_format", "total_episodes"} <= metadata.keys()
     return False
 
@@ -98,8 +100,10 @@ def is_replaceable(folder: Path) -> bool:
 
 def collection(folder: Path, depth: int = 0) -> list[Path]:
     """Return the datasets in a root or a namespace; none if the folder holds other data too."""
+    if depth >= limits.MAX_NESTING:
+        return []
     found = []
-    for child in sorted(folder.iterdir()) if depth < limits.MAX_NESTING else ():
+    for child in sorted(folder.iterdir()):
         if child.name.startswith(".") or child.suffix.lower() in (".json", ".md", ".txt"):
             continue
         if child.is_dir() and data_folder(child):
@@ -114,9 +118,11 @@ def collection(folder: Path, depth: int = 0) -> list[Path]:
 def detect(probe: Probe) -> bool:
     if probe.path.is_dir():
         return bool(data_folder(probe.path) or collection(probe.path))
-    if (root := probe.hdf5) is None:
+    root = probe.hdf5
+    if root is None:
         return False
     first = next(filter(EPISODE_GROUP.fullmatch, root.names()), None)
     if probe.path.name.lower() == MAIN_FILE:
         return first is not None or not root.names()
-    return first is not None and isinstance(node := root[first], Group) and "truncations" in node
+    node = None if first is None else root[first]
+    return isinstance(node, Group) and "truncations" in node

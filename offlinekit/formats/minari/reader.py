@@ -15,9 +15,8 @@ from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.arrow import BATCH_ROWS, TableEpisodes
-from offlinekit.formats.minari.description import Description
 from offlinekit.formats.minari.hdf5 import Hdf5Episodes
-from offlinekit.formats.minari.spaces import Declared
+from offlinekit.formats.minari.meta import Declared, Description
 from offlinekit.storage.hdf5.guards import is_hdf5
 from offlinekit.storage.hdf5.tree import Hdf5File
 from offlinekit.storage.inputs import InputFile, read_json
@@ -61,12 +60,11 @@ def _described(dataset: Dataset, path: str, description: Description) -> Field:
     # Infos of T+1 rows start at the reset. Those of T rows are what each step returned.
     if paths.root_of(path) == "infos" and path not in dataset.finals:
         field = views.described(field, timing="after")
-    if not (stated := description.of_field(path)):
-        return field
     try:
-        return views.described(field, **stated)
-    except (ValueError, TypeError) as error:
-        log.warning(f"{description.where}: left out its description of {path}, which {error}.")
+        stated = description.of_field(path)
+        return views.described(field, **stated) if stated else field
+    except (ValueError, TypeError, AttributeError) as error:
+        log.warning(f"{description.where}: left out its description of {path} ({error}).")
         return field
 
 
@@ -74,14 +72,16 @@ def _locate(probe: Probe) -> tuple[Path, Path | None]:
     """Return the data folder, and the HDF5 file if there is one."""
     if not probe.path.is_dir():
         return probe.path.parent, probe.path
-    if (folder := layout.data_folder(probe.path)) is None:
+    folder = layout.data_folder(probe.path)
+    if folder is None:
         found = layout.collection(probe.path)
         if len(found) > 1:
             raise DataError(
                 f"{probe.name}: this holds {len(found):,} Minari datasets. "
                 f"Name one of {listing(found, 6)}."
             )
-        if not found or (folder := layout.data_folder(found[0])) is None:
+        folder = layout.data_folder(found[0]) if found else None
+        if folder is None:
             raise DataError(
                 f"{probe.name}: this is not a Minari dataset: it has neither "
                 f"data/{layout.MAIN_FILE} nor data/{layout.METADATA_FILE}. Check the path."
@@ -134,8 +134,10 @@ def _report(dataset: Dataset, description: Description, storage: str) -> None:
 def _true_spaces(dataset: Dataset, declared: Mapping[str, Declared]) -> dict[str, Json]:
     """Return the spaces of the fields that were read, but for those that the data contradicts."""
     spaces = {}
-    for path in (path for path in dataset.fields if path in declared):
-        field, (row_shape, space) = dataset[path], declared[path]
+    for path, field in dataset.fields.items():
+        if path not in declared:
+            continue
+        row_shape, space = declared[path]
         if field.row_shape == row_shape and (field.dtype == TEXT) == (space["type"] == "Text"):
             spaces[path] = space
         else:

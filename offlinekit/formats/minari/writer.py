@@ -1,4 +1,4 @@
-"""Writes a Minari dataset in HDF5 storage, and says what Minari has no place for."""
+"""Writes a Minari dataset in HDF5 storage."""
 
 import json
 import os
@@ -11,24 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
 from offlinekit.base.types import Array, BoolArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset, variables_of
-from offlinekit.fields import paths, views
+from offlinekit.fields import paths
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import default_kind
-from offlinekit.formats import export as exporting
+from offlinekit.formats import export
 from offlinekit.formats.export import Member, write_episodes
+from offlinekit.formats.format import LeftOut
 from offlinekit.formats.minari import layout
-from offlinekit.formats.minari.description import SPACE_KEYS, carried_values
-from offlinekit.formats.minari.spaces import nested_space
+from offlinekit.formats.minari.meta import SPACE_KEYS, carried_values, nested_space
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
 from offlinekit.storage.outputs import atomic_folder
 
 _ID_FORM = "[namespace/]name-v0, in letters, digits, - and _"
 
 
-def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str | None) -> None:
+def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str | None) -> LeftOut:
     dataset_id = _dataset_id(target, dataset_id)
     absent = [group for group in ("actions", "rewards") if not dataset.paths(group)]
     fields = _fields(dataset, absent)
@@ -38,7 +38,8 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
     values |= {"dataset_id": dataset_id}
     if absent:
         values[layout.ABSENT] = absent
-    if described := _descriptions(dataset):
+    described = _descriptions(dataset)
+    if described:
         values[layout.DESCRIBED] = described
 
     with atomic_folder(target, dataset.inputs, "a Minari dataset", layout.is_replaceable) as folder:
@@ -48,18 +49,12 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
             _write_groups(out, dataset, fields, attributes, padded, compression)
         values |= _own_values(dataset, fields, main_file)
         main_file.with_name(layout.METADATA_FILE).write_text(json.dumps(values, sort_keys=True))
-        if by_path := _path_under_root(target):
+        by_path = _path_under_root(target)
+        if by_path:
             layout.mark_namespaces(by_path)
 
     _report(dataset, absent, int(np.any(list(padded.values()), axis=0).sum()))
-    exporting.report_lost(
-        "minari",
-        {
-            "the episode columns": lost_columns,
-            "the masks": [*dataset.episode_masks, *dataset.step_masks],
-            "the metadata": lost_metadata,
-        },
-    )
+    return LeftOut(columns=lost_columns, metadata=lost_metadata)
 
 
 def with_carried(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
@@ -69,12 +64,14 @@ def with_carried(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
     for name in carried:
         if paths.root_of(name) not in (*SPACE_KEYS, "infos") and name != "rewards":
             raise UsageError(
-                f"--field cannot name an array {name} in Minari. Use rewards, or a name at or "
-                f"under observations, actions or infos, such as infos/{name}."
+                "{field} cannot name an array {name} in Minari. Use rewards, or a name at or under "
+                "observations, actions or infos, such as infos/{name}.",
+                field=Setting("field"),
+                name=name,
             )
     own = {_stored_name(p): field for p, field in dataset.fields.items() if p not in paths.FLAGS}
-    more = exporting.carried_fields(dataset, carried)
-    fields = exporting.with_carried(own, carried, more, dataset.name)
+    more = export.carried_fields(dataset, carried)
+    fields = export.with_carried(own, carried, more, dataset.name)
     # A field that is only renamed keeps its final values and its space.
     path_of = {id(field): path for path, field in dataset.fields.items()}
     was = {name: path_of[id(field)] for name, field in fields.items() if id(field) in path_of}
@@ -100,7 +97,8 @@ def _write_groups(
         values: dict[str, Any] = {"id": episode, "total_steps": len(rewards)}
         if np.isfinite(rewards).all():
             values |= {f"rewards_{n}": getattr(rewards, n)() for n in layout.REWARD_STATISTICS}
-        if repeated := [path for path, is_padded in padded.items() if is_padded[episode]]:
+        repeated = [path for path, is_padded in padded.items() if is_padded[episode]]
+        if repeated:
             values[layout.PADDED] = repeated
         for name, column in attributes.items():
             if not (column in dataset.missing and dataset.missing[column][episode]):
@@ -118,8 +116,10 @@ def _path_under_root(target: PathLike) -> str | None:
 def _dataset_id(target: PathLike, given: str | None) -> str:
     """Under Minari's root a dataset's id is its path. Elsewhere it comes from the folder's name."""
     if given is not None and not layout.DATASET_ID.fullmatch(given):
-        raise UsageError(f"--dataset-id cannot be {given!r}. Give it the form {_ID_FORM}.")
-    if by_path := _path_under_root(target):
+        fault = f" cannot be {given!r}. Give it the form {_ID_FORM}."
+        raise UsageError(Setting("dataset_id") + fault)
+    by_path = _path_under_root(target)
+    if by_path:
         if not layout.DATASET_ID.fullmatch(by_path):
             raise UsageError(
                 f"{target}: under Minari's root the path is the id, and {by_path!r} is not one. "
@@ -134,24 +134,28 @@ def _dataset_id(target: PathLike, given: str | None) -> str:
 
 def _fields(dataset: Dataset, absent: list[str]) -> dict[str, Field]:
     """Return every array that Minari needs or can hold, by our path."""
-    fields = {**dataset.fields, "timeouts": exporting.closing_timeouts(dataset)}
+    fields = {**dataset.fields, "timeouts": export.closing_timeouts(dataset)}
     for path, field in fields.items():
         has_no_space = field.kind == "bytes" or (field.kind == "text" and field.row_shape)
         if paths.root_of(path) in SPACE_KEYS and has_no_space:
             content = "bytes" if field.kind == "bytes" else "several texts per step"
             raise DataError(
                 f"{dataset.name}: {path} has {content}, and Minari has no space for that. "
-                f"Leave it out with --drop {path}."
+                "Leave it out with " + Setting("drop", path) + "."
             )
     if "actions" in absent:
         fields["actions"] = ArrayField(np.empty((dataset.steps, 0), np.float32))
     if "rewards" in absent:
         fields["rewards"] = ArrayField(np.broadcast_to(np.nan, dataset.steps))
     names = Counter(map(_stored_name, fields))
-    if name := paths.clash(names) or next((n for n in names if names[n] > 1), None):
+    repeated = [name for name, count in names.items() if count > 1]
+    taken = paths.clash(names) or next(iter(repeated), None)
+    if taken:
         raise DataError(
-            f"{dataset.name}: two fields would both become {name} in Minari. "
-            f"Leave one out with --drop {name}."
+            "{name}: two fields would both become {taken} in Minari. Leave one out with {drop}.",
+            name=dataset.name,
+            taken=taken,
+            drop=Setting("drop", taken),
         )
     return fields
 
@@ -178,7 +182,7 @@ def _descriptions(dataset: Dataset) -> Json:
     fields = {}
     for path, field in dataset.fields.items():
         stated, name = field.description, _stored_name(path)
-        entry: Json = {key: v for key in ("names", "units") if (v := getattr(stated, key))}
+        entry = replace(stated, kind=None, timing=None, extra={}).to_json()
         if field.kind not in ("bytes", default_kind(field.row_shape, field.dtype)):
             entry["kind"] = field.kind
         # Minari's own infos of T rows are from after each step.
@@ -186,7 +190,7 @@ def _descriptions(dataset: Dataset) -> Json:
             entry["timing"] = stated.timing
         if entry:
             fields[name if name.startswith("infos/") else path] = entry
-    rates = {dataset.manifest.sources[index].fps for index in np.unique(dataset.columns["source"])}
+    rates = {dataset.manifest.sources[index].fps for index in export.used_sources(dataset)}
     described = {"fields": fields, "fps": rates.pop() if len(rates) == 1 else None}
     return {key: value for key, value in described.items() if value}
 
@@ -195,7 +199,7 @@ def _attributes(dataset: Dataset) -> tuple[dict[str, str], list[str]]:
     """Return the column to write as each attribute, and the columns whose name is taken."""
     attributes: dict[str, str] = {}
     lost = []
-    for column in sorted(exporting.own_columns(dataset), key=lambda c: c.startswith("attrs/")):
+    for column in sorted(export.own_columns(dataset), key=lambda c: c.startswith("attrs/")):
         name, values = column.removeprefix("attrs/"), dataset.columns[column]
         if name in (*layout.COMPUTED, layout.PADDED, *attributes) or _is_odd_seed(name, values):
             lost.append(column)
@@ -228,7 +232,7 @@ def _own_values(dataset: Dataset, fields: dict[str, Field], main_file: Path) -> 
 
 
 def _report(dataset: Dataset, absent: list[str], padded: int) -> None:
-    exporting.report_padded(padded)
+    export.report_padded(padded)
     if "actions" in absent:
         log.warning("Minari needs actions and there are none: each was written as an empty array.")
     if "rewards" in absent:
@@ -236,11 +240,12 @@ def _report(dataset: Dataset, absent: list[str], padded: int) -> None:
             "Minari needs rewards and there are none: each was written as NaN. "
             "`offlinekit derive` can add rewards."
         )
-    if moved := [path for path in dataset.fields if paths.root_of(path) not in layout.MEMBERS]:
+    moved = [path for path in dataset.fields if paths.root_of(path) not in layout.MEMBERS]
+    if moved:
         log.info(f"Minari keeps {listing(moved)} under infos.")
-    inner = np.setdiff1d(views.true_rows(dataset["terminals"]), dataset.last_rows, True)
-    if len(inner):
+    inner = export.inner_terminals(dataset)
+    if inner:
         log.warning(
-            f"Kept {counted(len(inner), 'terminal')} inside episodes. Code that reads Minari data "
+            f"Kept {counted(inner, 'terminal')} inside episodes. Code that reads Minari data "
             "may expect them only at an episode's end."
         )

@@ -4,32 +4,16 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from offlinekit.base.messages import DataError
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.paths import natural_key
-from offlinekit.formats.arrays.options import FlatOptions, NameMap
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Probe, ReadOptions
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe
+from offlinekit.formats.robomimic.options import DemoOptions
 from offlinekit.storage.hdf5.tree import Group
-
-
-@dataclass(frozen=True)
-class DemoOptions(ReadOptions):
-    """The options that demos share with flat files, where `FlatOptions` explains them."""
-
-    map: NameMap = field(default_factory=dict)
-    first_row: Literal["step", "placeholder"] | None = None
-    last_row: Literal["step", "final"] | None = None
-
-    @cached_property
-    def flat(self) -> FlatOptions:
-        return FlatOptions(map=self.map, first_row=self.first_row, last_row=self.last_row)
 
 
 def detect(probe: Probe) -> bool:
@@ -38,7 +22,8 @@ def detect(probe: Probe) -> bool:
         with suppress(DataError):  # Whichever format the folder is in reports a damaged file.
             return first is not None and detect(Probe(first, probe.options))
         return False
-    if not probe.has("data") or not isinstance(data := probe.require_hdf5()["data"], Group):
+    data = probe.require_hdf5()["data"] if probe.has("data") else None
+    if not isinstance(data, Group):
         return False
     has_demos = any(re.fullmatch(r"demo_?\d+", name) for name in data.names())
     return has_demos or bool(data.attrs(lambda name: name in ("env_args", "env_info")))
@@ -49,8 +34,10 @@ def _hdf5_files(folder: Path, levels: int = 1) -> Iterator[Path]:
     visible = (path for path in folder.iterdir() if not path.name.startswith("."))
     members = sorted(visible, key=lambda path: natural_key(path.name))
     files = [path for path in members if path.suffix.lower() in (".hdf5", ".h5")]
-    yield from files
-    for path in members if levels and not files else ():
+    if files or not levels:
+        yield from files
+        return
+    for path in members:
         if path.is_dir() and os.access(path, os.R_OK):
             yield from _hdf5_files(path, levels - 1)
 
@@ -73,10 +60,11 @@ def exported_keys(dataset: Dataset) -> dict[str, str]:
 
 def paths_read_back(dataset: Dataset) -> dict[str, str]:
     """Return the path that each observation and action has once it is exported and read again."""
-    return {
-        path: f"{'observations' if path in dataset.paths('observations') else 'infos'}/{key}"
-        for path, key in exported_keys(dataset).items()
-    }
+    observations = dataset.paths("observations")
+    read_back = {}
+    for path, key in exported_keys(dataset).items():
+        read_back[path] = f"observations/{key}" if path in observations else f"infos/{key}"
+    return read_back
 
 
 def write(
@@ -86,7 +74,7 @@ def write(
     compression: Compression = "auto",
     exclude_next_obs: bool = False,
     field: Carried = {},
-) -> None:
+) -> LeftOut:
     """Write one file, with a demo for each episode.
 
     Args:
@@ -95,7 +83,17 @@ def write(
     """
     from offlinekit.formats.robomimic.writer import write_file
 
-    write_file(dataset, target, compression, field, exclude_next_obs=exclude_next_obs)
+    return write_file(dataset, target, compression, field, exclude_next_obs=exclude_next_obs)
 
 
-FORMAT = Format("robomimic", detect, read, write, options=DemoOptions, tried=30)
+FORMAT = Format(
+    "robomimic",
+    detect,
+    read,
+    write,
+    options=DemoOptions,
+    tried=30,
+    holds=Holds(
+        final_observations=True, final_infos=True, columns=True, episode_masks=True, metadata=True
+    ),
+)

@@ -20,15 +20,13 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import source_metadata
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
-from offlinekit.formats.export import own_columns
+from offlinekit.formats.export import own_columns, used_sources
 from offlinekit.formats.robomimic.layout import DEMO_NAME
 from offlinekit.storage.hdf5.tree import Group, load_all
 from offlinekit.storage.hdf5.writer import Hdf5Writer
 
 # The values of `type` in `env_args`.
 ROBOSUITE, GYM = 1, 2
-# Isaac Lab sets this to 1 where quaternions are (x, y, z, w). Without it they are (w, x, y, z).
-ISAAC_VERSION = "attrs/format_version"
 
 # Where the relatives keep a demo's instruction: an attribute, and its key if that holds JSON.
 _INSTRUCTIONS = (("ep_meta", "lang"), ("language_instruction", None), ("language", None))
@@ -145,23 +143,23 @@ def write_metadata(out: Hdf5Writer, dataset: Dataset) -> None:
     attrs["env_args"] = env_args(dataset)
     if "num_demos" in attrs:
         attrs["num_demos"] = dataset.episodes
-    _warn_of_unlike_sources(dataset)
-
-
-def _used_sources(dataset: Dataset) -> list[int]:
-    used: list[int] = np.unique(dataset.columns["source"]).tolist()
-    return used
+    used = used_sources(dataset)
+    if len({env_args(dataset, source) for source in used}) > 1:
+        log.warning(
+            "The sources differ in their environments, and robomimic has one env_args: it is that "
+            f"of {dataset.manifest.sources[used[0]].name}. Train with rollouts off."
+        )
 
 
 def _shared_attributes(dataset: Dataset) -> dict[str, Array]:
     """Return the attributes on which all sources agree. A merged file's tools look for them too."""
-    first, *others = (source_metadata(dataset, source) for source in _used_sources(dataset))
-    return {
-        key: value
-        for key, value in first.items()
-        if _is_attribute(key, value)
-        and all(key in other and np.array_equal(other[key], value) for other in others)
-    }
+    first, *others = (source_metadata(dataset, source) for source in used_sources(dataset))
+    shared = {key: value for key, value in first.items() if _is_attribute(key, value)}
+    for other in others:
+        for key in list(shared):
+            if key not in other or not np.array_equal(other[key], shared[key]):
+                del shared[key]
+    return shared
 
 
 def _is_attribute(key: str, value: Array) -> bool:
@@ -175,23 +173,9 @@ def _is_elsewhere_in_file(key: str) -> bool:
     return root == "file" and bool(inner) and inner[0] not in ("data", "mask", "metadata")
 
 
-def _warn_of_unlike_sources(dataset: Dataset) -> None:
-    used = _used_sources(dataset)
-    if len({env_args(dataset, source) for source in used}) > 1:
-        log.warning(
-            "The sources differ in their environments, and robomimic has one env_args: it is that "
-            f"of {dataset.manifest.sources[used[0]].name}. Train with rollouts off."
-        )
-    if len({str(source_metadata(dataset, source).get(ISAAC_VERSION)) for source in used}) > 1:
-        log.warning(
-            "The sources differ in format_version, by which Isaac Lab tells the order of "
-            "quaternions, so the file has none. Export the sources apart."
-        )
-
-
 def env_args(dataset: Dataset, source: int | None = None) -> str:
     """Return a source's `env_args`, with every key that robomimic reads. Default: the first's."""
-    source = _used_sources(dataset)[0] if source is None else source
+    source = used_sources(dataset)[0] if source is None else source
     metadata = source_metadata(dataset, source)
     stated, kwargs = (json_object(metadata.get(key)) for key in ("env_args", "env_info"))
     name = kwargs.pop("env_name", None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import Array
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
@@ -14,14 +14,9 @@ from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.names import NamedArrays, settle_terminals, with_joined
 from offlinekit.formats.arrays.rows import drop_dummy_rows
 from offlinekit.formats.assemble import ArrayEpisode, Episode, Episodes
-from offlinekit.formats.robomimic import DemoOptions
 from offlinekit.formats.robomimic.attributes import columns_of
-from offlinekit.formats.robomimic.layout import (
-    DEMO_NAME,
-    INITIAL_STATE,
-    layout_of,
-    rows_of,
-)
+from offlinekit.formats.robomimic.layout import DEMO_NAME, INITIAL_STATE, layout_of, rows_of
+from offlinekit.formats.robomimic.options import DemoOptions
 from offlinekit.storage.cache import LruCache
 from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf
@@ -66,7 +61,8 @@ class Demos(Episodes):
         if name.startswith("demo") and name[-1].isdigit():
             return True
         telling = ("obs", "observations", "states", "actions", "action")
-        return isinstance(node := self.data[name], Group) and any(key in node for key in telling)
+        node = self.data[name]
+        return isinstance(node, Group) and any(key in node for key in telling)
 
     def demo(self, index: int) -> "Demo":
         return Demo(self.data.group(self.groups[index]), self)
@@ -142,18 +138,24 @@ class Demo(Episode):
     def _length(self) -> int:
         """The arrays decide. `num_samples` only tells T from T+1 where all may have a final row."""
         for root in ("actions", "terminals", "rewards"):
-            if rows := self.rows_of(root):
+            rows = self.rows_of(root)
+            if rows:
                 return rows
         rows = self.rows_of("observations") or self._rows_at("states")
         return rows - 1 if self._stated_length == rows - 1 else rows
 
     def rows_of(self, root: str) -> int:
         """Return the rows of the arrays under one of our names, or 0 if there are none."""
-        names = (self._layout.names[path] for path in paths.under(self._layout.names, root))
-        return next(filter(None, map(self._rows_at, filter(None, names))), 0)
+        for path in paths.under(self._layout.names, root):
+            stored = self._layout.names[path]
+            rows = self._rows_at(stored) if stored else 0
+            if rows:
+                return rows
+        return 0
 
     def _rows_at(self, stored: str) -> int:
-        if leaves := [self._members[name] for name in aliases.members(stored, self._members)]:
+        leaves = [self._members[name] for name in aliases.members(stored, self._members)]
+        if leaves:
             return next(filter(None, map(rows_of, leaves)), 0)
         # A dropped array counts too, as the length must not depend on what is read.
         with suppress(DataError):
@@ -168,8 +170,10 @@ class Demo(Episode):
         for path in filter(self._options.wants, paths.under(found, "next_observations")):
             if path.removeprefix("next_") not in found and self.array(path).shape[:1] != (0,):
                 raise DataError(
-                    f"{self.group.where} has {self._layout.stored_path(path)}, but no such "
-                    f"observation. Leave it out with --drop {path}."
+                    "{where} has {stored}, but no such observation. Leave it out with {drop}.",
+                    where=self.group.where,
+                    stored=self._layout.stored_path(path),
+                    drop=Setting("drop", path),
                 )
         for path in filter(self._options.wants, paths.under(found, "actions")):
             # Any other array may end with a value after the last step, but not an action.
@@ -205,11 +209,13 @@ class Demo(Episode):
             return _states_from_start(leaf, initial)
         if path == "terminals" and (stored != "dones" or "timeouts" in self._layout.names):
             named = NamedArrays(self.group.where, {**self._layout.names}, {path: leaf})
-            if (timeouts := self._layout.names.get("timeouts", "")) in self.group:
+            timeouts = self._layout.names.get("timeouts", "")
+            if timeouts in self.group:
                 named.fields["timeouts"] = self._leaf(timeouts)
             settle_terminals(named, self._options.map)
             return named.fields[path]
-        if (frames := recognised(leaf, leaf.where)) is not None:
+        frames = recognised(leaf, leaf.where)
+        if frames is not None:
             return frames
         return field_of(leaf) if leaf.stored_bytes >= _LARGE_BYTES else leaf
 
@@ -243,7 +249,7 @@ def _states_from_start(states: Leaf, initial: Leaf) -> Field:
     if initial.shape != (1, *states.shape[1:]) or initial.dtype != states.dtype:
         raise DataError(
             f"{initial.where} is not one row like those of states, so the state before the "
-            "first action is unknown. Leave that observation out with --drop."
+            "first action is unknown. Leave that observation out with " + Setting("drop") + "."
         )
     return views.concatenate([ArrayField(initial[:]), ArrayField(states.load())])
 

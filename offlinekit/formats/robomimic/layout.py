@@ -66,11 +66,8 @@ class Layout:
         return self._our_paths[stored]
 
     def _renamed(self, stored: str) -> str:
-        renames = [(t, ours) for ours, t in self.names.items() if t and paths.is_under(stored, t)]
-        if not renames:
-            return f"infos/{stored}"
-        theirs, ours = max(renames)  # The longest, so that a member can leave its group.
-        return ours + stored.removeprefix(theirs)
+        ours_of = {theirs: ours for ours, theirs in sorted(self.names.items()) if theirs}
+        return _moved(stored, ours_of) or f"infos/{stored}"
 
     def stored_path(self, path: str) -> str:
         if path not in self._stored_paths:
@@ -78,11 +75,17 @@ class Layout:
         return self._stored_paths[path]
 
     def _named_back(self, path: str) -> str:
-        renames = [(ours, t) for ours, t in self.names.items() if t and paths.is_under(path, ours)]
-        if not renames:
-            return path.removeprefix("infos/")
-        ours, theirs = max(renames)
-        return theirs + path.removeprefix(ours)
+        theirs_of = {ours: theirs for ours, theirs in self.names.items() if theirs}
+        return _moved(path, theirs_of) or path.removeprefix("infos/")
+
+
+def _moved(path: str, new_names: Mapping[str, str]) -> str | None:
+    """Return a path under the new name of the group that holds it, or None if none does."""
+    groups = [group for group in new_names if paths.is_under(path, group)]
+    if not groups:
+        return None
+    group = max(groups, key=len)  # The innermost, so that a member can leave its group.
+    return new_names[group] + path.removeprefix(group)
 
 
 def layout_of(data: Group, demos: Sequence[str], options: FlatOptions) -> Layout:
@@ -94,7 +97,8 @@ def layout_of(data: Group, demos: Sequence[str], options: FlatOptions) -> Layout
         joined = with_joined(stored, given, where)
         renamed(joined, given, where)  # It refuses a name that is not there.
         has_joins = joined.keys() != stored.keys()
-        if (following := f"next_{given.get('observations')}") in joined.keys() - stored.keys():
+        following = f"next_{given.get('observations')}"
+        if following in joined and following not in stored:
             given = {**given, "next_observations": following}
     own = {"observations": ["obs"], "actions": ["actions", "action_dict"]}
     chosen = dict(given)
@@ -107,13 +111,12 @@ def layout_of(data: Group, demos: Sequence[str], options: FlatOptions) -> Layout
     usual = [name for name in found if len(name) > 1 or "obs" not in found]
     names = aliases.with_aliases(usual, chosen)
     telling = found.get(names.get("actions", ""), found.get(names.get("observations", "")))
-    misfits = [
-        names[ours]
-        for ours in _ONE_NUMBER_PER_STEP
-        if names.get(ours, "") not in ("", OWN_NAMES.get(ours), given.get(ours))
-        and not _is_number_per_step(found[names[ours]], telling)
-    ]
-    names = aliases.with_aliases({*usual} - {*misfits}, chosen)
+    for ours in _ONE_NUMBER_PER_STEP:
+        theirs = names.get(ours, "")
+        is_guess = theirs not in ("", OWN_NAMES.get(ours), given.get(ours))
+        if is_guess and not _is_number_per_step(found[theirs], telling):
+            usual.remove(theirs)
+    names = aliases.with_aliases(usual, chosen)
     names = {ours: theirs for ours, theirs in names.items() if ours in given or ours in _PARTS}
     if found and not paths.under(names, "observations"):
         raise UnknownNamesError.among(_arrays(found), names, options, where, where)
@@ -136,15 +139,21 @@ def _members(data: Group, demos: Sequence[str]) -> dict[str, Group | Leaf]:
     found: dict[str, Group | Leaf] = {}
     for name in demos:
         with suppress(DataError):  # The scan reports it.
-            demo = data.group(name)
-            for member in (member for member in demo.names() if member not in found):
-                with suppress(DataError):
-                    node = demo[member]
-                    if node.names() if isinstance(node, Group) else node.shape and node.shape[0]:
-                        found[member] = node
+            _add_members(data.group(name), found)
         if "obs" in found and "actions" in found:
             break
     return found
+
+
+def _add_members(demo: Group, found: dict[str, Group | Leaf]) -> None:
+    for name in demo.names():
+        if name in found:
+            continue
+        with suppress(DataError):
+            node = demo[name]
+            is_filled = node.names() if isinstance(node, Group) else rows_of(node)
+            if is_filled:
+                found[name] = node
 
 
 def _arrays(members: Mapping[str, Group | Leaf]) -> dict[str, Field | Array]:

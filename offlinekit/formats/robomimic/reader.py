@@ -6,22 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log
 from offlinekit.base.types import TEXT, BoolArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine
-from offlinekit.dataset.manifest import Source
-from offlinekit.fields import paths, views
+from offlinekit.dataset.manifest import Manifest, Source
+from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe
-from offlinekit.formats.robomimic import DemoOptions, attributes
+from offlinekit.formats.robomimic import attributes, simulators
 from offlinekit.formats.robomimic.demos import WRONG_COUNT, Demos
-from offlinekit.formats.robomimic.layout import INITIAL_STATE, OWN_NAMES
+from offlinekit.formats.robomimic.layout import OWN_NAMES
+from offlinekit.formats.robomimic.options import DemoOptions
 from offlinekit.storage.hdf5.tree import Group
-
-_QUATERNIONS, _PICTURES = "the order of quaternions", "the way up of pictures"
 
 
 def read_file(probe: Probe[DemoOptions]) -> Dataset:
@@ -34,7 +33,11 @@ def read_folder(probe: Probe[DemoOptions], files: list[Path]) -> Dataset:
     """Read files end to end, each as a source of its own, as if each had been named."""
     names = [as_text(file.relative_to(probe.path).as_posix()) for file in files]
     if not files:
-        raise DataError(f"{probe.name}: there are no HDF5 files in it. Check --from and the path.")
+        raise DataError(
+            "{name}: there are no HDF5 files in it. Check {format} and the path.",
+            name=probe.name,
+            format=Setting("format"),
+        )
     log.info(f"{probe.name}: reading {counted(len(files), 'file')} of demos: {listing(names, 4)}.")
     parts: list[Dataset] = []
     for file, name in zip(files, names, strict=True):
@@ -43,14 +46,18 @@ def read_folder(probe: Probe[DemoOptions], files: list[Path]) -> Dataset:
             break
     _note_libero(parts[0], probe.name)
     dataset = combine(parts)
-    return replace(dataset, name=probe.name, manifest=replace(dataset.manifest, history=()))
+    # The folder is one input, so the record is to show one reading and no joining.
+    manifest = Manifest(dataset.manifest.sources)
+    return replace(dataset, name=probe.name, manifest=manifest)
 
 
 def _read(probe: Probe[DemoOptions], prefix: str = "") -> Dataset:
     root = probe.require_hdf5()
     if "data" not in root:
-        fix = "Move it away, or name the files of demos one by one." if prefix else "Check --from."
-        raise DataError(f"{probe.name}: there is no group `data` of demos in it. {fix}")
+        fix = "Move it away, or name the files of demos one by one."
+        if not prefix:
+            fix = "Check " + Setting("format") + "."
+        raise DataError(f"{probe.name}: there is no group `data` of demos in it. " + fix)
     demos = Demos(root.file, probe.options, prefix)
     metadata = attributes.read_metadata(root, set(demos.groups))
     env_id, fps = attributes.env_name(metadata), attributes.steps_per_second(metadata)
@@ -62,10 +69,9 @@ def _read(probe: Probe[DemoOptions], prefix: str = "") -> Dataset:
     dataset = _without_counts(replace(dataset, episode_masks=masks, metadata=metadata), demos)
     (source,) = dataset.manifest.sources
     details = source.details | _layout_details(demos, int(kept[0]))
-    if conventions := _conventions(dataset):
-        details["conventions"] = conventions
     manifest = replace(dataset.manifest, sources=(replace(source, details=details),))
-    return _with_shared_instruction(_described(replace(dataset, manifest=manifest), conventions))
+    dataset = simulators.described(replace(dataset, manifest=manifest), demos.layout)
+    return _with_shared_instruction(dataset)
 
 
 def _layout_details(demos: Demos, first: int) -> Json:
@@ -81,9 +87,7 @@ def _layout_details(demos: Demos, first: int) -> Json:
         details["states_after_steps"] = demo.has_states_after_steps
         start = ", starting from initial_state" if demo.has_states_after_steps else ""
         if "observations" not in given:
-            log.warning(
-                f"{demos.where} has no obs: its simulator states are the observations{start}."
-            )
+            log.info(f"{demos.where} has no obs: its simulator states are the observations{start}.")
     if names.get("actions") == "action_dict" and "actions" not in given:
         log.info(f"{demos.where} has no actions array: its action_dict gives the actions.")
     expected = (*OWN_NAMES.values(), "states", "action_dict")
@@ -94,13 +98,16 @@ def _layout_details(demos: Demos, first: int) -> Json:
 
 def _masks(root: Group, demos: list[str]) -> dict[str, BoolArray]:
     """Read the filter keys, each of which lists demos by name."""
+    if "mask" not in root:
+        return {}
     masks = {}
-    for path, leaf in root.group("mask").leaves().items() if "mask" in root else ():
+    for path, leaf in root.group("mask").leaves().items():
         if 0 not in leaf.shape and (not leaf.is_plain or leaf.dtype != TEXT):
             log.warning(f"{leaf.where} is not a list of demo names, and was left out.")
             continue
         listed = {as_text(name) for name in leaf.load().flat}
-        if unknown := sorted(listed.difference(demos), key=paths.natural_key):
+        unknown = sorted(listed.difference(demos), key=paths.natural_key)
+        if unknown:
             log.warning(f"{leaf.where} lists demos that are not in the file: {listing(unknown)}.")
         name = paths.escape(path) if "/" in path else path
         masks[name] = np.array([demo in listed for demo in demos])
@@ -110,7 +117,8 @@ def _masks(root: Group, demos: list[str]) -> dict[str, BoolArray]:
 def _without_counts(dataset: Dataset, demos: Demos) -> Dataset:
     """Warn of the attributes that count steps wrongly, and drop them."""
     columns, missing = dict(dataset.columns), dict(dataset.missing)
-    if (stated := columns.pop(WRONG_COUNT, None)) is not None:
+    if WRONG_COUNT in columns:
+        stated = columns.pop(WRONG_COUNT)
         wrong = np.flatnonzero(~missing.pop(WRONG_COUNT, np.zeros(dataset.episodes, bool)))
         groups = [demos.groups[index] for index in columns["source_episode"]]
         cases = (f"{groups[e]} says {stated[e]:,} and has {dataset.lengths[e]:,}" for e in wrong)
@@ -126,44 +134,6 @@ def _without_counts(dataset: Dataset, demos: Demos) -> Dataset:
                 f"{dataset.steps:,}. Check that none is missing."
             )
     return replace(dataset, columns=columns, missing=missing)
-
-
-def _conventions(dataset: Dataset) -> dict[str, str]:
-    """Return what the arrays do not show, and what must agree between files that are joined."""
-    conventions, version = {}, dataset.metadata.get(attributes.ISAAC_VERSION)
-    if version is not None and version.tolist() == 1:
-        conventions[_QUATERNIONS] = "xyzw"
-    elif _is_isaac_lab(dataset) and (version is None or version.tolist() == 0):
-        conventions[_QUATERNIONS] = "wxyz"
-    library = dataset.metadata.get("macros_image_convention")
-    if library is not None and any(field.kind == "image" for field in dataset.fields.values()):
-        conventions[_PICTURES] = "upside down" if library.tolist() == "opengl" else "upright"
-    return conventions
-
-
-def _is_isaac_lab(dataset: Dataset) -> bool:
-    has_initial_state = bool(paths.under(dataset.columns, f"attrs/{INITIAL_STATE}"))
-    return has_initial_state or (dataset.manifest.sources[0].env_id or "").startswith("Isaac-")
-
-
-def _described(dataset: Dataset, conventions: dict[str, str]) -> Dataset:
-    """Record when the simulator's states were taken, and the columns of Isaac Lab's poses."""
-    fields = dict(dataset.fields)
-    for path in dataset.paths("infos/states"):
-        if path not in dataset.finals and _is_isaac_lab(dataset):
-            fields[path] = views.described(fields[path], timing="after")
-        elif "attrs/model_file" in dataset.columns:  # robosuite's, or a relative's.
-            fields[path] = views.described(fields[path], timing="before")
-    if order := conventions.get(_QUATERNIONS):
-        names = ("x", "y", "z", *(f"q{axis}" for axis in order))
-        for path, field in fields.items():
-            if path.endswith("/root_pose") and field.row_shape == (len(names),):
-                fields[path] = views.described(field, names=names, units=(*"mmm", *[""] * 4))
-    if _PICTURES in conventions:
-        for path, field in fields.items():
-            if field.kind == "image":
-                fields[path] = views.described(field, upright=conventions[_PICTURES] == "upright")
-    return dataset.with_rows(fields)
 
 
 def _with_shared_instruction(dataset: Dataset) -> Dataset:
@@ -183,10 +153,14 @@ def _note_libero(dataset: Dataset, where: str) -> None:
             f"{where}: LIBERO records each obs after the action of its row, not before it. "
             "They are paired as stored, which is how LIBERO trains."
         )
-    if _conventions(dataset).get(_PICTURES) == "upside down":
-        pictures = (path for path, field in dataset.fields.items() if field.kind == "image")
-        flips = " ".join(f"--flip {path}=vertical" for path in pictures)
+    fields = dataset.fields.items()
+    flips = {path: "vertical" for path, field in fields if field.description.upright is False}
+    if flips:
         log.info(
-            f"{where}: its pictures are stored upside down, as OpenGL draws them, and are read so. "
-            f"To turn them upright: `offlinekit edit {flips}`."
+            Message(
+                "{where}: its pictures are stored upside down, as OpenGL draws them, and are read "
+                "so. To turn them upright: {flip}.",
+                where=where,
+                flip=Setting("flip", flips, stage="edit"),
+            )
         )

@@ -24,20 +24,18 @@ _OTHER_ACTIONS = ("infos/action_dict", "infos/actions_abs")
 def statistics_of(dataset: Dataset, action_method: str) -> Json:
     """Return the statistics by the keys of an export. Each is float32, with a leading axis of 1."""
     fields = {path: field for path, field in real_fields(dataset).items() if field.is_numeric}
-    keys = observation_keys(dataset)
-    others = (path for group in _OTHER_ACTIONS for path in paths.under(fields, group))
-    actions = {path.removeprefix("infos/"): fields[path] for path in others} | action_arrays(fields)
     clips_depth = json.loads(env_args(dataset))["type"] != ROBOSUITE
-    return {
-        "obs_normalization_stats": {
-            key: _of_observation(fields[path], clips_depth)
-            for path, key in keys.items()
-            if path in fields
-        },
-        "action_normalization_stats": {
-            key: _of_action(field, action_method) for key, field in sorted(actions.items())
-        },
-    }
+    of_observations = {}
+    for path, key in observation_keys(dataset).items():
+        if path in fields:
+            of_observations[key] = _of_observation(fields[path], clips_depth)
+
+    actions = action_arrays(fields)
+    for group in _OTHER_ACTIONS:
+        for path in paths.under(fields, group):
+            actions.setdefault(path.removeprefix("infos/"), fields[path])
+    of_actions = {key: _of_action(actions[key], action_method) for key in sorted(actions)}
+    return {"obs_normalization_stats": of_observations, "action_normalization_stats": of_actions}
 
 
 def _of_observation(field: Field, clips_depth: bool) -> Json:

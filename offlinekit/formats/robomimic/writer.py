@@ -1,20 +1,24 @@
-"""Writes a robomimic file, and says what it has no place for."""
+"""Writes a robomimic file."""
 
 import re
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
-from offlinekit.base.messages import UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, listing, log
 from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset, Final
+from offlinekit.dataset.join import source_metadata
+from offlinekit.edits import log as edit_log
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
-from offlinekit.formats import export as exporting
+from offlinekit.fields.meaning import RECORDED
+from offlinekit.formats import export
 from offlinekit.formats.export import Member, write_episodes
-from offlinekit.formats.robomimic import attributes
+from offlinekit.formats.format import LeftOut
+from offlinekit.formats.robomimic import attributes, simulators
 from offlinekit.formats.robomimic.layout import DEMO_NAME, FLAT, OWN_NAMES
 from offlinekit.storage.hdf5.writer import NewGroup, hdf5_output
 from offlinekit.storage.outputs import atomic_file
@@ -30,7 +34,8 @@ def write_file(
     carried: Mapping[str, str],
     *,
     exclude_next_obs: bool,
-) -> None:
+) -> LeftOut:
+    _require_one_quaternion_order(dataset)
     members = _with_carried(_members(dataset, exclude_next_obs), dataset, carried)
     names = _demo_names(dataset)
     columns, lost_columns = attributes.attribute_names(dataset)
@@ -45,11 +50,34 @@ def write_file(
         for name, mask in sorted(dataset.episode_masks.items()):
             # robomimic decodes these, so they must come back as bytes.
             out.write_array(f"mask/{name}", np.array(names, "S")[mask])
-    _report(dataset, members, lost_columns, carried)
+    _report(dataset, members, carried)
     if largest_action > _LARGEST_ACTION:
         log.info(
-            f"The actions reach {largest_action:.6g} in size, and robomimic expects -1 to 1. Have "
-            "its action_config scale them, or use `normalize --field actions=min-max` first."
+            Message(
+                "The actions reach {size:.6g} in size, and robomimic expects -1 to 1. Have its "
+                "action_config scale them, or use {normalize} first.",
+                size=largest_action,
+                normalize=Setting("field", {"actions": "min-max"}, stage="normalize"),
+            )
+        )
+    written = [member.final for member in members]
+    infos = paths.under(dataset.finals, "infos")
+    lost_finals = [path for path in infos if dataset.finals[path] not in written]
+    return LeftOut(finals=lost_finals, columns=lost_columns)
+
+
+def _require_one_quaternion_order(dataset: Dataset) -> None:
+    """Isaac Lab also keeps quaternions where no field's meaning shows them, as in `obs/object`."""
+    if not (_native_layout(dataset) and simulators.is_isaac_lab(dataset)):
+        return
+    names = {}
+    for source in export.used_sources(dataset):
+        order = simulators.quaternion_order(source_metadata(dataset, source))
+        names[order] = dataset.manifest.sources[source].name
+    if "wxyz" in names and "xyzw" in names:
+        raise DataError(
+            f"Isaac Lab's quaternions are (w, x, y, z) in {names['wxyz']} but (x, y, z, w) in "
+            f"{names['xyzw']}, and one file can state only one order. Export them apart."
         )
 
 
@@ -81,10 +109,11 @@ def observation_keys(dataset: Dataset) -> dict[str, str]:
     came_as_obs = _native_layout(dataset).get("observations") in ("obs", f"obs/{FLAT}")
     separator = "/" if came_as_obs else "_"
     taken: list[str] = []
-    return {
-        path: _claim(separator.join(path.split("/")[1:]) or FLAT, taken)
-        for path in dataset.paths("observations")
-    }
+    keys = {}
+    for path in dataset.paths("observations"):
+        inner = path.split("/")[1:]
+        keys[path] = _claim(separator.join(inner) or FLAT, taken)
+    return keys
 
 
 def action_arrays(fields: Mapping[str, Field]) -> dict[str, Field]:
@@ -104,29 +133,54 @@ def _members(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
         members.append(Member(dataset["rewards"], "rewards"))
     members.append(Member(views.cast(dataset["terminals"], np.int64), "dones"))
 
-    taken = [name for member in members for name in member.names]
+    taken = _names_of(members)
     is_native = bool(_native_layout(dataset))
     for path, field in dataset.fields.items():
-        if paths.root_of(path) not in (*OWN_NAMES, "timeouts"):
-            name = path.removeprefix("infos/")
-            name = _claim(path if paths.root_of(name) in OWN_NAMES.values() else name, taken)
-            if is_native and dataset.has_final([path]).all():
-                members.append(Member(field, whole=name, final=dataset.finals[path]))
-            else:
-                members.append(Member(field, name))
+        if paths.root_of(path) in (*OWN_NAMES, "timeouts"):
+            continue
+        name = _claim(_name_of_extra(dataset, path), taken)
+        if is_native and dataset.has_final([path]).all():
+            members.append(Member(field, whole=name, final=dataset.finals[path]))
+        else:
+            members.append(Member(field, name))
     return members
+
+
+def _names_of(members: list[Member]) -> list[str]:
+    return list(chain.from_iterable(member.names for member in members))
+
+
+def _name_of_extra(dataset: Dataset, path: str) -> str:
+    """An info lies directly in the demo, unless robomimic would take it for something else."""
+    name = path.removeprefix("infos/")
+    if paths.root_of(name) in OWN_NAMES.values():
+        return path
+    if paths.root_of(name) == "states" and not _is_as_recorded(dataset, path):
+        return path
+    return name
+
+
+def _is_as_recorded(dataset: Dataset, path: str) -> bool:
+    """A simulator can be reset only to the values that it gave, under the names that it gave."""
+    if dataset[path].description.origin != RECORDED:
+        return False
+    return all(edit_log.leaves_as_recorded(edits, path) for edits in dataset.manifest.logs)
 
 
 def _with_carried(own: list[Member], dataset: Dataset, carried: Mapping[str, str]) -> list[Member]:
     """Apply `--field`, whose names are those in a demo. `next_obs` follows `obs`."""
     if any(paths.is_under(name, "next_obs") for name in carried):
-        raise UsageError("--field cannot name next_obs. Name obs, or use --exclude-next-obs.")
-    more = exporting.carried_fields(dataset, carried)
+        raise UsageError(
+            "{field} cannot name next_obs. Name obs, or use {exclude}.",
+            field=Setting("field"),
+            exclude=Setting("exclude_next_obs", True),
+        )
+    more = export.carried_fields(dataset, carried)
     if "obs" in more:
         more[f"obs/{FLAT}"] = more.pop("obs")
     members = {member.names[0]: member for member in own}
     fields = {name: member.field for name, member in members.items()}
-    kept = exporting.with_carried(fields, carried, more, dataset.name)
+    kept = export.with_carried(fields, carried, more, dataset.name)
     has_next = any(paths.under(member.names, "next_obs") for member in own)
     finals = {id(dataset[path]): final for path, final in dataset.finals.items()}
     for name, field in more.items():
@@ -150,20 +204,22 @@ def _observation(field: Field, final: Final | None, key: str, *, has_next: bool)
 
 def _observations(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
     native, keys = _native_layout(dataset), observation_keys(dataset)
-    were_states = native.get("observations") == "states"
+    sources = dataset.manifest.sources
+    were_states = bool(native) and all(s.details.get("observations") == "states" for s in sources)
     has_finals = any(dataset.has_final([path]).any() for path in keys)
     came_without_next = native and not (native.get("has_next_obs") or were_states or has_finals)
     has_next = not (exclude_next_obs or came_without_next)
-    # A simulator can be reset to states only if they are as it gave them.
-    is_edited = any(entry["stage"] == "edit" for entry in dataset.manifest.history)
-    are_states = were_states and not (is_edited or dataset.manifest.transforms)
+    are_states = were_states and all(_is_as_recorded(dataset, path) for path in keys)
     members = []
     for path, key in keys.items():
         field, final = dataset[path], dataset.finals.get(path)
         members.append(_observation(field, final, key, has_next=has_next))
         if are_states:
             members.append(_states(field, final, path.replace("observations", "states", 1), native))
-    if renamed := [f"obs/{k}" for path, k in keys.items() if path.partition("/")[2] not in ("", k)]:
+    renamed = [
+        f"obs/{key}" for path, key in keys.items() if path.partition("/")[2] not in ("", key)
+    ]
+    if renamed:
         log.info(f"robomimic needs flat observation names: they are {listing(renamed, 4)}.")
     return members
 
@@ -208,42 +264,32 @@ def _write_columns(
             demo.set_attribute(paths.unescape(name), value)
 
 
-def _report(
-    dataset: Dataset, members: list[Member], lost_columns: list[str], carried: Mapping[str, str]
-) -> None:
+def _report(dataset: Dataset, members: list[Member], carried: Mapping[str, str]) -> None:
     parts = [p.removeprefix("actions/") for p in dataset.paths("actions") if dataset[p].is_numeric]
     if parts and "actions" not in dataset and "actions" not in carried:
         log.info(
-            "The actions are in action_dict, and side by side in `actions`: "
-            f"{listing(parts, len(parts))}. Choose among them with --field actions=FIELD."
+            Message(
+                "The actions are in action_dict, and side by side in `actions`: {parts}. Choose "
+                "among them with {field}.",
+                parts=listing(parts, len(parts)),
+                field=Setting("field", {"actions": "FIELD"}),
+            )
         )
     unknown = np.zeros(dataset.episodes, bool)
     for member in members:
         if member.after:
             unknown |= ~member.final.known if member.final else True
-    exporting.report_padded(int(unknown.sum()))
-    timeouts = dataset["timeouts"].take(dataset.last_rows)
-    both = int((timeouts & dataset["terminals"].take(dataset.last_rows)).sum())
-    if cut := int(timeouts.sum()) - both:
+    export.report_padded(int(unknown.sum()))
+    last = dataset.last_rows
+    cut = int((dataset["timeouts"].take(last) & ~dataset["terminals"].take(last)).sum())
+    if cut:
         log.info(
             f"robomimic has no timeouts: `dones` marks terminal states only, so it stays 0 at the "
             f"end of {counted(cut, 'episode')}."
         )
-    written = [member.final for member in members]
-    infos = paths.under(dataset.finals, "infos")
-    exporting.report_lost(
-        "robomimic",
-        {
-            "the episode columns": lost_columns,
-            "the step masks": [
-                n for n in dataset.step_masks if f"masks/{n}" not in carried.values()
-            ],
-            "the last value of": [path for path in infos if dataset.finals[path] not in written],
-            "the timeout of": [f"{counted(both, 'episode')} that also terminated"] if both else [],
-        },
-    )
-    names = {name for member in members for name in member.names}
-    if absent := [n for n in ("actions", "rewards") if n not in names and n not in carried]:
+    named = [*_names_of(members), *carried]
+    absent = [name for name in ("actions", "rewards") if name not in named]
+    if absent:
         log.warning(
             f"There are no {' or '.join(absent)} to write. Leave them out of robomimic's "
             "dataset_keys, or it fills in zeros."

@@ -4,20 +4,20 @@ from offlinekit.base.types import Array, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import Field
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Probe
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe
 
 
 def write(
     dataset: Dataset, target: PathLike, *, split_trajs: bool = False, field: Carried = {}
-) -> None:
+) -> LeftOut:
     """Write a folder of memory-mapped tensors.
 
     Args:
         split_trajs: ted: pad episodes to one length, with a mask.
     """
-    from offlinekit.formats.ted import writer
+    from offlinekit.formats.ted import files
 
-    writer.write(dataset, target, split_trajs, field)
+    return files.write(dataset, target, split_trajs, field)
 
 
 def is_export(probe: Probe) -> bool:
@@ -26,9 +26,13 @@ def is_export(probe: Probe) -> bool:
 
 def stored_arrays(probe: Probe) -> dict[str, Field | Array]:
     """Return an export's tensors, by path."""
-    from offlinekit.formats.ted.reader import ted_arrays
+    from offlinekit.formats.ted.files import ted_arrays
 
     return ted_arrays(probe.path)
 
 
-FORMAT = Format("ted", write=write)
+FORMAT = Format(
+    "ted",
+    write=write,
+    holds=Holds(final_observations=True, final_infos=True, timeouts_at_terminals=True),
+)

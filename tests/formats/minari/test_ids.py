@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import sys
 import threading
@@ -13,7 +14,7 @@ import pytest
 import offlinekit
 from offlinekit import DataError
 from offlinekit.formats.minari.ids import listed_ids
-from tests.support.processes import command
+from tests.support import processes
 
 REPOSITORY, COMMIT = "local/lab", "c" * 40
 DATA, METADATA = "counter-v0/data/main_data.hdf5", "counter-v0/data/metadata.json"
@@ -70,7 +71,6 @@ def hub(recorded, tmp_path, monkeypatch):
         }
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
         monkeypatch.setenv("MINARI_REMOTE", "hf://local")
@@ -78,6 +78,18 @@ def hub(recorded, tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
+
+
+def command(*arguments):
+    """Run offlinekit with the Hub switched on, and only with this test's own server as the Hub.
+
+    Hugging Face's client reads its settings when it is imported, so each run is a new process, and
+    the process of the tests stays offline.
+    """
+    endpoint = os.environ["HF_ENDPOINT"]
+    assert urlsplit(endpoint).hostname == "127.0.0.1"
+    online = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0"}
+    return processes.command(*arguments, env=os.environ | online)
 
 
 def test_local_ids_need_no_network(recorded, root, hub):
@@ -99,7 +111,6 @@ def files_under(folder):
 
 
 def test_download_and_refresh(root, hub, tmp_path):
-    # Hugging Face's client reads its settings when it is imported, so each run is a new process.
     done = command("convert", "lab/counter-v0", "-o", tmp_path / "out.hdf5")
     assert (done.returncode, done.stdout) == (0, "")
     assert offlinekit.open(tmp_path / "out.hdf5").lengths.tolist() == [3, 2]
@@ -114,8 +125,7 @@ def test_download_and_refresh(root, hub, tmp_path):
     assert offlinekit.open("lab/counter-v0").steps == 5
 
 
-def test_an_address_finds_the_local_copy(recorded, root, hub, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def test_an_address_finds_the_local_copy(recorded, root, hub):
     recorded("0.5.3/hdf5-v0", root / "lab/counter-v0")
     assert offlinekit.open("hf://local/lab/counter-v0").steps == 5 and not hub.requests
 

@@ -166,6 +166,7 @@ def test_spaces_hold_normalized_and_absorbing_data(create, exported):
 def test_a_merge_is_counted_afresh(create, exported, caplog):
     one = create({"steps": 1}, {"steps": 2}, id="one-v0", description="1", algorithm_name="same")
     two = create({"steps": 3}, {"steps": 4}, id="two-v0", description="2", algorithm_name="same")
+    caplog.set_level("INFO", "offlinekit")
     loaded = exported(offlinekit.open([one, two]))
     figures = list(loaded.storage.get_episode_metadata(range(4)))
     assert [each["id"] for each in figures] == [0, 1, 2, 3]
@@ -200,10 +201,11 @@ def test_columns_become_attributes_and_the_rest_is_reported(flat, exported, capl
         missing={"language": np.array([False, True])},
         episode_masks={"train": np.array([True, False])},
     )
+    caplog.set_level("INFO", "offlinekit")
     first, second = exported(dataset).storage.get_episode_metadata([0, 1])
     assert (first["success"], first["language"], first["id"]) == (True, "lift é", 0)
     assert "language" not in second
-    assert "columns attrs/id; the masks train; the metadata algorithm." in caplog.text
+    assert all(lost in caplog.text for lost in ("attrs/id", "masks train", "metadata algorithm"))
     again = offlinekit.open("mine/out-v0")
     for name in ("success", "language", "attrs/big"):
         assert_array_equal(again.columns[name], columns[name], strict=True)
@@ -291,7 +293,17 @@ def test_names_units_timing_and_fps_come_back(tmp_path):
     assert back.manifest.sources[0].fps == 15
     assert back["infos/controller_info/movement_enabled"].description.timing == "before"
     for path, field in source.fields.items():
-        assert back[path].description == field.description, path
+        assert replace(back[path].description, space=None) == field.description, path
+
+
+@pytest.mark.parametrize("to", ["minari", "dice"])
+def test_actions_that_were_made_changes_are_still_known_as_such(flat, tmp_path, to):
+    named = offlinekit.edit(flat(counting(4, [3])), names={"actions": "shoulder.pos"})
+    changes = offlinekit.edit(named, delta={"actions": "observations"})
+    offlinekit.export(changes, tmp_path / "out", to=to)
+    back = offlinekit.open(tmp_path / "out")["actions"].description
+    assert back.form_of(0).is_change
+    assert replace(back, space=None) == changes["actions"].description
 
 
 def test_field_names_and_chooses(exported, create):

@@ -363,6 +363,46 @@ def test_states_say_whether_they_are_from_before_or_after_the_step(write):
     assert (before, after) == ("before", "after")
 
 
+def forms_of(field):
+    return [str(form) for form in field.description.forms or ()]
+
+
+DELTAS = ["per-step"] * 3 + ["axis-angle per-step"] * 3 + [""]
+TARGETS = ["absolute"] * 3 + ["axis-angle absolute"] * 3 + [""]
+OSC = {"type": "OSC_POSE", "control_delta": True}
+
+
+@pytest.mark.parametrize(
+    ("controller", "actions", "forms"),
+    [
+        (OSC, [0.1] * 7, DELTAS),
+        (OSC | {"control_delta": False}, [3.0] * 7, TARGETS),
+        ({"body_parts": {"right": OSC | {"input_type": "absolute"}}}, [3.0] * 7, TARGETS),
+        ({"type": "OSC_POSITION"}, [0.1] * 4, ["per-step"] * 3 + [""]),
+        # Absolute targets, though the controller still says otherwise.
+        (OSC, [0, 0, 1, 3.1, 0, 0, 1], []),
+        (OSC | {"impedance_mode": "variable_kp"}, [0.1] * 13, []),
+        (OSC, [0.1] * 10, []),
+    ],
+)
+def test_robosuites_controller_says_what_the_actions_are(write, controller, actions, forms):
+    stated = {"env_kwargs": {"robots": ["Panda"], "controller_configs": controller}}
+    demo = {"obs/robot0_eef_quat": np.ones((2, 4)), "actions": np.array([actions] * 2)}
+    dataset = offlinekit.open(write({"demo_0": demo}, None, {"env_args": json.dumps(stated)}))
+    assert forms_of(dataset["actions"]) == forms
+    assert forms_of(dataset["observations/robot0_eef_quat"]) == ["quat-xyzw absolute"] * 4
+
+
+def test_the_real_recordings_state_their_forms(real):
+    assert forms_of(offlinekit.open(real / "robosuite/lift-panda.hdf5")["actions"]) == DELTAS
+    isaac = offlinekit.open(real / "isaaclab/stack.hdf5")
+    assert forms_of(isaac["actions"]) == DELTAS
+    assert forms_of(isaac["observations/eef_quat"]) == ["quat-wxyz absolute"] * 4
+    # The robot's base is not turned, so the 1 of its quaternion shows where w is.
+    base = isaac["infos/states/articulation/robot/root_pose"]
+    assert base[0][base.description.names.index("qw")] == pytest.approx(1)
+
+
 @pytest.mark.parametrize("storage", ["strings", "varying", "padded"])
 @pytest.mark.parametrize("codec", ["JPEG", "PNG"])
 def test_frames_that_the_recorder_encoded(write, tmp_path, storage, codec):

@@ -125,20 +125,47 @@ def test_names_that_would_clash_are_kept_apart(flat, export):
     assert (demo["dones"], demo["infos/dones"], demo["infos/obs/x"]) == (0, 7, 8)
 
 
-def test_changed_observations_do_not_pass_for_simulator_states(tmp_path, export):
+CHANGES = {
+    "normalize": offlinekit.normalize,
+    "absorb": offlinekit.absorb,
+    "rename": lambda data: offlinekit.edit(data, rename={"observations": "observations/x"}),
+    "edit and mix": lambda data: offlinekit.mix(
+        *[offlinekit.edit(data, slice={"observations": [1, 0]})] * 2
+    ),
+    "derive": lambda data: offlinekit.derive(data, compute={"observations": "observations * 2"}),
+    "apply": lambda data: offlinekit.apply(
+        data, lambda each: {"observations": -each["observations"]}
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_observations_do_not_pass_for_simulator_states(tmp_path, export, change):
     source = robomimic.write_demos(tmp_path / "in.hdf5", FILES["raw robosuite"])
-    after = export(offlinekit.normalize(source))
-    assert "data/demo_0/obs/flat" in after and "data/demo_0/states" not in after
+    assert not [
+        key for key in export(CHANGES[change](source)) if key.startswith("data/demo_0/states")
+    ]
+
+
+def test_states_outlast_an_edit_of_another_field_but_not_one_of_their_own(tmp_path, export):
+    raw = robomimic.write_demos(tmp_path / "raw.hdf5", FILES["raw robosuite"])
+    after = export(offlinekit.edit(raw, scale={"actions": 2}))
+    assert after["data/demo_0/states"][:, 0].tolist() == [0.5, 1.5, 2.5]
+    beside = robomimic.write_demos(tmp_path / "beside.hdf5", counting_demos([2]))
+    after = export(offlinekit.edit(beside, scale={"infos/states": 2}))
+    assert "data/demo_0/states" not in after
+    assert after["data/demo_0/infos/states"][:, 0].tolist() == [1, 3]
 
 
 def test_what_is_lost_is_said(flat, export, caplog):
+    caplog.set_level("INFO", "offlinekit")
     export(flat(counting(2, [1], [1])))
-    assert "no place for: the timeout of 1 episode that also terminated" in caplog.text
+    assert "the timeout of 1 episode that also terminated" in caplog.text
 
 
 def test_sources_of_two_environments(tmp_path, flat, export, caplog):
     first = robomimic.write_demos(tmp_path / "in.hdf5", {"demo_0": {"obs/flat": [[1.0]]}})
-    after = export(offlinekit.open([first, flat(counting(2, [1]))]))
+    after = export(offlinekit.open([first, flat(counting(2, [1]))], keep="observations"))
     assert after["data@env_args"] == robomimic.ENV_ARGS
     assert "one env_args" in caplog.text
 
@@ -212,12 +239,13 @@ def test_a_merge_keeps_the_attributes_that_its_files_share(tmp_path, export):
     assert "data@day" not in merged and merged["metadata/sources/1/day"] == b"b"
 
 
-def test_files_with_two_orders_of_quaternions_are_not_joined_in_silence(tmp_path, export, caplog):
+def test_files_with_two_orders_of_quaternions_are_not_joined_in_silence(tmp_path, export):
     new, old = isaac_file(tmp_path / "new.hdf5", 1), isaac_file(tmp_path / "old.hdf5", 0)
     pose = "infos/states/rigid_object/cube/root_pose"
     assert [each[pose].description.names[3] for each in (new, old)] == ["qx", "qw"]
-    merged = export(offlinekit.mix(*(offlinekit.edit(each, drop=pose) for each in (new, old))))
-    assert "@format_version" not in merged and "differ in format_version" in caplog.text
+    merged = offlinekit.mix(*(offlinekit.edit(each, drop=pose) for each in (new, old)))
+    with pytest.raises(offlinekit.DataError, match="only one order"):
+        export(merged)
 
 
 @pytest.mark.parametrize(("largest", "is_noted"), [(1 + 1e-8, False), (-1.8, True)])

@@ -2,6 +2,8 @@
 
 A TensorDict on disk is a folder with `meta.json`, a file of raw values for each tensor, and a
 folder for each nested TensorDict. So no torch is needed to write one.
+
+The arrays of a `ted` export: a file of raw values for each, described by `meta.json`.
 """
 
 import json
@@ -10,18 +12,21 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
+from urllib.parse import unquote
 
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, counted, listing, log
 from offlinekit.base.types import Array, IndexArray, Json, PathLike, Shape
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
-from offlinekit.formats import export as exporting
+from offlinekit.formats import export
+from offlinekit.formats.format import LeftOut
 from offlinekit.storage.blocks import Span, pieces_of
-from offlinekit.storage.inputs import raw_bytes
+from offlinekit.storage.inputs import InputFile, raw_bytes, read_json, reading
+from offlinekit.storage.numpy.trees import Arrays
 from offlinekit.storage.outputs import atomic_folder
 
 Key: TypeAlias = tuple[str, ...]
@@ -36,20 +41,22 @@ _MUCH_PADDING = 10
 
 def write(
     dataset: Dataset, target: PathLike, split_trajs: bool, carried: Mapping[str, str]
-) -> None:
+) -> LeftOut:
     tensors = _with_carried(_tensors(dataset), dataset, carried)
     batch: Shape = (dataset.steps,)
     if split_trajs:
         batch = (dataset.episodes, int(dataset.lengths.max()))
         tensors[("mask",)] = views.Constant((dataset.steps,), True, bool)
         tensors = {key: _Padded(field, dataset.offsets) for key, field in tensors.items()}
-        if (growth := math.prod(batch) / dataset.steps) > _MUCH_PADDING:
+        growth = math.prod(batch) / dataset.steps
+        if growth > _MUCH_PADDING:
             log.warning(
                 f"Padding to {batch[1]:,} steps makes {target} {growth:,.0f} times as large."
             )
     with atomic_folder(target, dataset.inputs, "a TED dataset", _is_ted) as folder:
         _write_values(_write_layout(folder, tensors, batch))
     _report(dataset)
+    return LeftOut(fields=[path for path, field in dataset.fields.items() if not field.is_numeric])
 
 
 def _is_ted(folder: Path) -> bool:
@@ -83,7 +90,7 @@ def _tensors(dataset: Dataset) -> dict[Key, Field]:
     if "rewards" in dataset:
         tensors["next", "reward"] = views.reshape_rows(dataset["rewards"], (1,))
 
-    terminated, truncated = dataset["terminals"], exporting.closing_timeouts(dataset)
+    terminated, truncated = dataset["terminals"], export.closing_timeouts(dataset)
     done = views.Mapped(np.logical_or, terminated, truncated)
     for name, flags in (("terminated", terminated), ("truncated", truncated), ("done", done)):
         tensors["next", name] = views.reshape_rows(flags, (1,))
@@ -99,14 +106,16 @@ def _with_carried(
 ) -> dict[Key, Field]:
     """In `--field`, a nested key is spelt with slashes: next/cost=infos/costs."""
     own = {"/".join(map(paths.escape, key)): field for key, field in tensors.items()}
-    more = exporting.carried_fields(dataset, carried)
+    more = export.carried_fields(dataset, carried)
     for name, field in more.items():
         if not field.is_numeric or any(map(_RESERVED.fullmatch, name.split("/"))):
             raise DataError(
                 f"{dataset.name}: a TensorDict cannot hold {name}: it takes numbers, under any "
-                "name but shape, device and _type. Change or leave out that --field."
+                "name but shape, device and _type. Change or leave out that "
+                + Setting("field")
+                + "."
             )
-    named = exporting.with_carried(own, carried, more, dataset.name)
+    named = export.with_carried(own, carried, more, dataset.name)
     return {tuple(map(paths.unescape, name.split("/"))): field for name, field in named.items()}
 
 
@@ -133,14 +142,16 @@ def _write_layout(folder: Path, tensors: Mapping[Key, Field], batch: Shape) -> d
     meta: Json = {}
     files = {}
     for name in dict.fromkeys(key[0] for key in tensors):
-        if (field := tensors.get((name,))) is not None:
+        if (name,) in tensors:
+            field = tensors[(name,)]
             shape = [*batch, *field.row_shape]
             meta[name] = {"device": "cpu", "shape": shape, "dtype": f"torch.{field.dtype.name}"}
             meta[name]["is_nested"] = False
             files[str(folder / f"{_file_name(name)}.memmap")] = field
         else:
             meta[name] = {"type": "TensorDict"}
-            (inner := folder / _file_name(name)).mkdir()
+            inner = folder / _file_name(name)
+            inner.mkdir()
             members = {key[1:]: field for key, field in tensors.items() if key[0] == name}
             files |= _write_layout(inner, members, batch)
     meta |= {"shape": batch, "device": "cpu", "_type": _TENSORDICT}
@@ -182,24 +193,55 @@ class _Padded(Field):
 def _report(dataset: Dataset) -> None:
     text = [path for path, field in dataset.fields.items() if not field.is_numeric]
     followed = [p for p in dataset.paths("observations") if p not in text]
-    exporting.report_padded(int((~dataset.has_final(followed)).sum()))
-    lost = {
-        "the text fields": text,
-        "the episode columns": exporting.own_columns(dataset),
-        "the masks": [*dataset.episode_masks, *dataset.step_masks],
-        "the metadata": dataset.metadata,
-    }
-    exporting.report_lost("ted", lost)
+    export.report_padded(int((~dataset.has_final(followed)).sum()))
     for path in dataset.fields:
         if path not in text and any(map(_RESERVED.fullmatch, path.split("/")[1:])):
             log.warning(f"Wrote {path} as {'/'.join(_key(path))}: tensordict reserves that name.")
-    if odd := [p for p in dataset.fields if any(_file_name(key) != key for key in _key(p))]:
+    odd = [path for path in dataset.fields if tuple(map(_file_name, _key(path))) != _key(path)]
+    if odd:
         log.warning(
             f"tensordict before 0.11 drops {listing(odd)} without a word, for the spaces or signs "
-            "in the name. To load it there, rename it first with `edit --rename`."
+            "in the name. To load it there, rename it first with "
+            + Setting("rename", stage="edit")
+            + "."
         )
-    if inner := len(np.setdiff1d(views.true_rows(dataset["terminals"]), dataset.last_rows)):
+    inner = export.inner_terminals(dataset)
+    if inner:
         log.warning(
             f"done is also set on {counted(inner, 'terminal row')} inside episodes. "
             "Have TorchRL's samplers tell episodes by `episode`."
         )
+
+
+def ted_arrays(folder: Path) -> Arrays:
+    """Names come from the folder's listing, so that none in `meta.json` can lead out of it."""
+    arrays: Arrays = {}
+    for description in sorted(folder.rglob("meta.json")):
+        group = description.parent
+        present = {unquote(path.name): path for path in group.iterdir()}
+        with reading(str(description)):
+            for key, entry in read_json(description).items():
+                if not isinstance(entry, dict):
+                    continue
+                name = f"{key}.memmap" if "dtype" in entry else key
+                if name not in present:
+                    raise DataError(f"{group}: {name} is missing. Export it again.")
+                if "dtype" in entry:
+                    path = present[name].relative_to(folder).with_suffix("").as_posix()
+                    arrays[path] = _Tensor(InputFile(present[name]), entry)
+    return arrays
+
+
+class _Tensor(Field):
+    def __init__(self, file: InputFile, entry: Json) -> None:
+        self.file, self.shape = file, tuple(map(int, entry["shape"]))
+        self.dtype = np.dtype(entry["dtype"].removeprefix("torch."))
+        if self.dtype.kind not in "biuf" or min(self.shape) < 0:
+            raise ValueError("it describes no array of numbers")
+        if file.size != (len(self) * self.row_bytes if all(self.shape) else 0):
+            raise DataError(f"{file.name}: its size does not fit {self.shape}. Export it again.")
+
+    def read(self, start: int, stop: int) -> Array:
+        values = self.empty(stop - start)
+        self.file.read_into(raw_bytes(values), start * self.row_bytes)
+        return values

@@ -1,11 +1,19 @@
-"""Reads a flat HDF5 file that uses D4RL's names."""
+"""Reads a flat HDF5 file that uses D4RL's names.
 
+Writes the per-step fields, next observations and metadata under D4RL's names.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
-from offlinekit.base.messages import log
-from offlinekit.base.types import Shape
+from offlinekit.base.messages import Setting, counted, log
+from offlinekit.base.types import PathLike, Shape
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
+from offlinekit.fields import views
+from offlinekit.fields.field import Field
+from offlinekit.formats import export
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.flat import read_flat_hdf5
 from offlinekit.formats.arrays.options import FlatOptions
@@ -13,6 +21,8 @@ from offlinekit.formats.assemble.boundaries import BoundaryHints
 from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
 from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.tree import Leaf
+from offlinekit.storage.hdf5.writer import hdf5_output
+from offlinekit.storage.outputs import atomic_file
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
@@ -52,9 +62,14 @@ def boundaries_of(entry: Entry, options: FlatOptions) -> BoundaryHints:
 def _shapes(probe: Probe[FlatOptions]) -> dict[str, Shape]:
     """Return the shapes of those arrays at the root whose names could be ours."""
     root = probe.require_hdf5()
-    wanted = {name for names in aliases.ALIASES.values() for name in names}
-    names = (n for n in root.names() if n.lower() in wanted or n in probe.options.map.values())
-    return {name: node.shape for name in names if isinstance(node := root[name], Leaf)}
+    wanted = set(chain.from_iterable(aliases.ALIASES.values()))
+    shapes = {}
+    for name in root.names():
+        if name.lower() in wanted or name in probe.options.map.values():
+            node = root[name]
+            if isinstance(node, Leaf):
+                shapes[name] = node.shape
+    return shapes
 
 
 def _has_widths_of(entry: Entry, probe: Probe[FlatOptions]) -> bool:
@@ -71,3 +86,42 @@ def _has_widths_of(entry: Entry, probe: Probe[FlatOptions]) -> bool:
             )
             return False
     return True
+
+
+def arrays_of(dataset: Dataset, carried: Mapping[str, str]) -> dict[str, Field]:
+    arrays = {**dataset.fields, "timeouts": export.closing_timeouts(dataset)}
+    arrays |= {f"next_{path}": dataset.successors(path) for path in _followed(dataset)}
+    if export.inner_terminals(dataset):
+        # The flags do not tell where episodes end, so that is written under d3rlpy's name for it.
+        arrays["episode_terminals"] = views.flags_at(dataset.last_rows, dataset.steps)
+    more = export.carried_fields(dataset, carried)
+    return export.with_carried(arrays, carried, more, dataset.name)
+
+
+def _followed(dataset: Dataset) -> list[str]:
+    return [path for path in dataset.paths("observations") if dataset.has_final([path]).any()]
+
+
+def write(dataset: Dataset, target: PathLike, compression: str, carried: Mapping[str, str]) -> None:
+    arrays = arrays_of(dataset, carried)
+    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, compression) as out:
+        out.write_fields(arrays)
+        for key in sorted(dataset.metadata):
+            out.write_array(f"metadata/{key}", dataset.metadata[key])
+
+    inner = export.inner_terminals(dataset)
+    if inner:
+        log.warning(
+            f"{counted(inner, 'terminal')} inside episodes: to find the ends, cut at "
+            "episode_terminals."
+        )
+    unknown = ~dataset.has_final(_followed(dataset))
+    export.report_padded(int((unknown & ~dataset["terminals"].take(dataset.last_rows)).sum()))
+    absent = [name for name in ("observations", "actions", "rewards") if name not in arrays]
+    if absent:
+        log.warning(
+            f"D4RL's get_dataset will not load {target}: it needs {' and '.join(absent)} as plain "
+            "arrays. "
+            + Setting("join", stage="edit")
+            + " makes one array of a group, and `derive` can add rewards."
+        )
