@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -215,3 +217,18 @@ def test_an_info_with_a_row_for_the_reset_keeps_its_last(tmp_path, name, observe
     for episode, total in enumerate(totals):
         chosen = offlinekit.select(tmp_path / name, where=f"total(infos/costs) == {total}")
         assert chosen.columns["source_episode"].tolist() == [episode]
+
+
+@pytest.mark.parametrize("name", ["0.1.0.npz", "0.1.0.hdf5"])
+def test_an_export_of_the_first_release_opens_whole(name):
+    path = Path(__file__).parents[1] / "fixtures/dice" / name
+    dataset = offlinekit.open(path)
+    assert dataset.lengths.tolist() == [4, 2]
+    assert dataset["observations"][:].tolist() == [[0, 0], [2, 0], [4, 0], [0, 1], [20, 0], [22, 0]]
+    assert dataset.successors("observations")[-1].tolist() == [24, 0]
+    assert dataset["observations"].description.names[0] == "x"
+    assert dataset["actions"].dtype == np.int64 and dataset["actions"].kind == "integer"
+    assert dataset.successors("infos/costs")[-1] == 120
+    assert dataset["infos/masks"][:3].tolist() == [1, 1, 0]
+    assert dataset["returns_to_go"].description.origin.setting == 0.5
+    assert Normalizer.from_file(path).observation(np.float32([3])).tolist() == [6, 0]

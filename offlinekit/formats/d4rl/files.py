@@ -1,7 +1,4 @@
-"""Reads a flat HDF5 file that uses D4RL's names.
-
-Writes the per-step fields, next observations and metadata under D4RL's names.
-"""
+"""Reads and writes a flat HDF5 file that uses D4RL's names."""
 
 from collections.abc import Mapping
 from dataclasses import replace

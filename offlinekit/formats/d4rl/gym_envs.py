@@ -18,8 +18,7 @@ from offlinekit.formats.arrays.flat import read_steps
 from offlinekit.formats.arrays.names import name_arrays
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble.boundaries import BoundaryHints
-from offlinekit.formats.d4rl import catalogue
-from offlinekit.formats.d4rl import files
+from offlinekit.formats.d4rl import catalogue, files
 
 
 def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Dataset:

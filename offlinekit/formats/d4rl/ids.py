@@ -11,8 +11,7 @@ import h5py
 from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.d4rl import catalogue
-from offlinekit.formats.d4rl import files
+from offlinekit.formats.d4rl import catalogue, files
 from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.guards import is_hdf5
 
@@ -28,8 +27,8 @@ def known_ids() -> list[str]:
 
 def listed_ids() -> dict[str, Path | None]:
     """Return every id, with its file if that is in the cache. The catalogue needs no network."""
-    files = {id: _cached(catalogue.entries()[id]) for id in known_ids()}
-    return {id: path if os.path.isfile(path) else None for id, path in files.items()}
+    places = {id: _cached(catalogue.entries()[id]) for id in known_ids()}
+    return {id: path if os.path.isfile(path) else None for id, path in places.items()}
 
 
 def open_id(text: str, options: FlatOptions, refresh: bool, mirror: str | None) -> Dataset | None:

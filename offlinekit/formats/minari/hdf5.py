@@ -37,10 +37,11 @@ class Hdf5Episodes(Episodes):
 
     def open(self, index: int) -> Episode:
         root, name, where = self.file.unchecked_root, self.names[index], self.place(index)
-        group = root[name] if name in root else None
-        if not isinstance(group, Group):
-            raise DataError(f"{where} is missing. Copy or download the dataset again.")
-        return _Episode(self, group, where)
+        if name in root:
+            group = root[name]
+            if isinstance(group, Group):
+                return _Episode(self, group, where)
+        raise DataError(f"{where} is missing. Copy or download the dataset again.")
 
 
 class _Episode(Episode):

@@ -1,6 +1,6 @@
-"""Minari's nested spaces, to and from the space of each field (see `fields.spaces`).
+"""What a Minari dataset says of itself: metadata.json, or before 0.5 the root attributes.
 
-What a Minari dataset says of itself: metadata.json, or before 0.5 the root attributes.
+Minari has one nested space for all observations, where we have one for each field.
 """
 
 import json

@@ -1,9 +1,9 @@
-"""TorchRL's episode data (TED): a TensorDict of memory-mapped tensors. Write only.
+"""TorchRL's episode data (TED): a TensorDict of memory-mapped tensors.
 
 A TensorDict on disk is a folder with `meta.json`, a file of raw values for each tensor, and a
 folder for each nested TensorDict. So no torch is needed to write one.
 
-The arrays of a `ted` export: a file of raw values for each, described by `meta.json`.
+An export is never opened as a dataset. Its arrays are read as they are, for `diff`.
 """
 
 import json
