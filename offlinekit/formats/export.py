@@ -208,26 +208,6 @@ def robot_arrays(dataset: Dataset) -> dict[str, Field]:
     return arrays
 
 
-def report_unwritten(
-    target: str, dataset: Dataset, fields: Iterable[Field], columns: Collection[str]
-) -> None:
-    """For a format with no final values or masks: warn of those, and of what else is not written.
-
-    `fields` and `columns` are those that were written, or that the user left out.
-    """
-    used = {id(part) for field in fields for part in (field, *field.below)}
-    unused = (path for path, field in dataset.fields.items() if id(field) not in used)
-    report_lost(
-        target,
-        {
-            "the fields (unless --field names them)": (p for p in unused if p not in paths.FLAGS),
-            "the last value of": (p for p, final in dataset.finals.items() if final.known.any()),
-            "the episode columns": (name for name in own_columns(dataset) if name not in columns),
-            "the masks": [*dataset.episode_masks, *dataset.step_masks],
-        },
-    )
-
-
 def own_columns(dataset: Dataset) -> list[str]:
     """Return the episode columns that hold data, rather than offlinekit's bookkeeping."""
     return [name for name in dataset.columns if name not in _BOOKKEEPING]
@@ -237,13 +217,6 @@ def used_sources(dataset: Dataset) -> list[int]:
     """Return the numbers of the sources that still have an episode in the dataset."""
     used: list[int] = np.unique(dataset.columns["source"]).tolist()
     return used
-
-
-def report_lost(target: str, lost: Mapping[str, Iterable[str]]) -> None:
-    """Warn of what a format has no place for, given as names by kind: {"masks": [...], ...}."""
-    named = {kind: list(names) for kind, names in lost.items()}
-    if parts := [f"{kind} {listing(names, 6)}" for kind, names in named.items() if names]:
-        log.warning(f"The {target} format has no place for: {'; '.join(parts)}.")
 
 
 def report_padded(rows: int, how: str = "repeats the observation") -> None:
