@@ -278,12 +278,12 @@ def test_infos_say_whether_they_are_from_before_or_after_the_step(create):
     assert timings == ["before", "after"]
 
 
-def test_jpeg_frames_are_stored_as_pixels_unless_they_are_to_be_copied(create, storage, run):
+def test_jpeg_frames_are_copied_unless_pixels_are_asked_for(create, storage, run):
     noise = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
     space = spaces.Box(0, 255, noise.shape[1:], np.uint8)
     folder = create({"observations": noise}, observation_space=space, data_format=storage)
-    assert "--image-codec" in run("convert", folder, "-o", "pixels.hdf5").stderr
-    run("convert", folder, "-o", "copied.hdf5", "--image-codec", "copy")
+    run("convert", folder, "-o", "pixels.hdf5", "--image-codec", "pixels")
+    run("convert", folder, "-o", "copied.hdf5")
     pixels, copied = offlinekit.open("pixels.hdf5"), offlinekit.open("copied.hdf5")
     assert (pixels["observations"].encoding, copied["observations"].encoding) == (None, "jpeg")
     assert_array_equal(*(with_final(each, "observations", 0) for each in (pixels, copied)))
