@@ -23,6 +23,6 @@ class Tally:
 
     def add(self, key: Hashable, size: int) -> int:
         """Count `size` for `key`, in place of any earlier one. Returns the new total."""
-        earlier, self._sizes[key] = self._sizes.get(key, 0), size
-        self._total += size - earlier
+        self._total += size - self._sizes.get(key, 0)
+        self._sizes[key] = size
         return self._total

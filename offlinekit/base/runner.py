@@ -15,7 +15,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from offlinekit.base.messages import DataError, UsageError, progress
+from offlinekit.base import temporary
+from offlinekit.base.messages import DataError, Setting, UsageError, progress
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -24,9 +25,6 @@ Result = TypeVar("Result")
 _MOST_THREADS = 16
 # How long a forked process whose parent has gone may take to notice.
 _LEAVING_SECONDS = 1
-
-# What a forked process does if it has to leave at once, such as removing unfinished outputs.
-before_leaving: list[Callable[[], None]] = []
 
 
 class Cluster(Protocol):
@@ -68,7 +66,7 @@ def available_cores() -> int:
 def running(jobs: int | None = None, cluster: Cluster | None = None) -> Iterator[None]:
     """Run the work inside this block on `jobs` cores (default: all), or on a cluster."""
     if jobs is not None and jobs < 1:
-        raise UsageError(f"--jobs must be at least 1, not {jobs}.")
+        raise UsageError(Setting("jobs") + f" must be at least 1, not {jobs}.")
     token = _runner.set(Runner(jobs or available_cores(), cluster))
     try:
         yield
@@ -111,9 +109,12 @@ def anywhere(
 
     There it uses threads, or processes for work that `holds_gil`, as every call into h5py does.
     """
-    if cluster := current().cluster:
+    cluster = current().cluster
+    if cluster:
         return _with_progress(cluster.map(function, tasks), label, len(tasks))
-    return (in_processes if holds_gil else in_threads)(function, tasks, label)
+    if holds_gil:
+        return in_processes(function, tasks, label)
+    return in_threads(function, tasks, label)
 
 
 def _work_alone() -> None:
@@ -165,7 +166,8 @@ def _in_forks(
     except BrokenProcessPool as error:
         raise DataError(
             "A reading process died, from lack of memory or on a badly damaged file. "
-            "Run again with --jobs 1 to tell which."
+            "Run again with {alone} to tell which.",
+            alone=Setting("jobs", 1),
         ) from error
 
 
@@ -186,7 +188,8 @@ def _start_process(function: Callable[[Any], Any]) -> None:
     working_thread = threading.get_ident()
 
     def follow_parent() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             # The working thread must do the cleaning, or it might start a file behind our back.
             signal.pthread_kill(working_thread, signal.SIGTERM)
@@ -197,8 +200,7 @@ def _start_process(function: Callable[[Any], Any]) -> None:
 
 
 def _leave(*signal_and_frame: object) -> None:
-    for clean_up in before_leaving:
-        clean_up()
+    temporary.discard_all()
     os._exit(1)
 
 

@@ -6,6 +6,8 @@ import signal
 import sys
 from types import FrameType
 
+from offlinekit.base import temporary
+
 # glibc's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
 _TRIM, _MMAP, _ARENAS = -1, -3, -8
 
@@ -21,7 +23,8 @@ def tune_process() -> None:
         import ctypes
 
         # Reuse the memory of one block for the next, rather than fault in fresh pages each time.
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+        if mallopt:
             mallopt(_TRIM, 64 << 20)
             mallopt(_MMAP, 16 << 20)
             # With a heap per thread, each keeps its own peak, and memory creeps up.
@@ -48,11 +51,7 @@ def exit_cleanly_on_signals() -> None:
 
 def _exit(number: int, frame: FrameType | None) -> None:
     try:
-        # If it is not loaded yet, nothing has been written.
-        if discard := getattr(
-            sys.modules.get("offlinekit.storage.outputs"), "discard_unfinished", None
-        ):
-            discard()
+        temporary.discard_all()
         if number == signal.SIGINT:
             os.write(2, b"\nInterrupted.\n")
     finally:

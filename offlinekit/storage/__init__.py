@@ -1,1 +1,1 @@
-"""Bytes on disk: fast HDF5 reading, atomic outputs, digests, and the block runner."""
+"""Bytes on disks and servers: inputs, outputs, downloads, scratch files, and their containers."""

@@ -1,5 +1,6 @@
 """Splits a set of arrays into pieces of bounded size, in an order that reads each source once."""
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import TypeAlias
@@ -33,25 +34,45 @@ def pieces_of(
         multiples: By name, a number of rows, such as a chunk's, at whose multiples spans start.
         most_bytes: The size of a piece, where that is to be less than usual.
     """
-    images = [[name] for name, field in arrays.items() if field.kind == "image"]
-    others = [name for name, field in arrays.items() if field.kind != "image"]
-    piece_bytes = min(PIECE_BYTES, _PIECE_BYTES_WITH_IMAGES) if images else PIECE_BYTES
-    piece_bytes = min(piece_bytes, most_bytes or piece_bytes)
+    images = {name: field for name, field in arrays.items() if field.kind == "image"}
+    others = {name: field for name, field in arrays.items() if field.kind != "image"}
+    piece_bytes = PIECE_BYTES
+    if images:
+        piece_bytes = min(piece_bytes, _PIECE_BYTES_WITH_IMAGES)
+    if most_bytes:
+        piece_bytes = min(piece_bytes, most_bytes)
+
+    groups = [others] + [{name: field} for name, field in images.items()]
     placed = []
-    for names in (others, *images):
-        size = sum(len(arrays[name]) * arrays[name].row_bytes for name in names)
-        count = -(-size // piece_bytes)
-        pieces: list[list[Span]] = [[] for _ in range(count)]
-        for name in names:
-            rows, multiple = len(arrays[name]), (multiples or {}).get(name, 1)
-            if multiple == 1:
-                multiple = _stored_multiple(arrays[name], 2 * rows // max(1, count))
-            cuts = [rows * index // count // multiple * multiple for index in range(count)]
-            for piece, (start, stop) in zip(pieces, pairwise([*cuts, rows]), strict=True):
-                if stop > start:
-                    piece.append((name, start, stop))
-        placed += [(index / count, piece) for index, piece in enumerate(pieces) if piece]
-    return [piece for _, piece in sorted(placed, key=lambda entry: entry[0])]
+    for group in groups:
+        pieces = _cut_together(group, multiples or {}, piece_bytes)
+        for index, piece in enumerate(pieces):
+            how_far = index / len(pieces)
+            placed.append((how_far, piece))
+    placed.sort(key=lambda entry: entry[0])
+    return [piece for _, piece in placed if piece]
+
+
+def _cut_together(
+    arrays: Mapping[str, Field], multiples: Mapping[str, int], piece_bytes: int
+) -> list[list[Span]]:
+    """Cut each array into the same number of stretches, of about `piece_bytes` in all."""
+    size = sum(len(field) * field.row_bytes for field in arrays.values())
+    count = math.ceil(size / piece_bytes)
+    if count == 0:
+        return []
+    pieces: list[list[Span]] = [[] for _ in range(count)]
+    for name, field in arrays.items():
+        rows = len(field)
+        multiple = multiples.get(name, 1)
+        if multiple == 1:
+            multiple = _stored_multiple(field, most=2 * rows // count)
+        even_starts = [rows * index // count for index in range(count)]
+        starts = [start - start % multiple for start in even_starts]
+        for piece, (start, stop) in zip(pieces, pairwise([*starts, rows]), strict=True):
+            if stop > start:
+                piece.append((name, start, stop))
+    return pieces
 
 
 def _stored_multiple(field: Field, most: int) -> int:
@@ -63,8 +84,10 @@ def _stored_multiple(field: Field, most: int) -> int:
     """
     if not field.is_numeric or field.kind == "image" or field.row_bytes > _NARROW_ROW_BYTES:
         return 1
-    chunks = (each.chunk[0] for each in walk(field) if isinstance(each, GzipField))
-    return rows if (rows := next(chunks, 1)) <= most else 1
+    for part in walk(field):
+        if isinstance(part, GzipField):
+            return part.chunk[0] if part.chunk[0] <= most else 1
+    return 1
 
 
 def read_whole(fields: Mapping[str, Field]) -> dict[str, Array]:

@@ -58,14 +58,18 @@ class LruCache(Generic[Value]):
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self._lock, self._weight = capacity, Lock(), 0
+        self.capacity = capacity
+        self._lock = Lock()
+        self._weight = 0
+        # Each value with its weight. The one that was used longest ago comes first.
         self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
         _caches.add(self)
 
     def get(self, key: Hashable, make: Callable[[], Value], weight: int = 1) -> Value:
         """Return the value for `key`, making it if need be. Two threads may both make it."""
         with self._lock:
-            if (entry := self._entries.get(key)) is not None:
+            entry = self._entries.get(key)
+            if entry is not None:
                 self._entries.move_to_end(key)
                 return entry[0]
         return self.put(key, make(), weight)
@@ -74,13 +78,14 @@ class LruCache(Generic[Value]):
         """Store `value`, unless `key` has one already. Returns the one that it now has."""
         dropped = []
         with self._lock:
-            if (entry := self._entries.get(key)) is not None:
-                return entry[0]
+            if key in self._entries:
+                return self._entries[key][0]
             self._entries[key] = value, weight
             self._weight += weight
             while self._weight > self.capacity and len(self._entries) > 1:
-                dropped.append(self._entries.popitem(last=False)[1])
-                self._weight -= dropped[-1][1]
+                _, (oldest, its_weight) = self._entries.popitem(last=False)
+                self._weight -= its_weight
+                dropped.append(oldest)
         return value
 
     def pop(self, key: Hashable) -> Value | None:
@@ -92,7 +97,8 @@ class LruCache(Generic[Value]):
 
     def clear(self) -> None:
         with self._lock:
-            dropped, self._entries, self._weight = self._entries, OrderedDict(), 0
+            dropped = self._entries
+            self._entries, self._weight = OrderedDict(), 0
         dropped.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,23 +147,29 @@ class CachedField(Field):
 
     def read(self, start: int, stop: int) -> Array:
         touched = overlaps(self._offsets, start, stop)
-        if (kept := self._keeping([block for block, _, _ in touched])) is not None:
+        blocks = [block for block, _, _ in touched]
+        kept = self._keeping(blocks)
+        if kept is not None:
             values = kept[start:stop]
             values.flags.writeable = False
             return values
-        if len(touched) <= 1 or not self._is_kept[touched[0][0] : touched[-1][0] + 1].any():
+        if len(blocks) <= 1 or not self._is_kept[blocks[0] : blocks[-1] + 1].any():
             return self.base.read(start, stop)
-        first = self._offsets
-        return np.concatenate(
-            [self.read(first[n] + low, first[n] + high) for n, low, high in touched]
-        )
+        # Some of the blocks are kept and some are not, so each is read by itself.
+        parts = []
+        for block, low, high in touched:
+            first = self._offsets[block]
+            parts.append(self.read(first + low, first + high))
+        return np.concatenate(parts)
 
     def take(self, rows: IndexArray) -> Array:
-        first, last = rows.min(initial=len(self)) // self._rows, rows.max(initial=0) // self._rows
+        first = rows.min(initial=len(self)) // self._rows
+        last = rows.max(initial=0) // self._rows
         if last < len(self._is_kept) and self._is_kept[first : last + 1].all():
             kept = self._kept
         else:
-            kept = self._keeping(np.flatnonzero(np.bincount(rows // self._rows)).tolist())
+            blocks = np.flatnonzero(np.bincount(rows // self._rows))
+            kept = self._keeping(blocks.tolist())
         return super().take(rows) if kept is None else kept.take(rows, axis=0)
 
     def _keeping(self, blocks: list[int]) -> Array | None:
@@ -190,8 +202,10 @@ def clear_all() -> None:
 
 def _free_property_locks() -> None:
     """Python 3.11 has a lock in each `cached_property`, which a thread may have held at a fork."""
-    ours = (module for name, module in list(sys.modules.items()) if name.startswith("offlinekit."))
-    classes = {kind for module in ours for kind in vars(module).values() if isinstance(kind, type)}
+    classes: set[type] = set()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("offlinekit."):
+            classes.update(value for value in vars(module).values() if isinstance(value, type))
     for kind in classes:
         for member in vars(kind).values():
             if isinstance(member, cached_property):

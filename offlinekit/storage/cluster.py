@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, OfflinekitError, import_extra, log
+from offlinekit.base.messages import DataError, Message, OfflinekitError, Setting, import_extra, log
 from offlinekit.base.runner import Result, Task
 from offlinekit.base.version import __version__
 from offlinekit.storage.cache import LruCache
@@ -48,12 +48,15 @@ class DaskCluster:
             except KilledWorker as error:
                 raise DataError(
                     "Several workers died on the same task, from lack of memory or on a badly "
-                    "damaged file. See their logs, then run again with --resume."
+                    "damaged file. See their logs, then run again with {resume}.",
+                    resume=Setting("resume", True),
                 ) from error
             except (OSError, CancelledError) as error:
                 raise OfflinekitError(
-                    f"The cluster failed: {error}. Check the scheduler, then run again with "
-                    "--resume."
+                    "The cluster failed: {error}. Check the scheduler, then run again with "
+                    "{resume}.",
+                    error=error,
+                    resume=Setting("resume", True),
                 ) from error
             for level, message in messages:
                 log.log(level, message)
@@ -77,7 +80,7 @@ class DaskCluster:
 @contextmanager
 def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
     """Connect to a scheduler, by address or scheduler file; or start one, if it is `local`."""
-    distributed = import_extra("distributed", "dask", "--scheduler")
+    distributed = import_extra("distributed", "dask", "A Dask scheduler")
     with ExitStack() as stack:
         where: dict[str, Any] = {"address": address}
         if address == "local":
@@ -97,8 +100,11 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
             client = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise OfflinekitError(
-                f"{address}: no Dask scheduler answers there ({error}). "
-                "Start one with `dask scheduler`, or use --scheduler local."
+                "{address}: no Dask scheduler answers there ({error}). "
+                "Start one with `dask scheduler`, or use {local}.",
+                address=address,
+                error=error,
+                local=Setting("scheduler", "local"),
             ) from error
         stack.callback(client.close)
         if not client.nthreads():
@@ -124,17 +130,24 @@ def _wait_for_scheduler_file(path: str) -> None:
 _functions: LruCache[Callable[[Any], Any]] = LruCache(2)
 
 
-class _Messages(logging.Handler):
-    """Collects what one task logs, for the client to show."""
+@contextmanager
+def _collecting_log() -> Iterator[list[tuple[int, str]]]:
+    """Collect the level and text of what this thread logs, for the client to show."""
+    thread = threading.get_ident()
+    collected: list[tuple[int, str]] = []
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.thread = threading.get_ident()
-        self.collected: list[tuple[int, str]] = []
+    def collect(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            is_plain = not isinstance(record.msg, Message)
+            collected.append((record.levelno, record.getMessage() if is_plain else record.msg))
+        return True
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self.thread:
-            self.collected.append((record.levelno, record.getMessage()))
+    # Ahead of the filter that spells a message's options: only the client knows how to.
+    log.filters.insert(0, collect)
+    try:
+        yield collected
+    finally:
+        log.removeFilter(collect)
 
 
 def _work(version: str, key: str, payload: bytes, task: bytes) -> tuple[Any, list[tuple[int, str]]]:
@@ -144,11 +157,6 @@ def _work(version: str, key: str, payload: bytes, task: bytes) -> tuple[Any, lis
             f"A worker has offlinekit {__version__}, and the client {version}. Install the same on "
             "all."
         )
-    messages = _Messages()
-    log.addHandler(messages)
-    try:
-        with runner.running(jobs=1):
-            function = _functions.get(key, lambda: pickle.loads(payload))
-            return function(pickle.loads(task)), messages.collected
-    finally:
-        log.removeHandler(messages)
+    with _collecting_log() as messages, runner.running(jobs=1):
+        function = _functions.get(key, lambda: pickle.loads(payload))
+        return function(pickle.loads(task)), messages

@@ -1,8 +1,8 @@
-"""Input files: opened on demand, a bounded number at a time, and noticed if they change.
+"""Input files, and what every reader does with them: text, JSON, digests and Arrow columns.
 
-xxh3-128 digests of array content. Chunking, compression and byte order do not change them.
-
-Arrow columns as NumPy arrays.
+A file is opened on demand, with a bounded number open at a time, and is refused if it changes.
+Digests are xxh3-128. Those of arrays are of their values, whatever the chunks, compression and
+byte order.
 """
 
 import json
@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import xxhash
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, OfflinekitError
-from offlinekit.base.types import TEXT, Array, PathLike
+from offlinekit.base.types import TEXT, Array, PathLike, Shape
 from offlinekit.fields.dtypes import as_byte_string, held
 from offlinekit.fields.field import ArrayField, Field, dtype_name
 from offlinekit.storage.cache import LruCache
@@ -29,13 +29,53 @@ Handle = TypeVar("Handle")
 _MOST_OPEN_FILES = 16
 # Per file, its handles by the function that opened them. Dropping them closes the file.
 _open_files: LruCache[dict[Any, Any]] = LruCache(_MOST_OPEN_FILES)
-# macOS refuses a single read of 2 GiB or more.
-_LARGEST_READ = 1 << 30
+# macOS refuses a single read or write of 2 GiB or more.
+_MOST_BYTES_AT_ONCE = 1 << 30
 
 # The stamps of the episodes that an earlier run read to the end without fault. Under `--resume`
 # a scan need not decode their videos again.
 sound_episodes: ContextVar[frozenset[int]] = ContextVar("sound_episodes", default=frozenset())
 _noted_links: ContextVar[set[Path] | None] = ContextVar("noted_links", default=None)
+
+
+def read_at(descriptor: int, buffer: memoryview, offset: int) -> bool:
+    """Fill `buffer` from `offset`, without the GIL. Returns False if the file ends first."""
+    while len(buffer):
+        count = os.preadv(descriptor, [buffer[:_MOST_BYTES_AT_ONCE]], offset)
+        if count == 0:
+            return False
+        buffer, offset = buffer[count:], offset + count
+    return True
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    """Write all of `data` at `offset`, without the GIL."""
+    while len(data):
+        count = os.pwrite(descriptor, data[:_MOST_BYTES_AT_ONCE], offset)
+        data, offset = data[count:], offset + count
+
+
+def raw_bytes(values: Array) -> memoryview:
+    """Return the bytes of an array in C order. They are its own memory if it is contiguous."""
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+class Content(Protocol):
+    """Bytes that can be read at any offset: a file, a member of an archive, a scratch file."""
+
+    def read_into(self, buffer: memoryview, offset: int) -> None: ...
+
+
+class StoredRows(Field):
+    """An array whose bytes lie in one piece and in C order, from `offset` of `content` on."""
+
+    def __init__(self, content: Content, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.content, self.offset, self.shape, self.dtype = content, offset, shape, dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        values = self.empty(stop - start)
+        self.content.read_into(raw_bytes(values), self.offset + start * self.row_bytes)
+        return values
 
 
 class Descriptor:
@@ -89,7 +129,8 @@ class InputFile:
             status = target.stat()
             self._identities[target] = identity_of(status)
             self.total_size += status.st_size
-        if (noted := _noted_links.get()) is not None:
+        noted = _noted_links.get()
+        if noted is not None:
             noted.add(target)
 
     def handle(self, opener: Callable[[Path], Handle]) -> Handle:
@@ -119,15 +160,13 @@ class InputFile:
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer` from `offset`, without the GIL."""
         descriptor = self.handle(self.descriptor_type)
-        while len(buffer):
-            with reading(self.name):
-                part = buffer[:_LARGEST_READ]
-                count = os.preadv(descriptor.number, [part], offset) if offset < self.size else 0
-            if count == 0:
+        # A damaged header can give an offset that is too large for the system to take.
+        is_inside = offset < self.size or len(buffer) == 0
+        with reading(self.name):
+            if not (is_inside and read_at(descriptor.number, buffer, offset)):
                 raise DataError(
                     f"{self.name}: the file ends before its data does. Copy or download it again."
                 )
-            buffer, offset = buffer[count:], offset + count
 
     def close(self) -> None:
         _open_files.pop(self._key)
@@ -150,7 +189,8 @@ class Untouchable:
 
     @property
     def files(self) -> Iterator[Path]:
-        return (file for folder in self._folders for file in Path(folder).rglob("*"))
+        for folder in self._folders:
+            yield from Path(folder).rglob("*")
 
     def close(self) -> None:
         """Nothing is opened."""
@@ -280,11 +320,6 @@ class Digest:
         return self._hash.hexdigest()
 
 
-def raw_bytes(values: Array) -> memoryview:
-    """Return the bytes of an array in C order. They are its own memory if it is contiguous."""
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-
-
 def digest_of(field: Field) -> str:
     digest = Digest(field)
     for block in field.blocks():
@@ -301,19 +336,18 @@ def digest_of_file(path: Path) -> str:
     """Hash a file's bytes, as `xxhsum -H2` does."""
     state = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
+        for block in iter(lambda: file.read(1 << 20), b""):
             state.update(block)
     return state.hexdigest()
 
 
 def digest_of_lines(lines: Iterable[str]) -> str:
-    return xxhash.xxh3_128_hexdigest(
-        "".join(f"{line}\n" for line in lines).encode(errors="replace")
-    )
+    text = "".join(f"{line}\n" for line in lines)
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="replace"))
 
 
 def regular_numbers(column: Any) -> Array | None:
-    """Return a column of numbers, or of nested lists of them, as one array.
+    """Return an Arrow column of numbers, or of nested lists of them, as one array.
 
     None if it holds anything else, if a value is missing, or if its lists differ in length.
     """
@@ -321,12 +355,16 @@ def regular_numbers(column: Any) -> Array | None:
 
     shape = [len(column)]
     while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        if column.null_count or len(sizes := np.unique(column.value_lengths())) != 1:
+        if column.null_count:
+            return None
+        sizes = np.unique(column.value_lengths())
+        if len(sizes) != 1:
             return None
         shape.append(int(sizes[0]))
         column = column.flatten()
-    is_number = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
-    if column.null_count or not any(test(column.type) for test in is_number):
+    kind = column.type
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    if column.null_count or not is_number:
         return None
     values: Array = column.to_numpy(zero_copy_only=False, writable=True)
     return values.reshape(shape)

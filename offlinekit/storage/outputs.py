@@ -1,11 +1,11 @@
 """Outputs that appear whole or not at all, and never harm another file.
 
-An output is written beside its target under a temporary name, and then renamed into place. The run
-holds a lock on it meanwhile, so that a later run can tell what a killed one left, and remove that.
+There is one way to replace an output, be it a file or a folder. It is written beside its target
+under a temporary name (see `base.temporary`), waits for the others of its `Batch`, and is then
+renamed into place.
 """
 
 import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -18,21 +18,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from offlinekit.base import runner
-from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base import temporary
+from offlinekit.base.messages import DataError, Setting, UsageError
+from offlinekit.base.runner import Cluster
+from offlinekit.base.temporary import SUFFIX as SUFFIX
+from offlinekit.base.temporary import lock as lock
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Input
-
-if TYPE_CHECKING:
-    from offlinekit.base.runner import Cluster
-
-SUFFIX = ".offlinekit-partial"
-
-# This process's temporary files and folders.
-_unfinished: set[Path] = set()
-os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,8 @@ def together() -> Iterator[Batch]:
 
     A block inside another joins the outer one.
     """
-    if outer := _batch.get():
+    outer = _batch.get()
+    if outer:
         yield outer
         return
     batch = Batch()
@@ -95,16 +89,19 @@ def atomic_file(target: PathLike, inputs: Iterable[Input] = ()) -> Iterator[Path
     """Yield the path of an empty file, which becomes `target` if the block ends well."""
     if os.path.basename(target) in ("", ".", "..") and not os.path.isdir(target):
         raise UsageError(
-            f"{os.fspath(target)!r} is not the name of a file, and this output is one file. "
-            f"Give --output one, such as {os.path.join(target, 'NAME')}."
+            "{name!r} is not the name of a file, and this output is one file. "
+            "Give {output} one, such as {example}.",
+            name=os.fspath(target),
+            output=Setting("output"),
+            example=os.path.join(target, "NAME"),
         )
     with output_errors(target):
         place = require_not_input(target, inputs)
         if place.exists() and not place.is_file():
             kind = "a folder" if place.is_dir() else "not a regular file"
             raise DataError(f"{target}: this is {kind}. Name a file as the output.")
-        with _held_back(target, place, _create_file) as temporary:
-            yield temporary
+        with _replacing(target, place, is_folder=False) as path:
+            yield path
 
 
 @contextmanager
@@ -118,51 +115,66 @@ def atomic_folder(
     """
     with output_errors(target):
         place = checked_folder(target, inputs, kind, is_kind)
-        with _held_back(target, place, Path.mkdir) as temporary:
-            yield temporary
+        with _replacing(target, place, is_folder=True) as folder:
+            yield folder
+            # Files may have been put there meanwhile.
             checked_folder(target, (), kind, is_kind)
             if place.exists():
-                _inherit(temporary, place)
+                _inherit(folder, place)
+
+
+@contextmanager
+def _replacing(target: PathLike, place: Path, *, is_folder: bool) -> Iterator[Path]:
+    """Yield an empty file or folder, which takes `place` when its batch ends."""
+    with together() as batch:
+        for other in batch.ready:
+            if place.is_relative_to(other.place) or other.place.is_relative_to(place):
+                raise DataError(
+                    f"{target} and {other.name} lead to the same place, so one would replace the "
+                    "other. Remove the link between them, or name another output."
+                )
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if batch.sweeps:
+            temporary.sweep(place.parent)
+        path = batch.cleanup.enter_context(temporary.beside(place, is_folder=is_folder))
+        # Private data stays private while it is being written, too.
+        _copy_permissions(place, path, added=stat.S_IRUSR | stat.S_IWUSR)
+        yield path
+        _copy_permissions(place, path)
+        batch.ready.append(_Output(os.fspath(target), path, place))
 
 
 @contextmanager
 def working_file(place: Path) -> Iterator[Path]:
     """As `atomic_file`, for a file in a folder of our own. It is never held back."""
-    with _temporary(place, _create_file) as temporary:
-        yield temporary
-        temporary.replace(place)
+    with temporary.beside(place) as path:
+        yield path
+        path.replace(place)
 
 
-def write_on_worker(cluster: "Cluster", write: Callable[[str], object], target: PathLike) -> None:
+def write_on_worker(cluster: Cluster, write: Callable[[str], object], target: PathLike) -> None:
     """Have one worker call `write(target)`. This process then puts what it wrote in place."""
     _require_not_dash(target)
     # The worker has another working folder. Joining keeps a trailing slash, as `abspath` does not.
-    (outputs,) = cluster.map(partial(_write_aside, write), [os.path.join(os.getcwd(), target)])
+    absolute = os.path.join(os.getcwd(), target)
+    (outputs,) = cluster.map(partial(_write_aside, write), [absolute])
     with together() as batch, output_errors(target):
         for output in outputs:
-            _unfinished.add(output.temporary)
-            batch.cleanup.callback(_remove, output.temporary)
-            if (descriptor := lock(output.temporary, shared=True)) is not None:
-                batch.cleanup.callback(os.close, descriptor)
+            batch.cleanup.enter_context(temporary.adopted(output.temporary))
             batch.ready.append(output)
-            _sweep(output.place.parent)
+            temporary.sweep(output.place.parent)
 
 
 def _write_aside(write: Callable[[str], object], target: str) -> list[_Output]:
     batch = Batch(sweeps=False)
     with _collecting(batch), batch.cleanup:
         write(target)
-        # Under a new name each escapes the cleanup of this batch.
-        return [
-            _Output(each.name, each.temporary.rename(_temporary_name(each.place)), each.place)
-            for each in batch.ready
-        ]
-
-
-def discard_unfinished() -> None:
-    """Remove this process's temporary outputs. For a signal handler that is about to exit."""
-    for path in list(_unfinished):
-        _remove(path)
+        outputs = []
+        for output in batch.ready:
+            # Under a new name it escapes the cleanup of this batch.
+            aside = output.temporary.rename(temporary.name_beside(output.place))
+            outputs.append(_Output(output.name, aside, output.place))
+        return outputs
 
 
 @contextmanager
@@ -198,7 +210,9 @@ def require_not_input(target: PathLike, inputs: Iterable[Input]) -> Path:
 
     @cache
     def is_within_place(folder: Path) -> bool:
-        return is_place(folder) or (folder != folder.parent and is_within_place(folder.parent))
+        if is_place(folder):
+            return True
+        return folder != folder.parent and is_within_place(folder.parent)
 
     def would_be_lost(file: Path) -> bool:
         if not is_folder:
@@ -206,19 +220,21 @@ def require_not_input(target: PathLike, inputs: Iterable[Input]) -> Path:
         # If the input is a symbolic link, neither it nor the file that it leads to may go.
         return is_within_place(file.parent.resolve()) or is_within_place(file.resolve())
 
-    if any(would_be_lost(file) for source in inputs for file in source.files):
-        relation = "holds an input" if is_folder else "is an input"
-        raise DataError(
-            f"{target}: this {relation}, and an input is never changed. Name another output."
-        )
+    for source in inputs:
+        if any(map(would_be_lost, source.files)):
+            relation = "holds an input" if is_folder else "is an input"
+            raise DataError(
+                f"{target}: this {relation}, and an input is never changed. Name another output."
+            )
     return place
 
 
 def _require_not_dash(target: PathLike) -> None:
     if target == "-":
         raise UsageError(
-            "--output takes the name of a file or folder: nothing is written to standard output. "
-            "For a file called -, give ./-"
+            "{output} takes the name of a file or folder: nothing is written to standard output. "
+            "For a file called -, give ./-",
+            output=Setting("output"),
         )
 
 
@@ -227,12 +243,16 @@ def checked_folder(
 ) -> Path:
     """Return where a folder output goes, having made sure that nothing else would be lost."""
     place = require_not_input(target, inputs)
-    if place.exists() and not (place.is_dir() and (not any(place.iterdir()) or is_kind(place))):
-        raise DataError(
-            f"{target}: this exists and is not {kind}, so it is not replaced. "
-            "Name another output, or remove it yourself."
-        )
-    return place
+    if not place.exists():
+        return place
+    if place.is_dir():
+        is_empty = not any(place.iterdir())
+        if is_empty or is_kind(place):
+            return place
+    raise DataError(
+        f"{target}: this exists and is not {kind}, so it is not replaced. "
+        "Name another output, or remove it yourself."
+    )
 
 
 def _inherit(new: Path, old: Path) -> None:
@@ -259,10 +279,12 @@ def _copy_permissions(old: Path, new: Path, *, added: int = 0) -> None:
     # There may be no old one; and some file systems have no groups or modes.
     with suppress(OSError):
         status = old.stat()
-        if old.is_dir() == new.is_dir():
-            # A folder stays writable, or we could neither move it nor remove it.
-            new.chmod(stat.S_IMODE(status.st_mode) | (stat.S_IRWXU if new.is_dir() else added))
-            os.chown(new, -1, status.st_gid)
+        if old.is_dir() != new.is_dir():
+            return
+        if new.is_dir():
+            added = stat.S_IRWXU  # Or we could neither move it nor remove it.
+        new.chmod(stat.S_IMODE(status.st_mode) | added)
+        os.chown(new, -1, status.st_gid)
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
@@ -271,93 +293,6 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         os.link(source, target, follow_symlinks=False)
     except (OSError, NotImplementedError):
         shutil.copy2(source, target, follow_symlinks=False)
-
-
-# Temporary names
-
-
-@contextmanager
-def _held_back(target: PathLike, place: Path, create: Callable[[Path], None]) -> Iterator[Path]:
-    with together() as batch:
-        for other in batch.ready:
-            if place.is_relative_to(other.place) or other.place.is_relative_to(place):
-                raise DataError(
-                    f"{target} and {other.name} lead to the same place, so one would replace the "
-                    "other. Remove the link between them, or name another output."
-                )
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if batch.sweeps:
-            _sweep(place.parent)
-        temporary = batch.cleanup.enter_context(_temporary(place, create))
-        # Private data stays private while it is being written, too.
-        _copy_permissions(place, temporary, added=stat.S_IRUSR | stat.S_IWUSR)
-        yield temporary
-        _copy_permissions(place, temporary)
-        batch.ready.append(_Output(os.fspath(target), temporary, place))
-
-
-def _create_file(path: Path) -> None:
-    path.touch(exist_ok=False)
-
-
-@contextmanager
-def _temporary(place: Path, create: Callable[[Path], None]) -> Iterator[Path]:
-    descriptor = None
-    try:
-        # Another run's sweep can take a new file in the instant before it is locked.
-        while descriptor is None:
-            path = _temporary_name(place)
-            _unfinished.add(path)
-            create(path)
-            descriptor = lock(path, shared=True)
-        yield path
-    finally:
-        _remove(path)
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def _temporary_name(place: Path) -> Path:
-    return place.with_name(f".{place.name[:40]}.{os.urandom(6).hex()}{SUFFIX}")
-
-
-def lock(path: Path, *, if_unsupported: bool = True, shared: bool = False) -> int | None:
-    """Return a descriptor that holds a lock on `path`; None if it is gone or someone else has it.
-
-    On a file system with no locks, `if_unsupported` says whether to go on as if locked. A
-    `shared` lock keeps other runs off too, but lets HDF5 open the file, as a thin recipe does.
-    """
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except FileNotFoundError:
-        return None
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        locked = True
-    except OSError as error:
-        locked = if_unsupported and not isinstance(error, BlockingIOError)
-    if locked and path.exists():
-        return descriptor
-    os.close(descriptor)
-    return None
-
-
-def _sweep(folder: Path) -> None:
-    """Remove the temporary outputs that no living run has locked."""
-    for path in set(folder.glob(f".*{SUFFIX}")) - _unfinished:
-        with suppress(OSError):
-            if (descriptor := lock(path, if_unsupported=False)) is not None:
-                _remove(path)
-                os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink()
-    _unfinished.discard(path)
 
 
 # Putting outputs in place
@@ -388,7 +323,7 @@ def _swap(new: Path, place: Path) -> bool:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
     if not _exchange(new, place):
-        aside = place.rename(_temporary_name(place))
+        aside = place.rename(temporary.name_beside(place))
         try:
             new.rename(place)
         except OSError:
@@ -428,6 +363,3 @@ def _signals_postponed() -> Iterator[None]:
             signal.signal(number, handler)
         for got in caught:
             signal.raise_signal(got)
-
-
-runner.before_leaving.append(discard_unfinished)

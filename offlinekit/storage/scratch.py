@@ -1,90 +1,125 @@
-"""A temporary file for arrays that must be put in another order, or that arrive only once.
+"""Room on disk for what must be put in another order, is costly to make again, or comes only once.
 
-Collects rows that can be had only once, such as a function's results, in bounded memory.
+A `ScratchFile` has no name, so the system frees it however the process ends. A `Spool` and a
+`ByteSpool` collect rows and encoded frames in one.
 """
 
 import os
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offlinekit.base import temporary
 from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, Array, Shape
+from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import promoted
 from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
 from offlinekit.storage import cache
-from offlinekit.storage.inputs import raw_bytes
+from offlinekit.storage.inputs import StoredRows, raw_bytes, read_at, write_at
+
+ScratchField = StoredRows
 
 
 class ScratchFile:
-    """A temporary file, which is deleted when this object is.
+    """Bytes on disk, for as long as this object lives. A forked process shares them.
 
-    A copy made by pickle, as for a worker process, reads the same file and does not delete it.
+    A copy made by pickle, as for a spawned worker, can read them while the original lives.
+
+    Args:
+        output_folder: Keep them there, and not under `TMPDIR`, as they are part of an output. A
+            full disk is then an `OSError`, as it is for the output itself.
     """
 
-    def __init__(self) -> None:
-        self._descriptor, self.path = tempfile.mkstemp(prefix="offlinekit-")
+    def __init__(self, output_folder: Path | None = None) -> None:
         self.size = 0
-        weakref.finalize(self, _remove, self._descriptor, self.path, os.getpid())
+        self._output_folder = output_folder
+        self._path: Path | None = None
+        self._cleanup = ExitStack()
+        weakref.finalize(self, self._cleanup.close)
+        with self._disk_errors():
+            file = self._cleanup.enter_context(tempfile.TemporaryFile(dir=output_folder))  # noqa: SIM115
+        self._descriptor = file.fileno()
 
     def write(self, data: memoryview, offset: int | None = None) -> int:
         """Write at an offset, or else at the end. Return the offset."""
-        start = position = self.size if offset is None else offset
-        try:
-            while len(data):
-                count = os.pwrite(self._descriptor, data, position)
-                data, position = data[count:], position + count
-        except OSError as error:
-            raise DataError(
-                f"Cannot write the temporary file {self.path}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room."
-            ) from error
-        self.size = max(self.size, position)
+        start = self.size if offset is None else offset
+        with self._disk_errors():
+            write_at(self._descriptor, data, start)
+        self.size = max(self.size, start + len(data))
         return start
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        while len(buffer):
-            if not (count := os.preadv(self._descriptor, [buffer], offset)):
-                raise DataError(f"The temporary file {self.path} was cut short. Run this again.")
-            buffer, offset = buffer[count:], offset + count
+        if not read_at(self._descriptor, buffer, offset):
+            raise DataError("A temporary file was cut short. Run this again.")
 
-    def __getstate__(self) -> str:
-        return self.path
-
-    def __setstate__(self, path: str) -> None:
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
         try:
-            self._descriptor, self.path = os.open(path, os.O_RDONLY), path
+            yield
         except OSError as error:
+            if self._output_folder:
+                raise
             raise DataError(
-                f"The dataset's temporary file, {path}, is gone or is on another machine. "
-                "Save the dataset, and use the saved file."
+                f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with more room."
             ) from error
-        weakref.finalize(self, os.close, self._descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._path is None:
+            with self._disk_errors():
+                self._path = self._move_to_named_file()
+        return _opened_copy, (self._path, self.size)
+
+    def _move_to_named_file(self) -> Path:
+        """Another process can open only a file that has a name."""
+        folder = Path(tempfile.gettempdir())
+        temporary.sweep(folder)
+        path = self._cleanup.enter_context(temporary.beside(folder / "scratch", file_mode=0o600))
+        with open(path, "r+b") as file:
+            for block in StoredRows(self, 0, (self.size,), np.dtype(np.uint8)).blocks():
+                file.write(block.data)
+            file.flush()
+            os.dup2(file.fileno(), self._descriptor, inheritable=False)
+        return path
 
 
-def _remove(descriptor: int, path: str, owner: int) -> None:
-    os.close(descriptor)
-    if os.getpid() == owner:  # A forked child must leave the file to its parent.
-        with suppress(OSError):
-            os.remove(path)
+def _opened_copy(path: Path, size: int) -> ScratchFile:
+    copy = ScratchFile.__new__(ScratchFile)
+    copy.size, copy._path, copy._output_folder = size, path, None
+    try:
+        copy._descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise DataError(
+            f"The dataset's temporary file, {path}, is gone or is on another machine. "
+            "Save the dataset, and use the saved file."
+        ) from error
+    weakref.finalize(copy, os.close, copy._descriptor)
+    return copy
 
 
-class ScratchField(Field):
-    """An array of numbers whose bytes lie in a scratch file, from `offset` on."""
+class ByteSpool(Field):
+    """An array of bytes that grows: encoded frames, on their way to an output in `folder`."""
 
-    def __init__(
-        self, scratch: ScratchFile, offset: int, shape: Shape, dtype: np.dtype[Any]
-    ) -> None:
-        self.scratch, self.offset, self.shape, self.dtype = scratch, offset, shape, dtype
+    def __init__(self, folder: Path) -> None:
+        self._file = ScratchFile(folder)
+        self.shape, self.dtype = (0,), np.dtype(np.uint8)
+
+    def append(self, files: Sequence[bytes]) -> IndexArray:
+        """Add files. Return where each one starts, and then where the last one ends."""
+        start = self._file.write(memoryview(b"".join(files)))
+        self.shape = (self._file.size,)
+        return start + views.offsets_of([len(file) for file in files])
 
     def read(self, start: int, stop: int) -> Array:
-        values = self.empty(stop - start)
-        self.scratch.read_into(raw_bytes(values), self.offset + start * self.row_bytes)
-        return values
+        data = self.empty(stop - start)
+        self._file.read_into(data.data, start)
+        return data
 
 
 class Spool:
@@ -115,20 +150,23 @@ class Spool:
         return views.concatenate([promoted(block, dtype, self.where) for block in self._blocks])
 
     def _end_block(self) -> None:
-        if not self._waiting:
-            return
-        rows = np.concatenate(self._waiting)
-        self._waiting, self._waiting_bytes = [], 0
+        if self._waiting:
+            self._blocks.append(self._stored(np.concatenate(self._waiting)))
+            self._waiting, self._waiting_bytes = [], 0
+
+    def _stored(self, rows: Array) -> Field:
         in_memory = ArrayField(rows)
-        fits = rows.dtype == TEXT or rows.nbytes == 0 or cache.reserve(in_memory, rows.nbytes)
-        self._blocks.append(in_memory if fits else self._written(rows))
+        if rows.dtype == TEXT or rows.nbytes == 0:
+            return in_memory
+        if cache.reserve(in_memory, rows.nbytes):
+            return in_memory
+        if self._file is None:
+            self._file = ScratchFile()
+        offset = self._file.write(raw_bytes(rows))
+        return _SpooledRows(self._file, offset, rows.shape, rows.dtype)
 
-    def _written(self, rows: Array) -> Field:
-        self._file = self._file or ScratchFile()
-        return _OnDisk(self._file, self._file.write(raw_bytes(rows)), rows.shape, rows.dtype)
 
-
-class _OnDisk(ScratchField):
+class _SpooledRows(StoredRows):
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker on another machine cannot open the file, so it is sent the rows."""
         return ArrayField, (self.read(0, len(self)),)

@@ -11,7 +11,8 @@ import sys
 import pytest
 
 import offlinekit
-from offlinekit.storage import outputs as atomic
+from offlinekit.base import temporary
+from offlinekit.storage import outputs
 from tests.support.commands import WRITING
 from tests.support.data import rollouts, write_hdf5
 from tests.support.processes import finish, gated_environment, shards_held_up, start, wait_until
@@ -72,7 +73,7 @@ def contents(path):
 
 
 def leavings(folder):
-    return [path for path in folder.rglob(f"*{atomic.SUFFIX}") if ".unfinished" not in str(path)]
+    return [path for path in folder.rglob(f"*{temporary.SUFFIX}") if ".unfinished" not in str(path)]
 
 
 class Job:
@@ -141,11 +142,11 @@ def test_a_full_disk(server, tmp_path, name):
 
 
 def test_the_sweep_takes_only_what_no_live_run_has_locked(tmp_path):
-    dead = tmp_path / f".other.123{atomic.SUFFIX}"
-    with atomic.atomic_file(tmp_path / "first") as live:
+    dead = tmp_path / f".other.123{temporary.SUFFIX}"
+    with outputs.atomic_file(tmp_path / "first") as live:
         dead.mkdir()
         (dead / "part").touch()
-        with atomic.atomic_file(tmp_path / "second"):
+        with outputs.atomic_file(tmp_path / "second"):
             assert live.exists() and not dead.exists()
 
 
@@ -178,10 +179,10 @@ def test_a_signal_leaves_no_half_written_shard(tmp_path):
     with shards_held_up(tmp_path) as held:
         process = start(*arguments, cwd=tmp_path, env=gated_environment())
         wait_until(held)
-        assert any(tmp_path.glob(f"out.unfinished/*{atomic.SUFFIX}"))
+        assert any(tmp_path.glob(f"out.unfinished/*{temporary.SUFFIX}"))
         process.terminate()
         assert finish(process).returncode == -signal.SIGTERM
-    assert list(tmp_path.rglob(f"*{atomic.SUFFIX}")) == []
+    assert list(tmp_path.rglob(f"*{temporary.SUFFIX}")) == []
 
 
 @pytest.mark.parametrize("name", ["convert", "minari"])

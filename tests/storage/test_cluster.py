@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.storage import outputs as atomic
+from offlinekit.storage import outputs
 from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
 from tests.support.droid import write_tree
 from tests.support.processes import (
@@ -218,11 +218,11 @@ def test_a_scheduler_file_that_never_comes(run, monkeypatch):
 
 def test_an_export_by_a_worker_is_held_back_with_the_others(cluster, run):
     with offlinekit.workers(scheduler=cluster.address):
-        with pytest.raises(ZeroDivisionError), atomic.together():
+        with pytest.raises(ZeroDivisionError), outputs.together():
             offlinekit.export(GOLDEN / "expert.hdf5", "ted", to="ted")
             raise ZeroDivisionError
         assert os.listdir() == []
-        with atomic.together():
+        with outputs.together():
             offlinekit.export(GOLDEN / "expert.hdf5", "ted", to="ted")
             assert not Path("ted").exists()
     assert os.listdir() == ["ted"] and Path("ted/meta.json").exists()

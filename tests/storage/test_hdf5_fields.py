@@ -106,7 +106,7 @@ def test_gzip_arrays_that_may_grow(tmp_path, libver, maxshape):
 
 def test_no_read_is_larger_than_a_system_allows(tmp_path, monkeypatch):
     field, sizes, preadv = opened(write_hdf5(tmp_path / "x.h5", {"x": VALUES})), [], os.preadv
-    monkeypatch.setattr(files, "_LARGEST_READ", 1000)
+    monkeypatch.setattr(files, "_MOST_BYTES_AT_ONCE", 1000)
     monkeypatch.setattr(os, "preadv", lambda *a: sizes.append(len(a[1][0])) or preadv(*a))
     np.testing.assert_array_equal(field[:], VALUES)
     assert max(sizes) == 1000

@@ -130,7 +130,7 @@ def test_strings_of_any_length_and_records_with_any_names(tmp_path):
 def test_no_room_to_unpack_a_large_member_is_not_called_damage(tmp_path, streamed, monkeypatch):
     np.savez_compressed(tmp_path / "a.npz", x=CUBE)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    with pytest.raises(DataError, match=r"a\.npz: x: cannot be unpacked into .* Set TMPDIR"):
+    with pytest.raises(DataError, match=r"temporary file in .*missing.* Set TMPDIR"):
         open_arrays(tmp_path / "a.npz")["x"][:1]
 
 

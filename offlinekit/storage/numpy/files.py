@@ -1,8 +1,7 @@
-"""A member of a zip archive, read at any offset in bounded memory.
+"""Opens `.npy`, `.npz`, pickle and torch files, and writes `.npz`.
 
-Reads `.npy`, `.npz`, pickle and torch files. Plain arrays stay on disk until they are wanted.
-
-Writes fields as `.npz`, a block at a time. The same arrays always give the same bytes.
+Plain arrays stay on disk until their rows are wanted. The same arrays are always written as the
+same bytes.
 """
 
 import bz2
@@ -10,10 +9,7 @@ import gzip
 import io
 import lzma
 import math
-import os
 import struct
-import tempfile
-import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,51 +28,60 @@ from offlinekit.fields import views
 from offlinekit.fields.dtypes import held, held_dtype
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
-from offlinekit.storage.inputs import InputFile, raw_bytes, reading
+from offlinekit.storage.inputs import InputFile, StoredRows, raw_bytes, reading
 from offlinekit.storage.media.pictures import recognised
 from offlinekit.storage.numpy.pickles import Opaque, is_pickle, is_torch, load_pickle, load_torch
 from offlinekit.storage.numpy.trees import Arrays, expanded_bytes, flatten, unwrapped
+from offlinekit.storage.scratch import ScratchFile
+
+_NPY = b"\x93NUMPY"
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+# What unpacks a pickle, by the first bytes of the file.
+_PACKINGS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_HEAD_BYTES = 1024
 
 _PIECE_BYTES = 256 << 10
-# A compressed member is unpacked into memory up to this size, and into a temporary file above it.
+# A compressed member is unpacked into memory up to this size, and into a scratch file above it.
 _SMALL_BYTES = 32 << 20
 
 
 class Member:
-    """`zipfile` reads from start to end, and tests the checksum when it gets there.
+    """A member of a zip archive, read at any offset in bounded memory.
 
-    So the first read here passes over the whole member, and later ones go straight to their place.
+    `zipfile` reads from start to end, and tests the checksum when it gets there. So the first read
+    here passes over the whole member, and later ones go straight to their place.
     """
 
     def __init__(self, file: InputFile, entry: zipfile.ZipInfo, name: str) -> None:
         self.file, self.entry, self.name, self.size = file, entry, name, entry.file_size
         self._lock, self._key = cache.Lock(), object()
-        self._offset_in_archive: int | None = None
-        self._temporary: IO[bytes] | None = None
+        # Once they have been tested: where its bytes lie, and from which offset.
+        self._place: tuple[InputFile | ScratchFile, int] | None = None
 
     def open(self) -> IO[bytes]:
         return self.file.handle(zipfile.ZipFile).open(self.entry)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        is_stored = self.entry.compress_type == zipfile.ZIP_STORED
         with self._lock:
-            if self.entry.compress_type == zipfile.ZIP_STORED:
-                self._offset_in_archive = self._offset_in_archive or self._test_and_locate()
-            elif self.size <= _SMALL_BYTES:
+            if not is_stored and self.size <= _SMALL_BYTES:
                 data = cache.recent.get(self._key, self._unpack, self.size)
                 buffer[:] = data[offset : offset + len(buffer)]
                 return
-            else:
-                self._temporary = self._temporary or self._unpack_to_disk()
-        if self._offset_in_archive:
-            self.file.read_into(buffer, self._offset_in_archive + offset)
-        while self._temporary and len(buffer):
-            count = os.preadv(self._temporary.fileno(), [buffer[: 1 << 30]], offset)
-            buffer, offset = buffer[count:], offset + count
+            if self._place is None and is_stored:
+                self._place = self.file, self._test_and_locate()
+            elif self._place is None:
+                self._place = self._unpack_to_disk(), 0
+        content, start = self._place
+        content.read_into(buffer, start + offset)
 
     def _pieces(self) -> Iterator[bytes]:
         with reading(self.name), self.open() as stream:
-            while piece := stream.read(_PIECE_BYTES):
-                yield piece
+            yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
             if stream.tell() != self.size:
                 raise ValueError("it is shorter than the archive says")
 
@@ -97,9 +102,8 @@ class Member:
         entry = self.entry
         if entry.compress_type == zipfile.ZIP_DEFLATED and entry.compress_size < self.file.size:
             # libdeflate is twice as fast as zlib. If it fails, `zipfile` says what is wrong.
-            self.file.read_into(
-                packed := np.empty(entry.compress_size, np.uint8).data, self._locate()
-            )
+            packed = np.empty(entry.compress_size, np.uint8).data
+            self.file.read_into(packed, self._locate())
             with suppress(deflate.DeflateError):
                 whole = deflate.deflate_decompress(packed, self.size)
                 if (len(whole), deflate.crc32(whole)) == (self.size, entry.CRC):
@@ -110,31 +114,14 @@ class Member:
             filled += len(piece)
         return data
 
-    def _unpack_to_disk(self) -> IO[bytes]:
-        try:
-            temporary = tempfile.TemporaryFile()  # noqa: SIM115 - It goes when the member does.
-            weakref.finalize(self, temporary.close)
-            temporary.writelines(self._pieces())
-            temporary.flush()
-        except OSError as error:
-            raise DataError(
-                f"{self.name}: cannot be unpacked into {tempfile.gettempdir()} ({error.strerror}). "
-                f"Set TMPDIR to a folder with room for {self.size:,} bytes."
-            ) from error
-        return temporary
+    def _unpack_to_disk(self) -> ScratchFile:
+        scratch = ScratchFile()
+        for piece in self._pieces():
+            scratch.write(memoryview(piece))
+        return scratch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Member, (self.file, self.entry, self.name)
-
-
-_NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
-# What unpacks a pickle, by the first bytes of the file.
-_PACKINGS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
-_HEAD_BYTES = 1024
 
 
 def container_of(path: PathLike) -> Literal["npy", "npz", "pickle", "torch"] | None:
@@ -157,8 +144,10 @@ def _unpacked(file: IO[bytes]) -> io.BufferedReader:
     file.seek(0)
     head = file.read(_HEAD_BYTES)
     file.seek(0)
-    unpack = next((each for mark, each in _PACKINGS.items() if head.startswith(mark)), None)
-    return cast(io.BufferedReader, unpack(file) if unpack else file)
+    for mark, unpack in _PACKINGS.items():
+        if head.startswith(mark):
+            return cast(io.BufferedReader, unpack(file))
+    return cast(io.BufferedReader, file)
 
 
 def open_arrays(source: PathLike | InputFile) -> Arrays:
@@ -168,9 +157,9 @@ def open_arrays(source: PathLike | InputFile) -> Arrays:
     """
     file = source if isinstance(source, InputFile) else InputFile(source)
     tree = open_tree(file)
-    arrays, faults = flatten(
-        tree if isinstance(tree, Mapping) else {file.path.stem: tree}, file.name
-    )
+    if not isinstance(tree, Mapping):
+        tree = {file.path.stem: tree}
+    arrays, faults = flatten(tree, file.name)
     for path, fault in faults.items():
         log.warning(f"{file.name}: left out {path}: {fault}.")
     return arrays
@@ -212,8 +201,9 @@ def open_tree(file: InputFile, is_dropped: Callable[[str], bool] = lambda name: 
 def _pickles(stream: io.BufferedReader, where: str) -> Any:
     """Return what was pickled. Steps or episodes that were appended one by one come as a list."""
     values = [load_pickle(stream, where)]
-    while head := stream.peek(1):
-        if head[:1] not in b"\x80(}]c" or isinstance(values[0], np.ndarray):
+    while stream.peek(1):
+        starts_a_pickle = stream.peek(1)[:1] in b"\x80(}]c"
+        if not starts_a_pickle or isinstance(values[0], np.ndarray):
             raise _more_follows(where)
         values.append(load_pickle(stream, where))
     return values if len(values) > 1 else unwrapped(values[0])
@@ -278,7 +268,7 @@ def _read_npy(stream: IO[bytes], content: InputFile | Member) -> Any:
             f"{where} has shape {shape}; the limits are {limits.MAX_STEPS:,} rows and "
             "256 MiB a row. Split the file."
         )
-    kind = _ColumnsField if is_fortran and len(shape) > 1 else _RowsField
+    kind = _StoredColumns if is_fortran and len(shape) > 1 else StoredRows
     return _in_held_dtype(kind(content, offset, shape, dtype), where)
 
 
@@ -303,8 +293,10 @@ def _in_held_dtype(stored: Field, where: str) -> Any:
             name: _in_held_dtype(views.Mapped(itemgetter(name), stored), where)
             for name in stored.dtype.names
         }
-    if stored.dtype.kind == "S" and (frames := recognised(stored, where)) is not None:
-        return frames
+    if stored.dtype.kind == "S":
+        frames = recognised(stored, where)
+        if frames is not None:
+            return frames
     dtype = held_dtype(stored.dtype)
     if dtype is None:
         return stored.empty(0)  # Enough for `flatten` to say what is wrong with it.
@@ -313,21 +305,7 @@ def _in_held_dtype(stored: Field, where: str) -> Any:
     return views.cast(stored, dtype)
 
 
-class _RowsField(Field):
-    """An array in C order, in the file's own dtype."""
-
-    def __init__(
-        self, content: InputFile | Member, offset: int, shape: Shape, dtype: np.dtype[Any]
-    ) -> None:
-        self.content, self.offset, self.shape, self.dtype = content, offset, shape, dtype
-
-    def read(self, start: int, stop: int) -> Array:
-        values = self.empty(stop - start)
-        self.content.read_into(raw_bytes(values), self.offset + start * self.row_bytes)
-        return values
-
-
-class _ColumnsField(_RowsField):
+class _StoredColumns(StoredRows):
     """An array in Fortran order, as a transposed one is saved: each column lies together."""
 
     def read(self, start: int, stop: int) -> Array:

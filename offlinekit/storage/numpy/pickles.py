@@ -1,13 +1,11 @@
-"""What takes the place of each class and function that a pickle names.
+"""Reads pickles and torch's files without importing or calling anything that they name.
 
-Loading a pickle in the usual way imports those names and calls them, so it can run any code. Here
-the names of NumPy arrays and plain containers lead to functions of ours, and every other name to a
-class that only stores what it is given. NumPy's own loaders are not used either: they trust the
-state that they are handed, and can crash on it.
+Loading a pickle in the usual way imports the classes and functions that it names and calls them, so
+it can run any code. Here each has a *stand-in*. The names of NumPy arrays and plain containers lead
+to functions of ours, and every other name to a class that only stores what it is given. NumPy's own
+loaders are not used either: they trust the state that they are handed, and can crash on it.
 
-Reads a pickle without importing or calling anything that it names: see `stand_ins`.
-
-Reads what `torch.save` wrote, through torch's own restricted loader.
+What `torch.save` wrote goes through torch's own restricted loader, with the same stand-ins.
 """
 
 import io
@@ -90,7 +88,8 @@ class Instance(dict[Any, Any], metaclass=_InertClass):
 
     def __setstate__(self, state: Any) -> None:
         has_slots = isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict)
-        for part in state if has_slots else [state]:
+        parts = state if has_slots else [state]
+        for part in parts:
             if isinstance(part, dict):
                 self.update({key: value for key, value in part.items() if _is_data(value)})
             elif part is not None:
@@ -159,7 +158,9 @@ def _from_buffer(
     data: bytes, stand_in: Dtype, shape: Shape, order: Any, axes: Shape | None = None
 ) -> Array:
     values = np.frombuffer(_as_bytes(data), stand_in.dtype)
-    return values.reshape(shape).transpose(axes) if axes else values.reshape(shape, order=order)
+    if axes:
+        return values.reshape(shape).transpose(axes)
+    return values.reshape(shape, order=order)
 
 
 def _scalar(stand_in: Dtype, data: bytes = b"") -> Any:
@@ -214,6 +215,8 @@ def stand_in_for(name: str) -> Callable[..., Any]:
         name = name.replace(other, usual)
     return _REBUILT.get(name) or _inert_class(name[:200])
 
+
+# Pickles
 
 # Protocols 2 to 5 state their number. Older ones start at once with a dict, a list or an object.
 _FIRST_BYTES = (
@@ -276,9 +279,11 @@ class _Unpickler(pickle._Unpickler):
         if dtype.hasobject:
             return _Unpickler(self.stream, self.where).load()
         if wrapper.get("numpy_array_alignment_bytes") is not None:
-            self.stream.read(ord(self.stream.read(1)))
+            padding = ord(self.stream.read(1))
+            self.stream.read(padding)
         size = math.prod(shape) * dtype.itemsize
-        if len(data := self.stream.read(size)) < size:
+        data = self.stream.read(size)
+        if len(data) < size:
             raise EOFError
         return np.frombuffer(data, dtype).reshape(shape, order=wrapper["order"])
 
@@ -306,7 +311,8 @@ def _storage(data: bytes, where: str) -> Array | Opaque:
     their number in 8 bytes.
     """
     stream = io.BytesIO(data)
-    name = [_StorageUnpickler(stream, where).load() for _ in range(5)][3][1].class_name
+    pickles = [_StorageUnpickler(stream, where).load() for _ in range(5)]
+    name = pickles[3][1].class_name
     dtype = _STORAGES.get(name.removeprefix("torch.").removesuffix("Storage"))
     return np.frombuffer(data, dtype, offset=stream.tell() + 8) if dtype else Opaque(name)
 
@@ -319,6 +325,8 @@ def _tensor(storage: Array | Opaque, offset: int, shape: Shape, strides: Shape, 
     size = storage.itemsize  # NumPy checks that the strides stay within the storage.
     return np.ndarray(shape, storage.dtype, storage, offset * size, [n * size for n in strides])
 
+
+# torch's files
 
 # Before this version a crafted file could run code in spite of `weights_only` (CVE-2026-24747).
 _SAFE_VERSION = (2, 10)
@@ -337,8 +345,9 @@ _loading = cache.Lock()
 
 def is_torch(head: bytes) -> bool:
     """Whether a file starts as torch's do: its zip archives have `data.pkl` first."""
-    is_archive = head.startswith(b"PK\x03\x04") and b"/data.pkl" in head
-    return is_archive or (head.startswith(b"\x80") and _OLD_FORMAT_MARK in head[:32])
+    if head.startswith(b"PK\x03\x04"):
+        return b"/data.pkl" in head
+    return head.startswith(b"\x80") and _OLD_FORMAT_MARK in head[:32]
 
 
 def load_torch(file: InputFile) -> Any:
@@ -348,24 +357,26 @@ def load_torch(file: InputFile) -> Any:
         names = _USUAL_NAMES
         if zipfile.is_zipfile(file.path):
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file.path)
-        allowed = [Opaque, _PickledArray, *((_stand_in(name), name) for name in names)]
+        stand_ins = [(_torch_stand_in(name), name) for name in names]
+        allowed = [Opaque, _PickledArray, *stand_ins]
         try:
             with torch.serialization.safe_globals(allowed):
                 saved = torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             # The rest of torch's message is advice to turn its restrictions off.
             cause = re.search(r"GLOBAL \S+|Unsupported operand \d+|Can only [^\n]+", str(error))
+            detail = f" ({cause[0][:100]})" if cause else ""
             raise DataError(
-                f"{file.name}: torch cannot load it without running code from it"
-                f"{f' ({cause[0][:100]})' if cause else ''}. Save a dict of tensors, with "
-                "torch.save and its default pickle protocol."
+                f"{file.name}: torch cannot load it without running code from it{detail}. "
+                "Save a dict of tensors, with torch.save and its default pickle protocol."
             ) from error
     return _without_tensors(saved, torch, {})
 
 
 def _safe_torch(where: str) -> ModuleType:
     torch = import_extra("torch", "torch", f"{where} was saved by torch, and reading it")
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_VERSION:
+    major, minor, *_ = re.findall(r"\d+", torch.__version__)
+    if (int(major), int(minor)) < _SAFE_VERSION:
         raise OfflinekitError(
             f"{where} was saved by torch, and torch {torch.__version__} cannot load a file without "
             'the risk of running code from it. Install a newer one: pip install "torch>=2.10"'
@@ -380,7 +391,7 @@ class _PickledArray(np.ndarray[Any, Any]):
         fill_array(self, state)
 
 
-def _stand_in(name: str) -> Any:
+def _torch_stand_in(name: str) -> Any:
     if name.endswith(".multiarray._reconstruct"):
         return lambda kind, shape, code: _PickledArray(0)
     return stand_in_for(name)

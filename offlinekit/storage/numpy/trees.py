@@ -1,14 +1,15 @@
 """Turns what people save (dicts, lists, arrays of objects) into arrays keyed by path."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array
-from offlinekit.fields import paths
+from offlinekit.fields import nesting, paths
 from offlinekit.fields.dtypes import as_text, held
 from offlinekit.fields.field import Field
 from offlinekit.storage.numpy.pickles import Instance, Opaque
@@ -59,51 +60,32 @@ def flatten(tree: Mapping[Any, Any], where: str) -> tuple[Arrays, dict[str, str]
 def leaves(tree: Mapping[Any, Any], where: str, *, stacking: bool = False) -> dict[str, Any]:
     """Return the values in nested dicts, by their keys joined with slashes.
 
-    With `stacking`, a list of dicts counts as a dict of lists.
+    Values that are None are left out. With `stacking`, a list of dicts counts as a dict of lists.
     """
-    found: dict[str, Any] = {}
-    for count, (name, value) in enumerate(_walk(tree, (), (), where, stacking)):
-        if count >= limits.MAX_FIELDS:
-            raise DataError(
-                f"{where} has over {limits.MAX_FIELDS:,} arrays and groups, the most that are "
-                "read. Check that it holds a dataset."
-            )
-        while name in found:
-            name += "_"
-        if value is not None:
-            found[name] = value
-    return found
+    return nesting.flatten(tree, where, expand=partial(_content_of, stacking))
 
 
-def _walk(
-    value: Any, keys: tuple[str, ...], parents: tuple[Any, ...], where: str, stacking: bool
-) -> Iterator[tuple[str, Any]]:
-    """Yield each value by name, and None for each group, so that the caller can count both."""
-    name = "/".join(keys)
+def _content_of(stacking: bool, value: Any, parents: tuple[Any, ...]) -> Any:
+    """Return a saved value as a dict if it is a group, and as an empty one if it is nothing."""
+    # Objects often point back at their owner.
     if isinstance(value, Instance) and any(value is parent for parent in parents):
-        yield name, None  # Objects often point back at their owner.
-        return
-    parents = (*parents, value)
-    if len(keys) > limits.MAX_NESTING:
-        raise DataError(
-            f"{where}: {name[:60]}... is nested over {limits.MAX_NESTING} deep, the most that is "
-            "read. Check it for a dict that holds itself."
-        )
+        return {}
     value = unwrapped(value)
-    if stacking and (rows := items_of(value)) and all(isinstance(row, Mapping) for row in rows):
-        value = stacked(rows)
-    yield name, None if isinstance(value, Mapping) else value
-    if isinstance(value, Mapping):
-        for key, member in value.items():
-            yield from _walk(member, (*keys, as_text(key)), parents, where, stacking)
+    if value is None:
+        return {}
+    rows = items_of(value) if stacking else None
+    if rows and all(isinstance(row, Mapping) for row in rows):
+        return stacked(rows)
+    return value
 
 
 def stacked(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     """Turn a list of dicts into a dict of lists, with None where a dict lacks a key."""
-    return {
-        key: [row.get(key, False if key == TIME_LIMIT_KEY else None) for row in rows]
-        for key in dict.fromkeys(key for row in rows for key in row)
-    }
+    columns = {}
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        absent = False if key == TIME_LIMIT_KEY else None
+        columns[key] = [row.get(key, absent) for row in rows]
+    return columns
 
 
 def _as_array(value: Any) -> Field | Array:
@@ -146,10 +128,15 @@ def expanded_bytes(tree: Any) -> int:
             return 8
         if id(value) not in sizes:
             sizes[id(value)] = 0  # For what holds itself, which `leaves` deals with.
-            items = value.flat if isinstance(value, np.ndarray) else value
-            sizes[id(value)] = 8 + sum(
-                map(size_of, value.values() if isinstance(value, dict) else items)
-            )
+            sizes[id(value)] = 8 + sum(map(size_of, _members_of(value)))
         return sizes[id(value)]
 
     return size_of(tree)
+
+
+def _members_of(container: dict[Any, Any] | list[Any] | tuple[Any, ...] | Array) -> Iterable[Any]:
+    if isinstance(container, dict):
+        return container.values()
+    if isinstance(container, np.ndarray):
+        return container.flat
+    return container

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import offlinekit
-from offlinekit.storage import outputs as atomic
+from offlinekit.storage import outputs
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 
 EXPERT = GOLDEN / "expert.hdf5"
@@ -21,11 +21,11 @@ def contents(folder):
 
 def write_all(folder, text):
     for name in ("a", "b"):
-        with atomic.atomic_file(folder / name) as path:
+        with outputs.atomic_file(folder / name) as path:
             path.write_text(text)
-    with atomic.atomic_folder(folder / "c", (), "anything", Path.is_dir) as path:
+    with outputs.atomic_folder(folder / "c", (), "anything", Path.is_dir) as path:
         (path / "inner").write_text(text)
-    with atomic.atomic_file(folder / "d") as path:
+    with outputs.atomic_file(folder / "d") as path:
         path.write_text(text)
 
 
@@ -35,7 +35,7 @@ def all_are(text):
 
 def test_outputs_wait_for_the_end_of_the_block(tmp_path):
     write_all(tmp_path, "old")
-    with atomic.together():
+    with outputs.together():
         write_all(tmp_path, "new")
         assert contents(tmp_path).items() > all_are("old").items()
     assert contents(tmp_path) == all_are("new")
@@ -44,12 +44,12 @@ def test_outputs_wait_for_the_end_of_the_block(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_failed_rename_undoes_the_earlier_ones(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(outputs, "_exchange", lambda first, second: False)
     write_all(tmp_path, "old")
     (tmp_path / "b").unlink()
     (tmp_path / "d").unlink()
     before = contents(tmp_path)
-    with pytest.raises(offlinekit.DataError, match="d: cannot be written"), atomic.together():
+    with pytest.raises(offlinekit.DataError, match="d: cannot be written"), outputs.together():
         write_all(tmp_path, "new")
         (tmp_path / "d").mkdir()
     assert contents(tmp_path) == before
@@ -57,24 +57,24 @@ def test_a_failed_rename_undoes_the_earlier_ones(tmp_path, monkeypatch, can_exch
 
 def test_ctrl_c_between_two_renames_waits_for_the_last(tmp_path, monkeypatch):
     write_all(tmp_path, "old")
-    swap = atomic._swap
-    monkeypatch.setattr(atomic, "_swap", lambda *a: signal.raise_signal(signal.SIGINT) or swap(*a))
+    swap = outputs._swap
+    monkeypatch.setattr(outputs, "_swap", lambda *a: signal.raise_signal(signal.SIGINT) or swap(*a))
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt), atomic.together():
+    with pytest.raises(KeyboardInterrupt), outputs.together():
         write_all(tmp_path, "new")
     assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
     assert contents(tmp_path) == all_are("new")
 
 
 def test_a_download_is_not_held_back(tmp_path):
-    with atomic.together():
-        with atomic.at_once():
+    with outputs.together():
+        with outputs.at_once():
             write_all(tmp_path, "new")
         assert contents(tmp_path) == all_are("new")
 
 
 def test_shards_that_were_held_back_are_there_to_resume(run):
-    with pytest.raises(ZeroDivisionError), atomic.together():
+    with pytest.raises(ZeroDivisionError), outputs.together():
         offlinekit.save(EXPERT, "shards", shard_size="150steps")
         raise ZeroDivisionError
     assert os.listdir() == ["shards.unfinished"]
@@ -146,6 +146,6 @@ def test_two_outputs_that_a_link_makes_one_are_refused(tmp_path):
     write_all(tmp_path, "old")
     (tmp_path / "b").unlink()
     (tmp_path / "b").symlink_to("a")
-    with pytest.raises(offlinekit.DataError, match="lead to the same place"), atomic.together():
+    with pytest.raises(offlinekit.DataError, match="lead to the same place"), outputs.together():
         write_all(tmp_path, "new")
     assert contents(tmp_path) == all_are("old")
