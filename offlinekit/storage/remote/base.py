@@ -1,6 +1,5 @@
 """What all kinds of server have in common."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,15 +35,9 @@ class Remote(ABC):
 
 def is_safe(name: str) -> bool:
     """Whether a name from a server stays inside the folder that it is copied to."""
-    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
-
-
-def cause_of(error: BaseException) -> str:
-    """Return a library's reason for a failure, less any address, which may hold a signature."""
-    if status := getattr(error, "status", None):
-        return f"the server answers {status}"
-    text = re.sub(r"\?\S+|(?<=://)[^/\s]+@", "", " ".join(str(error).split()))
-    return text[:200].rstrip(".") or type(error).__name__
+    if "\0" in name:
+        return False
+    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def for_each(function: Callable[[str], Any], names: Sequence[str]) -> list[Any]:

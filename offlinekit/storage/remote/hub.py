@@ -1,8 +1,8 @@
 """Datasets on the Hugging Face Hub, through huggingface_hub and its own cache."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +18,8 @@ from offlinekit.base.messages import (
     log,
     progress,
 )
-from offlinekit.storage.remote.base import Remote, cause_of, for_each, is_safe
+from offlinekit.storage.download import Result, ServerError, asked
+from offlinekit.storage.remote.base import Remote, for_each, is_safe
 
 
 def _hub(module: str = "") -> ModuleType:
@@ -39,12 +40,9 @@ class HubFiles(Remote):
                 f"Reading from hf:// needs a newer huggingface_hub than {_hub().__version__}. "
                 'Install it from a clone of offlinekit with: pip install ".[hf]"'
             )
-        with self._errors(address):
-            self._snapshot = self._snapshot_of(unquote(match[3] or "main"))
-            files = self._files()
-        prefix = f"{self._inner}/" if self._inner else ""
-        inside = sorted(file.removeprefix(prefix) for file in files if file.startswith(prefix))
-        self.names = [""] if self._inner in files else list(filter(is_safe, inside))
+        revision = unquote(match[3] or "main")
+        self._snapshot = _from_hub(lambda: self._snapshot_of(revision), address)
+        self.names = _names_inside(self._inner, self._files())
         if not self.names:
             raise DataError(f"{address}: there is no such file or folder. Check the address.")
 
@@ -90,24 +88,35 @@ class HubFiles(Remote):
         return root
 
     def _download(self, advance: Advance, name: str) -> None:
-        with self._errors(self._place(name)):
-            file = f"{self._inner}/{name}".strip("/")
-            _hub().hf_hub_download(
-                self._repository, file, repo_type="dataset", revision=self._snapshot.name
-            )
+        file = f"{self._inner}/{name}".strip("/")
+        options = {"repo_type": "dataset", "revision": self._snapshot.name}
+        request = partial(_hub().hf_hub_download, self._repository, file, **options)
+        _from_hub(request, self._place(name))
         advance(1)
 
-    @contextmanager
-    def _errors(self, where: str) -> Iterator[None]:
+
+def _names_inside(inner: str, files: list[str]) -> list[str]:
+    """Return `Remote.names` for the file or folder `inner` of a repository."""
+    if inner in files:
+        return [""]
+    prefix = f"{inner}/" if inner else ""
+    names = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
+    return sorted(filter(is_safe, names))
+
+
+def _from_hub(request: Callable[[], Result], where: str) -> Result:
+    if _hub().is_offline_mode():
         try:
-            yield
+            return request()
         except _hub("errors").LocalEntryNotFoundError as error:
-            fix = "Unset HF_HUB_OFFLINE" if _hub().is_offline_mode() else "Check the connection"
             raise DataError(
-                f"{where}: this is not in the cache, and the Hub is not reached. {fix}."
+                f"{where}: this is not in the cache, and the Hub is not asked. "
+                "Unset HF_HUB_OFFLINE."
             ) from error
-        except Exception as error:
-            raise DataError(
-                f"{where}: cannot be downloaded: {cause_of(error)}. Check the address; for a "
-                "private or gated dataset, run `hf auth login`."
-            ) from error
+    try:
+        return asked(request, where)
+    except ServerError as error:
+        fix = "Check the connection, and run this again"
+        if error.is_refusal:
+            fix = "Check the address; for a private or gated dataset, run `hf auth login`"
+        raise DataError(f"{where}: cannot be downloaded: {error}. {fix}.") from error
