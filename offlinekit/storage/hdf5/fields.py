@@ -16,7 +16,7 @@ import numpy as np
 from h5py import h5d, h5f, h5i, h5s, h5t, h5z
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
@@ -41,16 +41,18 @@ def field_of(leaf: Leaf) -> "Hdf5Field":
     if leaf.shape[0] > limits.MAX_STEPS or row_bytes > limits.MAX_ROW_BYTES:
         raise DataError(
             f"{leaf.where} has shape {leaf.shape}; the limits are {limits.MAX_STEPS:,} rows and "
-            "256 MiB a row. Split the file, or leave the field out with --drop."
+            "256 MiB a row. Split the file, or leave the field out with " + Setting("drop") + "."
         )
-    if direct := leaf.direct:
-        return Hdf5Field(leaf) if direct.offset is None else ContiguousField(leaf, direct.offset)
+    if leaf.direct:
+        offset = leaf.direct.offset
+        return Hdf5Field(leaf) if offset is None else ContiguousField(leaf, offset)
     with reading(leaf.where):
-        if row_bytes and _bytes_are_values(leaf):
-            if leaf.plist.get_layout() == h5d.CONTIGUOUS and leaf.id.get_offset() is not None:
-                return ContiguousField(leaf, leaf.id.get_offset())
-            if leaf.filters in _GZIP and _chunks_suit(leaf, row_bytes):
-                return GzipField(leaf)
+        if row_bytes == 0 or not _bytes_are_values(leaf):
+            return Hdf5Field(leaf)
+        if leaf.plist.get_layout() == h5d.CONTIGUOUS and leaf.id.get_offset() is not None:
+            return ContiguousField(leaf, leaf.id.get_offset())
+        if leaf.filters in _GZIP and _chunks_suit(leaf, row_bytes):
+            return GzipField(leaf)
         return Hdf5Field(leaf)
 
 
@@ -59,8 +61,8 @@ def cached_field_of(leaf: Leaf) -> Field:
     field = field_of(leaf)
     if field.kind == "image" or not leaf.filters:
         return field
-    rows = leaf.plist.get_chunk()[0]
-    return cache.CachedField(field, rows * -(-_LEAST_CACHED_ROWS // rows))
+    chunk_rows = leaf.plist.get_chunk()[0]
+    return cache.CachedField(field, chunk_rows * math.ceil(_LEAST_CACHED_ROWS / chunk_rows))
 
 
 def _bytes_are_values(leaf: Leaf) -> bool:
@@ -77,7 +79,8 @@ def _bytes_are_values(leaf: Leaf) -> bool:
 
 def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
     """Whether `GzipField` can read these chunks, and is the faster way to."""
-    unlimited = [size == h5s.UNLIMITED for size in leaf.id.get_space().get_simple_extent_dims(True)]
+    largest_shape = leaf.id.get_space().get_simple_extent_dims(True)
+    unlimited = [size == h5s.UNLIMITED for size in largest_shape]
     if sum(unlimited) == 1 and not unlimited[0]:
         return False  # HDF5 may then list the chunks with their axes in another order.
     chunk = leaf.plist.get_chunk()
@@ -143,9 +146,9 @@ class GzipField(Hdf5Field):
         super().__init__(leaf)
         self.chunk: tuple[int, ...] = leaf.plist.get_chunk()
         self.shuffled = h5z.FILTER_SHUFFLE in leaf.filters
-        self.grid = tuple(
-            -(-size // side) for size, side in zip(self.shape, self.chunk, strict=True)
-        )
+        # How many chunks there are along each axis.
+        sides = zip(self.shape, self.chunk, strict=True)
+        self.grid = tuple(math.ceil(size / side) for size, side in sides)
         self._key = object()
 
     @cached_property
@@ -160,14 +163,17 @@ class GzipField(Hdf5Field):
         with reading(self.where):
             self._leaf().id.chunk_iter(found.append)
             table = np.zeros((*self.grid, 2), np.int64)
-            if plain := [c for c in found if not c.filter_mask and c.size != full_size]:
+            plain = [chunk for chunk in found if not chunk.filter_mask and chunk.size != full_size]
+            if plain:
                 places = np.array([chunk.chunk_offset for chunk in plain]) // self.chunk
                 table[tuple(places.T)] = [(chunk.byte_offset, chunk.size) for chunk in plain]
         return table
 
     def read(self, start: int, stop: int) -> Array:
         values, rows = self.empty(stop - start), self.chunk[0]
-        for band in range(start // rows, -(-stop // rows) if stop > start else 0):
+        if start == stop:
+            return values
+        for band in range(start // rows, math.ceil(stop / rows)):
             first, last = band * rows, min((band + 1) * rows, len(self))
             low, high = max(first, start), min(last, stop)
             if (low, high) == (first, last):
@@ -196,17 +202,7 @@ class GzipField(Hdf5Field):
         if self.shuffled:
             data = data.reshape(len(chunks), self.dtype.itemsize, -1).transpose(0, 2, 1).ravel()
         tiles = data.view(self.stored_dtype).reshape(*self.grid[1:], *self.chunk)
-        if all(size % side == 0 for size, side in zip(self.shape[1:], self.chunk[1:], strict=True)):
-            # From (tiles..., rows, sides...) to (rows, tile, side, tile, side, ...).
-            rank = len(self.row_shape)
-            order = [rank, *(i + shift for i in range(rank) for shift in (0, rank + 1))]
-            arranged = tiles.transpose(order)[: len(out)]
-            out.reshape(arranged.shape)[:] = arranged
-        else:
-            for tile in product(*map(range, self.grid[1:])):
-                sides = zip(tile, self.chunk[1:], strict=True)
-                part = out[(slice(None), *(slice(i * side, (i + 1) * side) for i, side in sides))]
-                part[:] = tiles[tile][tuple(slice(size) for size in part.shape)]
+        _arrange(tiles, out)
         return out
 
     def _streams(self, places: IndexArray) -> list[memoryview]:
@@ -214,11 +210,12 @@ class GzipField(Hdf5Field):
         offsets, sizes = places.T.tolist()
         if max(sizes) > self.file.size:
             raise self._damaged("its chunk index")
-        first, span = min(offsets), int(places.sum(axis=1).max()) - min(offsets)
-        if span <= 2 * sum(sizes):
-            data = self._bytes(first, span)
-            return [data[at - first : at - first + n] for at, n in zip(offsets, sizes, strict=True)]
-        return [self._bytes(at, size) for at, size in zip(offsets, sizes, strict=True)]
+        first = min(offsets)
+        span = int(places.sum(axis=1).max()) - first
+        if span > 2 * sum(sizes):
+            return list(map(self._bytes, offsets, sizes))
+        data = self._bytes(first, span)
+        return [data[at - first : at - first + size] for at, size in places.tolist()]
 
     def _bytes(self, offset: int, size: int) -> memoryview:
         data = np.empty(size, np.uint8).data
@@ -243,4 +240,25 @@ class GzipField(Hdf5Field):
         if self.shuffled or not by_frame or start == stop:
             return None
         places = self._table[start:stop].reshape(-1, 2)
-        return [bytes(stream) for stream in self._streams(places)] if places[:, 1].all() else None
+        if not places[:, 1].all():
+            return None
+        return [bytes(stream) for stream in self._streams(places)]
+
+
+def _arrange(tiles: Array, out: Array) -> None:
+    """Lay the chunks of a band side by side. `tiles` has their grid's axes, and then a chunk's."""
+    rank = out.ndim - 1
+    grid, sides = tiles.shape[:rank], tiles.shape[rank + 1 :]
+    if np.array_equal(np.multiply(grid, sides), out.shape[1:]):
+        # From (tiles..., rows, sides...) to (rows, tile, side, tile, side, ...).
+        order = [rank]
+        for axis in range(rank):
+            order += [axis, rank + 1 + axis]
+        arranged = tiles.transpose(order)[: len(out)]
+        out.reshape(arranged.shape)[:] = arranged
+        return
+    # The last chunks stick out beyond the array, so each is cut to fit.
+    for tile in product(*map(range, grid)):
+        box = [slice(n * side, (n + 1) * side) for n, side in zip(tile, sides, strict=True)]
+        part = out[:, *box]
+        part[:] = tiles[tile][tuple(map(slice, part.shape))]

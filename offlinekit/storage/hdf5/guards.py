@@ -1,8 +1,7 @@
-"""Where links, external storage and virtual datasets in an HDF5 input may lead.
+"""Opens HDF5 inputs, and refuses those that the library would misread or hang on.
 
-Each can name any file on the machine, whose bytes would then end up in the output.
-
-Recognises and opens HDF5 inputs, and refuses those that the library would misread.
+It also says where links, external storage and virtual datasets may lead. Each can name any file on
+the machine, whose bytes would then end up in the output.
 """
 
 import gc
@@ -18,10 +17,12 @@ import h5py
 from h5py import h5d, h5f, h5o, h5p, h5s
 from h5py._objects import phil
 
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import Shape
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import stamp_of
+
+# Other files that an input leads to
 
 _MOST_VIRTUAL_LEVELS = 8
 
@@ -31,11 +32,18 @@ def linked_file(holder: Any, target: bytes | str, allowed: Sequence[Path], where
     own = Path(os.fsdecode(h5f.get_name(holder)))
     named = own.parent / os.fsdecode(target)
     if not named.exists():
-        # An absolute path goes stale when its tree is moved, so for /a/b/c.h5 try b/c.h5, c.h5.
-        tails = (Path(*named.parts[start:]) for start in range(1, len(named.parts)))
-        moved = (folder / tail for tail in tails for folder in (own.parent, *allowed))
-        named = next((path for path in moved if path.is_file() and not path.samefile(own)), named)
+        named = _moved_file(named, own, allowed) or named
     return _permitted(named, target, allowed, where)
+
+
+def _moved_file(named: Path, own: Path, allowed: Sequence[Path]) -> Path | None:
+    """An absolute path goes stale when its tree is moved, so for /a/b/c.h5 try b/c.h5, c.h5."""
+    for start in range(1, len(named.parts)):
+        for folder in (own.parent, *allowed):
+            path = folder.joinpath(*named.parts[start:])
+            if path.is_file() and not path.samefile(own):
+                return path
+    return None
 
 
 def _permitted(named: Path, target: bytes | str, allowed: Sequence[Path], where: str) -> Path:
@@ -47,7 +55,7 @@ def _permitted(named: Path, target: bytes | str, allowed: Sequence[Path], where:
     if not path.is_file() or not any(path.is_relative_to(folder) for folder in allowed):
         raise DataError(
             f"{where} leads to {os.fsdecode(target)}, outside the input's own folder. "
-            f"If you trust the file, allow that with --allow-links {path.parent}"
+            "If you trust the file, allow that with " + Setting("allow_links", [str(path.parent)])
         )
     return path
 
@@ -73,7 +81,8 @@ def source_files(dataset: Any, allowed: Sequence[Path], where: str) -> set[Path]
         for index in range(plist.get_virtual_count()):
             target, name = plist.get_virtual_filename(index), plist.get_virtual_dsetname(index)
             # HDF5 finds these files itself, so one that has moved cannot be looked for.
-            path = _permitted(own if target == "." else own.parent / target, target, allowed, where)
+            named = own if target == "." else own.parent / target
+            path = _permitted(named, target, allowed, where)
             if (path, name) not in shapes:
                 with h5py.File(path, "r") as file:
                     source = _stored_array(file, name, where)
@@ -99,7 +108,9 @@ def _covers(shape: Shape, plist: Any, index: int) -> bool:
     if taken.get_select_type() == h5s.SEL_NONE or _is_unlimited(taken):
         return True
     _, last = taken.get_select_bounds()
-    return len(last) == len(shape) and all(i < size for i, size in zip(last, shape, strict=True))
+    if len(last) != len(shape):
+        return False
+    return all(place < size for place, size in zip(last, shape, strict=True))
 
 
 def _is_unlimited(selection: Any) -> bool:
@@ -131,7 +142,11 @@ def _stored_array(file: Any, name: str, where: str) -> Any:
     return node
 
 
+# Opening
+
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# It stands at the start, or after a user block, whose size is a power of two.
+_SIGNATURE_OFFSETS = [0] + [512 << doublings for doublings in range(12)]
 
 # Nothing lists a file's heaps, so they are searched for, where attributes lie: at its two ends.
 _SEARCHED_BYTES = 4 << 20
@@ -150,7 +165,8 @@ def open_root(path: Path) -> Any:
     HDF5 shares one opening among all the handles on a file. If the file was overwritten in place
     while one of them lived, a new handle would find the new bytes by the old layout.
     """
-    if (root := _open_if_current(path)) is None:
+    root = _open_if_current(path)
+    if root is None:
         cache.clear_all()
         gc.collect()
         root = _open_if_current(path)
@@ -165,8 +181,10 @@ def open_root(path: Path) -> Any:
 def _open_if_current(path: Path) -> Any:
     if len(_stamps_at_opening) > _MOST_STAMPS:
         _forget_closed_files()
-    stamp, root = stamp_of(path.stat()), _open(path)
-    return root if _stamps_at_opening.setdefault(root.fileno, stamp) == stamp else None
+    stamp = stamp_of(path.stat())
+    root = _open(path)
+    stamp_at_opening = _stamps_at_opening.setdefault(root.fileno, stamp)
+    return root if stamp_at_opening == stamp else None
 
 
 def _forget_closed_files() -> None:
@@ -203,16 +221,16 @@ def _open_with(path: Path, *, locking: bool) -> Any:
 
 def limit_metadata_cache(holder: Any) -> None:
     """Fix the cache of a file or access list at a small size: growing costs time and memory."""
-    cache = holder.get_mdc_config()
-    cache.set_initial_size = True
-    cache.initial_size = cache.min_size = cache.max_size = 256 << 10
-    holder.set_mdc_config(cache)
+    config = holder.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = 256 << 10
+    holder.set_mdc_config(config)
 
 
 def is_hdf5(path: Path) -> bool:
     """Whether a file has HDF5's signature, which may follow a user block."""
     with open(path, "rb") as file:
-        for offset in (0, *(512 << shift for shift in range(12))):
+        for offset in _SIGNATURE_OFFSETS:
             file.seek(offset)
             if file.read(len(SIGNATURE)) == SIGNATURE:
                 return True
@@ -238,11 +256,17 @@ def require_sound_heaps(path: Path) -> bool:
     return True
 
 
+def padded(size: int) -> int:
+    """Return the room that HDF5 gives to `size` bytes: the next multiple of 8."""
+    return (size + 7) // 8 * 8
+
+
 def _stalls(data: bytes, at: int, end: int) -> bool:
     while at + _HEAP_OBJECT.size <= end:
         number, size = _HEAP_OBJECT.unpack_from(data, at)
-        # Object 0 is the free space, whose size counts its header. Sizes wrap at 64 bits.
-        step = (_HEAP_OBJECT.size + -(-size // 8) * 8 if number else size) % (1 << 64)
+        # Object 0 is the free space, whose size counts its header.
+        step = size if number == 0 else _HEAP_OBJECT.size + padded(size)
+        step %= 1 << 64  # The library's sizes wrap around.
         if step == 0:
             return True
         at += step

@@ -1,4 +1,4 @@
-"""Reads the structure of an HDF5 file from its bytes, without the HDF5 library.
+"""Reads an HDF5 file's structure and plain arrays from its bytes, without the HDF5 library.
 
 The library takes about 200 microseconds to open and read a small array, and a file of episodes is
 little else. `tree` therefore tries this module first. It knows only what h5py writes by default,
@@ -7,16 +7,12 @@ Anything else, damage included, raises one of `UNUSUAL`, and `tree` asks the lib
 
 Each group or array has a header, a list of *messages* that give its shape, type, layout and
 attributes. A group's members and an array's chunks are each listed in a B-tree.
-
-Reads an uncompressed array of numbers straight from an HDF5 file's bytes.
-
-As in `headers`, whatever is not of the plainest kind raises one of `headers.UNUSUAL`.
 """
 
 import math
 import os
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from itertools import chain, islice, product
@@ -29,7 +25,7 @@ from h5py import h5t, string_dtype
 from offlinekit.base.types import Array, Shape
 from offlinekit.fields.dtypes import held
 from offlinekit.fields.field import BLOCK_BYTES
-from offlinekit.storage.hdf5.guards import SIGNATURE
+from offlinekit.storage.hdf5.guards import SIGNATURE, padded
 from offlinekit.storage.inputs import Descriptor
 
 UNUSUAL = (ValueError, TypeError, LookupError, OverflowError, OSError, struct.error)
@@ -97,7 +93,9 @@ def _framing_of(block: bytes) -> _Framing:
     while at < len(block):
         kind, size, flags = _MESSAGE.unpack_from(block, at)
         if kind not in _IGNORED:
-            require(kind == _CONTINUATION or (kind in _KNOWN and not flags & _SHARED))
+            if kind != _CONTINUATION:
+                require(kind in _KNOWN and not flags & _SHARED)
+            # Each message unpacks as a prefix and then a body.
             wanted.append((kind, 2 * len(prefixes) + 1))
         prefixes.append(block[at : at + _MESSAGE.size])
         layout += f"{_MESSAGE.size}s{size}s"
@@ -191,7 +189,8 @@ class RawFile(Descriptor):
             for start, address, cache_type in _SYMBOL.iter_unpack(symbols):
                 stored = names[start : names.index(0, start)]
                 name = stored.decode()
-                require(cache_type < _SOFT_LINK and name and "/" not in name and name not in links)
+                is_sound_name = name and "/" not in name and name not in links
+                require(is_sound_name and cache_type < _SOFT_LINK)
                 links[name] = stored, address
         return links
 
@@ -207,14 +206,16 @@ class RawFile(Descriptor):
     def _heap_objects(self, address: int) -> dict[int, bytes]:
         signature, size = _TEXT_HEAP.unpack(self._structure(address, _TEXT_HEAP.size))
         require(signature == b"GCOL")
-        data, at, objects = self._structure(address, size), _TEXT_HEAP.size, {}
+        data = self._structure(address, size)
+        objects = {}
+        at = _TEXT_HEAP.size
         while at + _HEAP_OBJECT.size <= len(data):
             number, size = _HEAP_OBJECT.unpack_from(data, at)
             if number == 0:  # The free space, which comes last.
                 break
             at += _HEAP_OBJECT.size
             objects[number] = data[at : at + size]
-            at += -(-size // 8) * 8
+            at += padded(size)
         return objects
 
     def chunks(self, tree: int, rank: int) -> Iterator[tuple[int, ...]]:
@@ -255,19 +256,29 @@ def dtype_of(datatype: bytes) -> np.dtype[Any]:
 @cache
 def _native_dtypes() -> dict[bytes, np.dtype[Any]]:
     """The types whose bytes NumPy takes as they are, by the library's own message for each."""
-    dtypes = map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
-    return {h5t.py_create(d, logical=True).encode()[2:].rstrip(b"\0"): d for d in dtypes}
+    dtypes = {}
+    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"):
+        encoded = h5t.py_create(np.dtype(code), logical=True).encode()
+        message = encoded[2:]  # It follows two bytes that say what was encoded.
+        dtypes[message.rstrip(b"\0")] = np.dtype(code)
+    return dtypes
 
 
-def attribute_name(message: bytes) -> str:
-    require(message[0] == 1)
-    return message[8 : message.index(0, 8)].decode()
+def attributes(file: RawFile, header: Messages, wanted: Callable[[str], bool]) -> dict[str, Array]:
+    """Return the attributes whose names are `wanted`, in order of their names."""
+    messages = {}
+    for message in header.get(ATTRIBUTE, ()):
+        require(message[0] == 1)  # Its version.
+        name = message[8 : message.index(0, 8)].decode()
+        if wanted(name):
+            messages[name] = message
+    return {name: _attribute_value(file, messages[name]) for name in sorted(messages)}
 
 
-def attribute_value(file: RawFile, message: bytes) -> Array:
+def _attribute_value(file: RawFile, message: bytes) -> Array:
     """The message holds a name, a type and a shape, each padded to 8 bytes, and then the value."""
     sizes = struct.unpack_from("<2x3H", message)
-    name_bytes, type_bytes, shape_bytes = (-(-size // 8) * 8 for size in sizes)
+    name_bytes, type_bytes, shape_bytes = map(padded, sizes)
     type_at = 8 + name_bytes
     shape_at = type_at + type_bytes
     value_at = shape_at + shape_bytes
@@ -276,6 +287,8 @@ def attribute_value(file: RawFile, message: bytes) -> Array:
         return held(np.array(file.text(message[value_at:]), string_dtype()))
     return np.ndarray(shape, dtype_of(datatype), message[value_at:]).copy()
 
+
+# Arrays
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -307,10 +320,13 @@ class DirectArray:
 
     def read(self, start: int, stop: int) -> Array:
         values = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        if stop > start and self.offset is not None:
-            self._file.read_into(values, self.offset + start * (values.nbytes // len(values)))
-        elif stop > start:
+        if stop == start:
+            return values
+        if self.offset is None:
             self._fill_from_chunks(values, start, stop)
+        else:
+            row_bytes = values.nbytes // len(values)
+            self._file.read_into(values, self.offset + start * row_bytes)
         return values
 
     def _fill_from_chunks(self, values: Array, start: int, stop: int) -> None:
@@ -332,7 +348,8 @@ class DirectArray:
         data = np.empty(span, np.uint8)
         self._file.read_into(data, first)
         for address, (_, in_chunk, in_values) in zip(addresses, overlaps, strict=True):
-            values[in_values] = np.ndarray(sides, self.dtype, data, address - first)[in_chunk]
+            chunk = np.ndarray(sides, self.dtype, data, address - first)
+            values[in_values] = chunk[in_chunk]
 
 
 @lru_cache(64)
@@ -350,19 +367,25 @@ def _chunking(
     require(chunk_bytes <= BLOCK_BYTES)  # The library can read a part of a chunk.
     grid = [range(0, length, side) for length, side in zip(shape, sides, strict=True)]
     require(math.prod(map(len, grid)) <= _MOST_CHUNKS)
-    return tuple(sides), chunk_bytes, [(chunk_bytes, 0, *corner) for corner in product(*grid)]
+    no_filters_skipped = 0
+    index = [(chunk_bytes, no_filters_skipped, *corner) for corner in product(*grid)]
+    return tuple(sides), chunk_bytes, index
 
 
 @lru_cache(64)
 def _overlaps(shape: Shape, sides: Shape, start: int, stop: int) -> list[tuple[int, Box, Box]]:
     """For each chunk that holds some of these rows: its number, that part, and where it goes."""
-    wanted = [(start, stop), *((0, length) for length in shape[1:])]
-    axes = [_cut_axis(low, high, side) for (low, high), side in zip(wanted, sides, strict=True)]
-    first_chunk = start // sides[0] * math.prod(map(len, axes[1:]))
-    return [
-        (number, tuple(inside for inside, _ in cuts), tuple(place for _, place in cuts))
-        for number, cuts in enumerate(product(*axes), first_chunk)
+    rows = _cut_axis(start, stop, sides[0])
+    inner_axes = [
+        _cut_axis(0, length, side) for length, side in zip(shape[1:], sides[1:], strict=True)
     ]
+    chunks_in_a_band = math.prod(map(len, inner_axes))
+    first_chunk = start // sides[0] * chunks_in_a_band
+    overlaps = []
+    for number, cuts in enumerate(product(rows, *inner_axes), first_chunk):
+        in_chunk, in_values = zip(*cuts, strict=True)
+        overlaps.append((number, in_chunk, in_values))
+    return overlaps
 
 
 def _cut_axis(start: int, stop: int, side: int) -> list[tuple[slice, slice]]:

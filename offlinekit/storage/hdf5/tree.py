@@ -1,7 +1,7 @@
 """The groups and arrays of an HDF5 input.
 
 Every reader comes through here, so this is where the limits and the rule on links are kept. A node
-is read from the file's bytes where it is plain enough (see `headers`), and else through h5py's
+is read from the file's bytes where it is plain enough (see `raw`), and else through h5py's
 low-level calls, which cost a fraction of the high-level ones. Both give the same result. To stay
 on the quick path, do not touch a node's `id` or `plist`, and ask only for the attributes you need.
 """
@@ -19,11 +19,11 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5o, h5s, h5t
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, log
+from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.base.types import TEXT, Array, PathLike
 from offlinekit.fields.dtypes import as_text, held, held_dtype
 from offlinekit.fields.field import Field
-from offlinekit.storage.hdf5 import raw as headers
+from offlinekit.storage.hdf5 import raw
 from offlinekit.storage.hdf5.guards import linked_file, open_root, require_sound_heaps, source_files
 from offlinekit.storage.hdf5.raw import UNUSUAL, DirectArray, Links, Messages, RawFile
 from offlinekit.storage.inputs import InputFile, reading
@@ -65,9 +65,10 @@ class Hdf5File(InputFile):
     @property
     def unchecked_root(self) -> "Group":
         """The same in less time, for a file that is known to be whole."""
-        root, raw = Group(self, ""), self.handle(RawFile)
-        if raw.root_header is not None:
-            root._raw, root._header = raw, raw.root_header
+        root = Group(self, "")
+        raw_file = self.handle(RawFile)
+        if raw_file.root_header is not None:
+            root._raw, root._header = raw_file, raw_file.root_header
         return root
 
 
@@ -102,14 +103,17 @@ class Node:
         """Return the attributes that are numbers or text, by name. Unwanted ones are not read."""
         if self._raw and self._header:
             with suppress(*UNUSUAL):
-                messages = self._header.get(headers.ATTRIBUTE, ())
-                named = sorted((headers.attribute_name(message), message) for message in messages)
-                return {n: headers.attribute_value(self._raw, m) for n, m in named if wanted(n)}
+                return raw.attributes(self._raw, self._header, wanted)
+        found = {}
         with reading(self.where):
-            names: list[bytes] = []
-            h5a.iterate(self.id, names.append)
-            values = {as_text(name): self._attr(name) for name in names if wanted(as_text(name))}
-        return {name: value for name, value in values.items() if value is not None}
+            stored_names: list[bytes] = []
+            h5a.iterate(self.id, stored_names.append)
+            for stored_name in stored_names:
+                name = as_text(stored_name)
+                value = self._attr(stored_name) if wanted(name) else None
+                if value is not None:
+                    found[name] = value
+        return found
 
     def _attr(self, name: bytes) -> Array | None:
         attribute = h5a.open(self.id, name)
@@ -148,7 +152,8 @@ class Leaf(Node, Field):
         if direct:
             self.shape, self.dtype, self.stored_dtype = direct.shape, direct.dtype, direct.dtype
             return
-        self.shape = (0,) if (shape := id.shape) is None else shape
+        shape = id.shape
+        self.shape = (0,) if shape is None else shape
         self.stored_dtype = id.dtype
         if self.plist.get_external_count() or self.plist.get_layout() == h5d.VIRTUAL:
             for source in source_files(id, file.allowed, self.where):
@@ -171,7 +176,8 @@ class Leaf(Node, Field):
         """Refuse an input whose arrays, taken together, are far larger than its files."""
         if self.stored_bytes <= self.file.size:
             return
-        declared, size = self.file.declared.add(self.path, self.stored_bytes), self.file.total_size
+        declared = self.file.declared.add(self.path, self.stored_bytes)
+        size = self.file.total_size
         if declared > max(limits.UNQUESTIONED_BYTES, limits.MAX_INFLATION * size):
             others = f", and all so far {declared:,}," if declared > self.stored_bytes else ""
             self.file.declared.add(self.path, 0)  # A caller may do without it.
@@ -202,14 +208,16 @@ class Leaf(Node, Field):
         if dtype is None or not self.is_plain:
             raise DataError(
                 f"{self.where} has type {self.stored_dtype}, which is neither a real number, "
-                "a boolean nor text. Leave it out with --drop."
+                "a boolean nor text. Leave it out with " + Setting("drop") + "."
             )
         return dtype
 
     def read(self, start: int, stop: int) -> Array:
         dtype = self.dtype
         values = self._read_stored(start, stop)
-        return values if values.dtype == dtype and dtype != TEXT else held(values)
+        if dtype == TEXT or values.dtype != dtype:
+            return held(values)
+        return values
 
     def __getitem__(self, index: Any) -> Array:
         if isinstance(index, slice) and index.step is None:
@@ -225,7 +233,8 @@ class Leaf(Node, Field):
         return start, max(start, stop)
 
     def _read_stored(self, start: int, stop: int) -> Array:
-        if direct := self.direct:
+        direct = self.direct
+        if direct:
             try:
                 return direct.read(start, stop)
             except UNUSUAL:
@@ -234,12 +243,14 @@ class Leaf(Node, Field):
         self._require_safe_to_read(self.stored_dtype)
         with reading(self.where):
             values = np.empty(shape, self.stored_dtype)
+            if not values.size:
+                return values
             memory = space = h5s.ALL
-            if shape != self.shape and values.size:
+            if shape != self.shape:
                 memory, space = h5s.create_simple(shape), self.id.get_space()
-                space.select_hyperslab((start,) + (0,) * (len(shape) - 1), shape)
-            if values.size:
-                self.id.read(memory, space, values, _memory_type(self.stored_dtype))
+                corner = (start,) + (0,) * (len(shape) - 1)
+                space.select_hyperslab(corner, shape)
+            self.id.read(memory, space, values, _memory_type(self.stored_dtype))
         return values
 
     def load(self) -> Array:
@@ -291,11 +302,12 @@ class Group(Node):
     def _list(self) -> Links:
         if self._raw and self._header:
             with suppress(*UNUSUAL):
-                return self._raw.links(self._header[headers.SYMBOL_TABLE][0])
+                return self._raw.links(self._header[raw.SYMBOL_TABLE][0])
         links: Links = {}
 
         def note(name: bytes, info: Any) -> None:
-            links[as_text(name)] = name, info.u if info.type == h5l.TYPE_HARD else None
+            address = info.u if info.type == h5l.TYPE_HARD else None
+            links[as_text(name)] = name, address
 
         with reading(self.where):
             self.id.links.iterate(note, info=True)
@@ -344,14 +356,14 @@ class Group(Node):
         group._raw = self._raw
         return group
 
-    def _direct_member(self, raw: RawFile, name: bytes, address: int, path: str) -> "Group | Leaf":
-        header = raw.messages(address)
+    def _direct_member(self, file: RawFile, name: bytes, address: int, path: str) -> "Group | Leaf":
+        header = file.messages(address)
         node: Group | Leaf
-        if headers.SYMBOL_TABLE in header:
+        if raw.SYMBOL_TABLE in header:
             node = Group(self.file, path)
         else:
-            node = Leaf(self.file, path, direct=DirectArray(raw, header))
-        node._raw, node._header, node._link = raw, header, (self, name)
+            node = Leaf(self.file, path, direct=DirectArray(file, header))
+        node._raw, node._header, node._link = file, header, (self, name)
         return node
 
     def _follow(self, name: bytes, path: str, links_left: int) -> "Group | Leaf":
@@ -373,12 +385,14 @@ class Group(Node):
         return type(node)(self.file, path, node.id)
 
     def group(self, path: str) -> "Group":
-        if isinstance(node := self[path], Group):
+        node = self[path]
+        if isinstance(node, Group):
             return node
         raise DataError(f"{node.where} is an array where a group belongs. Check the file's format.")
 
     def leaf(self, path: str) -> Leaf:
-        if isinstance(node := self[path], Leaf):
+        node = self[path]
+        if isinstance(node, Leaf):
             return node
         raise DataError(f"{node.where} is a group where an array belongs. Check the file's format.")
 
@@ -389,7 +403,9 @@ class Group(Node):
             if count >= limits.MAX_FIELDS:
                 raise DataError(
                     f"{self.where} has over {limits.MAX_FIELDS:,} arrays and groups, the most "
-                    "that are read. Check the file's format, or name it with --from."
+                    "that are read. Check the file's format, or name it with "
+                    + Setting("format")
+                    + "."
                 )
             if isinstance(node, Leaf):
                 found[path] = node
@@ -402,12 +418,13 @@ class Group(Node):
                 "the most that is read. Check it for a link that leads in a circle."
             )
         for name in self._links:
-            if not skip(prefix + name):
-                node = self._member(name, _MOST_LINKS)
-                yield prefix + name, node
-                # A named type is neither an array nor a group, and has no members.
-                if isinstance(node, Group) and not isinstance(node._id, h5t.TypeID):
-                    yield from node._walk(f"{prefix}{name}/", skip)
+            if skip(prefix + name):
+                continue
+            node = self._member(name, _MOST_LINKS)
+            yield prefix + name, node
+            # A named type is neither an array nor a group, and has no members.
+            if isinstance(node, Group) and not isinstance(node._id, h5t.TypeID):
+                yield from node._walk(f"{prefix}{name}/", skip)
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:

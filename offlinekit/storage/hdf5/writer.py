@@ -1,15 +1,12 @@
-"""How the arrays of an HDF5 output are chunked and compressed.
+"""Writes HDF5 files in bounded memory. The same arrays always give the same bytes.
 
-Makes many small HDF5 groups, arrays and attributes quickly.
-
-With a group per episode, most of the time goes into making objects, not into writing their
-values. h5py's low-level calls, with their types and property lists made once, cost far less.
-
-Writes fields to an HDF5 file in bounded memory. The same arrays always give the same bytes.
+`Hdf5Writer.write_fields` writes a few long arrays. `NewGroup` writes many short ones, as a format
+with a group per episode has. There most of the time goes into making objects, not into writing
+their values, so it uses h5py's low-level calls, with their types and property lists made once.
 """
 
 import os
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -28,7 +25,7 @@ from offlinekit.fields.views import Runs
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.guards import limit_metadata_cache
-from offlinekit.storage.inputs import raw_bytes
+from offlinekit.storage.inputs import raw_bytes, read_at, write_at
 
 # On camera frames, higher levels of libdeflate take much longer and save next to nothing.
 GZIP_LEVEL = 2
@@ -49,13 +46,17 @@ def filter_for(field: Field, compression: str) -> str | None:
 
 def chunk_rows_for(field: Field) -> int:
     """Return the rows of a chunk. Each frame has its own, so a random one inflates no others."""
-    return 1 if field.kind == "image" else max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
+    if field.kind == "image":
+        return 1
+    return max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
 
 
 def deflated(chunk: Array) -> bytearray:
     """Return a chunk as HDF5's gzip filter stores it. This runs in any thread."""
     return deflate.zlib_compress(raw_bytes(chunk), GZIP_LEVEL)
 
+
+# Many short arrays
 
 # Rows that are ready to be written: an array, or a compressed chunk for each row.
 Prepared: TypeAlias = Array | list[bytearray]
@@ -141,7 +142,7 @@ class NewGroup:
 def _as_byte_arrays(rows: Array) -> Array:
     arrays = np.empty(rows.shape, _BYTES)
     for index, data in np.ndenumerate(rows):
-        arrays[index] = np.frombuffer(data, np.uint8)
+        arrays[index] = np.frombuffer(as_byte_string(data), np.uint8)
     return arrays
 
 
@@ -202,10 +203,10 @@ def _array_list(chunk: Shape | None, filter: str | None) -> Any:
     return properties
 
 
+# The file, and its long arrays
+
 # Called with (array's name, first row, rows) for each block, in order within each array.
 Observer = Callable[[str, int, Array], None]
-
-_BYTES = h5py.vlen_dtype(np.uint8)
 
 
 class _Sink:
@@ -224,16 +225,11 @@ class _Sink:
         if self.error:
             raise self.error
 
-    def write_at(self, data: memoryview, offset: int) -> None:
-        while len(data):
-            count = os.pwrite(self.descriptor, data[: 1 << 30], offset)  # macOS takes under 2 GiB.
-            data, offset = data[count:], offset + count
-
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         try:
             self.check()
-            self.write_at(view, self.position)
+            write_at(self.descriptor, view, self.position)
         except OSError as error:
             self.error = error
             self.unwritten.append((self.position, bytes(view)))
@@ -280,9 +276,10 @@ class Hdf5Writer:
     def write_array(self, path: str, values: Any) -> None:
         """Write a small array or a scalar that is in memory."""
         array = np.asarray(values)
-        is_text = array.dtype.kind in "OU"
-        data = array.astype(TEXT) if is_text else array
-        self.file.create_dataset(path, data=data, dtype=h5py.string_dtype() if is_text else None)
+        if array.dtype.kind in "OU":
+            self.file.create_dataset(path, data=array.astype(TEXT), dtype=h5py.string_dtype())
+        else:
+            self.file.create_dataset(path, data=array)
         self._sink.check()
 
     def write_fields(
@@ -313,9 +310,7 @@ class Hdf5Writer:
             for path, target in targets.items()
         }
         pieces = pieces_of(arrays, multiples, piece_bytes)
-        # Processes pay where reading holds the GIL, but only if they write their blocks themselves.
-        large = [t for t in targets.values() if len(t.field) * t.field.row_bytes > BLOCK_BYTES]
-        forks = all(t.is_contiguous for t in large) and any(t.field.holds_gil for t in large)
+        forks = _gains_from_forks(targets.values())
         run = runner.in_processes if forks else runner.in_threads
         prepare = partial(_prepare, targets, observer is not None and not forks)
         for piece, blocks in zip(pieces, run(prepare, pieces, "Writing"), strict=True):
@@ -326,6 +321,14 @@ class Hdf5Writer:
                 if observer and path not in unobserved:
                     values = target.written(start, stop) if block.values is None else block.values
                     observer(path, start, values)
+
+
+def _gains_from_forks(targets: Iterable["_Target"]) -> bool:
+    """Processes pay where reading holds the GIL, but only if they write their blocks themselves."""
+    large = [each for each in targets if len(each.field) * each.field.row_bytes > BLOCK_BYTES]
+    if not all(target.is_contiguous for target in large):
+        return False
+    return any(target.field.holds_gil for target in large)
 
 
 class _Block(NamedTuple):
@@ -361,7 +364,8 @@ class _Target:
             options["dcpl"].set_alloc_time(h5d.ALLOC_TIME_EARLY)
         self.dataset = writer.file.create_dataset(path, field.shape, **options)
         offset = self.dataset.id.get_offset() if "dcpl" in options else None
-        self.is_contiguous, self.offset = offset is not None, offset or 0
+        self.is_contiguous = offset is not None
+        self.offset = offset or 0
 
     def prepare(self, start: int, stop: int, keeps_written: bool) -> _Block:
         is_gzip_image = self.filter == "gzip" and self.field.kind == "image"
@@ -373,37 +377,42 @@ class _Target:
         if (values.shape, values.dtype) != expected:
             raise AssertionError(f"{self.field} gave a block of {values.shape} {values.dtype}")
         if self.is_contiguous:
-            self.sink.write_at(raw_bytes(values), self.offset + start * self.field.row_bytes)
+            write_at(self.sink.descriptor, raw_bytes(values), self._offset_of(start))
             return _Block(values if keeps_written else None)
         if self.filter != "gzip":
             return _Block(values)
-        chunks = (values[i : i + self.chunk_rows] for i in range(0, len(values), self.chunk_rows))
-        return _Block(values, stored or [self._deflate(chunk) for chunk in chunks])
+        return _Block(values, stored or self._deflated_chunks(values))
+
+    def _offset_of(self, row: int) -> int:
+        return int(self.offset + row * self.field.row_bytes)
 
     def written(self, start: int, stop: int) -> Array:
         """Read back rows of a contiguous array."""
         values = self.field.empty(stop - start)
-        place = self.offset + start * self.field.row_bytes
-        os.preadv(self.sink.descriptor, [raw_bytes(values)], place)
+        read_at(self.sink.descriptor, raw_bytes(values), self._offset_of(start))
         return values
 
-    def _deflate(self, rows: Array) -> bytearray:
-        if len(rows) < self.chunk_rows:
-            padding = np.zeros((self.chunk_rows - len(rows), *rows.shape[1:]), rows.dtype)
-            rows = np.concatenate([rows, padding])
-        return deflated(rows)
+    def _deflated_chunks(self, values: Array) -> list[bytearray]:
+        streams = []
+        for start in range(0, len(values), self.chunk_rows):
+            chunk = values[start : start + self.chunk_rows]
+            if len(chunk) < self.chunk_rows:
+                padding = np.zeros((self.chunk_rows - len(chunk), *chunk.shape[1:]), chunk.dtype)
+                chunk = np.concatenate([chunk, padding])
+            streams.append(deflated(chunk))
+        return streams
 
     def finish(self, start: int, block: _Block) -> None:
         values, corner = block.values, (0,) * len(self.field.row_shape)
         for index, stream in enumerate(block.streams):
             self.dataset.id.write_direct_chunk((start + index * self.chunk_rows, *corner), stream)
-        if block.streams or self.is_contiguous or values is None or not values.size:
+        is_written = block.streams or self.is_contiguous
+        if is_written or values is None or not values.size:
             return
         rows = np.s_[start : start + len(values)]
         if self.field.kind == "bytes":
             # Plain assignment would take rows of equal length for a matrix.
-            items = (np.frombuffer(as_byte_string(item), np.uint8) for item in values.flat)
-            self.dataset.write_direct(np.fromiter(items, _BYTES).reshape(values.shape), None, rows)
+            self.dataset.write_direct(_as_byte_arrays(values), None, rows)
         else:
             self.dataset[rows] = values
 
@@ -416,7 +425,8 @@ def _gzip_streams(field: Field, start: int, stop: int) -> list[bytes] | None:
             return None
         found: list[bytes] = []
         for span in Runs.of_rows(rows).spans(0, len(rows)):
-            if (stored := origin.stored_frames(*span)) is None:
+            stored = origin.stored_frames(*span)
+            if stored is None:
                 return None
             found += stored
         for place, stream in zip(places.tolist(), found, strict=True):

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.messages import DataError, OfflinekitError, Setting, import_extra
 from offlinekit.base.types import Array, BoolArray, IndexArray
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
@@ -37,7 +37,14 @@ LIMITED_RANGE, _FULL_RANGE = 1, 2
 
 
 def pyav() -> ModuleType:
-    return import_extra("av", "video", "Video (for DROID, --cameras none leaves it out)")
+    try:
+        return import_extra("av", "video", "Reading or writing video")
+    except OfflinekitError as error:
+        raise OfflinekitError(
+            "{error}\nFor DROID, {none} leaves the videos out.",
+            error=error,
+            none=Setting("cameras", ["none"]),
+        ) from error
 
 
 @remembered
@@ -121,7 +128,11 @@ class _ClipFile(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = (0, self.position, self.clip.stop - self.clip.start)[whence] + offset
+        if whence == os.SEEK_CUR:
+            offset += self.position
+        elif whence == os.SEEK_END:
+            offset += self.clip.stop - self.clip.start
+        self.position = offset
         return self.position
 
     def readable(self) -> bool:
@@ -165,7 +176,8 @@ class Index:
     settings: Settings
 
     def __init__(self, clip: Clip) -> None:
-        if plain := plain_samples(clip.read, clip.stop - clip.start):
+        plain = plain_samples(clip.read, clip.stop - clip.start)
+        if plain:
             self.packets, self.is_key, description = plain
             is_hidden = np.zeros_like(self.is_key)
             self.settings = cache.recent.get(
@@ -174,28 +186,42 @@ class Index:
         else:
             self.settings = Settings.of(clip)
             self.packets, self.is_key, is_hidden = _demuxed(clip)
-        stamps, keys = self.packets[:, 2], np.flatnonzero(self.is_key)
-        self.stamps: IndexArray = np.sort(stamps[~is_hidden])
-        self.first_packets = np.append(0, keys)[stamps[keys].searchsorted(self.stamps, "right")]
-        self.longest_group = int(np.diff(keys, prepend=0, append=len(stamps)).max())
-        # In an "open" group, frames that are shown before its key frame lean on the last group.
-        key_stamps = np.maximum.accumulate(np.where(self.is_key, stamps, stamps.min(initial=0)))
-        is_closed = self.is_key[:1].all() and (stamps >= key_stamps).all()
-        self.can_be_cut = bool(is_closed and not is_hidden.any())
+        packet_stamps = self.packets[:, 2]
+        key_packets = np.flatnonzero(self.is_key)
+        self.stamps: IndexArray = np.sort(packet_stamps[~is_hidden])
+        keys_so_far = packet_stamps[key_packets].searchsorted(self.stamps, "right")
+        # A frame that comes before any key frame is decoded from the first packet.
+        self.first_packets = np.append(0, key_packets)[keys_so_far]
+        group_lengths = np.diff(key_packets, prepend=0, append=len(packet_stamps))
+        self.longest_group = int(group_lengths.max())
+        self.can_be_cut = _has_closed_groups(packet_stamps, self.is_key) and not is_hidden.any()
+
+
+def _has_closed_groups(stamps: IndexArray, is_key: BoolArray) -> bool:
+    """Whether the first packet is a key frame, and no frame is shown before its key frame.
+
+    In an "open" group some are, and they lean on the group before.
+    """
+    if not is_key[:1].all():
+        return False
+    latest_key_stamps = np.maximum.accumulate(np.where(is_key, stamps, stamps.min(initial=0)))
+    return bool((stamps >= latest_key_stamps).all())
 
 
 def _demuxed(clip: Clip) -> tuple[IndexArray, BoolArray, BoolArray]:
     """Have FFmpeg list the packets, and say which are key frames and which are hidden."""
+    places, is_key, is_hidden = [], [], []
     with reading(clip.where), clip.open() as container:
-        found = [
-            (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard, p.is_corrupt)
-            for p in container.demux(container.streams.video[0])
-            if p.size
-        ]
-        table = np.array(found, np.int64).reshape(-1, 6)
-    if table[:, 5].any():
-        raise damaged(clip.where, "it is cut short")
-    return table[:, :3].copy(), table[:, 3] != 0, table[:, 4] != 0
+        for packet in container.demux(container.streams.video[0]):
+            if not packet.size:
+                continue
+            if packet.is_corrupt:
+                raise damaged(clip.where, "it is cut short")
+            places.append((packet.pos, packet.size, packet.pts))
+            is_key.append(packet.is_keyframe)
+            is_hidden.append(packet.is_discard)
+        table = np.array(places, np.int64).reshape(-1, 3)
+    return table, np.array(is_key, bool), np.array(is_hidden, bool)
 
 
 class Decoder:
@@ -264,21 +290,25 @@ class Decoder:
         return self._next_frame()
 
     def _next_frame(self) -> Any:
-        stamp, frame = self._index.stamps[self.position], None
-        while frame is None or frame.pts < stamp:
-            while not self._ready and self._next_packet <= len(self._index.packets):
-                self._ready.extend(self._context.decode(self._read_packet()))
-            if not self._ready:
-                break
-            frame = self._ready.popleft()
+        stamp = self._index.stamps[self.position]
+        frame = self._decoded()
+        while frame is not None and frame.pts < stamp:
+            frame = self._decoded()
         if frame is None or frame.pts != stamp or frame.is_corrupt:
             raise damaged(self._clip.where, f"frame {self.position:,} does not decode")
         self.position += 1
         return frame
 
+    def _decoded(self) -> Any:
+        """Return whichever frame comes out next, or None after the last."""
+        while not self._ready and self._next_packet <= len(self._index.packets):
+            self._ready.extend(self._context.decode(self._read_packet()))
+        return self._ready.popleft() if self._ready else None
+
     def _read_packet(self) -> Any:
         """After the last packet comes None, which makes the decoder give up what it holds."""
-        number, self._next_packet = self._next_packet, self._next_packet + 1
+        number = self._next_packet
+        self._next_packet += 1
         return self._clip.packet(number) if number < len(self._index.packets) else None
 
 

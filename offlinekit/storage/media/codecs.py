@@ -1,17 +1,30 @@
-"""`--image-codec`: which encodings there are, and which image fields each can hold."""
+"""The option `image_codec`: which encodings there are, and which image fields each can hold."""
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import UsageError
+from offlinekit.base.messages import Setting, UsageError
 from offlinekit.base.options import Option
 from offlinekit.fields.field import Field
 
-# Of each lossy codec: what its number is called, then its lowest, default and highest value.
-_LOSSY = {"jpeg": ("quality", 1, 90, 100), "h264": ("CRF", 0, 23, 51), "av1": ("CRF", 1, 30, 63)}
+
+class _Scale(NamedTuple):
+    """The number that sets how much a lossy codec loses."""
+
+    word: str
+    lowest: int
+    default: int
+    highest: int
+
+
+_LOSSY = {
+    "jpeg": _Scale("quality", 1, 90, 100),
+    "h264": _Scale("CRF", 0, 23, 51),
+    "av1": _Scale("CRF", 1, 30, 63),
+}
 _NAMES = (*_LOSSY, "png", "copy", "pixels")
 # The values of such images are distances or labels, which a small error turns into nonsense.
 MEASUREMENTS = re.compile(r"depth|segment|(?<![a-z])(seg|masks?|labels?)(?![a-z])", re.IGNORECASE)
@@ -38,16 +51,19 @@ class Codec:
         name = "jpeg" if name == "jpg" else name
         if name not in _NAMES or (colon and name not in _LOSSY):
             raise UsageError(
-                f"--image-codec cannot be {text!r}. Choose from jpeg[:QUALITY], png, h264[:CRF], "
-                "av1[:CRF], copy, pixels."
+                "{option} cannot be {text!r}. Choose from jpeg[:QUALITY], png, h264[:CRF], "
+                "av1[:CRF], copy, pixels.",
+                option=Setting("image_codec"),
+                text=text,
             )
         if not colon:
             return cls(name)
         word, lowest, default, highest = _LOSSY[name]
         if not re.fullmatch(r"[0-9]{1,3}", number) or not lowest <= int(number) <= highest:
             raise UsageError(
-                f"--image-codec {name} takes a {word} from {lowest} to {highest}, as in "
-                f"{name}:{default}, not {number!r}."
+                Setting("image_codec", name)
+                + f" takes a {word} from {lowest} to {highest}, as in {name}:{default}, "
+                f"not {number!r}."
             )
         return cls(name, int(number), reencodes=True)
 
@@ -58,7 +74,7 @@ class Codec:
     @property
     def setting(self) -> int:
         """The quality or CRF with which a lossy codec encodes."""
-        return _LOSSY[self.name][2] if self.quality is None else self.quality
+        return _LOSSY[self.name].default if self.quality is None else self.quality
 
     def __str__(self) -> str:
         return f"{self.name}:{self.setting}" if self.is_lossy else self.name

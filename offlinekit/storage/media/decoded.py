@@ -38,12 +38,14 @@ class DecodedVideos:
         self._size = size
         self._slots: dict[Video, _Slot] = {}
         # A video that has the size already is copied as it is stored, without a second decoding.
-        if size and (resized := [video for video in videos if video.size != size]):
+        resized = [video for video in videos if video.size != size]
+        if size and resized:
             with suppress(OSError, DataError):  # With nowhere to keep frames, they are decoded.
                 self._slots = _slots(resized, 3 * math.prod(size))
 
     def frames(self, video: Video, count: int) -> Frames:
-        if slot := self._slots.get(video):
+        slot = self._slots.get(video)
+        if slot:
             return _KeptFrames(video, count, self._size, slot)
         return Frames(video, count, self._size)
 
@@ -53,7 +55,8 @@ class DecodedVideos:
 
 
 def _slots(videos: list[Video], frame_bytes: int) -> dict[Video, _Slot]:
-    room = min(MOST_BYTES, _SHARE_OF_FREE_ROOM * shutil.disk_usage(tempfile.gettempdir()).free)
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    room = min(MOST_BYTES, _SHARE_OF_FREE_ROOM * free)
     file, slots, end = ScratchFile(), {}, 0
     for video in videos:
         slot = _Slot(file, end, end + video.frames)
@@ -74,7 +77,8 @@ class _KeptFrames(Frames):
         if start == stop:
             return self.empty(0)
         file, marks, pixels = self._slot
-        is_kept, offset = np.empty(stop - start, bool), pixels + start * self.row_bytes
+        offset = pixels + start * self.row_bytes
+        is_kept = np.empty(stop - start, bool)
         file.read_into(raw_bytes(is_kept), marks + start)
         if is_kept.all():
             images = self.empty(stop - start)

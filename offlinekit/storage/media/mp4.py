@@ -2,7 +2,10 @@
 
 import io
 import os
-from collections.abc import Hashable, Iterable, Sequence
+import sys
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
@@ -53,11 +56,38 @@ def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> byte
         context.width, context.height = clips.even((width, height))
         context.pix_fmt = "yuv420p"
         context.colorspace, context.color_range = clips.BT601, clips.LIMITED_RANGE
+        with keeping_priority():
+            container.start_encoding()
         for pixels in chain.from_iterable(frames.blocks()):
             padded = np.pad(pixels, padding, "edge") if height % 2 or width % 2 else pixels
             container.mux(stream.encode(converter.to_yuv(padded)))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+@contextmanager
+def keeping_priority() -> Iterator[None]:
+    """Give this thread, and those started inside this block, the priority that it had before.
+
+    Opened by root, as in most containers, SVT-AV1 takes the highest real-time priority for its
+    caller. Later threads and processes would inherit that, and could starve the whole machine.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    others = _thread_ids() - {threading.get_native_id()}
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            for thread in _thread_ids() - others:
+                with suppress(ProcessLookupError):  # It has ended meanwhile.
+                    os.sched_setscheduler(thread, policy, parameters)
+
+
+def _thread_ids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc/self/task")}
 
 
 def _rate(fps: float) -> Fraction:
@@ -135,8 +165,10 @@ def packets_of(
         encoding: `h264` or `av1`. By default the source's own packets are taken where they give
             just these frames, and else the frames are encoded as AV1, with LeRobot's settings.
     """
-    if encoding is None and (own := _own_packets(field, np.arange(start, stop))):
-        return own
+    if encoding is None:
+        own = _own_packets(field, np.arange(start, stop))
+        if own:
+            return own
     frames = views.take(field, np.arange(start, stop))
     file = encode_clip(frames, Codec(encoding or "av1", crf), fps, group=2)
     data = ArrayField(np.frombuffer(file, np.uint8))
@@ -178,6 +210,7 @@ def write_mp4(target: Path | IO[bytes], parts: Sequence[Packets], fps: float | N
 
 def _retimed(parts: Sequence[Packets]) -> Iterable[Any]:
     """Yield the packets, with the number of its frame as the time of each."""
+    # For each part: the rank of each packet's time stamp, which is the number of its frame.
     shown = [part._table[:, 2].argsort().argsort() for part in parts]
     # No frame may be decoded after it is shown, so decoding starts this many frames early.
     delay = max(int((np.arange(len(order)) - order).max()) for order in shown)
@@ -185,6 +218,8 @@ def _retimed(parts: Sequence[Packets]) -> Iterable[Any]:
     for part, order, first in zip(parts, shown, first_frames, strict=False):
         for place, number in enumerate(part.numbers):
             packet = part.clip.packet(number)
-            packet.pts, packet.dts = first + int(order[place]), first + place - delay
-            packet.duration, packet.is_keyframe = 1, bool(part.clip.index.is_key[number])
+            packet.pts = first + int(order[place])
+            packet.dts = first + place - delay
+            packet.duration = 1
+            packet.is_keyframe = bool(part.clip.index.is_key[number])
             yield packet

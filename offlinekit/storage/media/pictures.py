@@ -1,6 +1,4 @@
-"""Frames that are stored as one JPEG or PNG file each.
-
-Recognises arrays whose rows are files or other bytes, rather than text or numbers.
+"""Frames that are stored as one JPEG or PNG file each, and other arrays whose rows are bytes.
 
 People store a JPEG per step in many ways: as fixed-length strings, as variable-length bytes, or as
 rows of uint8 that are padded with zeros. A reader passes each per-step array to `recognised`.
@@ -17,7 +15,7 @@ import h5py
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, counted, import_extra
+from offlinekit.base.messages import DataError, Setting, counted, import_extra
 from offlinekit.base.types import TEXT, Array, IndexArray, Shape
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import as_byte_string, fitting_shape
@@ -34,6 +32,12 @@ PICTURE_ENCODINGS = tuple(_SIGNATURES)
 _MOST_EMPTY_ROWS = 16
 # Where a PNG file states its bit depth and its channels.
 _PNG_MODE = slice(24, 26)
+
+BYTES = Meaning(kind="bytes")
+# No JPEG or PNG file is shorter than this.
+_SHORTEST_PICTURE = 64
+# Strings are read this many rows at a time at first, when nothing is known of their size.
+_FIRST_ROWS = 64
 
 
 class PictureFrames(Field):
@@ -63,19 +67,22 @@ class PictureFrames(Field):
         Args:
             stated: The row shape that the source declares, such as (H, W, 1) for grey frames.
         """
-        # A camera that starts late leaves its first rows empty.
-        rows = range(min(len(files), _MOST_EMPTY_ROWS))
-        first = next(filter(None, (files.read(row, row + 1)[0] for row in rows)), b"")
+        first = _first_file(files)
         encoding = _encoding_of(first)
-        if encoding is None or (sides := _sides(encoding, first)) is None:
+        if encoding is None:
+            return None
+        sides = _sides(encoding, first)
+        if sides is None:
             return None
         if math.prod(sides) > limits.MAX_ROW_BYTES // 8:
             raise DataError(
                 f"{where}: its frames are {sides[1]:,} by {sides[0]:,} pixels, past the limit of "
-                "256 MiB a row. Leave the field out with --drop."
+                "256 MiB a row. Leave the field out with " + Setting("drop") + "."
             )
+        found: Shape
         if encoding == "jpeg":
-            found, dtype = (*sides, *(() if _is_grey_jpeg(first) else (3,))), np.dtype(np.uint8)
+            found = sides if _is_grey_jpeg(first) else (*sides, 3)
+            dtype = np.dtype(np.uint8)
         else:
             try:
                 frame = _imagecodecs().png_decode(first)
@@ -132,16 +139,21 @@ class PictureFrames(Field):
         if not file:
             raise DataError(
                 f"{self.where}: frame {row:,} is empty, as when a camera drops one. Give every "
-                "step a picture, such as the one before it, or leave the field out with --drop."
+                "step a picture, such as the one before it, or leave the field out with "
+                + Setting("drop")
+                + "."
             )
         if sides is None:
-            if (found := _encoding_of(file)) and found != self.encoding:
+            found = _encoding_of(file)
+            if found and found != self.encoding:
                 raise self._unlike(row, f"is a {found.upper()} file")
             raise _damaged(self.where, row, f"is not a {self.encoding.upper()} file")
         if sides != self.shape[1:3]:
             raise DataError(
                 f"{self.where}: frame {row:,} is {sides[1]}x{sides[0]}, but the first is "
-                f"{self.shape[2]}x{self.shape[1]}. Save them at one size, or use --drop."
+                f"{self.shape[2]}x{self.shape[1]}. Save them at one size, or use "
+                + Setting("drop")
+                + "."
             )
         if self.encoding == "jpeg" and self.shape[3:] != (3,) and not _is_grey_jpeg(file):
             raise self._unlike(row, "is in colour")
@@ -149,7 +161,7 @@ class PictureFrames(Field):
     def _unlike(self, row: int, fact: str) -> DataError:
         return DataError(
             f"{self.where}: frame {row:,} {fact}, unlike the first. Save them all in one way, or "
-            "use --drop."
+            "use " + Setting("drop") + "."
         )
 
 
@@ -157,8 +169,20 @@ class _OtherModeError(ValueError):
     """A sound file whose channels or depth are not those of its field."""
 
 
+def _first_file(files: Field) -> bytes:
+    """A camera that starts late leaves its first rows empty."""
+    for row in range(min(len(files), _MOST_EMPTY_ROWS)):
+        file: bytes = files.read(row, row + 1)[0]
+        if file:
+            return file
+    return b""
+
+
 def _encoding_of(file: bytes) -> str | None:
-    return next((name for name, start in _SIGNATURES.items() if file.startswith(start)), None)
+    for encoding, signature in _SIGNATURES.items():
+        if file.startswith(signature):
+            return encoding
+    return None
 
 
 def _is_grey_jpeg(file: bytes) -> bool:
@@ -212,11 +236,12 @@ def _decode_png(file: bytes, out: Array) -> None:
 def files_of(field: Field, rows: IndexArray, codec: Codec) -> list[bytes]:
     """Return a JPEG or PNG file for each row: the one that it is stored as, or else a new one."""
     files = [b""] * len(rows)
-    for places, origin, inner in () if codec.reencodes else origins(field, rows):
+    for places, origin, inner in origins(field, rows):
         if isinstance(origin, PictureFrames) and codec.copies(origin):
             for place, file in zip(places.tolist(), origin.checked_files(inner), strict=True):
                 files[place] = file
-    if others := [place for place, file in enumerate(files) if not file]:
+    others = [place for place, file in enumerate(files) if not file]
+    if others:
         encode = encode_png if codec.name == "png" else partial(encode_jpeg, quality=codec.setting)
         frames = views.take(field, rows[others]).read(0, len(others))
         for place, frame in zip(others, frames, strict=True):
@@ -245,13 +270,9 @@ def _imagecodecs() -> Any:
     return import_extra("imagecodecs", "images", "Reading or writing PNG frames")
 
 
-Stored: TypeAlias = Leaf | Field | Array | Sequence[Any]
+# Arrays of bytes
 
-BYTES = Meaning(kind="bytes")
-# No JPEG or PNG file is shorter than this.
-_SHORTEST_PICTURE = 64
-# Strings are read this many rows at a time at first, when nothing is known of their size.
-_FIRST_ROWS = 64
+Stored: TypeAlias = Leaf | Field | Array | Sequence[Any]
 
 
 def recognised(stored: Stored, where: str, shape: Shape | None = None) -> Field | None:
@@ -264,18 +285,24 @@ def recognised(stored: Stored, where: str, shape: Shape | None = None) -> Field 
     """
     if isinstance(stored, list | tuple):
         stored = _objects(stored)
-    if not isinstance(stored, Leaf | Field | np.ndarray) or not stored.shape or not stored.shape[0]:
+    if not isinstance(stored, Leaf | Field | np.ndarray):
+        return None
+    if not stored.shape or stored.shape[0] == 0:
         return None
     dtype = stored.stored_dtype if isinstance(stored, Leaf) else stored.dtype
     if dtype == np.uint8 and len(stored.shape) == 2 and stored.shape[1] >= _SHORTEST_PICTURE:
         return PictureFrames.like_first(ByteRows(stored, is_padded=True), where, shape)
-    if dtype.kind not in "SVO" or dtype.names or stored.shape[1:] not in ((), (1,)):
+    if dtype.kind not in "SVO" or dtype.names:
         return None
+    if stored.shape[1:] not in ((), (1,)):
+        return None
+    if dtype.kind == "O":
+        sample = _stored_rows(stored, 0, min(_FIRST_ROWS, stored.shape[0]))
+        if not all(map(_is_bytes, sample.flat)):
+            return None
 
-    sample = _stored_rows(stored, 0, min(_FIRST_ROWS if dtype.kind == "O" else 1, stored.shape[0]))
-    if dtype.kind == "O" and not all(map(_is_bytes, sample.flat)):
-        return None
-    if frames := PictureFrames.like_first(ByteRows(stored, is_padded=True), where, shape):
+    frames = PictureFrames.like_first(ByteRows(stored, is_padded=True), where, shape)
+    if frames:
         return frames
     if dtype.kind != "V" and _holds_text(stored, dtype):
         return None
@@ -295,9 +322,8 @@ def _holds_text(stored: Leaf | Field | Array, dtype: np.dtype[Any]) -> bool:
         if not _is_text(content):
             return False
         start += count
-        count = max(
-            1, min(4 * count, BLOCK_BYTES * count // (len(content) + count * dtype.itemsize))
-        )
+        rows_in_a_block = BLOCK_BYTES * count // (len(content) + count * dtype.itemsize)
+        count = max(1, min(4 * count, rows_in_a_block))
     return True
 
 
@@ -334,7 +360,9 @@ class ByteRows(Field):
         else:
             # Not `tolist`, which drops the zeros at the end of a fixed-length string.
             items = [values[row : row + 1].tobytes() for row in range(len(values))]
-        return _objects([item.rstrip(b"\0") for item in items] if self._is_padded else items)
+        if self._is_padded:
+            items = [item.rstrip(b"\0") for item in items]
+        return _objects(items)
 
     def stamp(self, start: int, stop: int) -> str | None:
         return f"{self._leaf[0].stamp} {self._leaf[1]} {start} {stop}" if self._leaf else None

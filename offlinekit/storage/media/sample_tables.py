@@ -40,8 +40,10 @@ def plain_samples(read: Callable[[int, int], Array], size: int) -> Samples | Non
     except (ValueError, LookupError, struct.error):
         return None
     offsets, sizes, _ = samples.packets.T
-    is_whole = len(sizes) and offsets.min() >= 0 and sizes.min() > 0
-    return samples if is_whole and (offsets + sizes).max() <= size else None
+    if len(sizes) == 0 or sizes.min() <= 0:
+        return None
+    lie_inside = offsets.min() >= 0 and (offsets + sizes).max() <= size
+    return samples if lie_inside else None
 
 
 def _header(read: Callable[[int, int], Array], size: int) -> bytes:
@@ -59,7 +61,8 @@ def _box_at(data: bytes, offset: int) -> tuple[bytes, int, int]:
     length, kind = struct.unpack_from(">I4s", data, offset)
     heading = 8
     if length == 1:
-        heading, (length,) = 16, struct.unpack_from(">Q", data, offset + 8)
+        heading = 16
+        (length,) = struct.unpack_from(">Q", data, offset + 8)
     if length < heading:
         raise ValueError("a box of no stated length")
     return kind, heading, length
@@ -76,45 +79,72 @@ def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _table(box: bytes, columns: int = 1, dtype: str = ">u4") -> IndexArray:
     """Most boxes are a version, a count, and that many rows of numbers."""
     (count,) = struct.unpack_from(">I", box, 4)
-    return np.frombuffer(box, dtype, count * columns, 8).astype(np.int64).reshape(count, columns)
+    numbers = np.frombuffer(box, dtype, count * columns, offset=8)
+    return numbers.astype(np.int64).reshape(count, columns)
 
 
 def _expanded(runs: IndexArray, total: int) -> IndexArray:
     """Turn rows of (count, value) into `total` values."""
-    if runs[:, 0].min() < 0 or runs[:, 0].sum() != total:
+    counts, values = runs.T
+    if counts.min() < 0 or counts.sum() != total:
         raise ValueError("the tables disagree")
-    return np.repeat(runs[:, 1], runs[:, 0])
+    return np.repeat(values, counts)
+
+
+def _inside(box: bytes) -> dict[bytes, bytes]:
+    """Return the boxes in a box, by their kind."""
+    return dict(_boxes(box))
 
 
 def _samples(header: bytes) -> Samples:
-    movie = list(_boxes(header))
-    (track,) = (dict(_boxes(box)) for kind, box in movie if kind == b"trak")
-    media = dict(_boxes(track[b"mdia"]))
-    tables = dict(_boxes(dict(_boxes(media[b"minf"]))[b"stbl"]))
-    if media[b"hdlr"][8:12] != b"vide" or b"mvex" in dict(movie):
-        raise ValueError("no video, or a fragmented one")
+    movie = _inside(header)
+    if b"mvex" in movie:
+        raise ValueError("it is fragmented")
+    if sum(kind == b"trak" for kind, _ in _boxes(header)) != 1:
+        raise ValueError("it has several tracks")
+    track = _inside(movie[b"trak"])
+    media = _inside(track[b"mdia"])
+    if media[b"hdlr"][8:12] != b"vide":
+        raise ValueError("it is no video")
+    tables = _inside(_inside(media[b"minf"])[b"stbl"])
 
-    if tables[b"stsz"][4:8] != bytes(4):
+    sizes = _sizes(tables[b"stsz"])
+    stamps = _stamps(tables, len(sizes))
+    if b"edts" in track:
+        scale = _time_scale(media[b"mdhd"]) / max(1, _time_scale(movie[b"mvhd"]))
+        _require_all_shown(_inside(track[b"edts"])[b"elst"], stamps, scale)
+    packets = np.stack([_offsets(tables, sizes), sizes, stamps], axis=1)
+    return Samples(packets, _key_frames(tables, len(sizes)), _description(tables[b"stsd"]))
+
+
+def _sizes(box: bytes) -> IndexArray:
+    if box[4:8] != bytes(4):
         raise ValueError("it gives one size for all its packets")
-    sizes = _table(tables[b"stsz"][4:])[:, 0]
-    durations = _expanded(_table(tables[b"stts"], 2), len(sizes))
+    return _table(box[4:])[:, 0]
+
+
+def _stamps(tables: dict[bytes, bytes], count: int) -> IndexArray:
+    """`stts` has the time from decoding one packet to the next; `ctts`, until each is shown."""
+    durations = _expanded(_table(tables[b"stts"], 2), count)
     stamps = offsets_of(durations)[:-1]
     if b"ctts" in tables:
-        stamps += _expanded(_table(tables[b"ctts"], 2, ">i4"), len(sizes))
+        stamps += _expanded(_table(tables[b"ctts"], 2, ">i4"), count)
     if len(np.unique(stamps)) < len(stamps):
         raise ValueError("two frames are shown at once")
-    if b"edts" in track:
-        scale = _time_scale(media[b"mdhd"]) / max(1, _time_scale(dict(movie)[b"mvhd"]))
-        _require_all_shown(dict(_boxes(track[b"edts"]))[b"elst"], stamps, scale)
+    return stamps
 
-    is_key = np.full(len(sizes), b"stss" not in tables)
-    if b"stss" in tables:
-        is_key[_table(tables[b"stss"])[:, 0] - 1] = True
-    packets = np.stack([_offsets(tables, sizes), sizes, stamps], axis=1)
-    return Samples(packets, is_key, _description(tables[b"stsd"]))
+
+def _key_frames(tables: dict[bytes, bytes], count: int) -> BoolArray:
+    """`stss` lists them, counting from 1. Without it, every frame is one."""
+    if b"stss" not in tables:
+        return np.ones(count, bool)
+    is_key = np.zeros(count, bool)
+    is_key[_table(tables[b"stss"])[:, 0] - 1] = True
+    return is_key
 
 
 def _time_scale(box: bytes) -> int:
+    """Return the ticks in a second. Version 1 of a box has wider numbers before that."""
     return int.from_bytes(box[20:24] if box[0] else box[12:16])
 
 
@@ -138,6 +168,9 @@ def _offsets(tables: dict[bytes, bytes], sizes: IndexArray) -> IndexArray:
 
 def _description(box: bytes) -> bytes:
     ((codec, entry),) = _boxes(box[8:])
-    # `btrt` holds the bit rate, which differs from clip to clip and means nothing to a decoder.
-    parts = (kind + part for kind, part in _boxes(entry[_VIDEO_ENTRY_BYTES:]) if kind != b"btrt")
-    return b"".join([codec, entry[:_VIDEO_ENTRY_BYTES], *parts])
+    description = codec + entry[:_VIDEO_ENTRY_BYTES]
+    for kind, content in _boxes(entry[_VIDEO_ENTRY_BYTES:]):
+        # `btrt` holds the bit rate, which differs from clip to clip and means nothing to a decoder.
+        if kind != b"btrt":
+            description += kind + content
+    return description

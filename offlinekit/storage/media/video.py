@@ -10,7 +10,7 @@ import numpy as np
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
-from offlinekit.storage.inputs import InputFile, reading
+from offlinekit.storage.inputs import InputFile, StoredRows, reading
 from offlinekit.storage.media import clips
 from offlinekit.storage.media.clips import Clip, Converter, Decoder, Index, Size, pyav
 
@@ -54,17 +54,8 @@ def _count_is_sound(stream: Any) -> bool:
 
 def _clip(path: Path, frames: int, where: str) -> Clip:
     file = InputFile(path, where)
-    return Clip(_FileBytes(file), 0, file.size, frames, (file.path, file.stamp), where)
-
-
-class _FileBytes(Field):
-    def __init__(self, file: InputFile) -> None:
-        self.file, self.shape, self.dtype = file, (file.size,), np.dtype(np.uint8)
-
-    def read(self, start: int, stop: int) -> Array:
-        data = self.empty(stop - start)
-        self.file.read_into(data.data, start)
-        return data
+    data = StoredRows(file, 0, (file.size,), np.dtype(np.uint8))
+    return Clip(data, 0, file.size, frames, (file.path, file.stamp), where)
 
 
 class ClipFrames(Field):
@@ -89,7 +80,8 @@ class ClipFrames(Field):
         if len(index.stamps) < len(self):
             fault = f"it has {len(index.stamps):,} frames, where {len(self):,} are needed"
             raise clips.damaged(self.clip.where, fault)
-        if (size := index.settings.size) not in (self.size, clips.even(self.size)):
+        size = index.settings.size
+        if size not in (self.size, clips.even(self.size)):
             raise clips.damaged(self.clip.where, f"its size is {size}, not {self.size}")
         return index
 
@@ -106,27 +98,36 @@ class ClipFrames(Field):
         images = self.empty(len(numbers))
         if not numbers:
             return images
-        index = self.checked_index()
-        if index.longest_group <= _SHORT_GROUP:
-            with reading(self.clip.where):
-                decoder = Decoder.borrow(self.clip)
-                for image, number in zip(images, numbers, strict=True):
-                    image[:] = self._decode(decoder, number, keeps_passed=False)
-            decoder.give_back()
-            return images
-
-        with self._lock, reading(self.clip.where):
-            # A decoder that fails stands nowhere, so it is put back only after it has succeeded.
-            decoder, given = self._paused.pop(None) or (Decoder.borrow(self.clip), {})
-            for image, number in zip(images, numbers, strict=True):
-                ready = given[number] if number in given else cache.recent.pop(self._key(number))
-                image[:] = self._decode(decoder, number, keeps_passed) if ready is None else ready
-            if numbers[-1] == len(self) - 1:
-                decoder.give_back()
+        has_short_groups = self.checked_index().longest_group <= _SHORT_GROUP
+        with reading(self.clip.where):
+            if has_short_groups:
+                self._fill_afresh(images, numbers)
             else:
-                self._paused.put(None, (decoder, dict(zip(numbers, images, strict=True))))
-                images.flags.writeable = False
+                with self._lock:
+                    self._fill_from_pause(images, numbers, keeps_passed)
         return images
+
+    def _fill_afresh(self, images: Array, numbers: Sequence[int]) -> None:
+        decoder = Decoder.borrow(self.clip)
+        for image, number in zip(images, numbers, strict=True):
+            image[:] = self._decode(decoder, number, keeps_passed=False)
+        decoder.give_back()
+
+    def _fill_from_pause(self, images: Array, numbers: Sequence[int], keeps_passed: bool) -> None:
+        # A decoder that fails stands nowhere, so it is put back only after it has succeeded.
+        decoder, last_read = self._paused.pop(None) or (Decoder.borrow(self.clip), {})
+        for image, number in zip(images, numbers, strict=True):
+            pixels = last_read.get(number)
+            if pixels is None:
+                pixels = cache.recent.pop(self._key(number))
+            if pixels is None:
+                pixels = self._decode(decoder, number, keeps_passed)
+            image[:] = pixels
+        if numbers[-1] == len(self) - 1:
+            decoder.give_back()
+        else:
+            self._paused.put(None, (decoder, dict(zip(numbers, images, strict=True))))
+            images.flags.writeable = False
 
     def _key(self, number: int) -> tuple[Any, ...]:
         return self._lock, number
@@ -135,7 +136,8 @@ class ClipFrames(Field):
         """Threads read neighbouring blocks out of turn, so frames on the way are kept for them."""
         decoder.approach(number)
         most_kept = cache.recent.capacity // self.row_bytes if keeps_passed else 0
-        while (passed := decoder.position) < number:
+        while decoder.position < number:
+            passed = decoder.position
             frame = decoder.next_frame()
             if number - passed <= most_kept:
                 pixels = self._pixels(decoder.converter, frame).copy()
@@ -166,15 +168,17 @@ class Frames(ClipFrames):
         return index
 
     def _pixels(self, converter: Converter, frame: Any) -> Array:
-        (width, height), half = self.size, self.video.half
-        left = width * (half or 0)
-        whole = converter.to_rgb(frame, (width if half is None else 2 * width, height))
-        return whole[:, left : left + width]
+        if self.video.half is None:
+            return converter.to_rgb(frame, self.size)
+        width, height = self.size
+        left = width * self.video.half
+        return converter.to_rgb(frame, (2 * width, height))[:, left : left + width]
 
 
 def resized(size: Size, images: Array) -> Array:
     """Resize RGB images that are in memory."""
-    converter, result = Converter(), np.empty((len(images), size[1], size[0], 3), np.uint8)
+    converter = Converter()
+    result = np.empty((len(images), size[1], size[0], 3), np.uint8)
     for row, image in enumerate(images):
         result[row] = converter.to_rgb(pyav().VideoFrame.from_ndarray(image, "rgb24"), size)
     return result

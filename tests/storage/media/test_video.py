@@ -1,5 +1,8 @@
 """Any slice of a video equals the same frames of one plain pass through PyAV."""
 
+import os
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fractions import Fraction
@@ -238,3 +241,17 @@ def test_a_damaged_header_is_refused_or_read_but_never_crashes(tmp_path):
         )
         with suppress(DataError):
             assert frames_of(path)[:].dtype == np.uint8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread's policy")
+def test_encoding_leaves_the_priority_as_it_was():
+    """Only root may take real-time priority, but anyone may take a batch job's."""
+    usual, done = os.sched_getscheduler(0), threading.Event()
+    worker = threading.Thread(target=done.wait)
+    with mp4.keeping_priority():
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        worker.start()
+    policies = [os.sched_getscheduler(thread) for thread in (0, worker.native_id)]
+    done.set()
+    mp4.encode_clip(ArrayField(np.zeros((3, 64, 64, 3), np.uint8)), Codec("av1"), 30)
+    assert [*policies, os.sched_getscheduler(0)] == [usual] * 3
