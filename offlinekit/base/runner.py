@@ -15,7 +15,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from offlinekit.base import temporary
 from offlinekit.base.messages import DataError, Setting, UsageError, progress
 
 Task = TypeVar("Task")
@@ -25,6 +24,9 @@ Result = TypeVar("Result")
 _MOST_THREADS = 16
 # How long a forked process whose parent has gone may take to notice.
 _LEAVING_SECONDS = 1
+
+# What a process does if it has to leave at once, such as removing its temporary files.
+before_leaving: list[Callable[[], None]] = []
 
 
 class Cluster(Protocol):
@@ -200,7 +202,8 @@ def _start_process(function: Callable[[Any], Any]) -> None:
 
 
 def _leave(*signal_and_frame: object) -> None:
-    temporary.discard_all()
+    for clean_up in before_leaving:
+        clean_up()
     os._exit(1)
 
 

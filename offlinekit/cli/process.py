@@ -6,7 +6,7 @@ import signal
 import sys
 from types import FrameType
 
-from offlinekit.base import temporary
+from offlinekit.storage import temporary
 
 # glibc's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
 _TRIM, _MMAP, _ARENAS = -1, -3, -8

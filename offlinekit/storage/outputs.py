@@ -1,7 +1,7 @@
 """Outputs that appear whole or not at all, and never harm another file.
 
 There is one way to replace an output, be it a file or a folder. It is written beside its target
-under a temporary name (see `base.temporary`), waits for the others of its `Batch`, and is then
+under a temporary name (see `temporary`), waits for the others of its `Batch`, and is then
 renamed into place.
 """
 
@@ -19,13 +19,15 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-from offlinekit.base import temporary
 from offlinekit.base.messages import DataError, Setting, UsageError
-from offlinekit.base.runner import Cluster
-from offlinekit.base.temporary import SUFFIX as SUFFIX
-from offlinekit.base.temporary import lock as lock
+from offlinekit.base.runner import Cluster, before_leaving
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Input
+from offlinekit.storage import temporary
+from offlinekit.storage.temporary import SUFFIX as SUFFIX
+from offlinekit.storage.temporary import lock as lock
+
+before_leaving.append(temporary.discard_all)
 
 
 @dataclass(frozen=True)

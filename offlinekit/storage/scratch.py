@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base import temporary
 from offlinekit.base.messages import DataError
 from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import promoted
 from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
-from offlinekit.storage import cache
+from offlinekit.storage import cache, temporary
 from offlinekit.storage.inputs import StoredRows, raw_bytes, read_at, write_at
 
 ScratchField = StoredRows

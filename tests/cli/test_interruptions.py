@@ -11,8 +11,7 @@ import sys
 import pytest
 
 import offlinekit
-from offlinekit.base import temporary
-from offlinekit.storage import outputs
+from offlinekit.storage import outputs, temporary
 from tests.support.commands import WRITING
 from tests.support.data import rollouts, write_hdf5
 from tests.support.processes import finish, gated_environment, shards_held_up, start, wait_until
