@@ -87,3 +87,38 @@ def test_a_folder_must_hold_one_recording(recording):
         shutil.copy(file, file.with_stem("trajectory.rgb"))
     with pytest.raises(DataError, match=r"trajectory\.h5, trajectory\.rgb\.h5\. Name the file"):
         offlinekit.open(recording.parent)
+
+
+def motions(field):
+    return [field.description.form_of(column).motion for column in range(field.row_shape[0])]
+
+
+@pytest.mark.parametrize(
+    ("mode", "robot", "expected"),
+    [
+        ("pd_joint_delta_pos", None, ["per-step"] * 7 + ["absolute"]),
+        ("pd_joint_pos", "panda_wristcam", ["absolute"] * 8),
+        ("pd_ee_delta_pose", "panda_stick", ["per-step"] * 6),
+        ("pd_joint_delta_pos", "fetch", [""] * 8),
+        ("pd_ee_delta_pos", None, [""] * 8),
+    ],
+)
+def test_the_control_mode_says_what_the_actions_are(recording, mode, robot, expected):
+    with h5py.File(recording, "r+") as file:
+        for group in file.values():
+            steps = len(group.pop("actions"))
+            group["actions"] = np.zeros((steps, len(expected)))
+    settings = {"control_mode": mode, "robot_uids": robot}
+    edit_json(recording, lambda description: description["env_info"].update(env_kwargs=settings))
+    assert motions(offlinekit.open(recording)["actions"]) == expected
+
+
+def test_the_real_recording_has_quaternions_where_it_is_said_to(real):
+    dataset = offlinekit.open(real / "maniskill/trajectory.h5")
+    assert motions(dataset["actions"]) == ["per-step"] * 7 + ["absolute"]
+    for path in dataset.paths("infos/env_states"):
+        is_quaternion = [form.rotation == "quat-wxyz" for form in dataset[path].description.forms]
+        norms = np.linalg.norm(dataset[path][:][:, is_quaternion], axis=1)
+        np.testing.assert_allclose(norms, 1, atol=1e-5)
+    # The robot's base is not turned, and the scalar comes first.
+    assert dataset["infos/env_states/articulations/panda"][0, 3] == pytest.approx(1)

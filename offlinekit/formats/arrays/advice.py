@@ -1,23 +1,23 @@
-"""What to say of a source whose names are unknown: its arrays, and the options to try.
+"""Guesses what arrays of unknown names hold, from those names, their shapes and a few values.
 
-Those are guessed from names, shapes and a few values. Nothing is ever read by such a guess.
+The guesses go into messages, as options to try. Nothing is ever read by one.
 """
 
 import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, listing, log
-from offlinekit.base.spelling import flag_of
+from offlinekit.base.messages import DataError, Message, Setting, listing, log
 from offlinekit.base.types import TEXT, Array
 from offlinekit.fields import paths
 from offlinekit.fields.field import Field, dtype_name
 from offlinekit.formats.arrays import aliases
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.storage.numpy.trees import Arrays
 
@@ -38,6 +38,8 @@ _HINTS = {
 }
 # A source has at most one of these.
 _TERMINAL_ROLES = ("terminals", *aliases.DONE_ROLES)
+# A command to try must repeat these, if the user gave them.
+_LAYOUT_OPTIONS = ("axes", "autoreset", "first_row", "last_row", "filled_rows", "oldest_row")
 
 
 class UnknownNamesError(DataError):
@@ -53,160 +55,212 @@ class UnknownNamesError(DataError):
         source: str,
         faults: Mapping[str, str] = {},
     ) -> Self:
-        """Make the message. `mapping` has the names that were recognised or given.
+        """Make the message, which lists the arrays and gives options to try.
 
-        `faults` says what is wrong with each value that makes no array.
+        Args:
+            mapping: The names that were recognised or given.
+            source: The path to put in a command.
+            faults: What is wrong with each value that makes no array.
         """
         listed = {name: array for name, array in arrays.items() if array.shape} or arrays
-        width = max(map(len, [*listed][:_MOST_LISTED]), default=0)
-        lines = [
-            f"  {name:{width}}  {array.shape} {dtype_name(array.dtype)}"
-            for name, array in [*listed.items()][:_MOST_LISTED]
-        ]
-        if len(listed) > _MOST_LISTED:
-            lines.append(f"  and {len(listed) - _MOST_LISTED:,} more")
-        if "observations" not in (guesses := _guess_names(arrays, mapping)):
-            advice = _how_to_name(listed, faults)
-        else:
-            # In a tuple, it is the next state that is None at some steps.
-            with_gaps = [n for n, fault in faults.items() if n.isdigit() and "lack" in fault]
-            guesses = dict(zip(["next_observations"], with_gaps, strict=False)) | guesses
+        guesses = _guess_names(arrays, mapping)
+        if guesses:
+            guesses = _next_state_with_gaps(faults) | guesses
             advice = "Check these guesses, and then try" + _command(source, guesses, options)
-        if len(listed) == 1 and len((only := next(iter(listed.items())))[1].shape) > 1:
-            words = _as_options({"observations": f"{only[0]}[0:3]", "actions": f"{only[0]}[3:]"})
-            advice = (
-                f"If it holds several fields, take its columns as in {shlex.join(words)}\n{advice}"
-            )
-        held = "It holds:\n" + "\n".join(lines) + "\n" if lines else "It holds no arrays. "
-        return cls(f"{where}: no array has a usual name for observations. {held}{advice}")
+        else:
+            advice = _how_to_name(listed, faults)
+        return cls(
+            "{where}: no array has a usual name for observations. {held}{columns}{advice}",
+            where=where,
+            held=_table_of(listed),
+            columns=_how_to_take_columns(listed),
+            advice=advice,
+        )
+
+
+def _table_of(arrays: Arrays) -> str:
+    if not arrays:
+        return "It holds no arrays. "
+    names = list(arrays)[:_MOST_LISTED]
+    width = max(len(name) for name in names)
+    lines = ["It holds:"]
+    for name in names:
+        lines.append(f"  {name:{width}}  {arrays[name].shape} {dtype_name(arrays[name].dtype)}")
+    if len(arrays) > len(names):
+        lines.append(f"  and {len(arrays) - len(names):,} more")
+    return "\n".join(lines) + "\n"
+
+
+def _next_state_with_gaps(faults: Mapping[str, str]) -> dict[str, str]:
+    """In a tuple, it is the next state that is None at some steps."""
+    for name, fault in faults.items():
+        if name.isdigit() and "lack" in fault:
+            return {"next_observations": name}
+    return {}
+
+
+def _how_to_take_columns(arrays: Arrays) -> str:
+    """A lone matrix may hold all the fields, side by side."""
+    if len(arrays) != 1:
+        return ""
+    ((name, array),) = arrays.items()
+    if len(array.shape) < 2:
+        return ""
+    example = Setting("map", {"observations": f"{name}[0:3]", "actions": f"{name}[3:]"})
+    return "If it holds several fields, take its columns as in " + example + "\n"
 
 
 def _how_to_name(arrays: Arrays, faults: Mapping[str, str]) -> str:
     if faults and not arrays:
-        return "{} makes none: {}.".format(*next(iter(faults.items())))
-    advice = "Name them with --map observations=NAME"
+        name = next(iter(faults))
+        return f"{name} makes none: {faults[name]}."
+    advice = "Name them with " + Setting("map", {"observations": "NAME"})
     if arrays and all(len(array.shape) == 1 for array in arrays.values()):
-        return (
-            f"{advice}, or list their columns, as in --map observations={','.join([*arrays][:3])}"
-        )
-    return f"{advice}."
-
-
-def warn_of_unread(
-    fields: Mapping[str, Field], mapping: Mapping[str, str], steps: int, where: str
-) -> None:
-    """Point out arrays that would pass as infos, but seem to be what the source otherwise lacks."""
-    _warn_of_masks(fields, mapping, where)
-    has_ends = not mapping.keys().isdisjoint(("terminals", "episode_terminals"))
-    if has_ends and mapping.keys() >= {"actions", "rewards"}:
-        return
-    free = {
-        name: field
-        for name, field in fields.items()
-        if len(field) == steps > 1
-        and field.is_numeric
-        and "/" not in name
-        and name not in aliases.FLAT_ROOTS
-    }
-    is_marked = has_ends or any(aliases.spelling(name) in aliases.EPISODE_MARKS for name in fields)
-    taken = [*map(paths.root_of, mapping), "observations", *(["episode_ids"] if is_marked else [])]
-    if guesses := _by_hints(free, taken):
-        log.warning(
-            f"{where}: what has no usual name goes under infos: {listing(guesses.values())}. "
-            f"If this guess is right, use {shlex.join(_as_options(guesses))}; if not, "
-            f"{shlex.join(_as_options(dict.fromkeys(guesses, '')))}"
-        )
-
-
-def _warn_of_masks(fields: Mapping[str, Field], mapping: Mapping[str, str], where: str) -> None:
-    """SERL and RLPD set `dones` at every end, and `masks` to 0 at a terminal state alone."""
-    dones, masks = fields.get("terminals"), fields.get("masks")
-    if dones is None or masks is None or masks.shape != dones.shape or "timeouts" in mapping:
-        return
-    if mapping.get("terminals") in aliases.DONE and _is_flag(dones) and _is_flag(masks):
-        is_done, goes_on = dones[:_GLANCE_ROWS] != 0, masks[:_GLANCE_ROWS] != 0
-        if (is_done | goes_on).all() and (is_done & goes_on).any():
-            log.warning(
-                f"{where}: every done step is read as a terminal, though masks is 1 at some. If "
-                "those are time limits, use --map not_dones=masks; if not, --map infos/masks=masks"
-            )
-
-
-def _as_options(mapping: Mapping[str, str]) -> list[str]:
-    return [word for ours, theirs in mapping.items() for word in ("--map", f"{ours}={theirs}")]
+        example = Setting("map", {"observations": ",".join(list(arrays)[:3])})
+        return advice + ", or list their columns, as in " + example
+    return advice + "."
 
 
 def _command(source: str, guesses: Mapping[str, str], options: FlatOptions) -> str:
-    words = _as_options({**options.map, **guesses})
-    for name in ("axes", "autoreset", "first_row", "last_row", "filled_rows", "oldest_row"):
-        if (value := getattr(options, name)) is not None:
-            words += [flag_of(name), str(value)]
+    """Return a whole command for a file, and only the options for arrays that are in memory."""
+    settings = [Setting("map", {**options.map, **guesses})]
+    for name in _LAYOUT_OPTIONS:
+        if getattr(options, name) is not None:
+            settings.append(Setting(name, getattr(options, name)))
+    words = Message(" ").join(settings)
     if not os.path.exists(source):
-        return f" {shlex.join(words)}"
-    return f":\n  offlinekit convert {shlex.join([source, *words])} -o converted.hdf5"
+        return " " + words
+    return f":\n  offlinekit convert {shlex.quote(source)} {words} -o converted.hdf5"
+
+
+def check_unnamed(
+    fields: Mapping[str, Field], mapping: Mapping[str, str], steps: int, where: str
+) -> None:
+    """Point out arrays that would pass as infos, but seem to be what the source otherwise lacks."""
+    _check_masks(fields, mapping, where)
+    has_ends = "terminals" in mapping or "episode_terminals" in mapping
+    if has_ends and "actions" in mapping and "rewards" in mapping:
+        return
+    free = {}
+    for name, field in fields.items():
+        is_at_top = "/" not in name and name not in aliases.FLAT_ROOTS
+        if is_at_top and field.is_numeric and len(field) == steps > 1:
+            free[name] = field
+    taken = ["observations", *map(paths.root_of, mapping)]
+    if has_ends or any(aliases.spelling(name) in aliases.EPISODE_MARKS for name in fields):
+        taken.append("episode_ids")
+    guesses = _by_hints(free, taken)
+    if guesses:
+        doubt = DoubtError(
+            where,
+            f"{listing(guesses.values())} may be its {listing(guesses)}, under no usual name",
+            Reading("that is right", map=guesses),
+            Reading("not", map=dict.fromkeys(guesses, "")),
+        )
+        log.warning(doubt.message)
+
+
+def _check_masks(fields: Mapping[str, Field], mapping: Mapping[str, str], where: str) -> None:
+    """SERL and RLPD set `dones` at every end, and `masks` to 0 at a terminal state alone."""
+    if mapping.get("terminals") not in aliases.DONE or "timeouts" in mapping:
+        return
+    dones, masks = fields.get("terminals"), fields.get("masks")
+    if dones is None or masks is None or masks.shape != dones.shape:
+        return
+    if not (_is_flag(dones) and _is_flag(masks)):
+        return
+    is_done, goes_on = dones[:_GLANCE_ROWS] != 0, masks[:_GLANCE_ROWS] != 0
+    if (is_done | goes_on).all() and (is_done & goes_on).any():
+        doubt = DoubtError(
+            where,
+            "masks is 1 at some steps that are done",
+            Reading("those are time limits", map={"not_dones": "masks"}),
+            Reading("they are terminal states", map={"infos/masks": "masks"}),
+        )
+        log.warning(doubt.message)
 
 
 def _guess_names(arrays: Arrays, mapping: Mapping[str, str]) -> dict[str, str]:
-    """Return a likely array for each of our names that `mapping` lacks."""
-    free = {
-        name: array
-        for name, array in arrays.items()
-        if array.shape
-        and array.dtype != TEXT
-        and not any(paths.is_under(name, used) for used in ("metadata", *mapping.values()))
-    }
-    rows = Counter(len(array) for array in free.values()).most_common(1)[0][0] if free else 0
-    free = {name: array for name, array in free.items() if abs(len(array) - rows) <= 1}
-    if rows < 2:
-        return {}
+    """Return a likely array for each of our names that `mapping` lacks; none if no observations."""
+    free = _free_arrays(arrays, mapping)
     # `numpy.savez` calls the arrays that it is given no names for `arr_0`, `arr_1` and so on.
-    if members := {n: array for n, array in free.items() if n.removeprefix("arr_").isdigit()}:
+    members = {name: free[name] for name in free if name.removeprefix("arr_").isdigit()}
+    if members:
         limits = [name for name in free if re.search(_HINTS["timeouts"], name.lower())]
         return _by_position(members, limits[:1])
 
-    guesses = {}
     # `next_x` beside `x` gives both away.
-    twins = {twin: name for name in free if (twin := _NEXT.sub("", name)) != name and twin in free}
-    twins = {twin: name for twin, name in twins.items() if not _is_flag(free[name])}
-    followers = [*twins.values()] or [name for name in free if _NEXT.search(name)]
-    successors = {name: free.pop(name) for name in followers}
-    if twins:
-        guesses["observations"] = ",".join(twins)
-        free = {name: array for name, array in free.items() if name not in twins}
+    twins = {}
+    for name, array in free.items():
+        twin = _NEXT.sub("", name)
+        if twin != name and twin in free and not _is_flag(array):
+            twins[twin] = name
+    successors = list(twins.values()) or [name for name in free if _NEXT.search(name)]
+    for name in (*twins, *successors):
+        free.pop(name, None)
+    guesses = {"observations": ",".join(twins)} if twins else {}
     guesses |= _by_hints(free, [*mapping, *guesses])
+
     # A wrong `rewards` is worse than none, so only the observations are tried without a hint.
     others = [name for name, array in free.items() if len(array.shape) > 1]
     others = others or [name for name in free if not aliases.is_usual(name)]
-    if not (observed := guesses.pop("observations", ",".join(others))):
+    observed = guesses.pop("observations", ",".join(others))
+    if not observed:
         return {}
     if len(successors) == len(observed.split(",")):
         guesses["next_observations"] = ",".join(successors)
     return {"observations": observed, **guesses}
 
 
+def _free_arrays(arrays: Arrays, mapping: Mapping[str, str]) -> Arrays:
+    """Return the arrays of numbers that nothing has claimed, and that have a row per step."""
+    claimed = ("metadata", *mapping.values())
+    free = {}
+    for name, array in arrays.items():
+        is_claimed = any(paths.is_under(name, group) for group in claimed)
+        if array.shape and array.dtype != TEXT and not is_claimed:
+            free[name] = array
+    if not free:
+        return {}
+    ((steps, _),) = Counter(len(array) for array in free.values()).most_common(1)
+    if steps < 2:
+        return {}
+    return {name: array for name, array in free.items() if abs(len(array) - steps) <= 1}
+
+
 def _by_hints(free: dict[str, Any], taken: Collection[str]) -> dict[str, str]:
     """Guess from their names what the `free` arrays are, and take those out of it."""
     guesses: dict[str, str] = {}
-    for ours, hint in _HINTS.items():
+    for ours in _HINTS:
         rivals = _TERMINAL_ROLES if ours in _TERMINAL_ROLES else (ours,)
-        if not {*taken, *guesses}.isdisjoint(rivals):
+        if any(rival in taken or rival in guesses for rival in rivals):
             continue
-        names = [name for name in free if re.search(hint, name.lower())]
-        if ours in ("timeouts", *_TERMINAL_ROLES):
-            names = [name for name in names if _is_flag(free[name])]
-            # A mask of all ones is one of the real steps, and marks no end.
-            names = [n for n in names if "mask" not in n.lower() or 0.5 < _share_set(free[n]) < 1]
-        elif ours == "rewards" and len(names) > 1:
-            continue  # They may be the terms of a sum.
-        elif ours not in ("observations", "actions"):
-            names = [name for name in names if _is_one_number(free[name])]
-        if ours in _TERMINAL_ROLES and names and _share_set(free[names[0]]) > 0.5:
-            ours = "not_dones"
-        if names := names if ours in ("observations", "actions") else names[:1]:
-            guesses[ours] = ",".join(names)
+        names = _hinted(ours, free)
+        if not names:
+            continue
+        is_inverted = ours in _TERMINAL_ROLES and _share_set(free[names[0]]) > 0.5
+        guesses["not_dones" if is_inverted else ours] = ",".join(names)
         for name in names:
             del free[name]
     return guesses
+
+
+def _hinted(ours: str, free: Mapping[str, Any]) -> list[str]:
+    """Return the arrays whose names hint at one of ours, and whose values suit it."""
+    names = [name for name in free if re.search(_HINTS[ours], name.lower())]
+    if ours in ("observations", "actions"):
+        return names
+    if ours == "rewards" and len(names) > 1:
+        return []  # They may be the terms of a sum.
+    if ours in ("rewards", "episode_ids"):
+        return [name for name in names if _is_one_number(free[name])][:1]
+    for name in names:
+        if not _is_flag(free[name]):
+            continue
+        # A mask of all ones is one of the real steps, and marks no end.
+        if "mask" not in name.lower() or 0.5 < _share_set(free[name]) < 1:
+            return [name]
+    return []
 
 
 def _by_position(members: Arrays, limits: list[str]) -> dict[str, str]:
@@ -216,27 +270,31 @@ def _by_position(members: Arrays, limits: list[str]) -> dict[str, str]:
     Gym, the one flag is set at every end.
     """
     first, *rest = members
+    following = [name for name in rest if _follows(members[name], members[first])]
     are_columns = all(len(array.shape) == 1 for array in members.values())
     is_wide = len(members) > _LONGEST_TUPLE or members[first].dtype.kind == "f"
-    if are_columns and is_wide and not any(_follows(members[n], members[first]) for n in rest):
+    if are_columns and is_wide and not following:
         return {}  # A table with no header, where a state may take any number of columns.
     guesses = {"observations": first}
 
-    def choose(ours: str, names: Iterable[str]) -> None:
-        if (name := next(iter(names), None)) is not None:
-            guesses[ours] = name
-            rest.remove(name)
+    def choose(ours: str, names: list[str]) -> None:
+        if names:
+            guesses[ours] = names[0]
+            rest.remove(names[0])
 
-    choose("next_observations", (name for name in rest if _follows(members[name], members[first])))
+    choose("next_observations", following)
     choose("actions", rest)
-    numbers = (name for name in rest if _is_one_number(members[name]))
-    choose("rewards", (name for name in numbers if members[name].dtype != bool))
+    numbers = [name for name in rest if _is_one_number(members[name])]
+    choose("rewards", [name for name in numbers if members[name].dtype != bool])
     flags = [name for name in rest if _is_flag(members[name])]
     if flags and _share_set(members[flags[0]]) > 0.5:
         choose("not_dones", flags)
     else:
         choose("dones" if limits else "terminals", flags)
-    return guesses | dict(zip(["timeouts"], limits or flags[1:], strict=False))
+    timeouts = limits or flags[1:]
+    if timeouts:
+        guesses["timeouts"] = timeouts[0]
+    return guesses
 
 
 def _is_one_number(array: Field | Array) -> bool:
@@ -252,9 +310,9 @@ def _share_set(flags: Field | Array) -> float:
     return float(np.mean(flags[:_GLANCE_ROWS]))
 
 
-def _follows(after: Field | Array, before: Field | Array | None) -> bool:
+def _follows(after: Field | Array, before: Field | Array) -> bool:
     """Whether most of the first rows of `after` are the row after them in `before`."""
-    if before is None or after.shape != before.shape or len(before) < 2:
+    if after.shape != before.shape or len(before) < 2:
         return False
     count = min(len(before) - 1, 32)
     same = (after[:count] == before[1 : count + 1]).reshape(count, -1).all(axis=1)

@@ -20,6 +20,8 @@ FLAT_ROOTS = (
     "episode_terminals",
 )
 END_FLAGS = (*paths.FLAGS, "episode_terminals")
+# What makes up a step. Unlike an info, none of these may be left out for being faulty.
+STEP_ROOTS = tuple(root for root in FLAT_ROOTS if root != "infos")
 
 # Observations go by two kinds of name. In a source with both, `next_obs` goes with `obs`, and
 # `next_state` with `state`.
@@ -42,7 +44,7 @@ _TRUNCATED = ("timeouts", "timeout", "truncations", "truncation", "truncated", "
 # A done flag is set at every end, whether it is a terminal state or a timeout.
 DONE = ("dones", "done", "is_done", "d", "done_flag", "done_flags", "next.done")
 NOT_DONE = ("not_dones", "not_done")
-# What `--map` calls those two.
+# What `map` calls those two.
 DONE_ROLES = ("dones", "not_dones")
 
 # In order of preference. Case does not matter.
@@ -76,7 +78,7 @@ _USUAL = {*chain(*ALIASES.values()), *EPISODE_MARKS, *STEP_NUMBERS, *ENV_IDS}
 _SEPARATOR = re.compile(r"(?<=[a-z])[ _-](?=[a-z])")
 _BY_LETTERS = {_SEPARATOR.sub("", name): name for name in _USUAL}
 
-# In `--map`, some columns of an array: `data[0:3]`.
+# In `map`, some columns of an array: `data[0:3]`.
 COLUMNS = re.compile(r"(?P<name>.+)\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\]")
 
 # Only a `dice` export has this.
@@ -95,11 +97,11 @@ def is_usual(name: str) -> bool:
 
 
 def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
-    """Return the source's name for each of ours: as `--map` gives it, or else the usual one.
+    """Return the source's name for each of ours: as `map` gives it, or else the usual one.
 
     Args:
         names: The paths of the source's arrays or groups.
-        given: What `--map` says. Ours that neither it nor the source has are left out.
+        given: What `map` says. Ours that neither it nor the source has are left out.
             `dones` and `not_dones` give the terminals, which `settle_terminals` puts right.
     """
     # Of `obs` and `Obs`, the lower case comes first in this order, and wins.
@@ -121,20 +123,24 @@ def _with_aliases(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) ->
     for ours, aliases in ALIASES.items():
         if paths.under(given, ours):
             continue
+        so_far = found | given
         if ours == "next_observations":
-            observed = {**found, **given}.get("observations")
-            aliases = _successor_names(spell(observed), {*map(spell, roots)}) if observed else ()
-        elif ours == "episode_terminals" and "timeouts" in {**found, **given}:
+            observed = so_far.get("observations")
+            spelt_roots = {spell(root) for root in roots}
+            aliases = _successor_names(spell(observed), spelt_roots) if observed else ()
+        elif ours == "episode_terminals" and "timeouts" in so_far:
             aliases = (ours,)
-        if alias := next((alias for alias in aliases if alias in unclaimed), None):
-            found[ours] = unclaimed.pop(alias)
-    if not paths.under((*found, *given), "next_observations"):
-        # `--map` replaced the observations, so the source's next observations follow other ones.
-        replaced = (ours for ours in paths.under(given, "observations") if given[ours] != ours)
-        for orphan in (f"next_{ours}" for ours in replaced):
-            if paths.under(unclaimed.values(), orphan):
-                found[f"infos/{orphan}"] = orphan
-    return {**found, **given}
+        for alias in aliases:
+            if alias in unclaimed:
+                found[ours] = unclaimed.pop(alias)
+                break
+
+    if not paths.under(found | given, "next_observations"):
+        for ours in paths.under(given, "observations"):
+            # `map` replaced these observations, so the source's next observations follow others.
+            if given[ours] != ours and paths.under(unclaimed.values(), f"next_{ours}"):
+                found[f"infos/next_{ours}"] = f"next_{ours}"
+    return found | given
 
 
 def undecorated(name: str) -> str:
@@ -143,8 +149,11 @@ def undecorated(name: str) -> str:
 
 
 def flag_name(theirs: str, given: Mapping[str, str]) -> str:
-    """Return the usual name that says what a flag means. `--map` may call any array `dones`."""
-    return next((role for role in DONE_ROLES if given.get(role) == theirs), undecorated(theirs))
+    """Return the usual name that says what a flag means. `map` may call any array `dones`."""
+    for role in DONE_ROLES:
+        if given.get(role) == theirs:
+            return role
+    return undecorated(theirs)
 
 
 def _successor_names(observed: str, roots: set[str]) -> tuple[str, ...]:
@@ -162,41 +171,53 @@ def _successor_names(observed: str, roots: set[str]) -> tuple[str, ...]:
 
 
 def members(theirs: str, names: Iterable[str]) -> list[str]:
-    """Return the arrays that a `--map` value names: an array, a group, a glob or a list of those.
+    """Return the arrays that a `map` value names: an array, a group, a glob or a list of those.
 
     A glob's matches come in natural order, so `obs_2` is before `obs_10`. A name that the source
     has is never taken for a glob or a list.
     """
     names = list(names)
-    if exact := paths.under(names, theirs):
+    exact = paths.under(names, theirs)
+    if exact:
         return exact
     found: list[str] = []
-    for part in filter(None, map(str.strip, theirs.split(","))):
-        if (columns := COLUMNS.fullmatch(part)) and part not in names:
+    for part in parts_of(theirs):
+        columns = COLUMNS.fullmatch(part)
+        if columns and part not in names:
             part = columns["name"]
         matches = (name for name in names if fnmatchcase(name, part))
         found += paths.under(names, part) or sorted(matches, key=paths.natural_key)
     return list(dict.fromkeys(found))
 
 
+def parts_of(theirs: str) -> list[str]:
+    """Return the items of a list in `map`, such as `qpos, vel_*`."""
+    return [part.strip() for part in theirs.split(",") if part.strip()]
+
+
 def has_observations(names: Iterable[str], given: Mapping[str, str]) -> bool:
     """Whether these top-level names include that of the observations."""
     present = set(names)
     mapping = with_aliases(present, given)
-    return any(
-        members(paths.root_of(mapping[ours]), present)
-        for ours in paths.under(mapping, "observations")
-    )
+    for ours in paths.under(mapping, "observations"):
+        if members(paths.root_of(mapping[ours]), present):
+            return True
+    return False
 
 
 def are_field_names(names: Collection[str], given: Mapping[str, str]) -> bool:
     """Whether files of these names hold a field each. Episodes `q`, `r`, `s` and `t` do not."""
-    used = with_aliases(names, given).values()
-    known = {name for theirs in used for name in members(theirs, names)}
+    known = set()
+    for theirs in with_aliases(names, given).values():
+        known.update(members(theirs, names))
     return has_observations(names, given) and len(known) > max(1, len(names) / 2)
 
 
 def report_aliases(where: str, mapping: Mapping[str, str], given: Mapping[str, str]) -> None:
-    chosen = (ours for ours, theirs in mapping.items() if ours not in given and theirs != ours)
-    if choices := [f"{mapping[ours]} as {ours}" for ours in chosen]:
+    """Say which names were chosen for the user."""
+    choices = []
+    for ours, theirs in mapping.items():
+        if ours not in given and theirs != ours:
+            choices.append(f"{theirs} as {ours}")
+    if choices:
         log.info(f"{where}: read {', '.join(choices)}.")

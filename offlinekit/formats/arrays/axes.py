@@ -1,23 +1,26 @@
 """Tells what the leading axes of a source are: steps, episodes or environments.
 
 Arrays of shape (A, B, ...) may be A episodes of B steps, A steps of B environments, or A steps
-whose observation is a matrix. `--axes` says which. Without it, the shapes, the flags and the next
-observations decide, and a warning or an error names the option where they do not.
+whose observation is a matrix. The option `axes` says which. Without it, the shapes, the flags and
+the next observations decide.
 """
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, log
+from offlinekit.base.messages import log
 from offlinekit.base.types import Array, BoolArray, Shape
 from offlinekit.fields import paths
+from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import BLOCK_BYTES
 from offlinekit.fields.meaning import default_kind
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.aliases import END_FLAGS
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.storage.numpy.trees import items_of, leaves, stacked, unwrapped
 
@@ -53,9 +56,9 @@ def by_our_names(values: Mapping[str, Any], given: Mapping[str, str]) -> dict[st
 
 def lengths_name(values: Mapping[str, Any], given: Mapping[str, str]) -> str | None:
     """Return the name of the array that gives the episodes' lengths."""
-    mapped = (given[name] for name in aliases.EPISODE_LENGTHS if name in given)
-    usual = (name for name in aliases.EPISODE_LENGTHS if name not in given)
-    return next((name for name in (*mapped, *usual) if name in values), None)
+    mapped = [given[name] for name in aliases.EPISODE_LENGTHS if name in given]
+    usual = [name for name in aliases.EPISODE_LENGTHS if name not in given]
+    return next((name for name in mapped + usual if name in values), None)
 
 
 def _fits(steps: Shape, observed: Shape) -> bool:
@@ -64,7 +67,16 @@ def _fits(steps: Shape, observed: Shape) -> bool:
 
 
 def is_ragged(rows: Any) -> bool:
-    return isinstance(rows, list | tuple) and len({shape_of(r)[:1] for r in rows[:_GLANCE]}) > 1
+    """Whether the first items of a list differ in length."""
+    if not isinstance(rows, list | tuple):
+        return False
+    return len({shape_of(row)[:1] for row in rows[:_GLANCE]}) > 1
+
+
+def _shapes_in(tree: Mapping[Any, Any], given: Mapping[str, str], where: str) -> dict[str, Shape]:
+    """Return the shape under each of our top-level names."""
+    fields = by_our_names(leaves(tree, where), given)
+    return {name: shape_of(value) for name, value in fields.items()}
 
 
 def are_episodes(items: list[Any], options: FlatOptions, where: str) -> bool:
@@ -76,46 +88,50 @@ def are_episodes(items: list[Any], options: FlatOptions, where: str) -> bool:
         if _are_pairs_of_tuples(sample):
             return False
         return _are_episodes_of_tuples([items_of(item) or [] for item in sample], options, where)
-    named = (
-        by_our_names(leaves(item, where), options.map)
-        for item in sample
-        if isinstance(item, Mapping)
-    )
-    shapes = [{name: shape_of(value) for name, value in fields.items()} for fields in named]
+
+    shapes = [_shapes_in(item, options.map, where) for item in sample if isinstance(item, Mapping)]
     if not any("observations" in each for each in shapes):
         if steps_member(sample[0], options.map) is not None:
             return True
         # It is refused either way. This only decides which shapes the message lists.
         return any(len(shape_of(value)) == 2 for value in leaves(sample[0], where).values())
-    if len({each.get("observations", ())[:1] for each in shapes}) > 1 and options.axes:
+    if options.axes is None:
+        return any(_is_episode(each) for each in shapes)
+    lengths = {each.get("observations", ())[:1] for each in shapes}
+    if len(lengths) > 1:
         return True
-    if options.axes == "steps,envs":
-        return all(_has_two_axes(each) for each in shapes)
-    return options.axes is None and any(map(_is_episode, shapes))
+    return options.axes == "steps,envs" and all(_has_two_axes(each) for each in shapes)
 
 
 def is_step(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
     """Whether a dict is one step, by its single reward and its one action."""
-    fields = by_our_names(leaves(tree, where), options.map)
-    shapes = {name: shape_of(value) for name, value in fields.items()}
-    is_named = "observations" in shapes
-    return len(shapes.get("actions", ())) < 2 and not (is_named and _is_episode(shapes))
+    shapes = _shapes_in(tree, options.map, where)
+    if len(shapes.get("actions", ())) > 1:
+        return False
+    return "observations" not in shapes or not _is_episode(shapes)
+
+
+def names_observations(value: Any, given: Mapping[str, str]) -> bool:
+    """Whether a value is a dict with observations in it."""
+    if not isinstance(value, Mapping):
+        return False
+    return aliases.has_observations((paths.root_of(as_text(key)) for key in value), given)
 
 
 def steps_member(episode: Mapping[Any, Any], given: Mapping[str, str]) -> Any:
     """Return the key under which an episode lists its steps, as in {"seed": 1, "steps": [...]}."""
-    if aliases.has_observations((paths.root_of(str(key)) for key in episode), given):
+    if names_observations(episode, given):
         return None
     for key, member in episode.items():
-        first = member[0] if isinstance(member, list) and member else None
-        if isinstance(first, Mapping) and aliases.has_observations(map(str, first), given):
+        if isinstance(member, list) and member and names_observations(member[0], given):
             return key
     return None
 
 
 def _is_episode(shapes: Mapping[str, Shape]) -> bool:
     """Whether a dict of these shapes is an episode. A step has a single reward."""
-    observed, rewards, actions = map(shapes.get, ("observations", "rewards", "actions"))
+    observed = shapes.get("observations")
+    rewards, actions = shapes.get("rewards"), shapes.get("actions")
     if observed is None:
         return True
     if rewards is not None:
@@ -127,38 +143,45 @@ def _is_episode(shapes: Mapping[str, Shape]) -> bool:
 def _has_two_axes(shapes: Mapping[str, Shape]) -> bool:
     """Whether the observations share two leading axes with the rewards, a flag or the actions."""
     observed = shapes.get("observations", ())
-    other = next((shapes[name] for name in (*_ONE_PER_STEP, "actions") if name in shapes), observed)
-    return len(other) > 1 and other[1:2] == observed[1:2] and (len(observed) > 2 or other[1] > 1)
+    others = [shapes[name] for name in (*_ONE_PER_STEP, "actions") if name in shapes]
+    other = others[0] if others else observed
+    if len(other) < 2 or other[1:2] != observed[1:2]:
+        return False
+    return len(observed) > 2 or other[1] > 1
 
 
 def _are_pairs_of_tuples(items: list[Any]) -> bool:
     """Whether each item is a step such as ((x, y), (dx, dy)). An episode's steps are in a list."""
-    if not all(isinstance(item, tuple) and len(item) == len(items[0]) <= 3 for item in items):
-        return False
-    parts = (part for item in items for part in item)
-    return all(isinstance(part, tuple) and all(map(np.isscalar, part)) for part in parts)
+    for item in items:
+        if not isinstance(item, tuple) or len(item) != len(items[0]) or len(item) > 3:
+            return False
+        for part in item:
+            if not (isinstance(part, tuple) and all(map(np.isscalar, part))):
+                return False
+    return True
 
 
 def _are_episodes_of_tuples(items: list[list[Any]], options: FlatOptions, where: str) -> bool:
     """Each item is a step such as (state, action), a list of steps, or (states, actions)."""
     if not (items and all(items)):
         return False
-    if any(all(isinstance(part, tuple | Mapping) for part in item) for item in items):
-        kinds = {type(part) for item in items for part in item}
-        if len(kinds) == 1 and (len({*map(len, items)}) > 1 or options.axes != "steps"):
-            return True
-    shapes = [[shape_of(part) for part in item] for item in items]
-    if not all(shape for item in shapes for shape in item):
+    kinds = {type(part) for part in chain.from_iterable(items)}
+    differ_in_length = len({len(item) for item in items}) > 1
+    hold_steps = len(kinds) == 1 and issubclass(kinds.pop(), tuple | Mapping)
+    if hold_steps and (differ_in_length or options.axes != "steps"):
+        return True
+    if not all(shape_of(part) for part in chain.from_iterable(items)):
         return False  # A single reward or flag is a step's.
-    if len({(len(item), item[0][0]) for item in shapes}) > 1:
-        return True  # They differ in length.
+    if differ_in_length or len({shape_of(item[0])[0] for item in items}) > 1:
+        return True
     if options.axes:
         return False
-    rows = [shape[0] for shape in shapes[0]]
-    if max(rows) - min(rows) > 1:
+    shapes = [shape_of(part) for part in items[0]]
+    if np.ptp([shape[0] for shape in shapes]) > 1:
         return False
-    if all(len(shape) == 1 for shape in shapes[0]):
-        log.info(f"{where}: read each tuple as a step. If not, use --axes episodes,steps.")
+    if all(len(shape) == 1 for shape in shapes):
+        advice = Reading("each is an episode", axes="episodes,steps").advice
+        log.info(f"{where}: read each tuple as a step. " + advice)
         return False
     return True
 
@@ -172,31 +195,45 @@ def has_row_per_episode(
         values: All the arrays, by path.
         fields: Those that have our names, by those names.
     """
-    observed = shape_of(fields.get("observations"))
-    if options.axes == "episodes,steps" or (options.axes and is_ragged(fields["observations"])):
-        return len(observed) > 1
-    if len(observed) < 2 or options.axes:
+    observations = fields["observations"]
+    observed = shape_of(observations)
+    if len(observed) < 2:
         return False
+    if options.axes:
+        return options.axes == "episodes,steps" or is_ragged(observations)
     actions_fit = "actions" not in fields or _fits(shape_of(fields["actions"])[1:], observed[1:])
     lengths = values.get(lengths_name(values, options.map) or "")
     if actions_fit and _are_lengths_of_rows(lengths, observed):
         return True
 
-    may_be_lists = True
-    for name in (name for name in _ONE_PER_STEP if name in fields):
+    telling = _telling_numbers(fields, observed)
+    if telling is not None:
+        shape = shape_of(telling)
+        has_two_axes = len(shape) > 1 and shape[0] == observed[0]
+        # Rows of one number each are steps, however the observations are shaped.
+        if has_two_axes and (shape[1] > 1 or is_ragged(telling)):
+            return _fits(shape[1:], observed[1:])
+    elif actions_fit and _lists_episodes(observations, observed):
+        return True
+    if not actions_fit or any(mark in values for mark in aliases.EPISODE_MARKS):
+        return False
+    return _actions_show_episodes(fields, observed, where)
+
+
+def _telling_numbers(fields: Mapping[str, Any], observed: Shape) -> Any:
+    """Return the rewards or flags whose shape tells the axes; None if none does.
+
+    One flag for each row tells nothing, and nor does one reward beside a ragged list.
+    """
+    for name in _ONE_PER_STEP:
+        if name not in fields:
+            continue
         shape = shape_of(fields[name])
         if len(shape) > 1 and shape[0] == observed[0]:
-            # Rows of one number each are steps, however the observations are shaped.
-            if shape[1] > 1 or is_ragged(fields[name]):
-                return _fits(shape[1:], observed[1:])
-        elif name != "rewards" or is_ragged(fields["observations"]):
-            continue  # One flag for each episode, or a total reward.
-        may_be_lists = False
-        break
-    if may_be_lists and actions_fit and _lists_episodes(fields["observations"], observed):
-        return True
-    is_marked = not values.keys().isdisjoint(aliases.EPISODE_MARKS)
-    return actions_fit and not is_marked and _actions_show_episodes(fields, observed, where)
+            return fields[name]
+        if name == "rewards" and not is_ragged(fields["observations"]):
+            return fields[name]
+    return None
 
 
 def _are_lengths_of_rows(lengths: Any, observed: Shape) -> bool:
@@ -224,15 +261,17 @@ def _actions_show_episodes(fields: Mapping[str, Any], observed: Shape, where: st
     if len(observed) < 3 or observed[1] < 2 or actions[1:2] == (1,):
         return False
     # A reward or a flag for each row suits steps of several agents, as well as whole episodes.
-    has_one_per_row = not fields.keys().isdisjoint((*_ONE_PER_STEP, "episode_terminals"))
+    has_one_per_row = any(name in fields for name in ("rewards", *END_FLAGS))
     if len(actions) > 2 and (not has_one_per_row or observed[1] > actions[1]):
         return True
     if len(actions) > 2 or not (has_one_per_row or _are_pictures(observed)):
-        log.warning(
-            f"{where}: read observations of shape {observed} as {observed[0]:,} steps. Confirm "
-            f"that with --axes steps, or if they are {observed[0]:,} episodes, use "
-            "--axes episodes,steps."
+        doubt = DoubtError(
+            where,
+            f"its observations have shape {observed}",
+            Reading(f"they are {observed[0]:,} steps", axes="steps"),
+            Reading(f"they are {observed[0]:,} episodes", axes="episodes,steps"),
         )
+        log.warning(doubt.message)
     return False
 
 
@@ -240,10 +279,13 @@ def end_flags(values: Mapping[str, Any], given: Mapping[str, str]) -> BoolArray 
     """Return the (A, B) array of where any flag marks an end; None if no flag has two axes."""
     mapping, ends = aliases.with_aliases(values, given), []
     for ours in END_FLAGS:
-        value = values.get(theirs := mapping.get(ours, ""))
-        if len(shape_of(value)) > 1 and (flags := _regular(value)) is not None:
-            is_set = (flags == 0) == (aliases.flag_name(theirs, given) in aliases.NOT_DONE)
-            ends.append(is_set.reshape(*flags.shape[:2], -1).any(axis=2))
+        theirs = mapping.get(ours, "")
+        flags = _regular(values[theirs]) if len(shape_of(values.get(theirs))) > 1 else None
+        if flags is None:
+            continue
+        is_inverted = aliases.flag_name(theirs, given) in aliases.NOT_DONE
+        is_set = flags == 0 if is_inverted else flags != 0
+        ends.append(is_set.reshape(*flags.shape[:2], -1).any(axis=2))
     return np.any(ends, axis=0) if len({each.shape for each in ends}) == 1 else None
 
 
@@ -262,26 +304,25 @@ def is_padding_after(flags: BoolArray, observations: Any) -> bool:
     The observation right after the flag may be the final one, so it is let off.
     """
     for episode in np.flatnonzero(flags[:, :-1].any(axis=1)).tolist():
-        rest = np.asarray(_first_members([observations[episode]])[0])[flags[episode].argmax() + 2 :]
-        if not ((rest == rest[-1:]) | (rest != rest)).all():
+        rows = np.asarray(_first_members([observations[episode]])[0])
+        rest = rows[flags[episode].argmax() + 2 :]
+        is_nan = rest != rest
+        if not ((rest == rest[-1:]) | is_nan).all():
             return False
     return True
 
 
 def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
     """Whether the data proves that its first two axes are steps and environments."""
-    if is_list := (items := items_of(tree)) is not None:
-        steps = [dict(enumerate(i)) if isinstance(i, tuple) else i for i in items[: 4 * _GLANCE]]
-        tree = stacked(steps) if all(isinstance(step, Mapping) for step in steps) else None
+    items = items_of(tree)
+    if items is not None:
+        tree = _stacked_head(items)
     if not isinstance(tree, Mapping) or not aliases.has_observations(map(str, tree), options.map):
         return False
     values = leaves(tree, where)
     fields = by_our_names(values, options.map)
     observed = shape_of(fields.get("observations"))
-    shapes = (shape_of(fields[name]) for name in _ONE_PER_STEP if name in fields)
-    # An axis of 1 is one of environments only if the user says that a vector environment gave it.
-    fewest = 1 if options.autoreset and len(observed) > 2 else 2
-    stepped = next((s for s in shapes if s[1:2] == observed[1:2] and s[1:2] >= (fewest,)), ())
+    stepped = _shape_by_env(fields, observed, options)
     if not _fits(stepped, observed) or lengths_name(values, options.map):
         return False
     if observed[1] == 1:
@@ -289,7 +330,8 @@ def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
     if observed[0] > stepped[0]:
         return True  # Only the axis of the steps can have a row more.
 
-    if (head := _head(fields["observations"])) is None or len(head) < 2:
+    head = _head(fields["observations"])
+    if head is None or len(head) < 2:
         return False
     following = _head(fields["next_observations"]) if "next_observations" in fields else None
     if following is not None and following.shape == head.shape:
@@ -297,14 +339,42 @@ def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
         return down >= 0.5 and down > _share_equal(following[:, :-1], head[:, 1:])
 
     # Episodes end in their last column, or in padding. And most steps of environments end nothing.
-    flags = None if is_list else end_flags(values, options.map)
+    flags = end_flags(values, options.map) if items is None else None
     if flags is None or not flags[:, :-1].any() or flags.any(axis=1).all():
         return False
     if observed[1] > _FEW_ENVS and is_padding_after(flags, fields["observations"]):
         return False
     # What is left to rule out is (envs, steps). There the state moves in small steps along axis 1.
-    down, across = (np.abs(np.diff(head.astype(np.float32), axis=axis)).mean() for axis in (0, 1))
-    return bool(2 * down < across or (observed[0] > observed[1] and down < 2 * across))
+    down, across = _mean_move(head, 0), _mean_move(head, 1)
+    return 2 * down < across or (observed[0] > observed[1] and down < 2 * across)
+
+
+def _stacked_head(items: list[Any]) -> dict[Any, Any] | None:
+    """Return the first items of a list as a dict of lists, if they are dicts or tuples."""
+    steps = []
+    for item in items[: 4 * _GLANCE]:
+        step = dict(enumerate(item)) if isinstance(item, tuple) else item
+        if not isinstance(step, Mapping):
+            return None
+        steps.append(step)
+    return stacked(steps)
+
+
+def _shape_by_env(fields: Mapping[str, Any], observed: Shape, options: FlatOptions) -> Shape:
+    """Return the shape of rewards or flags that share the observations' second axis, or ()."""
+    # An axis of 1 is one of environments only if the user says that a vector environment gave it.
+    fewest = 1 if options.autoreset and len(observed) > 2 else 2
+    if len(observed) < 2 or observed[1] < fewest:
+        return ()
+    for name in _ONE_PER_STEP:
+        shape = shape_of(fields.get(name))
+        if shape[1:2] == observed[1:2]:
+            return shape
+    return ()
+
+
+def _mean_move(states: Array, axis: int) -> float:
+    return float(np.abs(np.diff(states.astype(np.float32), axis=axis)).mean())
 
 
 def _head(rows: Any) -> Array | None:
@@ -327,19 +397,24 @@ def _share_equal(first: Array, second: Array) -> float:
 
 def confirm_episodes(flags: BoolArray | None, observed: Shape, where: str) -> None:
     """For (A, B, ...) arrays that only their shape makes episodes: see whether the flags agree."""
-    if flags is not None and flags[:, :-1].any():
-        raise DataError(
-            f"{where}: its arrays have two leading axes, {observed[:2]}, and flags are set before "
-            f"the end of the second. If they are {observed[0]:,} padded episodes, use --axes "
-            f"episodes,steps; if they are steps of {observed[1]:,} environments, --axes steps,envs."
-        )
     episodes, rows = observed[:2]
-    note = f"{where}: read the first axis as {episodes:,} episodes and the second as {rows:,} rows"
+    as_envs = Reading(f"they are steps of {rows:,} environments or agents", axes="steps,envs")
+    if flags is not None and flags[:, :-1].any():
+        raise DoubtError(
+            where,
+            f"its arrays have two leading axes, {observed[:2]}, and flags are set before the end "
+            "of the second",
+            Reading(f"they are {episodes:,} padded episodes", axes="episodes,steps"),
+            as_envs,
+        )
     # A few flags in the last column are also what the last of several environments leaves.
     if flags is not None and flags[:, -1].all():
-        log.info(f"{note}.")
-    else:
-        log.warning(
-            f"{note}; no flags confirm that. If it is right, use --axes episodes,steps; if these "
-            "are steps of several environments or agents, --axes steps,envs."
-        )
+        log.info(f"{where}: read its first axis as {episodes:,} episodes, of {rows:,} rows each.")
+        return
+    doubt = DoubtError(
+        where,
+        f"its arrays have two leading axes, {observed[:2]}, and no flags show what they are",
+        Reading(f"they are {episodes:,} episodes", axes="episodes,steps"),
+        as_envs,
+    )
+    log.warning(doubt.message)

@@ -1,70 +1,42 @@
-"""Reads a source that keeps each episode apart, as a tree of its own.
+"""Sources that keep each episode apart, as a tree of its own.
 
 One episode alone cannot tell some things: whether a `goal` of 3 numbers beside 3 steps is a field,
-or whether a first action of zero is a placeholder. So a few episodes settle the conventions of the
-source, and every episode is then read by those.
+or whether a first action of zero is a placeholder. So a few episodes settle the `Conventions` of
+the source, and every episode is then read by those.
 """
 
-from abc import abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from offlinekit.base.messages import DataError, OfflinekitError, counted, listing, log
-from offlinekit.dataset.dataset import Dataset, Input
-from offlinekit.dataset.manifest import Source
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
-from offlinekit.formats.arrays import aliases, axes
-from offlinekit.formats.arrays import names as naming
-from offlinekit.formats.arrays import order as marks
-from offlinekit.formats.arrays import rows as end_rows
-from offlinekit.formats.arrays import rows as vector_envs
+from offlinekit.formats.arrays import axes, envs, order, rows, steps
 from offlinekit.formats.arrays.advice import UnknownNamesError
-from offlinekit.formats.arrays.aliases import FLAT_ROOTS
-from offlinekit.formats.arrays.flat import read_recordings
-from offlinekit.formats.arrays.names import NamedArrays
+from offlinekit.formats.arrays.aliases import FLAT_ROOTS, STEP_ROOTS
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
+from offlinekit.formats.arrays.names import NamedArrays, name_arrays
 from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.assemble.breaks import leads_to
-from offlinekit.storage.inputs import InputFile, reading
-from offlinekit.storage.numpy.trees import flatten, items_of, stacked, unwrapped
+from offlinekit.formats.assemble import ArrayEpisode, Episodes
+from offlinekit.formats.assemble.breaks import among, leads_to
+from offlinekit.storage.inputs import reading
+from offlinekit.storage.numpy.trees import items_of, stacked, unwrapped
 
 _SAMPLED_EPISODES = 4
 _COMPARED_ROWS = 4096
 _LARGEST_COLUMN_BYTES = 64 << 10
-_CUT_ADVICE = "To cut it at its flags, use --boundaries flags"
-_OR_ENVS = "; if each part is only one step of a vector environment, --axes steps,envs"
+_CUT_AT_FLAGS = Reading("each of its flags ends an episode", boundaries="flags")
+_ENV_STEPS = Reading("each part is only one step of a vector environment", axes="steps,envs")
 
 
-class _NotPerStepError(OfflinekitError):
-    """The arrays named in `args` fitted the sampled episodes by chance. No episode is at fault."""
-
-
-class _SeveralEpisodesError(OfflinekitError):
-    """What was taken for an episode is several. To skip it as a bad episode would lose data."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Conventions:
-    """What holds for all the episodes of a source."""
-
-    options: FlatOptions
-    # The source's name for each of ours.
-    mapping: Mapping[str, str]
-    # Whether `options.first_row` was told from the values, so that each episode must bear it out.
-    is_guess: bool = False
-    # The arrays that describe a whole episode, and those that would be too large to keep as such.
-    constant: set[str] = field(default_factory=set)
-    large: set[str] = field(default_factory=set)
-    # The rows of an array and of the observations, where neither varied in the sample.
-    unproven: dict[str, tuple[int, int]] = field(default_factory=dict)
-
-
-class EpisodeTrees(Episodes):
+class EpisodeTrees(ABC):
     """Episodes that are each a tree, under any names. A subclass need only implement `tree`.
 
     Args:
@@ -73,54 +45,31 @@ class EpisodeTrees(Episodes):
         shared: What the source holds beside its episodes. It becomes metadata.
     """
 
-    # Set by `read_episodes`.
-    conventions: _Conventions
-
     def __init__(
         self, where: str, names: Sequence[str], shared: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__(where, names)
-        self.shared = shared or {}
+        self.where, self.names, self.shared = where, names, shared or {}
 
     @abstractmethod
     def tree(self, index: int) -> Any:
         """Return an episode as a dict of arrays, or as a list of steps."""
 
+    def place(self, index: int) -> str:
+        """Return how messages refer to an episode."""
+        return f"{self.where}: {self.names[index]}"
+
+    def files(self, index: int) -> Iterable[Path]:
+        """Return the files that belong to this episode alone."""
+        return ()
+
     def named(self, index: int, options: FlatOptions) -> NamedArrays:
+        """Return an episode's arrays under our names."""
         where = self.place(index)
-        tree = as_dict(self.tree(index), where)
-        if (key := axes.steps_member(tree, options.map)) is not None:
-            tree = {name: value for name, value in tree.items() if name != key} | stacked(tree[key])
-        return naming.name_arrays(tree, options, where, self.where)
-
-    def open(self, index: int) -> ArrayEpisode:
-        conventions = self.conventions
-        try:
-            named = _as_one_episode(self.named(index, conventions.options), conventions.options)
-        except UnknownNamesError:
-            if not (usual := conventions.mapping.get("observations")):
-                raise
-            # Other names for this one alone would lose all the rest.
-            raise DataError(f"{self.place(index)} has no {usual}, as the others have.") from None
-        _hold_to(conventions, named)
-        fields, singles, steps = named.fields, named.singles, named.steps
-        if "rewards" in singles:
-            singles["attrs/rewards"] = singles.pop("rewards")
-        if "episode_terminals" in fields:
-            fields[f"infos/{named.mapping['episode_terminals']}"] = fields.pop("episode_terminals")
-        if "has_next" in fields and not fields.pop("has_next")[-1:].all():
-            for path in named.under("next_observations"):
-                del fields[path]
-
-        is_field = {name: name not in conventions.constant for name in fields}
-        shapes = {name: (steps,) if is_field.get(name) else () for name in fields | singles}
-        per_step, others = naming.sort_arrays(shapes, steps)
-        arrays = fields | singles
-        return ArrayEpisode(
-            {path: arrays[name] for path, name in per_step.items()},
-            {path: arrays[name] for path, name in others.items()},
-            steps,
-        )
+        tree = dict(as_dict(self.tree(index), where))
+        key = axes.steps_member(tree, options.map)
+        if key is not None:
+            tree |= stacked(tree.pop(key))
+        return name_arrays(tree, options, where, self.where)
 
 
 def as_dict(tree: Any, where: str) -> Mapping[Any, Any]:
@@ -128,215 +77,260 @@ def as_dict(tree: Any, where: str) -> Mapping[Any, Any]:
     tree = unwrapped(tree)
     if isinstance(tree, Mapping):
         return tree
-    rows = items_of(tree)
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        return stacked(rows)
-    if rows and all(isinstance(row, tuple | list) for row in rows):
-        return stacked([dict(enumerate(row)) for row in rows])
-    if rows and all(isinstance(row, np.ndarray) for row in rows):
-        return dict(enumerate(rows))
-    held = "nothing" if rows == [] else f"a {type(tree).__name__} with no named arrays"
+    items = items_of(tree)
+    if items and all(isinstance(item, Mapping) for item in items):
+        return stacked(items)
+    if items and all(isinstance(item, tuple | list) for item in items):
+        return stacked([dict(enumerate(item)) for item in items])
+    if items and all(isinstance(item, np.ndarray) for item in items):
+        return dict(enumerate(items))
+    held = "nothing" if items == [] else f"a {type(tree).__name__} with no named arrays"
     raise DataError(f"{where} holds {held}. Save a dict of arrays, or a list of such dicts.")
 
 
-def read_episodes(
-    episodes: EpisodeTrees, source: Source, options: FlatOptions, inputs: tuple[Input, ...] = ()
-) -> Dataset:
-    """Make a dataset of episodes. With `--boundaries flags` or the like, each may be several."""
-    where = episodes.where
-    # Lengths that `--map` named have been used to find the episodes.
-    given = {o: t for o, t in options.map.items() if o not in aliases.EPISODE_LENGTHS}
-    options = replace(options, map=given)
-    sample = _sample(episodes, options)
-    has_envs = options.axes == "steps,envs" and any(vector_envs.count_envs(n) > 1 for n in sample)
-    if has_envs or options.autoreset or options.boundaries == "flags":
-        dataset = _read_as_recordings(episodes, source, options, inputs)
-    else:
-        options.refuse_boundaries(where, "arrays that keep each episode apart")
-        try:
-            dataset = _assemble(episodes, sample, source, options, inputs)
-        except _SeveralEpisodesError as error:
-            raise DataError(error.message) from None
-    shared, faults = flatten(episodes.shared, where)
-    for name, fault in faults.items():
-        log.warning(f"{where}: left out {name}: {fault}.")
-    metadata = {name: np.asarray(array) for name, array in shared.items()}
-    return replace(dataset, metadata={**dataset.metadata, **metadata})
+@dataclass(frozen=True, eq=False)
+class Conventions:
+    """What holds for all the episodes of a source."""
+
+    # The user's options, with the dummy rows that the sample shows.
+    options: FlatOptions
+    # The source's name for each of ours.
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    # Whether `options.first_row` was told from the values, so that each episode must bear it out.
+    is_guess: bool = False
+    # The arrays of the first sound episode.
+    names: Sequence[str] = ()
+    # The arrays that describe a whole episode, and those that would be too large to keep as such.
+    constant: set[str] = field(default_factory=set)
+    large: set[str] = field(default_factory=set)
+    # The rows of an array and of the observations, where neither varied in the sample.
+    unproven: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
-def _sample(episodes: EpisodeTrees, options: FlatOptions) -> list[NamedArrays]:
+class NotPerStepError(OfflinekitError):
+    """The array that `message` names fitted the sampled episodes by chance. None is at fault."""
+
+
+class SeveralEpisodesError(OfflinekitError):
+    """What was taken for an episode is several. To skip it as a bad episode would lose data."""
+
+
+def sample_of(trees: EpisodeTrees, options: FlatOptions) -> list[NamedArrays]:
     """Return a few episodes from all over the source, but for bad ones: the scan reports those."""
-    count, sample, unknown = len(episodes.names), [], []
-    indices = np.unique(np.linspace(0, count - 1, min(count, _SAMPLED_EPISODES)).astype(int))
+    count = len(trees.names)
+    indices = np.linspace(0, count - 1, min(count, _SAMPLED_EPISODES)).astype(int)
+    sample, unknown = [], []
     for index in indices.tolist():
         try:
-            with reading(episodes.where):
-                sample.append(episodes.named(index, options))
+            with reading(trees.where):
+                sample.append(trees.named(index, options))
         except UnknownNamesError as error:
             unknown.append(error)
         except DataError:
             pass
-    if len(unknown) == len(indices) > 0 and options.on_error == "stop":
+    if unknown and len(unknown) == len(indices) and options.on_error == "stop":
         raise unknown[0]
     return sample
 
 
-def _read_as_recordings(
-    episodes: EpisodeTrees, source: Source, options: FlatOptions, inputs: tuple[Input, ...]
-) -> Dataset:
-    parts, skipped = [], []
-    files: list[InputFile] = []
-    for index, name in enumerate(episodes.names):
-        try:
-            with reading(episodes.place(index)):
-                files += map(InputFile, episodes.files(index))
-                parts.append(episodes.named(index, options))
-        except DataError as error:
-            if options.on_error == "stop":
-                raise
-            reason = error.message.removeprefix(episodes.place(index)).lstrip(":, ")
-            skipped.append({"episode": name, "reason": reason})
-    if not parts:
-        raise DataError(f"{episodes.where}: none of its parts can be read. Check the path.")
-    size = source.size + sum(file.size for file in files)
-    source = replace(source, size=size, skipped=tuple(skipped))
-    return read_recordings(parts, episodes.where, source, options, (*inputs, *files))
-
-
-def _assemble(
-    episodes: EpisodeTrees,
-    sample: list[NamedArrays],
-    source: Source,
-    options: FlatOptions,
-    inputs: tuple[Input, ...],
-) -> Dataset:
-    where, sound = episodes.where, []
+def infer_conventions(sample: list[NamedArrays], options: FlatOptions, where: str) -> Conventions:
+    """Return what some episodes show of all."""
+    episodes = []
     for named in sample:
         with suppress(DataError), reading(where):
-            sound.append(_as_one_episode(named, options))
+            _settle_episode(named, options)
+            episodes.append(named)
             _require_no_break(named, options)
-    conventions = episodes.conventions = _conventions_of(sound, options, where)
-    dataset = None
-    while dataset is None:
-        try:
-            dataset = assemble(episodes, source, options, inputs)
-        except _NotPerStepError as found:
-            conventions.constant.update(found.args)
+    if not episodes:
+        return Conventions(options)
 
-    constant, large = conventions.constant, conventions.large
-    if left_out := sorted(constant & large):
-        log.warning(f"{where}: left out {listing(left_out)}: too large, with no row per step.")
-    names = [*sound[0].fields] if sound else []
-    known = (*FLAT_ROOTS, "metadata", "has_next")
-    if moved := [n for n in names if paths.root_of(n) not in known and n not in constant]:
-        log.info(f"{where}: kept {listing(moved)} under infos.")
-    if kept := sorted(constant - large):
-        log.info(f"{where}: kept {listing(kept)} as episode columns, having no row per step.")
-    if "has_next" not in names:  # With it, the episodes came from a dataset, and are right.
-        _warn_if_miscut(dataset, options)
-    return dataset
-
-
-def _warn_if_miscut(dataset: Dataset, options: FlatOptions) -> None:
-    terminals = views.true_rows(dataset["terminals"])
-    run_ends = np.setdiff1d(terminals, terminals - 1, assume_unique=True)
-    if len(inner := np.setdiff1d(run_ends, dataset.last_rows)):
-        is_even = np.ptp(dataset.lengths) == 0 and dataset.episodes > 1
-        log.warning(
-            f"{dataset.name}: {counted(len(inner), 'terminal')} inside episodes. If those end "
-            f"episodes too, use --boundaries flags{_OR_ENVS if is_even else ''}."
-        )
-    elif dataset.steps == dataset.episodes > _SAMPLED_EPISODES and not options.axes:
-        log.warning(
-            f"{dataset.name}: every episode has one step. Confirm that with --axes "
-            "episodes,steps, or if these are the steps of one environment, use --axes steps,envs."
-        )
-
-
-def _as_one_episode(named: NamedArrays, options: FlatOptions) -> NamedArrays:
-    """Settle an episode's axes and flags, and refuse it if it turns out to be several."""
-    if options.axes == "steps,envs":
-        vector_envs.drop_env_axis(named)
-    vector_envs.refuse_env_axis(named)
-    naming.spread_episode_flags(named, np.array([named.steps]))
-    naming.settle_terminals(named, options.map)
-    if marks.marks_several(named):
-        message = f"{named.where} holds several episodes. {_CUT_ADVICE}{_OR_ENVS}."
-        raise (_SeveralEpisodesError if options.on_error == "stop" else DataError)(message)
-    return named
-
-
-def _require_no_break(named: NamedArrays, options: FlatOptions) -> None:
-    """Refuse next observations that show resets. The scan would only say to drop them."""
-    wanted = {path: field for path, field in named.fields.items() if options.wants(path)}
-    if options.on_error == "stop" and paths.under(wanted, "next_observations") and _is_sound(named):
-        rows = np.arange(min(named.steps - 1, _COMPARED_ROWS))
-        if len(resets := rows[~leads_to(wanted, rows, rows + 1)]) and len(resets) < len(rows):
-            raise _SeveralEpisodesError(
-                f"{named.where} holds several episodes: its next observation at row {resets[0]:,} "
-                f"is not the row after. {_CUT_ADVICE}; if the next observations are what is "
-                "wrong, --drop next_observations."
-            )
-
-
-def _conventions_of(sample: list[NamedArrays], options: FlatOptions, where: str) -> _Conventions:
-    mapping = {
-        ours: Counter(n.mapping[ours] for n in sample if ours in n.mapping).most_common(1)[0][0]
-        for ours in dict.fromkeys(ours for named in sample for ours in named.mapping)
-    }
-    if sample:
-        replace(sample[0], where=where, mapping=mapping).report(options.map)
-    settled = end_rows.settle_options([(n, np.array([n.steps])) for n in sample], options, where)
-    conventions = _Conventions(settled, mapping, is_guess=settled.first_row != options.first_row)
-
-    sound = [n for n in sample if _is_sound(n)]
-    ours = set(FLAT_ROOTS) - {"infos"}
-    for name in {name for n in sound for name in n.fields if paths.root_of(name) not in ours}:
-        having = [(named.fields[name], named) for named in sound if name in named.fields]
-        sizes = {(len(values), len(named.observations)) for values, named in having}
-        misfits = sum(len(values) - named.steps not in (0, 1) for values, named in having)
-        ignores_length = len(sizes) > 1 and len({rows for rows, _ in sizes}) == 1
-        if ignores_length or 2 * misfits >= len(sound):
-            conventions.constant.add(name)
-        elif len(sizes) == 1:
-            conventions.unproven[name] = sizes.pop()
-        if any(len(values) * values.row_bytes > _LARGEST_COLUMN_BYTES for values, _ in having):
-            conventions.large.add(name)
+    mapping = _usual_mapping(episodes)
+    replace(episodes[0], where=where, mapping=mapping).report(options.map)
+    parts = [(named, np.array([named.steps])) for named in episodes]
+    settled = rows.infer_dummy_rows(parts, options, where)
+    is_guess = settled.first_row != options.first_row
+    conventions = Conventions(settled, mapping, is_guess, list(episodes[0].fields))
+    _sort_extras([named for named in episodes if _is_sound(named)], conventions)
     return conventions
+
+
+def _usual_mapping(episodes: list[NamedArrays]) -> dict[str, str]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for named in episodes:
+        for ours, theirs in named.mapping.items():
+            counts[ours][theirs] += 1
+    return {ours: names.most_common(1)[0][0] for ours, names in counts.items()}
+
+
+def _sort_extras(episodes: list[NamedArrays], conventions: Conventions) -> None:
+    """Note which of the arrays that have none of our names describe a whole episode."""
+    holders: dict[str, list[NamedArrays]] = defaultdict(list)
+    for named in episodes:
+        for name in named.fields:
+            if paths.root_of(name) not in STEP_ROOTS:
+                holders[name].append(named)
+
+    for name, having in holders.items():
+        own_rows, observed_rows, misfits = set(), set(), 0
+        for named in having:
+            values = named.fields[name]
+            own_rows.add(len(values))
+            observed_rows.add(len(named.observations))
+            misfits += len(values) - named.steps not in (0, 1)
+            if len(values) * values.row_bytes > _LARGEST_COLUMN_BYTES:
+                conventions.large.add(name)
+        ignores_length = len(own_rows) == 1 and len(observed_rows) > 1
+        if ignores_length or 2 * misfits >= len(episodes):
+            conventions.constant.add(name)
+        elif len(own_rows) == 1:
+            conventions.unproven[name] = own_rows.pop(), observed_rows.pop()
 
 
 def _is_sound(named: NamedArrays) -> bool:
     return named.steps > 0 and len(named.observations) - named.steps in (0, 1)
 
 
-def _hold_to(conventions: _Conventions, named: NamedArrays) -> None:
-    """Read an episode as the others are read, or refuse it."""
+def _settle_episode(named: NamedArrays, options: FlatOptions) -> None:
+    """Settle an episode's axes and flags, and refuse it if it turns out to be several."""
+    if options.axes == "steps,envs":
+        envs.drop_env_axis(named)
+    envs.refuse_env_axis(named)
+    steps.settle_flags(named, np.array([named.steps]), options)
+    if order.marks_several(named):
+        advice = _CUT_AT_FLAGS.advice + " " + _ENV_STEPS.advice
+        kind = SeveralEpisodesError if options.on_error == "stop" else DataError
+        raise kind(f"{named.where} holds several episodes. " + advice)
+
+
+def _require_no_break(named: NamedArrays, options: FlatOptions) -> None:
+    """Refuse next observations that show resets. The scan would only say to drop them."""
+    wanted = {path: values for path, values in named.fields.items() if options.wants(path)}
+    if options.on_error == "skip" or not paths.under(wanted, "next_observations"):
+        return
+    if not _is_sound(named):
+        return
+    compared = np.arange(min(named.steps - 1, _COMPARED_ROWS))
+    resets = compared[~leads_to(wanted, compared, compared + 1)]
+    if 0 < len(resets) < len(compared):
+        raise SeveralEpisodesError(
+            "{where} holds several episodes: its next observation at row {row:,} is not the row "
+            "after. {cut} {drop}",
+            where=named.where,
+            row=resets[0],
+            cut=Reading("that is so", boundaries="flags").advice,
+            drop=Reading("the next observations are wrong", drop="next_observations").advice,
+        )
+
+
+class ConventionalEpisodes(Episodes):
+    """Trees as the episodes that `assemble` takes, each read by the source's conventions."""
+
+    def __init__(self, trees: EpisodeTrees, conventions: Conventions) -> None:
+        super().__init__(trees.where, trees.names)
+        self.trees, self.conventions = trees, conventions
+
+    def place(self, index: int) -> str:
+        return self.trees.place(index)
+
+    def files(self, index: int) -> Iterable[Path]:
+        return self.trees.files(index)
+
+    def open(self, index: int) -> ArrayEpisode:
+        conventions, options = self.conventions, self.conventions.options
+        named = self._named(index)
+        _settle_episode(named, options)
+        _require_conventional(named, conventions)
+        for name in conventions.constant & conventions.large:
+            named.fields.pop(name, None)
+        if "rewards" in named.singles:  # It is the episode's total.
+            named.singles["attrs/rewards"] = named.singles.pop("rewards")
+
+        count = named.steps - steps.has_rows_to_drop(named, options)
+        found = steps.steps_of(named, np.array([named.steps]), options, conventions.constant)
+        arrays = found.fields
+        if "episode_terminals" in arrays:
+            theirs = named.their_name("episode_terminals")
+            arrays[f"infos/{theirs}"] = arrays.pop("episode_terminals")
+        if count - 1 in found.without_next:
+            for path in paths.under(arrays, "next_observations"):
+                del arrays[path]
+        return ArrayEpisode(arrays, found.others, count)
+
+    def _named(self, index: int) -> NamedArrays:
+        try:
+            return self.trees.named(index, self.conventions.options)
+        except UnknownNamesError:
+            usual = self.conventions.mapping.get("observations")
+            if not usual:
+                raise
+            # Other names for this one alone would lose all the rest.
+            raise DataError(f"{self.place(index)} has no {usual}, as the others have.") from None
+
+
+def _require_conventional(named: NamedArrays, conventions: Conventions) -> None:
+    """Refuse an episode that cannot be read as the others are."""
     for ours, theirs in named.mapping.items():
         usual = conventions.mapping.get(ours, theirs)
         if ours != "infos" and theirs.lower() != usual.lower():
             raise DataError(
                 f"{named.where} would take its {ours} from {theirs}, and other episodes from "
-                f"{usual}. Name an array that all have: --map {ours}=NAME."
+                f"{usual}. " + Reading("all have one array for it", map={ours: "NAME"}).advice
             )
-    rows = len(named.observations)
-    fixed = [
-        name
-        for name, (sampled, observed) in conventions.unproven.items()
-        if name not in conventions.constant
-        and rows != observed
-        and len(named.fields.get(name, ())) == sampled
-    ]
-    if fixed and _is_sound(named):
-        raise _NotPerStepError(*fixed)
-    if conventions.is_guess and not end_rows.starts_with_zeros(named):
-        raise DataError(
-            f"{named.where} does not start with a placeholder action and reward, as other episodes "
-            "do. To read all rows as they are, use --first-row step; to leave out every first "
-            "action and reward, --first-row placeholder."
+    observed_rows = len(named.observations)
+    for name, (own_rows, sampled_rows) in conventions.unproven.items():
+        if name in conventions.constant or observed_rows == sampled_rows:
+            continue
+        if len(named.fields.get(name, ())) == own_rows and _is_sound(named):
+            raise NotPerStepError(name)
+    if conventions.is_guess and not rows.starts_with_zeros(named):
+        fact = "does not start with a placeholder action and reward, as other episodes do."
+        advice = rows.ALL_STEPS.advice + " " + rows.PLACEHOLDERS.advice
+        raise DataError(f"{named.where} {fact} " + advice)
+    if observed_rows == 1 and steps.has_rows_to_drop(named, conventions.options):
+        raise DataError(f"{named.where} has no steps: its one row is only an observation.")
+
+
+def review(dataset: Dataset, conventions: Conventions) -> None:
+    """Say where the extra arrays went, and check what only all the episodes together can show."""
+    where, constant = dataset.name, conventions.constant
+    left_out = sorted(constant & conventions.large)
+    if left_out:
+        log.warning(f"{where}: left out {listing(left_out)}: too large, with no row per step.")
+    known = (*FLAT_ROOTS, "metadata", "has_next")
+    extras = [name for name in conventions.names if paths.root_of(name) not in known]
+    moved = [name for name in extras if name not in constant]
+    if moved:
+        log.info(f"{where}: kept {listing(moved)} under infos.")
+    columns = sorted(constant - conventions.large)
+    if columns:
+        log.info(f"{where}: kept {listing(columns)} as episode columns, having no row per step.")
+    # With `has_next`, the episodes came from a dataset, and are right.
+    if "has_next" not in conventions.names:
+        _check_cuts(dataset, conventions.options)
+
+
+def _check_cuts(dataset: Dataset, options: FlatOptions) -> None:
+    terminals = views.true_rows(dataset["terminals"])
+    run_ends = terminals[~among(terminals + 1, terminals)]
+    inner = run_ends[~among(run_ends, dataset.last_rows)]
+    if len(inner):
+        readings = [_CUT_AT_FLAGS]
+        if np.ptp(dataset.lengths) == 0 and dataset.episodes > 1:
+            readings.append(_ENV_STEPS)
+        fact = f"it has {counted(len(inner), 'terminal')} inside episodes"
+        log.warning(DoubtError(dataset.name, fact, *readings).message)
+    elif dataset.steps == dataset.episodes > _SAMPLED_EPISODES and not options.axes:
+        doubt = DoubtError(
+            dataset.name,
+            "every episode has one step",
+            Reading("these are the steps of one environment", axes="steps,envs"),
+            Reading("they are episodes", axes="episodes,steps"),
         )
-    if conventions.options.has_dummy_rows and rows == named.steps > 0:
-        end_rows.drop_dummy_rows(named, np.array([rows]), conventions.options)
-        if rows == 1:
-            raise DataError(f"{named.where} has no steps: its one row is only an observation.")
-    for name in conventions.constant & conventions.large:
-        named.fields.pop(name, None)
+        log.warning(doubt.message)
+
+
+def read_episodes(episodes: EpisodeTrees, source: Any, options: Any, inputs: Any = ()) -> Dataset:
+    """Being replaced by `reader.read_tree`."""
+    from offlinekit.formats.arrays.reader import read_tree
+
+    return read_tree(episodes, name=episodes.where, source=source, options=options, inputs=inputs)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,27 +12,27 @@ import numpy as np
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.types import Array
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import Field
-from offlinekit.formats.arrays import axes
-from offlinekit.formats.arrays import trees as layouts
-from offlinekit.formats.arrays import trees as libraries
+from offlinekit.formats.arrays import axes, buffers, trees
 from offlinekit.formats.arrays.aliases import ALIASES, are_field_names, has_observations
 from offlinekit.formats.arrays.episodes import EpisodeTrees
-from offlinekit.formats.arrays.flat import array_of
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.trees import is_numbered
+from offlinekit.storage.hdf5.fields import cached_field_of, field_of
 from offlinekit.storage.hdf5.guards import is_hdf5
 from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf, load_all
 from offlinekit.storage.inputs import InputFile, reading
+from offlinekit.storage.media.pictures import recognised
 from offlinekit.storage.numpy.files import open_tree
 from offlinekit.storage.numpy.trees import unwrapped
 
 _PICKLES = (".pkl", ".pickle", ".p")
 _ENDINGS = (
     *(".npy", ".npz", ".h5", ".hdf5", ".pt", ".pth", ".pbz2", ".joblib"),
-    *(ending + packing for ending in _PICKLES for packing in ("", ".gz", ".bz2", ".xz")),
+    *(ending + packing for ending, packing in product(_PICKLES, ("", ".gz", ".bz2", ".xz"))),
 )
 
 # Where an episode is: in one file, in a file for each field, or in a file for each step.
@@ -51,11 +52,26 @@ def _is_dropped(options: FlatOptions, name: str) -> bool:
 
 def open_fields(
     named: Mapping[str, Path], options: FlatOptions
-) -> tuple[tuple[InputFile, ...], dict[str, Any]]:
+) -> tuple[dict[str, Any], tuple[InputFile, ...]]:
     """Open files that each hold one field."""
     files = {name: InputFile(path, os.fspath(path)) for name, path in named.items()}
     tree = {name: open_tree(file, partial(_is_dropped, options)) for name, file in files.items()}
-    return (*files.values(),), tree
+    return tree, tuple(files.values())
+
+
+def array_of(leaf: Leaf, *, cached: bool = False) -> Field | Array:
+    """Return an HDF5 array as a field, or as a single value if it has no rows.
+
+    One that is not numbers, text or pictures comes as an empty array of a type that is refused.
+    """
+    frames = recognised(leaf, leaf.where)
+    if frames is not None:
+        return frames
+    if not leaf.is_plain:
+        return np.empty(0, "V1")
+    if not leaf.shape:
+        return leaf.load()
+    return cached_field_of(leaf) if cached else field_of(leaf)
 
 
 def hdf5_tree(group: Group, *, cached: bool = False) -> dict[str, Any]:
@@ -86,7 +102,9 @@ class Hdf5Episodes(EpisodeTrees):
         parent: str = "",
     ) -> None:
         self.file, self.places, self.parent = root.file, [*places.values()], parent
-        used = {n for p in self.places for n in ([p] if isinstance(p, str) else p.values())}
+        used: set[str] = set()
+        for place in self.places:
+            used.update([place] if isinstance(place, str) else place.values())
         others = root.leaves(skip=lambda path: path.removeprefix(f"{parent}/") in used)
         shared = {f"attrs/{name}": value for name, value in root.attrs().items()}
         shared |= load_all({path: leaf for path, leaf in others.items() if leaf.is_plain})
@@ -114,23 +132,26 @@ def episodes_in_hdf5(root: Group, options: FlatOptions, where: str) -> Hdf5Episo
         groups = [name for name in names if isinstance(root[name], Group) and name != "metadata"]
         if len(groups) != 1:
             return None
-        holder = root.group(parent := groups[0])
-        if has_observations(names := [*holder.names()], options.map):
+        parent = groups[0]
+        holder = root.group(parent)
+        names = list(holder.names())
+        if has_observations(names, options.map):
             return None
 
     numbered = sorted(filter(is_numbered, names), key=paths.natural_key)
-    firsts = [node for name in numbered[:2] if isinstance(node := holder[name], Group)]
-    contents = [frozenset(group.names()) for group in firsts]
+    firsts = [holder[name] for name in numbered[:2]]
+    contents = [frozenset(node.names()) for node in firsts if isinstance(node, Group)]
     is_named = any(has_observations(each, options.map) for each in contents)
-    arrays = layouts.numbered_arrays(names, partial(_shape_in, holder), options)
-    is_split = any(has_observations(map(paths.root_of, a), options.map) for a in arrays.values())
+    arrays = trees.numbered_arrays(names, partial(_shape_in, holder), options)
+    is_split = any(axes.names_observations(each, options.map) for each in arrays.values())
     if is_named or (len(contents) == 2 and contents[0] == contents[1] and not is_split):
         return Hdf5Episodes(root, where, dict(zip(numbered, numbered, strict=True)), parent)
     return Hdf5Episodes(root, where, arrays, parent) if arrays else None
 
 
 def _shape_in(group: Group, name: str) -> tuple[int, ...]:
-    return node.shape if isinstance(node := group[name], Leaf) else ()
+    node = group[name]
+    return node.shape if isinstance(node, Leaf) else ()
 
 
 def _listing(folder: Path) -> list[Path]:
@@ -140,7 +161,9 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def array_files(folder: Path) -> list[Path]:
-    return [p for p in _listing(folder) if p.name.lower().endswith(_ENDINGS) and not p.is_dir()]
+    """Return the files of arrays in a folder, in natural order."""
+    named = [path for path in _listing(folder) if path.name.lower().endswith(_ENDINGS)]
+    return [path for path in named if not path.is_dir()]
 
 
 def field_files(files: Sequence[Path], options: FlatOptions) -> dict[str, Path]:
@@ -149,7 +172,8 @@ def field_files(files: Sequence[Path], options: FlatOptions) -> dict[str, Path]:
     Those are the `.npy` files; or if none is the observations', pickles or torch files that are.
     """
     arrays = {path.stem: path for path in files if path.suffix.lower() == ".npy"}
-    others = {p.stem: p for p in files if p.suffix.lower() in (*_PICKLES, ".pt", ".pth")}
+    endings = (*_PICKLES, ".pt", ".pth")
+    others = {path.stem: path for path in files if path.suffix.lower() in endings}
     are_others = not has_observations(arrays, options.map) and are_field_names(others, options.map)
     return others if are_others else arrays
 
@@ -170,25 +194,22 @@ class FileEpisodes(EpisodeTrees):
     def tree(self, index: int) -> Any:
         place, where = self.places[index], self.place(index)
         if isinstance(place, Mapping):
-            return open_fields(place, self.options)[1]
+            return open_fields(place, self.options)[0]
         if isinstance(place, list):
             return self._steps_in(place, where)
         with reading(str(place)):
             if is_hdf5(place):
                 tree = hdf5_tree(Hdf5File(place, self.options.allow_links).root)
             else:
-                tree = file_tree(
-                    InputFile(place), layouts.split_number(place.stem)[0], self.options
-                )
+                name, _ = trees.split_number(place.stem)
+                tree = file_tree(InputFile(place), name, self.options)
         # In a dict that names its observations, the first axis is steps. Any other may be a list.
-        is_plain = isinstance(tree, Mapping) and has_observations(
-            (paths.root_of(as_text(name)) for name in tree), self.options.map
-        )
+        is_plain = axes.names_observations(tree, self.options.map)
         inner = None
         if not is_plain or self.options.axes == "episodes,steps":
-            tree = layouts.unboxed(tree, self.options, where)
-            inner = layouts.episodes_in(tree, self.options, where)
-        if libraries.buffer_in(tree, where) or (inner and len(inner.names) > 1):
+            tree = trees.unboxed(tree, self.options, where)
+            inner = trees.episodes_in(tree, self.options, where)
+        if buffers.buffer_in(tree, where) or (inner and len(inner.names) > 1):
             pattern = Path(self.where, "*" if place.name == self.names[index] else "*/*")
             raise _holds_several(where, f"{pattern}{place.suffix}")
         return inner.tree(0) if inner else tree
@@ -207,7 +228,7 @@ class FileEpisodes(EpisodeTrees):
             tree = None if is_hdf5(file) else file_tree(InputFile(file), "array", self.options)
             if not (isinstance(tree, Mapping) and axes.is_step(tree, self.options, where)):
                 raise _holds_several(where, f"{self.where.rstrip('/')}/*/*{file.suffix}")
-            steps.append({k: v[:] if isinstance(v, Field) else v for k, v in tree.items()})
+            steps.append({name: _in_memory(value) for name, value in tree.items()})
         return steps
 
     def place(self, index: int) -> str:
@@ -221,6 +242,10 @@ class FileEpisodes(EpisodeTrees):
         return place if isinstance(place, list) else [place]
 
 
+def _in_memory(value: Any) -> Any:
+    return value[:] if isinstance(value, Field) else value
+
+
 def _holds_several(where: str, pattern: str) -> DataError:
     return DataError(
         f"{where} holds several episodes. Name the files themselves as inputs, as in: "
@@ -232,26 +257,32 @@ def episodes_in_folder(folder: Path, options: FlatOptions, where: str) -> FileEp
     """Return the episodes of a folder in natural order; None if it has a file per field."""
     files = array_files(folder)
     fields = field_files(files, options)
-    numbered = layouts.by_number(fields)
-    names = {name for episode in numbered.values() for name in episode}
-    places: dict[str, _Place]
     if has_observations(fields, options.map):
         _report_ignored(where, files, fields.values())
         return None
+
+    numbered = trees.by_number(fields)
+    names = set(chain.from_iterable(numbered.values()))
+    places: dict[str, _Place] = {}
     if len(names) > 1 and (has_observations(names, options.map) or _are_alike(numbered.values())):
-        places = {e: {f: fields[stem] for f, stem in ep.items()} for e, ep in numbered.items()}
-        _report_ignored(where, files, [fields[s] for ep in numbered.values() for s in ep.values()])
-    elif (folders := episode_folders(folder)) and not any(is_numbered(f.stem) for f in files):
+        used = []
+        for episode, stems in numbered.items():
+            places[episode] = {name: fields[stem] for name, stem in stems.items()}
+            used += [fields[stem] for stem in stems.values()]
+        _report_ignored(where, files, used)
+        return FileEpisodes(where, places, options)
+
+    folders = episode_folders(folder)
+    if folders and not any(is_numbered(file.stem) for file in files):
         places = {path.name: _files_of_episode(path, options) for path in folders}
-        others = (p for p in _listing(folder) if p.is_dir() and not is_numbered(p.name))
+        others = [path for path in _listing(folder) if path.is_dir() and path not in folders]
         _report_ignored(where, [*files, *filter(array_files, others)], ())
-    elif 1 < len(fields) == len(files) and not numbered and _is_bare(files[0]):
-        return None
-    elif files:
-        places = {path.name: path for path in files}
-    else:
+        return FileEpisodes(where, places, options)
+    if not files:
         raise DataError(f"{where}: it holds no .npy, .npz, pickle or HDF5 files. Check the path.")
-    return FileEpisodes(where, places, options)
+    if 1 < len(fields) == len(files) and not numbered and _is_bare(files[0]):
+        return None
+    return FileEpisodes(where, {path.name: path for path in files}, options)
 
 
 def first_episode_files(names: Sequence[str], count: int) -> list[str] | None:
@@ -291,5 +322,6 @@ def _files_of_episode(folder: Path, options: FlatOptions) -> _Place:
 
 def _report_ignored(where: str, files: list[Path], used: Iterable[Path]) -> None:
     read = set(used)
-    if ignored := [path.name for path in files if path not in read]:
+    ignored = [path.name for path in files if path not in read]
+    if ignored:
         log.warning(f"{where}: ignored {listing(ignored)}, which is not named as the rest are.")

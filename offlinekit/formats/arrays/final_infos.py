@@ -1,6 +1,7 @@
 """Makes arrays of what vector environments put in the infos only when an episode ends."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,29 +21,46 @@ def dense_infos(tree: Mapping[Any, Any], where: str) -> dict[str, Any]:
     At the other steps, a final observation becomes zeros, and a time limit false.
     """
     values = leaves(tree, where, stacking=True)
-    for name, value in [*values.items()]:
-        # Stable-Baselines3 gives a list of dicts at each step, one for each environment.
-        steps = [items_of(step) or () for step in items_of(value) or ()]
-        if steps and all(step and all(isinstance(i, Mapping) for i in step) for step in steps):
+    for name, value in list(values.items()):
+        steps = _dicts_by_env(value)
+        if steps:
             del values[name]
-            for key in dict.fromkeys(key for step in steps for info in step for key in info):
-                absent = False if key == TIME_LIMIT_KEY else None
-                values[f"{name}/{key}"] = [[i.get(key, absent) for i in step] for step in steps]
+            values |= _by_key(name, steps)
 
     dense: dict[str, Any] = {}
     for name, value in values.items():
         key = name.rpartition("/")[2]
-        if key in FINAL_NAMES and (rows := items_of(value)) is not None:
+        rows = items_of(value)
+        if key in FINAL_NAMES and rows is not None:
             dense |= _with_zeros_for_gaps(name, rows, where)
-        elif (
-            key == "final_info"
-            and isinstance(value, list)
-            and all(i in (None, {}) for i in map(unwrapped, value))
-        ):
+        elif key == "final_info" and rows and all(unwrapped(row) in (None, {}) for row in rows):
             continue  # It is None at most steps, and an empty dict at the others.
         elif key not in _FINAL_MASKS:
             dense[name] = value
     return dense
+
+
+def _dicts_by_env(value: Any) -> list[list[Mapping[Any, Any]]]:
+    """Return the infos if they are as Stable-Baselines3's: at each step, a dict per environment."""
+    steps = []
+    for step in items_of(value) or ():
+        infos = items_of(step)
+        if not infos or not all(isinstance(info, Mapping) for info in infos):
+            return []
+        steps.append(infos)
+    return steps
+
+
+def _by_key(name: str, steps: list[list[Mapping[Any, Any]]]) -> dict[str, list[Any]]:
+    """Return the values of each key in such infos, as (steps, envs) lists."""
+    values: dict[str, list[Any]] = {}
+    infos = chain.from_iterable(steps)
+    for key in dict.fromkeys(chain.from_iterable(infos)):
+        absent = False if key == TIME_LIMIT_KEY else None
+        rows = values[f"{name}/{key}"] = []
+        for step in steps:
+            rows.append([info.get(key, absent) for info in step])
+    return values
 
 
 def _with_zeros_for_gaps(name: str, rows: list[Any], where: str) -> dict[str, Array]:

@@ -14,17 +14,18 @@ from offlinekit.base.messages import DataError, UsageError
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
-from offlinekit.fields import paths
+from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_array, held
 from offlinekit.fields.field import ArrayField, Field
-from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict, read_episodes
+from offlinekit.fields.meaning import UNSTATED
+from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.arrays.trees import episode_names
 from offlinekit.formats.assemble.breaks import leads_to
-from offlinekit.storage.inputs import raw_bytes
+from offlinekit.storage.inputs import StoredRows, raw_bytes
 from offlinekit.storage.numpy.trees import leaves
-from offlinekit.storage.scratch import ScratchField, ScratchFile
+from offlinekit.storage.scratch import ScratchFile
 
 # An array up to this size is stored in its episode's pickle. A larger one is read by rows.
 _SMALL_BYTES = 8 << 10
@@ -39,13 +40,17 @@ def from_arrays(
             f"from_arrays takes a mapping of arrays, not a {type(arrays).__name__}. "
             "For a list of episodes, use from_episodes."
         )
-    counts = None if lengths is None else np.asarray(lengths)
-    if counts is not None:
-        if counts.ndim != 1 or counts.dtype.kind not in "iu" or not len(counts) or counts.min() < 1:
-            raise UsageError("lengths takes the number of steps of each episode, each at least 1.")
-        counts = counts.astype(np.int64)
+    counts = None if lengths is None else _as_lengths(lengths)
     tree, source = _plain(arrays, name), Source(name, "arrays")
     return read_tree(tree, name=name, source=source, options=options, lengths=counts)
+
+
+def _as_lengths(lengths: ArrayLike) -> IndexArray:
+    counts = np.asarray(lengths)
+    is_list = counts.ndim == 1 and len(counts) > 0 and counts.dtype.kind in "iu"
+    if not is_list or counts.min() < 1:
+        raise UsageError("lengths takes the number of steps of each episode, each at least 1.")
+    return counts.astype(np.int64)
 
 
 def _plain(value: Any, where: str, depth: int = 0) -> Any:
@@ -99,7 +104,7 @@ def from_episodes(
             "For a mapping of arrays, use from_arrays."
         )
     spooled = _SpooledEpisodes(islice(episodes, options.limit), name)
-    return read_episodes(spooled, Source(name, "arrays"), options)
+    return read_tree(spooled, name=name, source=Source(name, "arrays"), options=options)
 
 
 class _SpooledEpisodes(EpisodeTrees):
@@ -114,23 +119,31 @@ class _SpooledEpisodes(EpisodeTrees):
         super().__init__(where, episode_names(len(self.places)))
 
     def _add(self, episode: Any, where: str) -> None:
-        small, large = {}, {}
+        small, large, meanings = {}, {}, {}
         tree = as_dict(_plain(episode, where), where)
         for name, value in leaves(tree, where, stacking=True).items():
+            if isinstance(value, Field) and value.description != UNSTATED:
+                meanings[name] = value.description
             array = _numbers(value)
             if array is None or array.nbytes <= _SMALL_BYTES:
                 small[name] = _storable(value) if array is None else array
             else:
                 small[name] = None  # It keeps its place in the order.
                 large[name] = self.scratch.write(raw_bytes(array)), array.shape, array.dtype
-        data = pickle.dumps((small, large))
+        data = pickle.dumps((small, large, meanings))
         self.places.append((self.scratch.write(memoryview(data)), len(data)))
 
     def tree(self, index: int) -> Any:
         offset, size = self.places[index]
-        self.scratch.read_into(memoryview(data := bytearray(size)), offset)
-        small, large = pickle.loads(data)
-        return small | {name: ScratchField(self.scratch, *place) for name, place in large.items()}
+        data = bytearray(size)
+        self.scratch.read_into(memoryview(data), offset)
+        tree, large, meanings = pickle.loads(data)
+        for name, place in large.items():
+            tree[name] = StoredRows(self.scratch, *place)
+        for name, meaning in meanings.items():
+            rows = tree[name] if name in large else ArrayField(tree[name])
+            tree[name] = views.with_description(rows, meaning)
+        return tree
 
 
 def _numbers(value: Any) -> Array | None:
@@ -139,17 +152,17 @@ def _numbers(value: Any) -> Array | None:
         array = as_array(value)
     except ValueError:
         return None
-    return (
-        np.asarray(held(array), order="C")
-        if array.dtype.kind in "biuf" and array.itemsize <= 8
-        else None
-    )
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        return None
+    return np.asarray(held(array), order="C")
 
 
 def _storable(value: Any) -> Any:
     """Return text and lists as they are, and `...` for what cannot be pickled or be a field."""
+    if isinstance(value, Field):
+        return np.asarray(value)
     try:
-        pickle.dumps(value := np.asarray(value) if isinstance(value, Field) else value)
+        pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError):
         return ...
     return value

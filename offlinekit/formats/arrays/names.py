@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, listing, log, suggestion
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log, suggestion
 from offlinekit.base.types import TEXT, Array, IndexArray, Shape
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_flags, promoted
-from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.field import ArrayField, Field, joined_description
 from offlinekit.formats.arrays import aliases
-from offlinekit.formats.arrays.advice import UnknownNamesError, warn_of_unread
-from offlinekit.formats.arrays.aliases import FLAT_ROOTS
+from offlinekit.formats.arrays.advice import UnknownNamesError, check_unnamed
+from offlinekit.formats.arrays.aliases import FLAT_ROOTS, STEP_ROOTS
 from offlinekit.formats.arrays.final_infos import dense_infos
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble.breaks import union
@@ -47,12 +47,12 @@ class NamedArrays:
 
     def under(self, *groups: str) -> dict[str, Field]:
         """Return the fields at or under these names, in the order of the names."""
-        return {
-            path: values
-            for group in groups
-            for path, values in self.fields.items()
-            if path.startswith(group) and paths.is_under(path, group)  # The first test is quicker.
-        }
+        found = {}
+        for group in groups:
+            for path, values in self.fields.items():
+                if path.startswith(group) and paths.is_under(path, group):  # The first is quicker.
+                    found[path] = values
+        return found
 
     @property
     def observations(self) -> Field:
@@ -68,15 +68,24 @@ class NamedArrays:
         has_shorter_flag = any(len(flag) == rows - 1 for flag in self.under(*paths.FLAGS).values())
         return rows - 1 if has_shorter_flag else rows
 
+    @property
+    def has_successors(self) -> bool:
+        return bool(self.under("next_observations"))
+
+    def their_name(self, ours: str) -> str:
+        return self.mapping.get(ours, ours)
+
     def flags(self, name: str) -> Field:
         """Return a field as booleans. Reading it refuses any value but 0 and 1."""
-        where = f"{self.where}: {self.mapping.get(name, name)}"
+        where = f"{self.where}: {self.their_name(name)}"
         return views.Mapped(partial(as_flags, where=where), self.fields[name])
 
     def flagged_rows(self, *names: str) -> IndexArray:
         """Return the rows at which any of these flags is set, of those with a row per step."""
-        present = (name for name in names if len(self.fields.get(name, ())) == self.steps)
-        rows = [views.true_rows(self.flags(name)) for name in present if name in self.fields]
+        rows = []
+        for name in names:
+            if name in self.fields and len(self.fields[name]) == self.steps:
+                rows.append(views.true_rows(self.flags(name)))
         return union(*rows)
 
     def take(self, runs: views.Runs, count: int) -> None:
@@ -86,58 +95,112 @@ class NamedArrays:
                 self.fields[name] = views.take(values, runs)
 
     def report(self, given: Mapping[str, str]) -> None:
+        """Say how the names were read, and what was left out."""
         aliases.report_aliases(self.where, self.mapping, given)
         for name, fault in self.faults.items():
             log.warning(f"{self.where}: left out {name}: {fault}.")
-        warn_of_unread(self.fields, self.mapping, self.steps, self.where)
+        check_unnamed(self.fields, self.mapping, self.steps, self.where)
+
+    def by_path(
+        self, constant: Collection[str] = ()
+    ) -> tuple[dict[str, Field], dict[str, Field | Array]]:
+        """Return the per-step fields by their paths in a dataset, and then all the other values.
+
+        An array of unknown name becomes an info. `metadata/` is told by its path, as a weight
+        matrix can have a row per step by chance.
+
+        Args:
+            constant: The arrays that have rows, but not one for each step.
+        """
+        per_step, others = [], []
+        for name in self.fields | self.singles:
+            root = paths.root_of(name)
+            if root == "metadata" or name in constant or name in self.singles:
+                others.append((name.removeprefix("metadata/"), name))
+            else:
+                per_step.append((name if root in FLAT_ROOTS else f"infos/{name}", name))
+        arrays = self.fields | self.singles
+        return (
+            {path: self.fields[name] for path, name in _distinct(per_step).items()},
+            {path: arrays[name] for path, name in _distinct(others).items()},
+        )
+
+
+def _distinct(pairs: list[tuple[str, str]]) -> dict[str, str]:
+    """Give every array a path of its own, where two want one or an array wants a group's.
+
+    Args:
+        pairs: The path that each array wants, and its name.
+    """
+    names: dict[str, str] = {}
+    # An array that has had its path all along keeps it.
+    for path, name in sorted(pairs, key=lambda pair: pair[0] != pair[1]):
+        while path in names:
+            path += "_"
+        names[path] = name
+    for group in iter(lambda: paths.clash(names), None):
+        inner = f"{group}/{group.rpartition('/')[2]}"
+        while paths.under(names, inner):
+            inner += "_"
+        names[inner] = names.pop(group)
+    path_of = {name: path for path, name in names.items()}
+    return {path_of[name]: name for _, name in pairs}
 
 
 def name_arrays(
     tree: Mapping[Any, Any], options: FlatOptions, where: str, source: str | None = None
 ) -> NamedArrays:
-    """Apply `--map` and the usual names to nested dicts of arrays.
+    """Apply `map` and the usual names to nested dicts of arrays.
 
     `source` is the path to put in a command, if these are only a part of it.
     """
-    is_of_vector_env = options.autoreset or options.axes == "steps,envs"
-    values = dense_infos(tree, where) if is_of_vector_env else leaves(tree, where, stacking=True)
-    _mend_listed_observations(values, options.map)
-    pictures = {name: recognised(value, f"{where}: {name}") for name, value in values.items()}
-    values |= {name: field for name, field in pictures.items() if field is not None}
+    if options.is_vector_env:
+        values = dense_infos(tree, where)
+    else:
+        values = leaves(tree, where, stacking=True)
+    if any(isinstance(value, list) for value in values.values()):
+        mapping = aliases.with_aliases(values, options.map)
+        _drop_reset_infos(values, mapping)
+        _fill_missing_successors(values, mapping)
+    for name, value in values.items():
+        frames = recognised(value, f"{where}: {name}")
+        if frames is not None:
+            values[name] = frames
     infos = options.map.get("infos", "")
     if infos in map(str, tree) and not paths.under(values, infos):  # Each step's dict is empty.
         options = replace(options, map={**options.map, "infos": ""})
-    return name_flattened(*flatten(values, where), options, where, source)
+    arrays, faults = flatten(values, where)
+    return name_flattened(arrays, faults, options, where, source)
 
 
-def _mend_listed_observations(values: dict[str, Any], given: Mapping[str, str]) -> None:
-    """Put right the two things that loggers often leave in a list of observations.
-
-    An episode's first may be all that Gymnasium's `reset` returns: the observation and an info.
-    And a next observation of None marks a terminal step, as in PyTorch's DQN tutorial.
-    """
-    if not any(isinstance(value, list) for value in values.values()):
+def _drop_reset_infos(values: dict[str, Any], mapping: Mapping[str, str]) -> None:
+    """An episode's first observation may be all that Gymnasium's `reset` returns: a pair."""
+    name = mapping.get("observations", "")
+    rows = values.get(name)
+    if not (isinstance(rows, list) and rows and _is_from_reset(rows[0])):
         return
-    mapping = aliases.with_aliases(values, given)
-    rows = values.get(name := mapping.get("observations", ""))
-    if (
-        isinstance(rows, list)
-        and rows
-        and _is_from_reset(rows[0])
-        and not all(map(_is_from_reset, rows))
-    ):
+    if not all(_is_from_reset(row) for row in rows):
         values[name] = [row[0] if _is_from_reset(row) else row for row in rows]
-    rows = values.get(name := mapping.get("next_observations", ""))
-    gaps = np.array([row is None for row in rows] if isinstance(rows, list) else [], bool)
-    if rows is not None and gaps.any() and not gaps.all():
-        stand_in = rows[gaps.argmin()]
-        values[name], values["has_next"] = [stand_in if r is None else r for r in rows], ~gaps
-        if "terminals" not in mapping:
-            values["terminals"] = gaps
 
 
 def _is_from_reset(row: Any) -> bool:
     return isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[1], Mapping)
+
+
+def _fill_missing_successors(values: dict[str, Any], mapping: Mapping[str, str]) -> None:
+    """A next observation of None marks a terminal step, as in PyTorch's DQN tutorial."""
+    name = mapping.get("next_observations", "")
+    rows = values.get(name)
+    if not isinstance(rows, list):
+        return
+    gaps = np.array([row is None for row in rows], bool)
+    if gaps.all() or not gaps.any():
+        return
+    stand_in = rows[gaps.argmin()]
+    values[name] = [stand_in if row is None else row for row in rows]
+    values["has_next"] = ~gaps
+    if "terminals" not in mapping:
+        values["terminals"] = gaps
 
 
 def name_flattened(
@@ -151,34 +214,36 @@ def name_flattened(
     arrays = with_joined(arrays, options.map, where)
     candidates = [name for name, array in arrays.items() if array.shape or _is_flag(name, array)]
     mapping = aliases.with_aliases([*candidates, *faults], options.map)
-    if {_MASKS, "dones_float"} <= {*candidates} and _MASKS not in mapping.values():
+    if _MASKS in candidates and "dones_float" in candidates and _MASKS not in mapping.values():
         mapping.setdefault("terminals", _MASKS)
-    names = renamed({**arrays, **faults}, mapping, where)
 
-    named, unread = NamedArrays(where, mapping), []
-    for path, name in names.items():
-        if path in faults:
-            is_ours = paths.root_of(name) in FLAT_ROOTS
-            if not options.wants(name if is_ours else f"infos/{name}"):
-                unread.append(name)
-            elif is_ours and paths.root_of(name) != "infos":
-                fix = "" if ". Save " in faults[path] else " Save it as one array."
-                raise DataError(f"{where}: {name} makes no array: {faults[path]}.{fix}")
-            else:
-                named.faults[path] = faults[path]
-            continue
-        while name in named.fields or name in named.singles:
-            name += "_"
-        if isinstance(array := arrays[path], Field) or array.shape:
-            named.fields[name] = _as_field(array)
+    named, unwanted = NamedArrays(where, mapping), []
+    for path, name in renamed({**arrays, **faults}, mapping, where).items():
+        root = paths.root_of(name)
+        if path not in faults:
+            _add(named, name, arrays[path])
+        elif not options.wants(name if root in FLAT_ROOTS else f"infos/{name}"):
+            unwanted.append(name)
+        elif root in STEP_ROOTS:
+            fix = "" if ". Save " in faults[path] else " Save it as one array."
+            raise DataError(f"{where}: {name} makes no array: {faults[path]}.{fix}")
         else:
-            named.singles[name] = array
+            named.faults[path] = faults[path]
     if not named.under("observations"):
         raise UnknownNamesError.among(arrays, mapping, options, where, source or where, faults)
     _drop_empty(named)
-    for name in unread:  # These stand-ins are there for `--drop` to match.
+    for name in unwanted:  # These stand-ins are there for `drop` to match.
         named.fields[name] = views.Constant((named.steps,), 0, np.uint8)
     return named
+
+
+def _add(named: NamedArrays, name: str, array: Field | Array) -> None:
+    while name in named.fields or name in named.singles:
+        name += "_"
+    if isinstance(array, Field) or array.shape:
+        named.fields[name] = _as_field(array)
+    else:
+        named.singles[name] = array
 
 
 def _as_field(array: Field | Array) -> Field:
@@ -195,75 +260,92 @@ def _drop_empty(named: NamedArrays) -> None:
     """Recorders write an empty array for what they do not have, such as a demo's rewards."""
     if len(named.observations) < 2:
         return  # An episode of no steps has one observation, and is refused as such.
-    for name, values in named.under(*set(FLAT_ROOTS) - {"observations"}).items():
-        if len(values) == 0 or (name in ("actions", "rewards") and 0 in values.row_shape):
+    for name, values in list(named.fields.items()):
+        root = paths.root_of(name)
+        if root == "observations" or root not in FLAT_ROOTS:
+            continue
+        has_no_columns = name in ("actions", "rewards") and 0 in values.row_shape
+        if len(values) == 0 or has_no_columns:
             del named.fields[name]
             named.mapping.pop(name, None)
 
 
 def with_joined(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
-    """Carry out each glob, list and slice of `--map`. What it makes is named by that text itself.
-
-    Numbers and vectors are joined into one vector. Anything else, such as cameras, makes a group.
-    """
+    """Carry out each glob, list and slice of `map`. What it makes is named by that text itself."""
+    if not given:
+        return arrays
     arrays = _with_sliced(arrays, given, where)
-    result = dict(arrays)
     with_rows = {name: _as_field(array) for name, array in arrays.items() if array.shape}
+    result = dict(arrays)
+
+    def join(ours: str, target: str, names: list[str], prefix: str) -> None:
+        for name in names:
+            if name not in given.values():
+                result.pop(name, None)
+        parts = {name.removeprefix(prefix): with_rows[name] for name in names}
+        result.update(_joined(target, parts, f"{where}: {ours}"))
+
     for ours, theirs in given.items():
-        if paths.under(arrays, theirs) or not (names := aliases.members(theirs, with_rows)):
+        names = [] if paths.under(arrays, theirs) else aliases.members(theirs, with_rows)
+        if not names:
             continue
-        for part in filter(None, map(str.strip, theirs.split(","))):
+        for part in aliases.parts_of(theirs):
             if not aliases.members(part, with_rows):
                 raise _nothing_to_map(part, with_rows, where)
-        joins = {theirs: names}
-        successors = [f"next_{name}" for name in names]
-        is_followed = ours == "observations" and "next_observations" not in given
-        if is_followed and with_rows.keys() >= {*successors}:
-            joins[f"next_{theirs}"] = successors
-        for target, sources in joins.items():
-            prefix = "next_" if sources is successors or ours == "next_observations" else ""
-            parts = {name.removeprefix(prefix): with_rows[name] for name in sources}
-            for name in {*sources} - {*given.values()}:
-                result.pop(name, None)
-            is_vector = all(len(p.row_shape) < 2 and p.dtype != TEXT for p in parts.values())
-            if is_vector:
-                result[target] = _joined(parts, f"{where}: {ours}")
-            else:
-                result |= {f"{target}/{name}": part for name, part in parts.items()}
+        join(ours, theirs, names, "next_" if ours == "next_observations" else "")
+        if ours == "observations" and "next_observations" not in given:
+            successors = [f"next_{name}" for name in names]
+            if all(name in with_rows for name in successors):
+                join(ours, f"next_{theirs}", successors, "next_")
     return result
 
 
 def _with_sliced(arrays: Arrays, given: Mapping[str, str], where: str) -> Arrays:
-    """Replace each array of which `--map` names some columns by those: `data[0:3]`."""
-    sliced, wholes = {}, set()
-    for part in (part.strip() for theirs in given.values() for part in theirs.split(",")):
+    """Replace each array of which `map` names some columns by those: `data[0:3]`."""
+    result = dict(arrays)
+    for part in aliases.parts_of(",".join(given.values())):
         match = aliases.COLUMNS.fullmatch(part)
-        if not match or part in arrays or (whole := arrays.get(match["name"])) is None:
+        if not match or part in arrays or match["name"] not in arrays:
             continue
-        columns = slice(*(int(end) if end else None for end in (match["start"], match["stop"])))
+        name, whole = match["name"], arrays[match["name"]]
+        start = int(match["start"]) if match["start"] else None
+        stop = int(match["stop"]) if match["stop"] else None
         width = whole.shape[-1] if len(whole.shape) > 1 else 0
-        if not range(width)[columns] or (columns.stop or 0) > width:
+        columns = range(width)[start:stop]
+        if not columns or (stop or 0) > width:
             raise DataError(
-                f"{where}: --map names {part}, but {match['name']} has shape {whole.shape}. "
-                "Give columns that it has, counting from 0."
+                f"{where}: " + Setting("map") + f" names {part}, but {name} has shape "
+                f"{whole.shape}. Give columns that it has, counting from 0."
             )
-        sliced[part] = views.Mapped(itemgetter((..., columns)), _as_field(whole))
-        wholes.add(match["name"])
-    wholes -= {*given.values()}
-    return {name: array for name, array in arrays.items() if name not in wholes} | sliced
+        rows = _as_field(whole)
+        meaning = rows.description.of_columns(columns)
+        result[part] = views.Mapped(
+            itemgetter((..., slice(start, stop))), rows, description=meaning
+        )
+        if name not in given.values():
+            result.pop(name, None)
+    return result
 
 
-def _joined(parts: Mapping[str, Field], where: str) -> Field:
-    """Return fields of numbers or vectors side by side, with a name for each column."""
+def _joined(target: str, parts: Mapping[str, Field], where: str) -> dict[str, Field]:
+    """Join numbers and vectors into one vector. Anything else, such as cameras, makes a group."""
+    if any(len(part.row_shape) > 1 or part.dtype == TEXT for part in parts.values()):
+        return {f"{target}/{name}": part for name, part in parts.items()}
     if len({len(part) for part in parts.values()}) > 1:
         sizes = (f"{name} has {len(part):,}" for name, part in parts.items())
         raise DataError(f"{where} would join arrays whose rows differ in number: {listing(sizes)}.")
-    dtype = np.result_type(*{part.dtype for part in parts.values()})
-    joined = views.Mapped(side_by_side, *(promoted(p, dtype, where) for p in parts.values()))
-    columns = []
+
+    names = []
     for name, part in parts.items():
-        columns += [f"{name}_{i}" for i in range(part.row_shape[0])] if part.row_shape else [name]
-    return views.described(joined, names=tuple(columns))
+        if not part.row_shape:
+            names.append(part.description.name_of(0) or name)
+            continue
+        for column in range(part.row_shape[0]):
+            names.append(part.description.name_of(column) or f"{name}_{column}")
+    meaning = replace(joined_description(list(parts.values())), names=tuple(names))
+    dtype = np.result_type(*{part.dtype for part in parts.values()})
+    columns = [promoted(part, dtype, where) for part in parts.values()]
+    return {target: views.Mapped(side_by_side, *columns, description=meaning)}
 
 
 def _nothing_to_map(theirs: str, names: Mapping[str, object], where: str) -> DataError:
@@ -271,37 +353,49 @@ def _nothing_to_map(theirs: str, names: Mapping[str, object], where: str) -> Dat
 
 
 def renamed(names: Mapping[str, object], mapping: Mapping[str, str], where: str) -> dict[str, str]:
-    """Return each source path's name after `--map OURS=THEIRS`, which may name arrays or groups.
+    """Return each source path's name after a mapping, which may name arrays or groups.
 
-    What had one of the mapped names before moves under `infos`, or goes if THEIRS is empty.
+    What had one of the mapped names before moves under `infos`, or goes if it is mapped to "".
     """
-    result = {}
+    mapped = {}
     for ours, theirs in mapping.items():
-        is_known = paths.root_of(ours) in FLAT_ROOTS or ours in aliases.EPISODE_MARKS
-        if not is_known or {"", ".", ".."} & {*ours.split("/")}:
-            raise UsageError(f"--map cannot make {ours!r}. {suggestion(ours, _MAPPABLE)}")
-        if theirs and not paths.under(names, theirs):
+        _require_mappable(ours)
+        if not theirs:
+            continue
+        members = paths.under(names, theirs)
+        if not members:
             raise _nothing_to_map(theirs, names, where)
-        for path in paths.under(names, theirs) if theirs else ():
-            result[path] = ours + path.removeprefix(theirs)
+        for path in members:
+            mapped[path] = ours + path.removeprefix(theirs)
+
+    result = {}
     for path in names:
-        if path not in result:
-            taken = next((ours for ours in mapping if paths.is_under(path, ours)), None)
-            if taken is None or mapping[taken]:
-                result[path] = path if taken is None else f"infos/{path}"
-    return {path: result[path] for path in names if path in result}
+        if path in mapped:
+            result[path] = mapped[path]
+            continue
+        taken = [ours for ours in mapping if paths.is_under(path, ours)]
+        if not taken:
+            result[path] = path
+        elif mapping[taken[0]]:
+            result[path] = f"infos/{path}"
+    return result
+
+
+def _require_mappable(ours: str) -> None:
+    is_known = paths.root_of(ours) in FLAT_ROOTS or ours in aliases.EPISODE_MARKS
+    if not is_known or any(part in ("", ".", "..") for part in ours.split("/")):
+        raise UsageError(Setting("map") + f" cannot make {ours!r}. {suggestion(ours, _MAPPABLE)}")
 
 
 def with_own_names(
     own: Mapping[str, str], names: Collection[str], given: Mapping[str, str]
 ) -> dict[str, str]:
-    """Add to `--map` a format's own name for each of ours, where it mentions neither of the two."""
-    mapped = {*map(paths.root_of, given), *given.values()}
-    usual = {
-        ours: theirs
-        for ours, theirs in own.items()
-        if paths.under(names, theirs) and mapped.isdisjoint((ours, theirs))
-    }
+    """Add to `map` a format's own name for each of ours, where it mentions neither of the two."""
+    mentioned = {*map(paths.root_of, given), *given.values()}
+    usual = {}
+    for ours, theirs in own.items():
+        if paths.under(names, theirs) and ours not in mentioned and theirs not in mentioned:
+            usual[ours] = theirs
     return {**usual, **given}
 
 
@@ -334,35 +428,6 @@ def settle_terminals(named: NamedArrays, given: Mapping[str, str]) -> None:
 
 
 def sort_arrays(shapes: Mapping[str, Shape], steps: int) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the name of the array for each per-step field, and for each piece of metadata.
-
-    An array of unknown name is an info if it has a row per step. `metadata/` is told by its path,
-    as a weight matrix can have that many rows by chance.
-    """
-    fields, metadata = [], []
-    for name, shape in shapes.items():
-        root = paths.root_of(name)
-        if root in FLAT_ROOTS and (shape or root != "infos"):
-            fields.append((name, name))
-        elif root != "metadata" and shape[:1] == (steps,):
-            fields.append((f"infos/{name}", name))
-        else:
-            metadata.append((name.removeprefix("metadata/"), name))
-    return _distinct(fields), _distinct(metadata)
-
-
-def _distinct(pairs: list[tuple[str, str]]) -> dict[str, str]:
-    """Give every array a path of its own, where two want one or an array wants a group's."""
-    result: dict[str, str] = {}
-    # An array that has had its path all along keeps it.
-    for path, name in sorted(pairs, key=lambda pair: pair[0] != pair[1]):
-        while path in result:
-            path += "_"
-        result[path] = name
-    while group := paths.clash(result):
-        inner = f"{group}/{group.rpartition('/')[2]}"
-        while paths.under(result, inner):
-            inner += "_"
-        result[inner] = result.pop(group)
-    order = {name: index for index, (_, name) in enumerate(pairs)}
-    return dict(sorted(result.items(), key=lambda item: order[item[1]]))
+    """Being replaced by `NamedArrays.by_path`."""
+    pairs = [(n if paths.root_of(n) in FLAT_ROOTS else f"infos/{n}", n) for n in shapes]
+    return _distinct(pairs), {}

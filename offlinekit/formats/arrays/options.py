@@ -1,12 +1,12 @@
-"""The reading options of sources whose episodes lie end to end."""
+"""What a user, or a catalogue, may state about home-made arrays. The rest is inferred."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
-from offlinekit.base.messages import UsageError, log
+from offlinekit.base.messages import Setting, UsageError, log
 from offlinekit.base.options import Option, text_of
-from offlinekit.base.spelling import flag_of
+from offlinekit.base.types import IndexArray
 from offlinekit.formats.format import InapplicableOptionError, ReadOptions
 
 _SETTLED = "its episodes are known, so every step with a next observation is kept"
@@ -15,8 +15,11 @@ _OF_FLAT_SOURCES = ("boundaries", "jump_distance", "max_episode_steps", "filled_
 
 def _with_commas(pairs: Mapping[str, Any], flag: str) -> dict[str, str]:
     """Python and recipes may give a list of names, which the shell writes with commas."""
-    listed = {k: v if isinstance(v, list | tuple) else [v] for k, v in pairs.items()}
-    return {k: ",".join(text_of(name, flag) for name in names) for k, names in listed.items()}
+    mapping = {}
+    for ours, theirs in pairs.items():
+        names = theirs if isinstance(theirs, list | tuple) else [theirs]
+        mapping[ours] = ",".join(text_of(name, flag) for name in names)
+    return mapping
 
 
 # The type of `map`. Once it is parsed, each value is text.
@@ -63,14 +66,30 @@ class FlatOptions(ReadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.qlearning and self.boundaries not in ("auto", "flags"):
-            raise UsageError("--qlearning always cuts at flags. Leave out --boundaries.")
+            raise UsageError(
+                "{qlearning} always cuts at flags. Leave out {boundaries}.",
+                qlearning=Setting("qlearning"),
+                boundaries=Setting("boundaries"),
+            )
         if self.jump_distance is not None and self.boundaries != "jumps":
-            raise UsageError("--jump-distance goes with --boundaries jumps.")
+            raise UsageError(
+                "{distance} goes with {jumps}.",
+                distance=Setting("jump_distance"),
+                jumps=Setting("boundaries", "jumps"),
+            )
         if self.autoreset and self.has_dummy_rows:
             raise UsageError(
-                "--autoreset already says what the rows at an episode's ends hold. Leave out "
-                "--first-row and --last-row."
+                "{autoreset} already says what the rows at an episode's ends hold. Leave out "
+                "{first} and {last}.",
+                autoreset=Setting("autoreset"),
+                first=Setting("first_row"),
+                last=Setting("last_row"),
             )
+
+    @property
+    def is_vector_env(self) -> bool:
+        """Whether a vector environment gave the steps."""
+        return bool(self.autoreset) or self.axes == "steps,envs"
 
     @property
     def has_dummy_rows(self) -> bool:
@@ -81,7 +100,27 @@ class FlatOptions(ReadOptions):
         """For a source that turns out to keep its episodes apart."""
         for name in _OF_FLAT_SOURCES:
             if getattr(self, name) != getattr(FlatOptions, name):
-                fact = f"{where}: {flag_of(name)} does not apply to {kind}."
+                fact = f"{where}: " + Setting(name) + f" does not apply to {kind}."
                 raise InapplicableOptionError(fact, name)
         if self.qlearning:
-            log.info(f"{where}: --qlearning is not needed: {_SETTLED}.")
+            log.info(f"{where}: " + Setting("qlearning") + f" is not needed: {_SETTLED}.")
+
+
+@dataclass(frozen=True)
+class BoundaryHints:
+    """What is known of a source's boundaries beforehand, as from the D4RL catalogue."""
+
+    # One of the choices of `boundaries`.
+    rule: str | None = None
+    # The number of rows at which to cut a source that has no `timeouts`.
+    step_limit: int | None = None
+    # For the rule `jumps`: a move of more than this distance, in these columns, is a reset.
+    jump_distance: float | None = None
+    jump_columns: tuple[int | None, int | None] = (None, None)
+    # The state runs on across the flags by design, so that is no reason for doubt.
+    continuous: bool = False
+    # For a collector whose resets can be too short to count as jumps. It gets the source's name,
+    # the jumps, the timeouts and the number of steps, and returns all the last rows.
+    find_resets: Callable[[str, IndexArray, IndexArray, int], IndexArray] | None = None
+    # Why `rule` holds, as the log says it.
+    reason: str = "the D4RL catalogue's rule"

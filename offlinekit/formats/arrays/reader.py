@@ -1,28 +1,29 @@
-"""Tells how a home-made source is laid out, and hands it to the reader of that layout."""
+"""Reads home-made arrays: opens them as a tree, infers its layout, and assembles the dataset."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from offlinekit.base.messages import DataError, listing, log
+import numpy as np
+
+from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.base.types import IndexArray
-from offlinekit.dataset.dataset import Dataset, Input
+from offlinekit.dataset.dataset import Dataset, Final, Input, Variable
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths
-from offlinekit.formats.arrays import axes, files
-from offlinekit.formats.arrays import trees as layouts
-from offlinekit.formats.arrays import trees as libraries
+from offlinekit.formats.arrays import episodes, files
 from offlinekit.formats.arrays.aliases import DICE_MARK
-from offlinekit.formats.arrays.episodes import as_dict, read_episodes
-from offlinekit.formats.arrays.flat import read_steps
-from offlinekit.formats.arrays.names import name_arrays
-from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.assemble.boundaries import BoundaryHints
+from offlinekit.formats.arrays.layout import Apart, EndToEnd, Known, infer_layout
+from offlinekit.formats.arrays.names import name_flattened
+from offlinekit.formats.arrays.options import BoundaryHints, FlatOptions
+from offlinekit.formats.assemble import assemble
 from offlinekit.formats.assemble.breaks import NO_ROWS
+from offlinekit.formats.assemble.flat import as_qlearning, assemble_flat
 from offlinekit.formats.format import Probe
 from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.numpy.files import container_of
+from offlinekit.storage.numpy.trees import Arrays
 
 _PATH_OF_FRAME = re.compile(r"\.(png|jpe?g|npy|npz|bmp|tiff?|webp|pt|mp4)$", re.IGNORECASE)
 
@@ -34,41 +35,74 @@ def detect(probe: Probe[FlatOptions]) -> bool:
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:
-    dataset = _read(probe)
+    name, options = probe.name, probe.options
+    tree, inputs = _open(probe)
+    if isinstance(tree, Mapping) and DICE_MARK in tree and options.format is None:
+        raise DataError(
+            "{name}: this is a dice export, which has lost its timeouts and some last rows. Use "
+            "the file that it was exported from, or read its rows as they are: {arrays}.",
+            name=name,
+            arrays=Setting("format", "arrays"),
+        )
+    source = Source(probe.base_name, "arrays", size=sum(file.size for file in inputs))
+    dataset = read_tree(tree, name=name, source=source, options=options, inputs=inputs)
+    _check_no_paths_of_frames(dataset)
+    return dataset
+
+
+def _open(probe: Probe[FlatOptions]) -> tuple[Any, tuple[InputFile, ...]]:
+    """Return what a file or folder holds, and the files that all its episodes share."""
+    name, options = probe.name, probe.options
+    if probe.path.is_dir():
+        folder = probe.path.absolute()
+        parts = files.episodes_in_folder(folder, options, name)
+        if parts is not None:
+            return parts, ()
+        return files.open_fields(files.field_files(files.array_files(folder), options), options)
+    root = probe.hdf5
+    if root is not None:
+        groups = files.episodes_in_hdf5(root, options, name)
+        return groups or files.hdf5_tree(root, cached=True), (root.file,)
+    file = InputFile(probe.path, name)
+    return files.file_tree(file, probe.path.stem, options), (file,)
+
+
+def _check_no_paths_of_frames(dataset: Dataset) -> None:
     for path in dataset.paths("observations"):
         first = dataset[path][:1].flat[0] if dataset[path].kind == "text" else ""
         if _PATH_OF_FRAME.search(first):
             log.warning(
-                f"{probe.name}: {path} is text, the paths of files such as {first!r}, which are "
+                f"{dataset.name}: {path} is text, the paths of files such as {first!r}, which are "
                 "not read. To take those in, load them and use offlinekit.from_episodes in Python."
             )
-    return dataset
 
 
-def _read(probe: Probe[FlatOptions]) -> Dataset:
-    name, options, source = probe.name, probe.options, Source(probe.base_name, "arrays")
-    if probe.path.is_dir():
-        folder = probe.path.absolute()
-        if episodes := files.episodes_in_folder(folder, options, name):
-            return read_episodes(episodes, source, options)
-        inputs, tree = files.open_fields(
-            files.field_files(files.array_files(folder), options), options
-        )
-    elif (root := probe.hdf5) is not None:
-        inputs = (root.file,)
-        if groups := files.episodes_in_hdf5(root, options, name):
-            return read_episodes(groups, replace(source, size=root.file.size), options, inputs)
-        tree = files.hdf5_tree(root, cached=True)
-    else:
-        inputs = (InputFile(probe.path, name),)
-        tree = files.file_tree(inputs[0], probe.path.stem, options)
-    if isinstance(tree, Mapping) and DICE_MARK in tree and options.format is None:
-        raise DataError(
-            f"{name}: this is a dice export, which has lost its timeouts and some last rows. "
-            "Use the file that it was exported from, or read its rows as they are: --from arrays."
-        )
-    source = replace(source, size=sum(file.size for file in inputs))
-    return read_tree(tree, name=name, source=source, options=options, inputs=inputs)
+def read_flat_hdf5(
+    probe: Probe[FlatOptions], source: Source, hints: BoundaryHints | None = None
+) -> Dataset:
+    """Read an HDF5 file that is known to have a row per step, as D4RL's have."""
+    root = probe.require_hdf5()
+    arrays: Arrays = {}
+    for key, value in root.attrs().items():
+        arrays[f"metadata/attrs/{paths.escape(key)}"] = value
+    faults = {}
+    # D4RL's `virtual/` holds slices of the arrays that are read anyway.
+    for path, leaf in root.leaves(skip=lambda path: path == "virtual").items():
+        # Finding boundaries, statistics and final values each pass over these.
+        is_read_again = paths.root_of(path) in ("observations", "actions", "rewards")
+        array = files.array_of(leaf, cached=is_read_again)
+        if array.dtype.kind == "V":
+            faults[path] = f"it is of type {leaf.stored_dtype}"
+        else:
+            arrays[path] = array
+    return read_tree(
+        name_flattened(arrays, faults, probe.options, probe.name),
+        name=probe.name,
+        source=replace(source, size=root.file.size),
+        options=probe.options,
+        inputs=(root.file,),
+        hints=hints,
+    )
 
 
 def read_tree(
@@ -80,51 +114,60 @@ def read_tree(
     inputs: tuple[Input, ...] = (),
     lengths: IndexArray | None = None,
     ends: IndexArray = NO_ROWS,
+    hints: BoundaryHints | None = None,
 ) -> Dataset:
-    """Make a dataset of nested dicts and lists of arrays, in any layout that this format knows.
+    """Make a dataset of arrays in any layout that this format knows. Other formats call this.
 
     Args:
-        tree: The data. A `Field` in it is read only when its rows are needed.
+        tree: Nested dicts and lists, in which a `Field` is read only when its rows are needed.
+            It may also be `EpisodeTrees`, or `NamedArrays` that are known to be flat.
         name: How messages refer to it.
         source: What the manifest is to say of it.
         options: The reading options.
-        inputs: The files that it is read from.
+        inputs: The files that it is read from, other than those of single episodes.
         lengths: The steps of each episode, if the caller knows them.
         ends: For flat arrays: rows that end an episode whatever the flags say.
+        hints: For flat arrays: what else is known of their boundaries.
     """
-    buffer = libraries.buffer_in(tree, name)
-    if buffer is None:
-        tree = layouts.unboxed(libraries.without_next_group(tree, name), options, name)
-        buffer = libraries.buffer_in(tree, name)
-    if buffer is not None:
-        tree = buffer.arrays
-        options = replace(options, axes="steps,envs" if buffer.has_env_axis else "steps")
-    elif lengths is None and options.axes is None and axes.is_vector_env(tree, options, name):
-        options = replace(options, axes="steps,envs")
-    else:
-        listed = tree if lengths is None else {**tree, "episode_lengths": lengths}
-        if episodes := layouts.episodes_in(listed, options, name):
-            return read_episodes(episodes, source, options, inputs)
-    named = name_arrays(as_dict(tree, name), options, name)
-    _warn_of_other_episodes([*named.fields], options, name)
-    if buffer is None:
-        return read_steps(named, source, options, inputs, lengths=lengths, ends=ends)
-    # A library stores true final observations. In a small world, one may equal the next start.
-    hints = BoundaryHints(continuous="next_observations" in map(paths.root_of, named.fields))
-    return read_steps(
-        named, source, options, inputs, hints=hints, lengths=lengths, rings=buffer.rings
+    try:
+        layout = infer_layout(tree, options, name, Known(lengths, ends, hints or BoundaryHints()))
+        if isinstance(layout, Apart):
+            dataset = _assemble_apart(layout, source, inputs)
+        else:
+            dataset = _assemble_end_to_end(layout, name, source, options, inputs)
+    except episodes.SeveralEpisodesError as error:
+        raise DataError(error.message) from None
+    return replace(dataset, metadata=layout.metadata)
+
+
+def _assemble_apart(layout: Apart, source: Source, inputs: tuple[Input, ...]) -> Dataset:
+    conventions = layout.episodes.conventions
+    while True:
+        try:
+            dataset = assemble(layout.episodes, source, conventions.options, inputs)
+        except episodes.NotPerStepError as error:
+            conventions.constant.add(error.message)
+        else:
+            episodes.review(dataset, conventions)
+            return dataset
+
+
+def _assemble_end_to_end(
+    layout: EndToEnd, name: str, source: Source, options: FlatOptions, inputs: tuple[Input, ...]
+) -> Dataset:
+    source = replace(
+        source,
+        size=source.size + sum(file.size for file in layout.files),
+        details={**source.details, "boundaries": layout.rule},
+        step_limit=options.max_episode_steps or source.step_limit,
+        skipped=(*source.skipped, *layout.skipped),
     )
-
-
-def _warn_of_other_episodes(names: list[str], options: FlatOptions, where: str) -> None:
-    """`--map observations=obs_0` or `=ep_0/obs` picks one episode, and is seldom meant to."""
-    theirs = options.map.get("observations", "")
-    if layouts.is_numbered(theirs) and not theirs.isdigit():
-        siblings = re.sub(r"\d+", r"\\d+", re.escape(theirs))
-        if others := [name for name in names if re.fullmatch(siblings, name)]:
-            is_nested = layouts.is_numbered(paths.root_of(theirs)) and "/" in theirs
-            field = theirs.partition("/")[2] if is_nested else layouts.split_number(theirs)[0]
-            log.warning(
-                f"{where}: {theirs} alone is read as the observations, and not {listing(others)}. "
-                f"If each is an episode, leave out the number: --map observations={field}"
-            )
+    inputs = (*inputs, *layout.files)
+    dataset = assemble_flat(layout.fields, layout.cuts, name, source, options, inputs)
+    if options.qlearning:
+        return as_qlearning(dataset)
+    variables = dict(dataset.variables)
+    for path, values in layout.finals.items():
+        if path in variables:
+            variables[path] = Variable(dataset[path], Final(values, np.ones(len(values), bool)))
+    return replace(dataset, variables=variables, columns={**dataset.columns, **layout.columns})

@@ -1,140 +1,36 @@
-"""The replay buffers of other libraries, which are told by the names of their attributes.
-
-Finds the episodes in a tree that keeps them apart: as a list, a dict, or in every field.
+"""Finds the episodes in a tree that keeps them apart: as a list, a dict, or in every field.
 
 A tree is what a file holds: nested dicts and lists, with a `Field` for each array left on disk.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, log
-from offlinekit.base.types import BoolArray, Shape
-from offlinekit.fields import paths
+from offlinekit.base.types import Array, BoolArray, Shape
+from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_text
+from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.meaning import UNSTATED
 from offlinekit.formats.arrays import axes
 from offlinekit.formats.arrays.aliases import has_observations, with_aliases
-from offlinekit.formats.arrays.axes import shape_of
+from offlinekit.formats.arrays.axes import names_observations, shape_of
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict
 from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.arrays.order import Ring
 from offlinekit.storage.numpy.trees import items_of, leaves, unwrapped
-
-_SB3_ATTRIBUTES = {"buffer_size", "n_envs", "pos", "full", "observations"}
-_SB3_ARRAYS = (
-    *("observations", "next_observations", "actions", "rewards", "dones", "timeouts"),
-    *("episode_starts", "returns", "values", "log_probs", "advantages", "action_masks"),
-)
-
-
-class Buffer(NamedTuple):
-    """A buffer's arrays, without its settings, and how their rows are laid out."""
-
-    arrays: Mapping[str, Any]
-    rings: list[Ring]
-    has_env_axis: bool
-
-
-def buffer_in(tree: Any, where: str) -> Buffer | None:
-    if not isinstance(tree, Mapping):
-        return None
-    if tree.keys() >= _SB3_ATTRIBUTES:
-        return _stable_baselines(tree, where)
-    if "maxsize" in tree or "metadata/attrs/maxsize" in tree:
-        values = {n.removeprefix("metadata/attrs/"): v for n, v in leaves(tree, where).items()}
-        if paths.under(values, "_meta/obs"):
-            return _tianshou(values)
-    return None
-
-
-def _stable_baselines(buffer: Mapping[str, Any], where: str) -> Buffer:
-    """A replay or rollout buffer of Stable-Baselines3: (slots, envs, ...), written at `pos`."""
-    slots, envs, position = (int(buffer[name]) for name in ("buffer_size", "n_envs", "pos"))
-    arrays = leaves({name: buffer[name] for name in _SB3_ARRAYS if name in buffer}, where)
-    _warn_of_scaled_actions(buffer, where)
-    if buffer.get("generator_ready"):
-        # Training has flattened a rollout buffer's arrays to (envs * slots, ...), but for these.
-        for name in arrays.keys() - {"rewards", "episode_starts"}:
-            values = np.asarray(arrays[name])
-            is_number = name in ("returns", "values", "log_probs", "advantages")
-            row_shape = () if is_number else values.shape[1:]
-            arrays[name] = values.reshape(envs, slots, *row_shape).swapaxes(0, 1)
-    if not buffer["full"]:
-        return Buffer(arrays, [Ring(position)], has_env_axis=True)
-    # To save memory, it may write each next observation over the observation of the oldest row.
-    spoilt = int(bool(buffer.get("optimize_memory_usage")))
-    return Buffer(arrays, [Ring(slots, position % slots, spoilt=spoilt)], has_env_axis=True)
-
-
-def _warn_of_scaled_actions(buffer: Mapping[str, Any], where: str) -> None:
-    """SAC, TD3 and DDPG store each action as their policy gives it, and not as it was taken."""
-    space = buffer.get("action_space")
-    if "dones" in buffer and isinstance(space, Mapping) and "low" in space and "high" in space:
-        low, high = np.ravel(space["low"]), np.ravel(space["high"])
-        if (low != -1).any() or (high != 1).any():
-            log.warning(
-                f"{where}: Stable-Baselines3's algorithms store actions scaled to [-1, 1], and "
-                f"they are read so. The environment's run from {low} to {high}: `edit` can scale "
-                "them back."
-            )
-
-
-def without_next_group(tree: Any, where: str) -> Any:
-    """Give usual names to a rollout of TorchRL, which has what each step led to under `next`."""
-    if not isinstance(tree, Mapping) or ("next" not in tree and "next/done" not in tree):
-        return tree
-    if not (values := leaves(tree, where)).keys() >= {"next/done", "next/reward"}:
-        return tree
-    outcomes = ("reward", "done", "terminated", "truncated")
-    arrays = {n: v for n, v in values.items() if n not in outcomes and not n.startswith("next/")}
-    for name in paths.under(values, "next"):
-        key = name.removeprefix("next/")
-        if key in outcomes:
-            flags = np.asarray(values[name])
-            arrays[key] = flags[..., 0] if flags.ndim > 1 and flags.shape[-1] == 1 else flags
-        elif paths.root_of(key) in ("observation", "state", "obs"):
-            arrays[f"next_{key}"] = values[name]
-    if "terminated" in arrays:
-        arrays["truncated"] = arrays.get("truncated", arrays["done"] > arrays["terminated"])
-        del arrays["done"]
-    return arrays
-
-
-def _tianshou(values: Mapping[str, Any]) -> Buffer:
-    """A buffer of tianshou. A vector buffer has a ring for each environment, end to end."""
-    slots = int(values["maxsize"])
-    arrays = {
-        name.removeprefix("_meta/"): values[name]
-        for name in paths.under(values, "_meta")
-        # In HDF5, an array of objects is the bytes of a pickle, which has no row per slot.
-        if shape_of(values[name])[:1] == (slots,) or not name.startswith("_meta/info")
-    }
-    if arrays.keys() >= {"terminated", "truncated"}:
-        arrays.pop("done", None)
-    if "_offset" in values:
-        starts, sizes, lasts = (
-            np.asarray(values[n]) for n in ("_offset", "_lengths", "last_index")
-        )
-        positions = lasts - starts + 1
-    else:
-        starts, sizes = np.array([0]), np.array([values["_size"]])
-        positions = np.array([values.get("_insertion_idx", values.get("_index", 0))])
-    capacities = np.diff(starts, append=slots)
-    oldest = np.where(sizes == capacities, positions % capacities, 0)
-    rings = [Ring(*map(int, ring)) for ring in zip(sizes, oldest, starts, strict=True)]
-    return Buffer(arrays, rings, has_env_axis=False)
-
 
 _NUMBERED = re.compile(r"(?P<before>\D*?)[-_. ]*(?P<number>\d+)[-_. ]*(?P<after>\D*)")
 # d3rlpy numbers the members of a tuple observation too: `observations_12_0`.
 _D3RLPY_MEMBER = re.compile(r"(?P<field>\D+)_(?P<number>\d+)_(?P<member>\d+)")
 # A tuple with more members than this is taken for steps or episodes.
 _MOST_FIELDS = 8
+_MASKED = Reading("an array tells the real steps", map={"episode_lengths": "NAME"})
 
 
 class ListedEpisodes(EpisodeTrees):
@@ -155,23 +51,28 @@ class _RowPerEpisode(EpisodeTrees):
     """
 
     def __init__(self, where: str, values: Mapping[str, Any], count: int) -> None:
-        self.fields = {n: v for n, v in values.items() if axes.shape_of(v)[:1] == (count,)}
-        shared = {name: value for name, value in values.items() if name not in self.fields}
+        self.fields, shared = {}, {}
+        for name, value in values.items():
+            if shape_of(value)[:1] == (count,):
+                self.fields[name] = value
+            else:
+                shared[name] = value
         super().__init__(where, episode_names(count), shared)
         self.padded_steps = 0
         self.lengths: list[int] = []
 
     def tree(self, index: int) -> Any:
-        tree = {name: items[index] for name, items in self.fields.items()}
-        if not self.lengths:
-            return tree
-        return {name: self._unpadded(value, self.lengths[index]) for name, value in tree.items()}
+        return {name: self._item(items, index) for name, items in self.fields.items()}
 
-    def _unpadded(self, value: Any, steps: int) -> Any:
-        for final_rows in (0, 1):
-            if axes.shape_of(value)[:1] == (self.padded_steps + final_rows,):
-                return value[: steps + final_rows]
-        return value
+    def _item(self, items: Any, index: int) -> Any:
+        item = items[index]
+        if self.lengths and shape_of(item):
+            final_rows = shape_of(item)[0] - self.padded_steps
+            if final_rows in (0, 1):
+                item = item[: self.lengths[index] + final_rows]
+        if isinstance(items, Field) and items.description != UNSTATED and item.ndim > 1:
+            return views.with_description(ArrayField(item), items.description)
+        return item
 
 
 def episode_names(count: int) -> list[str]:
@@ -184,7 +85,8 @@ def is_numbered(name: str) -> bool:
 
 def episodes_in(tree: Any, options: FlatOptions, where: str) -> EpisodeTrees | None:
     """Return the episodes of a tree; None if it is flat, with a row per step."""
-    if (items := items_of(tree)) is not None:
+    items = items_of(tree)
+    if items is not None:
         return _listed(items, {}, where) if axes.are_episodes(items, options, where) else None
     if not isinstance(tree, Mapping):
         return None
@@ -213,61 +115,55 @@ def _members(tree: Mapping[Any, Any]) -> dict[str, Any]:
     return members
 
 
-def _names_observations(value: Any, given: Mapping[str, str]) -> bool:
-    if not isinstance(value, Mapping):
-        return False
-    return has_observations((paths.root_of(as_text(key)) for key in value), given)
-
-
 def _among_members(
     members: dict[str, Any], options: FlatOptions, where: str
 ) -> EpisodeTrees | None:
     """Find a dict of episodes, numbered arrays, or a list of episodes under some key."""
-    names = [name for name, value in members.items() if _names_observations(value, options.map)]
+    names = [name for name, value in members.items() if names_observations(value, options.map)]
     names = names or _numbered_alike(members)
     if names:
         trees = {name: members.pop(name) for name in sorted(names, key=paths.natural_key)}
         return ListedEpisodes(where, trees, members)
 
-    if numbered := numbered_arrays(members, lambda name: axes.shape_of(members[name]), options):
-        trees = {
-            episode: {field: members.pop(name) for field, name in arrays.items()}
-            for episode, arrays in numbered.items()
-        }
+    numbered = numbered_arrays(members, lambda name: shape_of(members[name]), options)
+    if numbered:
+        trees = {}
+        for episode, arrays in numbered.items():
+            trees[episode] = {field: members.pop(name) for field, name in arrays.items()}
         return ListedEpisodes(where, trees, members)
-    name = _only_list(members, options.map)
-    if name is not None and axes.are_episodes(members[name], options, where):
-        return _listed(members.pop(name), members, where)
-    if ragged := [rows for rows in members.values() if axes.is_ragged(rows)]:
-        return _RowPerEpisode(where, members, len(ragged[0]))
+    only = _only_list(members, options.map)
+    if only is not None and axes.are_episodes(members[only], options, where):
+        return _listed(members.pop(only), members, where)
+    for rows in members.values():
+        if axes.is_ragged(rows):
+            return _RowPerEpisode(where, members, len(rows))
     return None
 
 
 def _numbered_alike(members: Mapping[str, Any]) -> list[str]:
     """Return the numbered members that are dicts with the same keys, or else lists of steps."""
-    numbered = {name: value for name, value in members.items() if is_numbered(name)}
-    dicts = [name for name, value in numbered.items() if isinstance(value, Mapping)]
+    dicts, lists = [], []
+    for name in filter(is_numbered, members):
+        value = members[name]
+        if isinstance(value, Mapping):
+            dicts.append(name)
+        elif isinstance(value, list) and value and isinstance(value[0], Mapping | tuple):
+            lists.append(name)
     if len(dicts) > 1 and len({frozenset(members[name]) for name in dicts}) == 1:
         return dicts
-    firsts = {
-        name: value[0] for name, value in numbered.items() if isinstance(value, list) and value
-    }
-    lists = [name for name, first in firsts.items() if isinstance(first, Mapping | tuple)]
     return lists if len(lists) > 1 else []
 
 
 def _only_list(members: Mapping[str, Any], given: Mapping[str, str]) -> str | None:
     """Return the name of the one member that is a list of steps or of episodes."""
-    lists = {n: v for n, v in members.items() if isinstance(v, list) and v}
-    names = [name for name, items in lists.items() if _names_observations(items[0], given)]
+    lists = {name: value for name, value in members.items() if isinstance(value, list) and value}
+    names = [name for name, items in lists.items() if names_observations(items[0], given)]
     if not names:
         # A list of tuples beside other arrays as long is a field, whose rows are the tuples.
-        rows = [axes.shape_of(value)[:1] for value in members.values()]
-        names = [
-            name
-            for name, items in lists.items()
-            if isinstance(items[0], Mapping | tuple | list) and rows.count((len(items),)) == 1
-        ]
+        rows = [shape_of(value)[:1] for value in members.values()]
+        for name, items in lists.items():
+            if isinstance(items[0], Mapping | tuple | list) and rows.count((len(items),)) == 1:
+                names.append(name)
     return names[0] if len(names) == 1 else None
 
 
@@ -276,7 +172,8 @@ def unboxed(tree: Any, options: FlatOptions, where: str, depth: int = 0) -> Any:
 
     What stands beside the data, such as the buffer's position, is kept beside it.
     """
-    if _is_list_of_fields(items := items_of(tree) or []):
+    items = items_of(tree) or []
+    if _is_list_of_fields(items):
         return dict(enumerate(items))
     if _is_one_field(items):
         return {"array": items}
@@ -285,20 +182,22 @@ def unboxed(tree: Any, options: FlatOptions, where: str, depth: int = 0) -> Any:
     if depth > limits.MAX_NESTING:
         return tree  # It holds itself, and is refused for that later.
     members = _members(tree)
-    if members.keys() == {"tensors"}:  # torch's TensorDataset.
+    if list(members) == ["tensors"]:  # torch's TensorDataset.
         return members["tensors"]
-    groups = [n for n, value in members.items() if isinstance(value, Mapping) and n != "metadata"]
-    holders = [name for name in groups if _names_observations(members[name], options.map)]
-    if not holders and (name := _only_list(members, options.map)) is not None:
-        items = members.pop(name)
+
+    names = [name for name in members if name != "metadata"]
+    groups = [name for name in names if isinstance(members[name], Mapping)]
+    holders = [name for name in groups if names_observations(members[name], options.map)]
+    only = None if holders else _only_list(members, options.map)
+    if only is not None:
+        items = members.pop(only)
         while items[-1] is None:  # The unfilled slots of a preallocated list.
             items = items[:-1]
         if axes.are_episodes(items, options, where):
             return tree
         return {**members, **as_dict(items, where)}
 
-    beside = members.keys() - {*groups, "metadata"}
-    if not holders and not any(axes.shape_of(members[name]) for name in beside):
+    if not holders and not any(shape_of(members[name]) for name in names if name not in groups):
         holders = groups  # No array stands beside them.
     if len(holders) != 1 or is_numbered(holders[0]):
         return tree
@@ -313,14 +212,17 @@ def _is_list_of_fields(items: list[Any]) -> bool:
 
     Steps would all begin alike, and so would episodes. The rows of one field are all alike.
     """
-    if not 1 < len(items) <= _MOST_FIELDS or not any(isinstance(item, list) for item in items):
+    if not 1 < len(items) <= _MOST_FIELDS:
         return False
-    shapes = [axes.shape_of(item) for item in items]
-    if not all(shapes) or np.ptp([shape[0] for shape in shapes]) > 1:
+    lists = [item for item in items if isinstance(item, list)]
+    shapes = [shape_of(item) for item in items]
+    if not lists or not all(shapes) or np.ptp([shape[0] for shape in shapes]) > 1:
         return False
-    lists = (item for item in items if isinstance(item, list))
-    are_even = all(len({len(axes.shape_of(row)) for row in rows}) == 1 for rows in lists)
-    return are_even and len({(len(shape), shape[-1]) for shape in shapes if shape[1:]}) > 1
+    for rows in lists:
+        if len({len(shape_of(row)) for row in rows}) > 1:
+            return False
+    kinds_of_row = {(len(shape), shape[-1]) for shape in shapes if len(shape) > 1}
+    return len(kinds_of_row) > 1
 
 
 def _is_one_field(items: list[Any]) -> bool:
@@ -335,15 +237,17 @@ def _is_one_field(items: list[Any]) -> bool:
 def _is_one_episode(tree: Mapping[Any, Any], options: FlatOptions, where: str) -> bool:
     """Whether a dict has observations, and no flag but on its last row."""
     fields = axes.by_our_names(leaves(tree, where), options.map)
-    for flag in (fields[name] for name in paths.FLAGS if name in fields):
-        if axes.shape_of(flag) and (axes.is_ragged(flag) or np.any(flag[:-1])):
+    for name in paths.FLAGS:
+        flags: Any = fields.get(name)
+        if shape_of(flags) and (axes.is_ragged(flags) or np.any(flags[:-1])):
             return False
     return "observations" in fields
 
 
 def split_number(name: str) -> tuple[str, str | None]:
     """Return the field and the episode that `obs_12` or `ep12_obs` names."""
-    if not (match := _NUMBERED.fullmatch(name)):
+    match = _NUMBERED.fullmatch(name)
+    if not match:
         return name, None
     if match["after"]:
         return match["after"], match["before"] + match["number"]
@@ -356,7 +260,8 @@ def by_number(names: Collection[str]) -> dict[str, dict[str, str]]:
     is_d3rlpy = "columns" in names and "num_episodes" in names
     for name in names:
         field, episode = split_number(name)
-        if is_d3rlpy and (match := _D3RLPY_MEMBER.fullmatch(name)):
+        match = _D3RLPY_MEMBER.fullmatch(name) if is_d3rlpy else None
+        if match:
             field, episode = f"{match['field']}/{match['member']}", match["number"]
         if episode is not None:
             episodes.setdefault(episode, {})[field] = name
@@ -364,30 +269,43 @@ def by_number(names: Collection[str]) -> dict[str, dict[str, str]]:
 
 
 def numbered_arrays(
-    names: Collection[str], shape_of: Callable[[str], Shape], options: FlatOptions
+    names: Collection[str], shape_at: Callable[[str], Shape], options: FlatOptions
 ) -> dict[str, dict[str, str]]:
     """As `by_number`, unless the numbers count the columns of a vector, or nothing at all."""
     episodes = by_number(names)
-    sample = [*episodes.values()][:2]
+    sample = list(episodes.values())[:2]
     if not sample or options.axes == "episodes,steps":
         return episodes
-    fields = {field for arrays in episodes.values() for field in arrays}
-    if fields in ({"array"}, {"arr"}):  # `arr_0` is what `numpy.savez` was given no name for.
-        members = (name for arrays in episodes.values() for name in arrays.values())
-        if len({shape_of(name)[1:] for name in islice(members, _MOST_FIELDS)}) > 1:
-            return {}  # They are the fields of a tuple.
+    if _are_fields_of_a_tuple(episodes.values(), shape_at):
+        return {}
     known = with_aliases(sample[0], options.map)
     are_alike = len(sample) == 2 and sample[0].keys() == sample[1].keys()
     if not (are_alike or paths.under(known, "observations")):
         return {}
-    shapes = {shape_of(name) for arrays in sample for name in arrays.values()} - {()}
-    plain = with_aliases((name for name in names if not is_numbered(name)), {})
+
+    sampled = chain.from_iterable(arrays.values() for arrays in sample)
+    shapes = {shape_at(name) for name in sampled if shape_at(name)}
+    if not shapes:
+        return {}
     rows = {shape[:1] for shape in shapes}
-    if len(rows) == 1 and any(shape_of(name)[:1] in rows for name in plain.values()):
+    plain = with_aliases([name for name in names if not is_numbered(name)], {})
+    if len(rows) == 1 and any(shape_at(name)[:1] in rows for name in plain.values()):
         return {}  # One `reward` beside `obs_0` and `obs_1`.
     are_columns = len(shapes) == 1 and len(min(shapes)) == 1
-    has_own_steps = not known.keys().isdisjoint(("rewards", *paths.FLAGS))
-    return episodes if shapes and (has_own_steps or not are_columns) else {}
+    has_own_steps = any(name in known for name in ("rewards", *paths.FLAGS))
+    return episodes if has_own_steps or not are_columns else {}
+
+
+def _are_fields_of_a_tuple(
+    episodes: Collection[Mapping[str, str]], shape_at: Callable[[str], Shape]
+) -> bool:
+    """`arr_0` and `arr_1` are what `numpy.savez` was given no names for."""
+    fields = set(chain.from_iterable(episodes))
+    if fields not in ({"array"}, {"arr"}):
+        return False
+    (field,) = fields
+    names = [arrays[field] for arrays in episodes][:_MOST_FIELDS]
+    return len({shape_at(name)[1:] for name in names}) > 1
 
 
 def _rows_as_episodes(
@@ -396,56 +314,67 @@ def _rows_as_episodes(
     observations = fields["observations"]
     episodes = _RowPerEpisode(where, values, len(observations))
     steps = _padded_steps(fields)
-    if (name := axes.lengths_name(episodes.fields, options.map)) is not None:
-        lengths = np.asarray(episodes.fields.pop(name))
-        if steps is None:
-            return episodes
-        if lengths.dtype.kind in "biuf":  # It may also be a mask of the real steps.
-            lengths = lengths.reshape(len(lengths), -1).sum(axis=1)
-        if lengths.dtype.kind not in "iuf" or not ((lengths >= 0) & (lengths <= steps)).all():
-            raise DataError(f"{where}: its lengths do not fit episodes of {steps:,} rows.")
+    name = axes.lengths_name(episodes.fields, options.map)
+    if name is not None:
+        stated = np.asarray(episodes.fields.pop(name))
+        if steps is not None:
+            episodes.padded_steps, episodes.lengths = steps, _lengths_in(stated, steps, where)
     elif steps is not None and options.axes == "episodes,steps" and options.boundaries != "flags":
-        lengths = _lengths_by_flags(axes.end_flags(values, options.map), fields, steps, where)
-    else:
-        if not (options.axes or isinstance(observations, list | tuple)):
-            flags = axes.end_flags(values, options.map)
-            axes.confirm_episodes(flags, axes.shape_of(observations), where)
-        return episodes
-    episodes.padded_steps, episodes.lengths = steps, lengths.astype(np.int64).tolist()
+        flags = axes.end_flags(values, options.map)
+        episodes.padded_steps = steps
+        episodes.lengths = _lengths_by_flags(flags, fields, steps, where)
+    elif not options.axes and not isinstance(observations, list | tuple):
+        flags = axes.end_flags(values, options.map)
+        axes.confirm_episodes(flags, shape_of(observations), where)
     return episodes
 
 
 def _padded_steps(fields: Mapping[str, Any]) -> int | None:
     """Return the number of steps that every episode has, if they all have one."""
     # Rewards may be one number per episode.
-    present = (fields[name] for name in ("actions", "rewards", "observations") if name in fields)
-    stepped = next(value for value in present if len(axes.shape_of(value)) > 1)
-    rows: Sequence[Any] | None = items_of(stepped)
-    sizes = {axes.shape_of(row)[:1] for row in rows} if rows else {axes.shape_of(stepped)[1:2]}
+    names = ("actions", "rewards", "observations")
+    stepped = next(fields[name] for name in names if len(shape_of(fields.get(name))) > 1)
+    rows = items_of(stepped)
+    sizes = {shape_of(row)[:1] for row in rows} if rows else {shape_of(stepped)[1:2]}
     return sizes.pop()[0] if len(sizes) == 1 and () not in sizes else None
+
+
+def _lengths_in(stated: Array, steps: int, where: str) -> list[int]:
+    """Read the lengths of padded episodes, or a mask of their real steps."""
+    if stated.dtype.kind in "biuf":
+        lengths = stated.reshape(len(stated), -1).sum(axis=1)
+        if ((lengths >= 0) & (lengths <= steps)).all():
+            return [int(length) for length in lengths]
+    raise DataError(f"{where}: its lengths do not fit episodes of {steps:,} rows.")
 
 
 def _lengths_by_flags(
     flags: BoolArray | None, fields: Mapping[str, Any], steps: int, where: str
-) -> Any:
+) -> list[int]:
     """End each episode at its first flag, having made sure that only padding follows."""
     observations = fields["observations"]
     lengths = np.full(len(observations), steps)
     if flags is not None:
         if not axes.is_padding_after(flags, observations):
-            raise DataError(
-                f"{where}: flags are set before the end of the second axis, and what follows them "
-                "is no padding. If each row holds several episodes, add --boundaries flags; if an "
-                "array tells the real steps, add --map episode_lengths=NAME."
+            raise DoubtError(
+                where,
+                "flags are set before the end of the second axis, and no padding follows them",
+                Reading("each row holds several episodes", boundaries="flags"),
+                _MASKED,
             )
         lengths = np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, steps)
-    for episode in np.flatnonzero(lengths == steps).tolist() if steps > 2 else ():
-        names = (name for name in ("rewards", "actions", "observations") if name in fields)
-        tails = (np.asarray(fields[name][episode]) for name in names)
-        if not any(tail.ndim and tail[-2:].any() for tail in tails):
-            log.warning(
-                f"{where}: episode {episode} ends in rows of zeros, which are read as steps. If an "
-                "array tells the real steps, add --map episode_lengths=NAME."
-            )
+    for episode in np.flatnonzero(lengths == steps).tolist():
+        if steps > 2 and _ends_in_zeros(fields, episode):
+            fact = f"episode {episode} ends in rows of zeros"
+            log.warning(DoubtError(where, fact, _MASKED).message)
             break
-    return lengths
+    return [int(length) for length in lengths]
+
+
+def _ends_in_zeros(fields: Mapping[str, Any], episode: int) -> bool:
+    for name in ("rewards", "actions", "observations"):
+        if name in fields:
+            rows = np.asarray(fields[name][episode])
+            if rows.ndim and rows[-2:].any():
+                return False
+    return True

@@ -1,6 +1,7 @@
-"""Formats that store each episode apart: as a group, a file or a folder.
+"""Makes datasets of arrays whose names and episodes are known. Nothing here guesses.
 
-Such a format describes its `Episodes`, and `assemble` makes a dataset of them.
+A format that stores each episode apart describes its `Episodes`, and calls `assemble`. One whose
+episodes lie end to end gives its arrays and their `Cuts` to `flat.assemble_flat`.
 """
 
 from offlinekit.formats.assemble.episodes import ArrayEpisode, Episode, Episodes, IncompleteError

@@ -7,6 +7,7 @@ an episode ends there, with or without a flag.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -48,12 +49,11 @@ def leads_to(fields: Mapping[str, Field], rows: IndexArray, others: IndexArray) 
 
     It never is if `fields` has no next observations.
     """
-    pairs = [
-        (fields[path], twin)
-        for path in paths.under(fields, "next_observations")
-        if (twin := fields.get(path.removeprefix("next_"))) is not None
-        and twin.row_shape == fields[path].row_shape
-    ]
+    pairs = []
+    for path in paths.under(fields, "next_observations"):
+        stored, observed = fields[path], fields.get(path.removeprefix("next_"))
+        if observed is not None and observed.row_shape == stored.row_shape:
+            pairs.append((stored, observed))
     leads = np.full(len(rows), bool(pairs))
     for stored, observed in pairs:
         for start in range(0, len(rows), stored.block_rows):
@@ -100,14 +100,16 @@ def compare(fields: Mapping[str, Field], likely_ends: IndexArray) -> Comparison:
     # The kept rows are copied twice on their way, so they get a part of the room.
     allowance = 0 if runner.current().cluster else cache.room() // 4 // max(1, spans)
     work = partial(_compare_spans, observations, successors, likely_ends, allowance)
-    results = [r for piece in runner.anywhere(work, pieces, "Comparing rows") for r in piece]
+    results = list(chain.from_iterable(runner.anywhere(work, pieces, "Comparing rows")))
     kept = {}
     for path in successors:
-        if parts := [r.kept for r in results if r.path == path and r.kept is not None]:
+        parts = [result.kept for result in results if result.path == path and result.kept]
+        if parts:
             rows, values = zip(*parts, strict=True)
             kept[path] = np.concatenate(rows), np.concatenate(values)
     breaks = union(*(result.breaks for result in results))
-    return Comparison(successors, breaks, max((r.tolerated for r in results), default=0.0), kept)
+    tolerated = max((result.tolerated for result in results), default=0.0)
+    return Comparison(successors, breaks, tolerated, kept)
 
 
 class _SpanResult(NamedTuple):

@@ -23,7 +23,7 @@ _TELLING_LENGTH = ("actions", "rewards", "next_observations", *paths.FLAGS, "obs
 class IncompleteError(DataError):
     """An episode lacks a part that its format does not promise, such as one camera's video.
 
-    It is left out and listed, whatever `--on-error` says.
+    It is left out and listed, whatever `on_error` says.
     """
 
 
@@ -37,7 +37,7 @@ class Episode(ABC):
 
     @abstractmethod
     def length(self) -> int:
-        """Return T. It must not depend on `--keep` and `--drop`."""
+        """Return T. It must not depend on `keep` and `drop`."""
 
     @abstractmethod
     def paths(self) -> Iterable[str]:
@@ -77,22 +77,29 @@ class ArrayEpisode(Episode):
     def length(self) -> int:
         if self._length is not None:
             return self._length
-        telling = (path for root in _TELLING_LENGTH for path in paths.under(self._arrays, root))
-        shapes = (self.array(path).shape for path in telling)
-        return next((shape[0] for shape in shapes if shape and shape[0]), 0)
+        for root in _TELLING_LENGTH:
+            for path in paths.under(self._arrays, root):
+                shape = self.array(path).shape
+                if shape and shape[0]:
+                    return shape[0]
+        return 0
 
     def paths(self) -> Iterable[str]:
         return self._arrays
 
     def array(self, path: str) -> Field:
-        if isinstance(array := self._arrays[path], Field):
+        array = self._arrays[path]
+        if isinstance(array, Field):
             return array
         frames = recognised(array, path) if isinstance(array, np.ndarray | list | tuple) else None
         return ArrayField(held(array)) if frames is None else frames
 
     def columns(self) -> dict[str, Array]:
-        named = (column_path(name, held(value)[None]) for name, value in self._columns.items())
-        return {path: values[0] for path, values in named}
+        columns = {}
+        for name, value in self._columns.items():
+            path, values = column_path(name, held(value)[None])
+            columns[path] = values[0]
+        return columns
 
 
 class Episodes(ABC):

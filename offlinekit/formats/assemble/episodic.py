@@ -2,21 +2,30 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, counted, listing, log
-from offlinekit.base.types import TEXT, Array, IndexArray, Json, Shape
+from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log
+from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Json, Shape
 from offlinekit.dataset.columns import join_columns
-from offlinekit.dataset.dataset import Dataset, End, Final, Input, origin_columns, variables_of
+from offlinekit.dataset.dataset import (
+    Dataset,
+    End,
+    Final,
+    Input,
+    Variable,
+    origin_columns,
+    variables_of,
+)
 from offlinekit.dataset.manifest import Manifest, Source
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import Field, dtype_name
 from offlinekit.formats.assemble.episodes import Episodes
-from offlinekit.formats.assemble.rows import EpisodeRows, EpisodeStore
+from offlinekit.formats.assemble.rows import EpisodeRows, EpisodeStore, final_holders
 from offlinekit.formats.assemble.scan import Batch, Scan, Scanner
 from offlinekit.formats.format import ReadOptions
 from offlinekit.storage import cache
@@ -49,10 +58,11 @@ def assemble(
     _reject_misfits(scan, episodes)
     _require_usable(scan, episodes, options)
     batches = scan.batches
-    options.choose(dict.fromkeys(path for batch in batches for path in batch.available), where)
+    available = chain.from_iterable(batch.available for batch in batches)
+    options.choose(dict.fromkeys(available), where)
 
     store = EpisodeStore(episodes, scan)
-    fields, finals = _fields(batches, store)
+    variables = _variables(batches, store)
     flags, end = _flags(batches, store.offsets, where)
     columns, missing = join_columns(
         [batch.columns for batch in batches],
@@ -63,7 +73,7 @@ def assemble(
     names = np.array([as_text(episodes.names[index]) for index in store.indices.tolist()], TEXT)
     return Dataset(
         where,
-        variables_of({**fields, **flags}, finals),
+        variables | variables_of(flags),
         store.lengths,
         {**origin_columns(end, store.indices), "name": names, **columns},
         Manifest((_completed(source, scan, episodes),)),
@@ -73,7 +83,8 @@ def assemble(
 
 
 def _scan(episodes: Episodes, options: ReadOptions, inputs: tuple[Input, ...]) -> Scan:
-    indices, size = range(len(episodes.names))[: options.limit], episodes.batch_size
+    indices = range(len(episodes.names))[: options.limit]
+    size = episodes.batch_size
     # Small arrays are kept from the scan, to spare opening them again. Half the room is left over.
     allowance = 0 if runner.current().cluster else cache.room() // (2 * len(indices))
     tasks = [indices[first : first + size] for first in indices[::size]]
@@ -90,43 +101,60 @@ def _scan(episodes: Episodes, options: ReadOptions, inputs: tuple[Input, ...]) -
 
 def _reject_misfits(scan: Scan, episodes: Episodes) -> None:
     """Count as bad the episodes that lack, or have in another shape, what most others have."""
-    total = sum(map(len, scan.batches))
-    holders: Counter[str] = Counter()
-    forms: dict[str, Counter[tuple[Shape, bool]]] = defaultdict(Counter)
+    required = _required(scan.batches)
+    usual = _usual_forms(scan.batches, required)
+    fitting = []
     for batch in scan.batches:
+        fault = _misfit(batch, required, usual)
+        if fault is None:
+            fitting.append(batch)
+            continue
+        for index in batch.indices.tolist():
+            scan.bad[index] = f"{episodes.place(index)} " + fault
+    scan.batches = fitting
+
+
+def _required(batches: list[Batch]) -> list[str]:
+    """Return what every episode must have, as at least half do: groups first, then their members.
+
+    What most episodes lack is not their fault. The field goes instead.
+    """
+    total = sum(len(batch) for batch in batches)
+    holders: Counter[str] = Counter()
+    for batch in batches:
         names = {root for root in _ESSENTIAL if paths.under(batch.specs, root)}
         for path, spec in batch.specs.items():
             if spec.is_image or paths.root_of(path) == "observations":
                 names.add(path)
-            if spec.is_image or paths.root_of(path) in _ESSENTIAL:
-                forms[path][spec.form] += len(batch)
         holders.update(dict.fromkeys(names, len(batch)))
 
-    # What most episodes lack is not their fault: the field goes instead, with a warning.
     common = {name for name, count in holders.items() if 2 * count >= total}
-    common |= {"observations"} & holders.keys()
+    if "observations" in holders:
+        common.add("observations")
     roots = [root for root in _ESSENTIAL if root in common]
-    members = sorted(common.difference(roots))
-    complete = sum(len(batch) for batch in scan.batches if batch.specs.keys() >= {*members})
-    required = [*roots, *members] if 2 * complete >= total else roots
-    usual = {
-        path: seen.most_common(1)[0][0]
-        for path, seen in forms.items()
-        if path in required or paths.root_of(path) in required
-    }
+    members = common.difference(roots)
+    complete = sum(len(batch) for batch in batches if members.issubset(batch.specs))
+    return [*roots, *sorted(members)] if 2 * complete >= total else roots
 
-    faults = [(batch, _misfit(batch, required, usual)) for batch in scan.batches]
-    scan.batches = [batch for batch, fault in faults if not fault]
-    for batch, fault in faults:
-        for index in batch.indices.tolist() if fault else ():
-            scan.bad[index] = f"{episodes.place(index)} {fault}"
+
+def _usual_forms(batches: list[Batch], required: list[str]) -> dict[str, tuple[Shape, bool]]:
+    """Return the form that each required field has in most episodes."""
+    forms: dict[str, Counter[tuple[Shape, bool]]] = defaultdict(Counter)
+    for batch in batches:
+        for path, spec in batch.specs.items():
+            if path in required or paths.root_of(path) in required:
+                forms[path][spec.form] += len(batch)
+    return {path: counts.most_common(1)[0][0] for path, counts in forms.items()}
 
 
 def _misfit(batch: Batch, required: list[str], usual: dict[str, tuple[Shape, bool]]) -> str | None:
     for name in required:
-        if name not in batch.specs and not paths.under(batch.specs, name):
-            fix = "" if name == "observations" else f" To do without it, use --drop {name}."
-            return f"has no {name}, which other episodes have.{fix}"
+        if name in batch.specs or paths.under(batch.specs, name):
+            continue
+        fault = f"has no {name}, which other episodes have."
+        if name == "observations":
+            return fault
+        return f"{fault} To do without it, use " + Setting("drop", name) + "."
     for path, spec in batch.specs.items():
         if path in usual and spec.form != usual[path]:
             shape, is_text = usual[path]
@@ -138,30 +166,32 @@ def _misfit(batch: Batch, required: list[str], usual: dict[str, tuple[Shape, boo
 
 
 def _require_usable(scan: Scan, episodes: Episodes, options: ReadOptions) -> None:
-    """Stop at bad episodes. `--on-error skip` is advised only if it would leave some."""
-    faults, scanned = scan.bad or scan.incomplete, scan.count
+    """Stop at bad episodes. Skipping them is advised only if it would leave some."""
     if not scan.batches:
+        faults = scan.bad or scan.incomplete
         lead = f"{episodes.where}: none of its episodes can be read. The first: "
-        raise DataError((lead if scanned > 1 else "") + faults[min(faults)])
+        raise DataError((lead if scan.count > 1 else "") + faults[min(faults)])
     if not scan.bad or options.on_error == "skip":
         return
+
     first, *others = sorted(scan.bad)
     lines = [scan.bad[first]]
     if others:
         lines.append(f"Also bad: {listing((episodes.names[index] for index in others), 6)}.")
-    sound = sum(map(len, scan.batches))
-    share = f"{sound:,} of the {'first ' if scanned < len(episodes.names) else ''}{scanned:,}"
-    if sound >= len(scan.bad):
-        lines.append(f"Use --on-error skip to leave such episodes out. That keeps {share}.")
-    else:
-        lines.append(f"Most episodes are bad: --on-error skip would keep only {share}.")
-    raise DataError("\n".join(lines))
+    sound = sum(len(batch) for batch in scan.batches)
+    scanned = f"first {scan.count:,}" if scan.count < len(episodes.names) else f"{scan.count:,}"
+    advice = "Use {skip} to leave such episodes out. That keeps {sound:,} of the {scanned}."
+    if sound < len(scan.bad):
+        advice = "Most episodes are bad: {skip} would keep only {sound:,} of the {scanned}."
+    lines.append(Message(advice, skip=Setting("on_error", "skip"), sound=sound, scanned=scanned))
+    raise DataError(Message("\n").join(lines))
 
 
 def _completed(source: Source, scan: Scan, episodes: Episodes) -> Source:
     """Return the source with what the scan found out."""
     details = dict(source.details)
-    if any(spec.final_in not in (None, path) for path, spec in scan.batches[0].specs.items()):
+    specs = scan.batches[0].specs
+    if any(spec.final_in == f"next_{path}" for path, spec in specs.items()):
         details["largest_next_difference"] = max(batch.next_difference for batch in scan.batches)
     faults = sorted((scan.bad | scan.incomplete).items())
     stamps = np.zeros(scan.count, np.uint64)
@@ -171,12 +201,13 @@ def _completed(source: Source, scan: Scan, episodes: Episodes) -> Source:
         source,
         size=source.size + sum(scan.files.values()),
         details=details,
-        skipped=tuple(_skipped(episodes, index, message) for index, message in faults),
+        skipped=tuple(skipped_entry(episodes, index, message) for index, message in faults),
         stamps=stamps,
     )
 
 
-def _skipped(episodes: Episodes, index: int, message: str) -> Json:
+def skipped_entry(episodes: Episodes, index: int, message: str) -> Json:
+    """Return what the manifest says of an episode that was left out with this message."""
     # The manifest holds no folder paths, so they are cut from the message.
     reason = message.removeprefix(episodes.place(index)).lstrip(":, ")
     for file in map(Path, episodes.files(index)):
@@ -186,27 +217,62 @@ def _skipped(episodes: Episodes, index: int, message: str) -> Json:
     return {"episode": episodes.names[index], "reason": reason}
 
 
-def _fields(batches: list[Batch], store: EpisodeStore) -> tuple[dict[str, Field], dict[str, Final]]:
-    """Return the fields that every episode has in one shape, and their final values."""
-    where, left_out = store.episodes.where, []
-    fields: dict[str, Field] = {}
-    finals = {}
-    for path in dict.fromkeys(path for batch in batches for path in batch.specs):
-        specs = [batch.specs[path] for batch in batches if path in batch.specs]
-        if len(specs) < len(batches) or len({spec.form for spec in specs}) > 1:
+def _variables(batches: list[Batch], store: EpisodeStore) -> dict[str, Variable]:
+    """Return the fields that every episode has in one shape."""
+    variables, left_out = {}, []
+    for path in dict.fromkeys(chain.from_iterable(batch.specs for batch in batches)):
+        forms = [batch.specs[path].form for batch in batches if path in batch.specs]
+        if len(forms) == len(batches) and len(set(forms)) == 1:
+            variables[path] = _variable(path, batches, store)
+        else:
             left_out.append(path)
-            continue
-        fields[path] = _of_one_kind(EpisodeRows.of_steps(store, path, batches))
-        if any(spec.final_in for spec in specs):
-            finals[path] = _final(store, path, batches)
-    if "rewards" in fields:
-        fields["rewards"] = views.reshape_rows(fields["rewards"], ())
     if left_out:
         log.warning(
-            f"{where}: left out {listing(left_out)}: not every episode has it, in the same shape. "
-            + _difference(left_out[0], batches, store.episodes)
+            f"{store.episodes.where}: left out {listing(left_out)}: not every episode has it, in "
+            f"the same shape. {_difference(left_out[0], batches, store.episodes)}"
         )
-    return fields, finals
+    return variables
+
+
+def _variable(path: str, batches: list[Batch], store: EpisodeStore) -> Variable:
+    has_final = _has_final(path, batches)
+    if paths.root_of(path) == "infos" and _is_stored_both_ways(path, has_final, batches):
+        # As in `dataset.timing.aligned`, only the rows of the resets are lost.
+        rows = _of_one_kind(EpisodeRows.of_last_rows(store, path, batches))
+        return Variable(views.described(rows, timing="after"))
+
+    rows = _of_one_kind(EpisodeRows.of_steps(store, path, batches))
+    if path == "rewards":
+        return Variable(views.reshape_rows(rows, ()))
+    if not has_final.any():
+        return Variable(rows)
+    if paths.root_of(path) == "infos":
+        rows = views.described(rows, timing="before")
+    finals = _of_one_kind(EpisodeRows.of_finals(store, path, batches))
+    return Variable(rows, Final(finals, has_final))
+
+
+def _has_final(path: str, batches: list[Batch]) -> BoolArray:
+    return np.array([holder is not None for holder in final_holders(path, batches)])
+
+
+def _is_stored_both_ways(path: str, has_final: BoolArray, batches: list[Batch]) -> bool:
+    """Whether some episodes have an info's T+1 rows, and the others the T from after each step."""
+    if has_final.all() or not has_final.any():
+        return False
+    timings = set()
+    is_cut_short = True
+    for batch in batches:
+        spec = batch.specs[path]
+        if spec.final_in is None:
+            timings.add(spec.description.timing)
+        # A recording that was cut short lacks the last row of its observations too.
+        observed = [batch.specs[name] for name in paths.under(batch.specs, "observations")]
+        if any(bool(each.final_in) != bool(spec.final_in) for each in observed):
+            is_cut_short = False
+    if timings == {None}:
+        return not is_cut_short
+    return "before" not in timings
 
 
 def _of_one_kind(field: Field) -> Field:
@@ -224,34 +290,31 @@ def _difference(path: str, batches: list[Batch], episodes: Episodes) -> str:
     return f"Of {path}, {listing((f'{name} has {has}' for has, name in examples.items()), 3)}."
 
 
-def _final(store: EpisodeStore, path: str, batches: list[Batch]) -> Final:
-    is_known = [batch.specs[path].final_in is not None for batch in batches]
-    if paths.root_of(path) == "infos" and not all(is_known):
-        log.warning(
-            f"{store.episodes.where}: {path} has T+1 rows in some episodes and T in others, so it "
-            "may describe the state before the step in some and after it in others."
-        )
-    known = np.repeat(is_known, [len(batch) for batch in batches])
-    return Final(_of_one_kind(EpisodeRows.of_finals(store, path, batches)), known)
-
-
 def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[str, Field], Array]:
     """Return `terminals` and `timeouts`, and the `end` column."""
-    starts = views.offsets_of([batch.lengths.sum() for batch in batches])[:-1]
-
-    def rows_of(flag: str) -> IndexArray:
-        found = [s + b.flags[flag] for b, s in zip(batches, starts, strict=True) if flag in b.flags]
-        return np.concatenate([np.empty(0, np.int64), *found])
-
-    terminals, timeouts = rows_of("terminals"), rows_of("timeouts")
+    terminals = _flagged_rows("terminals", batches)
+    timeouts = _flagged_rows("timeouts", batches)
     last_rows, steps = offsets[1:] - 1, int(offsets[-1])
     terminated, truncated = np.isin(last_rows, terminals), np.isin(last_rows, timeouts)
-    if inner := len(timeouts) - int(truncated.sum()):
+    inner = len(timeouts) - int(truncated.sum())
+    if inner:
         log.warning(f"{where}: cleared {counted(inner, 'timeout')} set before an episode's end.")
+
     # An end with no flag is unusual only in a format that stores both flags.
-    has_both = np.repeat([len(b.flags) == 2 for b in batches], [len(b) for b in batches])
+    counts = [len(batch) for batch in batches]
+    has_both = np.repeat([len(batch.flags) == 2 for batch in batches], counts)
     end = np.where(has_both & ~terminated & ~truncated, End.UNFLAGGED, End.SOURCE)
-    return {
+    flags = {
         "terminals": views.flags_at(terminals, steps),
         "timeouts": views.flags_at(last_rows[truncated | ~terminated], steps),
-    }, end
+    }
+    return flags, end
+
+
+def _flagged_rows(flag: str, batches: list[Batch]) -> IndexArray:
+    rows, start = [np.empty(0, np.int64)], 0
+    for batch in batches:
+        if flag in batch.flags:
+            rows.append(start + batch.flags[flag])
+        start += int(batch.lengths.sum())
+    return np.concatenate(rows)

@@ -1,222 +1,167 @@
-"""Makes a dataset of per-step arrays that have our names, with the episodes end to end."""
+"""Makes a dataset of per-step arrays in which the episodes lie end to end."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, log
-from offlinekit.base.types import TEXT, IndexArray
-from offlinekit.dataset import take as subsets
-from offlinekit.dataset.dataset import Dataset, End, Final, Input, origin_columns, variables_of
-from offlinekit.dataset.manifest import Manifest, Source
-from offlinekit.fields import paths, spaces, views
-from offlinekit.fields.dtypes import as_flags, promoted
-from offlinekit.fields.field import Field
-from offlinekit.formats.arrays.aliases import ALIASES, END_FLAGS, NOT_DONE
-from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.assemble.boundaries import (
-    BoundaryHints,
-    FlatSteps,
-    Recordings,
-    choose_rule,
-    find_boundaries,
+from offlinekit.base.messages import DataError, Setting
+from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray
+from offlinekit.dataset.dataset import (
+    Dataset,
+    Final,
+    Input,
+    Variable,
+    origin_columns,
+    variables_of,
 )
-from offlinekit.formats.assemble.breaks import NO_ROWS, among, compare, union
+from offlinekit.dataset.manifest import Manifest, Source
+from offlinekit.dataset.take import COUNTS_EMPTY_EPISODES, take
+from offlinekit.fields import paths, spaces, views
+from offlinekit.fields.dtypes import promoted
+from offlinekit.fields.field import Field
+from offlinekit.formats.assemble.breaks import Comparison
+from offlinekit.formats.format import ReadOptions
 
 
-def flat_dataset(
-    arrays: Mapping[str, Field],
-    *,
-    name: str,
-    source: Source,
-    options: FlatOptions,
-    inputs: tuple[Input, ...],
-    hints: BoundaryHints,
-    recordings: Recordings,
-    without_next: IndexArray,
-    terminals_name: str,
-) -> Dataset:
-    """Find the episodes in `arrays`, whose paths are under `FLAT_ROOTS`, and apply the options.
+@dataclass(frozen=True, eq=False)
+class Cuts:
+    """Where the episodes of flat arrays end, and how.
 
-    `without_next` are the rows whose stored next observation is only a stand-in.
+    Attributes:
+        last_rows: (E,) The last row of each episode. Any rows after the last of these are unread.
+        end: (E,) Why each ends there: a value of `End`.
+        is_timeout: (E,) Whether its last row is a timeout.
+        is_initial: (E,) Whether it starts at a reset.
+        has_final: (E,) Whether the next observation in its last row is real, and no stand-in.
+        terminals: The rows that lead to a terminal state. They need not end an episode.
+        comparison: The stored next observations, which give the final values.
     """
-    steps = _flat_steps(arrays, name, options, recordings, without_next, terminals_name)
-    rule = choose_rule(steps, options, hints)
-    flagged = steps.flagged(rule.name)
-    if options.limit and options.limit < len(flagged) and not options.qlearning:
-        # Other cuts only add episodes, so the first ones lie within these rows.
-        steps = steps.first(int(flagged[options.limit - 1]) + 1)
-    comparison = compare(steps.fields, union(flagged, steps.dead_ends))
-    last_rows, end = find_boundaries(steps, rule, comparison.breaks, options, hints)
-    _warn_of_unused_ends(steps.fields, last_rows, name)
 
-    chosen = options.choose(arrays, name)
-    fields = {path: steps.fields[path] for path in chosen if paths.root_of(path) in paths.ROOTS}
-    if paths.under(fields, "rewards"):
-        fields["rewards"] = _rewards(fields, name)
-    truncated = ~among(last_rows, steps.terminals) | among(last_rows, steps.flagged("timeouts"))
-    fields["terminals"] = views.flags_at(steps.terminals, steps.count)
-    fields["timeouts"] = views.flags_at(last_rows[truncated], steps.count)
+    last_rows: IndexArray
+    end: Array
+    is_timeout: BoolArray
+    is_initial: BoolArray
+    has_final: BoolArray
+    terminals: IndexArray
+    comparison: Comparison
 
-    finals = {}
-    known = ~among(last_rows, without_next)
-    for path, stored in comparison.successors.items():
-        if f"next_{path}" in chosen and known.any():
-            dtype = np.result_type(fields[path].dtype, stored.dtype)
-            fields[path] = promoted(fields[path], dtype, f"{name}: {path}")
-            values = promoted(comparison.at(path, last_rows), dtype, f"{name}: next_{path}")
-            if len(unknown := np.flatnonzero(~known)):
-                last_values = views.take(fields[path], last_rows[unknown])
-                values = views.Patched(values, unknown, last_values)
-            finals[path] = Final(values, known)
+    @property
+    def lengths(self) -> IndexArray:
+        return np.diff(self.last_rows, prepend=-1)
 
-    lengths = np.diff(last_rows, prepend=-1)
-    columns = origin_columns(end)
-    details = {**source.details, "boundaries": rule.name}
-    if steps.has_successors:
-        details["largest_next_difference"] = comparison.tolerated
-        # At a cut by the step limit, the next observations show that there was no reset.
-        columns["initial"][1:] = end[:-1] != End.STEP_LIMIT
-    columns["initial"] &= ~among(last_rows - lengths + 1, recordings.mid_episode)
-    if options.qlearning:
-        details[subsets.COUNTS_EMPTY_EPISODES] = True
-    step_limit = options.max_episode_steps or source.step_limit
-    manifest = Manifest((replace(source, details=details, step_limit=step_limit),))
-    dataset = Dataset(name, variables_of(fields, finals), lengths, columns, manifest, inputs=inputs)
-    return _as_qlearning(dataset, last_rows[truncated]) if options.qlearning else dataset
+    @property
+    def steps(self) -> int:
+        return int(self.last_rows[-1]) + 1
 
 
-def _flat_steps(
+def assemble_flat(
     arrays: Mapping[str, Field],
-    name: str,
-    options: FlatOptions,
-    recordings: Recordings,
-    without_next: IndexArray,
-    terminals_name: str,
-) -> FlatSteps:
-    count = _common_length(arrays, name)
-    fields = dict(arrays)
-    for path in paths.under(arrays, "next_observations"):
-        if options.qlearning:  # D4RL's function ignores them.
-            del fields[path]
-        else:
-            _require_twin(arrays, path, name)
-    terminals, timeouts, episode_terminals = (_flag_rows(arrays, flag, name) for flag in END_FLAGS)
-    return FlatSteps(
-        name,
-        count,
-        fields,
-        NO_ROWS if terminals is None else terminals,
-        timeouts,
-        episode_terminals,
-        union(recordings.last_rows(count), without_next),
-        recordings.is_vector_env,
-        terminals_name,
-    )
+    cuts: Cuts,
+    where: str,
+    source: Source,
+    options: ReadOptions,
+    inputs: tuple[Input, ...] = (),
+) -> Dataset:
+    """Return arrays with a row per step as a lazy dataset.
+
+    Args:
+        arrays: By our paths. The flags are made anew from `cuts`.
+        cuts: Their episodes.
+        where: How messages refer to them.
+        source: What the manifest should say of them.
+        options: `keep` and `drop` are applied here.
+        inputs: The files that they are read from.
+    """
+    chosen = options.choose(arrays, where)
+    fields = {}
+    for path in chosen:
+        if paths.root_of(path) in paths.ROOTS:
+            fields[path] = views.first_rows(arrays[path], cuts.steps)
+    if paths.under(fields, "rewards"):
+        fields["rewards"] = _rewards(fields, where)
+    fields["terminals"] = views.flags_at(cuts.terminals, cuts.steps)
+    fields["timeouts"] = views.flags_at(cuts.last_rows[cuts.is_timeout], cuts.steps)
+
+    variables = variables_of(fields)
+    for path in cuts.comparison.successors:
+        if f"next_{path}" in chosen and cuts.has_final.any():
+            variables[path] = _with_final(fields[path], path, cuts, where)
+    if cuts.comparison.successors:
+        details = {**source.details, "largest_next_difference": cuts.comparison.tolerated}
+        source = replace(source, details=details)
+    columns = origin_columns(cuts.end) | {"initial": cuts.is_initial}
+    return Dataset(where, variables, cuts.lengths, columns, Manifest((source,)), inputs=inputs)
 
 
-def _common_length(arrays: Mapping[str, Field], name: str) -> int:
-    first = paths.under(arrays, "observations")[0]
-    steps = len(arrays[first])
-    for path, field in arrays.items():
-        if len(field) == steps:
-            continue
-        fix = "Every per-step array needs one row per step: save the file again."
-        if {len(arrays[name]) for name in ("actions", "rewards") if name in arrays} == {steps - 1}:
-            fix = (
-                "If a vector environment gave them, use --autoreset next-step where the row after "
-                "each flag only resets, or --autoreset same-step where it is a step."
-            )
-        raise DataError(f"{name}: {path} has {len(field):,} rows but {first} has {steps:,}. {fix}")
-    if steps == 0:
-        raise DataError(f"{name}: the file has no steps. Record or download it again.")
-    return steps
+def _with_final(rows: Field, path: str, cuts: Cuts, where: str) -> Variable:
+    """Give observations the next observation at each episode's last row as their final value."""
+    stored = cuts.comparison.at(path, cuts.last_rows)
+    dtype = np.result_type(rows.dtype, stored.dtype)
+    rows = promoted(rows, dtype, f"{where}: {path}")
+    values = promoted(stored, dtype, f"{where}: next_{path}")
+    unknown = np.flatnonzero(~cuts.has_final)
+    if len(unknown):
+        values = views.Patched(values, unknown, views.take(rows, cuts.last_rows[unknown]))
+    return Variable(rows, Final(values, cuts.has_final))
 
 
-def _require_twin(arrays: Mapping[str, Field], path: str, name: str) -> None:
-    """Next observations must be like their observations."""
-    stored, twin = arrays[path], arrays.get(observed := path.removeprefix("next_"))
-    if twin is None or (twin.shape, twin.dtype == TEXT) != (stored.shape, stored.dtype == TEXT):
-        raise DataError(
-            f"{name}: {path}, of shape {stored.shape}, has no {observed} of that shape and "
-            "type. Ignore the next observations with --map next_observations="
-        )
-
-
-def _flag_rows(arrays: Mapping[str, Field], flag: str, name: str) -> IndexArray | None:
-    if not paths.under(arrays, flag):
-        return None
-    if flag not in arrays:
-        raise DataError(f"{name}: {flag} is a group, not an array of flags. Name them with --map.")
-    return views.true_rows(views.Mapped(partial(as_flags, where=f"{name}: {flag}"), arrays[flag]))
-
-
-def _warn_of_unused_ends(arrays: Mapping[str, Field], last_rows: IndexArray, name: str) -> None:
-    """Done flags beside terminals and timeouts are only infos, but may know of more ends."""
-    for path in paths.under(arrays, "infos"):
-        theirs, flags = path.removeprefix("infos/"), arrays[path]
-        is_inverted = theirs.lower() in NOT_DONE
-        if not (is_inverted or theirs.lower() in ALIASES["episode_terminals"]):
-            continue
-        if flags.row_shape not in ((), (1,)) or flags.dtype == TEXT:
-            continue
-        # A name this short may as well be a distance.
-        if theirs.lower() == "d" and not all(np.isin(b, (0, 1)).all() for b in flags.blocks()):
-            continue
-        rows = views.true_rows(views.Mapped(np.logical_not, flags) if is_inverted else flags)
-        if len(inner := rows[~among(rows, last_rows)]):
-            state, fix = "set", f"use --map episode_terminals={theirs}"
-            if is_inverted:
-                state, fix = "0", "save its inverse as episode_terminals."
-            log.warning(
-                f"{name}: {theirs} is {state} inside an episode, first at row {inner[0]:,}. "
-                f"If it ends episodes, {fix}"
-            )
-
-
-def _rewards(fields: Mapping[str, Field], name: str) -> Field:
+def _rewards(fields: Mapping[str, Field], where: str) -> Field:
     rewards = fields.get("rewards")
     if rewards is None or rewards.row_shape not in ((), (1,)) or rewards.dtype == TEXT:
         raise DataError(
-            f"{name}: rewards must be one number per step, and this is not. "
-            "Name the right array with --map rewards=NAME, or leave them out with --drop rewards."
+            "{where}: rewards must be one number per step, and this is not. Name the right array "
+            "with {name}, or leave them out with {drop}.",
+            where=where,
+            name=Setting("map", {"rewards": "NAME"}),
+            drop=Setting("drop", "rewards"),
         )
     return views.reshape_rows(rewards, ())
 
 
-def _as_qlearning(dataset: Dataset, timeouts: IndexArray) -> Dataset:
+def as_qlearning(dataset: Dataset) -> Dataset:
     """Keep the rows that `d4rl.qlearning_dataset` keeps, each with the row that follows it."""
-    fields = dict(dataset.fields)
-    for path, field in dataset.fields.items():
-        # The cast below would hide that integer actions are choices, so their space says it.
-        if paths.root_of(path) == "actions" and field.kind == "integer":
-            space = field.description.space or spaces.of_choices(field.blocks())
-            field = views.described(field, space=space)
-        is_cast = paths.root_of(path) in ("observations", "actions", "rewards")
-        if is_cast and field.is_numeric and field.kind != "image":
-            fields[path] = views.cast(field, np.float32)
-    loses_last_row = among(dataset.last_rows, timeouts)
+    fields = {path: _in_float32(path, field) for path, field in dataset.fields.items()}
+    loses_last_row = np.array(dataset["timeouts"].take(dataset.last_rows))
     loses_last_row[-1] = True
     stops = dataset.offsets[1:] - loses_last_row
     kept = stops > dataset.first_rows
     if not kept.any():
         raise DataError(
-            f"{dataset.name}: --qlearning drops each timeout row and the last row, "
-            "which leaves no steps. Convert without it."
+            "{name}: {option} drops each timeout row and the last row, which leaves no steps. "
+            "Convert without it.",
+            name=dataset.name,
+            option=Setting("qlearning"),
         )
-    pieces = subsets.take(dataset.with_rows(fields), dataset.first_rows[kept], stops[kept])
+    (source,) = dataset.manifest.sources
+    source = replace(source, details={**source.details, COUNTS_EMPTY_EPISODES: True})
+    manifest = replace(dataset.manifest, sources=(source,))
+    whole = replace(dataset.with_rows(fields), manifest=manifest)
+    pieces = take(whole, dataset.first_rows[kept], stops[kept])
+
     # After a terminal, the following row is another episode's: a stand-in, not a final value.
     following = views.Runs.of_rows(stops[kept])
     finals = {
         path: Final(views.take(fields[path], following), loses_last_row[kept])
         for path in (*dataset.paths("observations"), *dataset.paths("actions"))
     }
-    columns = {**pieces.columns, "end": dataset.columns["end"][kept]}
     return replace(
         pieces,
         variables=variables_of(pieces.fields, finals),
-        columns=columns,
-        manifest=dataset.manifest,
+        columns={**pieces.columns, "end": dataset.columns["end"][kept]},
+        manifest=manifest,
     )
+
+
+def _in_float32(path: str, field: Field) -> Field:
+    """Cast what `qlearning_dataset` casts, but for pictures."""
+    root = paths.root_of(path)
+    if root not in ("observations", "actions", "rewards"):
+        return field
+    if field.kind == "image" or not field.is_numeric:
+        return field
+    if root == "actions" and field.kind == "integer":
+        # The cast would hide that these actions are choices, so their space says it.
+        space = field.description.space or spaces.of_choices(field.blocks())
+        field = views.described(field, space=space)
+    return views.cast(field, np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array, IndexArray
-from offlinekit.fields import paths, views
+from offlinekit.fields import views
 from offlinekit.fields.dtypes import promote
 from offlinekit.fields.field import ArrayField, Field, Route
 from offlinekit.fields.meaning import agreed
@@ -16,9 +16,6 @@ from offlinekit.formats.assemble.episodes import Episode, Episodes
 from offlinekit.formats.assemble.scan import Batch, Scan
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import digest_of_array, reading
-
-# An episode's length is the number of rows of the first of these that it has.
-_TELLING_LENGTH = ("actions", "rewards", "next_observations", *paths.FLAGS, "observations")
 
 
 class EpisodeStore:
@@ -45,13 +42,21 @@ class EpisodeStore:
     @property
     def files(self) -> Iterator[Path]:
         yield from map(Path, self._files)
-        # Those past `--limit` are not read, but they are recordings all the same.
+        # Those past `limit` are not read, but they are recordings all the same.
         for index in range(self._scanned, len(self.episodes.names)):
             yield from self.episodes.files(index)
 
     def close(self) -> None:
         self._open.clear()
         self.episodes.close()
+
+
+def final_holders(path: str, batches: Sequence[Batch]) -> list[str | None]:
+    """Return, for each episode, the array that has a field's final value; None if it has none."""
+    holders = []
+    for batch in batches:
+        holders += [batch.specs[path].final_in] * len(batch)
+    return holders
 
 
 class EpisodeRows(Field):
@@ -77,8 +82,10 @@ class EpisodeRows(Field):
         self._store, self._path = store, path
         self._holders, self._firsts, self._offsets = holders, firsts, offsets
         specs = [batch.specs[path] for batch in batches]
-        dtypes, encodings = {spec.dtype for spec in specs}, {spec.encoding for spec in specs}
-        self.shape, self.dtype = (int(offsets[-1]), *specs[0].row_shape), np.result_type(*dtypes)
+        dtypes = {spec.dtype for spec in specs}
+        encodings = {spec.encoding for spec in specs}
+        self.shape = (int(offsets[-1]), *specs[0].row_shape)
+        self.dtype = np.result_type(*dtypes)
         self.description = agreed((spec.description for spec in specs), self.row_shape)
         self.encoding = encodings.pop() if len(encodings) == len(dtypes) == 1 else None
         # Frames of one type can be copied as they are stored. Nothing else gains by that.
@@ -95,17 +102,25 @@ class EpisodeRows(Field):
         """The first T rows of each episode."""
         count = len(store.lengths)
         holders = np.broadcast_to(np.array(path, object), count)
-        firsts, kept = np.broadcast_to(0, count), [batch.rows.get(path) for batch in batches]
-        return cls(store, path, batches, holders, firsts, store.offsets, kept)
+        kept = [batch.rows.get(path) for batch in batches]
+        return cls(store, path, batches, holders, np.broadcast_to(0, count), store.offsets, kept)
+
+    @classmethod
+    def of_last_rows(cls, store: EpisodeStore, path: str, batches: Sequence[Batch]) -> Self:
+        """The last T rows of each episode, of which some have T+1."""
+        holders = np.broadcast_to(np.array(path, object), len(store.lengths))
+        firsts = np.array([holder == path for holder in final_holders(path, batches)], np.int64)
+        return cls(store, path, batches, holders, firsts, store.offsets, [None])
 
     @classmethod
     def of_finals(cls, store: EpisodeStore, path: str, batches: Sequence[Batch]) -> Self:
         """A row per episode: the value after its last step, or else that step's as a stand-in."""
-        stated = [batch.specs[path].final_in for batch in batches for _ in batch.indices]
-        firsts = store.lengths - np.array([holder != path for holder in stated])
-        holders, offsets = [holder or path for holder in stated], np.arange(len(stated) + 1)
+        stated = final_holders(path, batches)
+        holders = [holder or path for holder in stated]
+        has_t_rows = np.array([holder != path for holder in stated])
+        offsets = np.arange(len(stated) + 1)
         kept = [batch.finals.get(path) for batch in batches]
-        return cls(store, path, batches, holders, firsts, offsets, kept)
+        return cls(store, path, batches, holders, store.lengths - has_t_rows, offsets, kept)
 
     @property
     def holds_gil(self) -> bool:
@@ -165,7 +180,8 @@ class EpisodeRows(Field):
 
     def stamp(self, start: int, stop: int) -> str:
         spans = np.array(views.overlaps(self._offsets, start, stop), np.int64).reshape(-1, 3)
-        episodes, bounds = spans[:, 0], spans[:, 1:] + self._firsts[spans[:, :1]]
+        episodes = spans[:, 0]
+        bounds = spans[:, 1:] + self._firsts[episodes, None]
         digests = map(digest_of_array, (self._store.stamps[episodes], bounds))
         holders = dict.fromkeys(self._holders[episode] for episode in episodes)
         return " ".join([*holders, self.dtype.name, *digests])

@@ -4,14 +4,14 @@ import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Shape
 from offlinekit.dataset.columns import join_columns
 from offlinekit.fields import paths
@@ -25,6 +25,7 @@ from offlinekit.storage.inputs import identity_of, noting_links, reading
 # Opening an array costs more than reading one this small, so the scan keeps its rows.
 _SMALL_BYTES = 8 << 10
 _ROOTS = (*paths.ROOTS, "next_observations")
+_DROP_NEXT_OBSERVATIONS = "Leave them out with " + Setting("drop", "next_observations") + "."
 
 
 class Spec(NamedTuple):
@@ -70,7 +71,7 @@ class Batch:
     indices: IndexArray
     lengths: IndexArray
     specs: dict[str, Spec]
-    # Every path that some episode has, including those that `--keep` and `--drop` leave out.
+    # Every path that some episode has, including those that `keep` and `drop` leave out.
     available: tuple[str, ...]
     # The small arrays, end to end, and the small final values.
     rows: dict[str, Array]
@@ -144,11 +145,11 @@ class Scanner:
             try:
                 scanned, arrays = self._open(index, where)
             finally:  # No output may replace the files of a bad episode either.
-                files = filter(os.path.isfile, (*self.episodes.files(index), *sorted(linked)))
-                statuses = {str(file): os.stat(file) for file in files}
+                files = (*self.episodes.files(index), *sorted(linked))
+                statuses = {str(file): os.stat(file) for file in files if os.path.isfile(file)}
                 scan.files |= {file: status.st_size for file, status in statuses.items()}
         parts = [self._common_stamp, self.episodes.names[index]]
-        parts += [*map(identity_of, statuses.values())]
+        parts += [identity_of(status) for status in statuses.values()]
         parts += [f"{path} {array.shape} {array.dtype.char}" for path, array in arrays.items()]
         scanned.stamp = xxhash.xxh3_64_intdigest("\n".join(parts).encode(errors="replace"))
 
@@ -173,11 +174,13 @@ class Scanner:
         scanned = _Scanned(index, episode.length(), tuple(episode.paths()))
         if not 0 < scanned.length <= limits.MAX_STEPS:
             raise DataError(f"{where} has {scanned.length or 'no'} steps.")
-        wanted = {p: episode.array(p) for p in scanned.available if self.options.wants(p)}
-        # Recorders write an empty array for what they did not record.
-        arrays = {path: array for path, array in wanted.items() if array.shape[:1] != (0,)}
-        for path, array in arrays.items():
-            _require_shape(array, path, scanned.length, where)
+        arrays = {}
+        for path in filter(self.options.wants, scanned.available):
+            array = episode.array(path)
+            # Recorders write an empty array for what they did not record.
+            if array.shape[:1] != (0,):
+                _require_shape(array, path, scanned.length, where)
+                arrays[path] = array
         scanned.columns = {name: held(value)[None] for name, value in episode.columns().items()}
         return scanned, arrays
 
@@ -205,30 +208,35 @@ def _require_shape(array: Field, path: str, length: int, where: str) -> None:
         rows = f"{array.shape[0]:,} rows" if array.shape else "a single value"
         raise DataError(f"{where} has {rows} of {path} for {length:,} steps.")
     if _row_bytes(array) > limits.MAX_ROW_BYTES:
-        raise DataError(f"{where}: a row of {path} is over 256 MiB, the limit. Use --drop {path}.")
+        fault = f"{where}: a row of {path} is over 256 MiB, the limit."
+        raise DataError("{fault} Use {drop}.", fault=fault, drop=Setting("drop", path))
     is_one_number = array.shape[1:] in ((), (1,)) and array.dtype != TEXT
     if root == "rewards" and not (path == root and is_one_number):
-        raise DataError(f"{where}: rewards is not one number per step. Use --drop rewards.")
+        fault = f"{where}: rewards is not one number per step."
+        raise DataError("{fault} Use {drop}.", fault=fault, drop=Setting("drop", "rewards"))
 
 
 def _spec(path: str, arrays: dict[str, Field], length: int) -> Spec:
     array, description = arrays[path], arrays[path].description
-    final_in = path if len(array) > length else f"next_{path}" if f"next_{path}" in arrays else None
+    final_in = None
+    if len(array) > length:
+        final_in = path
+    elif f"next_{path}" in arrays:
+        final_in = f"next_{path}"
     if final_in == path and paths.root_of(path) == "infos":
         description = replace(description, timing="before")  # The first row is from the reset.
     final = arrays[final_in or path]
     dtype = array.dtype if final is array else np.result_type(array.dtype, final.dtype)
     is_stored_alike = (array.encoding, array.dtype) == (final.encoding, final.dtype)
-    return Spec(
-        array.row_shape, dtype, final_in, description, array.encoding if is_stored_alike else None
-    )
+    encoding = array.encoding if is_stored_alike else None
+    return Spec(array.row_shape, dtype, final_in, description, encoding)
 
 
 def _next_difference(observations: Field, following: Field, path: str, where: str) -> float:
     """Require that each next observation is the following row. Return the largest rounding."""
-    fix = "Leave them out with --drop next_observations."
+    fix = _DROP_NEXT_OBSERVATIONS
     if observations.shape != following.shape:
-        raise DataError(f"{where}: next_{path} and {path} differ in shape. {fix}")
+        raise DataError(f"{where}: next_{path} and {path} differ in shape. " + fix)
     largest = 0.0
     for start, stop in _spans(observations):
         after = observations.read(start + 1, min(stop + 1, len(observations)))
@@ -280,22 +288,29 @@ def _spans(array: Field) -> list[tuple[int, int]]:
 
 
 def _batch(episodes: list[_Scanned], where: str) -> Batch:
-    def joined(arrays: list[dict[str, Array]]) -> dict[str, Array]:
-        common = (path for path in arrays[0] if all(path in other for other in arrays))
-        return {path: np.concatenate([other[path] for other in arrays]) for path in common}
-
-    flags = joined([episode.flags for episode in episodes])
-    columns, missing = join_columns([e.columns for e in episodes], [1] * len(episodes), where)
+    flags = _end_to_end([episode.flags for episode in episodes])
+    values = [episode.columns for episode in episodes]
+    columns, missing = join_columns(values, [1] * len(episodes), where)
+    available = chain.from_iterable(episode.available for episode in episodes)
     return Batch(
         indices=np.array([episode.index for episode in episodes]),
         lengths=np.array([episode.length for episode in episodes]),
         specs=episodes[0].specs,
-        available=tuple({path: None for episode in episodes for path in episode.available}),
-        rows=joined([episode.rows for episode in episodes]),
-        finals=joined([episode.finals for episode in episodes]),
+        available=tuple(dict.fromkeys(available)),
+        rows=_end_to_end([episode.rows for episode in episodes]),
+        finals=_end_to_end([episode.finals for episode in episodes]),
         flags={flag: np.flatnonzero(values) for flag, values in flags.items()},
         columns=columns,
         missing=missing,
         next_difference=max(episode.next_difference for episode in episodes),
         stamps=np.array([episode.stamp for episode in episodes], np.uint64),
     )
+
+
+def _end_to_end(episodes: list[dict[str, Array]]) -> dict[str, Array]:
+    """Join the arrays that every episode has."""
+    joined = {}
+    for path in episodes[0]:
+        if all(path in arrays for arrays in episodes):
+            joined[path] = np.concatenate([arrays[path] for arrays in episodes])
+    return joined

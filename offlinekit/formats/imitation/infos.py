@@ -6,6 +6,7 @@ Plain values are plain JSON. A NumPy value is the call that would rebuild it, as
 
 import base64
 import json
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class _Decoder:
                 name.startswith("numpy.")
             ):
                 arguments, *states = map(self.decode, parts)
-                if any(isinstance(a, Opaque) for part in (arguments, *states) for a in part):
+                if any(isinstance(each, Opaque) for each in chain(arguments, *states)):
                     return Opaque(name)
                 value = stand_in_for(name)(*arguments)
                 if isinstance(value, Dtype):

@@ -7,8 +7,9 @@ from typing import Any
 from offlinekit.base.messages import DataError, import_extra, listing
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
-from offlinekit.formats.arrays.episodes import EpisodeTrees, read_episodes
+from offlinekit.formats.arrays.episodes import EpisodeTrees
 from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.format import Probe
 from offlinekit.formats.imitation.infos import decode_info
 from offlinekit.storage.inputs import InputFile, read_json, reading, regular_numbers
@@ -25,9 +26,10 @@ def read(probe: Probe[FlatOptions]) -> Dataset:
     with reading(state.name):
         names = [entry["filename"] for entry in read_json(state.name)["_data_files"]]
         files = [InputFile(folder / Path(name).name) for name in names]
-    source = Source(probe.base_name, "imitation", size=sum(file.size for file in (state, *files)))
+    inputs = (state, *files)
+    source = Source(probe.base_name, "imitation", size=sum(file.size for file in inputs))
     episodes = _Trajectories(probe.name, files)
-    return read_episodes(episodes, source, probe.options, (state, *files))
+    return read_tree(episodes, name=probe.name, source=source, options=probe.options, inputs=inputs)
 
 
 def _only_split(folder: Path, where: str) -> Path:
@@ -56,7 +58,7 @@ class _Trajectories(EpisodeTrees):
         self.rows = []
         for file in files:
             table = file.handle(_mapped_table)
-            if not {"obs", "acts"} <= {*table.column_names}:
+            if "obs" not in table.column_names or "acts" not in table.column_names:
                 raise DataError(
                     f"{file.name} has the columns {listing(table.column_names)}, and imitation's "
                     "have obs and acts. If it has a row per step, save it with to_parquet and "

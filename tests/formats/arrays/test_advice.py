@@ -145,7 +145,7 @@ CASES = {
         EVEN,
         ["padded episodes", "several episodes"],
     ),
-    "episodes with no flags": ({"a.npz": stacked(NO_FLAGS)}, NO_FLAGS, ["If it is right"]),
+    "episodes with no flags": ({"a.npz": stacked(NO_FLAGS)}, NO_FLAGS, ["4 episodes"]),
     "a vector environment": ({"a.npz": TWO_ENVS}, EVEN, ["only resets"]),
     "a folder of its rollouts": (
         {
@@ -161,7 +161,7 @@ CASES = {
         EPISODES,
         ["only resets"],
     ),
-    "unfilled slots": ({"a.npz": zero_padded(STEPS, 40)}, EPISODES, ["Leave them out"]),
+    "unfilled slots": ({"a.npz": zero_padded(STEPS, 40)}, EPISODES, ["never filled"]),
     "a position alone": (
         {"a.npz": {k: np.roll(v, 10, axis=0) for k, v in STEPS.items()} | {"ptr": 10}},
         EPISODES,
@@ -170,7 +170,7 @@ CASES = {
     "placeholders": (
         {"a.npz": joined([with_first_row(each) for each in EPISODES])},
         EPISODES,
-        ["Confirm that"],
+        ["is right"],
     ),
     "files of several episodes": (
         {
@@ -178,12 +178,12 @@ CASES = {
             for i, chunk in enumerate([transitions(EPISODES[:3]), with_next(EPISODES[3])])
         },
         EPISODES,
-        ["cut it"],
+        ["several episodes"],
     ),
     "files that end episodes at terminals": (
         {f"run/{i}.npz": without(chunk, "timeouts") for i, chunk in enumerate(CHUNKS)},
         EPISODES,
-        ["cut it"],
+        ["several episodes"],
     ),
     "next observations of something else": (
         {"a.npz": joined(EPISODES) | {"next_observations": np.zeros((22, 5))}},
@@ -235,7 +235,7 @@ CASES = {
     "padding that no flag shows": (
         {"a.npz": stacked([zero_padded(each, 9) for each in NO_FLAGS]) | {"real": np.full(4, 6)}},
         NO_FLAGS,
-        ["If it is right", "real steps"],
+        ["4 episodes", "real steps"],
     ),
     "steps of a vector environment of one": (
         {"a.pkl": [{k: v[row : row + 1] for k, v in STEPS.items()} for row in range(22)]},
@@ -245,7 +245,7 @@ CASES = {
     "next observations that are wrong": (
         {"a.npz": STEPS | {"next_observations": np.ones((22, 3))}},
         EPISODES,
-        ["ignore it"],
+        ["what is wrong"],
     ),
     "a bad episode": (
         {"a.pkl": [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]},

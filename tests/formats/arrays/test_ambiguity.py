@@ -64,16 +64,16 @@ def test_an_episode_without_the_placeholders_of_the_others_is_named(save):
 @pytest.mark.parametrize(
     ("observed", "others", "lengths", "warning"),
     [
-        (5, {}, [5, 5, 5], "as 3 episodes"),
-        (6, {}, [5, 5, 5], "as 3 episodes"),
-        (6, {"rewards": [1.0, 2, 3]}, [5, 5, 5], "as 3 episodes"),
+        (5, {}, [5, 5, 5], "3 episodes"),
+        (6, {}, [5, 5, 5], "3 episodes"),
+        (6, {"rewards": [1.0, 2, 3]}, [5, 5, 5], "3 episodes"),
         (5, {"lengths": [5, 3, 2]}, [5, 3, 2], ""),
         (5, {"lengths": [5, 3, 2], "rewards": [1.0, 2, 3]}, [5, 3, 2], ""),
         (5, {"lengths": [5, 3, 2], "actions": np.zeros((3, 5), int)}, [5, 3, 2], ""),
-        (5, {"rewards": [1.0, 2, 3]}, [3], "as 3 steps"),
-        (5, {"actions": np.zeros((3, 5), int)}, [3], "as 3 steps"),
+        (5, {"rewards": [1.0, 2, 3]}, [3], "3 steps"),
+        (5, {"actions": np.zeros((3, 5), int)}, [3], "3 steps"),
         (5, {"episode_ends": [1, 3]}, [1, 2], ""),
-        (5, {"dones": flags(15, [14]).reshape(3, 5)}, [5, 5, 5], "several environments"),
+        (5, {"dones": flags(15, [14]).reshape(3, 5)}, [5, 5, 5], "5 environments"),
         (5, {"dones": flags(15, [4, 9, 14]).reshape(3, 5)}, [5, 5, 5], ""),
     ],
 )

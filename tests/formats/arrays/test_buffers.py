@@ -86,7 +86,7 @@ def test_a_size_of_something_else_cuts_nothing(save, caplog):
 def test_options_say_what_is_not_stored(save, caplog):
     path = save(ring(30), "a.hdf5")
     assert offlinekit.open(path).steps == 30
-    assert "last 8 rows are all zeros" in warnings_in(caplog)
+    assert "filled_rows=22" in warnings_in(caplog)
     assert_episodes(offlinekit.open(path, filled_rows=22), EPISODES)
     assert_episodes(offlinekit.open(save(ring(15)), oldest_row=7), newest(15))
     for options in ({"filled_rows": 31}, {"oldest_row": 30}):

@@ -119,7 +119,7 @@ def test_tf_agents_trajectories(save_episodes):
 
 def test_step_type_without_placeholders_is_not_guessed_at(save_episodes):
     path = save_episodes([time_steps(each, "last") for each in EPISODES])
-    with pytest.raises(DataError, match=r"not at which end.*placeholder.*final"):
+    with pytest.raises(DataError, match=r"(?s)not at which end.*placeholder.*final"):
         offlinekit.open(path)
     assert_episodes(offlinekit.open(path, last_row="final"), EPISODES)
 

@@ -1,6 +1,5 @@
 """Arrays and episodes that are handed in from Python."""
 
-import gc
 import pickle
 import tempfile
 import tracemalloc
@@ -14,6 +13,9 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
+from offlinekit.fields.field import ArrayField
+from offlinekit.fields.meaning import Form, Meaning
+from offlinekit.fields.views import Described
 from tests.support.data import GOLDEN, flags
 from tests.support.saving import (
     assert_episodes,
@@ -170,9 +172,6 @@ def test_episodes_are_kept_in_a_file_that_goes_with_the_dataset(tmp_path, monkey
     with offlinekit.workers(2):
         offlinekit.save(dataset, tmp_path / "a.hdf5")
     assert offlinekit.open(tmp_path / "a.hdf5")["observations"][::64, 0].tolist() == [*range(40)]
-    assert len([*folder.iterdir()]) == 1
-    del dataset
-    gc.collect()
     assert not [*folder.iterdir()]
 
 
@@ -185,3 +184,28 @@ def test_bad_episodes():
         offlinekit.from_episodes([])
     with pytest.raises(UsageError, match="from_arrays"):
         offlinekit.from_episodes(EPISODES[0])
+
+
+POSE = Meaning(names=("x", "y", "yaw"), forms=(Form(), Form(), Form("angle")))
+
+
+def posed(arrays):
+    return arrays | {"observations": Described(ArrayField(arrays["observations"]), POSE)}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: offlinekit.from_arrays(posed(transitions(EPISODES))),
+        lambda: offlinekit.from_arrays(posed(joined(EPISODES)), [5, 1, 4]),
+        lambda: offlinekit.from_arrays(posed(transitions(EPISODES)), qlearning=True),
+        lambda: offlinekit.from_arrays(posed(stacked(walks([4, 4])))),
+        lambda: offlinekit.from_arrays(posed(stacked([transitions(EPISODES)] * 2, axis=1))),
+        lambda: offlinekit.from_arrays(
+            posed(joined(EPISODES)), map={"observations": "observations[:2],observations[2:]"}
+        ),
+        lambda: offlinekit.from_episodes(map(posed, walks([3, 2000]))),
+    ],
+)
+def test_a_stated_meaning_survives_every_layout(read):
+    assert read()["observations"].description == POSE

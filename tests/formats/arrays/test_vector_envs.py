@@ -153,7 +153,7 @@ def test_a_rollout_saved_in_several_files_is_joined(save, tmp_path, mode, ending
 @pytest.mark.parametrize("mode", MODES)
 def test_the_mode_is_never_guessed(save, caplog, mode):
     rows, *_ = rollout(mode)
-    with pytest.raises(DataError, match=f"reset themselves.*{mode}"):
+    with pytest.raises(DataError, match=f"(?s)reset themselves.*{mode}"):
         offlinekit.open(save(arrays_of(rows)))
     one = {name: values[:, 0] for name, values in arrays_of(rows).items()}
     assert offlinekit.open(save(one)).steps == len(rows)

@@ -34,16 +34,22 @@ def test_a_field_that_most_lack_goes_and_the_episodes_stay(tmp_path, caplog):
     assert dataset.episodes == 4 and "rewards" not in dataset and "left out rewards" in caplog.text
 
 
-def test_infos_of_both_lengths_are_warned_of(tmp_path, caplog):
+def test_infos_of_both_lengths_are_read_after_each_step(tmp_path, caplog):
+    for number, first in enumerate((1, 0)):
+        arrays = {"observations": np.zeros((5, 2)), "actions": np.zeros(4)}
+        np.savez(tmp_path / f"{number}.npz", **arrays, t=np.arange(first, 5))
+    dataset = offlinekit.open(tmp_path)
+    assert dataset["infos/t"][:].tolist() == [1, 2, 3, 4] * 2
+    assert dataset["infos/t"].description.timing == "after" and "infos/t" not in dataset.finals
+    assert not caplog.text
+
+
+def test_an_info_that_lacks_its_last_row_where_the_observations_do_is_not_moved(tmp_path):
     for number, rows in enumerate((4, 5)):
-        arrays = {
-            "observations": np.zeros((5, 2)),
-            "actions": np.zeros(4),
-            "infos/t": np.arange(rows),
-        }
-        np.savez(tmp_path / f"{number}.npz", **arrays)
-    assert offlinekit.open(tmp_path).has_final(["infos/t"]).tolist() == [False, True]
-    assert "infos/t has T+1 rows in some episodes and T in others" in caplog.text
+        np.savez(tmp_path / f"{number}.npz", obs=np.zeros(rows), acts=np.zeros(4), t=range(rows))
+    dataset = offlinekit.open(tmp_path)
+    assert dataset["infos/t"][:].tolist() == [0, 1, 2, 3] * 2
+    assert dataset.has_final(["infos/t"]).tolist() == [False, True]
 
 
 class Listed(Episodes):
