@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 
-from offlinekit.checks import ends, frozen, motion, repeats
-from offlinekit.checks import values as numbers
+from offlinekit.checks import ends, frozen, motion, repeats, values
 from offlinekit.checks.finding import Finding, attempt
 from offlinekit.checks.values import Peers
 from offlinekit.dataset.dataset import Dataset
@@ -12,10 +11,10 @@ from offlinekit.dataset.dataset import Dataset
 # Each search, with the codes that it gives.
 _OF_DATASET = (
     (ends.misplaced_flags, {"broken-format"}),
-    (numbers.bad_values, {"not-finite", "unreadable"}),
-    (numbers.text_observations, {"text-observations"}),
-    (numbers.constant_columns, {"constant-column"}),
-    (numbers.actions_out_of_space, {"action-out-of-space"}),
+    (values.bad_values, {"not-finite", "unreadable"}),
+    (values.text_observations, {"text-observations"}),
+    (values.constant_columns, {"constant-column"}),
+    (values.actions_out_of_space, {"action-out-of-space"}),
     (ends.doubtful_resets, {"state-jump", "no-reset"}),
     (ends.time_limit_terminals, {"time-limit-terminal"}),
     (ends.over_limit, {"over-limit"}),
@@ -41,10 +40,11 @@ def findings_in(dataset: Dataset, ignore: Collection[str] = ()) -> Iterator[Find
         for peers in groups():
             yield from attempt(partial(search, peers), "unreadable")
 
-    searches = [
-        *((partial(search, dataset), codes) for search, codes in _OF_DATASET),
-        *((partial(among_peers, search), codes) for search, codes in _AMONG_PEERS),
-    ]
+    searches = [(partial(search, dataset), codes) for search, codes in _OF_DATASET]
+    searches += [(partial(among_peers, search), codes) for search, codes in _AMONG_PEERS]
     for search, codes in searches:
-        if not codes.issubset(ignore):
-            yield from (each for each in attempt(search, "unreadable") if each.code not in ignore)
+        if codes.issubset(ignore):
+            continue
+        for finding in attempt(search, "unreadable"):
+            if finding.code not in ignore:
+                yield finding

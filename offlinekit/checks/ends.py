@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from offlinekit.base.messages import counted
+from offlinekit.base.messages import Message, Setting, counted
 from offlinekit.base.types import BoolArray, IndexArray
 from offlinekit.checks.finding import Finding, Place, episodes_text
 from offlinekit.checks.values import Peers, grouped, unnormalized
-from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset, End
 from offlinekit.dataset.manifest import Source
+from offlinekit.dataset.reduce import real_lengths, terminated
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import TOLERANCE
 from offlinekit.fields.field import Field
@@ -28,13 +28,17 @@ def misplaced_flags(dataset: Dataset) -> Iterator[Finding]:
     """Every last row must have a flag, and only a terminal may stand on another row."""
     last_rows = dataset.last_rows
     is_flagged = dataset["terminals"].take(last_rows)
-    for flag in (flag for flag in ("timeouts", "absorbing") if flag in dataset):
+    for flag in ("timeouts", "absorbing"):
+        if flag not in dataset:
+            continue
         rows = views.true_rows(dataset[flag])
         is_flagged = is_flagged | np.isin(last_rows, rows)
-        if len(inner := np.setdiff1d(rows, last_rows, assume_unique=True)):
+        inner = np.setdiff1d(rows, last_rows, assume_unique=True)
+        if len(inner):
             fault = f"{flag} is set on {counted(len(inner), 'row')} before an episode's end"
             yield _flag_finding(dataset, flag, fault, inner)
-    if len(unflagged := last_rows[~is_flagged]):
+    unflagged = last_rows[~is_flagged]
+    if len(unflagged):
         fault = f"no flag is set on the last row of {counted(len(unflagged), 'episode')}"
         yield _flag_finding(dataset, "timeouts", fault, unflagged)
 
@@ -64,9 +68,10 @@ def _state_paths(dataset: Dataset) -> list[str]:
 
 def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
     """Look for resets with no flag, and for flags with no reset."""
-    if (state := _original_state(dataset)) is None:
+    state = _original_state(dataset)
+    if state is None:
         return
-    lengths = per_episode.real_lengths(dataset)
+    lengths = real_lengths(dataset)
     offsets = views.offsets_of(lengths)
     has_final = dataset.has_final(_state_paths(dataset)) & ~dataset.ends_in_loop
     is_followed = _is_followed(dataset)
@@ -90,26 +95,34 @@ def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
         in_doubt = (is_followed & ~has_final)[episodes]
         runs_on[episodes[in_doubt]] = motion.continues_after(ends[in_doubt])
 
-    if len(jump_rows := np.sort(np.concatenate(jumps))):
-        place = Place.of_row(offsets, int(jump_rows[0]))
-        found = np.unique(offsets.searchsorted(jump_rows, "right") - 1)
-        message = (
-            f"The state jumps inside {episodes_text(dataset, found)}, at "
-            f"{counted(len(jump_rows), 'step')}; the first is "
-            f"episode {place.episode:,}, after {place.step_text(dataset)}. If those are resets, "
-            "episodes are merged"
-        )
-        is_flat = _is_flat(dataset.manifest.sources[dataset.columns["source"][place.episode]])
-        message += ": convert with --max-episode-steps or --boundaries jumps." if is_flat else "."
-        yield Finding("state-jump", message, "observations", *place, len(jump_rows), found)
-    if len(found := np.flatnonzero(runs_on)):
-        message = (
-            f"The state continues across the end of {episodes_text(dataset, found)}, with no "
-            "reset. If those flags are not ends, convert with another --boundaries rule."
+    jump_rows = np.sort(np.concatenate(jumps))
+    if len(jump_rows):
+        yield _state_jump(dataset, offsets, jump_rows)
+    found = np.flatnonzero(runs_on)
+    if len(found):
+        message = Message(
+            "The state continues across the end of {episodes}, with no reset. If those flags are "
+            "not ends, convert with another {boundaries} rule.",
+            episodes=episodes_text(dataset, found),
+            boundaries=Setting("boundaries"),
         )
         if has_final[found[0]]:
             message += " If they are, the recorder stored the reset state as the final observation."
         yield _at_ends(dataset, "no-reset", message, found)
+
+
+def _state_jump(dataset: Dataset, offsets: IndexArray, rows: IndexArray) -> Finding:
+    place = Place.of_row(offsets, int(rows[0]))
+    found = np.unique(offsets.searchsorted(rows, "right") - 1)
+    message = (
+        f"The state jumps inside {episodes_text(dataset, found)}, at {counted(len(rows), 'step')}; "
+        f"the first is episode {place.episode:,}, after {place.step_text(dataset)}. If those are "
+        "resets, episodes are merged"
+    )
+    if _is_flat(dataset.manifest.sources[dataset.columns["source"][place.episode]]):
+        limit, rule = Setting("max_episode_steps"), Setting("boundaries", "jumps")
+        message += ": convert with " + limit + " or " + rule
+    return Finding("state-jump", message + ".", "observations", *place, len(rows), found)
 
 
 def _is_flat(source: Source) -> bool:
@@ -149,19 +162,19 @@ def _final_starts_next(dataset: Dataset, is_candidate: BoolArray) -> BoolArray:
 
 def time_limit_terminals(dataset: Dataset) -> Iterator[Finding]:
     """Terminals that pile up at a step limit, where timeouts should be."""
-    lengths = per_episode.real_lengths(dataset) + dataset.columns["first_step"]
+    lengths = real_lengths(dataset) + dataset.columns["first_step"]
     has_timeout = dataset["timeouts"].take(dataset.last_rows)
-    terminated = per_episode.terminated(dataset) & ~has_timeout
+    is_terminal = terminated(dataset) & ~has_timeout
     timed_out = has_timeout & (dataset.columns["end"] != End.UNFLAGGED)
     for source, episodes in _by_source(dataset):
         longest = int(lengths[episodes].max())
         steps_short = longest - lengths[episodes]
-        found = episodes[(steps_short == 0) & terminated[episodes]]
+        found = episodes[(steps_short == 0) & is_terminal[episodes]]
         terminals = len(np.unique(dataset.columns["source_episode"][found]))
         # --qlearning drops a timeout's row, so its episode is one step shorter.
         timeouts = timed_out[episodes][steps_short <= 1].sum()
         # Real terminals are about as common one step earlier.
-        by_chance = 2 * terminated[episodes][steps_short == 1].sum()
+        by_chance = 2 * is_terminal[episodes][steps_short == 1].sum()
         is_stated = longest == source.step_limit
         least = 1 if is_stated else _LEAST_AT_UNSTATED_LIMIT
         if longest > 1 and terminals >= least and terminals > max(timeouts, by_chance):
@@ -169,14 +182,16 @@ def time_limit_terminals(dataset: Dataset) -> Iterator[Finding]:
                 f"{source.name} ends {episodes_text(dataset, found)} with a terminal after "
                 f"exactly {longest:,} steps, "
                 f"{'its step limit' if is_stated else 'the greatest length'}. "
-                f"If that is a timeout, mark it as one with `derive --time-limit {longest}`."
+                "If that is a timeout, mark it as one with "
+                + Setting("time_limit", longest, stage="derive")
+                + "."
             )
             yield _at_ends(dataset, "time-limit-terminal", message, found, "terminals")
 
 
 def over_limit(dataset: Dataset) -> Iterator[Finding]:
     """Look for episodes that are longer than the step limit that their source states."""
-    lengths = per_episode.real_lengths(dataset)
+    lengths = real_lengths(dataset)
     for source, episodes in _by_source(dataset):
         if not source.step_limit:
             continue
@@ -200,7 +215,7 @@ def short_episodes(peers: Peers) -> Iterator[Finding]:
     """Look for episodes far shorter than the others, unless it is plain why they are."""
     columns = peers.dataset.columns
     is_whole = (columns["end"] == End.SOURCE) & (columns["first_step"] == 0) & (peers.lengths > 0)
-    terminated = per_episode.terminated(peers.dataset)
+    is_terminal = terminated(peers.dataset)
     if is_whole.sum() < 3:
         return
     logarithms = np.log(peers.lengths[is_whole])
@@ -208,7 +223,7 @@ def short_episodes(peers: Peers) -> Iterator[Finding]:
     deviation = np.median(np.abs(logarithms - median))
     least = np.exp(median + min(np.log(_SHORT), -_SHORT_DEVIATIONS * deviation))
     # Where some run into a time limit, a terminal is an outcome that may come at any time.
-    has_outcome = terminated & ~terminated[is_whole].all()
+    has_outcome = is_terminal & ~is_terminal[is_whole].all()
     found = np.flatnonzero(is_whole & ~has_outcome & (peers.lengths < least))
     # If many are, that is how the task goes: its goal may be drawn beside its start.
     if 0 < len(found) <= max(2, len(peers) / 10):
@@ -219,7 +234,8 @@ def short_episodes(peers: Peers) -> Iterator[Finding]:
 
 
 def unflagged_tails(dataset: Dataset) -> Iterator[Finding]:
-    if len(found := np.flatnonzero(dataset.columns["end"] == End.UNFLAGGED)):
+    found = np.flatnonzero(dataset.columns["end"] == End.UNFLAGGED)
+    if len(found):
         message = (
             f"The source has no flag at the end of {episodes_text(dataset, found)}. "
             "It counts as a timeout, but the recording may have stopped part way."
@@ -232,5 +248,5 @@ def _at_ends(
 ) -> Finding:
     """Return a finding that is placed at the last step of the first of these episodes."""
     first = int(episodes[0])
-    last_step = int(per_episode.real_lengths(dataset)[first]) - 1
+    last_step = int(real_lengths(dataset)[first]) - 1
     return Finding(code, message, field, first, last_step, len(episodes), episodes)

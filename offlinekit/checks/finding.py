@@ -1,6 +1,6 @@
-"""How `info`, `check`, `diff` and `report` name a type, a column, an episode and a step.
+"""A finding is one thing that is wrong. Its code is stable: see docs/checking.md.
 
-One thing that is wrong. The codes are stable: see docs/checking.md.
+Here too is how `info`, `check`, `diff` and `report` name a type, a column, an episode and a step.
 """
 
 import dataclasses
@@ -28,9 +28,9 @@ def type_name(values: Field | Array) -> str:
 
 def column_name(values: Field | Array, index: tuple[int, ...]) -> str:
     """Return the name of the column in which this index into a row lies, or "" if it has none."""
-    return (
-        values.description.name_of(index[-1] if index else 0) if isinstance(values, Field) else ""
-    )
+    if not isinstance(values, Field):
+        return ""
+    return values.description.name_of(index[-1] if index else 0)
 
 
 def column_unit(field: Field, index: tuple[int, ...]) -> str:
@@ -67,11 +67,11 @@ def episodes_text(dataset: Dataset, episodes: IndexArray) -> str:
     Files are named where they tell episodes apart.
     """
     has_files = "name" in dataset.columns or len(dataset.manifest.sources) > 1
-    files = {e: file_of(dataset, e) for e in episodes[:_MOST_EPISODES].tolist()}
-    shown = [
-        noted(str(episode), file if has_files and file != f"episode {episode}" else "")
-        for episode, file in files.items()
-    ]
+    shown = []
+    for episode in episodes[:_MOST_EPISODES].tolist():
+        file = file_of(dataset, episode)
+        says_more = has_files and file != f"episode {episode}"
+        shown.append(noted(str(episode), file if says_more else ""))
     if len(episodes) == 1:
         return f"episode {shown[0]}"
     more = f" and {len(episodes) - len(shown):,} more" if len(episodes) > len(shown) else ""

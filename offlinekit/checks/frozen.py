@@ -57,11 +57,13 @@ def _finding(
     is_odd: BoolArray,
     what: str = "",
 ) -> Iterator[Finding]:
-    if len(episodes := np.flatnonzero(is_odd)):
-        steps, length = stretches.lengths[episodes[0]], peers.lengths[episodes[0]]
-        extent = f"for {'all' if steps == length else f'{steps:,} of'} {counted(length, 'step')}"
-        first = f"{what}{extent}, starting"
-        yield peers.finding(code, path, stretches.starts[episodes], fault, first)
+    episodes = np.flatnonzero(is_odd)
+    if len(episodes) == 0:
+        return
+    steps, length = stretches.lengths[episodes[0]], peers.lengths[episodes[0]]
+    share = "all" if steps == length else f"{steps:,} of"
+    first = f"{what}for {share} {counted(length, 'step')}, starting"
+    yield peers.finding(code, path, stretches.starts[episodes], fault, first)
 
 
 def values(peers: Peers) -> Iterator[Finding]:
@@ -127,7 +129,8 @@ def _stuck_columns(
         stretches.lengths[episode] = before[longest] + after[longest]
         # A joint with a coarse encoder does rest for a while, now and then.
         is_odd[episode] = stretches.lengths[episode] >= max(_LEAST_OF_ONE, len(rows) / 2)
-        stuck += [columns[longest]] if is_odd[episode] else []
+        if is_odd[episode]:
+            stuck.append(columns[longest])
     if stuck:
         fault, column = f"{path} has a stuck column", f"{peers.column_text(path, stuck[0])}, "
         yield from _finding(peers, "frozen-values", path, fault, stretches, is_odd, column)
@@ -135,7 +138,9 @@ def _stuck_columns(
 
 def cameras(peers: Peers) -> Iterator[Finding]:
     """Decode every frame, and look for stretches that are black, or still while the robot moves."""
-    for path in (path for path, field in peers.dataset.fields.items() if field.kind == "image"):
+    for path, field in peers.dataset.fields.items():
+        if field.kind != "image" or peers.is_padding(path).all():
+            continue
         light, change, unreadable = _watched(peers, path)
         if unreadable:
             yield unreadable
@@ -164,10 +169,9 @@ def _watched(peers: Peers, path: str) -> tuple[Array, Array, Finding | None]:
     field, axis = peers.fields[path], peers.dataset[path].channel_axis or 0
     light, change = np.full((2, len(field)), np.nan, np.float32)
     previous, errors, spoilt = None, [], []
-    spans, work = field.spans(), partial(_cells, field, axis)
-    for (start, stop), cells in zip(
-        spans, runner.anywhere(work, spans, "Checking frames"), strict=True
-    ):
+    spans = field.spans()
+    blocks = runner.anywhere(partial(_cells, field, axis), spans, "Checking frames")
+    for (start, stop), cells in zip(spans, blocks, strict=True):
         if isinstance(cells, DataError):
             previous = None
             errors.append(cells)
@@ -198,7 +202,8 @@ def _cells(field: Field, channel_axis: int, span: tuple[int, int]) -> Array | Da
 
 def _moves(peers: Peers, episode: int, start: int, steps: int) -> bool:
     """Whether the state moves in a stretch of an episode. With no state, it is taken to."""
-    if (state := state_of(peers.numbers("observations").values())) is None:
+    state = state_of(peers.numbers("observations").values())
+    if state is None:
         return True
     first, stop = peers.offsets[episode : episode + 2]
     rows = np.nan_to_num(state.read(first, stop), posinf=0, neginf=0)

@@ -164,9 +164,8 @@ def lags(peers: Peers) -> Iterator[Finding]:
     A linear model, fitted on many episodes, predicts each action from the state and how that moves
     next. It learns whatever delay they share, and whether actions are targets or velocities.
     """
-    state, actions = (
-        state_of(peers.numbers(root).values()) for root in ("observations", "actions")
-    )
+    state = state_of(peers.numbers("observations").values())
+    actions = state_of(peers.numbers("actions").values())
     sampled = peers.spread_out(_LEAST_LAG_STEPS)
     if state is None or actions is None or len(sampled) < 3:
         return
@@ -197,9 +196,8 @@ def lags(peers: Peers) -> Iterator[Finding]:
     is_odd &= 1 - unshifted > np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE) * (1 - best)
     if usual_fit >= _LEAST_FIT and is_odd.any():
         shift = int(shifts[is_odd][0])
-        first = (
-            f"they are {counted(abs(shift), 'step')} {'late' if shift > 0 else 'early'}, starting"
-        )
+        direction = "late" if shift > 0 else "early"
+        first = f"they are {counted(abs(shift), 'step')} {direction}, starting"
         fault = "The actions are out of step with the state"
         yield peers.finding("action-lag", "actions", peers.offsets[episodes[is_odd]], fault, first)
 
@@ -223,9 +221,8 @@ class _Changes(NamedTuple):
     def of(cls, peers: Peers, state: Field, actions: Field, episodes: IndexArray) -> Self:
         counts = np.minimum(peers.lengths[episodes], SAMPLED_ROWS)
         rows = views.Runs(peers.offsets[episodes], counts)
-        states, acted = (
-            as_finite(views.take(each, rows)[:][:, :_MOST_COLUMNS]) for each in (state, actions)
-        )
+        states = as_finite(views.take(state, rows)[:][:, :_MOST_COLUMNS])
+        acted = as_finite(views.take(actions, rows)[:][:, :_MOST_COLUMNS])
         # An episode's last rows are left out, as their changes reach into the next one.
         lengths = counts - max(_HORIZONS) - _CHANGE_STEPS
         inner = views.Runs(counts.cumsum() - counts, lengths).between(0, lengths.sum())

@@ -1,32 +1,34 @@
-"""Episodes that were recorded alike, so that each can be judged by what is usual among them.
+"""Faults in single numbers, and what is usual among episodes that were recorded alike.
 
-No threshold is in the units of the data. What counts as frozen, a spike or short always comes from
-the other episodes, and so a fault that most of them share is not found.
-
-Faults in single numbers: NaN and infinity, constant columns, and actions out of bounds.
+NaN, infinity, constant columns and actions out of bounds need no comparison. Other searches judge
+each episode by its `Peers`, so that no threshold is in the units of the data. What counts as
+frozen, a spike or short always comes from the other episodes, and so a fault that most of them
+share is not found. Padding is never at fault.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, counted, listing
+from offlinekit.base.messages import DataError, Setting, counted, listing
 from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.checks.finding import Finding, Place, column_name, column_unit, episodes_text, noted
 from offlinekit.dataset import pieces
-from offlinekit.dataset import take as subsets
 from offlinekit.dataset.absorbing import real_fields
-from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.reduce import real_lengths
+from offlinekit.dataset.change import real_values
+from offlinekit.dataset.dataset import Dataset, Variable
+from offlinekit.dataset.reduce import real_lengths, real_variables
+from offlinekit.dataset.take import part_of
 from offlinekit.fields import spaces, views
 from offlinekit.fields.dtypes import TOLERANCE
 from offlinekit.fields.field import Field
-from offlinekit.measure.columns import CONSTANT_STD
+from offlinekit.measure.columns import CONSTANT_STD, figures_of
 from offlinekit.storage.blocks import Span, pieces_of
 
 Result = TypeVar("Result")
@@ -50,7 +52,7 @@ class Peers:
     def __init__(self, whole: Dataset, numbers: IndexArray) -> None:
         self._whole, self._numbers = whole, numbers
         is_all = len(numbers) == whole.episodes
-        self.dataset = whole if is_all else subsets.part_of(whole, numbers)
+        self.dataset = whole if is_all else part_of(whole, numbers)
         self.fields = real_fields(self.dataset)
         self.lengths = real_lengths(self.dataset)
         self.offsets = views.offsets_of(self.lengths)
@@ -59,7 +61,15 @@ class Peers:
     def groups_of(cls, dataset: Dataset) -> list[Self]:
         sources = dataset.columns["source"]
         sources = np.where(np.bincount(sources)[sources] < _LEAST_PEERS, -1, sources)
-        groups = (cls(dataset, episodes) for episodes in grouped(sources))
+        keys = sources
+        for variable in dataset.variables.values():
+            if variable.real is not None:
+                # Episodes with other padding come from another robot.
+                masks = variable.real.take(dataset.first_rows)
+                keys = np.column_stack([keys, masks.reshape(len(masks), -1)])
+        if keys is not sources:
+            keys = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+        groups = (cls(dataset, episodes) for episodes in grouped(keys))
         return [peers for peers in groups if peers.offsets[-1]]
 
     def __len__(self) -> int:
@@ -67,13 +77,21 @@ class Peers:
 
     def numbers(self, *roots: str) -> dict[str, Field]:
         """Return the fields of low-dimensional numbers under these roots, as they were recorded."""
-        chosen = {
-            path: self.fields[path]
-            for root in roots
-            for path in self.dataset.paths(root)
-            if self.dataset[path].kind in ("float", "integer") and 0 not in self.fields[path].shape
-        }
+        chosen = {}
+        for path in chain.from_iterable(map(self.dataset.paths, roots)):
+            holds_numbers = self.dataset[path].kind in ("float", "integer")
+            if (
+                holds_numbers
+                and 0 not in self.fields[path].shape
+                and not self.is_padding(path).all()
+            ):
+                chosen[path] = self.fields[path]
         return unnormalized(self.dataset, chosen)
+
+    def is_padding(self, path: str) -> BoolArray:
+        """Return whether a field, or each of its columns, is padding in these episodes."""
+        mask = self.dataset.variable(path).real
+        return np.zeros((), bool) if mask is None else ~mask.read(0, 1)[0]
 
     def spread_out(self, least_length: int) -> IndexArray:
         """Return some episodes of at least this length to learn from, evenly from first to last."""
@@ -104,9 +122,9 @@ class Peers:
         field = self.dataset[path]
         index = tuple(map(int, np.unravel_index(column, self.fields[path].row_shape or (1,))))
         text = noted(f"column {', '.join(map(str, index))}", column_name(field, index))
-        return (
-            text if value is None else f"{text} is {value:.4g} {column_unit(field, index)}".rstrip()
-        )
+        if value is None:
+            return text
+        return f"{text} is {value:.4g} {column_unit(field, index)}".rstrip()
 
     def episode_of(self, rows: IndexArray) -> IndexArray:
         return self.offsets.searchsorted(rows, "right") - 1
@@ -196,9 +214,9 @@ def _over_piece(
     results = []
     for path, start, stop in piece:
         block = fields[path].read(max(0, start - 1), stop)
-        block = (block if start else np.concatenate([block[:1], block])).reshape(
-            stop - start + 1, -1
-        )
+        if start == 0:
+            block = np.concatenate([block[:1], block])
+        block = block.reshape(stop - start + 1, -1)
         with np.errstate(invalid="ignore", over="ignore"):
             results.append((path, start, function(path, block[:-1], block[1:])))
     return results
@@ -243,9 +261,11 @@ def _search(
                 errors.setdefault(path, found)
                 episodes = unreadable_episodes(arrays[path], offsets, *span)
                 spoilt.setdefault(path, set()).update(episodes)
-            elif (first := hits.setdefault(path, found)) is not found:
-                first.count += found.count
-                first.episodes |= found.episodes
+            elif path in hits:
+                hits[path].count += found.count
+                hits[path].episodes |= found.episodes
+            else:
+                hits[path] = found
     unreadable = [
         replace(Finding.of_error("unreadable", error, path), episodes=_ordered(spoilt[path]))
         for path, error in errors.items()
@@ -264,14 +284,14 @@ def _search_piece(
         except DataError as error:
             found.append((span, error))
             continue
-        if (faults := test(path, block)).any():
+        faults = test(path, block)
+        if faults.any():
             row, *index = map(int, np.unravel_index(faults.argmax(), faults.shape))
             rows = start + np.flatnonzero(faults.reshape(len(faults), -1).any(axis=1))
             episodes = set((offsets.searchsorted(rows, "right") - 1).tolist())
             value = f"{block[row, *index]!s}"
-            found.append(
-                (span, Hits(int(faults.sum()), start + row, tuple(index), value, episodes))
-            )
+            hits = Hits(int(faults.sum()), start + row, tuple(index), value, episodes)
+            found.append((span, hits))
     return found
 
 
@@ -315,13 +335,10 @@ def bad_values(dataset: Dataset) -> Iterator[Finding]:
         yield _not_finite(dataset, path, path, hits, Place.of_row(dataset.offsets, hits.row))
 
     for path, final in dataset.finals.items():
-        values, offsets = (
-            views.take(final.values, np.flatnonzero(final.known)),
-            views.offsets_of(final.known),
-        )
-        found, unreadable = _search(
-            {path: values} if _may_fail(values) else {}, _is_not_finite, offsets
-        )
+        values = views.take(final.values, np.flatnonzero(final.known))
+        if not _may_fail(values):
+            continue
+        found, unreadable = _search({path: values}, _is_not_finite, views.offsets_of(final.known))
         yield from unreadable
         for hits in found.values():
             episode = min(hits.episodes)
@@ -334,7 +351,7 @@ def _not_finite(dataset: Dataset, path: str, name: str, hits: Hits, place: Place
     message = (
         f"{_not_finite_text(name, hits, place.text(dataset), dataset[path])} That spoils "
         f"{episodes_text(dataset, episodes)}. Mask the others with `clean`, or leave out the "
-        "field with --drop."
+        "field with " + Setting("drop") + "."
     )
     return Finding("not-finite", message, name, *place, hits.count, episodes)
 
@@ -385,12 +402,13 @@ def _is_outside(bounds: Mapping[str, _Bounds], path: str, block: Array) -> BoolA
 
 
 def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
-    real, declared = real_fields(dataset), dataset.spaces
-    actions = {p: real[p] for p in dataset.paths("actions") if p in declared and real[p].is_numeric}
-    bounds = {
-        path: _Bounds(*spaces.bounds(declared[path], f.row_shape), declared[path]["type"] != "Box")
-        for path, f in actions.items()
-    }
+    real, declared = real_variables(dataset), dataset.spaces
+    actions, bounds = {}, {}
+    for path in dataset.paths("actions"):
+        if path in declared and real[path].rows.is_numeric:
+            low, high = spaces.bounds(declared[path], real[path].rows.row_shape)
+            bounds[path] = _Bounds(low, high, is_discrete=declared[path]["type"] != "Box")
+            actions[path] = _without_padding(real[path])
     offsets = views.offsets_of(real_lengths(dataset))
     found, unreadable = _search(actions, partial(_is_outside, bounds), offsets)
     yield from unreadable
@@ -408,11 +426,25 @@ def actions_out_of_space(dataset: Dataset) -> Iterator[Finding]:
         )
 
 
+def _without_padding(variable: Variable) -> Field:
+    """Return a field with NaN, which is outside no bounds, in the place of padding."""
+    if variable.real is None:
+        return variable.rows
+    return views.Mapped(_nan_unless, real_values(variable), variable.rows)
+
+
+def _nan_unless(is_real: BoolArray, rows: Array) -> Array:
+    return np.where(is_real, rows, np.nan)
+
+
 def constant_columns(dataset: Dataset) -> Iterator[Finding]:
-    real = real_fields(dataset)
+    real = real_variables(dataset)
     for path in (*dataset.paths("observations"), *dataset.paths("actions")):
-        field = real[path]
-        if len(field) < 2 or not field.is_numeric or len(columns := _constant(field)) == 0:
+        field = real[path].rows
+        if len(field) < 2 or not field.is_numeric:
+            continue
+        columns = _constant(field) if real[path].real is None else _constant_if_real(real[path])
+        if len(columns) == 0:
             continue
         width = math.prod(field.row_shape)
         if len(columns) == width:
@@ -444,6 +476,16 @@ def _constant(field: Field) -> IndexArray:
         if len(columns) == 0:
             break
     return columns
+
+
+def _constant_if_real(variable: Variable) -> IndexArray:
+    """As `_constant`, of the values that are no padding."""
+    assert variable.real is not None
+    if not variable.real.row_shape:
+        rows = views.take(variable.rows, views.true_rows(variable.real))
+        return _constant(rows) if len(rows) > 1 else np.empty(0, np.int64)
+    figures = figures_of(variable.rows, quantiles=False, real=variable.real)
+    return np.flatnonzero((figures["count"] > 1) & (figures["max"] - figures["min"] < CONSTANT_STD))
 
 
 def _listed_columns(field: Field, columns: IndexArray) -> str:

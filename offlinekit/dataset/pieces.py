@@ -73,19 +73,18 @@ class Wholes:
 
     def note_pieces(self) -> None:
         """Say so if figures per episode, as `info` gives them, are those of pieces."""
-        if cut := int(self.lack_steps.sum()):
+        if len(self) < self.dataset.episodes:
             log.info(
-                f"{self.dataset.name}: steps were cut from {counted(cut, 'episode')}. Returns and "
-                "lengths are those of each piece that is left, not of the whole episode."
+                f"{self.dataset.name}: its {self.dataset.episodes:,} episodes are pieces of "
+                f"{len(self):,}. Returns and lengths here are those of each piece."
             )
 
-    def warn_of(self, lacking: BoolArray, figure: str) -> None:
-        """Say that `figure`, which is meant to cover whole episodes, cannot do so for these."""
+    def note_cuts(self, lacking: BoolArray, figure: str) -> None:
+        """Say that, for these wholes, `figure` is of the steps that the dataset still has."""
         if lacking.any():
-            log.warning(
-                f"{self.dataset.name}: {figure} covers only the steps that are left of "
-                f"{counted(lacking.sum(), 'episode')}, in all their pieces. For it to cover the "
-                "steps that were cut away too, use it before the `select` that cut them."
+            log.info(
+                f"{self.dataset.name}: steps were cut from {counted(lacking.sum(), 'episode')}. "
+                f"There, {figure} covers the steps that are left, in all their pieces."
             )
 
 
@@ -106,7 +105,8 @@ def first_readings(sources: Sequence[Source]) -> list[int]:
     first_with: dict[object, int] = {}
     for number, source in enumerate(sources):
         back = source.details.get("repeats")
-        first = firsts[number - back] if isinstance(back, int) and 0 < back <= number else number
+        is_noted = isinstance(back, int) and 0 < back <= number
+        first = firsts[number - source.details["repeats"]] if is_noted else number
         key = source.name, source.digest or source.stamp or source.token
         firsts.append(first_with.setdefault(key, first))
     return firsts
@@ -117,9 +117,9 @@ def with_repeats_noted(sources: Sequence[Source]) -> tuple[Source, ...]:
 
     Their digests will not tell, if they gave other episodes or were changed in other ways.
     """
-    return tuple(
-        source
-        if first == number or source.digest
-        else replace(source, details={**source.details, "repeats": number - first})
-        for number, (source, first) in enumerate(zip(sources, first_readings(sources), strict=True))
-    )
+    noted = list(sources)
+    for number, first in enumerate(first_readings(sources)):
+        source = sources[number]
+        if first != number and not source.digest:
+            noted[number] = replace(source, details={**source.details, "repeats": number - first})
+    return tuple(noted)

@@ -1,4 +1,4 @@
-"""One figure per episode, from a pass over a per-step field.
+"""Figures of a dataset's episodes, and the position of each step.
 
 The self-loop that `absorb` adds is no real step, and counts in none of them.
 """
@@ -6,10 +6,12 @@ The self-loop that `absorb` adds is no real step, and counts in none of them.
 import numpy as np
 
 from offlinekit.base.types import BoolArray, FloatArray, IndexArray
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.absorbing import real_fields
+from offlinekit.dataset.dataset import Dataset, Variable
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields import views
 from offlinekit.fields.field import Field
+from offlinekit.fields.paths import REAL
 
 
 def real_lengths(dataset: Dataset) -> IndexArray:
@@ -22,6 +24,24 @@ def real_rows(dataset: Dataset, field: Field) -> Field:
     return views.take(field, views.Runs(dataset.first_rows, real_lengths(dataset)))
 
 
+def real_variables(dataset: Dataset) -> dict[str, Variable]:
+    """Return each field and its mask of real values, without what `absorb` added."""
+    fields = real_fields(dataset)
+    variables = {}
+    for path in dataset.variables:
+        if path not in fields:
+            continue
+        rows, mask = fields[path], fields.get(REAL + path)
+        if mask is not None and mask.row_shape not in ((), rows.row_shape):
+            mask = views.Mapped(_without_indicator, mask)
+        variables[path] = Variable(rows, real=mask)
+    return variables
+
+
+def _without_indicator(mask: BoolArray) -> BoolArray:
+    return mask[:, :-1]
+
+
 def returns(dataset: Dataset) -> FloatArray:
     """Return the sum of each episode's rewards. A piece of an episode has its own."""
     return dataset.returns
@@ -29,7 +49,19 @@ def returns(dataset: Dataset) -> FloatArray:
 
 def whole_returns(wholes: Wholes) -> FloatArray:
     """Return the sum of the rewards in all the pieces of each whole episode."""
-    return wholes.totals(returns(wholes.dataset))
+    return wholes.totals(wholes.dataset.returns)
+
+
+def has_rewards(dataset: Dataset) -> BoolArray:
+    """Per episode: whether its rewards are its own, and no padding of `mix --pad`."""
+    mask = dataset.variable("rewards").real
+    return np.ones(dataset.episodes, bool) if mask is None else mask.take(dataset.first_rows)
+
+
+def known_returns(dataset: Dataset) -> FloatArray:
+    """Return the returns that count in a figure: those of whole episodes that have rewards."""
+    wholes = Wholes(dataset)
+    return whole_returns(wholes)[has_rewards(dataset)[wholes.first_pieces]]
 
 
 def terminated(dataset: Dataset) -> BoolArray:

@@ -4,14 +4,13 @@ Gymnasium gives an info at the reset and one after each step. A source that stor
 reset's in row 0 and the last step's as the final value. One that stores T has left out the reset's.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from offlinekit.base.messages import log
 from offlinekit.base.types import Array, BoolArray
 from offlinekit.dataset.dataset import Dataset, variables_of
-from offlinekit.fields import paths, views
+from offlinekit.fields import views
 from offlinekit.fields.field import Field
 
 _SUCCESS_FIELDS = ("infos/success", "infos/is_success")
@@ -33,19 +32,6 @@ def _choose_rows(flags: BoolArray, if_set: Array, otherwise: Array) -> Array:
     return np.where(flags, if_set.T, otherwise.T).T
 
 
-def warn_if_a_step_late(dataset: Dataset, used: Iterable[str], target: str) -> None:
-    """For rewards or flags that are made of `used`: an info with T+1 rows starts with the reset's.
-
-    Only single numbers, such as a cost, are suspect. A vector is usually the state before the step.
-    """
-    for path in paths.under(used, "infos"):
-        if path in dataset.finals and dataset[path].row_shape in ((), (1,)):
-            log.warning(
-                f"{dataset.name}: {target} is made of {path} from before each step, and so may be "
-                f"a step late. For what the step led to, use after_{path} in `derive --compute`."
-            )
-
-
 def aligned(parts: Sequence[Dataset]) -> list[Dataset]:
     """Return datasets that are to be joined, with one timing for each info that can have one.
 
@@ -64,21 +50,23 @@ def _is_stored_both_ways(parts: Sequence[Dataset], path: str) -> bool:
     if not all(path in part for part in parts):
         return False
     usual = "after" if path in _SUCCESS_FIELDS else None
-    of_t_rows = [
-        part[path].description.timing or usual for part in parts if path not in part.finals
-    ]
-    return len(of_t_rows) < len(parts) and set(of_t_rows) == {"after"}
+    of_t_rows = [part[path] for part in parts if path not in part.finals]
+    if len(of_t_rows) in (0, len(parts)):
+        return False
+    return all((field.description.timing or usual) == "after" for field in of_t_rows)
 
 
 def success_path(dataset: Dataset) -> str | None:
     """Return the info that signals success, if there is one."""
-    present = (path for path in _SUCCESS_FIELDS if path in dataset)
-    flags = (p for p in present if dataset[p].is_numeric and dataset[p].row_shape in ((), (1,)))
-    return next(flags, None)
+    for path in _SUCCESS_FIELDS:
+        if path in dataset and dataset[path].is_numeric and dataset[path].row_shape in ((), (1,)):
+            return path
+    return None
 
 
 def success_after_step(dataset: Dataset) -> Field | None:
     """Return whether each step reached success, if the infos say."""
-    if (path := success_path(dataset)) is None:
+    path = success_path(dataset)
+    if path is None:
         return None
     return views.cast(views.reshape_rows(after_step(dataset, path), ()), bool)

@@ -1,6 +1,7 @@
-"""Positions, as people choose them: `0:3,6,-1`, a slice, a list, or an array of booleans.
+"""Positions and sizes, as people write them.
 
-How much to take: `25`, `10%`, `0.1`, `all`, `5000steps` or `10%steps`.
+Positions are `0:3,6,-1`, a slice, a list, or an array of booleans. A size is `25`, `10%`, `0.1`,
+`all`, `5000steps` or `10%steps`. `option` is always the `Setting` to name in a message.
 """
 
 import re
@@ -34,7 +35,7 @@ def parse_indices(chosen: Indices, option: str) -> list[slice | int] | BoolArray
         match = _INDEX_OR_SLICE.fullmatch(part)
         if not match or not part.strip() or (match[4] and int(match[4]) < 1):
             raise UsageError(
-                f"{option}: {text[:80]!r} is not a list of indices such as 0:3,6 or -1."
+                option + f": {text[:80]!r} is not a list of indices such as 0:3,6 or -1."
             )
         start, stop, step = (bound and int(bound) for bound in match.group(1, 3, 4))
         parts.append(slice(start, stop, step) if match[2] else int(match[1]))
@@ -47,8 +48,8 @@ def indices(chosen: Indices, option: str, count: int, noun: str, where: str) -> 
     if isinstance(parts, np.ndarray):
         if len(parts) != count:
             raise DataError(
-                f"{where}: {option} has {len(parts):,} booleans, but there are {count:,} {noun}. "
-                "Give one for each."
+                f"{where}: " + option + f" has {len(parts):,} booleans, but there are {count:,} "
+                f"{noun}. Give one for each."
             )
         return np.flatnonzero(parts)
     positions, found = np.arange(count), []
@@ -57,7 +58,7 @@ def indices(chosen: Indices, option: str, count: int, noun: str, where: str) -> 
         if any(bound is not None and abs(bound) > count for bound in bounds):
             asked = text_of(part, option).removesuffix(":")
             raise DataError(
-                f"{where}: {option} asks for {asked}, but there are {count:,} {noun}. "
+                f"{where}: " + option + f" asks for {asked}, but there are {count:,} {noun}. "
                 "Ask for fewer."
             )
         found.append(np.atleast_1d(positions[part]))
@@ -66,7 +67,8 @@ def indices(chosen: Indices, option: str, count: int, noun: str, where: str) -> 
 
 def parse_fraction(text: str) -> Fraction | None:
     """Parse `0.1` or `10%` exactly, so that 29% of 100 is 29 and not 28."""
-    if not (match := re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e-?\d{1,2})?)\s*(%?)", text.strip())):
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e-?\d{1,2})?)\s*(%?)", text.strip())
+    if not match:
         return None
     return Fraction(match[1]) / (100 if match[2] else 1)
 
@@ -85,12 +87,14 @@ class Size:
     def parse(cls, size: str | float, option: str) -> "Size":
         text = text_of(size, option).strip().lower()
         number = "100%" if text == "all" else text.removesuffix("steps").strip().replace("_", "")
-        if amount := parse_fraction(number):
+        amount = parse_fraction(number)
+        if amount:
             is_share = number.endswith("%") or "." in number or amount < 1
-            if amount <= 1 if is_share else amount.denominator == 1:
+            is_possible = amount <= 1 if is_share else amount.denominator == 1
+            if is_possible:
                 return cls(amount, is_share, text.endswith("steps"), option)
         raise UsageError(
-            f"{option} takes a count (25), a share (10%), all, or a budget of steps (5000steps, "
+            option + " takes a count (25), a share (10%), all, or a budget of steps (5000steps, "
             f"10%steps), above 0; not {text!r}."
         )
 
@@ -99,8 +103,8 @@ class Size:
         wanted = int(self.amount * available if self.is_share else self.amount)
         if wanted > available and not self.is_ceiling:
             raise DataError(
-                f"{where}: {self.option} asks for {wanted:,} {noun}, but there are {available:,} "
-                f"to choose from. Ask for fewer, or for all."
+                f"{where}: " + self.option + f" asks for {wanted:,} {noun}, but there are "
+                f"{available:,} to choose from. Ask for fewer, or for all."
             )
         return min(max(wanted, 1), available)
 

@@ -1,13 +1,8 @@
-"""Count, mean, variance and range per column, merged block by block in float64.
+"""Figures for each column of a field, in bounded memory; and the offset and scale made of them.
 
-Exact 1% and 99% quantiles in one pass, by keeping only the extreme 1% at each end.
-
-Per-column statistics of a dataset's fields, in bounded memory.
-
-A field's blocks are dealt out to the workers in shares. Each share gives moments and, if quantiles
-are wanted, its tails: the lowest and highest 1% of each column. These are then merged.
-
-The offset and scale of each normalization method.
+A field's blocks are dealt out to the workers in shares. Each share gives `Moments` and, if
+quantiles are wanted, its tails: the lowest and highest 1% of each column. These are then merged,
+which gives exact 1% and 99% quantiles in one pass. NaN, infinity and padding count in no figure.
 """
 
 import math
@@ -21,13 +16,15 @@ import numpy as np
 
 from offlinekit.base import runner
 from offlinekit.base.messages import log
-from offlinekit.base.types import Array, FloatArray, IndexArray, Json, Shape, strict_json
-from offlinekit.dataset import reduce as per_episode
-from offlinekit.dataset.absorbing import real_fields
-from offlinekit.dataset.dataset import Dataset
-from offlinekit.edits.edit import Transform
+from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray, Json, Shape, strict_json
+from offlinekit.dataset.change import real_values
+from offlinekit.dataset.dataset import Dataset, Variable
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.reduce import known_returns, real_lengths, real_variables
+from offlinekit.edits.columns import Relative
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import RECORDED
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +48,7 @@ class Moments:
         zeros = np.zeros(len(columns), np.int64)
         low, high = (bound.astype(np.float64) for bound in (columns.min(1), columns.max(1)))
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
-            return cls._of_finite(columns)
+            return cls.of_some(columns, np.ones(columns.shape, bool))
         values = columns.astype(np.float64)
         # Rounding can leave the mean of a constant column just beside it.
         mean = values.mean(axis=1).clip(low, high)
@@ -60,22 +57,23 @@ class Moments:
         return cls(np.full_like(zeros, columns.shape[1]), mean, squares, low, high, zeros, zeros)
 
     @classmethod
-    def _of_finite(cls, columns: Array) -> "Moments":
-        values, finite = columns.astype(np.float64), np.isfinite(columns)
-        count, nans = finite.sum(axis=1), np.isnan(columns).sum(axis=1)
+    def of_some(cls, columns: Array, is_real: BoolArray) -> "Moments":
+        """As `of`, where only the values that are marked as real count."""
+        values, finite = columns.astype(np.float64), np.isfinite(columns) & is_real
+        count, nans = finite.sum(axis=1), (np.isnan(columns) & is_real).sum(axis=1)
         mean = values.sum(axis=1, where=finite) / np.maximum(count, 1)
-        deviations = values - mean[:, None]
-        squares = np.square(deviations).sum(axis=1, where=finite)
         low = values.min(axis=1, where=finite, initial=np.inf)
         high = values.max(axis=1, where=finite, initial=-np.inf)
-        return cls(count, mean, squares, low, high, nans, columns.shape[1] - count - nans)
+        mean = np.where(low == high, low, mean)
+        squares = np.square(values - mean[:, None]).sum(axis=1, where=finite)
+        return cls(count, mean, squares, low, high, nans, is_real.sum(axis=1) - count - nans)
 
     @classmethod
     def of_histogram(cls, counts: IndexArray) -> "Moments":
         """`counts[c, v]` is how often column c holds the value v."""
         values = np.arange(counts.shape[1], dtype=np.float64)
         count = counts.sum(axis=1)
-        mean = (counts * values).sum(axis=1) / count
+        mean = (counts * values).sum(axis=1) / np.maximum(count, 1)
         deviations = values - mean[:, None]
         squares = (counts * np.square(deviations)).sum(axis=1)
         low = np.where(counts > 0, values, np.inf).min(axis=1)
@@ -104,12 +102,10 @@ class Moments:
         """Return count, mean, std (ddof 0), min and max; NaN where a column has no finite value."""
         std = np.sqrt(self.squares / np.maximum(self.count, 1))
         defined = {"mean": self.mean, "std": std, "min": self.low, "max": self.high}
-        return {
-            "count": self.count,
-            **{name: np.where(self.count > 0, value, np.nan) for name, value in defined.items()},
-            "nan": self.nans,
-            "inf": self.infinities,
-        }
+        figures = {"count": self.count}
+        for name, values in defined.items():
+            figures[name] = np.where(self.count > 0, values, np.nan)
+        return figures | {"nan": self.nans, "inf": self.infinities}
 
 
 TAIL = 0.01
@@ -186,8 +182,7 @@ def histogram_quantile(counts: IndexArray, level: float) -> FloatArray:
     """Return a quantile per column, where `counts[c, v]` is how often column c holds v."""
     below, above, weight = _neighbours(counts.sum(axis=1), level)
     low, high = ((counts.cumsum(axis=1) <= rank[:, None]).sum(axis=1) for rank in (below, above))
-    result: FloatArray = low + (high - low) * weight
-    return result
+    return np.where(counts.any(axis=1), low + (high - low) * weight, np.nan)
 
 
 FORMAT, FORMAT_VERSION = "offlinekit-stats", 1
@@ -207,63 +202,89 @@ _MOST_SHARES = 8
 def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
     """Return the content of a statistics file: see docs/fields.md.
 
-    Text, flags, self-loops and the indicator column are left out.
+    Text, flags, padding, self-loops and the indicator column are left out. Returns and lengths are
+    those of whole episodes.
     """
-    real = real_fields(dataset)
-    wanted = [path for path in (real if fields is None else fields) if path not in paths.END_MARKS]
-    numeric = {p: real[p] for p in wanted if real[p].is_numeric and 0 not in real[p].shape}
+    real = real_variables(dataset)
+    numeric = {}
+    for path in real if fields is None else fields:
+        if path not in real or path in paths.END_MARKS:
+            continue
+        if real[path].rows.is_numeric and 0 not in real[path].rows.shape:
+            numeric[path] = real[path]
     figures = dict(zip(numeric, _figures(list(numeric.values()), quantiles=True), strict=True))
-    for path, field in numeric.items():
-        warn_of_bad_values(dataset.name, path, field, figures[path])
-    lengths, steps = (
-        per_episode.real_lengths(dataset),
-        {path: dataset.manifest.transforms_of(path) for path in dataset.fields},
-    )
+    for path, variable in numeric.items():
+        warn_of_bad_values(dataset.name, path, variable.rows, figures[path])
+    lengths = Wholes(dataset).totals(real_lengths(dataset))
     result: Json = strict_json(
         {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "episodes": dataset.episodes,
+            "episodes": len(lengths),
             "steps": lengths.sum(),
             "fields": figures,
-            "returns": spread(per_episode.returns(dataset)) if "rewards" in dataset else None,
+            "returns": spread(known_returns(dataset)) if "rewards" in dataset else None,
             "lengths": spread(lengths),
-            "describes": {path: _described(real[path], steps[path]) for path in numeric},
+            "describes": {path: _described(dataset, path, real[path]) for path in numeric},
         }
     )
     return result
 
 
-def _described(field: Field, steps: list[Transform]) -> Json:
+def _described(dataset: Dataset, path: str, variable: Variable) -> Json:
     """What had been done to a field, and what its columns are, for `normalize` to compare."""
-    stated = {"names": field.description.names, "units": field.description.units}
-    return {"transforms": steps} | {key: value for key, value in stated.items() if value}
+    stated = variable.meaning.to_json()
+    return {
+        "transforms": dataset.manifest.transforms_of(path),
+        "differences": edited_differences(dataset, path),
+        **{key: stated[key] for key in ("names", "units", "forms") if key in stated},
+    }
+
+
+def edited_differences(dataset: Dataset, path: str) -> list[int]:
+    """Return the columns that are changes because an edit subtracted something from them."""
+    meaning = dataset[path].description
+    if meaning.origin == RECORDED or meaning.forms is None:
+        return []
+    for edits in dataset.manifest.logs:
+        if any(isinstance(edit, Relative) for edit in edits):
+            return [column for column, form in enumerate(meaning.forms) if form.is_change]
+    return []
 
 
 def spread(values: Array) -> Json:
     """Return the mean, std, min and max of a few numbers, leaving out NaN and infinity."""
-    figures = Moments.of(values[None]).figures()
+    figures = Moments.of(values[None] if len(values) else np.full((1, 1), np.nan)).figures()
     result: Json = strict_json({name: figures[name][0] for name in ("mean", "std", "min", "max")})
     return result
 
 
 def warn_of_bad_values(name: str, path: str, field: Field, figures: Figures) -> None:
-    if len(columns := np.flatnonzero(figures["nan"] + figures["inf"])):
-        first = int(columns[0])
-        log.warning(
-            f"{name}: {path} holds {figures['nan'].sum():,} NaN and {figures['inf'].sum():,} "
-            "infinite values, the first in column "
-            f"{field.column_label(first) if len(field.row_shape) < 2 else first}. The figures "
-            "leave them out."
-        )
+    columns = np.flatnonzero(figures["nan"] + figures["inf"])
+    if len(columns) == 0:
+        return
+    first = int(columns[0])
+    label = field.column_label(first) if len(field.row_shape) < 2 else first
+    log.warning(
+        f"{name}: {path} holds {figures['nan'].sum():,} NaN and {figures['inf'].sum():,} "
+        f"infinite values, the first in column {label}. The figures leave them out."
+    )
 
 
-def figures_of(field: Field, *, quantiles: bool = True) -> Figures:
+def figures_of(field: Field, *, quantiles: bool = True, real: Field | None = None) -> Figures:
     """Return count, mean, std, min, max, nan, inf, and q01 and q99 if asked, for a numeric field.
 
-    Each has the shape that `figure_shape` gives.
+    Each has the shape that `figure_shape` gives. A column with no value that counts has NaN.
+
+    Args:
+        real: Which of its rows, or of its values, are no padding: see `Variable.real`.
     """
-    return next(_figures([field], quantiles=quantiles))
+    return next(_figures([Variable(field, real=real)], quantiles=quantiles))
+
+
+def is_all_padding(figures: Figures) -> BoolArray:
+    """Per column: whether it has no real value at all, not even NaN."""
+    return np.asarray(figures["count"] + figures["nan"] + figures["inf"] == 0)
 
 
 def figure_shape(field: Field) -> Shape:
@@ -282,7 +303,7 @@ def broadcastable(figure: Array, field: Field) -> FloatArray:
 
 
 class _Job(NamedTuple):
-    field: Field
+    variable: Variable
     keeps_tails: bool
 
 
@@ -299,10 +320,21 @@ class _Summary:
     def total(self) -> Moments:
         return reduce(Moments.merge, self.moments)
 
-    def add_tails(self, columns: Array, *, all_finite: bool) -> None:
+    def add(self, columns: Array, is_real: BoolArray | None, keeps_tails: bool) -> Moments:
+        """Take in the tails of some (columns, values), and return their moments."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            moments = Moments.of(columns) if is_real is None else Moments.of_some(columns, is_real)
+        if not keeps_tails:
+            return moments
         values = columns.astype(np.result_type(columns.dtype, np.float32), copy=False)
-        for tail, signed in ((self.lowest, values), (self.negated_highest, -values)):
-            tail.add(signed if all_finite else np.where(np.isfinite(signed), signed, np.inf))
+        if (moments.count == columns.shape[1]).all():
+            self.lowest.add(values)
+            self.negated_highest.add(-values)
+        else:
+            counts = np.isfinite(values) if is_real is None else np.isfinite(values) & is_real
+            self.lowest.add(np.where(counts, values, np.inf))
+            self.negated_highest.add(np.where(counts, -values, np.inf))
+        return moments
 
     def quantiles(self) -> Figures:
         counts = self.total().count
@@ -311,22 +343,31 @@ class _Summary:
         return {"q01": self.lowest.quantile(counts), "q99": q99}
 
 
-def _figures(fields: list[Field], *, quantiles: bool) -> Iterator[Figures]:
-    summed = [field for field in fields if not _holds_pixels(field)]
-    summaries = _summaries([_Job(field, quantiles and _stride(field) == 1) for field in summed])
-    for field in fields:
-        if _holds_pixels(field):
-            yield _pixel_figures(field)
+def _figures(variables: list[Variable], *, quantiles: bool) -> Iterator[Figures]:
+    summed = [each for each in variables if not _holds_pixels(each.rows)]
+    summaries = _summaries([_Job(each, quantiles and _stride(each.rows) == 1) for each in summed])
+    for variable in variables:
+        if _holds_pixels(variable.rows):
+            yield _pixel_figures(variable)
             continue
-        summary, stride = next(summaries), _stride(field) if quantiles else 1
+        summary = next(summaries)
         figures = summary.total().figures()
+        stride = _stride(variable.rows) if quantiles else 1
         if stride > 1:
-            sample = views.take(field, np.arange(0, len(field), stride))
-            summary = next(_summaries([_Job(sample, keeps_tails=True)]))
+            summary = next(_summaries([_Job(_every(stride, variable), keeps_tails=True)]))
         if quantiles:
             figures |= summary.quantiles()
-        figures = {name: values.reshape(figure_shape(field)) for name, values in figures.items()}
-        yield figures | ({"quantile_stride": np.array(stride)} if stride > 1 else {})
+        shape = figure_shape(variable.rows)
+        figures = {name: values.reshape(shape) for name, values in figures.items()}
+        if stride > 1:
+            figures["quantile_stride"] = np.array(stride)
+        yield figures
+
+
+def _every(stride: int, variable: Variable) -> Variable:
+    rows = np.arange(0, len(variable.rows), stride)
+    real = None if variable.real is None else views.take(variable.real, rows)
+    return Variable(views.take(variable.rows, rows), real=real)
 
 
 def _holds_pixels(field: Field) -> bool:
@@ -338,9 +379,8 @@ def _stride(field: Field) -> int:
     return max(1, math.ceil(2 * TAIL * len(field) * field.row_bytes / _TAIL_BYTES))
 
 
-def _read_columns(field: Field, span: tuple[int, int]) -> Array:
-    """Return some rows as (columns, values). An image's columns are its channels."""
-    block = field.read(*span)
+def _as_columns(field: Field, block: Array) -> Array:
+    """Return rows like a field's as (columns, values). An image's columns are its channels."""
     if field.channel_axis is None or block.ndim == 3:
         return block.reshape(-1, math.prod(figure_shape(field))).T
     return np.moveaxis(block, field.channel_axis + 1, 0).reshape(*figure_shape(field), -1)
@@ -350,17 +390,19 @@ def _shares(field: Field, most: int) -> list[list[tuple[int, int]]]:
     """Deal a field's blocks out into runs of about one length."""
     spans = field.spans()
     count = min(len(spans), most)
-    return [spans[a:b] for a, b in pairwise(len(spans) * i // count for i in range(count + 1))]
+    edges = [len(spans) * share // count for share in range(count + 1)]
+    return [spans[start:stop] for start, stop in pairwise(edges)]
 
 
 def _summaries(jobs: list[_Job]) -> Iterator[_Summary]:
     """Summarize each job's field. Workers go on to the next field without waiting."""
     workers = runner.current().workers
-    shares = [
-        _shares(job.field, min(workers, _MOST_SHARES) if job.keeps_tails else 16 * workers)
-        for job in jobs
-    ]
-    tasks = [(number, spans) for number, of_job in enumerate(shares) for spans in of_job]
+    shares = []
+    tasks: list[tuple[int, list[tuple[int, int]]]] = []
+    for number, job in enumerate(jobs):
+        most = min(workers, _MOST_SHARES) if job.keeps_tails else 16 * workers
+        shares.append(_shares(job.variable.rows, most))
+        tasks += [(number, spans) for spans in shares[-1]]
     results = runner.anywhere(partial(_summarize_share, jobs), tasks, "Statistics")
     for job, of_job in zip(jobs, shares, strict=True):
         summary = next(results)
@@ -374,20 +416,21 @@ def _summaries(jobs: list[_Job]) -> Iterator[_Summary]:
 
 def _summarize_share(jobs: list[_Job], task: tuple[int, list[tuple[int, int]]]) -> _Summary:
     number, spans = task
-    field, keeps_tails = jobs[number]
+    variable, keeps_tails = jobs[number]
+    field = variable.rows
+    mask = None if variable.real is None else real_values(variable)
     width = math.prod(figure_shape(field))
     size = tail_size(math.prod(field.shape) // width)
     summary = _Summary([], Smallest(size), Smallest(size))
     step = max(_CACHE_VALUES // width, 256)
     for span in spans:
-        block, parts = _read_columns(field, span), []
+        block = _as_columns(field, field.read(*span))
+        is_real = None if mask is None else _as_columns(field, mask.read(*span))
+        parts = []
         for start in range(0, block.shape[1], step):
             columns = np.ascontiguousarray(block[:, start : start + step])
-            with np.errstate(over="ignore", invalid="ignore"):
-                parts.append(Moments.of(columns))
-            if keeps_tails:
-                all_finite = bool((parts[-1].count == columns.shape[1]).all())
-                summary.add_tails(columns, all_finite=all_finite)
+            flags = None if is_real is None else is_real[:, start : start + step]
+            parts.append(summary.add(columns, flags, keeps_tails))
         summary.moments.append(reduce(Moments.merge, parts))
     if keeps_tails:
         # The summary may be sent to another machine, so what cannot matter is dropped first.
@@ -396,18 +439,26 @@ def _summarize_share(jobs: list[_Job], task: tuple[int, list[tuple[int, int]]]) 
     return summary
 
 
-def _pixel_figures(field: Field) -> Figures:
+def _pixel_figures(variable: Variable) -> Figures:
     """There are only 256 values, so all the figures follow from how often each occurs."""
-    shares = _shares(field, 16 * runner.current().workers)
-    counts = reduce(np.add, runner.anywhere(partial(_pixel_counts, field), shares, "Statistics"))
+    field = variable.rows
+    if variable.real is not None:
+        # A camera is padded with whole frames.
+        field = views.take(field, views.true_rows(variable.real))
+    counts = np.zeros((*figure_shape(field), 256), np.int64)
+    shares = _shares(field, 16 * runner.current().workers) if len(field) else []
+    for of_share in runner.anywhere(partial(_pixel_counts, field), shares, "Statistics"):
+        counts += of_share
     q01, q99 = (histogram_quantile(counts, level) for level in (TAIL, 1 - TAIL))
     return Moments.of_histogram(counts).figures() | {"q01": q01, "q99": q99}
 
 
 def _pixel_counts(field: Field, spans: list[tuple[int, int]]) -> IndexArray:
-    blocks = (_read_columns(field, span) for span in spans)
-    counts = (np.stack([np.bincount(channel, minlength=256) for channel in b]) for b in blocks)
-    return reduce(np.add, counts)
+    counts = np.zeros((*figure_shape(field), 256), np.int64)
+    for span in spans:
+        for channel, pixels in enumerate(_as_columns(field, field.read(*span))):
+            counts[channel] += np.bincount(pixels, minlength=256)
+    return counts
 
 
 METHODS = ("standard", "min-max", "quantile", "return-range")

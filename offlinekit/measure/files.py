@@ -1,8 +1,6 @@
-"""Statistics as a JSON file.
+"""Statistics as files: our own, and the layouts in which openpi, OpenVLA and Octo load them.
 
-Statistics in the layouts in which openpi, OpenVLA and Octo load them.
-
-These trainers know of one vector of actions and one of state, so groups are joined in order.
+Those trainers know of one vector of actions and one of state, so groups are joined in order.
 """
 
 import json
@@ -13,15 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, suggestion
-from offlinekit.base.types import BoolArray, FloatArray, IndexArray, Json, PathLike, strict_json
-from offlinekit.dataset.dataset import Dataset, Input
+from offlinekit.base.messages import DataError, Setting, suggestion
+from offlinekit.base.types import (
+    BoolArray,
+    FloatArray,
+    IndexArray,
+    Json,
+    PathLike,
+    Shape,
+    strict_json,
+)
+from offlinekit.dataset.change import real_values
+from offlinekit.dataset.dataset import Dataset, Input, Variable
 from offlinekit.edits.columns import Relative
 from offlinekit.edits.edit import Transform, side_by_side
 from offlinekit.edits.log import parse_transform
 from offlinekit.fields import views
 from offlinekit.fields.field import Field, joined_description
-from offlinekit.fields.meaning import Meaning, column_count, conflict
+from offlinekit.fields.meaning import UNSTATED, Form, Meaning, column_count, conflict
+from offlinekit.fields.paths import REAL
 from offlinekit.measure.chunks import chunk_rows
 from offlinekit.measure.columns import (
     FORMAT,
@@ -29,6 +37,7 @@ from offlinekit.measure.columns import (
     broadcastable,
     figure_shape,
     figures_of,
+    is_all_padding,
     warn_of_bad_values,
 )
 from offlinekit.storage.inputs import InputFile, digest_of_lines, read_json
@@ -86,6 +95,21 @@ class StoredStatistics:
         except (TypeError, ValueError) as error:
             raise self._refused(f"the transforms of {path} cannot be read") from error
 
+    def meaning(self, path: str, field: Field) -> Meaning:
+        """Return the names, units and forms of the columns behind the figures of a field."""
+        names, units, forms = (self._described(path, key) for key in ("names", "units", "forms"))
+        try:
+            parsed = tuple(Form.parse(text) for text in forms or ())
+        except (AttributeError, TypeError, ValueError) as error:
+            raise self._refused(f"the forms of {path} cannot be read") from error
+        meaning = Meaning(names=names, units=units, forms=parsed)
+        return UNSTATED if meaning.misfit(field.row_shape, field.dtype) else meaning
+
+    def differences(self, path: str) -> list[int] | None:
+        """Return the columns that an edit had made differences of, if that is recorded."""
+        columns = self._described(path, "differences")
+        return columns if isinstance(columns, list) else None
+
     def _described(self, path: str, key: str) -> Any:
         try:
             return self.content.get("describes", {}).get(path, {}).get(key)
@@ -106,14 +130,20 @@ class StoredStatistics:
                 f"{shape}. Use statistics of data with the same fields."
             )
         self._require_same_columns(path, field)
-        return broadcastable(values, field)
+        # A column of nothing but padding counts as a constant 0.
+        return broadcastable(np.where(self._is_padding(path, shape), 0.0, values), field)
+
+    def _is_padding(self, path: str, shape: Shape) -> BoolArray:
+        figures = self.content["fields"][path]
+        counts = {key: np.asarray(figures.get(key)) for key in ("count", "nan", "inf")}
+        if any(each.shape != shape or each.dtype.kind != "i" for each in counts.values()):
+            return np.zeros(shape, bool)
+        return is_all_padding(counts)
 
     def _require_same_columns(self, path: str, field: Field) -> None:
-        names, units = (self._described(path, key) for key in ("names", "units"))
-        theirs = Meaning(names=names, units=units)
-        if theirs.misfit(field.row_shape, field.dtype):
-            return
-        if difference := conflict(theirs, field.description, column_count(field.row_shape)):
+        count = column_count(field.row_shape)
+        difference = conflict(self.meaning(path, field), field.description, count)
+        if difference:
             raise DataError(
                 f"{self.name}: its figures of {path} are of other columns than the data has: "
                 f"{difference}. Use statistics of data with the same fields."
@@ -140,17 +170,22 @@ def openpi(
     dataset: Dataset, starts: IndexArray, horizon: int, relative: Sequence[Relative]
 ) -> Json:
     """Return `norm_stats.json`: of the state at each start, and of every row of every chunk."""
-    chunks = [
-        chunk_rows(dataset, path, starts, range(horizon), [r for r in relative if r.field == path])
-        for path in _action_paths(dataset)
-    ]
-    vectors = {"actions": _vector(chunks)}
-    if (state := _state(dataset)) is not None:
-        vectors = {"state": views.take(state, starts)} | vectors
+    chunks = []
+    for path in _action_paths(dataset):
+        own = [step for step in relative if step.field == path]
+        rows = chunk_rows(dataset, path, starts, range(horizon), own)
+        is_padded = REAL + path in dataset
+        real = chunk_rows(dataset, REAL + path, starts, range(horizon)) if is_padded else None
+        chunks.append(Variable(rows, real=real))
     names = {name: name for name in ("mean", "std", "q01", "q99")}
-    return {
-        "norm_stats": {key: _figures(dataset, key, rows, names) for key, rows in vectors.items()}
-    }
+    figures = {}
+    state = _state(dataset)
+    if state is not None:
+        real = None if state.real is None else views.take(state.real, starts)
+        at_starts = Variable(views.take(state.rows, starts), real=real)
+        figures["state"] = _figures(dataset, "state", at_starts, names)
+    figures["actions"] = _figures(dataset, "actions", _vector(chunks), names)
+    return {"norm_stats": figures}
 
 
 def openvla(dataset: Dataset, is_normalized: BoolArray) -> Json:
@@ -166,13 +201,17 @@ def octo(dataset: Dataset) -> Json:
 
 
 def action_vector(dataset: Dataset) -> Field:
-    return _vector([dataset[path] for path in _action_paths(dataset)])
+    return _actions(dataset).rows
+
+
+def _actions(dataset: Dataset) -> Variable:
+    return _vector([dataset.variable(path) for path in _action_paths(dataset)])
 
 
 def _entry(dataset: Dataset, quantiles: Mapping[str, str]) -> Json:
-    actions, state = action_vector(dataset), _state(dataset)
+    actions = _actions(dataset)
     # OpenVLA takes zeros in the shape of the actions where there is no state.
-    state = views.Constant(actions.shape, 0, np.float32) if state is None else state
+    state = _state(dataset) or Variable(views.Constant(actions.rows.shape, 0, np.float32))
     names = {name: name for name in _RANGE} | dict(quantiles)
     return {
         "action": _figures(dataset, "actions", actions, names),
@@ -185,28 +224,42 @@ def _entry(dataset: Dataset, quantiles: Mapping[str, str]) -> Json:
 def _action_paths(dataset: Dataset) -> list[str]:
     if dataset.manifest.absorbing_style:
         raise DataError(
-            f"{dataset.name}: this --layout is for trainers that know no absorbing states. Give "
-            "the data as it was before `absorb`."
+            "{name}: this {layout} is for trainers that know no absorbing states. Give the data "
+            "as it was before `absorb`.",
+            name=dataset.name,
+            layout=Setting("layout"),
         )
-    if found := [path for path in dataset.paths("actions") if dataset[path].is_numeric]:
-        return found
-    raise DataError(f"{dataset.name}: there are no actions, which this --layout needs.")
+    found = [path for path in dataset.paths("actions") if dataset[path].is_numeric]
+    if not found:
+        raise DataError(
+            "{name}: there are no actions, which this {layout} needs.",
+            name=dataset.name,
+            layout=Setting("layout"),
+        )
+    return found
 
 
-def _state(dataset: Dataset) -> Field | None:
+def _state(dataset: Dataset) -> Variable | None:
     """Return `observations/state`, or else all the observations but images and text."""
-    paths = dataset.paths(_STATE) or dataset.paths("observations")
-    parts = [dataset[path] for path in paths if dataset[path].kind in ("float", "integer", "bool")]
-    return _vector(parts) if parts else None
+    parts = map(dataset.variable, dataset.paths(_STATE) or dataset.paths("observations"))
+    numbers = [part for part in parts if part.rows.kind in ("float", "integer", "bool")]
+    return _vector(numbers) if numbers else None
 
 
-def _vector(parts: list[Field]) -> Field:
-    return views.Mapped(side_by_side, *parts, description=joined_description(parts))
+def _vector(parts: list[Variable]) -> Variable:
+    fields = [part.rows for part in parts]
+    rows = views.Mapped(side_by_side, *fields, description=joined_description(fields))
+    if all(part.real is None for part in parts):
+        return Variable(rows)
+    return Variable(rows, real=views.Mapped(side_by_side, *map(real_values, parts)))
 
 
-def _figures(dataset: Dataset, label: str, rows: Field, names: Mapping[str, str]) -> Json:
+def _figures(dataset: Dataset, label: str, vector: Variable, names: Mapping[str, str]) -> Json:
     """`names` maps the trainer's name for each figure to ours."""
-    figures = figures_of(rows)
-    warn_of_bad_values(dataset.name, label, rows, figures)
-    result: Json = strict_json({theirs: figures[ours] for theirs, ours in names.items()})
+    figures = figures_of(vector.rows, real=vector.real)
+    warn_of_bad_values(dataset.name, label, vector.rows, figures)
+    # Trainers need a number for every column, and take 0 for those that they pad themselves.
+    is_padding = is_all_padding(figures)
+    filled = {theirs: np.where(is_padding, 0.0, figures[ours]) for theirs, ours in names.items()}
+    result: Json = strict_json(filled)
     return result

@@ -267,11 +267,13 @@ def _by_rows(*arrays: Array) -> list[Array]:
     """Line arrays up by their rows, where NumPy would line up their last axes."""
     rank = max(array.ndim for array in arrays)
     lined_up = [array.reshape(array.shape + (1,) * (rank - array.ndim)) for array in arrays]
-    if any(len({array.shape[axis] for array in lined_up} - {1}) > 1 for axis in range(1, rank)):
+    try:
+        np.broadcast_shapes(*(array.shape[1:] for array in lined_up))
+    except ValueError:
         shapes = " and ".join(str(array.shape[1:]) for array in arrays if array.ndim > 1)
         raise ValueError(
             f"rows of the shapes {shapes} do not go together; pick columns, as in x[0:2]"
-        )
+        ) from None
     return lined_up
 
 

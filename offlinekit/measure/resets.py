@@ -1,4 +1,4 @@
-"""Tells a reset from an ordinary step, by how the state moves.
+"""What the values show of where episodes start: resets, and episodes that are copies of others.
 
 A "step" here is the change in one column of the state from one row to the next. A column's
 roughness is how much a step usually differs from the one before, and its spread is its standard
@@ -6,13 +6,14 @@ deviation. A step is surprising by how far it lies outside the two steps beside 
 A reset shows as a very surprising and long step in some column (a leap), while many other columns
 are somewhat surprising too (upset). docs/checking.md says how well that works.
 
-Finds episodes with the same observations and actions, with no loop over episodes.
+Copies are found by a hash of each episode's observations and actions, with no loop over episodes.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import xxhash
@@ -149,7 +150,7 @@ class Motion:
 
         # At either end of the data, the step that is missing counts as no move.
         around = [block[(rows + shift).clip(0, len(block) - 1)] for shift in (-1, 0, 1, 2)]
-        before, step, after = (_steps(*around[index : index + 2]) for index in range(3))
+        before, step, after = (_steps(*pair) for pair in pairwise(around))
         departure = np.abs(step - step.clip(np.minimum(before, after), np.maximum(before, after)))
         # Where the steps on either side differ much, the state is rougher than usual just here.
         surprise = departure / np.maximum(roughness, np.abs(after - before) / 3)
@@ -206,7 +207,8 @@ def episode_hashes(dataset: Dataset, *, as_float32: bool = False) -> Array:
     observed = [dataset[path] for path in dataset.paths("observations")]
     fields = [field for field in observed if field.kind != "image"] or observed
     hashes, steps = dataset.lengths.astype(np.uint64), per_episode.steps(dataset)
-    for field in (*fields, *(dataset[path] for path in dataset.paths("actions"))):
+    fields += [dataset[path] for path in dataset.paths("actions")]
+    for field in fields:
         if as_float32 and field.is_numeric and field.kind != "image":
             field = views.cast(field, np.float32)
         hashes = scrambled(hashes)

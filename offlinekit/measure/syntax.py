@@ -1,7 +1,7 @@
 """Expressions such as `return > 100 and length >= 50`. They are parsed, never passed to `eval`.
 
-This module knows the syntax. `core.operands` has the arithmetic, and `statistics.variables` gives
-the names their values.
+This module knows the syntax. `operands` has the arithmetic, and `variables` gives the
+names their values.
 """
 
 import ast
@@ -111,7 +111,7 @@ class Expression:
         """Check the syntax. `a/b` is one name if it is among the `known`, else a division."""
         if len(text) > limits.MAX_EXPRESSION_LENGTH:
             raise UsageError(
-                f"{option}: the expression has {len(text):,} characters, and the limit is "
+                option + f": the expression has {len(text):,} characters, and the limit is "
                 f"{limits.MAX_EXPRESSION_LENGTH:,}. Build it in steps, with masks."
             )
         translator = _Translator(known)
@@ -123,7 +123,7 @@ class Expression:
             return _Builder(text, option, translator.names).build(tree)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise UsageError(
-                f"{option}: cannot read {text!r}: {getattr(error, 'msg', error)}. "
+                option + f": cannot read {text!r}: {getattr(error, 'msg', error)}. "
                 "Write it like: return > 100 and (success or label == 'expert')"
             ) from error
 
@@ -135,7 +135,7 @@ class Expression:
                 result = operands.to_stored(_evaluate(self.tree, prepared))
                 values = operands.single(result.values) if single else result.values
         except (TypeError, ValueError, IndexError, OverflowError) as error:
-            raise UsageError(f"{self.option}: cannot work out {self.text!r}: {error}.") from error
+            raise UsageError(self.option + f": cannot work out {self.text!r}: {error}.") from error
         return result._replace(
             values=np.broadcast_to(values, (rows, *values.shape[1:])),
             missing=np.broadcast_to(result.missing, rows),
@@ -287,9 +287,8 @@ def _evaluate(node: ast.expr, inputs: Mapping[str, Value]) -> Value:
 
 def _comparisons(node: ast.Compare, inputs: Mapping[str, Value]) -> Iterator[Value]:
     """Yield the result of each link of a chain such as `0 < x <= 1`."""
-    for operator, (left, right) in zip(
-        node.ops, pairwise([node.left, *node.comparators]), strict=True
-    ):
+    sides = pairwise([node.left, *node.comparators])
+    for operator, (left, right) in zip(node.ops, sides, strict=True):
         value = _evaluate(left, inputs)
         if type(operator) in _COMPARISONS:
             yield operands.comparison(_COMPARISONS[type(operator)], value, _evaluate(right, inputs))

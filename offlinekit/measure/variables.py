@@ -1,20 +1,19 @@
-"""An expression as a lazy field, which works it out block by block.
+"""What the names in an expression stand for in a dataset: a value per episode, or one per step.
 
-The `Value`s here hold fields in place of arrays. Their `missing` is a bool field, or False.
+`return`, `success` and functions such as `total` cover a whole episode, so all its pieces (see
+`dataset.pieces`) get the same value. `length` and `step` are each piece's own.
 
-What the names in an expression stand for in a dataset: a value per episode, or one per step.
-
-`success` and functions such as `total` cover a whole episode, so all its pieces (see
-`core.pieces`) get the same value. `return` and `length` are each piece's own.
+A value per step is lazy: its `Value` holds fields in place of arrays, and is worked out block by
+block. Its `missing` is a bool field, or False.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, log, suggestion
+from offlinekit.base.messages import DataError, UsageError, suggestion
 from offlinekit.base.types import Array, BoolArray, IndexArray
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset import timing
@@ -71,11 +70,9 @@ def _mapped(function: Callable[[Inputs, int], Array], inputs: Inputs, rows: int)
 def _on_blocks(
     function: Callable[[Inputs, int], Array], templates: Inputs, rows: IndexArray, *blocks: Array
 ) -> Array:
-    pairs = zip(templates.items(), blocks[::2], blocks[1::2], strict=True)
-    inputs = {
-        name: template._replace(values=values, missing=missing)
-        for (name, template), values, missing in pairs
-    }
+    inputs = {}
+    for name, values, missing in zip(templates, blocks[::2], blocks[1::2], strict=True):
+        inputs[name] = templates[name]._replace(values=values, missing=missing)
     return function(inputs, len(rows))
 
 
@@ -86,10 +83,11 @@ def _values(expression: Expression, dtype: np.dtype[Any], inputs: Inputs, rows: 
     # Whole numbers outgrew int64 in this block, or were divided by zero.
     with np.errstate(invalid="ignore"):
         result = values.astype(dtype)
-    if (is_spoiled := result != values).any():
+    spoiled = values[result != values]
+    if len(spoiled):
         raise DataError(
-            f"{expression.option} {expression.text} gives whole numbers, but also "
-            f"{values[is_spoiled][0]}, which {dtype} cannot hold. Multiply it by 1.0 for floats."
+            expression.option + f" {expression.text} gives whole numbers, but also {spoiled[0]}, "
+            f"which {dtype} cannot hold. Multiply it by 1.0 for floats."
         )
     return result
 
@@ -103,7 +101,7 @@ def _truth(expression: Expression, inputs: Inputs, rows: int) -> Array:
 
 
 _END_CODES = {end.name.lower(): end.value for end in End}
-# The variables that are a function of one piece's rewards.
+# The variables that are a function of the rewards.
 _OF_REWARDS = {
     "return": "total",
     "discounted_return": "discounted",
@@ -113,7 +111,7 @@ _OF_REWARDS = {
 
 
 class Variables:
-    """Works out expressions over one dataset. `option` is always the flag to name in messages.
+    """Works out expressions over one dataset. `option` is the `Setting` to name in messages.
 
     Args:
         discount: That of `discounted_return`.
@@ -123,19 +121,21 @@ class Variables:
 
     def __init__(self, dataset: Dataset, discount: float = 0.99, *, rounds_sums: bool = True):
         self.dataset, self.discount, self.rounds_sums = dataset, discount, rounds_sums
-        # Whether it has said that some figure misses steps that were cut away.
-        self.has_warned = False
+        self._has_noted_cuts = False
 
     def per_episode(self, text: str, option: str, *, single: bool = True) -> Value:
         """Return a value for each episode. With `single`, it must have no columns."""
         return self._per_episode(self.parse(text, option), single=single)
 
     def _per_episode(self, expression: Expression, *, single: bool) -> Value:
-        if names := self._step_inputs(expression):
+        names = self._step_inputs(expression)
+        if names:
             raise DataError(
-                f"{self.dataset.name}: {expression.option} uses {names[0]}, which has a value per "
-                f"step, where one per episode is needed. Reduce it, as in total({names[0]}), "
-                f"last({names[0]}) or ever({names[0]} > 0)."
+                "{name}: {option} uses {x}, which has a value per step, where one per episode is "
+                "needed. Reduce it, as in total({x}), last({x}) or ever({x} > 0).",
+                name=self.dataset.name,
+                option=expression.option,
+                x=names[0],
             )
         inputs = self._episode_inputs(expression)
         return expression.evaluate(inputs, self.dataset.episodes, single=single)
@@ -143,28 +143,37 @@ class Variables:
     def episodes_where(self, text: str, option: str) -> BoolArray:
         return self.per_episode(text, option).truth()
 
-    def per_step(self, text: str, option: str) -> Field:
+    def per_step(self, text: str, option: str, *, of_outcome: bool = False) -> Field:
         """Return a lazy field. An episode's variables hold for each of its steps.
 
         Floats that come of constants and flags alone, as in `1.0 - terminals`, are float32.
+
+        Args:
+            of_outcome: Whether it tells what each step led to, as a reward or a flag does. It then
+                reads infos from after the step: see `_read_after_step`.
         """
-        result = self._lazy(self.parse(text, option))
-        if result.missing is not False and len(rows := views.true_rows(result.missing)):
+        result = self._lazy(self.parse(text, option), of_outcome=of_outcome)
+        lacking = (
+            np.empty(0, np.int64) if result.missing is False else views.true_rows(result.missing)
+        )
+        if len(lacking):
             raise DataError(
-                f"{self.dataset.name}: {option} {text} has no value in episode "
-                f"{self.dataset.episode_of(rows[0])}, which lacks a column that it uses. Give "
-                "those episodes one with where(), as in where(success >= 0, success, 0)."
+                "{name}: {option} {text} has no value in episode {episode}, which lacks a column "
+                "that it uses. Give those episodes one with where(), as in "
+                "where(success >= 0, success, 0).",
+                name=self.dataset.name,
+                option=option,
+                text=text,
+                episode=self.dataset.episode_of(lacking[0]),
             )
         field: Field = result.values
-        return (
-            views.cast(field, np.float32)
-            if result.is_untyped and field.dtype.kind == "f"
-            else field
-        )
+        if result.is_untyped and field.dtype.kind == "f":
+            return views.cast(field, np.float32)
+        return field
 
-    def steps_where(self, text: str, option: str) -> Field:
-        """Return a lazy bool field."""
-        return self._truth(self.parse(text, option))
+    def steps_where(self, text: str, option: str, *, of_outcome: bool = False) -> Field:
+        """As `per_step`, for a condition. It is false where a value is missing."""
+        return self._truth(self.parse(text, option), of_outcome=of_outcome)
 
     def final(self, text: str, option: str) -> Final | None:
         """Return an expression's value after each episode, if all the fields in it have one."""
@@ -178,9 +187,8 @@ class Variables:
         }
         for name in names:
             inputs[name] = Value(dataset.finals[name].values, names=dataset[name].description.names)
-        return Final(
-            lazy_value(expression, inputs, dataset.episodes).values, dataset.has_final(names)
-        )
+        values = lazy_value(expression, inputs, dataset.episodes).values
+        return Final(values, dataset.has_final(names))
 
     def parse(self, text: str, option: str) -> Expression:
         """Parse, and refuse a variable that the dataset does not have."""
@@ -195,8 +203,11 @@ class Variables:
                 same_ending = [each for each in known if each.endswith(f"/{name}")]
                 hint = f"Did you mean {same_ending[0]}?" if same_ending else suggestion(name, known)
                 raise DataError(
-                    f"{self.dataset.name}: {expression.option} uses {name}, which it does not "
-                    f"have. {hint}"
+                    "{where}: {option} uses {name}, which it does not have. {hint}",
+                    where=self.dataset.name,
+                    option=expression.option,
+                    name=name,
+                    hint=hint,
                 )
         for call in expression.calls.values():
             self._require_known(call.argument)
@@ -204,44 +215,44 @@ class Variables:
     @cached_property
     def _of_steps(self) -> dict[str, Callable[[], Field]]:
         dataset = self.dataset
-        stored = {
-            **dataset.fields,
-            **({"reward": dataset["rewards"]} if "rewards" in dataset else {}),
-            **{f"masks/{name}": mask for name, mask in dataset.step_masks.items()},
+        stored = dict(dataset.fields)
+        if "rewards" in dataset:
+            stored["reward"] = dataset["rewards"]
+        for name, mask in dataset.step_masks.items():
+            stored[f"masks/{name}"] = mask
+        known: dict[str, Callable[[], Field]] = {
+            name: partial(stored.__getitem__, name) for name in stored
         }
-        return {
-            **{name: partial(stored.__getitem__, name) for name in stored},
-            **{
-                f"next_{path}": partial(dataset.successors, path)
-                for path in dataset.fields
-                if f"next_{path}" not in stored
-            },
-            **{
-                f"after_{path}": partial(timing.after_step, dataset, path)
-                for path in dataset.paths("infos")
-            },
-            "step": lambda: per_episode.steps(dataset),
-            "last_step": lambda: views.flags_at(dataset.last_rows, dataset.steps),
-            "has_next": lambda: views.Mapped(
-                np.logical_not,
-                views.flags_at(dataset.last_rows[~dataset.has_final()], dataset.steps),
-            ),
-        }
+        for path in dataset.fields:
+            known.setdefault(f"next_{path}", partial(dataset.successors, path))
+        for path in dataset.paths("infos"):
+            known[f"after_{path}"] = partial(timing.after_step, dataset, path)
+            if path in dataset.finals:
+                known[f"before_{path}"] = known[path]
+        known["step"] = lambda: per_episode.steps(dataset)
+        known["last_step"] = lambda: views.flags_at(dataset.last_rows, dataset.steps)
+        known["has_next"] = self._has_next
+        return known
+
+    def _has_next(self) -> Field:
+        unknown = self.dataset.last_rows[~self.dataset.has_final()]
+        return views.Mapped(np.logical_not, views.flags_at(unknown, self.dataset.steps))
 
     @cached_property
     def _of_episodes(self) -> dict[str, Callable[[], Value]]:
         dataset = self.dataset
         known: dict[str, Callable[[], Value]] = {
-            **{name: partial(self._of_rewards, name) for name in _OF_REWARDS},
-            "length": lambda: Value(per_episode.real_lengths(dataset)),
-            "terminated": lambda: Value(per_episode.terminated(dataset)),
-            "episode": lambda: Value(np.arange(dataset.episodes)),
-            **{f"masks/{name}": partial(Value, m) for name, m in dataset.episode_masks.items()},
-            **{name: partial(self._column, name) for name in dataset.columns},
+            name: partial(self._of_rewards, name) for name in _OF_REWARDS
         }
-        if timing.success_path(dataset) and (
-            "success" not in known or "success" in dataset.missing
-        ):
+        known["length"] = lambda: Value(per_episode.real_lengths(dataset))
+        known["terminated"] = lambda: Value(per_episode.terminated(dataset))
+        known["episode"] = lambda: Value(np.arange(dataset.episodes))
+        for name, mask in dataset.episode_masks.items():
+            known[f"masks/{name}"] = partial(Value, mask)
+        for name in dataset.columns:
+            known[name] = partial(self._column, name)
+        lacks_success = "success" not in known or "success" in dataset.missing
+        if lacks_success and timing.success_path(dataset):
             known["success"] = self._success
         return known
 
@@ -250,18 +261,9 @@ class Variables:
         return Value(self.dataset.columns[name], self.dataset.missing.get(name, False), codes=codes)
 
     def _of_rewards(self, name: str) -> Value:
-        dataset, function = self.dataset, _OF_REWARDS[name]
-        rewards, lacking = dataset.rewards, self._wholes.lack_steps
-        if lacking.any() and not self.has_warned:
-            self.has_warned = True
-            discount = f", {self.discount}" if function == "discounted" else ""
-            log.warning(
-                f"{dataset.name}: {name} is that of each piece of the "
-                f"{counted(lacking.sum(), 'episode')} that steps were cut from, not of the whole. "
-                f"Use it before the `select` that cut them, or use {function}(reward{discount}), "
-                "which covers all the pieces."
-            )
-        return self._reduced(function, rewards, per_episode.real_lengths(dataset), self.discount)
+        result = self._over_wholes(_OF_REWARDS[name], self.dataset.rewards, self.discount)
+        self._note_cuts(self._wholes.lack_steps, name)
+        return result._replace(missing=result.missing | ~per_episode.has_rewards(self.dataset))
 
     def _success(self) -> Value:
         """Whether the infos ever signal success, for the episodes that have no column to say."""
@@ -271,29 +273,29 @@ class Variables:
         reached = reduce_episodes(signal, wholes.offsets, np.logical_or, bool)
         lacks_column = dataset.missing.get("success", np.ones(dataset.episodes, bool))
         in_doubt = wholes.lack_steps & ~reached & lacks_column[wholes.first_pieces]
-        self._warn_of_cuts(in_doubt, "success")
+        self._note_cuts(in_doubt, "success")
         stored = dataset.columns.get("success", False)
         return Value(np.where(lacks_column, reached[wholes.of_episode], stored))
 
     def _step_inputs(self, expression: Expression) -> list[str]:
         """Return the names in an expression that have a value per step."""
-        return [
-            *(name for name in expression.variables if name in self._of_steps),
-            *(name for name, call in expression.calls.items() if call.function == "steps_until"),
-        ]
+        names = [name for name in expression.variables if name in self._of_steps]
+        calls = [name for name, call in expression.calls.items() if call.function == "steps_until"]
+        return names + calls
 
     def _episode_inputs(self, expression: Expression) -> dict[str, Value]:
         """Return the values of all its other names."""
         per_step = self._step_inputs(expression)
-        return {
-            name: self._called(call)
-            if (call := expression.calls.get(name))
-            else self._of_episodes[name]()
-            for name in (*expression.variables, *expression.calls)
-            if name not in per_step
-        }
+        inputs = {}
+        for name in expression.variables:
+            if name not in per_step:
+                inputs[name] = self._of_episodes[name]()
+        for name, call in expression.calls.items():
+            if name not in per_step:
+                inputs[name] = self._called(call)
+        return inputs
 
-    def _lazy_inputs(self, expression: Expression, *, after_step: bool) -> dict[str, Value]:
+    def _lazy_inputs(self, expression: Expression, *, of_outcome: bool) -> dict[str, Value]:
         spread = partial(views.per_step, offsets=self.dataset.offsets)
         inputs = {
             name: with_fields(value, spread)
@@ -302,20 +304,33 @@ class Variables:
         for name in self._step_inputs(expression):
             if name in expression.calls:
                 field = self._steps_until(expression.calls[name].argument)
-            elif after_step:
+            elif of_outcome and self._read_after_step(name, expression.variables):
                 field = timing.after_step(self.dataset, name)
             else:
                 field = self._of_steps[name]()
             inputs[name] = Value(field, names=field.description.names)
         return inputs
 
-    def _lazy(self, expression: Expression, *, after_step: bool = False) -> Value:
-        """Return a Value of fields with a row per step, in place of arrays."""
-        inputs = self._lazy_inputs(expression, after_step=after_step)
+    def _read_after_step(self, name: str, beside: Collection[str]) -> bool:
+        """Whether a name stands for what its step led to, in a reward, a flag or a total.
+
+        An info with T+1 rows starts with the reset's, so the cost of step t is in row t + 1.
+        """
+        if not paths.is_under(name, "infos") or name not in self.dataset.finals:
+            return False
+        # In `infos/distance - next_infos/distance`, the first is from before the step.
+        if f"next_{name}" in beside or f"after_{name}" in beside:
+            return False
+        # In `norm(observations - infos/goal)`, the two are of the same moment.
+        is_vector = self.dataset[name].row_shape not in ((), (1,))
+        return not (is_vector and paths.under(beside, "observations"))
+
+    def _lazy(self, expression: Expression, *, of_outcome: bool = False) -> Value:
+        inputs = self._lazy_inputs(expression, of_outcome=of_outcome)
         return lazy_value(expression, inputs, self.dataset.steps)
 
-    def _truth(self, expression: Expression, *, after_step: bool = False) -> Field:
-        inputs = self._lazy_inputs(expression, after_step=after_step)
+    def _truth(self, expression: Expression, *, of_outcome: bool = False) -> Field:
+        inputs = self._lazy_inputs(expression, of_outcome=of_outcome)
         return lazy_truth(expression, inputs, self.dataset.steps)
 
     def _steps_until(self, condition: Expression) -> Field:
@@ -328,16 +343,14 @@ class Variables:
         argument, function = call.argument, call.function
         if function in ACROSS_EPISODES:
             return self._across_episodes(function, argument)
-        self._warn_of_cuts(self._wholes.lack_steps, f"{function}()")
-        # Infos with a row for the reset have the last step's cost in their final value.
-        names = self._step_inputs(argument)
-        only_infos = all(name in self.dataset and paths.is_under(name, "infos") for name in names)
-        after_step = only_infos and function != "first"
+        self._note_cuts(self._wholes.lack_steps, f"{function}()")
         if function in ("ever", "always"):
-            return self._over_wholes(function, self._truth(argument, after_step=after_step))
-        steps = self._lazy(argument, after_step=after_step)
+            return self._over_wholes(function, self._truth(argument, of_outcome=True))
+        steps = self._lazy(argument, of_outcome=function != "first")
         if not steps.values.is_numeric and function not in ("first", "last"):
-            raise UsageError(f"{argument.option}: {function}() in {argument.text!r} needs numbers.")
+            raise UsageError(
+                argument.option + f": {function}() in {argument.text!r} needs numbers."
+            )
         result = self._over_wholes(function, steps.values, call.discount)
         missing = result.missing
         if steps.missing is not False:
@@ -347,10 +360,8 @@ class Variables:
     def _across_episodes(self, function: str, argument: Expression) -> Value:
         value = self._per_episode(argument, single=function != "count_equal")
         if function == "count_equal":
-            _, classes, counts = np.unique(
-                classes_of(value), return_inverse=True, return_counts=True
-            )
-            return Value(counts[classes], value.missing)
+            classes = np.unique(classes_of(value), return_inverse=True)[1]
+            return Value(np.bincount(classes)[classes], value.missing)
         # NaN is the one value that differs from itself.
         known = np.sort(value.values[~value.missing & (value.values == value.values)])
         if len(known) == 0:
@@ -362,27 +373,23 @@ class Variables:
         """Reduce a field over each whole episode, and give every piece of it the result."""
         wholes = self._wholes
         lengths = wholes.totals(per_episode.real_lengths(self.dataset))
-        result = self._reduced(function, field, lengths, discount)
-        return Value(result.values[wholes.of_episode], result.missing[wholes.of_episode])
-
-    def _reduced(self, function: str, field: Field, lengths: IndexArray, discount: float) -> Value:
-        """Reduce a field over runs of real steps that have these lengths."""
         real, offsets = per_episode.real_rows(self.dataset, field), views.offsets_of(lengths)
         values = _reduced(function, real, offsets, discount)
         if self.rounds_sums and field.dtype == np.float32:
             with np.errstate(over="ignore"):
                 values = values.astype(np.float32)
         # A self-loop by itself has no steps, and so sums of 0 but no other figures.
-        return Value(values, (lengths == 0) & (function not in ("total", "discounted")))
+        missing = (lengths == 0) & (function not in ("total", "discounted"))
+        return Value(values[wholes.of_episode], missing[wholes.of_episode])
 
     @cached_property
     def _wholes(self) -> Wholes:
         return Wholes(self.dataset)
 
-    def _warn_of_cuts(self, lacking: BoolArray, figure: str) -> None:
-        if not self.has_warned:
-            self._wholes.warn_of(lacking, figure)
-            self.has_warned = bool(lacking.any())
+    def _note_cuts(self, lacking: BoolArray, figure: str) -> None:
+        if not self._has_noted_cuts:
+            self._wholes.note_cuts(lacking, figure)
+            self._has_noted_cuts = bool(lacking.any())
 
 
 def classes_of(key: Value) -> IndexArray:
@@ -416,9 +423,8 @@ def _reduced(function: str, field: Field, offsets: IndexArray, discount: float) 
         case "highest" | "ever":
             return reduce(np.maximum, field.dtype)
         case "discounted":
-            terms = views.Mapped(
-                partial(_discounted, discount), field, per_episode.positions_in(offsets)
-            )
+            steps = per_episode.positions_in(offsets)
+            terms = views.Mapped(partial(_discounted, discount), field, steps)
             return reduce_episodes(terms, offsets, np.add)
         case "average":
             return np.asarray((reduce(np.add).T / lengths.clip(min=1)).T)

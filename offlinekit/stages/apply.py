@@ -22,7 +22,7 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import differing_rows, held, promoted
 from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import UNSTATED, Meaning, possible_kinds
-from offlinekit.stages.attach import COLUMN, attached_path, with_attached
+from offlinekit.stages.attach import COLUMN, attached_path, with_attached, with_column
 from offlinekit.stages.stage import stage
 from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.scratch import Spool
@@ -30,12 +30,12 @@ from offlinekit.storage.scratch import Spool
 EpisodeFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
-def _require_function(function: object, flag: str) -> None:
+def _require_function(function: object, option: str) -> None:
     module, _, name = str(function).partition(":")
     is_named = all(part.isidentifier() for part in (*module.split("."), name))
     if not (callable(function) or is_named):
         raise UsageError(
-            f"{flag} takes a function, or its name as in my_rewards:relabel for relabel() in "
+            option + " takes a function, or its name as in my_rewards:relabel for relabel() in "
             f"my_rewards.py; not {function!r}."
         )
 
@@ -70,7 +70,8 @@ def apply(
     """
     refuse_if_absorbed(dataset, "apply a function to it")
     call = _imported(function) if isinstance(function, str) else function
-    if code := getattr(inspect.getmodule(call), "__file__", None):
+    code = getattr(inspect.getmodule(call), "__file__", None)
+    if code:
         # As an input, it cannot be named as the output.
         with suppress(DataError):
             dataset = replace(dataset, inputs=(*dataset.inputs, InputFile(code)))
@@ -82,8 +83,7 @@ def apply(
         for index in range(dataset.episodes):
             results.add(index, _called(call, _episode(dataset, given, index), results.place(index)))
             advance(1)
-    result = results.dataset()
-    return result.recording("apply", made=results.names())
+    return results.dataset()
 
 
 def _imported(text: str) -> EpisodeFunction:
@@ -107,12 +107,12 @@ def _imported(text: str) -> EpisodeFunction:
 
 def _episode(dataset: Dataset, given: Mapping[str, Field], index: int) -> dict[str, Any]:
     start, stop = dataset.offsets[index : index + 2].tolist()
-    columns = {
-        COLUMN + name: np.array(column[index : index + 1])[0]
-        for name, column in dataset.columns.items()
-        if name not in dataset.missing or not dataset.missing[name][index]
-    }
-    return {path: np.array(field.read(start, stop)) for path, field in given.items()} | columns
+    episode = {path: np.array(field.read(start, stop)) for path, field in given.items()}
+    for name, column in dataset.columns.items():
+        is_missing = name in dataset.missing and dataset.missing[name][index]
+        if not is_missing:
+            episode[COLUMN + name] = np.array(column[index : index + 1])[0]
+    return episode
 
 
 def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> dict[str, Array]:
@@ -126,7 +126,10 @@ def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> d
         raise
     except (Exception, SystemExit) as error:
         raise DataError(
-            f"{place} raised {type(error).__name__}: {error}. In the shell, --debug shows where."
+            "{place} raised {kind}: {text}. In the shell, --debug shows where.",
+            place=place,
+            kind=type(error).__name__,
+            text=str(error),
         ) from error
     if not isinstance(returned, Mapping):
         raise DataError(
@@ -142,11 +145,18 @@ def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> d
                 f"{place} returned {name}, which makes no array: {error}. "
                 "Return numbers or text, or leave it out."
             ) from error
-    changed = {name for name, array in results.items() if not _is_same(array, before.get(name))}
-    # A field and its next rows go together, unless those are simply the ones that it was given.
-    fields = {name.removeprefix("next_") for name in changed if _is_next_rows(name)}
-    following = {f"next_{name}" for name in changed if _is_next_rows(f"next_{name}")}
-    kept = changed | fields | {n for n in following if values.get(n) is not objects.get(n)}
+    kept = set()
+    for name, array in results.items():
+        if _is_same(array, before.get(name)):
+            continue
+        kept.add(name)
+        following = f"next_{name}"
+        if _is_next_rows(name):
+            # New next rows mean nothing without their field.
+            kept.add(name.removeprefix("next_"))
+        elif _is_next_rows(following) and values.get(following) is not objects.get(following):
+            # The function computed the next rows too.
+            kept.add(following)
     return {name: array for name, array in results.items() if name in kept}
 
 
@@ -177,6 +187,14 @@ def _is_same(first: Array, second: Array | None) -> bool:
     return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
 
 
+def _follows(following: Array, values: Array) -> bool:
+    """Whether each row of `following` but the last is the next row of `values`."""
+    if following.shape != values.shape:
+        return False
+    rows, _ = differing_rows(following[:-1], values[1:])
+    return len(rows) == 0
+
+
 class _NewField:
     """What the function made of one field, in the episodes where it changed it."""
 
@@ -200,21 +218,18 @@ class _Results:
     def place(self, index: int) -> str:
         return f"{self.before.name}: episode {index}: {self.function}"
 
-    def names(self) -> list[str]:
-        return [*self.fields, *dict.fromkeys(name for each in self.columns for name in each)]
-
     def add(self, index: int, results: dict[str, Array]) -> None:
         self.columns.append({})
         for name, values in results.items():
+            is_single = not values.shape and paths.root_of(name) not in paths.ROOTS
             if _is_next_rows(name):
-                if (own := name.removeprefix("next_")) not in results:
+                own = name.removeprefix("next_")
+                if own not in results:
                     raise DataError(
                         f"{self.place(index)} returned {name}, which is the next row of {own} "
                         f"and cannot change alone. Return {own} with it."
                     )
-            elif name.startswith(COLUMN) or not (
-                values.shape or paths.root_of(name) in paths.ROOTS
-            ):
+            elif name.startswith(COLUMN) or is_single:
                 self.columns[-1][attached_path(COLUMN + name.removeprefix(COLUMN))] = values[None]
             else:
                 self._add_rows(index, name, values, results.get(f"next_{name}"))
@@ -229,9 +244,7 @@ class _Results:
             )
         is_known = len(values) > steps
         if following is not None and may_have_final and not is_known:
-            if following.shape != values.shape or len(
-                differing_rows(following[:-1], values[1:])[0]
-            ):
+            if not _follows(following, values):
                 raise DataError(
                     f"{place} returned a next_{name} that is not {name} a step later. "
                     "Compute both in the same way."
@@ -258,7 +271,7 @@ class _Results:
         columns, missing = join_columns(self.columns, counts, result.name)
         for name, values in columns.items():
             result = _with_column(result, name, values, missing.get(name))
-        if not self.names():
+        if not self.fields and not columns:
             log.warning(f"{result.name}: {self.function} changed nothing in any episode.")
         return result
 
@@ -283,18 +296,16 @@ class _Results:
         if not changed.all():
             old = self._unchanged(path, rows, int(np.argmin(changed)))
             steps = np.flatnonzero(np.repeat(changed, dataset.lengths))
-            rows = _patched(old, steps, rows, f"{dataset.name}: {path}")
-            old_finals = dataset.final(path).values
-            finals = _patched(
-                old_finals, np.flatnonzero(changed), finals, f"{dataset.name}: {path}"
-            )
+            where = f"{dataset.name}: {path}"
+            rows = _patched(old, steps, rows, where)
+            finals = _patched(dataset.final(path).values, np.flatnonzero(changed), finals, where)
             known |= dataset.has_final([path]) & ~changed
         description = _description(path, self.before.fields.get(path), rows, bool(known.any()))
         rows, finals = (views.with_description(each, description) for each in (rows, finals))
         if new.has_bytes or rows.kind == "bytes":
             rows, finals = views.as_bytes(rows), views.as_bytes(finals)
         displaced = [p for p in dataset.fields if paths.clash([p, path])]
-        if displaced and not self.fields.keys() & displaced:
+        if displaced and not any(each in self.fields for each in displaced):
             dataset = _displacing(dataset, path, rows, displaced)
         if known.any():
             return assign(dataset, path, Variable(rows, Final(finals, known)))
@@ -341,7 +352,4 @@ def _with_column(dataset: Dataset, path: str, values: Array, lacking: Array | No
     if lacking is not None and old is not None and old.shape == values.shape:
         values = np.where(lacking.reshape(-1, *[1] * (values.ndim - 1)), old, values)
         lacking = lacking & dataset.missing.get(name, False)
-    result = with_attached(dataset, path, values)
-    if lacking is None or not lacking.any():
-        return result
-    return replace(result, missing={**result.missing, name: lacking})
+    return with_column(dataset, name, values, f"The array for {path}", lacking)

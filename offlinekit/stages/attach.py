@@ -7,9 +7,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.base.messages import DataError, UsageError
+from offlinekit.base.messages import DataError, Setting, UsageError
 from offlinekit.base.types import Array, BoolArray, PathLike
-from offlinekit.dataset import timing
 from offlinekit.dataset.change import assign, assign_column
 from offlinekit.dataset.dataset import Dataset, Final, Variable
 from offlinekit.fields import paths, views
@@ -25,6 +24,7 @@ COLUMN = "episodes/"
 _NUMBER_COLUMNS = {"expert": bool, "success": bool, "source_weight": float}
 _TEXT_COLUMNS = ("label", "task", "language")
 _FLOAT_FIELDS = ("rewards", "returns_to_go", "sample_weights")
+_COMPUTE = Setting("compute")
 
 
 def field_path(name: str) -> str:
@@ -69,7 +69,7 @@ def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Fie
     if is_next_observation(name):
         return _with_next(dataset, name.removeprefix("next_"), field, origin)
     if path in paths.FLAGS:
-        return _with_flag(dataset, path, views.Mapped(partial(as_flags, where=origin), field))
+        return with_flag(dataset, path, views.Mapped(partial(as_flags, where=origin), field))
     if is_column:
         return with_column(dataset, path.removeprefix(COLUMN), field[:], origin)
     return assign(dataset, path, Variable(_fitted(field, path, origin)))
@@ -103,7 +103,7 @@ def _with_next(dataset: Dataset, path: str, following: Field, origin: str) -> Da
         )
     finals = cast_checked(following.take(dataset.last_rows), field.dtype, origin)
     final = Final(ArrayField(finals), np.ones(dataset.episodes, bool))
-    result = dataset.with_variables({path: replace(dataset.variable(path), final=final)})
+    result = assign(dataset, path, replace(dataset.variable(path), final=final), edits=())
     successors = result.successors(path)
     for start, stop in following.spans():
         given = following.read(start, stop).astype(field.dtype)
@@ -120,10 +120,11 @@ def _with_next(dataset: Dataset, path: str, following: Field, origin: str) -> Da
 
 def check_computed(name: str, text: str) -> None:
     if not text.strip():
-        raise UsageError(f"--compute needs an expression for {name}, as in --compute {name}=step")
+        example = Setting("compute", {name: "step"})
+        raise UsageError(_COMPUTE + f" needs an expression for {name}, as in " + example)
     if is_next_observation(name):
         raise UsageError(
-            f"--compute cannot set {name}, which are the next rows. "
+            _COMPUTE + f" cannot set {name}, which are the next rows. "
             f"Compute {name.removeprefix('next_')}, and they follow."
         )
     attached_path(name)
@@ -131,60 +132,63 @@ def check_computed(name: str, text: str) -> None:
 
 def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Dataset:
     """Add what an expression gives as a field, a flag or an episode column."""
-    variables, origin = Variables(dataset, discount), f"{dataset.name}: --compute {name}"
-    named = variables.parse(text, "--compute").variables
-    used = [each for each in named if each in dataset]
-    if name in ("rewards", *paths.FLAGS):
-        # Beside its next row, as in a change of distance, the one before the step is meant.
-        alone = (each for each in used if not {f"next_{each}", f"after_{each}"} & {*named})
-        timing.warn_if_a_step_late(dataset, alone, name)
-    if name in paths.FLAGS:
-        return _with_flag(dataset, name, variables.steps_where(text, "--compute"))
-    path = attached_path(name)
+    variables, path = Variables(dataset, discount), attached_path(name)
+    origin = f"{dataset.name}: the computed {name}"
+    if path in paths.FLAGS:
+        return with_flag(dataset, path, variables.steps_where(text, _COMPUTE, of_outcome=True))
     if path.startswith(COLUMN):
-        value = variables.per_episode(text, "--compute", single=False)
+        value = variables.per_episode(text, _COMPUTE, single=False)
         return with_column(dataset, path.removeprefix(COLUMN), value.values, origin, value.missing)
 
-    field = _fitted(variables.per_step(text, "--compute"), path, origin)
+    named = variables.parse(text, _COMPUTE).variables
+    is_observation = paths.is_under(path, "observations")
+    # What is made of a reward tells of the same step as that does.
+    uses_reward = "reward" in named or "rewards" in named
+    of_outcome = path == "rewards" or (uses_reward and not is_observation)
+    field = _fitted(variables.per_step(text, _COMPUTE, of_outcome=of_outcome), path, origin)
     if field.is_numeric and path in dataset and dataset[path].dtype.kind == "f":
         field = views.cast(field, dataset[path].dtype)
     elif path in _FLOAT_FIELDS and field.dtype.kind != "f":
         field = views.cast(field, np.float32)
     # An expression that only names a field passes its meaning on, but not how it was derived.
     field = views.described(field, origin=CHANGED, space=None)
+
     # An info has a timing, and final values, only by being made of infos that have them.
+    used = [each for each in named if each in dataset]
     is_of_infos = all(paths.is_under(each, "infos") for each in (path, *used))
     timings = {dataset[each].description.timing for each in used}
-    timings |= {"after" for each in named if each.startswith(("after_infos/", "next_infos/"))}
+    if any(each.startswith(("after_infos/", "next_infos/")) for each in named):
+        timings.add("after")
     if is_of_infos and len(timings) == 1:
         field = views.described(field, timing=timings.pop())
-    has_final = is_of_infos or paths.is_under(path, "observations")
-    if has_final and (final := variables.final(text, "--compute")):
-        values = views.cast(final.values, field.dtype)
-        return assign(dataset, path, Variable(field, Final(values, final.known)))
-    return assign(dataset, path, Variable(field))
+    final = variables.final(text, _COMPUTE) if is_of_infos or is_observation else None
+    if final is not None:
+        final = Final(views.cast(final.values, field.dtype), final.known)
+    return assign(dataset, path, Variable(field, final))
 
 
-def _with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
+def with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
     """Replace `terminals` or `timeouts`. An episode that is left with neither gets a timeout."""
-    fields = {**dataset.fields, name: flags}
-    timeouts = views.true_rows(fields["timeouts"])
-    if len(inner := np.setdiff1d(timeouts, dataset.last_rows)):
+    dataset = assign(dataset, name, Variable(flags))
+    timeouts = views.true_rows(dataset["timeouts"])
+    inner = np.setdiff1d(timeouts, dataset.last_rows)
+    if len(inner):
         raise DataError(
             f"{dataset.name}: the new timeouts is true inside episode "
             f"{dataset.episode_of(inner[0])}, but only a last step can time out. Set "
             "it on last steps alone: in an expression, add 'and last_step'."
         )
-    unflagged = dataset.last_rows[~fields["terminals"].take(dataset.last_rows)]
-    fields["timeouts"] = views.flags_at(np.union1d(timeouts, unflagged), dataset.steps)
-    return dataset.with_rows({flag: fields[flag] for flag in paths.FLAGS})
+    unflagged = dataset.last_rows[~dataset["terminals"].take(dataset.last_rows)]
+    rows = views.flags_at(np.union1d(timeouts, unflagged), dataset.steps)
+    return assign(dataset, "timeouts", Variable(rows))
 
 
 def with_column(
     dataset: Dataset, name: str, values: Array, origin: str, lacking: BoolArray | None = None
 ) -> Dataset:
     """Add or replace an episode column, which the episodes `lacking` have no value of."""
-    if taken := paths.clash([*dataset.columns, name]):
+    taken = paths.clash([*dataset.columns, name])
+    if taken:
         raise DataError(f"{dataset.name}: {taken} is a group of columns. Choose another name.")
     values = values.copy()
     if lacking is not None and lacking.any():

@@ -1,17 +1,18 @@
 """Mask the episodes in which check finds nothing wrong."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, listing, log
 from offlinekit.base.options import Option
 from offlinekit.checks import findings_in
 from offlinekit.checks.finding import CODES, Code, episodes_text, spoils_episodes
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
+from offlinekit.stages.mask import with_masks
+from offlinekit.stages.select import Chosen
 from offlinekit.stages.stage import stage
 
 
@@ -49,11 +50,8 @@ def clean(
     if not is_clean.any():
         raise DataError(
             f"{dataset.name}: no episode is clean; they have {listing(dict.fromkeys(codes))}. "
-            "See those findings with `check`, and pass any that you accept to --ignore."
+            "See those findings with `check`, and pass any that you accept to "
+            + Setting("ignore")
+            + "."
         )
-    log.info(f"Mask {name}: {is_clean.sum():,} of {counted(dataset.episodes, 'episode')}.")
-    return replace(
-        dataset,
-        episode_masks={**dataset.episode_masks, name: is_clean},
-        step_masks={other: mask for other, mask in dataset.step_masks.items() if other != name},
-    )
+    return with_masks(dataset, {name: is_clean}, Chosen(is_clean, by_step=False))

@@ -6,47 +6,66 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
 from offlinekit.base.options import Option
-from offlinekit.base.types import FloatArray, PathLike
-from offlinekit.dataset import derived
-from offlinekit.dataset import reduce as per_episode
+from offlinekit.base.types import BoolArray, FloatArray, PathLike
+from offlinekit.dataset import derived, timing
 from offlinekit.dataset.absorbing import refuse_if_absorbed
 from offlinekit.dataset.change import assign
 from offlinekit.dataset.dataset import Dataset, End, Variable
 from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.reduce import source_steps, terminated, whole_returns
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import Origin
+from offlinekit.fields.reduce import reduce_episodes
 from offlinekit.measure.syntax import Expression
 from offlinekit.measure.variables import Variables
-from offlinekit.stages import attach as own_values
-from offlinekit.stages import steps as step_rules
+from offlinekit.stages.attach import (
+    attached_path,
+    check_computed,
+    field_path,
+    is_next_observation,
+    with_attached,
+    with_column,
+    with_computed,
+)
 from offlinekit.stages.stage import stage
+from offlinekit.stages.steps import read_flags, runs_of
 
 
 def _check(given: Mapping[str, Any]) -> None:
     if not given:
-        raise UsageError("Name something to derive, such as --returns-to-go or --timesteps.")
+        raise UsageError(
+            "Name something to derive, such as {sums} or {steps}.",
+            sums=Setting("returns_to_go", True),
+            steps=Setting("timesteps", True),
+        )
     for name, values in given.get("attach", {}).items():
-        own_values.attached_path(name)
+        attached_path(name)
         if isinstance(values, str) and not values:
-            raise UsageError(f"--attach needs a file for {name}, as in --attach {name}=values.npy")
+            example = Setting("attach", {name: "values.npy"})
+            raise UsageError(Setting("attach") + f" needs a file for {name}, as in " + example)
     computed = given.get("compute", {})
     for name, text in computed.items():
-        own_values.check_computed(name, text)
-        Expression.parse(text, "--compute")
+        check_computed(name, text)
+        Expression.parse(text, Setting("compute"))
+    has_sums = "returns_to_go" in given or "to_go" in given
     is_discounted = any("discounted_return" in text for text in computed.values())
-    if "discount" in given and not (is_discounted or given.keys() & {"returns_to_go", "to_go"}):
+    if "discount" in given and not (has_sums or is_discounted):
         raise UsageError(
-            "--discount goes with --returns-to-go, --to-go, or discounted_return in --compute."
+            "{discount} goes with {returns}, {to_go}, or discounted_return in {compute}.",
+            discount=Setting("discount"),
+            returns=Setting("returns_to_go"),
+            to_go=Setting("to_go"),
+            compute=Setting("compute"),
         )
     if given.get("temperature", 1) <= 0:
-        raise UsageError("--temperature must be above 0.")
+        raise UsageError(Setting("temperature") + " must be above 0.")
 
 
 def _field_paths(names: Sequence[str], option: str) -> tuple[str, ...]:
-    return tuple(map(own_values.field_path, names))
+    return tuple(map(field_path, names))
 
 
 @stage(check=_check)
@@ -71,6 +90,9 @@ def derive(
     closed: Annotated[
         str | None, Option("EXPR", check=Expression.parse, needs=("segments",))
     ] = None,
+    after_cut: Annotated[
+        bool, Option(needs=("returns_to_go", "to_go", "success_reward", "next_actions"))
+    ] = False,
 ) -> Dataset:
     """Add or replace fields that are computed within each episode, in the order listed.
 
@@ -95,6 +117,8 @@ def derive(
             counts, and the end is the last step.
         closed: When the gripper is closed. Default: DROID's reading is over 0.5 or, by robomimic's
             rule, its command is over 0.
+        after_cut: Where `select` cut later steps away, derive from the steps that are left as if
+            there had been no others.
 
     Examples:
         offlinekit derive hopper.hdf5 -o out.hdf5 --returns-to-go --discount 0.99 --timesteps
@@ -105,27 +129,27 @@ def derive(
     refuse_if_absorbed(dataset, "derive fields")
     result = dataset
     # Next observations are checked against the observations, so they come after them.
-    for name in sorted(attach, key=own_values.is_next_observation):
-        result = own_values.with_attached(result, name, attach[name])
+    for name in sorted(attach, key=is_next_observation):
+        result = with_attached(result, name, attach[name])
     if time_limit is not None:
         result = _timed_out_at(result, time_limit)
     if success_reward:
-        result = _with_success_reward(result)
+        result = _with_success_reward(result, after_cut)
     for name, text in compute.items():
-        result = own_values.with_computed(result, name, text, discount)
+        result = with_computed(result, name, text, discount)
     if delay_rewards:
         result = _with_delayed_rewards(result)
     for path in dict.fromkeys(["rewards", *to_go] if returns_to_go else to_go):
-        result = _with_sums_to_go(result, path, discount)
+        result = _with_sums_to_go(result, path, discount, after_cut)
     if sample_weights is not None:
         wholes = Wholes(result)
-        wholes.warn_of(wholes.lack_steps, "the return behind sample_weights")
+        wholes.note_cuts(wholes.lack_steps, "the return behind sample_weights")
         chances = derived.derived(result, Origin(sample_weights, "rewards", temperature))
         result = assign(result, "sample_weights", Variable(chances))
     if next_actions:
-        result = _with_next_actions(result)
+        result = _with_next_actions(result, after_cut)
     if timesteps:
-        result = assign(result, "timesteps", Variable(per_episode.source_steps(result)))
+        result = assign(result, "timesteps", Variable(source_steps(result)))
     if segments:
         result = _with_segments(result, segment_rule, closed)
     _warn_of_lost_finals(dataset, result)
@@ -135,38 +159,49 @@ def derive(
 def _timed_out_at(dataset: Dataset, limit: int) -> Dataset:
     """Make a timeout of each end at or past the limit, for sources with one flag for both."""
     rows = dataset.last_rows[dataset.columns["first_step"] + dataset.lengths >= limit]
-    flags = {
-        "terminals": views.filled(dataset["terminals"], rows, False),
-        "timeouts": views.filled(dataset["timeouts"], rows, True),
-    }
-    return dataset.with_rows(flags)
+    terminals = views.filled(dataset["terminals"], rows, False)
+    timeouts = views.filled(dataset["timeouts"], rows, True)
+    return assign(assign(dataset, "terminals", Variable(terminals)), "timeouts", Variable(timeouts))
 
 
-def _with_success_reward(dataset: Dataset) -> Dataset:
-    success = Variables(dataset).per_episode("success", "--success-reward")
+def _refuse_cuts(dataset: Dataset, is_cut: BoolArray, fault: str) -> None:
+    if is_cut.any():
+        raise DataError(
+            "{name}: steps were cut from {episodes}, so {fault}. Derive it before the `select` "
+            "that cut them. To take the steps that are left for the whole, use {after_cut}.",
+            name=dataset.name,
+            episodes=counted(is_cut.sum(), "episode"),
+            fault=fault,
+            after_cut=Setting("after_cut", True),
+        )
+
+
+def _with_success_reward(dataset: Dataset, after_cut: bool) -> Dataset:
+    success = Variables(dataset).per_episode("success", Setting("success_reward"))
     if success.missing.any():
         raise DataError(
             f"{dataset.name}: success is unknown for {counted(success.missing.sum(), 'episode')}, "
-            "so they can be given no reward. Keep the others with: select --where 'success >= 0'"
+            "so they can be given no reward. Keep the others with "
+            + Setting("where", "success >= 0", stage="select")
+            + "."
         )
     wholes = Wholes(dataset)
     rewarded = success.truth()[wholes.last_pieces]
-    # Infos show success in the steps that are left. A column may speak of steps that are gone.
-    is_cut = rewarded & (dataset.columns["end"][wholes.last_pieces] == End.CUT)
-    if "success" in dataset.columns and is_cut.any():
-        log.warning(
-            f"{dataset.name}: in {counted(is_cut.sum(), 'episode')} the reward is on the last step "
-            "that was kept, which is not the last there was. If it should not be, derive first."
-        )
-    return assign(
-        dataset, "rewards", Variable(_rewards_at_ends(wholes, rewarded.astype(np.float64)))
-    )
+    in_doubt = rewarded & (dataset.columns["end"][wholes.last_pieces] == End.CUT)
+    if in_doubt.any() and not after_cut:
+        # Infos show success in the steps that are left. A column may speak of steps that are gone.
+        signal = timing.success_after_step(dataset)
+        if signal is not None:
+            in_doubt &= ~reduce_episodes(signal, wholes.offsets, np.logical_or, bool)
+        _refuse_cuts(dataset, in_doubt, "the step that earns the reward is gone")
+    rewards = _rewards_at_ends(wholes, rewarded.astype(np.float64))
+    return assign(dataset, "rewards", Variable(rewards))
 
 
 def _with_delayed_rewards(dataset: Dataset) -> Dataset:
     wholes = Wholes(dataset)
-    delayed = _rewards_at_ends(wholes, per_episode.whole_returns(wholes))
-    wholes.warn_of(wholes.lack_steps, "the delayed reward")
+    delayed = _rewards_at_ends(wholes, whole_returns(wholes))
+    wholes.note_cuts(wholes.lack_steps, "the delayed reward")
     if not dataset.manifest.keeps_sums("rewards"):
         return assign(dataset, "rewards", Variable(delayed))
     return assign(dataset, "rewards", Variable(delayed), edits=())
@@ -181,41 +216,46 @@ def _rewards_at_ends(wholes: Wholes, values: FloatArray) -> Field:
     return views.Patched(zeros, wholes.offsets[1:] - 1, ArrayField(values.astype(dtype)))
 
 
-def _with_sums_to_go(dataset: Dataset, path: str, discount: float) -> Dataset:
+def _with_sums_to_go(dataset: Dataset, path: str, discount: float, after_cut: bool) -> Dataset:
     field = dataset.rewards if path == "rewards" else dataset[path]
     target = derived.to_go_path(path)
     if path != "rewards" and not paths.is_under(path, "infos"):
         raise UsageError(
-            f"--to-go sums rewards or an info, and {path} is neither. Make an info of it first, "
-            f"as in --compute infos/x={path} --to-go infos/x"
+            "{to_go} sums rewards or an info, and {path} is neither. Make an info of it with "
+            "{compute}, and sum that.",
+            to_go=Setting("to_go"),
+            path=path,
+            compute=Setting("compute", {"infos/x": path}),
         )
     if field.row_shape not in ((), (1,)) or not field.is_numeric:
         raise DataError(
-            f"{dataset.name}: --to-go needs one number per step, but {path} is {field.dtype} "
-            f"{field.shape}. Pick one, as in --compute infos/x={path}[0] --to-go infos/x"
+            "{name}: {to_go} needs one number per step, but {path} is {field.dtype} {field.shape}. "
+            "Pick one with {compute}, and sum that.",
+            name=dataset.name,
+            to_go=Setting("to_go"),
+            path=path,
+            field=field,
+            compute=Setting("compute", {"infos/x": f"{path}[0]"}),
         )
-    wholes = Wholes(dataset)
-    wholes.warn_of(wholes.lack_later_steps, target)
+    if not after_cut:
+        _refuse_cuts(dataset, Wholes(dataset).lack_later_steps, f"{target} would miss their terms")
     sums = derived.derived(dataset, Origin(derived.TO_GO, path, discount))
     return assign(dataset, target, Variable(sums))
 
 
-def _with_next_actions(dataset: Dataset) -> Dataset:
+def _with_next_actions(dataset: Dataset, after_cut: bool) -> Dataset:
     """An episode's last action is repeated, unless the dataset has the one that followed it."""
     actions = paths.matching(dataset.fields, "actions", dataset.name)
-    is_unknown = ~per_episode.terminated(dataset) & ~dataset.has_final(actions)
-    if cut := int((is_unknown & (dataset.columns["end"] == End.CUT)).sum()):
-        log.warning(
-            f"{dataset.name}: next_actions repeats the action on {counted(cut, 'last row')} whose "
-            "next step was cut away. Derive it before the `select` that did so."
-        )
-    elif is_unknown.any():
+    is_unknown = ~terminated(dataset) & ~dataset.has_final(actions)
+    if not after_cut:
+        is_lost = is_unknown & (dataset.columns["end"] == End.CUT)
+        _refuse_cuts(dataset, is_lost, "the last of their next_actions is gone")
+    if is_unknown.any():
         log.info(f"next_actions repeats the action at {counted(is_unknown.sum(), 'timeout')}.")
     result = dataset.with_fields(p for p in dataset.fields if paths.root_of(p) != "next_actions")
     for path in actions:
-        result = assign(
-            result, f"next_{path}", Variable(views.described(dataset.successors(path), space=None))
-        )
+        following = views.described(dataset.successors(path), space=None)
+        result = assign(result, f"next_{path}", Variable(following))
     return result
 
 
@@ -226,8 +266,8 @@ def _with_segments(dataset: Dataset, rule: str, closed: str | None) -> Dataset:
     as_robomimic = rule == "robomimic"
     if closed is None:
         closed = f"{names.GRIPPER_COMMAND} > 0" if as_robomimic else names.GRIPPER_CLOSED
-    is_closed = step_rules.read_flags(Variables(dataset).steps_where(closed, "--closed"))
-    starts, stops = step_rules.runs_of(is_closed, dataset.offsets)
+    is_closed = read_flags(Variables(dataset).steps_where(closed, Setting("closed")))
+    starts, stops = runs_of(is_closed, dataset.offsets)
     episodes = dataset.episode_of(starts)
     opens_again = stops < dataset.offsets[episodes + 1]
     was_open = starts > dataset.offsets[episodes]
@@ -239,7 +279,7 @@ def _with_segments(dataset: Dataset, rule: str, closed: str | None) -> Dataset:
     segments[grasping, 2] = stops[grasps[firsts]] - dataset.first_rows[grasping]
     if as_robomimic:
         segments[:, 3] -= 1
-    return own_values.with_column(dataset, "segments", segments, "--segments")
+    return with_column(dataset, "segments", segments, dataset.name)
 
 
 def _warn_of_lost_finals(before: Dataset, after: Dataset) -> None:
@@ -249,5 +289,6 @@ def _warn_of_lost_finals(before: Dataset, after: Dataset) -> None:
         log.warning(
             f"{after.name}: the new {listing(lacking)} has no value after an episode's last step, "
             "so those steps no longer have a next observation. Give it with "
-            f"--attach next_{lacking[0]}=FILE.npy, or compute it from observations alone."
+            + Setting("attach", {f"next_{lacking[0]}": "FILE.npy"})
+            + ", or compute it from observations alone."
         )

@@ -11,9 +11,10 @@ from typing import Annotated, Any, TypeAlias, Unpack
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
 from offlinekit.base.options import Option, text_of
 from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray
+from offlinekit.checks.repeats import with_split_noted
 from offlinekit.dataset import pieces
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
@@ -23,22 +24,23 @@ from offlinekit.measure.operands import Value
 from offlinekit.measure.resets import episode_hashes, first_copies, row_hashes, scrambled
 from offlinekit.measure.syntax import Expression
 from offlinekit.measure.variables import Variables, classes_of
-from offlinekit.stages.criteria import Chosen, Criteria, check_criteria, choose, is_random
+from offlinekit.stages.select import Chosen, Criteria, check_criteria, choose
 from offlinekit.stages.stage import stage
 
 # Lets thirds, written as 0.333333333333, add up to 1.
 _SLACK = 1e-9
+_SPLIT, _STABLE = Setting("split"), Setting("stable", True)
 
 
 def parse_shares(split: Mapping[str, float | str]) -> dict[str, Fraction]:
     shares = {
-        name: parse_fraction(text_of(share, "--split")) or Fraction(0)
-        for name, share in split.items()
+        name: parse_fraction(text_of(share, _SPLIT)) or Fraction(0) for name, share in split.items()
     }
     if not all(shares.values()) or sum(shares.values()) > 1 + _SLACK:
         raise UsageError(
-            "--split takes shares above 0 that add up to 1 or less, as in "
-            "--split train=0.9 --split valid=0.1"
+            _SPLIT
+            + " takes shares above 0 that add up to 1 or less, as in "
+            + Setting("split", {"train": 0.9, "valid": 0.1})
         )
     return shares
 
@@ -135,13 +137,19 @@ SplitKey: TypeAlias = Annotated[
 
 def _check(given: Mapping[str, Any]) -> None:
     if ("name" in given) == ("split" in given):
-        raise UsageError("Give either --name with criteria, or --split NAME=SHARE for each part.")
+        raise UsageError(
+            "Give either {name} with criteria, or {split} for each part.",
+            name=Setting("name"),
+            split=Setting("split", {"NAME": "SHARE"}),
+        )
     for name in given.get("split") or [given["name"]]:
         paths.require_plain_name(name, "mask")
     if "stable" in given and "stratify" in given:
         raise UsageError(
-            "--stable places each episode without regard to the others, so it cannot --stratify. "
-            "Use one of the two."
+            "{stable} places each episode without regard to the others, so it cannot go with "
+            "{stratify}. Use one of the two.",
+            stable=_STABLE,
+            stratify=Setting("stratify"),
         )
     check_criteria(given, need_some="name" in given)
     parse_shares(given.get("split", {}))
@@ -187,27 +195,26 @@ def mask(
         return dataset
     chosen, seed = choose(dataset, criteria), criteria["seed"]
     if name is not None:
-        masked = _with_masks(dataset, {name: chosen.flags}, chosen)
-        return masked.recording("mask", seed=seed if is_random(criteria) else None)
+        return with_masks(dataset, {name: chosen.flags}, chosen)
     if chosen.by_step:
-        raise UsageError("--split divides whole episodes. Choose the steps with `select` first.")
+        raise UsageError(_SPLIT + " divides whole episodes. Choose the steps with `select` first.")
 
     variables, shares = Variables(dataset, criteria["discount"]), parse_shares(split)
     keys, key = [pieces.origins(dataset)], None
     if group_duplicates:
         keys.append(first_copies(dataset))
     if group_by is not None:
-        key = variables.per_episode(group_by, "--group-by", single=False)
+        key = variables.per_episode(group_by, Setting("group_by"), single=False)
         keys.append(classes_of(key))
     groups = groups_of(keys)
     if stable:
         masks = dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
     else:
-        strata = None if stratify is None else variables.per_episode(stratify, "--stratify")
+        strata = None if stratify is None else variables.per_episode(stratify, Setting("stratify"))
         masks = dealt(groups, chosen.flags, shares, strata, seed)
     if not allow_empty:
         _require_none_empty(dataset, masks, groups[chosen.flags], stable=stable)
-    return _with_masks(dataset, masks, chosen).recording("mask", seed=seed)
+    return with_masks(with_split_noted(dataset, list(masks)), masks, chosen)
 
 
 def _require_none_empty(
@@ -219,12 +226,20 @@ def _require_none_empty(
     episodes = counted(len(np.unique(groups)), "distinct episode")
     if stable:
         raise DataError(
-            f"{dataset.name}: by chance, --stable puts none of its {episodes} in {empty[0]}. Try "
-            "another --seed or a larger share and keep to it from then on, or use --allow-empty."
+            "{name}: by chance, {stable} puts none of its {episodes} in {side}. Try another {seed} "
+            "or a larger share and keep to it from then on, or use {allow}.",
+            name=dataset.name,
+            stable=_STABLE,
+            episodes=episodes,
+            side=empty[0],
+            seed=Setting("seed"),
+            allow=Setting("allow_empty", True),
         )
     raise DataError(
         f"{dataset.name}: {episodes} cannot fill {len(masks)} splits (those that must stay "
-        "together count as one). Make fewer splits, choose more episodes, or use --allow-empty."
+        "together count as one). Make fewer splits, choose more episodes, or use "
+        + Setting("allow_empty", True)
+        + "."
     )
 
 
@@ -240,7 +255,7 @@ def _has_all(dataset: Dataset, names: list[str]) -> bool:
     return present == names
 
 
-def _with_masks(dataset: Dataset, masks: Mapping[str, BoolArray], chosen: Chosen) -> Dataset:
+def with_masks(dataset: Dataset, masks: Mapping[str, BoolArray], chosen: Chosen) -> Dataset:
     """Store masks of what was `chosen`, episodes or steps, in place of any of those names."""
     of_episodes = {name: each for name, each in dataset.episode_masks.items() if name not in masks}
     of_steps = {name: each for name, each in dataset.step_masks.items() if name not in masks}

@@ -6,21 +6,30 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
 from offlinekit.base.options import Option
-from offlinekit.base.types import BoolArray, FloatArray, PathLike
-from offlinekit.dataset import reduce as per_episode
+from offlinekit.base.types import BoolArray, FloatArray, PathLike, Shape
 from offlinekit.dataset.absorbing import refuse_if_absorbed
 from offlinekit.dataset.change import apply, changeable
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.reduce import known_returns
 from offlinekit.edits.affine import Affine, PerSource, Undo, from_normalization
 from offlinekit.edits.edit import Edit, Transform
 from offlinekit.edits.pictures import SwapRedBlue
 from offlinekit.fields import paths
 from offlinekit.fields.columns import Columns, check_columns, columns_by_field
-from offlinekit.measure import columns as per_column
-from offlinekit.measure.columns import METHODS, offset_and_scale
+from offlinekit.fields.meaning import Meaning, column_count, conflicting_column
+from offlinekit.measure.columns import (
+    METHODS,
+    broadcastable,
+    edited_differences,
+    figures_of,
+    is_all_padding,
+    offset_and_scale,
+    spread,
+    warn_of_bad_values,
+)
 from offlinekit.measure.files import StoredStatistics
 from offlinekit.stages import targets
 from offlinekit.stages.stage import stage
@@ -28,12 +37,18 @@ from offlinekit.stages.stage import stage
 # A field that is named with no method has "".
 Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none", ""]
 
+_STATS, _FIELD, _LEAVE = Setting("stats"), Setting("field"), Setting("leave")
+_INVERSE = Setting("inverse", True)
+
 
 def _check(given: Mapping[str, Any]) -> None:
     if given.get("clip", 1) <= 0:
-        raise UsageError("--clip must be above 0: results are clipped to between -C and C.")
-    if "inverse" in given and "stats" not in given and given.keys() & {"eps", "leave", "clip"}:
-        raise UsageError("--inverse undoes what the file records, and takes only --field.")
+        raise UsageError(
+            Setting("clip") + " must be above 0: results are clipped to between -C and C."
+        )
+    undoes_record = "inverse" in given and "stats" not in given
+    if undoes_record and any(name in given for name in ("eps", "leave", "clip")):
+        raise UsageError(_INVERSE + " undoes what the file records, and takes only " + _FIELD + ".")
 
 
 @stage(check=_check)
@@ -59,7 +74,7 @@ def normalize(
         none          exempts a field from an earlier group or glob
 
     A constant column gets scale 1. A group or glob skips images, bool and text. Discrete actions
-    are left as they are.
+    are left as they are. Padding counts in no figure.
 
     Args:
         dataset: A dataset, a path or an id.
@@ -80,54 +95,47 @@ def normalize(
     stored = None if stats is None else StoredStatistics.of(stats)
     if stored:
         dataset = replace(dataset, inputs=dataset.inputs + stored.inputs)
-    normalized = {step.field: "" for step in dataset.manifest.affines() if not step.is_edit}
     if inverse:
-        _require_one_normalization(dataset, field)
-    edits: list[Edit] = []
-    if inverse and stored is None:
-        edits = _undo_recorded(dataset, _covered(dataset, field) if field else list(normalized))
+        edits = _inverses(dataset, field, stored, eps, leave)
     else:
-        methods = _methods(dataset, field or (normalized if inverse else {}))
-        left_alone = _left_alone(dataset, leave, methods)
-        for path, method in methods.items():
-            left = left_alone.get(path)
-            if targets.holds_discrete_actions(dataset, path):
-                targets.note_discrete(dataset, path, "normalized")
-            elif stored and inverse:
-                edits += _undo_with(dataset, path, stored, method, eps, left)
-            else:
-                edits.append(_step(dataset, path, stored, method or "standard", eps, left, clip))
-                if stored:
-                    _require_same_values(dataset, path, stored)
-    return apply(dataset, *edits).recording("normalize", stats=stored and stored.digest)
+        edits = []
+        for path, method, left in _plan(dataset, field, leave):
+            edits.append(_step(dataset, path, stored, method or "standard", eps, left, clip))
+            if stored:
+                _require_same_scale(dataset, path, stored)
+                _require_same_forms(dataset, path, stored)
+    return apply(dataset, *edits)
 
 
-def _covered(dataset: Dataset, field: Mapping[str, str]) -> list[str]:
-    """Return the fields that `--field` covers, less those whose last method is `none`."""
-    methods = {
-        path: method
-        for pattern, method in field.items()
-        for path in paths.matching(dataset.fields, pattern, dataset.name)
-    }
-    return [path for path, method in methods.items() if method != "none"]
+def _plan(
+    dataset: Dataset, field: Mapping[str, str], leave: Mapping[str, Columns]
+) -> list[tuple[str, str, BoolArray | None]]:
+    """Return each field to normalize, with its method and the columns to leave alone."""
+    methods = _methods(dataset, field)
+    left_alone = _left_alone(dataset, leave, methods)
+    plan = []
+    for path, method in methods.items():
+        if targets.holds_discrete_actions(dataset, path):
+            targets.note_discrete(dataset, path, "normalized")
+        else:
+            plan.append((path, method, left_alone.get(path)))
+    return plan
 
 
 def _methods(dataset: Dataset, field: Mapping[str, str]) -> dict[str, str]:
     """Return the method of each field to normalize."""
+    methods: dict[str, str] = {}
+    covered = []
     # The default stands for a group, even if observations are one image.
-    patterns = field or {"observations*": ""}
-    methods = {
-        path: method
-        for pattern, method in patterns.items()
-        for path in targets.numeric(dataset, pattern)
-    }
-    covered = [path for pattern in patterns for path in changeable(dataset, pattern)]
+    for pattern, method in (field or {"observations*": ""}).items():
+        methods |= dict.fromkeys(targets.numeric(dataset, pattern), method)
+        covered += changeable(dataset, pattern)
     targets.refuse_doubtful_images(dataset, [path for path in covered if path not in methods])
     methods = {path: method for path, method in methods.items() if method != "none"}
     if not methods:
         raise DataError(
             f"{dataset.name}: {listing(field or ['observations'])} holds nothing to normalize. "
-            "Text never is, and an image or bool field only if --field names it exactly."
+            "Text never is, and an image or bool field only if " + _FIELD + " names it exactly."
         )
     return methods
 
@@ -138,10 +146,9 @@ def _left_alone(
     """Return, for each field that `--leave` touches, whether each column is left alone."""
     left: dict[str, BoolArray] = {}
     for pattern, chosen in leave.items():
-        fields = paths.matching(methods, pattern, f"{dataset.name}: --leave")
-        for path, columns in columns_by_field(
-            dataset.fields, pattern, fields, chosen, "--leave", dataset.name
-        ).items():
+        fields = paths.matching(methods, pattern, f"{dataset.name}: " + _LEAVE)
+        by_field = columns_by_field(dataset.fields, pattern, fields, chosen, _LEAVE, dataset.name)
+        for path, columns in by_field.items():
             is_left = left.setdefault(path, np.zeros(dataset.fields[path].row_shape[-1:], bool))
             is_left.reshape(-1)[columns] = True
     return left
@@ -165,7 +172,7 @@ def _step(
     if not (np.isfinite(offset).all() and np.isfinite(scale).all()):
         raise DataError(
             f"{stored.name if stored else dataset.name}: a column of {path} has no finite "
-            "figures to normalize by. Leave it alone with --leave, or find the cause with "
+            "figures to normalize by. Leave it alone with " + _LEAVE + ", or find the cause with "
             "`check`."
         )
     eps = eps if method == "standard" else 0.0
@@ -181,63 +188,135 @@ def _figures(
         if stored:
             return stored.of_returns
         wholes = Wholes(dataset)
-        wholes.warn_of(wholes.lack_steps, "the range of returns")
-        spread = per_column.spread(per_episode.whole_returns(wholes))
-        return lambda name: np.array(spread[name], np.float64)
+        wholes.note_cuts(wholes.lack_steps, "the range of returns")
+        of_returns = spread(known_returns(dataset))
+        return lambda name: np.array(of_returns[name], np.float64)
     if stored:
         return lambda name: stored.figure(path, name, field)
-    if paths.REAL + path in dataset:
-        log.warning(
-            f"{dataset.name}: the zeros that `mix --pad` put in {path} count in its figures. "
-            "Normalize each input first, and mix them with --pad --per-source."
-        )
-    figures = per_column.figures_of(field, quantiles=method == "quantile")
-    per_column.warn_of_bad_values(dataset.name, path, field, figures)
-    return lambda name: per_column.broadcastable(figures[name], field)
+    figures = figures_of(field, quantiles=method == "quantile", real=dataset.variable(path).real)
+    warn_of_bad_values(dataset.name, path, field, figures)
+    # A column of nothing but padding is a constant 0, and so stays as it is.
+    is_padding = is_all_padding(figures)
+    return lambda name: broadcastable(np.where(is_padding, 0.0, figures[name]), field)
 
 
-def _require_same_values(dataset: Dataset, path: str, stored: StoredStatistics) -> None:
+def _require_same_scale(dataset: Dataset, path: str, stored: StoredStatistics) -> None:
     """Refuse figures that were taken of a field on another scale than it has here."""
-    done, theirs = _moves(dataset.manifest.transforms_of(path)), stored.transforms(path)
-    normalizations = [step for step in done if not step.is_edit]
-    if theirs is None:
-        # The first release's statistics do not say what they describe.
-        if any(_came_from(stored, dataset, step) for step in normalizations):
-            raise _already_normalized(dataset, path, f"with {stored.name}")
-        if normalizations:
-            log.warning(
-                f"{dataset.name}: {path} is normalized already, and {stored.name} does not record "
-                "whether its figures are of such values. If not, first use `normalize --inverse`."
+    ours = _moves(dataset.manifest.transforms_of(path))
+    recorded = stored.transforms(path)
+    # The first release's statistics do not say what they describe, and are taken to be raw.
+    theirs = _moves(recorded or [])
+    if from_normalization(ours) != from_normalization(theirs):
+        raise _normalized_otherwise(dataset, path, stored, bool(from_normalization(ours)))
+    if recorded is None or ours == theirs:
+        return
+    meanings = dataset[path].description, stored.meaning(path, dataset[path])
+    for step in (*ours, *theirs):
+        if step.is_edit and not _is_stated_alike(step, meanings, dataset[path].row_shape):
+            raise DataError(
+                "{name}: {path} was changed by `edit` otherwise than the values behind {stats}. "
+                "Take the statistics of data with the same edits. If the edits made the two "
+                "alike, say so in both with {units}, or for colours with {names}.",
+                name=dataset.name,
+                path=path,
+                stats=stored.name,
+                units=Setting("units", {path: "UNIT"}, stage="edit"),
+                names=Setting("names", stage="edit"),
             )
-    elif from_normalization(done) != from_normalization(_moves(theirs)):
-        if normalizations:
-            raise _already_normalized(dataset, path, f"unlike the values behind {stored.name}")
-        raise DataError(
-            f"{dataset.name}: {path} is not normalized, but the values behind {stored.name} were. "
-            "Give --stats the statistics of data that is not."
-        )
-    elif done != _moves(theirs):
-        log.warning(
-            f"{dataset.name}: {path} was changed by `edit` otherwise than the values behind "
-            f"{stored.name}. Unless that made the two alike, take the statistics again."
-        )
+
+
+def _is_stated_alike(step: Transform, meanings: tuple[Meaning, Meaning], row_shape: Shape) -> bool:
+    """Whether both sides say what the columns that a step changed now hold.
+
+    That they say the same is checked when the figures are read.
+    """
+    if not isinstance(step, Affine):
+        return all(meaning.names for meaning in meanings)
+    if not step.fits(row_shape):
+        return False
+    ours, theirs = meanings
+    columns = np.flatnonzero(step.moved_columns(row_shape)).tolist()
+    return all(ours.unit_of(column) and theirs.unit_of(column) for column in columns)
+
+
+def _require_same_forms(dataset: Dataset, path: str, stored: StoredStatistics) -> None:
+    """Refuse figures of targets for differences, or those of one way to write a rotation."""
+    field = dataset[path]
+    ours, theirs = field.description, stored.meaning(path, field)
+    count = column_count(field.row_shape)
+    column = conflicting_column(ours, theirs, count)
+    differences = stored.differences(path)
+    if column is None and differences is not None:
+        # What an edit made a difference of must be known as one on the other side too.
+        edited = [*differences, *edited_differences(dataset, path)]
+        unlike = (i for i in range(count) if ours.form_of(i).motion != theirs.form_of(i).motion)
+        column = next((each for each in unlike if each in edited), None)
+    if column is None:
+        return
+    raise DataError(
+        "{name}: column {column} of {path} has the form {ours!r}, but {theirs!r} behind {stats}. "
+        "Take the statistics of data with the same edits. If the two have one form already, state "
+        "it in both with {form}.",
+        name=dataset.name,
+        column=field.column_label(column),
+        path=path,
+        ours=str(ours.form_of(column)) or "not stated",
+        theirs=str(theirs.form_of(column)) or "not stated",
+        stats=stored.name,
+        form=Setting("form", stage="edit"),
+    )
 
 
 def _moves(steps: list[Transform]) -> list[Transform]:
     """Return the steps that change what a column's figures mean. A clip or a resize does not."""
-    return [
-        step
-        for step in steps
-        if isinstance(step, SwapRedBlue | PerSource)
-        or (isinstance(step, Affine) and step.method != "clip")
-    ]
+    moves = []
+    for step in steps:
+        is_scaling = isinstance(step, Affine) and step.method != "clip"
+        if is_scaling or isinstance(step, SwapRedBlue | PerSource):
+            moves.append(step)
+    return moves
 
 
-def _already_normalized(dataset: Dataset, path: str, how: str) -> DataError:
+def _normalized_otherwise(
+    dataset: Dataset, path: str, stored: StoredStatistics, is_normalized: bool
+) -> DataError:
+    if is_normalized:
+        return DataError(
+            f"{dataset.name}: {path} is normalized already, unlike the values behind "
+            f"{stored.name}. Leave it as it is, or first undo that with "
+            + Setting("inverse", True, stage="normalize")
+            + "."
+        )
     return DataError(
-        f"{dataset.name}: {path} is normalized already, {how}. Leave it as it is, or first undo "
-        f"that with `normalize --inverse --field {path}`."
+        f"{dataset.name}: {path} is not normalized, but the values behind {stored.name} were. "
+        "Give " + _STATS + " the statistics of data that is not."
     )
+
+
+def _inverses(
+    dataset: Dataset,
+    field: Mapping[str, str],
+    stored: StoredStatistics | None,
+    eps: float,
+    leave: Mapping[str, Columns],
+) -> list[Edit]:
+    """Return the edits of `inverse`."""
+    _require_one_normalization(dataset, field)
+    normalized = {step.field: "" for step in dataset.manifest.affines() if not step.is_edit}
+    if stored is None:
+        return _undo_recorded(dataset, _covered(dataset, field) if field else list(normalized))
+    edits = []
+    for path, method, left in _plan(dataset, field or normalized, leave):
+        edits += _undo_with(dataset, path, stored, method, eps, left)
+    return edits
+
+
+def _covered(dataset: Dataset, field: Mapping[str, str]) -> list[str]:
+    """Return the fields that `field` covers, less those whose last method is `none`."""
+    methods: dict[str, str] = {}
+    for pattern, method in field.items():
+        methods |= dict.fromkeys(paths.matching(dataset.fields, pattern, dataset.name), method)
+    return [path for path, method in methods.items() if method != "none"]
 
 
 def _came_from(stored: StoredStatistics, dataset: Dataset, step: Transform) -> bool:
@@ -263,11 +342,12 @@ def _require_one_normalization(dataset: Dataset, field: Mapping[str, str]) -> No
 
 def _undo_recorded(dataset: Dataset, fields: list[str]) -> list[Edit]:
     """Undo each field's transforms back to its first normalization; all, if it has none."""
-    recorded = {path: steps for path in fields if (steps := dataset.manifest.affines(path))}
+    affines = dataset.manifest.affines
+    recorded = {path: affines(path) for path in fields if affines(path)}
     if not recorded:
         raise DataError(
             f"{dataset.name}: it records no normalization to undo. "
-            "Give the statistics that were used with --stats."
+            "Give the statistics that were used with " + _STATS + "."
         )
     edits = []
     for steps in recorded.values():
@@ -295,14 +375,16 @@ def _undo_with(
         if last.method not in METHODS or method not in ("", last.method):
             raise DataError(
                 f"{dataset.name}: the normalization that {path} records is {last.method}, not "
-                f"{method or 'standard'}. Leave out --stats, and --inverse undoes what is recorded."
+                f"{method or 'standard'}. To undo what is recorded, leave out " + _STATS + "."
             )
         log.warning(
             f"{dataset.name}: {path} was not normalized with {stored.name}, so its values will not "
-            "be the original ones. For those, leave out --stats."
+            "be the original ones. For those, leave out " + _STATS + "."
         )
         edits = _undo(dataset, steps[places[-1] + 1 :])
-        method, eps, left = last.method, eps or last.eps, _left_by(last) if left is None else left
+        method, eps = last.method, eps or last.eps
+        if left is None:
+            left = _left_by(last)
     step = _step(dataset, path, stored, method or "standard", eps, left)
     return [*edits, Undo(path, step)]
 

@@ -1,27 +1,38 @@
-"""Lower the rate of steps, and keep episodes whole."""
+"""Lower the rate of steps, and keep episodes whole.
+
+Each column is merged by a rule that follows from its `Form`, so that the new steps move a robot as
+far as the old ones did. `edges` is always the old row at which each new step starts, and then the
+number of old rows.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.messages import DataError, Setting, UsageError, log
 from offlinekit.base.options import Option
-from offlinekit.base.types import Array, FloatArray, IndexArray
-from offlinekit.dataset import derived, history, timing
-from offlinekit.dataset import reduce as per_episode
+from offlinekit.base.types import Array, FloatArray, IndexArray, Json
+from offlinekit.dataset import derived, timing
 from offlinekit.dataset.absorbing import refuse_if_absorbed
-from offlinekit.dataset.dataset import Dataset, variables_of
+from offlinekit.dataset.change import assign
+from offlinekit.dataset.dataset import Dataset, End, Variable
 from offlinekit.dataset.manifest import Source
 from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.reduce import source_steps
+from offlinekit.dataset.take import with_steps
 from offlinekit.dataset.weights import with_shares_kept
+from offlinekit.edits.columns import Relative
 from offlinekit.edits.edit import Unrecorded
-from offlinekit.fields import paths, views
+from offlinekit.edits.log import Restated
+from offlinekit.fields import paths, spaces, views
 from offlinekit.fields.columns import some_columns, split_columns
 from offlinekit.fields.field import Field
-from offlinekit.fields.meaning import column_count
+from offlinekit.fields.meaning import CHANGED, Form, Meaning, column_count
+from offlinekit.measure.columns import edited_differences
 from offlinekit.stages.stage import stage
 
 Rule: TypeAlias = Literal["first", "last", "sum", "mean", "min", "max"]
@@ -29,13 +40,14 @@ Rule: TypeAlias = Literal["first", "last", "sum", "mean", "min", "max"]
 _OPERATIONS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 # Keeps 3 * (10 / 3) from being rounded down to 9.
 _SLACK = 1e-9
+_RULE = Setting("rule")
 
 
 def _check(given: Mapping[str, Any]) -> None:
     if ("every" in given) == ("fps" in given):
-        raise UsageError("Give either --every or --fps.")
+        raise UsageError("Give either " + Setting("every") + " or " + Setting("fps") + ".")
     if given.get("fps", 1) <= 0:
-        raise UsageError("--fps must be above 0.")
+        raise UsageError(Setting("fps") + " must be above 0.")
 
 
 @stage(check=_check)
@@ -49,15 +61,16 @@ def resample(
 ) -> Dataset:
     """Merge each few steps into one, and keep episodes whole.
 
-    A new step has the observation and the action of the first step that it covers, the sum of their
-    rewards, and a flag if any of them has it. An episode's last one may cover fewer.
+    A new step has the observation of the first step that it covers, the sum of their rewards, and a
+    flag if any of them has it. Its action is the sum of changes, the last of targets, the mean of
+    rates, and else the first. An episode's last step may cover fewer.
 
     Args:
         dataset: A dataset, a path or an id.
         every: Merge this many steps into one.
         fps: Or go down to this many steps per second, from the rate that each source records.
         rule: How to merge a field, group or glob, or some columns, as in actions[0:6]=sum for
-            actions that are deltas. A later one wins.
+            actions that are not known as deltas. A later one wins.
 
     Examples:
         offlinekit resample droid.hdf5 -o slow.hdf5 --fps 5
@@ -76,17 +89,22 @@ def resample(
     starts = (places * np.repeat(of_episodes, lengths) + _SLACK).astype(np.int64)
     edges = np.append(np.repeat(dataset.first_rows, lengths) + starts, dataset.steps)
 
-    rules, slower = _rules(dataset, rule), tuple(map(_slower, sources, ratios.tolist()))
-    _warn_of_deltas(dataset, rules)
+    result = with_steps(dataset, views.Runs.of_rows(edges[:-1]), lengths)
     result = replace(
-        _merged(dataset, rules, edges),
-        lengths=lengths,
+        result,
         columns=_columns(dataset, lengths, of_episodes),
+        manifest=replace(result.manifest, sources=tuple(map(_slower, sources, ratios.tolist()))),
     )
-    manifest = replace(result.manifest, sources=slower)
+    given, merged, rules = _given_rules(dataset, rule), {}, {}
+    for path in dataset.variables:
+        rebased = _rebased_differences(dataset, path, given.get(path, {}))
+        rules[path] = _rules(dataset, path, given.get(path, {}), rebased)
+        merged[path] = _merged(dataset, path, result.variables[path], rules[path], rebased, edges)
+    result = result.with_variables(merged)
     if rules.get("rewards", ["sum"]) != ["sum"]:
-        manifest = manifest.with_edits(Unrecorded("rewards", "`resample`"))
-    return with_shares_kept(dataset, _derived_again(replace(result, manifest=manifest), rules))
+        result = _with_other_returns(result)
+    result = _with_next_actions(dataset, _derived_again(result, rules), rules)
+    return with_shares_kept(dataset, result)
 
 
 def _ratio(source: Source, fps: float, where: str) -> float:
@@ -94,12 +112,16 @@ def _ratio(source: Source, fps: float, where: str) -> float:
     if source.fps is None:
         raise DataError(
             f"{where}: its source {source.name} does not say how many steps it has per second. "
-            "Use --every, or first state the rate with `convert --fps 30`."
+            "Use "
+            + Setting("every")
+            + ", or first state the rate with "
+            + Setting("fps", 30, stage="convert")
+            + "."
         )
     if source.fps < fps:
         raise DataError(
             f"{where}: its source {source.name} has {source.fps:g} steps per second, and no steps "
-            f"are made up. Give --fps {source.fps:g} or less."
+            "are made up. Give " + Setting("fps") + f" {source.fps:g} or less."
         )
     ratio = source.fps / fps
     if abs(ratio - round(ratio)) > _SLACK:
@@ -136,9 +158,9 @@ def _columns(dataset: Dataset, lengths: IndexArray, ratios: FloatArray) -> dict[
     return columns
 
 
-def _rules(dataset: Dataset, given: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return each field's rule, or one for each of its columns."""
-    rules = {path: [_usual_rule(dataset, path)] for path in dataset.fields}
+def _given_rules(dataset: Dataset, given: Mapping[str, str]) -> dict[str, dict[int, str]]:
+    """Return the user's rules by field and column."""
+    rules: dict[str, dict[int, str]] = {}
     for key, rule in given.items():
         pattern, chosen = split_columns(key, dataset.fields)
         for path in paths.matching(dataset.fields, pattern, dataset.name):
@@ -146,68 +168,185 @@ def _rules(dataset: Dataset, given: Mapping[str, str]) -> dict[str, list[str]]:
             is_amount = field.kind in ("float", "integer", "bool")
             if path in paths.FLAGS or (rule in _OPERATIONS and not is_amount):
                 if path == pattern:
-                    raise DataError(f"{where} cannot be merged by {rule}. Leave out its --rule.")
-            elif chosen is None:
-                rules[path] = [rule]
-            else:
-                by_column = np.resize(np.array(rules[path], object), column_count(field.row_shape))
-                by_column[some_columns(field, chosen, "--rule", where)] = rule
-                rules[path] = by_column.tolist()
-    for path, own in rules.items():
-        if "sum" in own and not dataset.manifest.keeps_sums(path):
-            raise DataError(
-                f"{dataset.name}: {path} has been shifted or clipped, so its sums would be on no "
-                "known scale. Resample before `edit` and `normalize`, or use "
-                f"--rule {path}=mean"
-            )
+                    raise DataError(f"{where} cannot be merged by {rule}. Leave out its " + _RULE)
+                continue
+            columns = list(range(column_count(field.row_shape)))
+            if chosen is not None:
+                columns = some_columns(field, chosen, _RULE, where)
+            rules.setdefault(path, {}).update(dict.fromkeys(columns, rule))
     return rules
 
 
-def _warn_of_deltas(dataset: Dataset, rules: Mapping[str, list[str]]) -> None:
-    edits = history.options_of(dataset.manifest.history, "edit")
-    moving = (*dataset.paths("observations"), *dataset.paths("actions"))
-    if any("delta" in each for each in edits) and not any("sum" in rules[path] for path in moving):
-        log.warning(
-            f"{dataset.name}: `edit --delta` made some values changes per step, and a merged step "
-            "keeps only one of them. Resample before that edit, or sum those columns with --rule."
-        )
+def _rebased_differences(dataset: Dataset, path: str, given: Mapping[int, str]) -> list[Relative]:
+    """Return the edits that subtracted a state from actions, if neither has changed since.
+
+    Their targets can be had back, so a new step can have its last target less its first state.
+    """
+    if paths.root_of(path) != "actions":
+        return []
+    by_source = []
+    for edits in dataset.manifest.logs:
+        found = []
+        for place, edit in enumerate(edits):
+            if not isinstance(edit, Relative) or edit.field != path or edit.state == path:
+                continue
+            later = [each for each in edits[place + 1 :] if not _is_beside(each, edit)]
+            is_changed = any(each.concerns(edit.inputs) for each in later)
+            has_rule = any(column in given for column in edit.columns)
+            if edit.state in dataset and not is_changed and not has_rule:
+                found.append(edit)
+        by_source.append(found)
+    return by_source[0] if all(found == by_source[0] for found in by_source) else []
+
+
+def _is_beside(other: object, edit: Relative) -> bool:
+    """Whether an edit makes differences of other columns of the same field."""
+    if not isinstance(other, Relative) or other.field != edit.field:
+        return False
+    return set(other.columns).isdisjoint(edit.columns)
+
+
+def _rules(
+    dataset: Dataset, path: str, given: Mapping[int, str], rebased: list[Relative]
+) -> list[str]:
+    """Return the rule of each of a field's columns, or one rule if they all have it."""
+    known = dict(given)
+    for edit in rebased:
+        known |= dict.fromkeys(edit.columns, "last")
+    field, usual = dataset[path], _usual_rule(dataset, path)
+    is_stated = field.description.forms or field.description.units
+    follows_form = is_stated and paths.root_of(path) in ("actions", "infos")
+    rules = []
+    for column in range(column_count(field.row_shape)):
+        if column in known:
+            rules.append(known[column])
+        elif follows_form:
+            rules.append(_rule_of_form(dataset, path, column) or usual)
+        else:
+            rules.append(usual)
+    if "sum" in rules:
+        _require_summable(dataset, path, np.array(rules) == "sum")
+    return rules[:1] if len(set(rules)) == 1 else rules or [usual]
 
 
 def _usual_rule(dataset: Dataset, path: str) -> str:
     if path in paths.FLAGS:
         return "max"
-    if path == "rewards" or derived.to_go_path(path) in dataset:
+    if path == "rewards" or path in derived.sums_to_go(dataset).values():
         return "sum"
     if path == timing.success_path(dataset):
         return "max"
     return "last" if dataset[path].description.timing == "after" else "first"
 
 
-def _merged(dataset: Dataset, rules: Mapping[str, list[str]], edges: IndexArray) -> Dataset:
-    """Return the dataset with merged fields. The caller puts the episodes' lengths right."""
-    firsts, lasts = views.Runs.of_rows(edges[:-1]), views.Runs.of_rows(edges[1:] - 1)
-    fields, finals = {}, dict(dataset.finals)
-    for path, own in rules.items():
-        field = dataset[path]
-        if set(own) == {"first"}:
-            fields[path] = views.take(field, firsts)
-            continue
-        if paths.is_under(path, "infos") and path in finals:
+def _is_per_step(meaning: Meaning, column: int) -> bool:
+    return meaning.form_of(column).motion == "per-step" or meaning.unit_of(column).endswith("/step")
+
+
+def _rule_of_form(dataset: Dataset, path: str, column: int) -> str | None:
+    """Return the rule that keeps the motion in a column, if its form asks for one."""
+    meaning = dataset[path].description
+    form = meaning.form_of(column)
+    if not form.is_change and not _is_per_step(meaning, column):
+        is_action = paths.root_of(path) == "actions"
+        return {"absolute": "last", "per-second": "mean"}.get(form.motion) if is_action else None
+    is_edited = column in edited_differences(dataset, path)
+    if is_edited and form.motion == "from-state":
+        fault = "is a target less a state, and one of the two has changed or gone since"
+        raise _needs_rule(dataset, path, column, fault, "Resample before `edit`")
+    # An edit subtracts column by column, which a sum undoes exactly. Small turns that a source
+    # recorded add up nearly as they compose, but only if they are written as angles.
+    if not is_edited and form.rotation in ("quat-xyzw", "quat-wxyz", "6d"):
+        fault = f"is part of a turn in the form {form.rotation}, which cannot be summed"
+        advice = "First make it axis-angle with " + Setting("rotation", stage="edit")
+        raise _needs_rule(dataset, path, column, fault, advice)
+    return "sum"
+
+
+def _needs_rule(dataset: Dataset, path: str, column: int, fault: str, advice: str) -> DataError:
+    return DataError(
+        "{name}: column {column} of {path} {fault}. {advice}, or say how to merge it with {rule}.",
+        name=dataset.name,
+        column=dataset[path].column_label(column),
+        path=path,
+        fault=fault,
+        advice=advice,
+        rule=_RULE,
+    )
+
+
+def _require_summable(dataset: Dataset, path: str, is_summed: Array) -> None:
+    """A scale holds for sums too. A shift or a clip does not."""
+    for affine in chain.from_iterable(dataset.manifest.affines_by_source(path)):
+        offset, _, low, high = affine.numbers
+        is_spoiled = (offset != 0) | np.isfinite(low) | np.isfinite(high)
+        if (is_spoiled & is_summed).any():
+            raise DataError(
+                f"{dataset.name}: {path} has been shifted or clipped, so its sums would be on no "
+                "known scale. Resample before `edit` and `normalize`, or use "
+                + Setting("rule", {path: "mean"})
+            )
+
+
+def _merged(
+    dataset: Dataset,
+    path: str,
+    firsts: Variable,
+    rules: list[str],
+    rebased: list[Relative],
+    edges: IndexArray,
+) -> Variable:
+    """Return a field at the new rate. `firsts` has the first old row of each new step."""
+    field, final = dataset[path], firsts.final
+    if rules == ["first"]:
+        rows = firsts.rows
+    else:
+        if paths.is_under(path, "infos") and final:
             # Merge what the steps led to, which leaves out the row of the reset.
             field = views.described(timing.after_step(dataset, path), timing="after")
         if not paths.is_under(path, "observations"):
-            finals.pop(path, None)
-        if {"sum", "mean"} & {*own}:
-            field = views.described(field, space=None)
-        fields[path] = views.take(field, lasts) if own == ["last"] else _Merged(field, edges, own)
-        if path in finals:
-            values = views.cast(finals[path].values, fields[path].dtype)
-            finals[path] = replace(finals[path], values=values)
-    return replace(
-        dataset,
-        variables=variables_of(fields, finals),
-        step_masks={name: views.take(mask, firsts) for name, mask in dataset.step_masks.items()},
-    )
+            final = None
+        rows = (
+            views.take(field, edges[1:] - 1) if rules == ["last"] else _Merged(field, edges, rules)
+        )
+    for edit in rebased:
+        state = dataset[edit.state]
+        ends = views.take(state, edges[1:] - 1), views.take(state, edges[:-1])
+        rows = views.Mapped(partial(_rebased, edit), rows, *ends, description=rows.description)
+    meaning = _with_true_rates(rows.description, np.resize(rules, column_count(rows.row_shape)))
+    if "sum" in rules or "mean" in rules:
+        meaning = replace(meaning, space=_space(field, rules, int(np.diff(edges).max())))
+    if rebased or "sum" in rules or "mean" in rules:
+        meaning = replace(meaning, origin=CHANGED)
+    if final:
+        final = replace(final, values=views.cast(final.values, rows.dtype))
+    return Variable(views.with_description(rows, meaning), final, firsts.real)
+
+
+def _rebased(edit: Relative, differences: Array, old_state: Array, new_state: Array) -> Array:
+    return edit.subtract(edit.add(differences, old_state), new_state)
+
+
+def _with_true_rates(meaning: Meaning, rules: Array) -> Meaning:
+    """A change per step that is not summed is no longer one, and is not in a unit per step."""
+    if not meaning.forms and not meaning.units:
+        return meaning
+    forms = [meaning.form_of(column) for column in range(len(rules))]
+    units = [meaning.unit_of(column) for column in range(len(rules))]
+    lost = [i for i, rule in enumerate(rules) if rule != "sum" and _is_per_step(meaning, i)]
+    for column in lost:
+        forms[column], units[column] = Form(), ""
+    return replace(meaning, forms=tuple(forms), units=tuple(units)) if lost else meaning
+
+
+def _space(field: Field, rules: list[str], most: int) -> Json | None:
+    """Return the space of a field in whose summed columns up to `most` rows are added up."""
+    space = field.description.space
+    if space is None:
+        return None
+    low, high = spaces.bounds(space, field.row_shape)
+    times = np.where(np.array(rules) == "sum", most, 1).squeeze()
+    return spaces.box(np.minimum(low, low * times), np.maximum(high, high * times))
 
 
 class _Merged(Field):
@@ -216,7 +355,7 @@ class _Merged(Field):
     def __init__(self, base: Field, edges: IndexArray, rules: list[str]) -> None:
         self.below, self.edges, self.rules = (base,), edges, rules
         self.shape, self.dtype = (len(edges) - 1, *base.row_shape), base.dtype
-        if base.dtype.kind != "f" and {"sum", "mean"} & {*rules}:
+        if base.dtype.kind != "f" and ("sum" in rules or "mean" in rules):
             self.dtype = np.dtype(np.float64 if "mean" in rules else np.int64)
         self.description = base.description
         if self.dtype != base.dtype:
@@ -245,22 +384,69 @@ def _merge(rule: str, rows: Array, edges: IndexArray) -> Array:
     return (merged.T / np.diff(edges)).T if rule == "mean" else merged
 
 
+def _with_other_returns(dataset: Dataset) -> Dataset:
+    """Record that returns are no longer the sources'. Each reward is still on the scale it had."""
+    manifest, sources = dataset.manifest, []
+    change = Unrecorded("rewards", "`resample`")
+    shared = Restated("rewards", tuple(manifest.transforms_of("rewards")))
+    for source, own in zip(manifest.sources, manifest.affines_by_source("rewards"), strict=True):
+        edits = (*source.edits, change, Restated("rewards", tuple(own)), shared)
+        sources.append(replace(source, edits=edits))
+    return replace(dataset, manifest=replace(manifest, sources=tuple(sources)))
+
+
 def _derived_again(dataset: Dataset, rules: Mapping[str, list[str]]) -> Dataset:
-    """Put right the fields that `derive` made of the old steps, or leave them out."""
-    fields = dict(dataset.fields)
-    if "timesteps" in fields:
-        fields["timesteps"] = per_episode.source_steps(dataset)
-    for path in dataset.paths("next_actions"):
-        if path.removeprefix("next_") in dataset:
-            fields[path] = dataset.successors(path.removeprefix("next_"))
+    """Put right the fields that `derive` made of the old steps."""
+    if "timesteps" in dataset:
+        dataset = assign(dataset, "timesteps", Variable(source_steps(dataset)), edits=())
     terms = derived.sums_to_go(dataset)
-    for path in [path for path in fields if path.endswith("_to_go")]:
-        if dataset[path].description.origin.setting not in (None, 1.0):
-            fault = "was discounted by the old steps"
-        elif set(rules.get(terms.get(path, ""), ["sum"])) != {"sum"}:
-            fault = f"is the sum of the {terms[path]} as they were"
-        else:
+    still_true, sources = {}, []
+    for path, variable in dataset.variables.items():
+        origin = variable.meaning.origin
+        if path not in terms and not origin.is_derived:
             continue
-        del fields[path]
-        log.warning(f"{dataset.name}: left out {path}, which {fault}. Derive it after `resample`.")
-    return dataset.with_rows(fields).with_fields(fields)
+        source = terms.get(path, origin.source)
+        is_summed = rules.get(source, ["sum"]) == ["sum"]
+        can_be_derived = origin.is_derived and source in dataset
+        if path in terms:
+            is_true = is_summed and origin.setting in (None, 1.0)
+        else:
+            # Weights by return stay in proportion, which must do if their steps are gone.
+            is_true = is_summed and (not can_be_derived or derived.lacks_steps(dataset, origin))
+        if is_true:
+            still_true[path] = variable
+        elif can_be_derived:
+            sources.append(source)
+        else:
+            raise DataError(
+                f"{dataset.name}: {path} was made of the old steps, and cannot be derived again. "
+                "First leave it out with " + Setting("drop", path, stage="edit") + "."
+            )
+    # A field follows its source when that is assigned, unless its rule is set aside.
+    aside = {path: variable.described(origin=CHANGED) for path, variable in still_true.items()}
+    result = dataset.with_variables(aside)
+    for source in dict.fromkeys(sources):
+        result = assign(result, source, result.variables[source], edits=())
+    return result.with_variables(still_true)
+
+
+def _with_next_actions(old: Dataset, new: Dataset, rules: Mapping[str, list[str]]) -> Dataset:
+    """Where an episode was cut, only the old `next_actions` has the action that came next."""
+    cut = np.flatnonzero((old.columns["end"] == End.CUT) & ~old["terminals"].take(old.last_rows))
+    for path in old.paths("actions"):
+        twin = derived.twin_of(old, path)
+        if twin is None:
+            continue
+        following = views.described(new.successors(path), space=None)
+        if len(cut):
+            if rules[path] != ["first"]:
+                raise DataError(
+                    f"{old.name}: the last of {twin} would be merged from steps that were cut "
+                    "away. Resample before `select`, or first use "
+                    + Setting("drop", twin, stage="edit")
+                    + "."
+                )
+            lasts = views.take(old[twin], old.last_rows[cut])
+            following = views.Patched(following, new.last_rows[cut], lasts)
+        new = assign(new, twin, Variable(following), edits=())
+    return new

@@ -1,15 +1,141 @@
-"""Keep some episodes, or some steps."""
+"""Keep some episodes, or some steps, by the criteria that `select` and `mask` share."""
 
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from offlinekit.base.messages import log
-from offlinekit.dataset import take as subsets
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, listing, log
+from offlinekit.base.options import Option
+from offlinekit.base.types import TEXT, BoolArray, IndexArray
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.stages.criteria import Criteria, check_criteria, choose, is_random
+from offlinekit.dataset.pieces import Wholes
+from offlinekit.dataset.reduce import real_lengths
+from offlinekit.dataset.take import take, take_episodes
+from offlinekit.edits.affine import Affine, composed
+from offlinekit.fields import views
+from offlinekit.fields.choices import Indices, Size, indices, parse_indices
+from offlinekit.measure.syntax import Expression
+from offlinekit.measure.variables import Variables, classes_of
+from offlinekit.stages import steps
 from offlinekit.stages.stage import stage
-from offlinekit.stages.steps import runs_of
+
+_EPISODE_CRITERIA = ("episodes", "where", "top", "ranks", "sample")
+_STEP_CRITERIA = (
+    "stop_at_success",
+    "drop_idle",
+    "where_step",
+    "first",
+    "last",
+    "stride",
+    "sample_steps",
+)
+
+Expressed: TypeAlias = Annotated[str | None, Option("EXPR", check=Expression.parse)]
+Positions: TypeAlias = Annotated[Indices | None, Option("A:B", check=parse_indices)]
+Sized: TypeAlias = Annotated[str | int | float | None, Option("SIZE", check=Size.parse)]
+Steps: TypeAlias = Annotated[int | None, Option("K", least=1)]
+
+
+class Criteria(TypedDict, total=False):
+    """Each acts within what the ones before it left. A stage gets them all, set or not.
+
+    Args:
+        mask: Start from this mask. With several, from what they share.
+        episodes: Episodes by position, as in 0:200 or 3,7,-1. From Python also a slice, a range, a
+            list of positions, or a boolean for each episode.
+        where: Episodes for which this expression holds.
+        top: The best episodes: 25, 10%, all, or a budget of steps: 5000steps, 10%steps.
+        ranks: Episodes by rank, the best being 0: 1::5 is every fifth from the second best.
+        by: What `top` and `ranks` rank by.
+        discount: The discount of discounted_return.
+        sample: Episodes at random; sizes as for `top`.
+        per: Apply `top`, `ranks` and `sample` to each value of this expression by itself, such as
+            each task. A size is then the most that each gives.
+        stop_at_success: Steps up to each episode's first success.
+        drop_idle: Steps at which the robot is not idle: by DROID's movement_enabled (the default),
+            by motion of the observations, or by the rule of openpi or of openvla.
+        idle_field: What that rule looks at, in place of its own choice: a field, group or glob, or
+            an expression such as observations/state[0:7].
+        idle_threshold: A smaller change, or for openvla a smaller action, is idle. Default: 0.001,
+            and 0.0001 for openvla.
+        idle_steps: By motion and by openpi's rule, a pause of fewer steps stays.
+        where_step: Steps for which this expression holds.
+        first: This many steps from the start of each episode.
+        last: This many steps from the end of each episode.
+        stride: Every K-th step, each as an episode of its own. Self-loops stay. To lower the rate
+            of whole episodes, use the resample stage.
+        random_offset: Start each episode's `stride` at random.
+        sample_steps: Steps at random, from all episodes together: 500, 10% or all.
+        invert: All that the criteria did not choose, within `mask`.
+        seed: The seed of random draws.
+    """
+
+    mask: Annotated[Sequence[str], Option("NAME")]
+    episodes: Positions
+    where: Expressed
+    top: Sized
+    ranks: Positions
+    by: Annotated[
+        str, Option("EXPR", check=Expression.parse, needs=("top", "ranks"), default="return")
+    ]
+    discount: Annotated[float, Option("G", least=0, most=1, default=0.99)]
+    sample: Sized
+    per: Annotated[
+        str | None, Option("EXPR", check=Expression.parse, needs=("top", "ranks", "sample"))
+    ]
+    stop_at_success: bool
+    drop_idle: Annotated[steps.IdleRule | bool | None, Option(bare="movement")]
+    idle_field: Annotated[str | None, Option("FIELD", needs=("drop_idle",))]
+    idle_threshold: Annotated[float | None, Option("X", least=0, needs=("drop_idle",))]
+    idle_steps: Annotated[int, Option("K", least=1, default=steps.SHORTEST_PAUSE)]
+    where_step: Expressed
+    first: Steps
+    last: Steps
+    stride: Steps
+    random_offset: Annotated[bool, Option(needs=("stride",))]
+    sample_steps: Sized
+    invert: bool
+    seed: Annotated[int, Option("N", least=0, default=0)]
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """A bool per episode; or, where single steps were chosen, a bool per step."""
+
+    flags: BoolArray
+    by_step: bool
+
+    @property
+    def noun(self) -> str:
+        return "step" if self.by_step else "episode"
+
+
+def check_criteria(given: Mapping[str, Any], *, need_some: bool = True) -> None:
+    texts = [value for value in given.values() if isinstance(value, str)]
+    if "discount" in given and not any("discounted_return" in text for text in texts):
+        raise UsageError(
+            "{discount} goes with discounted_return, as in {by}.",
+            discount=Setting("discount"),
+            by=Setting("by", "discounted_return"),
+        )
+    if "idle_steps" in given and given.get("drop_idle") not in ("motion", "openpi"):
+        raise UsageError(
+            "{option} goes with {motion} or {openpi}.",
+            option=Setting("idle_steps"),
+            motion=Setting("drop_idle", "motion"),
+            openpi=Setting("drop_idle", "openpi"),
+        )
+    if "idle_threshold" in given and given["drop_idle"] == "movement":
+        raise UsageError(
+            "{option} goes with a rule that measures, as {motion}.",
+            option=Setting("idle_threshold"),
+            motion=Setting("drop_idle", "motion"),
+        )
+    if need_some and not _has_any(given, "mask", *_EPISODE_CRITERIA, *_STEP_CRITERIA):
+        usual = Message(", ").join(map(Setting, ("mask", "episodes", "where")))
+        raise UsageError("Give a criterion, such as " + usual + " or " + Setting("top") + ".")
 
 
 @stage(check=check_criteria)
@@ -17,9 +143,10 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
     """Keep the episodes or steps that meet the criteria, in file order.
 
     Each criterion acts within what the ones above it left. Each run of kept steps becomes an
-    episode, whose final observation is the row that followed it. An expression may use return,
-    discounted_return, length, terminated, max_reward, min_reward and any episode column; for steps,
-    any field and step too; and total(x), ever(x) and the like reduce a field over an episode.
+    episode, whose final observation is the row that followed it. Positions, ranks and samples count
+    such pieces of one episode as one. An expression may use return, discounted_return, length,
+    terminated, max_reward, min_reward and any episode column; for steps, any field and step too;
+    and total(x), ever(x) and the like reduce a field over an episode.
 
     Args:
         dataset: A dataset, a path or an id.
@@ -31,21 +158,261 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
     """
     chosen = choose(dataset, criteria)
     if chosen.by_step:
-        result = subsets.take(dataset, *runs_of(chosen.flags, dataset.offsets))
+        result = take(dataset, *steps.runs_of(chosen.flags, dataset.offsets))
     else:
-        result = subsets.take_episodes(dataset, np.flatnonzero(chosen.flags))
+        result = take_episodes(dataset, np.flatnonzero(chosen.flags))
     _point_to_other_stages(criteria)
-    return result.recording("select", seed=criteria["seed"] if is_random(criteria) else None)
+    return result
 
 
 def _point_to_other_stages(criteria: Criteria) -> None:
-    if (stride := criteria["stride"] or 1) > 1:
+    if criteria["stride"] not in (None, 1):
         log.info(
-            "--stride makes an episode of each step that it keeps. For whole episodes at a lower "
-            f"rate, use `resample --every {stride}`."
+            Message(
+                "{stride} makes an episode of each step that it keeps. For whole episodes at a "
+                "lower rate, use {resample}.",
+                stride=Setting("stride"),
+                resample=Setting("every", criteria["stride"], stage="resample"),
+            )
         )
     if criteria["drop_idle"] == "openpi":
-        log.warning(
+        log.info(
             "openpi only limits where a chunk of actions may start, and its chunks run on into the "
-            "steps that this deletes. For its chunks, use `mask --name moving --drop-idle openpi`."
+            "steps that this deletes. For its chunks, use "
+            + Setting("drop_idle", "openpi", stage="mask")
+            + "."
         )
+
+
+def _has_any(criteria: Mapping[str, Any], *names: str) -> bool:
+    values = map(criteria.get, names)
+    return any(value is not None and value is not False for value in values)
+
+
+def choose(dataset: Dataset, criteria: Criteria) -> Chosen:
+    """Apply the criteria. Choosing nothing is an error."""
+    within, step_mask = _masked(dataset, criteria["mask"])
+    flags = np.zeros(dataset.episodes, bool)
+    flags[_episodes(dataset, np.flatnonzero(within), criteria)] = True
+    by_step = step_mask is not None or _has_any(criteria, *_STEP_CRITERIA)
+    if by_step:
+        within = np.repeat(within, dataset.lengths)
+        if step_mask is not None:
+            within &= step_mask
+        flags = _steps(dataset, np.repeat(flags, dataset.lengths) & within, criteria)
+    if criteria["invert"]:
+        # With nothing but a mask to go by, it is the mask that is inverted.
+        is_narrowed = _has_any(criteria, *_EPISODE_CRITERIA, *_STEP_CRITERIA)
+        flags = within & ~flags if is_narrowed else ~flags
+    chosen = Chosen(flags, by_step)
+    if not flags.any():
+        in_mask = f" ({within.sum():,} in the mask)" if criteria["mask"] else ""
+        raise DataError(
+            f"{dataset.name}: the criteria choose none of its {counted(len(flags), chosen.noun)}"
+            f"{in_mask}. Loosen them; `info` shows the range of returns and lengths."
+        )
+    return chosen
+
+
+def _masked(dataset: Dataset, names: Sequence[str]) -> tuple[BoolArray, BoolArray | None]:
+    """Return the episodes that the masks share and, if any is a step mask, the steps."""
+    episodes, rows = np.ones(dataset.episodes, bool), None
+    for name in names:
+        if name in dataset.episode_masks:
+            episodes &= dataset.episode_masks[name]
+        elif name in dataset.step_masks:
+            flags = steps.read_flags(dataset.step_masks[name])
+            rows = flags if rows is None else rows & flags
+        else:
+            known = listing([*dataset.episode_masks, *dataset.step_masks])
+            raise DataError(
+                f"{dataset.name}: there is no mask {name!r}. Its masks: {known}. "
+                "Make one with `offlinekit mask`."
+            )
+    if rows is not None:
+        episodes &= np.logical_or.reduceat(rows, dataset.first_rows)
+    return episodes, rows
+
+
+class _Candidates:
+    """The episodes that are left, with those that are pieces of one counted as one candidate."""
+
+    def __init__(self, dataset: Dataset, left: IndexArray, *, joins_pieces: bool = True) -> None:
+        wholes = Wholes(dataset).of_episode[left] if joins_pieces else left
+        is_first = np.diff(wholes, prepend=-1) > 0
+        self._left, self._numbers = left, is_first.cumsum() - 1
+        # The first episode of each candidate, and the steps of them all.
+        self.firsts = left[is_first]
+        self.lengths = np.add.reduceat(real_lengths(dataset)[left], np.flatnonzero(is_first))
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def episodes_of(self, candidates: IndexArray) -> IndexArray:
+        """Return the episodes of these candidates, in file order."""
+        is_chosen = np.zeros(len(self), bool)
+        is_chosen[candidates] = True
+        episodes: IndexArray = self._left[is_chosen[self._numbers]]
+        return episodes
+
+
+def _episodes(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArray:
+    """Narrow down the episodes `left`, which stay in file order."""
+    if criteria["episodes"] is not None:
+        left = _by_position(dataset, left, criteria["episodes"])
+    if criteria["where"] is not None:
+        variables = Variables(dataset, criteria["discount"])
+        left = left[variables.episodes_where(criteria["where"], Setting("where"))[left]]
+    if _has_any(criteria, "top", "ranks"):
+        left = _by_rank(dataset, left, criteria)
+    if criteria["sample"] is not None:
+        candidates = _Candidates(dataset, left)
+        shuffled = np.random.default_rng(criteria["seed"]).permutation(len(candidates))
+        size = Size.parse(criteria["sample"], Setting("sample"))
+        left = _front(dataset, candidates, shuffled, size, None, criteria)
+    return left
+
+
+def _by_position(dataset: Dataset, left: IndexArray, positions: Indices) -> IndexArray:
+    """Numbers count whole episodes. Booleans are one for each piece, as a column has."""
+    option = Setting("episodes")
+    are_booleans = isinstance(parse_indices(positions, option), np.ndarray)
+    candidates = _Candidates(dataset, left, joins_pieces=not are_booleans)
+    if len(candidates) < len(left):
+        log.info(
+            Message(
+                "{name}: {option} counts {count}, each with all its pieces. To choose pieces by "
+                "their positions, use {where}.",
+                name=dataset.name,
+                option=option,
+                count=counted(len(candidates), "whole episode"),
+                where=Setting("where", "episode in [0, 1]"),
+            )
+        )
+    chosen = indices(positions, option, len(candidates), "episodes", dataset.name)
+    return candidates.episodes_of(chosen)
+
+
+def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArray:
+    """Apply `top` and `ranks`. Ties go to the earlier; NaN and missing values come last."""
+    text, option = criteria["by"], Setting("by")
+    variables = Variables(_with_plain_rewards(dataset), criteria["discount"], rounds_sums=False)
+    score = variables.per_episode(text, option)
+    if score.values.dtype == TEXT:
+        raise UsageError(option + f" needs a number per episode, and {text} is text.")
+    # Sort by place among the distinct scores: negating the scores themselves could overflow.
+    places = np.unique(score.values, return_inverse=True)[1]
+    keys = np.where(score.missing | np.isnan(score.values), 1, -places)
+
+    # Only a score that each piece has for itself, as `length` is, ranks pieces.
+    wholes = Wholes(dataset)
+    is_shared = np.array_equal(keys, keys[wholes.first_pieces][wholes.of_episode])
+    is_of_wholes = is_shared and "length" not in variables.parse(text, option).variables
+    candidates = _Candidates(dataset, left, joins_pieces=is_of_wholes)
+    ranked = np.argsort(keys[candidates.firsts], kind="stable")
+    size = None if criteria["top"] is None else Size.parse(criteria["top"], Setting("top"))
+    return _front(dataset, candidates, ranked, size, criteria["ranks"], criteria)
+
+
+def _with_plain_rewards(dataset: Dataset) -> Dataset:
+    """Take back the offset that `normalize` subtracted from rewards, for the sake of ranking.
+
+    Subtracting the mean reward from each step costs a long episode more than a short one.
+    """
+    by_source = dataset.manifest.affines_by_source("rewards")
+    shifts = np.array([_normalization_offset(affines) for affines in by_source])
+    if not shifts.any():
+        return dataset
+    if any(map(_normalization_clips, by_source)):
+        log.warning(
+            f"{dataset.name}: `normalize` clipped the rewards, which can change the ranks of "
+            "episodes. Rank them before normalizing."
+        )
+    per_step = views.per_step(shifts[dataset.columns["source"]], dataset.offsets)
+    rewards = views.Mapped(np.add, dataset["rewards"], per_step)
+    return dataset.with_rows({"rewards": rewards})
+
+
+def _normalization_clips(affines: Sequence[Affine]) -> bool:
+    return any(affine.clip and not affine.is_edit for affine in affines)
+
+
+def _normalization_offset(affines: Sequence[Affine]) -> float:
+    """Return what `normalize` subtracted, on the scale that the values have after all of these."""
+    total = 0.0
+    for place, affine in enumerate(affines):
+        if not affine.is_edit:
+            _, scale = composed(affines[place:])
+            total += float(affine.offset / scale)
+    return total
+
+
+def _front(
+    dataset: Dataset,
+    candidates: _Candidates,
+    order: IndexArray,
+    size: Size | None,
+    ranks: Indices | None,
+    criteria: Criteria,
+) -> IndexArray:
+    """Return the episodes of the first `size` candidates, or of those of them at `ranks`."""
+    groups = [order]
+    if criteria["per"] is not None:
+        variables = Variables(dataset, criteria["discount"])
+        key = variables.per_episode(criteria["per"], Setting("per"), single=False)
+        classes = classes_of(key).clip(min=-1)[candidates.firsts[order]]
+        groups = [order[places] for _, places in views.grouped(classes)] or groups
+        size = size and replace(size, is_ceiling=True)
+    taken = []
+    for group in groups:
+        if size is not None:
+            group = group[: size.of_episodes(candidates.lengths[group], dataset.name)]
+        if ranks is not None:
+            group = group[
+                indices(ranks, Setting("ranks"), len(group), "ranked episodes", dataset.name)
+            ]
+        taken.append(group)
+    return candidates.episodes_of(np.concatenate(taken))
+
+
+def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
+    """Narrow down the steps `kept`.
+
+    A self-loop is no step, so no rule counts or tests it: it stays if the step that enters it does,
+    whatever the stride. Only a `where_step` that names `absorbing` decides for itself.
+    """
+    offsets = dataset.offsets
+    loops = dataset.last_rows[dataset.ends_in_loop]
+    loops = loops[kept[loops]]
+    is_entered = kept[loops - 1] & ~np.isin(loops, dataset.first_rows)
+    kept[loops] = False
+    if criteria["stop_at_success"]:
+        kept = steps.until_success(kept, dataset)
+    if criteria["drop_idle"] is not None:
+        settings = criteria["idle_field"], criteria["idle_threshold"], criteria["idle_steps"]
+        kept &= steps.active(dataset, str(criteria["drop_idle"]), *settings)
+    if criteria["where_step"] is not None:
+        text, option = criteria["where_step"], Setting("where_step")
+        variables = Variables(dataset, criteria["discount"])
+        test = variables.steps_where(text, option)
+        kept = steps.where(kept, test, offsets)
+        if "absorbing" in variables.parse(text, option).variables:
+            loops = loops[test.take(loops)]
+            is_entered = np.zeros(len(loops), bool)
+    if criteria["first"] is not None:
+        kept = steps.first(kept, offsets, criteria["first"])
+    if criteria["last"] is not None:
+        kept = steps.last(kept, offsets, criteria["last"])
+    loops = loops[kept[loops - 1] | ~is_entered]
+    if criteria["stride"] is not None:
+        stride = min(criteria["stride"], 1 << 31)
+        rng = np.random.default_rng([criteria["seed"], 1])
+        phases = rng.integers(stride if criteria["random_offset"] else 1, size=dataset.episodes)
+        kept = steps.strided(kept, offsets, stride, phases)
+    if criteria["sample_steps"] is not None:
+        size = Size.parse(criteria["sample_steps"], Setting("sample_steps"))
+        count = size.of(int(kept.sum()), "steps", dataset.name)
+        kept = steps.sampled(kept, count, np.random.default_rng([criteria["seed"], 3]))
+        loops = loops[kept[loops - 1] & ~np.isin(loops, dataset.first_rows)]
+    kept[loops] = True
+    return kept

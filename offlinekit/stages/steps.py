@@ -1,9 +1,8 @@
-"""Rules for the steps at which a robot is idle. Each gives a bool per step: whether it stays.
+"""Rules that choose steps, such as those at which a robot is not idle.
 
-Rules that choose steps. Each takes a bool per step, `kept`, and returns the steps that are left.
-
-They work on runs of consecutive kept steps, of which there are far fewer than steps. `offsets` is
-always the row at which each episode starts, and then the number of steps.
+Each gives a bool per step: whether it stays. Most take such flags too, `kept`, and narrow them
+down. They work on runs of consecutive kept steps, of which there are far fewer than steps.
+`offsets` is always the row at which each episode starts, and then the number of steps.
 """
 
 from functools import partial, reduce
@@ -12,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.base.types import Array, BoolArray, IndexArray
 from offlinekit.dataset.dataset import Dataset, Final
 from offlinekit.dataset.pieces import Wholes
@@ -28,6 +27,7 @@ _THRESHOLDS = {"motion": 1e-3, "openpi": 1e-3, "openvla": 1e-4}
 SHORTEST_PAUSE = 7
 _SHORTEST_ACTIVE_RUN = 16
 _TRIMMED_FROM_ACTIVE_RUNS = 10
+_IDLE_FIELD = Setting("idle_field")
 
 
 def active(
@@ -47,6 +47,8 @@ def active(
         is_still_after &= _is_still_after(dataset, field, final, threshold)
     if rule == "motion":
         pauses = _long_runs(is_still_after, dataset.offsets, shortest_pause)
+        if len(pauses[0]) == 0:
+            log.info("No step is idle. If some column never rests, name others with " + _IDLE_FIELD)
         return ~flags_of(*pauses, dataset.steps)
     # openpi compares a step with the one before it, so a first step is never idle.
     is_idle = np.roll(is_still_after, 1)
@@ -72,17 +74,21 @@ def _watched_fields(
     matched = [path for path in dataset.fields if paths.matches(path, pattern)]
     if watched and not matched:
         variables = Variables(dataset)
-        found = [
-            (variables.per_step(watched, "--idle-field"), variables.final(watched, "--idle-field"))
-        ]
+        found = [(variables.per_step(watched, _IDLE_FIELD), variables.final(watched, _IDLE_FIELD))]
     else:
         found = [(dataset[path], dataset.finals.get(path)) for path in matched]
     found = [(field, final) for field, final in found if field.is_numeric and field.kind != "image"]
     if not found:
-        other = "" if rule == "motion" else "use --drop-idle motion, "
+        other = "" if rule == "motion" else "use " + Setting("drop_idle", "motion") + ", "
         raise DataError(
-            f"{dataset.name}: the rule {rule} for idle steps needs {pattern}, and it has no such "
-            f"numbers. Name others with --idle-field, {other}or say what is idle with --where-step."
+            "{name}: the rule {rule} for idle steps needs {pattern}, and it has no such numbers. "
+            "Name others with {field}, {other}or say what is idle with {where}.",
+            name=dataset.name,
+            rule=rule,
+            pattern=pattern,
+            field=_IDLE_FIELD,
+            other=other,
+            where=Setting("where_step"),
         )
     return found
 
@@ -129,7 +135,8 @@ def _no_ops(dataset: Dataset, fields: list[Field], threshold: float) -> BoolArra
     if others or len(actions.row_shape) != 1 or actions.row_shape[0] < 2:
         raise DataError(
             f"{dataset.name}: OpenVLA's rule needs the action as one vector that ends in the "
-            "gripper. Put one together, as in --idle-field '[actions/arm, actions/gripper]'"
+            "gripper. Put one together, as in "
+            + Setting("idle_field", "[actions/arm, actions/gripper]")
         )
     is_small = read_flags(views.Mapped(partial(_is_small, threshold), actions))
     gripper = views.Mapped(partial(np.take, indices=-1, axis=1), actions)[:]

@@ -10,6 +10,7 @@ import pytest
 
 import offlinekit
 from offlinekit.checks.finding import CODES, ERRORS
+from offlinekit.dataset.change import described
 from offlinekit.fields import field as fields
 from offlinekit.fields import spaces
 from tests.support.data import GOLDEN, flags, read_hdf5, rollouts
@@ -34,9 +35,8 @@ def without(arrays, *names):
     return {name: values for name, values in arrays.items() if name not in names}
 
 
-def with_manifest(path, **changes):
-    dataset = offlinekit.open(path)
-    return replace(dataset, manifest=replace(dataset.manifest, **changes))
+def with_action_space(path, space):
+    return described(offlinekit.open(path), {"actions": {"space": space}})
 
 
 @pytest.mark.parametrize("stored_next", [True, False])
@@ -109,25 +109,25 @@ def test_the_indicator_column_is_not_constant_data(flat):
 
 
 def test_actions_out_of_a_box(flat):
-    arrays, box = rollouts(LENGTHS), {"actions": spaces.box(-1.1, 1.1)}
+    arrays, box = rollouts(LENGTHS), spaces.box(-1.1, 1.1)
     arrays["actions"][5] = 1.1  # As float32 this is just over 1.1.
-    assert codes(with_manifest(flat(arrays), spaces=box)) == []
+    assert codes(with_action_space(flat(arrays), box)) == []
     arrays["actions"][[72, 80], 1] = -1.2
-    found = places(with_manifest(flat(arrays), spaces=box), "action-out-of-space")
+    found = places(with_action_space(flat(arrays), box), "action-out-of-space")
     assert found == [("actions", 2, 1, 2)]
 
 
 @pytest.mark.parametrize(("action", "count"), [(2, 0), (3, 1), (-1, 1), (0.5, 1)])
 def test_actions_out_of_a_discrete_space(flat, action, count):
     path = flat(rollouts(LENGTHS) | {"actions": np.append(np.arange(131) % 3, action)})
-    dataset = with_manifest(path, spaces={"actions": {"type": "Discrete", "n": 3, "start": 0}})
+    dataset = with_action_space(path, {"type": "Discrete", "n": 3, "start": 0})
     assert len(findings(dataset, "action-out-of-space")) == count
 
 
 def test_the_zero_action_of_a_self_loop_is_not_out_of_space(flat):
     arrays = rollouts(LENGTHS)
     arrays["actions"] += 2
-    dataset = with_manifest(flat(arrays), spaces={"actions": spaces.box(1, 3)})
+    dataset = with_action_space(flat(arrays), spaces.box(1, 3))
     assert codes(offlinekit.absorb(dataset, style="dac")) == []
 
 

@@ -39,7 +39,6 @@ def test_it_may_write_into_the_episode_and_return_it(episodes):
     assert result["rewards"][:].tolist() == [0, 1, 4, 6, 8]
     assert dataset["rewards"][:].tolist() == [0, 1, 2, 3, 4]
     assert result["observations"] is dataset["observations"]
-    assert result.manifest.history[-1]["options"]["made"] == ["rewards"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import offlinekit
 from offlinekit import DataError, UsageError, derive, select
-from offlinekit.dataset import derived as returns_to_go
+from offlinekit.fields import sums
 from tests.support.data import flags, set_rows
 
 
@@ -23,7 +23,7 @@ def test_returns_to_go_stay_within_episodes_even_for_a_column_of_rewards(episode
 def test_returns_to_go_equal_the_recurrence_across_blocks(
     episodes, monkeypatch, lengths, discount, block
 ):
-    monkeypatch.setattr(returns_to_go, "_BLOCK_ROWS", block)
+    monkeypatch.setattr(sums, "_BLOCK_ROWS", block)
     rewards = np.random.default_rng(0).normal(size=sum(lengths))
     expected = rewards.copy()
     for row in sorted(set(range(len(rewards))) - set(np.cumsum(lengths) - 1), reverse=True):
@@ -52,7 +52,7 @@ def test_a_reward_from_success(episodes, tmp_path):
     )
     assert derive(dataset, success_reward=True)["rewards"][:].tolist() == [0, 0, 0, 1]
     with pytest.raises(DataError, match="success is unknown for 1 episode"):
-        derive(offlinekit.mix(dataset, episodes([1])), success_reward=True)
+        derive(offlinekit.mix(dataset, episodes([1], rewards=None)), success_reward=True)
 
 
 def test_return_weights_are_a_softmax_over_rows(episodes):
@@ -97,15 +97,15 @@ def test_attaching_arrays(episodes, run):
     assert "my rewards.npy has 2 rows" in said and "has 3 steps" in said
 
 
-def test_only_the_last_piece_of_a_success_is_rewarded(episodes, tmp_path, caplog):
+def test_only_the_last_piece_of_a_success_is_rewarded(episodes, tmp_path):
     np.save(file := tmp_path / "success.npy", [True])
     pieces = select(derive(episodes([6]), attach={"episodes/success": file}), stride=2)
-    result = derive(pieces, success_reward=True, next_actions=True)
+    for option in ("success_reward", "next_actions"):
+        with pytest.raises(DataError, match="after_cut=True"):
+            derive(pieces, **{option: True})
+    result = derive(pieces, success_reward=True, next_actions=True, after_cut=True)
     assert result["rewards"][:].tolist() == [0, 0, 1]
-    assert (
-        "not the last there was" in caplog.text
-        and "repeats the action on 3 last rows" in caplog.text
-    )
+    assert result["next_actions"][:, 0].tolist() == [0, 2, 4]
 
 
 def test_attached_flags_are_0_or_1(episodes, tmp_path):
@@ -197,13 +197,15 @@ def test_costs_to_go(episodes):
     assert result["returns_to_go"][:].tolist() == [1, 2, 2, 5, 4]
 
 
-def test_sums_run_on_through_the_pieces_of_an_episode_and_say_what_they_miss(episodes, caplog):
+def test_sums_run_on_through_the_pieces_of_an_episode_only_if_asked(episodes, caplog):
     dataset = episodes([5, 1], rewards=[1.0, 2, 4, 8, 16, 32])
     assert derive(select(dataset, last=2), returns_to_go=True)["returns_to_go"][0] == 24
     assert not caplog.text
     pieces = select(dataset, stride=2)
-    assert derive(pieces, returns_to_go=True)["returns_to_go"][:].tolist() == [21, 20, 16, 32]
-    assert "returns_to_go covers only the steps that are left of 1 episode" in caplog.text
+    with pytest.raises(DataError, match="returns_to_go would miss"):
+        derive(pieces, returns_to_go=True)
+    summed = derive(pieces, returns_to_go=True, after_cut=True)
+    assert summed["returns_to_go"][:].tolist() == [21, 20, 16, 32]
     assert derive(pieces, delay_rewards=True)["rewards"][:].tolist() == [0, 0, 21, 32]
     weights = derive(pieces, sample_weights="return", temperature=1)["sample_weights"][:]
     np.testing.assert_allclose(weights, np.exp([0, 0, 0, 1]) / (3 + np.e))

@@ -93,21 +93,15 @@ def test_masks_of_what_is_real_follow_edits(edits, path, narrow, wide):
     assert ok.mix(edited, edited, pad=True)[f"infos/real/{path}"][:].tolist() == [narrow, wide] * 2
 
 
-def test_what_spoils_padding_says_so(caplog):
-    padded = ok.mix(logged([1], width=1), logged([1]), pad=True)
-    ok.normalize(padded, field=["actions"])
-    assert "count in its figures" in caplog.text
-    assert "infos/real/actions" not in ok.derive(padded, compute={"actions": "actions[0:1]"})
-    assert "left out infos/real/actions" in caplog.text
-
-
-def test_resampling_leaves_out_sums_that_no_longer_hold():
+def test_resampling_derives_sums_again():
     summed = ok.derive(logged([1, 2, 4]), returns_to_go=True)
     assert ok.resample(summed, every=2)["returns_to_go"][:].tolist() == [7, 4]
-    assert "returns_to_go" not in ok.resample(summed, every=2, rule={"rewards": "max"})
+    assert ok.resample(summed, every=2, rule={"rewards": "max"})["returns_to_go"][0] == 6
     discounted = ok.derive(logged([1, 2, 4]), to_go=["costs"], discount=0.5)
     moved = ok.edit(discounted, rename={"infos": "infos/old"})
-    assert "infos/old/costs_to_go" not in ok.resample(moved, every=2)
+    assert ok.resample(moved, every=2)["infos/old/costs_to_go"][:].tolist() == [5, 4]
+    with pytest.raises(ok.DataError, match="leave it out"):
+        ok.resample(ok.select(discounted, first=2), every=2)
 
 
 def test_a_source_with_no_episodes_left_needs_no_rate():
@@ -115,18 +109,23 @@ def test_a_source_with_no_episodes_left_needs_no_rate():
     assert ok.resample(timed, fps=15)["rewards"][:].tolist() == [3, 4]
 
 
-def test_rewards_made_of_the_infos_before_the_step_warn(caplog):
-    dataset = logged([1, 2, 4])
-    right = ok.derive(dataset, compute={"rewards": "-after_infos/costs"})
-    assert right["rewards"][:].tolist() == [-1, -2, -4] and not caplog.text
-    ok.derive(dataset, compute={"rewards": "-infos/costs"})
-    ok.edit(dataset, rename={"rewards": "infos/paid", "infos/costs": "rewards"})
-    assert caplog.text.count("a step late") == 2
+@pytest.mark.parametrize(
+    ("text", "rewards"),
+    [
+        ("infos/costs", [1, 2, 4]),
+        ("after_infos/costs", [1, 2, 4]),
+        ("before_infos/costs", [0, 1, 2]),
+        ("reward - infos/costs + infos/success", [0, 0, 1]),
+        ("next_infos/costs - infos/costs", [1, 1, 2]),
+    ],
+)
+def test_rewards_read_an_info_from_after_the_step(text, rewards):
+    assert ok.derive(logged([1, 2, 4]), compute={"rewards": text})["rewards"][:].tolist() == rewards
 
 
-def test_next_actions_that_are_left_behind_warn(caplog):
-    ok.edit(ok.derive(logged([1, 2]), next_actions=True), rename={"actions": "actions/arm"})
-    assert "next_actions was derived from" in caplog.text
+def test_flags_read_an_info_from_after_the_step():
+    flagged = ok.derive(logged([1, 2, 4]), compute={"terminals": "infos/costs == 2"})
+    assert flagged["terminals"][:].tolist() == [False, True, False]
 
 
 def test_apply_can_keep_an_infos_last_row_and_ignores_copies(caplog):
@@ -137,8 +136,9 @@ def test_apply_can_keep_an_infos_last_row_and_ignores_copies(caplog):
     dataset = ok.edit(logged([1, 2, 4]), names={"infos/costs": "cost"})
     doubled = ok.apply(dataset, double_costs)
     assert value(doubled, "total(infos/costs)") == [14] and not caplog.text
-    assert doubled["infos/costs"].description == dataset["infos/costs"].description
-    assert doubled.manifest.history[-1]["options"]["made"] == ["infos/costs"]
+    meaning = doubled["infos/costs"].description
+    assert (meaning.names, meaning.timing) == (("cost",), "before")
+    assert doubled["observations"] is dataset["observations"]
 
 
 def test_a_dice_export_opens_with_its_balance(tmp_path):

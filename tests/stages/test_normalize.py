@@ -34,13 +34,12 @@ def test_return_range(episodes):
     assert alike["rewards"][:].tolist() == [2, 2]
 
 
-def test_return_range_covers_all_the_pieces_of_an_episode(episodes, caplog):
+def test_return_range_covers_all_the_pieces_of_an_episode(episodes):
     dataset = episodes([3, 1], rewards=[2.0, 0, 3, 1])
-    result = normalize(
-        offlinekit.select(dataset, where_step="reward > 0"), field="rewards=return-range"
-    )
-    assert result["rewards"][:].tolist() == [500, 750, 250]
-    assert "the range of returns covers only the steps that are left" in caplog.text
+    pieces = offlinekit.select(dataset, where_step="reward > 0")
+    for stats in (None, offlinekit.stats(pieces)):
+        result = normalize(pieces, field="rewards=return-range", stats=stats)
+        assert result["rewards"][:].tolist() == [500, 750, 250]
 
 
 def test_final_values_use_the_figures_of_the_steps(episodes):
@@ -173,16 +172,31 @@ def test_statistics_of_normalized_values_fit_only_those(episodes, caplog):
     assert not caplog.text
     with pytest.raises(DataError, match="is not normalized, but the values behind"):
         normalize(dataset, stats=figures)
-    normalize(once, stats=released(figures))
-    assert "does not record whether its figures are of such values" in caplog.text
+    with pytest.raises(DataError, match="normalized already"):
+        normalize(once, stats=released(figures))
 
 
-def test_statistics_from_before_a_scaling_are_warned_of_but_not_before_a_clip(episodes, caplog):
-    figures = offlinekit.stats(dataset := episodes([4]))
-    normalize(offlinekit.edit(dataset, clip="observations=2"), stats=figures)
-    assert not caplog.text
-    normalize(offlinekit.edit(dataset, scale="observations=2"), stats=figures)
-    assert "take the statistics again" in caplog.text
+def test_statistics_on_another_scale_are_refused_until_units_say_it_is_the_same(episodes):
+    metres = offlinekit.edit(episodes([4]), units="observations=m")
+    figures = offlinekit.stats(metres)
+    normalize(offlinekit.edit(metres, clip="observations=2"), stats=figures)
+    scaled = offlinekit.edit(
+        episodes([4], observations=RAW[:, :1] * 500), scale="observations=0.001"
+    )
+    with pytest.raises(DataError, match="changed by `edit` otherwise"):
+        normalize(scaled, stats=figures)
+    result = normalize(offlinekit.edit(scaled, units="observations=m"), stats=figures)
+    assert result["observations"][:].std() == pytest.approx(1)
+
+
+def test_statistics_of_targets_and_of_differences_do_not_mix(episodes):
+    targets = episodes([4])
+    deltas = offlinekit.edit(targets, delta="actions")
+    for data, other in ((targets, deltas), (deltas, targets)):
+        with pytest.raises(DataError, match="column 0 of actions has the form"):
+            normalize(data, field="actions", stats=offlinekit.stats(other))
+    result = normalize(deltas, field="actions", stats=offlinekit.stats(deltas))
+    assert result["actions"][:].std() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("form", [dict, released])

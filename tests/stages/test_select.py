@@ -214,27 +214,40 @@ def test_sampled_steps_are_smodices_success_examples(episodes):
         drawn(99)
 
 
-def test_success_and_totals_see_all_the_pieces_of_an_episode(episodes, caplog):
+def test_success_and_totals_see_all_the_pieces_of_an_episode(episodes):
     arrays = {"rewards": [2.0, 0, 2, 0, 2, 5, 0], "infos/success": flags(7, [2])}
     pieces = select(episodes([5, 2], **arrays), stride=2)
     assert rows_of(select(pieces, where="success")) == [[0], [2], [4]]
     assert rows_of(select(pieces, stop_at_success=True)) == [[0], [2], [5]]
     for size in (1, "3steps"):
-        caplog.clear()
         assert rows_of(select(pieces, top=size, by="total(reward)")) == [[0], [2], [4]]
-        assert "total() covers only the steps that are left of 2 episodes" in caplog.text
 
 
-def test_the_return_of_a_piece_is_said_to_be_that(episodes, caplog):
-    pieces = select(episodes([3, 1], rewards=[2.0, 0, 2, 3]), stride=2)
-    assert rows_of(select(pieces, top=1)) == [[3]]
-    assert "return is that of each piece" in caplog.text and "use total(reward)" in caplog.text
+@pytest.mark.parametrize(
+    "criteria",
+    [
+        {"top": 2},
+        {"top": 1, "by": "-max_reward"},
+        {"ranks": "1::2"},
+        {"top": 1, "per": "source_episode % 2"},
+        {"where": "return > 4"},
+        {"episodes": "1:3"},
+        {"sample": 3, "seed": 4},
+    ],
+    ids=str,
+)
+def test_episodes_in_pieces_are_chosen_as_if_they_were_whole(episodes, criteria):
+    rewards = np.outer([3.0, 1, 5, 2, 4], [1, 0, 1]).ravel()
+    whole = episodes([3] * 5, rewards=rewards)
+    chosen = select(whole, **criteria).columns["source_episode"]
+    of_pieces = select(select(whole, where_step="step != 1"), **criteria)
+    assert of_pieces.columns["source_episode"].tolist() == chosen.repeat(2).tolist()
 
 
-def test_length_and_samples_are_of_single_pieces(episodes, caplog):
+def test_length_and_booleans_are_of_single_pieces(episodes):
     pieces = select(episodes([6]), where_step="step != 2")
-    assert rows_of(select(pieces, top=1, by="length")) == [[3, 4, 5]] and not caplog.text
-    assert select(pieces, sample=1).episodes == 1 and "takes pieces" in caplog.text
+    for criteria in ({"top": 1, "by": "length"}, {"episodes": [False, True]}):
+        assert rows_of(select(pieces, **criteria)) == [[3, 4, 5]]
 
 
 def test_copies_of_an_episode_are_not_its_pieces(episodes, caplog):

@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -87,6 +88,46 @@ def test_self_loops_and_the_indicator_are_left_out(episodes):
     assert offlinekit.stats(offlinekit.absorb(dataset)) == offlinekit.stats(dataset)
 
 
+@pytest.fixture
+def robots():
+    """One robot, and its mixture with another that has fewer actions and no camera or rewards."""
+    rng = np.random.default_rng(0)
+    seen = {"state": rng.normal(size=(50, 2)), "camera": rng.integers(9, 99, (50, 8, 8, 3), "u1")}
+    arrays = {"observations": seen, "actions": rng.normal(5, 1, (50, 2)), "rewards": np.ones(50)}
+    other = {
+        "observations": {"state": rng.normal(size=(30, 2))},
+        "actions": rng.normal(size=(30, 1)),
+    }
+    wide, narrow = offlinekit.from_episodes([arrays]), offlinekit.from_episodes([other])
+    return wide, offlinekit.mix(wide, narrow, pad=True)
+
+
+def test_padding_counts_in_no_figure(robots):
+    alone, mixed = map(offlinekit.stats, robots)
+    assert mixed["returns"] == alone["returns"]
+    for name, values in alone["fields"]["actions"].items():
+        assert mixed["fields"]["actions"][name][1] == pytest.approx(values[1])
+    for path in ("observations/camera", "rewards"):
+        assert mixed["fields"][path] == alone["fields"][path]
+    alone, mixed = (offlinekit.stats(each, layout="openpi", horizon=3) for each in robots)
+    for name, values in alone["norm_stats"]["actions"].items():
+        assert mixed["norm_stats"]["actions"][name][1] == pytest.approx(values[1])
+    assert offlinekit.select(robots[1], where="return < 99").episodes == 1
+
+
+def test_padding_does_not_count_in_a_normalization(robots):
+    narrow = offlinekit.select(robots[1], episodes=1)
+    for data, stats in product((robots[1], narrow), (lambda data: None, offlinekit.stats)):
+        column = offlinekit.normalize(data, field="actions", stats=stats(data))["actions"][:50, 1]
+        assert column.std() == pytest.approx(0 if data is narrow else 1)
+
+
+def test_padding_is_no_fault(robots):
+    for data in (robots[1], offlinekit.select(robots[1], episodes=1)):
+        codes = [finding["code"] for finding in offlinekit.check(data)["findings"]]
+        assert not {"black-camera", "frozen-values", "constant-column"}.intersection(codes)
+
+
 def test_the_file(episodes, run):
     text = {"infos/note": np.array(["a", "b", "c", "d"], object)}
     offlinekit.save(
@@ -97,7 +138,10 @@ def test_the_file(episodes, run):
         content = json.load(file)
     assert list(content.pop("fields")) == ["observations", "actions", "rewards"]
     assert content == {
-        "describes": {path: {"transforms": []} for path in ("observations", "actions", "rewards")},
+        "describes": {
+            path: {"transforms": [], "differences": []}
+            for path in ("observations", "actions", "rewards")
+        },
         "format": "offlinekit-stats",
         "format_version": 1,
         "episodes": 2,

@@ -1,14 +1,13 @@
 """Expressions over a dataset, against the same rules written for a list of episodes."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.dataset.dataset import Final
+from offlinekit.dataset.dataset import Final, Variable
 from offlinekit.fields import field as fields
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField
@@ -63,8 +62,9 @@ def test_figures_of_an_episode_keep_the_precision_of_their_field(episodes):
 def test_a_total_of_infos_with_a_row_for_the_reset_counts_the_last_step(episodes):
     dataset = episodes([2, 2], **{"infos/costs": [0.0, 1, 0, 4]})
     final = Final(ArrayField(np.array([2.0, 8])), np.ones(2, bool))
-    dataset = replace(dataset, finals={**dataset.finals, "infos/costs": final})
+    dataset = dataset.with_variables({"infos/costs": Variable(dataset["infos/costs"], final)})
     assert of_episodes(dataset, "total(infos/costs)").tolist() == [3, 12]
+    assert of_episodes(dataset, "total(infos/costs + 0 * reward)").tolist() == [3, 12]
     assert of_episodes(dataset, "first(infos/costs)").tolist() == [0, 0]
 
 
