@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
-from offlinekit.formats.assemble.boundaries import BoundaryHints
+from offlinekit.formats.arrays.options import BoundaryHints
 from offlinekit.formats.d4rl import antmaze
 
 

@@ -12,9 +12,8 @@ from offlinekit.fields import views
 from offlinekit.fields.field import Field
 from offlinekit.formats import export
 from offlinekit.formats.arrays import aliases
-from offlinekit.formats.arrays.flat import read_flat_hdf5
-from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.assemble.boundaries import BoundaryHints
+from offlinekit.formats.arrays.options import BoundaryHints, FlatOptions
+from offlinekit.formats.arrays.reader import read_flat_hdf5
 from offlinekit.formats.d4rl.catalogue import Entry, entry_for_file
 from offlinekit.formats.format import Probe
 from offlinekit.storage.hdf5.tree import Leaf

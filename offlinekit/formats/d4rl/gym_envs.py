@@ -14,10 +14,9 @@ from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import spaces, views
-from offlinekit.formats.arrays.flat import read_steps
 from offlinekit.formats.arrays.names import name_arrays
-from offlinekit.formats.arrays.options import FlatOptions
-from offlinekit.formats.assemble.boundaries import BoundaryHints
+from offlinekit.formats.arrays.options import BoundaryHints, FlatOptions
+from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.d4rl import catalogue, files
 
 
@@ -38,7 +37,8 @@ def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Datas
         hints = files.boundaries_of(entry, options)
     named = name_arrays(tree, options, where)
     size = sum(np.asarray(array).nbytes for array in (named.fields | named.singles).values())
-    dataset = read_steps(named, replace(source, size=size), options, hints=hints)
+    source = replace(source, size=size)
+    dataset = read_tree(named, name=where, source=source, options=options, hints=hints)
     fields = {}
     for path, theirs in declared.items():
         space = _space(theirs, dataset, path)

@@ -12,7 +12,7 @@ import numpy as np
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, Setting, import_extra
 from offlinekit.base.types import TEXT, Array, Json, Shape
-from offlinekit.fields import paths
+from offlinekit.fields import nesting, paths
 from offlinekit.fields.dtypes import as_text, fitting_shape, held
 from offlinekit.fields.field import Field
 from offlinekit.formats.assemble import Episode, Episodes
@@ -137,17 +137,15 @@ class _Episode(Episode):
 
     def columns(self) -> dict[str, Array]:
         carried = {k: v for k, v in self._attributes.items() if k not in layout.COMPUTED}
-        return episode.columns_of(dict(_flattened(carried, "")))
+        flat = nesting.flatten(carried, self._where, name_of=lambda key: paths.escape(as_text(key)))
+        stated = {name: flat[name] for name in sorted(flat) if flat[name] is not None}
+        return episode.columns_of({name: _as_column(value) for name, value in stated.items()})
 
 
-def _flattened(values: Json, prefix: str) -> Iterator[tuple[str, Array]]:
-    for key, value in sorted(values.items()):
-        name = prefix + paths.escape(as_text(key))
-        if isinstance(value, dict) and name.count("/") < limits.MAX_NESTING:
-            yield from _flattened(value, f"{name}/")
-        elif value is not None:
-            array = as_array(value)
-            yield name, np.array(json.dumps(value), TEXT) if array is None else array
+def _as_column(value: Any) -> Array:
+    """A value that no array can hold is kept as JSON text."""
+    array = as_array(value)
+    return np.array(json.dumps(value), TEXT) if array is None else array
 
 
 def _library(storage: str, where: str) -> Any:
