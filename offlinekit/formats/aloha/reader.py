@@ -11,7 +11,6 @@ from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.formats.aloha.layout import CAMERAS, JPEG_LENGTHS, AlohaOptions, swap_red_and_blue
-from offlinekit.formats.arrays.episodes import read_episodes
 from offlinekit.formats.arrays.files import FileEpisodes, array_files, hdf5_tree
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.format import Probe
@@ -32,7 +31,7 @@ def read(probe: Probe[AlohaOptions]) -> Dataset:
     if not files:
         raise DataError(f"{name}: it holds no episode_N.hdf5 files. Check the path.")
     episodes = _Recordings(name, files, options)
-    dataset = read_episodes(episodes, source, options)
+    dataset = read_tree(episodes, name=name, source=source, options=options)
     with reading(name):
         _report_colours(episodes.stored(int(dataset.columns["source_episode"][0])), options, name)
     return dataset

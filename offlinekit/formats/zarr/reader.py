@@ -136,8 +136,7 @@ def _fields(store: Store, options: ZarrOptions) -> dict[str, Field]:
     )
     named = naming.name_flattened(arrays, faults, flat, store.where)
     naming.settle_terminals(named, options.map)
-    shapes = dict.fromkeys(named.fields, (1,))
-    return {path: named.fields[name] for path, name in naming.sort_arrays(shapes, 1)[0].items()}
+    return named.by_path()[0]
 
 
 def _with_observations(given: Mapping[str, str], keys: list[str]) -> dict[str, str]:
