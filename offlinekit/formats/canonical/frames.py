@@ -6,11 +6,9 @@ of that file and of the inputs.
 """
 
 import io
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import IO
 
 import numpy as np
 
@@ -30,6 +28,7 @@ from offlinekit.storage.media.clips import Clip
 from offlinekit.storage.media.codecs import Codec
 from offlinekit.storage.media.pictures import BYTES, PICTURE_ENCODINGS, PictureFrames
 from offlinekit.storage.media.video import ClipFrames
+from offlinekit.storage.scratch import ByteSpool
 
 # Clips that keep their decoder between reads. Threads work on neighbouring ones.
 _OPEN_CLIPS = 8
@@ -131,24 +130,6 @@ class PackedVideo(Field):
 
 # The rate at which players show the clips of a source that states none.
 _PLAYING_FPS = 30
-
-
-class ByteSpool(Field):
-    """A temporary file as an array of bytes that grows."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.shape, self.dtype = file, (0,), np.dtype(np.uint8)
-
-    def append(self, files: Sequence[bytes]) -> IndexArray:
-        """Add files, and return their offsets here."""
-        offsets = len(self) + views.offsets_of([len(file) for file in files])
-        self._file.writelines(files)
-        self._file.flush()
-        self.shape = (int(offsets[-1]),)
-        return offsets
-
-    def read(self, start: int, stop: int) -> Array:
-        return np.frombuffer(os.pread(self._file.fileno(), stop - start, start), np.uint8)
 
 
 class _Stretches(Field):

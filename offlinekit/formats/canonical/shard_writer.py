@@ -37,6 +37,7 @@ from offlinekit.formats.export import first_episodes
 from offlinekit.storage import inputs, outputs
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.inputs import digest_of_file
+from offlinekit.storage.temporary import SUFFIX, lock
 
 DEFAULT_SIZE = "512MB"
 _KIND = "a folder of shards"
@@ -48,7 +49,7 @@ _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 _NOTES = ".resume.json"
 # Notes that are absent, damaged or of another release only mean that more is written again.
 _UNREADABLE_NOTES = (OSError, ValueError, KeyError, TypeError)
-_OWN_IN_WORKSPACE = re.compile(rf"[0-9a-f]{{32}}\.(hdf5|json)|{_NOTES}|\..*{outputs.SUFFIX}")
+_OWN_IN_WORKSPACE = re.compile(rf"[0-9a-f]{{32}}\.(hdf5|json)|{_NOTES}|\..*{SUFFIX}")
 
 
 def write_shards(
@@ -195,7 +196,7 @@ def _locked_workspace(place: Path, *, resume: bool) -> Iterator[Path]:
     """It stays when the run fails, if it holds anything that a later one can use."""
     workspace = _workspace_of(place)
     workspace.mkdir(parents=True, exist_ok=True)
-    descriptor = outputs.lock(workspace)
+    descriptor = lock(workspace)
     if descriptor is None:
         raise DataError(f"{place}: another run is writing these shards. Let it finish, or stop it.")
     try:

@@ -1,7 +1,6 @@
 """Writes a canonical file, with its manifest and digests."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +15,7 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import FORMAT_VERSION
 from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.frames import ByteSpool, picture_group, video_groups
+from offlinekit.formats.canonical.frames import picture_group, video_groups
 from offlinekit.formats.canonical.layout import FieldGroup
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.thin import thin_group
@@ -24,6 +23,7 @@ from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.writer import Hdf5Writer, filter_for, hdf5_output
 from offlinekit.storage.inputs import Digest, digest_of_array, digest_of_lines
 from offlinekit.storage.media.pictures import PICTURE_ENCODINGS
+from offlinekit.storage.scratch import ByteSpool
 
 # Encoded frames are only read, hashed and written, so larger pieces would just take memory.
 _COPIED_BYTES = 2 << 20
@@ -32,11 +32,8 @@ _COPIED_BYTES = 2 << 20
 def write_file(dataset: Dataset, path: Path, plan: Plan) -> None:
     """Write to `path` as it is. The caller makes the output atomic."""
     arrays = {**dataset.fields, **layout.side_arrays(dataset)}
-    with (
-        tempfile.TemporaryFile(dir=path.parent) as spool,
-        hdf5_output(path, plan.compression) as out,
-    ):
-        groups = _groups(dataset, plan, ByteSpool(spool))
+    with hdf5_output(path, plan.compression) as out:
+        groups = _groups(dataset, plan, ByteSpool(path.parent))
         arrays = {name: field for name, field in arrays.items() if name not in groups}
         rows = _RowDigests(
             dataset, arrays, {} if plan.rehashes else _carried(dataset, arrays, plan)
