@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from offlinekit.base.messages import Message, Setting, counted
-from offlinekit.base.types import BoolArray, IndexArray
+from offlinekit.base.types import Array, BoolArray, IndexArray
 from offlinekit.checks.finding import Finding, Place, episodes_text
 from offlinekit.checks.values import Peers, grouped, unnormalized
 from offlinekit.dataset.absorbing import real_fields
@@ -150,14 +150,16 @@ def _final_starts_next(dataset: Dataset, is_candidate: BoolArray) -> BoolArray:
     for start in range(0, len(candidates), state.block_rows):
         episodes = candidates[start : start + state.block_rows]
         final = finals.take(episodes)
-        is_next_start, is_own_start = (
-            np.isclose(final, state.take(first_rows[each]), TOLERANCE, TOLERANCE).all(axis=1)
-            for each in (episodes + 1, episodes)
-        )
+        is_next_start = _are_close(final, state.take(first_rows[episodes + 1]))
+        is_own_start = _are_close(final, state.take(first_rows[episodes]))
         # On a grid, or with a fixed start, an episode can end on a start by chance.
         is_on_grid = (final == np.round(final)).all(axis=1)
         result[episodes] = is_next_start & ~is_own_start & ~is_on_grid
     return result
+
+
+def _are_close(rows: Array, others: Array) -> BoolArray:
+    return np.asarray(np.isclose(rows, others, TOLERANCE, TOLERANCE).all(axis=1))
 
 
 def time_limit_terminals(dataset: Dataset) -> Iterator[Finding]:

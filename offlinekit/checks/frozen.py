@@ -90,9 +90,14 @@ def values(peers: Peers) -> Iterator[Finding]:
 
 def _restless(peers: Peers, field: Field) -> IndexArray:
     """Return the columns that hardly ever rest, as a sensor with any noise does not."""
-    samples = (moves for _, moves in peers.samples(field) if len(moves) >= _LEAST_OF_ONE)
-    shares = [_rests(moves == 0)[:-1].mean(axis=0) for moves in samples]
-    return np.flatnonzero(usual(np.array(shares), 0.9) == 0 if len(shares) > 2 else [])
+    shares_at_rest = []
+    for _, moves in peers.samples(field):
+        if len(moves) >= _LEAST_OF_ONE:
+            # The last span may be too short to tell.
+            shares_at_rest.append(_rests(moves == 0)[:-1].mean(axis=0))
+    if len(shares_at_rest) < 3:
+        return np.empty(0, np.int64)
+    return np.flatnonzero(usual(np.array(shares_at_rest), 0.9) == 0)
 
 
 def _rests(repeats: BoolArray) -> BoolArray:
@@ -120,10 +125,9 @@ def _stuck_columns(
         middle = stretches.starts[episode] + stretches.lengths[episode] // 2 - first
         rows = field.read(first, stop).reshape(stop - first, -1)[:, columns]
         same = rows == rows[middle]
-        before, after = (
-            np.logical_and.accumulate(side).sum(axis=0)
-            for side in (same[:middle][::-1], same[middle:])
-        )
+        # For each column: the rows on either side, without a break, that have the middle's value.
+        before = np.logical_and.accumulate(same[:middle][::-1]).sum(axis=0)
+        after = np.logical_and.accumulate(same[middle:]).sum(axis=0)
         longest = (before + after).argmax()
         stretches.starts[episode] = first + middle - before[longest]
         stretches.lengths[episode] = before[longest] + after[longest]
@@ -157,7 +161,9 @@ def cameras(peers: Peers) -> Iterator[Finding]:
             still = _unchanged(peers, (change <= _STILL * np.median(changes)) & ~is_black)
             is_odd = _is_odd(peers, still.lengths, _LEAST_STEPS)
             for episode in np.flatnonzero(is_odd & (still.lengths < peers.lengths)).tolist():
-                is_odd[episode] = _moves(peers, episode, *(each[episode] for each in still))
+                is_odd[episode] = _moves(
+                    peers, episode, still.starts[episode], still.lengths[episode]
+                )
             yield from _finding(peers, "frozen-camera", path, f"{path} is frozen", still, is_odd)
 
 

@@ -103,15 +103,20 @@ def _spikes_among(peers: Peers, leaps: IndexArray) -> tuple[IndexArray, IndexArr
     leaps = leaps[~np.isin(leaps[:, 0], peers.offsets)]
     rows, columns, signs, is_wild = leaps[np.lexsort((leaps[:, 0], leaps[:, 1]))].T
     episodes = peers.episode_of(rows)
-    is_apart = np.ones(len(rows), bool)
-    is_apart[1:] = (np.diff(rows) > _WIDEST_SPIKE) | (np.diff(columns) != 0)
-    is_apart[1:] |= np.diff(episodes) != 0
-    firsts = np.flatnonzero(is_apart)
+    # A burst is leaps of one column that follow each other closely, within one episode.
+    starts_burst = np.ones(len(rows), bool)
+    starts_burst[1:] = np.diff(rows) > _WIDEST_SPIKE
+    starts_burst[1:] |= (np.diff(columns) != 0) | (np.diff(episodes) != 0)
+    firsts = np.flatnonzero(starts_burst)
     counts = np.diff(firsts, append=len(rows))
-    comes_back = (counts == 2) & (signs[firsts] * signs[firsts + counts - 1] < 0)
-    turns = (np.abs(np.add.reduceat(signs, firsts)) < counts) & (counts <= _MOST_WILD_LEAPS)
-    is_wild = (np.add.reduceat(is_wild, firsts) > 0) & (turns | (counts == 1))
+    lasts = firsts + counts - 1
 
+    comes_back = (counts == 2) & (signs[firsts] * signs[lasts] < 0)
+    has_both_directions = np.abs(np.add.reduceat(signs, firsts)) < counts
+    is_brief = (counts == 1) | (has_both_directions & (counts <= _MOST_WILD_LEAPS))
+    is_wild = is_brief & (np.add.reduceat(is_wild, firsts) > 0)
+
+    # A spike on an episode's first or last row has only one of its two leaps.
     rows, columns, episodes = rows[firsts], columns[firsts], episodes[firsts]
     is_alone = (counts == 1) & (signs[firsts] != 0)
     from_first_row = is_alone & (rows == peers.offsets[episodes] + 1)
@@ -187,19 +192,34 @@ def lags(peers: Peers) -> Iterator[Finding]:
     )
     for batch, batch_fits in zip(batches, found, strict=True):
         fits[batch] = batch_fits
-    best, unshifted = fits.max(axis=1), fits[:, _LONGEST_LAG]
-    shifts = fits.argmax(axis=1) - _LONGEST_LAG
-    usual_fit = float(np.median(unshifted))
-    chance = 1 / np.sqrt(counts * weights.shape[1])
-    enough = np.maximum(min(_SHARE_OF_FIT * usual_fit, _GOOD_FIT), _OVER_CHANCE * chance)
-    is_odd = (np.abs(shifts) > 2 * usual(np.abs(shifts))) & (best >= enough)
-    is_odd &= 1 - unshifted > np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE) * (1 - best)
-    if usual_fit >= _LEAST_FIT and is_odd.any():
-        shift = int(shifts[is_odd][0])
+    shifts = _odd_shifts(fits, counts * weights.shape[1])
+    odd = np.flatnonzero(shifts)
+    if len(odd):
+        shift = int(shifts[odd[0]])
         direction = "late" if shift > 0 else "early"
         first = f"they are {counted(abs(shift), 'step')} {direction}, starting"
         fault = "The actions are out of step with the state"
-        yield peers.finding("action-lag", "actions", peers.offsets[episodes[is_odd]], fault, first)
+        yield peers.finding("action-lag", "actions", peers.offsets[episodes[odd]], fault, first)
+
+
+def _odd_shifts(fits: FloatArray, values: IndexArray) -> IndexArray:
+    """Return by how many steps each episode's actions are late, or 0 if nothing shows that.
+
+    Args:
+        fits: As `_fits` gives them.
+        values: How many numbers each episode's fits were taken over.
+    """
+    best, unshifted = fits.max(axis=1), fits[:, _LONGEST_LAG]
+    shifts = fits.argmax(axis=1) - _LONGEST_LAG
+    usual_fit = float(np.median(unshifted))
+    if not usual_fit >= _LEAST_FIT:
+        return np.zeros(len(fits), np.int64)
+    is_unusual = np.abs(shifts) > 2 * usual(np.abs(shifts))
+    fits_well = best >= min(_SHARE_OF_FIT * usual_fit, _GOOD_FIT)
+    beats_chance = best >= _OVER_CHANCE / np.sqrt(values)
+    times_worse = np.where(np.abs(shifts) > 1, _WORSE, _WORSE_BY_ONE)
+    needs_shift = 1 - unshifted > times_worse * (1 - best)
+    return np.where(is_unusual & fits_well & beats_chance & needs_shift, shifts, 0)
 
 
 def _batches(lengths: IndexArray, most_rows: int) -> Iterator[IndexArray]:
@@ -241,7 +261,8 @@ def _fitted(samples: list[_Changes]) -> FloatArray:
     largest = usual(np.array([np.abs(table).max(axis=0) for table in tables]))
     rows = np.concatenate(tables)
     # One spike would decide the weights, and make sound episodes look shifted.
-    rows = rows[((np.abs(rows) <= _OUTLIER * largest) | (largest == 0)).all(axis=1)]
+    is_usual = (np.abs(rows) <= _OUTLIER * largest) | (largest == 0)
+    rows = rows[is_usual.all(axis=1)]
     inputs, actions = np.hsplit(rows, [samples[0].predictors.shape[1]])
     scaled = _standardized(inputs)
     gram = scaled.T @ scaled + 1e-4 * np.eye(scaled.shape[1])

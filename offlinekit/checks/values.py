@@ -61,15 +61,16 @@ class Peers:
     def groups_of(cls, dataset: Dataset) -> list[Self]:
         sources = dataset.columns["source"]
         sources = np.where(np.bincount(sources)[sources] < _LEAST_PEERS, -1, sources)
-        keys = sources
+        keys = [sources[:, None]]
         for variable in dataset.variables.values():
             if variable.real is not None:
                 # Episodes with other padding come from another robot.
                 masks = variable.real.take(dataset.first_rows)
-                keys = np.column_stack([keys, masks.reshape(len(masks), -1)])
-        if keys is not sources:
-            keys = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-        groups = (cls(dataset, episodes) for episodes in grouped(keys))
+                keys.append(masks.reshape(len(masks), -1))
+        kinds = sources
+        if len(keys) > 1:
+            kinds = np.unique(np.hstack(keys), axis=0, return_inverse=True)[1].ravel()
+        groups = (cls(dataset, episodes) for episodes in grouped(kinds))
         return [peers for peers in groups if peers.offsets[-1]]
 
     def __len__(self) -> int:

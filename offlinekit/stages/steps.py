@@ -116,7 +116,8 @@ def _is_still_after(
 def _is_close(threshold: float, rows: Array, following: Array) -> Array:
     if rows.dtype.kind != "f":
         rows, following = rows.astype(np.float64), following.astype(np.float64)
-    return ~_is_any_set(~(np.abs(following - rows) < threshold))
+    is_close = np.abs(following - rows) < threshold
+    return np.asarray(is_close.all(axis=tuple(range(1, rows.ndim))))
 
 
 def _long_runs(flags: BoolArray, offsets: IndexArray, least: int) -> tuple[IndexArray, IndexArray]:
