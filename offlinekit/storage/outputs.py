@@ -24,8 +24,6 @@ from offlinekit.base.runner import Cluster, before_leaving
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Input
 from offlinekit.storage import temporary
-from offlinekit.storage.temporary import SUFFIX as SUFFIX
-from offlinekit.storage.temporary import lock as lock
 
 before_leaving.append(temporary.discard_all)
 

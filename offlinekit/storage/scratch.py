@@ -22,8 +22,6 @@ from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
 from offlinekit.storage import cache, temporary
 from offlinekit.storage.inputs import StoredRows, raw_bytes, read_at, write_at
 
-ScratchField = StoredRows
-
 
 class ScratchFile:
     """Bytes on disk, for as long as this object lives. A forked process shares them.
