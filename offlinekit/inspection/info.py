@@ -15,7 +15,7 @@ from offlinekit.checks.finding import file_of, type_name
 from offlinekit.dataset import derived, timing
 from offlinekit.dataset.dataset import Dataset, End
 from offlinekit.dataset.pieces import Wholes
-from offlinekit.dataset.reduce import real_lengths, terminated
+from offlinekit.dataset.reduce import has_rewards, real_lengths, terminated
 from offlinekit.fields.field import Field, dtype_name
 from offlinekit.fields.meaning import RECORDED, Form, Meaning, Origin
 from offlinekit.measure.columns import spread
@@ -53,7 +53,7 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
     lengths = real_lengths(dataset)
     successes, texts = _successes(dataset), _instructions(dataset)
     returns = np.full(dataset.episodes, None)
-    known = has_return(dataset)
+    known = has_rewards(dataset)
     if known.any():
         returns[known] = dataset.returns[known]
     rows: list[Json] = strict_json(
@@ -71,14 +71,6 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
         ]
     )
     return rows
-
-
-def has_return(dataset: Dataset) -> BoolArray:
-    """Per episode: whether it has rewards, and they are not the zeros that `mix --pad` put in."""
-    if "rewards" not in dataset:
-        return np.zeros(dataset.episodes, bool)
-    real = dataset.variable("rewards").real
-    return np.ones(dataset.episodes, bool) if real is None else real.take(dataset.first_rows)
 
 
 def meaning_text(meaning: Meaning) -> str:
@@ -137,7 +129,7 @@ def _instructions(dataset: Dataset) -> list[str | None]:
 
 def _summary(dataset: Dataset) -> Json:
     """Describe a dataset, reading nothing per step but its rewards, flags and masks."""
-    rewarded = has_return(dataset)
+    rewarded = has_rewards(dataset)
     returns = dataset.returns[rewarded] if rewarded.any() else None
     known = [success for success in _successes(dataset) if success is not None]
     result: Json = strict_json(

@@ -13,7 +13,6 @@ from offlinekit.base.options import Option, checked
 from offlinekit.base.types import BoolArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine
-from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields import paths
 from offlinekit.fields.columns import Columns, check_columns, chosen_columns
 from offlinekit.measure import files
@@ -102,7 +101,6 @@ def pooled(
         from offlinekit.formats.lerobot import statistics as lerobot
 
         return lerobot.statistics_of(dataset)
-    Wholes(dataset).note_pieces()
     return statistics(dataset, [path for path in dataset.fields if paths.is_kept(path, only, ())])
 
 

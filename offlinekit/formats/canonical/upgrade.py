@@ -92,6 +92,10 @@ def _upgraded_source(stored: Json, past: "_Past") -> Json:
     details.pop("rewards_changed", None)  # The edit log says so.
     if past.is_only_read and past.is_qlearning and not stored.get("skipped"):
         details[COUNTS_EMPTY_EPISODES] = True
+    if past.splits:
+        from offlinekit.checks.repeats import SPLITS  # The checks are slow to import.
+
+        details[SPLITS] = [list(names) for names in dict.fromkeys(past.splits)]
     return stored | {"details": details}
 
 
@@ -105,6 +109,7 @@ class _Past:
     Attributes:
         origins: Of the fields that a stage derived, or that a user gave.
         lossy: By field, the lossy encoding that its frames were last given.
+        splits: The names of the masks that each `mask --split` made.
         sources: How many there are.
         is_only_read: Whether no stage but `convert` has run.
         has_arithmetic: Whether `edit` has scaled, shifted or clipped.
@@ -114,6 +119,7 @@ class _Past:
     origins: dict[str, Origin] = field(default_factory=dict)
     lossy: dict[str, str] = field(default_factory=dict)
     shares: Shares = field(default_factory=Shares)
+    splits: list[tuple[str, ...]] = field(default_factory=list)
     sources: int = 1
     is_only_read: bool = True
     is_qlearning: bool = False
@@ -133,6 +139,8 @@ class _Past:
                 self._follow_new_values(options)
             case "edit":
                 self._follow_edit(options)
+            case "mask" if "split" in options:
+                self.splits.append(tuple(options["split"]))
             case "encode":
                 self.lossy |= dict.fromkeys(options["fields"], options["image_codec"])
 
@@ -185,6 +193,7 @@ def _joined(inputs: Sequence[_Past], *, is_balanced: bool) -> _Past:
     mixture = _Past(sources=starts[-1])
     groups = []
     for each, start in zip(inputs, starts, strict=False):
+        mixture.splits += each.splits
         for group in each.shares.groups:
             groups.append(tuple(start + edge for edge in group))
         # A mixture forgot the arithmetic that was done to some of its inputs only.

@@ -9,8 +9,8 @@ from offlinekit.base.messages import counted
 from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.checks.finding import columns_text, noted, type_name
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.reduce import real_lengths, terminated
-from offlinekit.inspection.info import has_return, meaning_text, true_count
+from offlinekit.dataset.reduce import has_rewards, real_lengths, terminated
+from offlinekit.inspection.info import meaning_text, true_count
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.charts import Html, figure, joined, section, table, tag
 from offlinekit.inspection.report.distributions import Group
@@ -68,7 +68,7 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
     if "rewards" in dataset:
         measures = {"return": dataset.returns, **measures}
     # Padding has no return.
-    is_known = {"length": np.ones(dataset.episodes, bool), "return": has_return(dataset)}
+    is_known = {"length": np.ones(dataset.episodes, bool), "return": has_rewards(dataset)}
 
     def measured(name: str, group: Group) -> Array:
         episodes = group.episodes[is_known[name][group.episodes]]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -110,9 +111,9 @@ def test_recorded_transforms_and_statistics():
 
 
 def test_a_recipe(tmp_path):
-    ok.run(V1 / "recipe.toml", tmp_path, {"data": V1 / "grouped.hdf5"})
-    # The best two episodes hold rewards 4, 5 and 6, of a range from 0 to 6.
-    assert ok.load(tmp_path / "dataset.hdf5")["rewards"] == pytest.approx([1 / 3, 2 / 3, 1], 1e-5)
+    ok.run(V1 / "recipe.toml", tmp_path, {"data": V1 / "grouped.hdf5", "count": 1})
+    # The best episode holds the rewards 5 and 6, of a range from 0 to 6.
+    assert ok.load(tmp_path / "dataset.hdf5")["rewards"] == pytest.approx([2 / 3, 1], 1e-5)
 
 
 # Version 2
@@ -246,6 +247,12 @@ def test_an_undone_normalization_leaves_no_transform():
     assert [step.field for step in old.manifest.transforms] == ["observations"]
     assert old.manifest.rewards_are_original
     assert not stored_fact("rewarded").manifest.rewards_are_original
+
+
+def test_masks_of_any_names_are_known_as_one_split():
+    old = stored_fact("split")
+    leaking = replace(old, episode_masks={"fit": np.ones(3, bool), "score": np.ones(3, bool)})
+    assert "split-leak" in [finding["code"] for finding in ok.check(leaking)["findings"]]
 
 
 def test_episodes_are_counted_as_qlearning_dataset_counts_them():
