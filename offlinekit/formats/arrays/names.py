@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base.messages import DataError, Setting, UsageError, listing, log, suggestion
-from offlinekit.base.types import TEXT, Array, IndexArray, Shape
+from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_flags, promoted
@@ -112,14 +112,14 @@ class NamedArrays:
         Args:
             constant: The arrays that have rows, but not one for each step.
         """
+        arrays = self.fields | self.singles
         per_step, others = [], []
-        for name in self.fields | self.singles:
+        for name in arrays:
             root = paths.root_of(name)
             if root == "metadata" or name in constant or name in self.singles:
                 others.append((name.removeprefix("metadata/"), name))
             else:
                 per_step.append((name if root in FLAT_ROOTS else f"infos/{name}", name))
-        arrays = self.fields | self.singles
         return (
             {path: self.fields[name] for path, name in _distinct(per_step).items()},
             {path: arrays[name] for path, name in _distinct(others).items()},
@@ -425,9 +425,3 @@ def settle_terminals(named: NamedArrays, given: Mapping[str, str]) -> None:
     if theirs in aliases.DONE + aliases.NOT_DONE and has_timeouts:
         done, timeouts = named.flags("terminals"), named.flags("timeouts")
         fields["terminals"] = views.Mapped(np.greater, done, timeouts)  # Done, and no timeout.
-
-
-def sort_arrays(shapes: Mapping[str, Shape], steps: int) -> tuple[dict[str, str], dict[str, str]]:
-    """Being replaced by `NamedArrays.by_path`."""
-    pairs = [(n if paths.root_of(n) in FLAT_ROOTS else f"infos/{n}", n) for n in shapes]
-    return _distinct(pairs), {}

@@ -136,7 +136,7 @@ class Episodes(ABC):
     def files(self, index: int) -> Iterable[Path]:
         """Return the files that belong to this episode alone.
 
-        No output may replace them, and `--resume` notices when they change.
+        No output may replace them, and a resumed run notices when they change.
         """
         return ()
 

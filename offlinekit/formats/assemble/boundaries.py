@@ -1,5 +1,0 @@
-"""Being replaced by `arrays.options`."""
-
-from offlinekit.formats.arrays.options import BoundaryHints
-
-__all__ = ["BoundaryHints"]
