@@ -53,8 +53,8 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
     lengths = real_lengths(dataset)
     successes, texts = _successes(dataset), _instructions(dataset)
     returns = np.full(dataset.episodes, None)
-    known = has_rewards(dataset)
-    if known.any():
+    if "rewards" in dataset:
+        known = has_rewards(dataset)
         returns[known] = dataset.returns[known]
     rows: list[Json] = strict_json(
         [
@@ -129,7 +129,7 @@ def _instructions(dataset: Dataset) -> list[str | None]:
 
 def _summary(dataset: Dataset) -> Json:
     """Describe a dataset, reading nothing per step but its rewards, flags and masks."""
-    rewarded = has_rewards(dataset)
+    rewarded = has_rewards(dataset) if "rewards" in dataset else np.zeros(dataset.episodes, bool)
     returns = dataset.returns[rewarded] if rewarded.any() else None
     known = [success for success in _successes(dataset) if success is not None]
     result: Json = strict_json(

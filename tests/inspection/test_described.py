@@ -113,6 +113,14 @@ def test_padding_counts_in_no_figure(tmp_path):
     assert "always 0" not in page and "<span>0</span>" not in page
 
 
+def test_a_dataset_without_rewards_has_no_returns(arm, tmp_path):
+    bare = offlinekit.edit(arm, drop="rewards")
+    assert offlinekit.info(bare)["returns"] is None
+    assert [row["return"] for row in offlinekit.info(bare, episodes=True)] == [None, None]
+    offlinekit.report(bare, tmp_path / "page.html")
+    assert "<h2>Lengths</h2>" in (tmp_path / "page.html").read_text("utf-8")
+
+
 def test_check_names_the_column_and_the_time_in_the_recording(arm):
     cut = offlinekit.select(with_nan(arm), last=18)
     messages = {each["code"]: each["message"] for each in offlinekit.check(cut)["findings"]}

@@ -65,10 +65,10 @@ def findings_section(verdict: Json) -> Html:
 def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequence[Group]) -> Html:
     lengths = real_lengths(dataset)
     measures: dict[str, Array] = {"length": lengths}
+    is_known = {"length": np.ones(dataset.episodes, bool)}
     if "rewards" in dataset:
         measures = {"return": dataset.returns, **measures}
-    # Padding has no return.
-    is_known = {"length": np.ones(dataset.episodes, bool), "return": has_rewards(dataset)}
+        is_known["return"] = has_rewards(dataset)
 
     def measured(name: str, group: Group) -> Array:
         episodes = group.episodes[is_known[name][group.episodes]]
