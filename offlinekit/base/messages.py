@@ -54,7 +54,7 @@ def keyword_of(flag: str) -> str:
     return _KEYWORDS.get(f"--{key}", key.replace("-", "_"))
 
 
-class _Mention(NamedTuple):
+class Mention(NamedTuple):
     """An option as a message holds it. See `Setting`."""
 
     name: str
@@ -73,7 +73,7 @@ class _Mention(NamedTuple):
         if self.value is None or self.value is True:
             words = flag
         else:
-            words = " ".join(f"{flag} {_shell_word(each)}" for each in self._values())
+            words = " ".join(f"{flag} {_shell_word(each)}" for each in self.values())
         return f"`{self.stage} {words}`" if self.stage else words
 
     def _in_python(self) -> str:
@@ -88,16 +88,23 @@ class _Mention(NamedTuple):
         if self.value is None:
             words = f"`{key}`"
         elif isinstance(self.value, Mapping):
-            words = f"{key} = {_literal(self._values())}"
+            words = f"{key} = {_literal(self.values())}"
         else:
             words = f"{key} = {_literal(self.value)}"
         return f"{words} in a step of {self.stage}" if self.stage else words
 
-    def _values(self) -> list[Any]:
+    def values(self) -> list[Any]:
         """Return what follows the flag, each time that it is given."""
-        if isinstance(self.value, Mapping):
-            return [f"{key}={value}" for key, value in self.value.items()]
-        return list(self.value) if isinstance(self.value, list | tuple) else [self.value]
+        if not isinstance(self.value, Mapping):
+            return _as_list(self.value)
+        pairs = []
+        for key, value in self.value.items():
+            pairs += [f"{key}={each}" for each in _as_list(value)]
+        return pairs
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _shell_word(value: object) -> str:
@@ -118,12 +125,12 @@ class Message(str):
     is itself a message or an error keeps its options, and so does `+`. An f-string does not.
     """
 
-    parts: tuple[str | _Mention, ...]
+    parts: tuple[str | Mention, ...]
 
     def __new__(cls, template: str = "", /, **values: object) -> Self:
         if not values:
             return cls._of(_parts_of(template))
-        parts: list[str | _Mention] = []
+        parts: list[str | Mention] = []
         formatter = Formatter()
         for text, name, style, conversion in formatter.parse(template):
             parts.append(text)
@@ -137,7 +144,7 @@ class Message(str):
         return cls._of(parts)
 
     @classmethod
-    def _of(cls, parts: Iterable[str | _Mention]) -> Self:
+    def _of(cls, parts: Iterable[str | Mention]) -> Self:
         parts = tuple(parts)
         message = str.__new__(cls, _spelled(parts, "shell"))
         message.parts = parts
@@ -155,7 +162,7 @@ class Message(str):
 
     def join(self, texts: Iterable[str]) -> "Message":
         """As `str.join`: `Message(" or ").join(settings)`."""
-        parts: list[str | _Mention] = []
+        parts: list[str | Mention] = []
         for number, text in enumerate(texts):
             if number:
                 parts += self.parts
@@ -177,16 +184,16 @@ class Setting(Message):
     """
 
     def __new__(cls, name: str, value: object = None, *, stage: str | None = None) -> Self:
-        return cls._of([_Mention(name, value, stage)])
+        return cls._of([Mention(name, value, stage)])
 
 
-def _parts_of(text: "str | OfflinekitError") -> tuple[str | _Mention, ...]:
+def _parts_of(text: "str | OfflinekitError") -> tuple[str | Mention, ...]:
     if isinstance(text, OfflinekitError):
         text = text.message
     return text.parts if isinstance(text, Message) else (text,)
 
 
-def _spelled(parts: Iterable[str | _Mention], interface: Interface) -> str:
+def _spelled(parts: Iterable[str | Mention], interface: Interface) -> str:
     return "".join(part if isinstance(part, str) else part.spelled(interface) for part in parts)
 
 

@@ -182,9 +182,19 @@ def _lone_change(edited: Dataset, other: Dataset, path: str) -> int | None:
     if not any(edit.type == "relative" for edits in edited.manifest.logs for edit in edits):
         return None
     for column, form in enumerate(meaning.forms):
-        if form.is_change and not others.meaning.form_of(column).motion:
+        is_lone = form.is_change and not others.meaning.form_of(column).motion
+        if is_lone and not _is_only_padding(other, path, column):
             return column
     return None
+
+
+def _is_only_padding(part: Dataset, path: str, column: int) -> bool:
+    real = part.variables[path].real
+    if real is None:
+        return False
+    # Padding is the same throughout an episode.
+    flags = real.take(part.first_rows)
+    return not (flags[..., column] if real.row_shape else flags).any()
 
 
 def _require_same_discount(parts: Sequence[Dataset], path: str) -> None:
