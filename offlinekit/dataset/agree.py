@@ -1,8 +1,9 @@
 """Whether datasets may be joined: their fields, meanings, scales and rates must agree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,35 +20,54 @@ from offlinekit.fields.meaning import RECORDED, column_count, conflicting_column
 
 # What is trained on. Any other field that the inputs disagree on is left out.
 TRAINED_ON = ("observations", "actions", "rewards")
-_PER_SOURCE = Setting("per_source", True, stage="mix")
 # Clocks that are meant to run alike are stated or measured a little apart, as 29.97 and 30 are.
 _RATE_TOLERANCE = 0.01
 
 
-def made_to_agree(parts: Sequence[Dataset], *, per_source: bool) -> list[Dataset]:
+class Advice(NamedTuple):
+    """How a refusal names the ways out, in the options of whoever is joining."""
+
+    per_source: str
+    pad: str
+    # Given the fields that only some parts have, returns how to leave them out.
+    drop: Callable[[list[str]], str]
+    stats: str
+
+
+OF_MIX = Advice(
+    per_source=Setting("per_source", True, stage="mix"),
+    pad=Setting("pad", True, stage="mix"),
+    drop=lambda fields: Setting("drop", fields[:4], stage="mix"),
+    stats=Setting("stats"),
+)
+
+
+def made_to_agree(
+    parts: Sequence[Dataset], *, per_source: bool, advice: Advice = OF_MIX
+) -> list[Dataset]:
     """Return the parts with the same fields and standing transforms, or refuse.
 
     Args:
         per_source: Let each keep its own scales, rate and forms.
     """
     _require_same_style(parts)
-    shared = _shared_fields(parts)
+    shared = _shared_fields(parts, advice)
     parts = [part.with_fields(shared) for part in parts]
     if not per_source:
-        _require_same_rate(parts)
+        _require_same_rate(parts, advice)
     restated: list[Edit] = []
     for path in shared:
         distinct = _with_distinct_meanings(parts, path)
         _require_same_discount(distinct, path)
         if not per_source:
-            _require_same_forms(distinct, path)
+            _require_same_forms(distinct, path, advice)
         chains = [part.manifest.transforms_of(path) for part in parts]
         if any(chain != chains[0] for chain in chains):
-            restated.append(Restated(path, _common_transforms(parts, path, per_source)))
+            restated.append(Restated(path, _common_transforms(parts, path, per_source, advice)))
     return [replace(part, manifest=part.manifest.with_edits(*restated)) for part in parts]
 
 
-def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
+def _shared_fields(parts: Sequence[Dataset], advice: Advice) -> list[str]:
     """Return the fields that all the parts have, and have alike."""
     shared = []
     left_out: dict[str, list[str]] = {}
@@ -56,14 +76,14 @@ def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
         lacking = next((part for part in parts if path not in part), None)
         if lacking is not None:
             if is_needed:
-                raise _lacks(parts, lacking, paths.root_of(path))
+                raise _lacks(parts, lacking, paths.root_of(path), advice)
             left_out.setdefault(f"missing from {lacking.name}", []).append(path)
             continue
         difference = _difference(parts, path)
         if difference is None:
             shared.append(path)
         elif is_needed:
-            raise DataError(f"{path} {difference}. " + _how_to_make_alike(parts, path))
+            raise DataError(f"{path} {difference}. " + _how_to_make_alike(parts, path, advice))
         else:
             left_out.setdefault(f"it {difference}", []).append(path)
     for reason, names in left_out.items():
@@ -71,7 +91,7 @@ def _shared_fields(parts: Sequence[Dataset]) -> list[str]:
     return shared
 
 
-def _lacks(parts: Sequence[Dataset], lacking: Dataset, root: str) -> DataError:
+def _lacks(parts: Sequence[Dataset], lacking: Dataset, root: str, advice: Advice) -> DataError:
     everything = dict.fromkeys(path for part in parts for path in part.paths(root))
     absent = [path for path in everything if path not in lacking]
     owner = next(part for part in parts if absent[0] in part)
@@ -87,19 +107,19 @@ def _lacks(parts: Sequence[Dataset], lacking: Dataset, root: str) -> DataError:
         owner=owner.name,
         absent=listing(path for path in absent if path in owner),
         lacking=lacking.name,
-        pad=Setting("pad", True, stage="mix"),
-        drop=Setting("drop", partial[:4], stage="mix"),
+        pad=advice.pad,
+        drop=advice.drop(partial),
         rename=Setting("rename", stage="edit"),
     )
 
 
-def _how_to_make_alike(parts: Sequence[Dataset], path: str) -> str:
+def _how_to_make_alike(parts: Sequence[Dataset], path: str, advice: Advice) -> str:
     fields = [part[path] for part in parts]
     are_vectors = all(len(field.row_shape) <= 1 and field.is_numeric for field in fields)
     if are_vectors and len({field.row_shape for field in fields}) > 1:
         return Message(
             "Make them alike with `edit` first, or widen the narrower with {pad}.",
-            pad=Setting("pad", True, stage="mix"),
+            pad=advice.pad,
         )
     return "Make them alike with `edit` first."
 
@@ -146,7 +166,7 @@ def _describe(field: Field) -> str:
     return f"{dtype_name(field.dtype)} of shape {field.row_shape}"
 
 
-def _require_same_forms(parts: Sequence[Dataset], path: str) -> None:
+def _require_same_forms(parts: Sequence[Dataset], path: str, advice: Advice) -> None:
     for one, other in _pairs(parts):
         ours, theirs = one[path], other[path]
         count = column_count(ours.row_shape)
@@ -170,7 +190,7 @@ def _require_same_forms(parts: Sequence[Dataset], path: str) -> None:
             delta=Setting("delta", stage="edit"),
             rotation=Setting("rotation", stage="edit"),
             form=Setting("form", stage="edit"),
-            per_source=_PER_SOURCE,
+            per_source=advice.per_source,
         )
 
 
@@ -214,7 +234,7 @@ def _require_same_discount(parts: Sequence[Dataset], path: str) -> None:
         )
 
 
-def _require_same_rate(parts: Sequence[Dataset]) -> None:
+def _require_same_rate(parts: Sequence[Dataset], advice: Advice) -> None:
     """A part that is a mixture of several rates was made so on purpose, and agrees with any."""
     names: dict[float, str] = {}
     for part in parts:
@@ -233,7 +253,7 @@ def _require_same_rate(parts: Sequence[Dataset]) -> None:
             slow_name=names[slow],
             slow=slow,
             resample=Setting("fps", int(slow) if slow == int(slow) else slow, stage="resample"),
-            per_source=_PER_SOURCE,
+            per_source=advice.per_source,
         )
 
 
@@ -248,7 +268,7 @@ def _require_same_style(parts: Sequence[Dataset]) -> None:
 
 
 def _common_transforms(
-    parts: Sequence[Dataset], path: str, per_source: bool
+    parts: Sequence[Dataset], path: str, per_source: bool, advice: Advice
 ) -> tuple[Transform, ...]:
     """Return the transforms of a mixture's field, where those of its parts differ.
 
@@ -259,7 +279,7 @@ def _common_transforms(
     for part in parts[1:]:
         if from_normalization(part.manifest.transforms_of(path)) == common:
             if not per_source:
-                _require_same_scale(first, part, path)
+                _require_same_scale(first, part, path, advice)
         elif per_source:
             log.info(f"Each source keeps its own normalization of {path}.")
             return (PerSource(path),)
@@ -271,13 +291,13 @@ def _common_transforms(
                 path=path,
                 first=first.name,
                 other=part.name,
-                stats=Setting("stats"),
-                per_source=_PER_SOURCE,
+                stats=advice.stats,
+                per_source=advice.per_source,
             )
     return tuple(common)
 
 
-def _require_same_scale(one: Dataset, other: Dataset, path: str) -> None:
+def _require_same_scale(one: Dataset, other: Dataset, path: str, advice: Advice) -> None:
     """A scale in one part alone may have brought it to the other's unit, or taken it away."""
     ours, theirs = _scalings(one, path), _scalings(other, path)
     if ours == theirs:
@@ -295,7 +315,7 @@ def _require_same_scale(one: Dataset, other: Dataset, path: str) -> None:
                     one=one.name,
                     other=other.name,
                     units=Setting("units", {path: "UNIT"}, stage="edit"),
-                    per_source=_PER_SOURCE,
+                    per_source=advice.per_source,
                 )
 
 

@@ -36,11 +36,13 @@ def join(parts: Sequence[Dataset], *, per_source: bool = False) -> Dataset:
     return with_joint_sample_weights(mixture, parts)
 
 
-def combine(parts: Sequence[Dataset], *, per_source: bool = False) -> Dataset:
+def combine(
+    parts: Sequence[Dataset], *, per_source: bool = False, advice: agree.Advice = agree.OF_MIX
+) -> Dataset:
     """As `join`, for a caller that then sets the sampling weights itself."""
     if len(parts) == 1:
         return parts[0]
-    parts = agree.made_to_agree(timing.aligned(parts), per_source=per_source)
+    parts = agree.made_to_agree(timing.aligned(parts), per_source=per_source, advice=advice)
     first_sources = views.offsets_of([len(part.manifest.sources) for part in parts]).tolist()
     renumbered: list[Dataset] = []
     metadata: dict[str, Array] = {}

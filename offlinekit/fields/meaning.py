@@ -147,13 +147,12 @@ class Meaning:
         return self.forms[column] if self.forms else Form()
 
     def is_angle(self, column: int) -> bool:
-        """Whether a column holds a direction, so that a whole turn brings it back."""
+        """Whether a column holds a direction, so that a whole turn brings it back.
+
+        The unit `rad` does not show that: a joint's 3.3 is not its -3.0.
+        """
         form = self.form_of(column)
-        if form.motion not in ("", "absolute"):
-            return False
-        if form.rotation:
-            return form.rotation in ("angle", "euler")
-        return self.unit_of(column) == "rad"
+        return form.motion in ("", "absolute") and form.rotation in ("angle", "euler")
 
     def of_columns(self, columns: Iterable[int | None]) -> Self:
         """Return the meaning of a field that is made of these columns, with None for a new one.

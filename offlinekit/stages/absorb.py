@@ -69,7 +69,7 @@ def absorb(
     loops = STYLES[style]
     if loops:
         dataset = _with_loops(dataset, loops)
-    return dataset.recording("absorb", style=style)
+    return dataset
 
 
 def _without_inner_terminals(dataset: Dataset, choice: str | None) -> Dataset:

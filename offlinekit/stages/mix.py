@@ -10,7 +10,7 @@ from offlinekit import io
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, log
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, IndexArray
-from offlinekit.dataset import history, weights
+from offlinekit.dataset import weights
 from offlinekit.dataset.change import assign_column
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine, warn_of_partial_masks, with_joint_sample_weights
@@ -70,7 +70,7 @@ def mix(
     drop: Annotated[Sequence[str], Option("GLOB")] = (),
     pad: bool = False,
     per_source: bool = False,
-    seed: Annotated[int, Option("N", least=0, recorded=False)] = 0,
+    seed: Annotated[int, Option("N", least=0, used_by=("expert_ratio",))] = 0,
 ) -> Dataset:
     """Join datasets, with labels and weights. Experts come first.
 
@@ -133,15 +133,7 @@ def mix(
     if weight or "source_weight" in mixture.columns:
         factors = np.array(weight)[inputs] if weight else 1.0
         mixture = weights.with_source_weights(mixture, weights.source_weights(mixture) * factors)
-
-    experts = sum(place < len(io.as_list(expert)) for place in places)
-    entry = mixture.manifest.recording(
-        "mix", experts=experts or None, seed=None if expert_ratio is None else seed
-    ).history[-1]
-    joined = history.joined(entry, [part.manifest.history for part in parts])
-    return dataclasses.replace(
-        mixture, manifest=dataclasses.replace(mixture.manifest, history=joined)
-    )
+    return mixture
 
 
 def _without(parts: list[Dataset], drop: Sequence[str]) -> list[Dataset]:

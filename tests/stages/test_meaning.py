@@ -52,10 +52,10 @@ def test_a_rotation_is_converted_by_the_convention_that_it_states():
             edit(stated, **wrong)
 
 
-@pytest.mark.parametrize("statement", [{"form": "actions=angle"}, {"units": "actions=rad"}])
-def test_differences_of_known_angles_are_wrapped(episodes, statement):
-    turning = edit(episodes([2], actions=[[3.1], [-3.1]]), **statement)
-    assert_allclose(edit(turning, delta="actions")["actions"][1], [2 * np.pi - 6.2])
+def test_differences_of_directions_are_wrapped_and_those_of_joints_are_not(episodes):
+    arm = episodes([2], actions=[[3.1, 3.1], [-3.1, -3.1]])
+    turning = edit(arm, form={"actions[0]": "angle"}, units="actions=rad")
+    assert_allclose(edit(turning, delta="actions")["actions"][1], [2 * np.pi - 6.2, -6.2])
 
 
 def test_an_angle_that_was_scaled_is_not_wrapped_at_pi(episodes):
