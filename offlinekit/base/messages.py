@@ -102,6 +102,9 @@ class Mention(NamedTuple):
             pairs += [f"{key}={each}" for each in _as_list(value)]
         return pairs
 
+    def _values(self) -> list[Any]:
+        return self.values()
+
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
