@@ -9,9 +9,14 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, listing
 from offlinekit.base.types import Array, Shape
-from offlinekit.edits.columns import Relative
+from offlinekit.edits.affine import Affine, Undo
+from offlinekit.edits.columns import Absorbing, Cast, Relative, Slice
 from offlinekit.edits.edit import Arrays, Edit, Shapes, Unrecorded
+from offlinekit.edits.pictures import PictureEdit
 from offlinekit.fields import paths
+
+# These leave each field under its name, and each column where it is and what it is.
+_IN_PLACE = (Affine, Undo, Cast, PictureEdit, Absorbing)
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,20 @@ class Replay:
         """Keep those of `steps` that the `wanted` fields depend on."""
         kept = []
         for step in reversed(steps):
-            if not step.concerns(wanted):
-                continue
-            if isinstance(step, Unrecorded):
-                raise DataError(
-                    f"{name}: {step.fault}, which cannot be replayed. Make the file again with "
-                    "`edit` alone; or leave out raw=True, and give values as the file has them."
-                )
-            kept.append(step)
-            wanted = step.needs(wanted)
+            if step.concerns(wanted):
+                kept.append(step)
+                wanted = step.needs(wanted)
         return cls(name, tuple(reversed(kept)), wanted)
+
+    @property
+    def fault(self) -> str | None:
+        """What keeps these steps from being run, if anything does."""
+        return next((step.fault for step in self.steps if isinstance(step, Unrecorded)), None)
+
+    @property
+    def moves(self) -> list[Edit]:
+        """The steps that rename fields, move columns or change what a column stands for."""
+        return [step for step in self.steps if not isinstance(step, _IN_PLACE)]
 
     def forward(self, given: Any, root: str = "observations") -> Arrays:
         """Run the steps on what an environment gave as its `root`, or on a dict of a whole step."""
@@ -50,12 +59,20 @@ class Replay:
             raise self._misfit(error) from error
         return arrays
 
-    def backward(self, arrays: Arrays, observation: Any) -> Arrays:
-        """Undo the steps. Those that subtracted a state find it by way of `observation`."""
+    def backward(self, arrays: Arrays, observation: Any, fill: float | None = None) -> Arrays:
+        """Undo the steps.
+
+        Args:
+            observation: What the steps that subtracted a state find it in.
+            fill: What columns that were sliced off are to hold. Without it they are refused.
+        """
+        # Whether NaN may stand for such columns.
+        are_cut = False
         for place in reversed(range(len(self.steps))):
             step = self.steps[place]
             if not step.concerns(arrays):
                 continue
+            are_cut = are_cut or (isinstance(step, Slice) and step.is_lossy)
             if isinstance(step, Relative):
                 state = self._state(step, self.steps[:place], observation)
                 arrays = arrays | {step.field: self._absolute(step, arrays[step.field], state)}
@@ -64,17 +81,33 @@ class Replay:
                 arrays = step.backward(arrays)
             except ValueError as error:
                 raise self._misfit(error) from error
-        return arrays
+        return {path: self._whole(path, each, are_cut, fill) for path, each in arrays.items()}
+
+    def _whole(self, path: str, command: Array, is_cut: bool, fill: float | None) -> Array:
+        """Return a command with no NaN in it, unless that is what `fill` asks for."""
+        if command.dtype.kind != "f" or not np.isnan(command).any():
+            return command
+        if not is_cut:
+            raise DataError(
+                f"{self.name}: the command for {path} would hold NaN. Check the observation for "
+                "NaN, and the policy's action for a rotation that is all zeros."
+            )
+        if fill is None:
+            raise UsageError(
+                f"{self.name}: `edit` sliced columns off {path}, so the policy does not give the "
+                "robot's whole command. Say what they are to hold, as in action(..., fill=0)."
+            )
+        return np.where(np.isnan(command), command.dtype.type(fill), command)
 
     def _state(self, step: Relative, earlier: Sequence[Edit], observation: Any) -> Array:
         """Return the state as it was when `step` subtracted it."""
         if observation is None:
-            is_previous = step.state == step.field
-            needed = '{"actions": the last command}' if is_previous else "the observation"
+            state, needed = step.state, "the observation"
+            if step.state == step.field:
+                state, needed = "the action before", '{"actions": the last command}'
             raise UsageError(
-                f"{self.name}: {step.field} is relative to "
-                f"{'the action before' if is_previous else step.state}. Give {needed} as the "
-                "second argument of `action`."
+                f"{self.name}: {step.field} is relative to {state}. Give {needed} as the second "
+                "argument of `action`."
             )
         replay = self.of(self.name, earlier, {step.state: step.state_shape})
         return replay.forward(observation)[step.state]
@@ -156,7 +189,8 @@ def _descend(given: Any, names: list[str]) -> tuple[Any, list[str]]:
             members = {f"_index_{place}": each for place, each in enumerate(given)}
         else:
             members = {paths.escape(key): each for key, each in given.items()}
-        if (whole := paths.escape("/".join(names))) in members:
+        whole = paths.escape("/".join(names))
+        if whole in members:
             return members[whole], []
         if names[0] not in members:
             break

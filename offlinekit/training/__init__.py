@@ -5,12 +5,15 @@ It needs NumPy only, and works as it is in a PyTorch `DataLoader`. See docs/trai
 
 from offlinekit.training.goals import Goal
 from offlinekit.training.mixed import MixedSampler
-from offlinekit.training.normalizer import Normalizer
-from offlinekit.training.samplers import DiceSampler, PrioritizedSampler, UniformSampler
-from offlinekit.training.scores import normalized_score
+from offlinekit.training.normalizer import Normalizer, normalized_score
+from offlinekit.training.samplers import (
+    DiceSampler,
+    PrioritizedSampler,
+    UniformSampler,
+    WeightedSampler,
+)
 from offlinekit.training.sum_tree import SumTree
 from offlinekit.training.transitions import Transitions
-from offlinekit.training.weighted import WeightedSampler
 from offlinekit.training.windows import Windows
 
 __all__ = [

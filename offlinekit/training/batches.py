@@ -51,18 +51,6 @@ def action_paths(dataset: Dataset, keys: Keys) -> list[str]:
     return chosen
 
 
-def nested(arrays: Mapping[str, Any]) -> Batch:
-    """Turn `{"a/b": x}` into `{"a": {"b": x}}`."""
-    batch: Batch = {}
-    for path, values in arrays.items():
-        *groups, name = map(paths.unescape, path.split("/")) if "%" in path else path.split("/")
-        inner = batch
-        for group in groups:
-            inner = inner.setdefault(group, {})
-        inner[name] = values
-    return batch
-
-
 def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
     """Apply a function to each array of a nested batch."""
     if isinstance(batch, dict):

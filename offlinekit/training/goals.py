@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import isclose
+from typing import Annotated, TypeAlias
 
 import numpy as np
 
 from offlinekit.base.messages import UsageError, listing, suggestion
+from offlinekit.base.options import Option, with_options_of
 from offlinekit.base.types import IndexArray
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import Items, Target
-from offlinekit.training.selection import fraction, whole_number
+
+Chance: TypeAlias = Annotated[float, Option(least=0, most=1)]
 
 # A goal under one of these names would replace an array of the batch.
 _TAKEN_NAMES = (
@@ -20,6 +23,7 @@ _TAKEN_NAMES = (
 )
 
 
+@with_options_of()
 @dataclass(frozen=True, kw_only=True)
 class Goal:
     """How to draw a goal for step t, as OGBench and HIQL do. Give it in a sampler's `goals`.
@@ -44,25 +48,23 @@ class Goal:
             elsewhere. Steps are compared by number, not by value. One goal may have this.
     """
 
-    current: float = 0.0
-    future: float | None = None
-    random: float = 0.0
-    discount: float | None = None
-    steps: int | None = None
+    current: Chance = 0.0
+    future: Annotated[float | None, Option(least=0, most=1)] = None
+    random: Chance = 0.0
+    discount: Annotated[float | None, Option(least=0, most=1)] = None
+    steps: Annotated[int | None, Option(least=1)] = None
     toward: str | None = None
     rewards: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        others = fraction("current", self.current) + fraction("random", self.random)
-        future = max(0.0, 1 - others) if self.future is None else fraction("future", self.future)
+        others = self.current + self.random
+        future = max(0.0, 1 - others) if self.future is None else self.future
         if not isclose(others + future, 1, abs_tol=1e-6):
             raise UsageError(f"current, future and random must sum to 1, not {others + future:g}.")
         if self.discount is not None and self.steps is not None:
             raise UsageError("A future step is drawn by discount or lies steps on. Give only one.")
-        if self.discount is not None and fraction("discount", self.discount) == 1:
+        if self.discount == 1:
             raise UsageError("A goal's discount must be below 1. Leave it out for uniform goals.")
-        if self.steps is not None:
-            whole_number("steps", self.steps)
         rewards = np.asarray(self.rewards)
         if self.rewards is not None and (rewards.shape != (2,) or rewards.dtype.kind not in "iuf"):
             raise UsageError(f"rewards takes two numbers, such as (-1, 0), not {self.rewards!r}.")
@@ -118,7 +120,7 @@ def _future(
 
 
 def _require_valid(goals: Mapping[str, Goal], taken: set[str]) -> None:
-    if not isinstance(goals, Mapping) or not all(isinstance(g, Goal) for g in goals.values()):
+    if not all(isinstance(goal, Goal) for goal in goals.values()):
         raise UsageError('goals takes a Goal for each name, as in goals={"goals": Goal(future=1)}.')
     earlier: list[str] = []
     for name, goal in goals.items():
@@ -130,5 +132,6 @@ def _require_valid(goals: Mapping[str, Goal], taken: set[str]) -> None:
                 f"before it. {suggestion(goal.toward, earlier)}"
             )
         earlier.append(name)
-    if len(paying := [name for name, goal in goals.items() if goal.rewards is not None]) > 1:
+    paying = [name for name, goal in goals.items() if goal.rewards is not None]
+    if len(paying) > 1:
         raise UsageError(f"The goals {listing(paying)} each have rewards. Give them to only one.")

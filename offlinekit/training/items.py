@@ -1,7 +1,7 @@
 """What windows and transitions share: they are numbered items, each of which starts at one row."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -10,17 +10,23 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, counted, log
 from offlinekit.base.types import TEXT, Array, IndexArray, Json
-from offlinekit.dataset import take as subsets
+from offlinekit.dataset.change import apply
 from offlinekit.dataset.dataset import Dataset, End
+from offlinekit.dataset.take import take
+from offlinekit.edits.columns import Relative
 from offlinekit.edits.edit import Edit
-from offlinekit.fields import views
+from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
+from offlinekit.fields.nesting import nest
+from offlinekit.measure.columns import statistics
+from offlinekit.measure.files import StoredStatistics
 from offlinekit.stages.normalize import normalize
 from offlinekit.training import batches
 from offlinekit.training.batches import Batch
 from offlinekit.training.normalizer import Loaded, Normalizer
 from offlinekit.training.reader import RowReader
-from offlinekit.training.selection import Selected, Selection, of_chosen_steps
+from offlinekit.training.relative import Prepared, require_same_steps
+from offlinekit.training.selection import CHOSEN, Selected, Selection
 
 
 class Target(NamedTuple):
@@ -33,7 +39,8 @@ class Target(NamedTuple):
 
     def rewards_and_masks(self, steps: IndexArray) -> dict[str, Array]:
         """`steps` has a row for each item, or a last axis of several."""
-        is_goal = steps == (self.rows[..., None] if steps.ndim > self.rows.ndim else self.rows)
+        goals = self.rows[..., None] if steps.ndim > self.rows.ndim else self.rows
+        is_goal = steps == goals
         rewards = np.where(is_goal, self.reached, self.elsewhere)
         return {"rewards": rewards.astype(np.float32), "masks": (~is_goal).astype(np.float32)}
 
@@ -71,12 +78,13 @@ class ItemIndex:
 
 def _allowed(rows: views.Runs, mask: Field) -> views.Runs:
     """Return those of the rows at which the mask is true, reading it a block at a time."""
-    flags, none = views.take(mask, rows), np.empty(0, np.int64)
-    blocks = [views.Runs.of_rows(rows.between(*span)[flags.read(*span)]) for span in flags.spans()]
-    return views.Runs(
-        np.concatenate([none, *(block.starts for block in blocks)]),
-        np.concatenate([none, *(np.diff(block.offsets) for block in blocks)]),
-    )
+    flags = views.take(mask, rows)
+    starts, lengths = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for start, stop in flags.spans():
+        runs = views.Runs.of_rows(rows.between(start, stop)[flags.read(start, stop)])
+        starts.append(runs.starts)
+        lengths.append(np.diff(runs.offsets))
+    return views.Runs(np.concatenate(starts), np.concatenate(lengths))
 
 
 def _cut(rows: views.Runs, cuts: IndexArray) -> tuple[IndexArray, IndexArray]:
@@ -84,6 +92,12 @@ def _cut(rows: views.Runs, cuts: IndexArray) -> tuple[IndexArray, IndexArray]:
     starts, stops = rows.starts, rows.starts + np.diff(rows.offsets)
     crossed = cuts[starts.searchsorted(cuts, "left") > stops.searchsorted(cuts, "right")]
     return np.union1d(starts, crossed), np.union1d(stops, crossed)
+
+
+def chosen_steps(dataset: Dataset) -> ItemIndex:
+    """Return the steps that `step_mask` and `where_step` leave of a part, or of all the parts."""
+    mask = dataset.step_masks.get(CHOSEN)
+    return ItemIndex(dataset, dataset.first_rows, dataset.offsets[1:], mask)
 
 
 class Items(ABC):
@@ -97,6 +111,7 @@ class Items(ABC):
     reader: RowReader
     # Per episode: the row after the last one that an item may hold.
     stops: IndexArray
+    _groups: list[Prepared]
 
     def __init__(self, selection: Selection, selected: Selected) -> None:
         self.selection, self.selected, self.dataset = selection, selected, selected.dataset
@@ -104,16 +119,61 @@ class Items(ABC):
         self.loops = self.dataset.ends_in_loop
         self._columns = selection.episode_columns(self.dataset)
 
-    def _normalize(self, *, by_own_stats: bool = False) -> None:
-        """`by_own_stats` says that the figures are not simply those of every row."""
-        selection, stats = self.selection, self.selection.stats
-        if selection.normalize and not selection.per_source:
-            if stats is None and (by_own_stats or self.selected.step_mask is not None):
-                stats = self._statistics(None)
-            self.dataset = normalize(self.dataset, field=selection.normalize, stats=stats)
+    def _prepare(self) -> list[Prepared]:
+        """Do to `dataset` what `relative` and `normalize` ask. The index must be there by now."""
+        selection, selected = self.selection, self.selected
+        for pattern in selection.normalize or {}:
+            paths.matching(self.dataset.fields, pattern, self.dataset.name)
+        groups, first_row = [], 0
+        for raw in selected.parts if selection.per_source else [selected.dataset]:
+            edits = [*self._relative_steps(raw), *self._normalizations(raw, first_row)]
+            groups.append(Prepared(raw, edits))
+            first_row += raw.steps
+        if any(group.edits for group in groups):
+            self.dataset = selection.joined([apply(raw, *edits) for raw, edits in groups])
+        self._groups = groups
+        return groups
 
-    def _statistics(self, fields: list[str] | None) -> Json:
-        return of_chosen_steps(self._chosen_steps(), self.selected.dataset, fields)
+    def _relative_steps(self, raw: Dataset) -> list[Relative]:
+        """Return the edits that come before `normalize`."""
+        return []
+
+    def _normalizations(self, raw: Dataset, first_row: int) -> Sequence[Edit]:
+        """Return what the `normalize` stage does to some episodes, which start at `first_row`."""
+        methods = {}
+        for pattern, method in (self.selection.normalize or {}).items():
+            # An input may lack a field that another has.
+            if any(paths.matches(path, pattern) for path in raw.fields):
+                methods[pattern] = method
+        if not methods:
+            return []
+        stats, relative = self.selection.stats, self._relative_steps(raw)
+        if stats is None and (relative or CHOSEN in raw.step_masks):
+            stats = self._statistics(raw, first_row, self._measured(raw, raw.variables))
+        normalized = normalize(raw, field=methods, stats=stats)
+        edits = normalized.manifest.sources[0].edits[len(raw.manifest.sources[0].edits) :]
+        if self.selection.stats is not None:
+            stored = StoredStatistics.of(self.selection.stats)
+            for edit in edits:
+                require_same_steps(stored, edit.field, relative)
+        return edits
+
+    def _measured(self, raw: Dataset, fields: Iterable[str]) -> list[str]:
+        """Return those of the fields that need figures: images and flags only if they are named."""
+        named = self.selection.normalize or {}
+        return [path for path in fields if raw[path].kind in ("float", "integer") or path in named]
+
+    def _statistics(self, raw: Dataset, first_row: int, fields: list[str]) -> Json:
+        """Return statistics of the chosen steps. The returns stay those of whole episodes."""
+        if CHOSEN not in raw.step_masks:
+            return statistics(raw, fields)
+        runs = chosen_steps(raw)
+        if len(runs) == 0:
+            raise DataError(
+                f"{raw.name}: {self.selection.step_rule} leaves no step. Choose other steps."
+            )
+        steps = take(raw, runs.starts, runs.stops)
+        return statistics(steps, fields) | {"returns": statistics(raw, [])["returns"]}
 
     @property
     def episodes(self) -> int:
@@ -133,26 +193,26 @@ class Items(ABC):
                 "With per_source, each dataset has figures of its own. Take them with "
                 "offlinekit.stats, or keep them all with `.normalizer.save`."
             )
-        before = self.selected.dataset
-        normalized = {step.field for step in self.dataset.manifest.affines()}
-        fields = [
-            path
-            for path in self.reader.paths
-            if before[path].kind in ("float", "integer") or path in normalized
-        ]
-        return self._statistics(fields)
+        raw = self.selected.dataset
+        return self._statistics(raw, 0, self._measured(raw, self.reader.paths))
 
     @cached_property
     def normalizer(self) -> Normalizer:
         """Gives live observations the form they have in these batches, and maps actions back."""
-        return self._normalizer(self.dataset, ())
-
-    def _normalizer(self, dataset: Dataset, then: Sequence[Edit]) -> Normalizer:
         chosen, selected = self.selection, self.selected
-        numbers = selected.inputs if selected.input_count > 1 else dataset.columns["source"]
-        loaded = Loaded(then, numbers, [self.labels[each] for each in selected.label_ids])
+        numbers = selected.inputs if selected.input_count > 1 else self.dataset.columns["source"]
+        labels = [self.labels[place] for place in selected.label_ids]
+        raw, edits = self._groups[0]
+        transforms: Sequence[Edit] | None = self.dataset.manifest.transforms
+        if any(isinstance(edit, Relative) for edit in edits):
+            # The caller asked for the subtraction here, so it is undone in either form.
+            transforms = (*raw.manifest.transforms, *edits) if len(self._groups) == 1 else None
         return Normalizer(
-            dataset, chosen.observations, chosen.actions, chosen.scale_images, loaded=loaded
+            self.dataset,
+            chosen.observations,
+            chosen.actions,
+            chosen.scale_images,
+            loaded=Loaded(transforms, numbers, labels),
         )
 
     def __len__(self) -> int:
@@ -192,7 +252,7 @@ class Items(ABC):
         """Return what an item has once and not per step: its label, position and columns."""
         batch = {}
         if self._columns:
-            batch = batches.nested({name: each[episodes] for name, each in self._columns.items()})
+            batch = nest({name: each[episodes] for name, each in self._columns.items()})
         if self.labels:
             is_label = self.selected.label_ids[episodes][..., None] == np.arange(len(self.labels))
             batch["label_id"] = is_label.astype(np.float32)
@@ -200,18 +260,6 @@ class Items(ABC):
             batch["episode"] = self.selected.numbers[episodes]
             batch["step"] = rows - self.dataset.offsets[episodes]
         return batch
-
-    def _chosen_steps(self) -> Dataset:
-        """Return the data before `normalize`, without the steps that the step mask leaves out."""
-        dataset, mask = self.selected.dataset, self.selected.step_mask
-        if mask is None:
-            return dataset
-        runs = ItemIndex(dataset, dataset.first_rows, dataset.offsets[1:], mask)
-        if len(runs) == 0:
-            raise DataError(
-                f"{dataset.name}: {self.selection.step_rule} leaves no step. Choose other steps."
-            )
-        return subsets.take(dataset, runs.starts, runs.stops)
 
 
 def _collatable(values: Array) -> Any:

@@ -1,40 +1,45 @@
 """Batches that take an exact number of rows from each of several samplers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from offlinekit import io
 from offlinekit.base.messages import DataError, UsageError, counted, listing
+from offlinekit.base.options import Option, with_options_of
 from offlinekit.base.types import IndexArray
-from offlinekit.edits.affine import Affine, from_normalization
+from offlinekit.dataset.agree import TRAINED_ON, made_to_agree
+from offlinekit.fields import paths
 from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.items import Items
 from offlinekit.training.samplers import (
+    BatchCount,
     Draw,
     Sampler,
+    Seed,
     UniformSampler,
     require_main_process,
 )
-from offlinekit.training.selection import require_one_each
-from offlinekit.training.sum_tree import as_weights
+from offlinekit.training.selection import ADVICE, require_one_each
 
 # Given a count, returns a batch of that many rows: the `sample` of a replay buffer, say.
 BatchFunction: TypeAlias = Callable[[int], Mapping[str, Any]]
 
 # What these arrays hold in the rows of a part that has none of its own.
 _STAND_INS = {"indices": np.int64(-1), "importance_weights": np.float32(1)}
+_ADVICE = ADVICE._replace(pad="pad=True, on one sampler that is given the list of them")
 
 
+@with_options_of()
 class MixedSampler(Sampler):
     """Batches with exact shares from several parts, such as RLPD's offline and online halves.
 
     The parts' rows are spread evenly through a batch, so that a slice of it has the same shares.
     With two equal shares, the first part has the even rows and the second the odd ones. A batch has
-    the arrays that all the parts give, and `part`, each row's place in `parts`.
+    the arrays that all the parts give, and `part`, each row's place in `parts`. The parts must
+    agree in their observations, actions and rewards, as the inputs of `mix` must.
 
     Args:
         parts: Each is a sampler, which draws by its own rule but with the size and seed given
@@ -43,7 +48,7 @@ class MixedSampler(Sampler):
         batch_size: The number of rows in a batch.
         shares: A number for each part, in proportion to which it has rows. They are rounded once,
             to `counts`. Default: equal shares.
-        per_source: Let the parts be normalized differently, as different robots are.
+        per_source: Let each part keep its own scales, rate and forms, as different robots do.
         seed: The same seed gives the same batches.
         batches: How many batches one pass gives. Default: enough to cover the data once.
     """
@@ -53,10 +58,10 @@ class MixedSampler(Sampler):
         parts: Sequence[UniformSampler | Items | io.Data | BatchFunction],
         batch_size: int = 256,
         *,
-        shares: Sequence[float] | None = None,
+        shares: Annotated[Sequence[float] | None, Option(least=0)] = None,
         per_source: bool = False,
-        seed: int = 0,
-        batches: int | None = None,
+        seed: Seed = 0,
+        batches: BatchCount = None,
     ) -> None:
         if not isinstance(parts, list | tuple) or not parts:
             raise UsageError("parts takes a list of samplers, datasets or functions.")
@@ -66,13 +71,12 @@ class MixedSampler(Sampler):
         ]
         samplers = [part for part in self.parts if isinstance(part, Sampler)]
         super().__init__(max(1, sum(s.item_count for s in samplers)), batch_size, seed, batches)
-        self._shares = as_weights(np.ones(len(parts)) if shares is None else shares, "shares")
+        self._shares = np.ones(len(parts)) if shares is None else np.array(shares)
         require_one_each("shares", self._shares.size, len(parts), "part")
         self.counts = self._counts(self.batch_size)
 
-        data = [part.data for part in samplers if isinstance(part, UniformSampler)]
-        if not per_source:
-            _require_same_scale(data)
+        data = _items_in(samplers)
+        _require_agreement(data, per_source)
         # A place of `label_id` must mean the same in every row.
         self._left_out = {"label_id"} if len({each.labels for each in data}) > 1 else set()
 
@@ -80,10 +84,11 @@ class MixedSampler(Sampler):
         """Round the shares down, and give the rows that are left to the largest remainders."""
         if not self._shares.any():
             raise UsageError("Every share is 0, so nothing can be drawn.")
-        exact = self._shares.ravel() * size / self._shares.sum()
+        exact = self._shares * size / self._shares.sum()
         counts = np.floor(exact).astype(np.int64)
         counts[np.argsort(counts - exact, kind="stable")[: size - counts.sum()]] += 1
-        if len(starved := np.flatnonzero((counts == 0) & (exact > 0))):
+        starved = np.flatnonzero((counts == 0) & (exact > 0))
+        if len(starved):
             raise UsageError(
                 f"Part {starved[0]} would have none of a batch's {counted(size, 'row')}. "
                 "Give it a larger share, or use larger batches."
@@ -111,20 +116,13 @@ class MixedSampler(Sampler):
             if any(name in batch for batch in batches.values()):
                 for place, batch in batches.items():
                     batch.setdefault(name, np.full(counts[place], value))
-        first, *others = batches.values()
-        shared = [n for n in first if n not in self._left_out and all(n in b for b in others)]
-        if "observations" not in shared:
-            raise DataError("A part's batch has no `observations`. Give it arrays under our names.")
-        if "discounts" not in shared and any("discounts" in batch for batch in batches.values()):
-            raise DataError(
-                "Only some parts have `discounts`, so the rows of a batch would need different "
-                "targets. Give each part an n_step, if only of 1, or have its function return them."
-            )
-        order = _spread_evenly(counts)
-        return {
-            name: _joined(name, {place: b[name] for place, b in batches.items()}, counts, order)
-            for name in shared
-        }
+        _require_in_all(batches)
+        order, joined = _spread_evenly(counts), {}
+        for name in next(iter(batches.values())):
+            arrays = {place: batch[name] for place, batch in batches.items() if name in batch}
+            if len(arrays) == len(batches) and name not in self._left_out:
+                joined[name] = _joined(name, arrays, counts, order)
+        return joined
 
     def split(self, batch: Batch) -> list[Batch]:
         """Return each part's rows as a batch of its own: the expert and the union batch, say.
@@ -142,6 +140,59 @@ def _spread_evenly(counts: Sequence[int]) -> IndexArray:
     return np.argsort(np.concatenate(fractions), kind="stable")
 
 
+def _items_in(samplers: Sequence[object]) -> list[Items]:
+    """Return what some samplers draw from, however deeply they are mixed."""
+    data = []
+    for sampler in samplers:
+        if isinstance(sampler, MixedSampler):
+            data += _items_in(sampler.parts)
+        elif isinstance(sampler, UniformSampler):
+            data.append(sampler.data)
+    return data
+
+
+def _require_agreement(data: Sequence[Items], per_source: bool) -> None:
+    """Refuse parts that could not be joined into one dataset."""
+    if len(data) < 2:
+        return
+    datasets = []
+    for each in data:
+        fields = [path for path in each.reader.paths if paths.root_of(path) in TRAINED_ON]
+        datasets.append(each.dataset.with_fields(fields or each.dataset.paths("observations")))
+    made_to_agree(datasets, per_source=per_source, advice=_ADVICE)
+    first, *others = (each.reader.actions for each in data)
+    for actions in others:
+        if actions != first:
+            raise DataError(
+                f"One part joins its actions in the order {listing(first)}, and another in the "
+                f"order {listing(actions)}. Give each the same `actions`."
+            )
+
+
+def _require_in_all(batches: Mapping[int, Batch]) -> None:
+    """Other arrays are left out where a part lacks them, but no trainer can do without these."""
+    for name in (*TRAINED_ON, "discounts"):
+        lacking = [place for place, batch in batches.items() if name not in batch]
+        if not lacking:
+            continue
+        if name == "observations":
+            raise DataError("A part's batch has no `observations`. Give it arrays under our names.")
+        if len(lacking) == len(batches):
+            continue
+        if name == "discounts":
+            raise DataError(
+                "Only some parts have `discounts`, so the rows of a batch would need different "
+                "targets. Give each part an n_step, if only of 1, or have its function return them."
+            )
+        raise DataError(
+            "Part {place} gives no `{name}`, but another does. Have it return them, or leave them "
+            "out of the others with {how}.",
+            place=lacking[0],
+            name=name,
+            how=ADVICE.drop([name]),
+        )
+
+
 def _joined(name: str, parts: Mapping[int, Any], counts: Sequence[int], order: IndexArray) -> Any:
     """Join one array, or one dict of arrays, of each part."""
     (_, first), *others = parts.items()
@@ -152,10 +203,11 @@ def _joined(name: str, parts: Mapping[int, Any], counts: Sequence[int], order: I
                 "Give the parts the same fields and options."
             )
     if isinstance(first, Mapping):
-        return {
-            key: _joined(f"{name}/{key}", {p: v[key] for p, v in parts.items()}, counts, order)
-            for key in first
-        }
+        group = {}
+        for key in first:
+            members = {place: values[key] for place, values in parts.items()}
+            group[key] = _joined(f"{name}/{key}", members, counts, order)
+        return group
     for place, values in parts.items():
         if np.shape(values)[:1] != (counts[place],):
             raise DataError(
@@ -168,20 +220,7 @@ def _joined(name: str, parts: Mapping[int, Any], counts: Sequence[int], order: I
 def _form(values: Any) -> str:
     if isinstance(values, Mapping):
         return f"the members {listing(sorted(values), most=len(values))}"
-    return f"rows of shape {np.shape(values)[1:]}"
-
-
-def _require_same_scale(data: Sequence[Items]) -> None:
-    for one, other in pairwise(data):
-        for path in (path for path in one.reader.paths if path in other.reader.paths):
-            if _normalization(one, path) != _normalization(other, path):
-                raise DataError(
-                    f"{path} is normalized differently in {one.dataset.name} and "
-                    f"{other.dataset.name}. Normalize the data once and draw both parts from that, "
-                    "or give one the other's figures: stats=other.data.stats. For different "
-                    "robots, add per_source=True."
-                )
-
-
-def _normalization(data: Items, path: str) -> list[Affine]:
-    return from_normalization(data.dataset.manifest.affines(path))
+    array = np.asarray(values)
+    # Pixels from 0 to 255 must not be promoted to lie beside those that `scale_images` gave.
+    are_pixels = array.dtype == np.uint8 and array.ndim > 2
+    return f"{'uint8 pixels' if are_pixels else 'rows'} of shape {array.shape[1:]}"

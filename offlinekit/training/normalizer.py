@@ -1,57 +1,67 @@
-"""A file's recorded transforms, replayed on a live environment."""
+"""Evaluation: a dataset's edits replayed on a live environment, and D4RL's normalized score."""
 
 import json
 import math
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, UsageError, listing, log, suggestion
+from offlinekit.base.messages import DataError, UsageError, listing, suggestion
 from offlinekit.base.types import IndexArray, Json, PathLike, Shape, strict_json
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.edits import columns as edits
 from offlinekit.edits import replay
-from offlinekit.edits.affine import Affine, PerSource
-from offlinekit.edits.columns import Absorbing
-from offlinekit.edits.edit import Arrays, Edit, Unrecorded, side_by_side, taken_apart
+from offlinekit.edits.affine import PerSource
+from offlinekit.edits.edit import Arrays, Edit, side_by_side, taken_apart
 from offlinekit.edits.log import parse_edit
-from offlinekit.fields import paths
-from offlinekit.formats.registry import records_its_history
+from offlinekit.fields import paths, spaces
+from offlinekit.fields.field import Field
+from offlinekit.fields.meaning import column_count
+from offlinekit.fields.nesting import nest
+from offlinekit.formats.registry import has_manifest
 from offlinekit.storage.inputs import read_json
 from offlinekit.storage.outputs import atomic_file
 from offlinekit.storage.remote import is_address
 from offlinekit.training import batches
 from offlinekit.training.batches import Keys
+from offlinekit.training.upgrade import Replay as Replay  # The oldest pickles look for it here.
+from offlinekit.training.upgrade import upgraded
 
-_FORMAT, _FORMAT_VERSION = "offlinekit-normalizer", 1
+_FORMAT, _FORMAT_VERSION = "offlinekit-normalizer", 2
+_RAW = "raw=True (or `normalizer.raw`)"
+_EDITED = "raw=False (or `normalizer.edited`)"
 
 
 class _Row(NamedTuple):
-    """What one row of a field is like in the file."""
+    """What one row of a field is like in a batch."""
 
     shape: Shape
     dtype: str
+    # Of actions: what is stated of their columns, in its stored form.
+    columns: Json | None = None
 
 
 class _Robot(NamedTuple):
-    """The sources that went through the same edits: their numbers, names and labels, as text."""
+    """Sources that have one rate and went through the same edits."""
 
+    # Their numbers, names and labels, as text.
     names: list[str]
     steps: tuple[Edit, ...]
+    fps: float | None
 
 
 class Loaded(NamedTuple):
-    """What a loader adds to a dataset: more steps, and its own names for the sources."""
+    """What a loader knows beside its dataset."""
 
-    steps: Sequence[Edit]
-    # Per episode. For a list of datasets, the number is its dataset's place in the list.
+    # What is done to values that have the edited names and columns. None if sources differ in it.
+    transforms: Sequence[Edit] | None
+    # Per episode: the loader's own names for its source. In a list, the number is the place in it.
     numbers: IndexArray
     labels: Sequence[str]
 
@@ -68,9 +78,9 @@ class Normalizer:
         actions: The members of a group of actions that the policy gives, in the order in which
             they were joined. Default: all but text.
         scale_images: Whether the policy sees uint8 images as float32 from 0 to 1.
-        raw: Take observations, and give actions, as the robot has them before any `edit`. If not,
-            they have the names and columns of the file.
-        loaded: What a loader, such as `Windows`, does on top of the dataset.
+        raw: True to take observations, and give actions, as the robot has them before any `edit`.
+            False for the names and columns of the file. Needed only where the two differ.
+        loaded: What a loader, such as `Windows`, knows beside the dataset.
     """
 
     def __init__(
@@ -80,27 +90,29 @@ class Normalizer:
         actions: Keys = None,
         scale_images: bool = False,
         *,
-        raw: bool = False,
+        raw: bool | None = None,
         loaded: Loaded | None = None,
     ) -> None:
-        loaded = loaded or Loaded((), dataset.columns["source"], ())
-        then = loaded.steps
-        seen = batches.chosen_paths(dataset, "observations", observations)
-        used = [*seen, *batches.action_paths(dataset, actions), *dataset.paths("rewards")]
-        self._name = dataset.name
-        self._rows = {
-            path: _Row(dataset[path].row_shape, dataset[path].dtype.name) for path in used
-        }
-        for path in {step.field for step in then if isinstance(step, Affine)} & {*used}:
-            if self._rows[path].dtype != "float64":
-                self._rows[path] = self._rows[path]._replace(dtype="float32")
-        pixels = [p for p in seen if dataset[p].kind == "image" and self._rows[p].dtype == "uint8"]
-        self._scaled = pixels if scale_images else []
-        self._steps: tuple[Edit, ...] = (*dataset.manifest.transforms, *then)
+        loaded = loaded or Loaded(dataset.manifest.transforms, dataset.columns["source"], ())
+        self._name, self._raw = dataset.name, raw
+        self._rows: dict[str, _Row] = {}
+        self._scaled: list[str] = []
+        for path in batches.chosen_paths(dataset, "observations", observations):
+            self._rows[path] = _row_of(dataset[path])
+            if scale_images and batches.holds_pixels(dataset[path]):
+                self._scaled.append(path)
+        for path in batches.action_paths(dataset, actions):
+            self._rows[path] = _row_of(dataset[path])._replace(columns=_columns_of(dataset[path]))
+        for path in dataset.paths("rewards"):
+            self._rows[path] = _row_of(dataset[path])
+        self._transforms: Sequence[Edit] = (
+            (PerSource(""),) if loaded.transforms is None else loaded.transforms
+        )
         self._robots = _robots(dataset, loaded)
-        # Sources that have normalizations of their own are told apart only by their edits.
-        self._is_raw = raw or any(isinstance(step, PerSource) for step in self._steps)
-        self._replays: dict[tuple[str, bool, str | None], replay.Replay] = {}
+        self._fill: float | None = None
+        self._replays: dict[tuple[str, bool | None, str | None], replay.Replay] = {}
+        if raw is None and self._is_per_source:
+            self._raw = True
 
     @classmethod
     def from_file(
@@ -110,7 +122,7 @@ class Normalizer:
         observations: Keys = None,
         actions: Keys = None,
         scale_images: bool = False,
-        raw: bool = False,
+        raw: bool | None = None,
     ) -> Self:
         """Read what was done to the data that a policy was trained on.
 
@@ -120,8 +132,8 @@ class Normalizer:
             actions: The members of a group of actions that the policy gives, in the order in
                 which they were joined. Default: all but text.
             scale_images: Whether the policy sees uint8 images as float32 from 0 to 1.
-            raw: Take observations, and give actions, as the robot has them before any `edit`. If
-                not, they have the names and columns of the file.
+            raw: True to take observations, and give actions, as the robot has them before any
+                `edit`. False for the names and columns of the file. Needed only where they differ.
         """
         if not isinstance(source, Dataset | str | os.PathLike):
             raise UsageError(
@@ -130,24 +142,41 @@ class Normalizer:
             )
         # An export may hold normalized values with no record of it, and must not pass as raw.
         path = None if isinstance(source, Dataset) else os.fspath(source)
-        if path and (os.path.exists(path) or is_address(path)) and not records_its_history(path):
+        if path and (os.path.exists(path) or is_address(path)) and not has_manifest(path):
             raise DataError(
                 f"{path}: this file does not record what was done to it. For an "
                 "export, give the file that it was made from. For raw data, give "
                 "offlinekit.open(path)."
             )
-        dataset = io.open(source)
-        normalizer = cls(dataset, observations, actions, scale_images, raw=raw)
-        if not normalizer._is_raw:
-            normalizer._warn_of_plug_ins()
-        return normalizer
+        return cls(io.open(source), observations, actions, scale_images, raw=raw)
 
     @property
     def raw(self) -> Self:
         """This normalizer, as `raw=True` makes it."""
         twin = copy(self)
-        twin._is_raw = True
+        twin._raw = True
         return twin
+
+    @property
+    def edited(self) -> Self:
+        """This normalizer, as `raw=False` makes it."""
+        twin = copy(self)
+        twin._raw = False
+        return twin
+
+    @property
+    def fps(self) -> float | None:
+        """The steps per second at which the policy was trained, if all sources state the same."""
+        rates = {robot.fps for robot in self._robots}
+        return rates.pop() if len(rates) == 1 else None
+
+    @property
+    def action_columns(self) -> dict[str, Json]:
+        """For each field of the policy's actions: `names`, `units`, `forms`, `low` and `high`.
+
+        Each lists the columns, and is None where the data does not state it.
+        """
+        return {path: row.columns or {} for path, row in self._under["actions"].items()}
 
     def observation(self, observation: Any, *, source: int | str | None = None) -> Any:
         """Return an environment's observation in the form and dtype that the policy was given.
@@ -168,21 +197,27 @@ class Normalizer:
                     f"{values.dtype}. Give them unscaled, as uint8."
                 )
             arrays[path] = batches.as_observation(values, row.shape, path in self._scaled)
-        return batches.nested(arrays)["observations"]
+        return nest(arrays)["observations"]
 
     def action(
-        self, action: Any, observation: Any = None, *, source: int | str | None = None
+        self,
+        action: Any,
+        observation: Any = None,
+        *,
+        source: int | str | None = None,
+        fill: float | None = None,
     ) -> Any:
         """Return a policy's action in the environment's units. Integer actions are rounded.
 
         With `raw`, that is the robot's own command: a dict, if its source has a group of actions.
-        Otherwise a group comes back joined or as a dict, as it came.
+        Otherwise a group comes back joined or as a dict, as it came. NaN and infinity are refused.
 
         Args:
             action: One action, a chunk or a batch. For a group, joined or a dict.
             observation: For relative actions: what the method `observation` was given at that
                 step. For a chunk, that of the step at which it was predicted.
             source: The robot, where a mixture's sources differ.
+            fill: What a raw command has in the columns that `edit` sliced off.
         """
         rows = self._action_rows()
         is_joined = "actions" not in rows and not isinstance(action, Mapping)
@@ -192,12 +227,18 @@ class Normalizer:
             parts = {path: replay.member(self._name, action, "actions", path) for path in rows}
         for path, values in parts.items():
             replay.leading_axes(self._name, path, values, rows[path].shape)
-        parts = self._replay("actions", source).backward(parts, observation)
-        if len(parts) == 1 and "actions" in parts:
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise DataError(
+                    f"{self._name}: the policy's {path} hold NaN or infinity, which is no command. "
+                    "Check what it was given, and whether its training diverged."
+                )
+        steps = self._replay("actions", source)
+        parts = steps.backward(parts, observation, self._fill if fill is None else fill)
+        if list(parts) == ["actions"]:
             return np.asarray(parts["actions"])[()]
-        if is_joined and not self._is_raw:
+        if is_joined and not self._raw:
             return side_by_side(*parts.values(), leading=np.ndim(action) - 1)
-        command = batches.nested({path: np.asarray(values)[()] for path, values in parts.items()})
+        command = nest({path: np.asarray(values)[()] for path, values in parts.items()})
         return command["actions"] if list(command) == ["actions"] else command
 
     def split_action(self, action: ArrayLike) -> Any:
@@ -208,7 +249,7 @@ class Normalizer:
         """
         if "actions" in self._action_rows():
             return action
-        return batches.nested(self._split(action))["actions"]
+        return nest(self._split(action))["actions"]
 
     def reward(self, reward: ArrayLike, *, source: int | str | None = None) -> Any:
         """Return an environment's reward on the scale of the file's.
@@ -252,60 +293,66 @@ class Normalizer:
         return normalizer
 
     def __getstate__(self) -> Json:
+        fields = []
+        for path, row in self._rows.items():
+            fields.append({"path": path, "shape": row.shape, "dtype": row.dtype})
+            fields[-1] |= row.columns or {}
         stored: Json = strict_json(
             {
                 "format": _FORMAT,
                 "format_version": _FORMAT_VERSION,
                 "name": os.path.basename(self._name),
-                "raw": self._is_raw,
-                "fields": [{"path": path, **row._asdict()} for path, row in self._rows.items()],
+                "raw": self._raw,
+                "fields": fields,
                 "scaled_images": self._scaled,
-                "transforms": self._steps,
-                "edits": [{"sources": names, "steps": steps} for names, steps in self._robots],
+                "transforms": self._transforms,
+                "edits": [
+                    {"sources": robot.names, "fps": robot.fps, "steps": robot.steps}
+                    for robot in self._robots
+                ],
             }
         )
-        return stored
+        return stored if self._fill is None else stored | {"fills_with_nan": True}
 
     def __setstate__(self, stored: Json) -> None:
-        def steps(entries: list[Json]) -> tuple[Edit, ...]:
-            return tuple(map(parse_edit, entries))
-
-        stored = _from_first_release(stored) if "_observations" in stored else stored
-        self._name, self._is_raw = stored["name"], stored["raw"]
-        self._rows = {f["path"]: _Row(tuple(f["shape"]), f["dtype"]) for f in stored["fields"]}
-        self._scaled, self._steps = stored["scaled_images"], steps(stored["transforms"])
-        self._robots = [_Robot(each["sources"], steps(each["steps"])) for each in stored["edits"]]
+        stored = upgraded(stored)
+        self._name, self._raw, self._scaled = stored["name"], stored["raw"], stored["scaled_images"]
+        self._rows = {}
+        for entry in stored["fields"]:
+            columns = dict(entry)
+            path, shape, dtype = columns.pop("path"), columns.pop("shape"), columns.pop("dtype")
+            self._rows[path] = _Row(tuple(shape), dtype, columns)
+        self._transforms = tuple(map(parse_edit, stored["transforms"]))
+        self._robots = []
+        for entry in stored["edits"]:
+            steps = tuple(map(parse_edit, entry["steps"]))
+            self._robots.append(_Robot(entry["sources"], steps, entry.get("fps")))
+        self._fill = math.nan if stored.get("fills_with_nan") else None
         self._replays = {}
 
-    def _warn_of_plug_ins(self) -> None:
-        """What a plug-in's stage changed shows in the edits, and not in the history."""
-        used = self._under["observations"] | self._under["actions"]
-        faults = (
-            step.fault
-            for robot in self._robots
-            for step in robot.steps
-            if isinstance(step, Unrecorded) and step.field in used
-        )
-        for fault in dict.fromkeys(faults):
-            log.warning(f"{self._name}: {fault}, which is not replayed. Do that yourself.")
+    @property
+    def _is_per_source(self) -> bool:
+        """Whether the sources have normalizations of their own, which only their logs hold."""
+        return any(isinstance(step, PerSource) for step in self._transforms)
 
     @cached_property
     def _under(self) -> dict[str, dict[str, _Row]]:
         """The fields under each root."""
-        return {
-            root: {path: row for path, row in self._rows.items() if paths.is_under(path, root)}
-            for root in ("observations", "actions", "rewards")
-        }
+        under: dict[str, dict[str, _Row]] = {"observations": {}, "actions": {}, "rewards": {}}
+        for path, row in self._rows.items():
+            under[paths.root_of(path)][path] = row
+        return under
 
     def _action_rows(self) -> dict[str, _Row]:
-        if rows := self._under["actions"]:
-            return rows
-        raise DataError(f"{self._name}: there are no actions, so none can be mapped back.")
+        if not self._under["actions"]:
+            raise DataError(f"{self._name}: there are no actions, so none can be mapped back.")
+        return self._under["actions"]
 
     def _split(self, action: ArrayLike) -> Arrays:
         values, rows = np.asarray(action), self._action_rows()
         shapes = [row.shape for row in rows.values()]
-        if values.shape[-1:] != (width := sum(map(math.prod, shapes)),):
+        width = sum(map(math.prod, shapes))
+        if values.shape[-1:] != (width,):
             raise DataError(
                 f"{self._name}: {listing(rows)} join to {width} columns, but the action has shape "
                 f"{values.shape}. Name the keys it was trained on in `actions`."
@@ -314,36 +361,77 @@ class Normalizer:
 
     def _replay(self, root: str, source: int | str | None) -> replay.Replay:
         """Return the steps that make the fields under `root`. They are worked out once."""
-        key = root, self._is_raw, None if source is None else str(source)
+        name = None if source is None else str(source)
+        key = root, self._raw, name
         if key not in self._replays:
-            robots = self._robots_called(key[-1])
-            lists = [robot.steps for robot in robots] if self._is_raw else [self._steps]
-            wanted = {path: row.shape for path, row in self._under[root].items()}
-            first, *others = (replay.Replay.of(self._name, steps, {**wanted}) for steps in lists)
-            if any(other != first for other in others):
-                choices = listing(" or ".join(robot.names[:3]) for robot in robots)
-                raise UsageError(
-                    f"{self._name}: the {root} of its sources were edited or normalized "
-                    f"differently. Say which is meant, with source=: {choices}."
-                )
-            if root == "actions" and any(_cuts_actions(step) for step in first.steps):
-                log.warning(
-                    f"{self._name}: `edit` sliced some columns off the actions, so the policy does "
-                    "not give them. They are NaN in the command: fill them in."
-                )
-            self._replays[key] = first
+            self._replays[key] = self._new_replay(root, self._robots_called(name))
         return self._replays[key]
 
+    def _new_replay(self, root: str, robots: list[_Robot]) -> replay.Replay:
+        def replay_of(steps: Sequence[Edit]) -> replay.Replay:
+            wanted = {path: row.shape for path, row in self._under[root].items()}
+            return replay.Replay.of(self._name, steps, {**wanted})
+
+        edited = replay_of(self._transforms)
+        if self._raw is False:
+            if self._is_per_source:
+                raise UsageError(
+                    f"{self._name}: each source has a normalization of its own, which is of its "
+                    f"own columns. Give values as that source has them, with {_RAW}."
+                )
+            return edited
+        first, *others = (replay_of(robot.steps) for robot in robots)
+        for each in (first, *others):
+            if each.fault:
+                raise DataError(
+                    f"{self._name}: {each.fault}, which cannot be replayed. Make the file again "
+                    f"with `edit` alone; or give values as the file has them, with {_EDITED}."
+                )
+            if self._raw is None and each.moves != edited.moves:
+                kinds = dict.fromkeys(step.type for step in each.moves)
+                raise UsageError(
+                    f"{self._name}: its {root} were edited ({listing(kinds)}), so they have two "
+                    f"forms. For the robot's own, use {_RAW}. For the names and columns of the "
+                    f"file, use {_EDITED}."
+                )
+        if any(other != first for other in others):
+            choices = listing(" or ".join(robot.names[:3]) for robot in robots)
+            raise UsageError(
+                f"{self._name}: the {root} of its sources were edited or normalized "
+                f"differently. Say which is meant, with source=: {choices}."
+            )
+        return first
+
     def _robots_called(self, name: str | None) -> list[_Robot]:
-        robots = [robot for robot in self._robots if name is None or name in robot.names]
+        if name is None:
+            return self._robots
+        robots = [robot for robot in self._robots if name in robot.names]
         if not robots:
-            known = suggestion(str(name), (each for robot in self._robots for each in robot.names))
-            raise UsageError(f"{self._name}: there is no source {name!r}. {known}")
+            known = chain.from_iterable(robot.names for robot in self._robots)
+            raise UsageError(
+                f"{self._name}: there is no source {name!r}. {suggestion(name, known)}"
+            )
         return robots
 
 
-def _cuts_actions(step: Edit) -> bool:
-    return isinstance(step, edits.Slice) and step.is_lossy and paths.is_under(step.field, "actions")
+def _row_of(field: Field) -> _Row:
+    return _Row(field.row_shape, field.dtype.name)
+
+
+def _columns_of(field: Field) -> Json:
+    """Return what a deployment needs to know of a field of actions."""
+    meaning = field.description
+    low = high = None
+    if meaning.space is not None:
+        low, high = spaces.bounds(meaning.space, field.row_shape)
+    units = None
+    if meaning.units is not None:
+        units = [meaning.unit_of(column) for column in range(column_count(field.row_shape))]
+    forms = meaning.forms and [str(form) for form in meaning.forms]
+    stored: Json = strict_json(
+        {"names": meaning.names, "units": units, "forms": forms, "low": low, "high": high}
+    )
+    return stored
 
 
 def _as_dtype(values: Any, row: _Row) -> Any:
@@ -352,45 +440,42 @@ def _as_dtype(values: Any, row: _Row) -> Any:
 
 
 def _robots(dataset: Dataset, loaded: Loaded) -> list[_Robot]:
-    """Group the sources that have episodes by their edits."""
+    """Group the sources that have episodes by their edits and their rate."""
     sources, numbers = dataset.columns["source"].tolist(), loaded.numbers.tolist()
     blank = [""] * dataset.episodes
     labels = loaded.labels or blank, dataset.columns.get("label", blank)
-    robots: dict[tuple[int, ...], _Robot] = {}
+    robots: dict[object, _Robot] = {}
     for place, number, *texts in dict.fromkeys(zip(sources, numbers, *labels, strict=True)):
         source = dataset.manifest.sources[place]
-        new = _Robot([], (*source.edits, *loaded.steps))
-        robot = robots.setdefault(tuple(map(id, source.edits)), new)
+        key = tuple(map(id, source.edits)), source.fps
+        robot = robots.setdefault(key, _Robot([], source.edits, source.fps))
         robot.names.extend(filter(None, (str(number), source.name, *texts)))
     return [robot._replace(names=list(dict.fromkeys(robot.names))) for robot in robots.values()]
 
 
-# A normalizer that version 0.1.0 pickled names its transforms by the module that had them then.
-sys.modules["offlinekit.core.transforms"] = sys.modules[Affine.__module__]
+def normalized_score(source: io.Data, returns: ArrayLike) -> Any:
+    """Return `100 * (returns - random) / (expert - random)`, by the file's reference scores.
 
-
-class Replay:
-    """What a normalizer that version 0.1.0 pickled holds for each field."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    steps: list[Affine]
-
-
-def _from_first_release(state: Json) -> Json:
-    """Return the stored form of a normalizer that version 0.1.0 pickled."""
-    fields: dict[str, Replay] = state["_observations"] | state["_actions"]
-    fields |= {"rewards": state["_rewards"]} if state["_rewards"] else {}
-    shapes = {path: field.shape for path, field in fields.items()}
-    steps: list[Edit] = [Affine(**vars(step)) for field in fields.values() for step in field.steps]
-    if state["_absorbed"]:
-        steps.append(Absorbing("indicator"))
-        shapes["observations"] = (shapes["observations"][0] + 1,)
-    return {
-        "name": state["_name"],
-        "raw": False,
-        "fields": [{"path": p, "shape": shapes[p], "dtype": fields[p].dtype.name} for p in fields],
-        "scaled_images": sorted(state["_scaled"]),
-        "transforms": strict_json(steps),
-        "edits": [{"sources": [], "steps": strict_json([Unrecorded("", "version 0.1.0")])}],
+    Args:
+        source: A dataset whose sources record reference scores, as D4RL's do.
+        returns: One return or an array of them, in the environment's own rewards.
+    """
+    dataset = io.open(source)
+    references = {
+        (each.ref_min_score, each.ref_max_score): each.name
+        for each in dataset.manifest.sources
+        if each.ref_min_score is not None and each.ref_max_score is not None
     }
+    if len(references) > 1:
+        raise DataError(
+            f"{dataset.name}: its sources {listing(references.values())} have different reference "
+            "scores. Give the one whose task is evaluated."
+        )
+    low, high = next(iter(references), (0.0, 0.0))
+    if not high > low:
+        raise DataError(
+            f"{dataset.name}: it records no reference scores. They come with D4RL's datasets, "
+            "under their own file names or ids, and with Minari's where the metadata has them."
+        )
+    scores = 100 * (np.asarray(returns, np.float64) - low) / (high - low)
+    return scores if scores.ndim else float(scores)

@@ -1,21 +1,22 @@
-"""Reads the chosen fields at any rows, in the form that a batch has them."""
+"""Reads the chosen fields at any rows, from memory or mapped from their files."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from copy import copy
+from typing import Any
 
 import numpy as np
 
 from offlinekit.base.types import Array, BoolArray, IndexArray
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.edits.edit import side_by_side
-from offlinekit.fields.field import Field
+from offlinekit.edits.edit import Arrays, side_by_side
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField, Field, rebuilt, walk
+from offlinekit.fields.nesting import nest
+from offlinekit.storage.blocks import read_whole
+from offlinekit.storage.hdf5.fields import ContiguousField
 from offlinekit.training import batches
-from offlinekit.training.access import for_random_access
 from offlinekit.training.batches import Batch
-from offlinekit.training.selection import Selection
-
-# Arrays by path, before `RowReader.as_batch` nests them.
-Arrays: TypeAlias = dict[str, Array]
+from offlinekit.training.selection import Cache, Selection
 
 
 class RowReader:
@@ -44,7 +45,7 @@ class RowReader:
         self._has_final = dataset.has_final(self.observations)
         self._ends = dataset.offsets[1:]
 
-        cache = selection.cache or "none"
+        cache = selection.cache
         self._fields = for_random_access({p: dataset[p] for p in (*self.paths, "terminals")}, cache)
         ended = [path for path in self.observations if finals and path in dataset.finals]
         self._finals = for_random_access({p: dataset.finals[p].values for p in ended}, cache)
@@ -90,22 +91,24 @@ class RowReader:
 
     def observations_at(self, rows: IndexArray, episodes: IndexArray) -> Any:
         """As `observe`, in the form of a batch's `observations`: an array, or nested dicts."""
-        return batches.nested(self.observe(rows, episodes))["observations"]
+        return nest(self.observe(rows, episodes))["observations"]
 
     def as_batch(self, arrays: Mapping[str, Array]) -> Batch:
         """Nest arrays as their paths say, with the members of grouped actions joined."""
         if self.actions in ([], ["actions"]):
-            return batches.nested(arrays)
+            return nest(arrays)
         first = self.actions[0]
         leading = arrays[first].ndim - len(self._fields[first].row_shape)
         joined = side_by_side(*(arrays[path] for path in self.actions), leading=leading)
         others = {path: values for path, values in arrays.items() if path not in self.actions}
-        return batches.nested(others | {"actions": joined})
+        return nest(others | {"actions": joined})
 
     def _frames(self, fields: Sequence[str], rows: IndexArray, episodes: IndexArray) -> Arrays:
         is_final = rows == self._ends[episodes]
         inside, final_places = rows - is_final, np.flatnonzero(is_final)
-        ended = self._dataset.episode_of(inside.take(final_places)) if len(final_places) else None
+        ended = None
+        if len(final_places):
+            ended = self._dataset.episode_of(inside.take(final_places))
         arrays = {}
         for path in fields:
             row_shape, values = self._fields[path].row_shape, self.take(path, inside)
@@ -122,3 +125,57 @@ def _stacked(frames: Array, field: Field) -> Array:
     if field.kind == "image" and len(field.row_shape) == 2:
         frames = frames[..., None]
     return np.concatenate(frames, axis=-3 if field.channel_axis == 0 else -1)
+
+
+def for_random_access(fields: Mapping[str, Field], cache: Cache) -> dict[str, Field]:
+    """Load the fields that `cache` covers, and map the others where their layout allows."""
+    result, covered = {}, {}
+    for name, field in fields.items():
+        result[name] = rebuilt(field, _memory_mapped)
+        if cache == "all" or (cache == "low_dim" and field.kind != "image"):
+            covered[name] = field
+    for name, values in read_whole(covered).items():
+        result[name] = Cached(values, result[name] if _is_all_mapped(result[name]) else None)
+    return result
+
+
+def _memory_mapped(leaf: Field) -> Field:
+    return MemoryMapped(leaf) if isinstance(leaf, ContiguousField) else leaf
+
+
+def _is_all_mapped(field: Field) -> bool:
+    """Whether any row can be had with no decoding: every leaf is mapped, or needs no file."""
+    leaves = (each for each in walk(field) if not each.below)
+    return all(
+        isinstance(leaf, MemoryMapped | views.Constant | views.RowNumbers) for leaf in leaves
+    )
+
+
+class Cached(ArrayField):
+    """A field in memory. If it can be mapped it is pickled as the map, which workers then share."""
+
+    def __init__(self, values: Array, mapped: Field | None) -> None:
+        super().__init__(values)
+        self.mapped = mapped
+
+    def take(self, rows: IndexArray) -> Array:
+        return self.values.take(rows, axis=0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Cached, (self.values, None)) if self.mapped is None else (copy, (self.mapped,))
+
+
+class MemoryMapped(Field):
+    """An uncompressed array of a file. Processes that map it share one copy in memory."""
+
+    def __init__(self, base: ContiguousField) -> None:
+        self.base, self.shape, self.dtype = base, base.shape, base.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.base.read(start, stop)
+
+    def take(self, rows: IndexArray) -> Array:
+        values = self.base.memory_map()
+        # `take` is faster than indexing, but first copies all of an array that is not aligned.
+        taken = values.take(rows, axis=0) if values.flags.aligned else values[rows]
+        return taken.astype(self.dtype, copy=False)

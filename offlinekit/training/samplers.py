@@ -2,25 +2,38 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, Unpack
+from typing import Annotated, Any, Literal, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.base.messages import DataError, UsageError, listing
-from offlinekit.base.types import Array, FloatArray, IndexArray
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing
+from offlinekit.base.options import Option, scalar, with_options_of
+from offlinekit.base.types import TEXT, Array, FloatArray, IndexArray
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.join import with_joint_sample_weights
+from offlinekit.dataset.take import take
+from offlinekit.dataset.weights import at_unit_scale, source_weights
+from offlinekit.fields import views
 from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.goals import Goal, Hindsight
-from offlinekit.training.items import ItemIndex, Items
-from offlinekit.training.selection import Sources, whole_number
-from offlinekit.training.signatures import with_options_of
+from offlinekit.training.items import Items, chosen_steps
+from offlinekit.training.selection import CHOSEN, Sources, require_one_each
 from offlinekit.training.sum_tree import SumTree, as_weights
 from offlinekit.training.transitions import TransitionOptions, Transitions
 
+Seed: TypeAlias = Annotated[int, Option(least=0)]
+BatchCount: TypeAlias = Annotated[int | None, Option(least=1)]
+Stored: TypeAlias = Literal["sample_weights", "source_weight"]
 # All that is random about one batch. Any process that fetches it gets the same arrays.
 Draw: TypeAlias = dict[str, Any]
+
+_MADE_BY = {
+    "sample_weights": Setting("sample_weights", stage="derive"),
+    "source_weight": Setting("weight", stage="mix"),
+}
 
 
 def loader_worker() -> Any:
@@ -41,9 +54,11 @@ class Sampler(ABC):
     """A stream of batches, each made in two steps: a quick `draw`, then a `fetch` that reads."""
 
     def __init__(self, items: int, batch_size: int, seed: int, batches: int | None) -> None:
-        self.batch_size, self.item_count = whole_number("batch_size", batch_size), items
-        self._batches = None if batches is None else whole_number("batches", batches)
-        self._rng = np.random.default_rng(whole_number("seed", seed, least=0))
+        self.batch_size = scalar(batch_size, int, Setting("batch_size"))
+        if self.batch_size < 1:
+            raise UsageError(f"batch_size must be at least 1, not {batch_size}.")
+        self.item_count, self._batches = items, batches
+        self._rng = np.random.default_rng(seed)
         self._worker_seed: int | None = None
 
     @abstractmethod
@@ -56,7 +71,8 @@ class Sampler(ABC):
 
     def next_draw(self) -> Draw:
         # Each worker has a copy of the generator, and so would draw what the others do.
-        if (worker := loader_worker()) and worker.seed != self._worker_seed:
+        worker = loader_worker()
+        if worker and worker.seed != self._worker_seed:
             self._worker_seed = worker.seed
             self._rng = np.random.default_rng([int(self._rng.integers(2**63)), worker.seed])
         return self.draw(self._rng, self.batch_size)
@@ -122,8 +138,8 @@ class UniformSampler(Sampler):
         source: Sources | Items,
         batch_size: int = 256,
         *,
-        seed: int = 0,
-        batches: int | None = None,
+        seed: Seed = 0,
+        batches: BatchCount = None,
         goals: Mapping[str, Goal] | None = None,
         **options: Unpack[TransitionOptions],
     ) -> None:
@@ -169,11 +185,11 @@ class PrioritizedSampler(UniformSampler):
         source: Sources | Items,
         batch_size: int = 256,
         *,
-        alpha: float = 0.6,
-        beta: float = 0.4,
+        alpha: Annotated[float, Option(least=0)] = 0.6,
+        beta: Annotated[float, Option(least=0)] = 0.4,
         **options: Unpack[SamplerOptions],
     ) -> None:
-        self._alpha, self.beta = float(as_weights(alpha, "alpha")), float(as_weights(beta, "beta"))
+        self._alpha, self.beta = alpha, beta
         super().__init__(source, batch_size, **options)
         self._tree = SumTree(np.ones(len(self.data)))
 
@@ -234,11 +250,9 @@ class DiceSampler(UniformSampler):
 
 def _initial_episodes(data: Items) -> IndexArray:
     dataset = data.dataset
-    chosen_steps = ItemIndex(
-        dataset, dataset.first_rows, dataset.offsets[1:], data.selected.step_mask
-    )
-    is_chosen = np.diff(chosen_steps.episode_offsets) > 0
-    if not len(episodes := np.flatnonzero(dataset.columns["initial"] & is_chosen)):
+    is_chosen = np.diff(chosen_steps(dataset).episode_offsets) > 0
+    episodes = np.flatnonzero(dataset.columns["initial"] & is_chosen)
+    if len(episodes) == 0:
         raise DataError(
             f"{dataset.name}: none of the chosen episodes starts at a reset, so there are no "
             "initial observations. Keep the first piece of some episodes."
@@ -249,3 +263,128 @@ def _initial_episodes(data: Items) -> IndexArray:
 def _as_float32(values: Array) -> Array:
     is_pixels = values.dtype == np.uint8 and values.ndim > 2
     return values if is_pixels or values.dtype == object else values.astype(np.float32, copy=False)
+
+
+@with_options_of(UniformSampler)
+class WeightedSampler(UniformSampler):
+    """Batches in which an item's chance is in proportion to its weight. Zero is never drawn.
+
+    The weight is the product of the stored weights and of the dataset's entry in `weights`. A
+    window weighs what its step t does.
+
+    Args:
+        by: Which stored weights count: `sample_weights`, from `derive`, and `source_weight`, from
+            `mix`. Default: those that there are.
+        weights: One number for each dataset of a list.
+        balance: Divide each dataset by its size first, so that `weights` are the datasets' shares
+            of a batch, on average. For exact shares, see `MixedSampler`.
+    """
+
+    def __init__(
+        self,
+        source: Sources | Items,
+        batch_size: int = 256,
+        *,
+        by: Sequence[Stored] | Stored | None = None,
+        weights: Annotated[Sequence[float] | None, Option(least=0)] = None,
+        balance: bool = False,
+        **options: Unpack[SamplerOptions],
+    ) -> None:
+        super().__init__(source, batch_size, **options)
+        selected, name = self.data.selected, self.data.dataset.name
+        stored = _stored_names(selected.parts, by)
+        sets_shares = balance or weights is not None
+        if not stored and not sets_shares:
+            raise DataError(
+                "{name}: there are no weights to draw by. Give `weights`, or store some "
+                "with {how}.",
+                name=name,
+                how=Message(" or ").join(_MADE_BY.values()),
+            )
+        if balance and selected.input_count == 1:
+            raise UsageError(
+                "balance needs a list of datasets. For one file, use {mix}.",
+                mix=Setting("balance", True, stage="mix"),
+            )
+
+        # A draw takes two steps: a group of items by its mass, then one of its members. A group is
+        # an episode, which saves memory, unless weights vary from row to row.
+        self._by_row = "sample_weights" in stored
+        # Each input's stored weights are relative to that input. Unless the shares are given, they
+        # are made to compare as `mix` makes them.
+        compares = selected.input_count > 1 and not sets_shares
+        counts, inputs = np.diff(self.data.index.episode_offsets), selected.inputs
+        per_item = np.ones(len(counts))
+        if "source_weight" in stored:
+            per_item = np.concatenate([_episode_weights(part, compares) for part in selected.parts])
+        if self._by_row:
+            masses = np.repeat(per_item, counts) * _row_weights(self.data, compares)
+            inputs = np.repeat(inputs, counts)
+        else:
+            masses = per_item * counts
+
+        per_input = np.ones(selected.input_count)
+        if weights is not None:
+            require_one_each("weights", len(weights), selected.input_count)
+            per_input = np.array(weights)
+        if balance:
+            totals = np.bincount(inputs, masses, selected.input_count)
+            per_input = per_input / np.where(totals > 0, totals, 1.0)
+        masses *= per_input[inputs]
+        if not masses.any():
+            raise DataError(f"{name}: every weight is 0, so nothing can be drawn.")
+        self._cumulative = np.cumsum(masses / masses.max())
+
+    def choose(self, rng: np.random.Generator, count: int) -> Draw:
+        # Every point is below the total, and a group of no mass covers no point.
+        points = rng.random(count) * self._cumulative[-1]
+        groups = self._cumulative.searchsorted(points, "right")
+        if self._by_row:
+            return {"indices": groups}
+        offsets = self.data.index.episode_offsets
+        return {"indices": rng.integers(offsets[groups], offsets[groups + 1])}
+
+
+def _stored_names(parts: Sequence[Dataset], by: Sequence[str] | None) -> Sequence[str]:
+    """Return which stored weights count. A part with no `source_weight` weighs 1."""
+    present = []
+    for name in _MADE_BY:
+        if any(name in part or name in part.columns for part in parts):
+            present.append(name)
+    names = present if by is None else by
+    for name in names:
+        lacking = [] if name in present else list(parts)
+        if name == "sample_weights":
+            lacking = [part for part in parts if name not in part]
+        if lacking:
+            raise DataError(
+                "{where}: there is no {name}. Add it with {stage}, or leave it out with {by}.",
+                where=lacking[0].name,
+                name=name,
+                stage=_MADE_BY[name],
+                by=Setting("by", [other for other in names if other != name]),
+            )
+    return names
+
+
+def _row_weights(data: Items, compares: bool) -> FloatArray:
+    dataset = data.dataset
+    if compares:
+        dataset = with_joint_sample_weights(data.selected.dataset, data.selected.parts)
+    field, where = dataset["sample_weights"], f"{dataset.name}: sample_weights"
+    if field.row_shape not in ((), (1,)) or field.dtype == TEXT:
+        raise DataError(f"{where} is not one number per step. Make it with `derive`.")
+    return as_weights(views.take(field, data.index.rows)[:].ravel(), where, DataError)
+
+
+def _episode_weights(part: Dataset, compares: bool) -> FloatArray:
+    if compares:
+        part = at_unit_scale(part)
+    weights = source_weights(part)
+    if CHOSEN in part.step_masks and part.manifest.shares.groups:
+        # `take` knows what keeps a balanced mixture so, when only some of its steps are drawn.
+        runs = chosen_steps(part)
+        if len(runs):
+            chosen = take(part, runs.starts, runs.stops)
+            weights[part.episode_of(runs.starts)] = source_weights(chosen)
+    return as_weights(weights, f"{part.name}: episodes/source_weight", DataError)

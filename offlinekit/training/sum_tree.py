@@ -15,8 +15,9 @@ def as_weights(
         weights = np.asarray(values, np.float64)
     except (TypeError, ValueError) as cause:
         raise error(f"{what} must be numbers ({cause}).") from cause
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-        raise error(f"{what} holds {weights[bad][0]}; each must be finite, and at least 0.")
+    is_sound = np.isfinite(weights) & (weights >= 0)
+    if not is_sound.all():
+        raise error(f"{what} holds {weights[~is_sound][0]}; each must be finite, and at least 0.")
     return weights
 
 

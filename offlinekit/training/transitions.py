@@ -1,24 +1,17 @@
 """Steps with what follows them, one step on or several."""
 
-from typing import Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.messages import DataError, counted, log
+from offlinekit.base.options import Option, with_options_of
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import paths, views
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
 from offlinekit.training.reader import RowReader
-from offlinekit.training.relative import require_same_steps
-from offlinekit.training.selection import (
-    Selection,
-    SelectionOptions,
-    Sources,
-    fraction,
-    whole_number,
-)
-from offlinekit.training.signatures import with_options_of
+from offlinekit.training.selection import Selection, SelectionOptions, Sources
 
 _DEFAULT_DISCOUNT = 0.99
 # These describe what a step leads to, so a transition of several steps has those of its last.
@@ -62,26 +55,21 @@ class Transitions(Items):
         self,
         source: Sources,
         *,
-        n_step: int | None = None,
-        discount: float | None = None,
-        action_chunks: bool = False,
-        frame_stack: int = 1,
+        n_step: Annotated[int | None, Option(least=1)] = None,
+        discount: Annotated[float | None, Option(least=0, most=1)] = None,
+        action_chunks: Annotated[bool, Option(needs=("n_step",))] = False,
+        frame_stack: Annotated[int, Option(least=1)] = 1,
         **options: Unpack[SelectionOptions],
     ) -> None:
-        if action_chunks and n_step is None:
-            raise UsageError("action_chunks goes with n_step, the number of actions in a chunk.")
-        self._n_step = 1 if n_step is None else whole_number("n_step", n_step)
-        self._action_chunks = action_chunks
+        self._n_step, self._action_chunks = n_step or 1, action_chunks
         self._is_discounted = n_step is not None or discount is not None
-        rate = _DEFAULT_DISCOUNT if discount is None else fraction("discount", discount)
+        rate = _DEFAULT_DISCOUNT if discount is None else discount
         self._powers = rate ** np.arange(self._n_step + 1)
-        frame_stack = whole_number("frame_stack", frame_stack)
 
         selection = Selection(**options)
         super().__init__(selection, selection.apply(source))
         self._index_steps()
-        self._normalize()
-        require_same_steps(selection, self.dataset, self.selected.dataset)
+        self._prepare()
         if self._n_step > 1 or frame_stack > 1:
             self.warn_if_single_steps("n_step" if self._n_step > 1 else "frame_stack")
         self.reader = RowReader(self.dataset, self.selection, finals=True, frame_stack=frame_stack)
@@ -95,13 +83,16 @@ class Transitions(Items):
         dataset = self.dataset
         is_terminal = dataset["terminals"].take(dataset.last_rows)
         skipped = ~(dataset.has_final() | self.loops | is_terminal)
-        self.stops = dataset.offsets[1:] - skipped - (self.loops & (not self.selection.self_loops))
+        self.stops = dataset.offsets[1:] - skipped
+        if not self.selection.self_loops:
+            self.stops -= self.loops
         self.index = ItemIndex(dataset, dataset.first_rows, self.stops, self.selected.step_mask)
         if len(self) == 0:
             rule = self.selection.step_rule
+            steps = f"no step that {rule} leaves" if rule else "no step"
             raise DataError(
-                f"{dataset.name}: no step{f' that {rule} leaves' if rule else ''} is terminal or "
-                "has a known next observation. Check the episode boundaries and masks with `info`."
+                f"{dataset.name}: {steps} is terminal or has a known next observation. Check the "
+                "episode boundaries and masks with `info`."
             )
         if skipped.any():
             log.info(f"Skipping {counted(skipped.sum(), 'last row')} with no known successor.")

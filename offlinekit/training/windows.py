@@ -2,31 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
-from typing import Literal, NamedTuple, Unpack
+from typing import Annotated, Literal, NamedTuple, TypeAlias, Unpack
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log, require_choice
-from offlinekit.base.types import BoolArray, IndexArray, Json
+from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.options import Option, with_options_of
+from offlinekit.base.types import Array, BoolArray, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.columns import Relative
+from offlinekit.edits.edit import Arrays
 from offlinekit.fields import paths, views
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
-from offlinekit.training.normalizer import Normalizer
-from offlinekit.training.padding import PadValue, fills_of, padded
-from offlinekit.training.reader import Arrays, RowReader
-from offlinekit.training.relative import (
-    ChunksBySource,
-    RelativeChunks,
-    relative_steps,
-    require_same_steps,
-    with_chunk_figures,
-)
-from offlinekit.training.selection import Selection, SelectionOptions, Sources, whole_number
-from offlinekit.training.signatures import with_options_of
+from offlinekit.training.reader import RowReader
+from offlinekit.training.relative import RelativeChunks, relative_steps, with_chunk_figures
+from offlinekit.training.selection import Selection, SelectionOptions, Sources
+
+PadValue: TypeAlias = float | Literal["repeat", "raw-zero"]
 
 
 class _Span(NamedTuple):
@@ -77,8 +72,8 @@ class Windows(Items):
         self,
         source: Sources,
         *,
-        frame_stack: int = 1,
-        seq_length: int = 1,
+        frame_stack: Annotated[int, Option(least=1)] = 1,
+        seq_length: Annotated[int, Option(least=1)] = 1,
         offsets: Mapping[str, Sequence[int] | IndexArray] | None = None,
         relative: Mapping[str, str] | None = None,
         pad_frame_stack: bool = True,
@@ -90,22 +85,20 @@ class Windows(Items):
         goal: bool = False,
         **options: Unpack[SelectionOptions],
     ) -> None:
-        before = whole_number("frame_stack", frame_stack) - 1
-        after = whole_number("seq_length", seq_length) - 1
-        require_choice("pad_side", pad_side, ("right", "left"))
+        before, after = frame_stack - 1, seq_length - 1
         if offsets is not None and (before or after or pad_mask or pad_side == "left"):
             raise UsageError(
                 "offsets gives each field its own steps, and its own entry in pad_masks. "
                 "Leave out frame_stack, seq_length, pad_mask and pad_side."
             )
         self._pads_left, self._pad_mask = pad_side == "left", pad_mask
-        self._successors = next_observations
+        self._successors, self._relative = next_observations, relative or {}
 
         selection = Selection(**options)
         needed = partial(_relative_fields, relative) if relative else None
         super().__init__(selection, selection.apply(source, needed))
         raw = self.dataset
-        self.stops = raw.offsets[1:] - (self.loops & (not selection.self_loops))
+        self.stops = raw.offsets[1:] if selection.self_loops else raw.offsets[1:] - self.loops
         self._goal_rows = _goal_rows(raw, self.loops) if goal else None
         if offsets is None:
             fields = list(chain(*selection.paths_in(raw)))
@@ -118,79 +111,66 @@ class Windows(Items):
         if before or after:
             self.warn_if_single_steps("a window")
 
-        self._chunks: RelativeChunks | ChunksBySource
-        if relative and selection.per_source:
-            self._relative = relative_steps(self.selected.own_parts[0], relative)
-            steps = self._span_of(self._relative[0].field).offsets
-            self._chunks = ChunksBySource(
-                selection, self.selected, relative, self.index.rows, steps
-            )
-            self.dataset = self._chunks.dataset
-        else:
-            self._relative = relative_steps(raw, relative) if relative else []
-            self._normalize(by_own_stats=bool(relative))
-            require_same_steps(selection, self.dataset, raw, self._relative)
-            cache = selection.cache or "none"
-            self._chunks = RelativeChunks(raw, self.dataset, self._relative, cache)
-        self.reader = RowReader(self._chunks.dataset, selection, finals=next_observations or goal)
-        self._fills = fills_of(self.dataset, self.reader.paths, pad_values)
+        self._chunks = RelativeChunks(self._prepare(), selection.cache)
+        # Relative actions are read raw, since they can be edited only once they are chunks.
+        readable = self.dataset.with_rows({path: raw[path] for path in self._chunks.paths})
+        self.reader = RowReader(readable, selection, finals=next_observations or goal)
+        self._fills = _fills_of(self.dataset, self.reader.paths, pad_values)
 
     def _span_of(self, path: str) -> _Span:
         """A field that is not read counts as step t alone, or as the whole of a plain window."""
         return next((span for span in self._spans if path in span.paths), self._spans[-1])
 
-    def _statistics(self, fields: list[str] | None) -> Json:
-        stats, raw = super()._statistics(fields), self.selected.dataset
-        if steps := [step for step in self._relative if step.field in stats["fields"]]:
-            offsets = self._span_of(steps[0].field).offsets.ravel()
-            return with_chunk_figures(stats, raw, steps, self.index.rows, offsets)
-        return stats
+    def _relative_steps(self, raw: Dataset) -> list[Relative]:
+        steps = []
+        for step in relative_steps(raw, self._relative):
+            # An action with no time axis is no chunk, and has a state of its own.
+            steps.append(replace(step, per_step=self._span_of(step.field).offsets.ndim == 0))
+        return steps
 
-    @cached_property
-    def normalizer(self) -> Normalizer:
-        """Gives live observations the form they have in these batches, and maps actions back."""
-        if not self._relative:
-            return super().normalizer
-        if isinstance(self._chunks, ChunksBySource):
-            return super().normalizer.raw  # Each source's own edits have its relative steps.
-        # An action with no time axis is no chunk, and has a state of its own.
-        steps = [
-            replace(step, per_step=self._span_of(step.field).offsets.ndim == 0)
-            if isinstance(step, Relative)
-            else step
-            for step in self._chunks.all_steps
-        ]
-        return self._normalizer(self.selected.dataset, steps)
+    def _statistics(self, raw: Dataset, first_row: int, fields: list[str]) -> Json:
+        stats, steps = super()._statistics(raw, first_row, fields), self._relative_steps(raw)
+        if not steps:
+            return stats
+        starts = self.index.starts - first_row
+        is_own = (starts >= 0) & (starts < raw.steps)
+        runs = views.Runs(starts[is_own], (self.index.stops - self.index.starts)[is_own])
+        if not is_own.any():
+            # An input whose episodes are too short for any window still needs some figures.
+            runs = views.Runs(raw.first_rows, raw.lengths)
+        offsets = self._span_of(steps[0].field).offsets.ravel()
+        return with_chunk_figures(stats, raw, steps, runs, offsets)
 
     def _spans_of(self, offsets: Mapping[str, Sequence[int] | IndexArray]) -> list[_Span]:
-        example = 'as in offsets={"observations": [-1, 0], "actions": range(16)}'
-        if not isinstance(offsets, Mapping):
-            raise UsageError(f"offsets takes a list of steps for each field or group, {example}.")
+        """Return a span for each key of `offsets`, and last one for the fields that none covers."""
         observations, actions, others = self.selection.paths_in(self.dataset)
-        steps = {name: np.asarray(each) for name, each in offsets.items()}
+        where = f"{self.dataset.name}: offsets, among the fields that are read"
+        steps: dict[str | None, IndexArray] = {}
+        # The key that covers each field.
         keys: dict[str, str | None] = dict.fromkeys([*observations, *actions, *others])
-        for name, each in steps.items():
-            if each.ndim != 1 or len(each) == 0 or each.dtype.kind not in "iu":
-                raise UsageError(f"offsets[{name!r}] must list whole numbers of steps, {example}.")
-            where = f"{self.dataset.name}: offsets, among the fields that are read"
+        for name, given in offsets.items():
+            numbers = np.asarray(given)
+            if numbers.ndim != 1 or len(numbers) == 0 or numbers.dtype.kind not in "iu":
+                raise UsageError(
+                    f"offsets[{name!r}] must list whole numbers of steps, as in "
+                    'offsets={"observations": [-1, 0], "actions": range(16)}.'
+                )
+            steps[name] = numbers.astype(np.int64)
             keys |= dict.fromkeys(paths.matching(keys, name, where), name)
+        steps[None] = np.zeros((), np.int64)
 
         def require_alike(fields: list[str], reason: str) -> None:
-            found = {tuple(steps[key]) if (key := keys[path]) else None for path in fields}
-            if len(found) > 1:
-                raise UsageError(f"Give {listing(fields)} the same offsets: {reason}.")
+            for path in fields:
+                if not np.array_equal(steps[keys[path]], steps[keys[fields[0]]]):
+                    raise UsageError(f"Give {listing(fields)} the same offsets: {reason}.")
 
         require_alike(actions, "they are joined into one array")
         if self._successors:
             require_alike(observations, "next_observations has one has_next for all")
-        return [
-            _Span(
-                name,
-                np.zeros((), np.int64) if name is None else steps[name].astype(np.int64),
-                [path for path, key in keys.items() if key == name],
-            )
-            for name in (*steps, None)
-        ]
+        spans = []
+        for key, numbers in steps.items():
+            spans.append(_Span(key, numbers, [path for path in keys if keys[path] == key]))
+        return spans
 
     def _index_steps(self, before: int, after: int) -> None:
         """Let a window start at each step that has this many real steps before and after it."""
@@ -277,10 +257,11 @@ class Windows(Items):
             arrays = reader.observe_before_and_after(steps, steps, owners, observed)
         elif observed:
             arrays = reader.observe(steps, owners, observed)
-        for path in (path for path in fields if path not in observed):
-            arrays[path] = self._chunks.apply(path, reader.take(path, steps), rows)
+        for path in fields:
+            if path not in observed:
+                arrays[path] = self._chunks.apply(path, reader.take(path, steps), rows)
         for path in arrays.keys() & self._fills.keys():
-            arrays[path] = padded(arrays[path], is_real, self._fills[path])
+            arrays[path] = _padded(arrays[path], is_real, self._fills[path])
         return arrays
 
     def _of_episodes(self, rows: IndexArray, episodes: IndexArray) -> Batch:
@@ -291,7 +272,7 @@ class Windows(Items):
 
 
 def _relative_fields(relative: Mapping[str, str], dataset: Dataset) -> list[str]:
-    return [path for step in relative_steps(dataset, relative) for path in step.inputs]
+    return list(chain(*(step.inputs for step in relative_steps(dataset, relative))))
 
 
 def _goal_rows(dataset: Dataset, loops: BoolArray) -> IndexArray:
@@ -302,3 +283,56 @@ def _goal_rows(dataset: Dataset, loops: BoolArray) -> IndexArray:
         is_absorbed = loops | (dataset.final("observations").values[:, -1] == 1)
         rows = np.maximum(rows - is_absorbed - loops, dataset.first_rows)
     return rows
+
+
+def _fills_of(
+    dataset: Dataset, fields: list[str], given: PadValue | Mapping[str, PadValue]
+) -> dict[str, Array]:
+    """Return what padding holds, for each array of a window that does not repeat a step."""
+    by_pattern = given if isinstance(given, Mapping) else {"*": given}
+    chosen: dict[str, PadValue] = {}
+    for pattern, value in by_pattern.items():
+        if not isinstance(value, int | float | np.number) and value not in ("repeat", "raw-zero"):
+            raise UsageError(f'pad_values takes a number, "repeat" or "raw-zero", not {value!r}.')
+        for path in paths.matching(fields, pattern, f"{dataset.name}: pad_values"):
+            chosen[path] = value
+    fills = {}
+    for path, value in chosen.items():
+        if value == "repeat" or not dataset[path].is_numeric:
+            continue
+        fills[path] = _raw_zero(dataset, path) if value == "raw-zero" else np.array(value)
+        if paths.is_under(path, "observations"):
+            fills[f"next_{path}"], fills["has_next"] = fills[path], np.array(False)
+    return fills
+
+
+def _raw_zero(dataset: Dataset, path: str) -> Array:
+    """Return what a row of zeros would have become, had it been in the source."""
+    if dataset.manifest.is_per_source(path):
+        raise DataError(
+            f"{dataset.name}: each source has its own normalization of {path}, so a raw zero has "
+            'no one value. Pad it with a number, or with "repeat".'
+        )
+    steps = dataset.manifest.affines(path)
+    if not steps:
+        return np.array(0)
+    row = np.zeros(dataset[path].row_shape)
+    has_indicator = path == "observations" and dataset.manifest.absorbing_style
+    scaled = row[:-1] if has_indicator else row
+    for step in steps:
+        scaled[...] = step.apply(scaled)
+    return row
+
+
+def _padded(values: Array, is_real: BoolArray, fill: Array) -> Array:
+    """Put `fill` at the other steps. Flags and integers widen to hold it: False and True, and 2."""
+    if np.ndim(is_real) == 0:
+        return values
+    if values.dtype.kind != "f":
+        is_whole = bool(np.all(np.isfinite(fill)) and np.all(fill == np.round(fill)))
+        if not is_whole:
+            values = values.astype(np.result_type(values.dtype, np.float32))
+        elif not np.array_equal(fill.astype(np.int64).astype(values.dtype), fill):
+            values = values.astype(np.int64)
+    values[~is_real] = fill
+    return values

@@ -2,23 +2,25 @@
 
 import json
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import offlinekit
-from offlinekit import DataError, UsageError, edit, normalize
+from offlinekit import DataError, OfflinekitError, UsageError, edit, normalize
 from offlinekit.dataset.manifest import Manifest
 from offlinekit.extend import mapped
+from offlinekit.fields.nesting import nest
 from offlinekit.training import Normalizer, Transitions, Windows
-from offlinekit.training.batches import map_arrays, nested
+from offlinekit.training.batches import map_arrays
 from tests.support.data import GOLDEN
 
+FIXTURES = GOLDEN.parent / "fixtures" / "normalizers"
 STEPS = 12
 
 
@@ -95,7 +97,7 @@ def test_random_chains_are_replayed_and_undone(tmp_path, seed):
             stored = json.loads(json.dumps(dataset.manifest.to_json()))
             dataset = replace(dataset, manifest=Manifest.from_json(stored))
     Normalizer.from_file(dataset, raw=True).save(tmp_path / "normalizer.json")
-    normalizer, step = Normalizer.load(tmp_path / "normalizer.json"), nested(arrays)
+    normalizer, step = Normalizer.load(tmp_path / "normalizer.json"), nest(arrays)
     rows = [row for row in range(STEPS) if row % 6 < 5]
     batch = Transitions(dataset)[:]
     kept = np.arange(STEPS) if len(batch["rewards"]) == STEPS else rows
@@ -107,6 +109,43 @@ def test_random_chains_are_replayed_and_undone(tmp_path, seed):
         assert_same(normalizer.action(wanted["actions"], live), live["actions"])
 
 
+def any_chain(rng):
+    """Return stages in any order, some of which lose columns or cannot be replayed."""
+    steps = [
+        *random_chain(rng),
+        (edit, {"slice": "actions/pose=0:3"}),
+        (edit, {"delta": "actions/pose[0:2]=observations/pose[0:2]"}),
+        (normalize, {"inverse": True}),
+        (mapped, {"path": "actions/grip", "function": np.square}),
+    ]
+    return [steps[i] for i in rng.permutation(len(steps))[: rng.integers(5)]]
+
+
+@given(st.integers(0, 2**32))
+def test_after_any_edits_it_gives_the_raw_action_or_refuses(seed):
+    rng, arrays = np.random.default_rng(seed), recording(seed)
+    dataset = offlinekit.from_arrays(arrays)
+    for stage, options in any_chain(rng):
+        with suppress(OfflinekitError):  # Not every stage can follow every other.
+            dataset = stage(dataset, **options)
+    windows = Windows(dataset, normalize={} if "absorbing" in dataset else {"actions": "standard"})
+    live = nest({path: values[3] for path, values in arrays.items()})
+    types = {step.type for step in dataset.manifest.sources[0].edits}
+    for normalizer in (windows.normalizer, windows.normalizer.raw):
+        try:
+            command = normalizer.action(windows[3]["actions"][0], live)
+        except OfflinekitError:
+            is_raw = normalizer is not windows.normalizer
+            assert types & ({"slice", "unrecorded"} if is_raw else MOVING)
+            continue
+        if not isinstance(command, dict):
+            command = normalizer.split_action(command)
+        assert_same(command, live["actions"])
+
+
+MOVING = {"slice", "unrecorded", "relative", "rotation", "pad", "join"}
+
+
 @pytest.fixture
 def raw():
     return offlinekit.from_arrays(recording(0))
@@ -114,7 +153,7 @@ def raw():
 
 @pytest.fixture
 def live():
-    return nested({path: values[3] for path, values in recording(0).items()})
+    return nest({path: values[3] for path, values in recording(0).items()})
 
 
 def test_a_joined_action_becomes_the_robots_dict_with_its_integers(raw, live, tmp_path):
@@ -126,8 +165,6 @@ def test_a_joined_action_becomes_the_robots_dict_with_its_integers(raw, live, tm
     command = normalizer.action(ready["actions"][3] + 1e-7)
     assert_same(command, live["actions"])
     assert isinstance(command["tool"], np.int64)
-    with h5py.File(tmp_path / "ready.hdf5") as file:
-        assert file.attrs["format_version"] == 1
 
 
 def test_live_values_of_another_shape_or_name_are_refused(raw, live):
@@ -141,11 +178,46 @@ def test_live_values_of_another_shape_or_name_are_refused(raw, live):
         normalizer.observation(live | {"observations": {"pose": np.zeros(3)}})
 
 
-def test_columns_that_were_sliced_off_come_back_as_nan_with_a_warning(raw, live, caplog):
+def test_columns_that_were_sliced_off_are_refused_until_they_are_filled(raw):
     sliced = edit(raw, slice="actions/pose=2,0", keep=["observations", "actions/pose"])
-    command = Normalizer.from_file(sliced, raw=True).action([7.0, 8])
-    assert_array_equal(command["pose"], [8, np.nan, 7, *[np.nan] * 3])
-    assert "They are NaN in the command" in caplog.text
+    normalizer = Normalizer.from_file(sliced, raw=True)
+    with pytest.raises(UsageError, match="fill=0"):
+        normalizer.action([7.0, 8])
+    assert_array_equal(normalizer.action([7.0, 8], fill=0)["pose"], [8, 0, 7, 0, 0, 0])
+
+
+def test_moved_columns_are_refused_until_a_form_is_named(raw, live, tmp_path):
+    moved = edit(raw, delta="actions/pose=observations/pose", scale="rewards=2")
+    Normalizer.from_file(moved, actions="pose").save(tmp_path / "normalizer.json")
+    normalizer, delta = Normalizer.load(tmp_path / "normalizer.json"), moved["actions/pose"][3]
+    with pytest.raises(UsageError, match=r"raw=True.*raw=False"):
+        normalizer.action(delta, live)
+    assert_allclose(normalizer.raw.action(delta, live)["pose"], live["actions"]["pose"])
+    assert_array_equal(normalizer.edited.action(delta), delta)
+    assert normalizer.reward(1.5) == 3
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nan_from_a_policy_is_no_command(raw, bad):
+    with pytest.raises(DataError, match="NaN or infinity"):
+        Normalizer.from_file(raw, actions="grip").action([bad])
+
+
+def test_a_rotation_of_zeros_is_no_command(raw):
+    normalizer = Normalizer.from_file(edit(raw, rot6d="actions/pose=3:6"), actions="pose", raw=True)
+    with pytest.raises(DataError, match="all zeros"):
+        normalizer.action(np.zeros(9))
+
+
+def test_the_saved_form_has_the_names_rate_and_bounds_of_the_actions(episodes, tmp_path):
+    dataset = offlinekit.open(episodes([2], actions=[[0.0, 1], [2, 5]]), fps=30)
+    stated = {"names": ["x", "y"], "units": "m", "space": {"type": "Box", "low": 0, "high": 5}}
+    dataset = dataset.with_variables({"actions": dataset.variable("actions").described(**stated)})
+    Windows(dataset, normalize={"actions": "standard"}).normalizer.save(tmp_path / "a.json")
+    normalizer = Normalizer.load(tmp_path / "a.json")
+    columns = normalizer.action_columns["actions"]
+    assert (normalizer.fps, columns["names"]) == (30, ["x", "y"])
+    assert_allclose(normalizer.action([columns["low"], columns["high"]]), [[0, 0], [5, 5]])
 
 
 def test_a_chunk_is_relative_to_one_state_and_deltas_to_one_each(raw, live):
@@ -155,7 +227,7 @@ def test_a_chunk_is_relative_to_one_state_and_deltas_to_one_each(raw, live):
     assert_allclose(normalizer.action(chunk, live), chunk + np.append(state[[1, 0]], [0] * 4))
     with pytest.raises(UsageError, match="Give the observation"):
         normalizer.action(chunk)
-    window = map_arrays(lambda values: values[:4], nested(recording(0)))
+    window = map_arrays(lambda values: values[:4], nest(recording(0)))
     with pytest.raises(DataError, match=r"one for each chunk.*actions\[:, None\]"):
         normalizer.action(chunk, window)
     single = Windows(raw, actions="pose", offsets={"observations": [0]}, relative=relative)
@@ -191,7 +263,8 @@ def test_a_dataset_of_a_list_is_known_by_its_place_or_its_label(episodes, labels
 def test_each_source_of_a_mixture_gets_its_own_edits(episodes, tmp_path):
     metres = episodes([2], actions=[[0.0, 1], [2, 3]])
     other = edit(episodes([2], actions=[[4000.0], [6000]]), scale="actions=0.001", pad="actions=2")
-    mixture = normalize(offlinekit.mix(metres, other, label=["franka", "ur5"]), field="actions")
+    mixture = offlinekit.mix(metres, other, label=["franka", "ur5"], per_source=True)
+    mixture = normalize(mixture, field="actions")
     offlinekit.save(mixture, tmp_path / "mixture.hdf5")
     normalizer = pickle.loads(pickle.dumps(Normalizer.from_file(tmp_path / "mixture.hdf5").raw))
     assert_allclose(normalizer.action(mixture["actions"][1], source="franka"), [2, 3])
@@ -227,20 +300,19 @@ def test_values_that_were_replaced_cannot_be_replayed(raw, live):
     assert_array_equal(others.observation(live)["pose"], live["observations"]["pose"])
 
 
-def without_edits(dataset):
-    """As version 0.1.0 stored it."""
-    stored = {key: value for key, value in dataset.manifest.to_json().items() if key != "edits"}
-    return replace(dataset, manifest=Manifest.from_json(stored))
-
-
-def test_a_file_that_stores_no_edits_is_replayed_only_if_nothing_moved(raw, live):
-    ready = normalize(edit(raw, scale="observations=2"))
-    assert "edits" not in ready.manifest.to_json()
-    joined = edit(without_edits(ready), join="observations=observations/*")
-    replayed = Normalizer.from_file(joined, raw=True).observation(live)
-    assert_array_equal(replayed, joined["observations"][3])
-    with pytest.raises(DataError, match="a release of offlinekit that did not record its edits"):
-        Normalizer.from_file(normalize(without_edits(joined)), raw=True).observation(live)
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("[fs]*-*.*")), ids=lambda path: path.name)
+def test_normalizers_of_earlier_releases_give_what_they_gave(path, tmp_path):
+    release, _, name = path.stem.partition("-")
+    record = json.loads((FIXTURES / f"gave-{release}.json").read_text())
+    case, live = record["cases"][name], record["live"]
+    live = {"pose": np.float32(live["pose"]), "camera": np.uint8(live["camera"])}
+    old = Normalizer.load(path) if path.suffix == ".json" else pickle.loads(path.read_bytes())
+    old.save(tmp_path / "again.json")
+    for normalizer in (old, Normalizer.load(tmp_path / "again.json")):
+        options = case["options"]
+        assert_equal(normalizer.observation(live, **options), case["observation"])
+        assert_equal(normalizer.action(case["policy"], live, **options), case["action"])
+        assert normalizer.reward(0.25, **options) == case["reward"]
 
 
 def test_a_normalizer_that_the_first_release_pickled():
@@ -255,7 +327,7 @@ def test_a_normalizer_that_the_first_release_pickled():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda stored: stored.update(format_version=2), "Upgrade offlinekit"),
+        (lambda stored: stored.update(format_version=3), "Upgrade offlinekit"),
         (lambda stored: stored.pop("fields"), "not a whole normalizer"),
         (lambda stored: stored.update(format="offlinekit-stats"), "not a whole normalizer"),
     ],
@@ -268,8 +340,9 @@ def test_a_file_that_is_no_normalizer(raw, tmp_path, spoil, message):
         Normalizer.load(path)
 
 
-def test_a_plug_ins_change_is_warned_of(raw, caplog):
-    Normalizer.from_file(mapped(raw, "infos/goal", np.negative))
-    assert not caplog.text
-    Normalizer.from_file(mapped(raw, "observations/pose", np.negative))
-    assert "observations/pose was changed by" in caplog.text
+def test_a_plug_ins_change_is_refused_unless_the_caller_makes_it(raw, live):
+    Normalizer.from_file(mapped(raw, "infos/goal", np.negative)).observation(live)
+    normalizer = Normalizer.from_file(mapped(raw, "observations/pose", np.negative))
+    with pytest.raises(DataError, match=r"observations/pose was changed by.*raw=False"):
+        normalizer.observation(live)
+    assert_array_equal(normalizer.edited.observation(live)["pose"], live["observations"]["pose"])

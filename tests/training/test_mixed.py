@@ -17,13 +17,14 @@ from tests.support.data import rollouts
 
 
 def online(count):
-    return {"observations": np.full((count, 3), 99.0), "rewards": np.arange(count), "own": None}
+    arrays = {"observations": np.full((count, 3), 99.0), "actions": np.zeros((count, 2))}
+    return arrays | {"rewards": np.arange(count), "own": None}
 
 
 def test_offline_rows_are_at_even_places_and_online_rows_at_odd_ones(recorded):
     source, episodes = recorded
     batch = MixedSampler([source, online], 64).sample()
-    assert batch.keys() == {"observations", "rewards", "indices", "part"}
+    assert batch.keys() == {"observations", "actions", "rewards", "indices", "part"}
     for name in ("observations", "rewards"):
         rows = np.concatenate([each[name][: len(each["rewards"])] for each in episodes])
         assert_equal(batch[name][0::2], rows[batch["indices"][0::2]])
@@ -120,3 +121,82 @@ def test_different_robots_keep_their_own_normalizations(episodes):
     with pytest.raises(DataError, match="per_source=True"):
         MixedSampler(parts)
     assert (np.abs(MixedSampler(parts, per_source=True).sample()["actions"]) == 1).all()
+
+
+def robot_with(actions=(1.0, 2.0), fps=10, camera=True, rewards=True):
+    episode = {"observations": {"state": np.zeros((3, 1))}, "actions": np.array(actions)[:, None]}
+    if camera:
+        episode["observations"]["camera"] = np.zeros((3, 8, 8, 3), np.uint8)
+    if rewards:
+        episode["rewards"] = np.ones(2)
+    return offlinekit.open(offlinekit.from_episodes([episode]), fps=fps)
+
+
+def as_a_list(parts, per_source=False, **options):
+    return UniformSampler(parts, per_source=per_source, **options)
+
+
+def as_parts(parts, per_source=False, **options):
+    return MixedSampler([Transitions(part, **options) for part in parts], per_source=per_source)
+
+
+@pytest.mark.parametrize("build", [as_a_list, as_parts])
+@pytest.mark.parametrize(
+    ("other", "named", "way_out"),
+    [
+        (lambda: robot_with(fps=30), "per_source=True", {"per_source": True}),
+        (
+            lambda: offlinekit.edit(robot_with(), scale="actions=2"),
+            "per_source=True",
+            {"per_source": True},
+        ),
+        (
+            lambda: offlinekit.edit(robot_with(), delta="actions=observations/state"),
+            "per_source=True",
+            {"per_source": True},
+        ),
+        (lambda: robot_with(camera=False), "`observations`", {"observations": "state"}),
+        (
+            lambda: robot_with(rewards=False),
+            'fields=["terminals", "timeouts"]',
+            {"fields": ["terminals", "timeouts"]},
+        ),
+    ],
+)
+def test_inputs_that_disagree_are_refused_and_the_advice_works(build, other, named, way_out):
+    parts = [robot_with(), other()]
+    with pytest.raises(DataError) as refusal:
+        build(parts)
+    assert named in str(refusal.value)
+    assert "mix(" not in str(refusal.value)
+    assert build(parts, **way_out).sample()["actions"].shape == (256, 1)
+
+
+def test_a_list_pads_what_an_input_lacks():
+    batch = Transitions([robot_with(), robot_with(camera=False, rewards=False)], pad=True)[:]
+    assert batch["rewards"].tolist() == [1, 1, 0, 0]
+    real = batch["infos"]["real"]
+    assert_equal(real["rewards"], [True, True, False, False])
+    assert_equal(real["observations"]["camera"], real["rewards"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scale_images": True}, "uint8 pixels"),
+        ({"actions": ["move", "grip"]}, "in the order"),
+        ({"relative": {"actions/move": "observations/arm/joints"}}, "from-state"),
+    ],
+)
+def test_parts_whose_options_give_other_meanings_are_refused(robot, options, message):
+    with pytest.raises(DataError, match=message):
+        MixedSampler([Windows(robot), Windows(robot, **options)]).sample()
+
+
+def test_a_function_that_gives_no_rewards_is_refused(make):
+    def buffer(count):
+        return {"observations": np.zeros((count, 1)), "actions": np.zeros((count, 1))}
+
+    with pytest.raises(DataError, match="Part 1 gives no `rewards`"):
+        MixedSampler([make([2]), buffer]).sample()
+    assert "actions" in MixedSampler([Transitions(make([2]), fields=[]), buffer]).sample()

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,8 +7,9 @@ from numpy.testing import assert_allclose, assert_equal
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.training import Normalizer, Transitions
-from offlinekit.training.batches import map_arrays, nested
+from offlinekit.fields.nesting import nest
+from offlinekit.training import Normalizer, Transitions, normalized_score
+from offlinekit.training.batches import map_arrays
 from tests.support.data import rollouts
 
 RAW = rollouts([20, 30], terminated=[False, False])
@@ -60,7 +62,7 @@ def test_dict_observations_come_out_as_in_the_batches(robot):
     methods = {"observations": "standard"}
     data = Transitions(offlinekit.normalize(robot), normalize=methods, scale_images=True)
     arrays = offlinekit.load(robot, fields="observations")
-    live = nested({path: values[[0, 1, 3, 4]] for path, values in arrays.items()})["observations"]
+    live = nest({path: values[[0, 1, 3, 4]] for path, values in arrays.items()})["observations"]
     assert_equal(data.normalizer.observation(live), data[:]["observations"])
     one = map_arrays(lambda values: values[1], live) | {"unused": 1.0}
     assert_equal(data.normalizer.observation(one), data[1]["observations"])
@@ -100,7 +102,9 @@ def test_joined_actions_are_mapped_back_part_by_part(robot):
 def test_actions_joined_by_edit_after_normalizing_are_mapped_back(robot):
     normalized = offlinekit.normalize(robot, field={"actions/grip": "min-max"})
     joined = offlinekit.edit(normalized, join={"actions": "actions/move,actions/grip"})
-    assert_allclose(Normalizer.from_file(joined).action(joined["actions"][1]), [1, -1, 102])
+    assert_allclose(
+        Normalizer.from_file(joined, raw=False).action(joined["actions"][1]), [1, -1, 102]
+    )
 
 
 @pytest.mark.parametrize("name", ["a.hdf5", "a.npz"])
@@ -114,14 +118,6 @@ def test_another_export_does_not_pass_as_raw_data(prepared, tmp_path):
     offlinekit.export(prepared, tmp_path / "a.h5", to="d4rl")
     with pytest.raises(DataError, match="give the file that it was made from"):
         Normalizer.from_file(tmp_path / "a.h5")
-
-
-def test_moved_columns_are_warned_of(episodes, caplog):
-    dataset = episodes([2], observations=np.eye(2), **{"infos/a": [1, 2]})
-    Normalizer.from_file(offlinekit.edit(dataset, slice="observations=:", rename="infos/a=infos/b"))
-    assert not caplog.text
-    Normalizer.from_file(offlinekit.mix(offlinekit.edit(dataset, slice="observations=0")))
-    assert "`edit` (slice), which is not replayed" in caplog.text
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(0, 1), (0.3, -0.7), (-10, 5)])
@@ -138,3 +134,26 @@ def test_clipped_integers_stay_integers(episodes):
     dataset = offlinekit.edit(episodes([2], observations=[[1], [9]]), clip="observations=0:5")
     replayed = Normalizer.from_file(dataset).observation(np.array([9]))
     np.testing.assert_array_equal(replayed, dataset["observations"][1], strict=True)
+
+
+def scored(path, low, high):
+    dataset = offlinekit.open(path)
+    source = replace(dataset.manifest.sources[0], ref_min_score=low, ref_max_score=high)
+    return replace(dataset, manifest=replace(dataset.manifest, sources=(source,)))
+
+
+def test_the_references_score_0_and_100_whatever_was_done_to_the_rewards(make, tmp_path):
+    mixture = offlinekit.mix(make([2]), scored(make([2]), -20.0, 180.0))
+    offlinekit.save(
+        offlinekit.normalize(mixture, field={"rewards": "standard"}), tmp_path / "s.hdf5"
+    )
+    assert normalized_score(tmp_path / "s.hdf5", [-20, 180, 280]).tolist() == [0, 100, 150]
+    assert normalized_score(tmp_path / "s.hdf5", 80) == 50.0
+
+
+def test_absent_or_conflicting_references_are_refused(make):
+    path = make([2])
+    with pytest.raises(DataError, match="records no reference scores"):
+        normalized_score(path, 1.0)
+    with pytest.raises(DataError, match="different reference scores"):
+        normalized_score(offlinekit.mix(scored(path, 0.0, 1.0), scored(path, 0.0, 2.0)), 1.0)

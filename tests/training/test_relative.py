@@ -107,3 +107,14 @@ def test_each_source_has_chunk_figures_of_its_own(widths):
         np.testing.assert_allclose(seen, item["observations"], atol=1e-6)
         command = windows.normalizer.action(item["actions"], live, source=number)
         np.testing.assert_allclose(command, robot["actions"][1:4], atol=1e-5)
+
+
+def test_differences_of_angles_are_wrapped(episodes):
+    data = episodes([2], observations=[[3.0, 3], [3, 3]], actions=[[-3.0, -3], [3.1, 3.1]])
+    angles = data.variable("actions").described(units=["rad", "m"])
+    data = data.with_variables({"actions": angles})
+    windows = Windows(data, seq_length=2, relative={"actions": "observations"})
+    chunk = windows[0]["actions"]
+    assert_allclose(chunk, [[2 * np.pi - 6, -6], [0.1, 0.1]], atol=1e-6)
+    assert_allclose(windows.stats["fields"]["actions"]["max"], [2 * np.pi - 6, 0.1], atol=1e-6)
+    assert_allclose(windows.normalizer.action(chunk, [3.0, 3]), data["actions"][:], atol=1e-6)

@@ -160,7 +160,7 @@ def test_a_zero_priority_is_not_drawn_even_with_alpha_zero(make):
     ("build", "error", "message"),
     [
         (lambda p: UniformSampler(p, 0), UsageError, "batch_size must be"),
-        (lambda p: UniformSampler(p, seed=-1), UsageError, "seed must be"),
+        (lambda p: UniformSampler(p, seed=-1), UsageError, "must be at least 0"),
         (lambda p: UniformSampler(Windows(p), mask="a"), UsageError, "Give mask to Windows"),
         (lambda p: DiceSampler(Windows(p)), UsageError, "single steps"),
         (lambda p: WeightedSampler(p), DataError, "no weights to draw by"),
@@ -171,7 +171,7 @@ def test_a_zero_priority_is_not_drawn_even_with_alpha_zero(make):
         ),
         (lambda p: WeightedSampler(p, balance=True), UsageError, "needs a list of datasets"),
         (lambda p: WeightedSampler([p, p], weights=[1]), UsageError, "1 value for 2 datasets"),
-        (lambda p: WeightedSampler([p, p], weights=[1, -1]), UsageError, "holds -1"),
+        (lambda p: WeightedSampler([p, p], weights=[1, -1]), UsageError, "not -1"),
         (lambda p: WeightedSampler([p, p], weights=[0, 0]), DataError, "every weight is 0"),
         (lambda p: PrioritizedSampler(p).update([0], [np.nan]), UsageError, "holds nan"),
     ],

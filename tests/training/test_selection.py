@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
-from offlinekit.training import Transitions, Windows
+from offlinekit.training import Transitions, WeightedSampler, Windows
 
 
 def test_several_datasets_are_one_with_default_labels(make):
@@ -122,3 +122,45 @@ def test_what_load_returns_is_a_source(episodes):
     arrays = offlinekit.load(data)
     np.testing.assert_equal(Windows(arrays)[:], Windows(data)[:])
     assert offlinekit.check(arrays)["ok"] and offlinekit.diff(arrays, arrays)["same"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_samplers_conditions_draw_what_select_and_limit_leave(episodes, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    parts = []
+    for count in (3, 12):
+        lengths = rng.integers(3, 9, count)
+        part = episodes(lengths, rewards=rng.normal(size=lengths.sum()))
+        parts.append(offlinekit.derive(part, sample_weights="return") if seed % 2 else part)
+    path, count = tmp_path / "mixture.hdf5", int(rng.integers(5, 10))
+    offlinekit.save(offlinekit.mix(*parts, balance=True, label=["a", "b"]), path)
+
+    def draw(source, **options):
+        return WeightedSampler(Windows(source, **options), 2000).sample()
+
+    batch = draw(path, where=f"episode < {count}")
+    assert abs(batch["label_id"][:, 0].mean() - 0.5) < 0.05
+    assert_equal(batch, draw(offlinekit.select(path, where=f"episode < {count}")))
+    assert_equal(batch, draw(offlinekit.open(path, limit=count)))
+    rule = "step < 2 or label == 'a'"
+    marked, cut = draw(path, where_step=rule), draw(offlinekit.select(path, where_step=rule))
+    assert_equal(marked["rewards"], cut["rewards"])
+
+
+def test_weights_that_only_some_inputs_have_are_not_lost(episodes):
+    sources = [offlinekit.derive(episodes([2, 3]), sample_weights="return"), episodes([2])]
+    assert len(Windows(sources)) == 7
+    with pytest.raises(DataError, match=r"no sample_weights.*by=\[\]"):
+        WeightedSampler(sources, weights=[1, 1])
+    assert WeightedSampler(sources, weights=[0, 1], by=[]).sample()["label_id"][:, 1].all()
+
+
+@pytest.mark.parametrize("relative", [None, {"actions": "observations"}])
+def test_padding_counts_in_no_figure(episodes, relative):
+    wide = episodes([2], observations=np.zeros((2, 2)), actions=[[0.0, 10], [2, 14]])
+    narrow = episodes([2], observations=np.zeros((2, 1)), actions=[[0.0], [2]])
+    windows = Windows(
+        [wide, narrow], pad=True, normalize={"actions": "standard"}, relative=relative
+    )
+    assert windows.stats["fields"]["actions"]["mean"] == [1, 12]
+    assert_allclose(windows[:2]["actions"][:, 0], [[-1, -1], [1, 1]])

@@ -1,5 +1,4 @@
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -177,14 +176,14 @@ def test_text_comes_only_when_named(make):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"seq_length": 0}, UsageError, "seq_length must be a whole number, at least 1"),
-        ({"frame_stack": 1.5}, UsageError, "frame_stack must be a whole number"),
+        ({"seq_length": 0}, UsageError, "must be at least 1"),
+        ({"frame_stack": 1.5}, UsageError, "takes a whole number"),
         ({"seq_len": 2}, UsageError, "Did you mean seq_length"),
         ({"cache": "some"}, UsageError, "Choose from all, low_dim, none"),
         ({"actions": {"grip": "min-max"}}, UsageError, "a name or a list of names"),
-        ({"normalize": True}, UsageError, "a method for each field or group"),
-        ({"normalize": {"actions": None}}, UsageError, "cannot be None. Choose from standard"),
-        ({"stats": {}}, UsageError, "stats goes with normalize"),
+        ({"normalize": True}, UsageError, "normalize"),
+        ({"normalize": {"actions": None}}, UsageError, "not None"),
+        ({"stats": {}}, UsageError, "goes with `normalize`"),
         ({"mask": "test"}, DataError, "no episode mask 'test'. Available: train, valid"),
         ({"step_mask": "train"}, DataError, "Give it as mask='train'"),
         ({"observations": ["arm/joint"]}, DataError, "Did you mean observations/arm/joints"),
@@ -341,7 +340,7 @@ def test_offsets_read_only_the_frames_that_they_name(robot):
     dataset, taken = offlinekit.open(robot), []
     camera = {"observations/camera": Counted(dataset["observations/camera"][:])}
     offsets = {"observations": [-1, 0], "observations/camera": [0], "actions": range(16)}
-    windows = Windows(replace(dataset, fields=dataset.fields | camera), offsets=offsets)
+    windows = Windows(dataset.with_rows(camera), offsets=offsets)
     window = windows[4]
     assert taken == [4]
     assert window["observations"]["arm"]["joints"].tolist() == [[3, 30], [4, 40]]

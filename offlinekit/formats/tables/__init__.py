@@ -1,34 +1,9 @@
 """Tables with a row per step: CSV, TSV, JSON and Parquet, as one file or a folder."""
 
-import re
-from pathlib import Path
-
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.fields import paths
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.format import Format, Probe
-
-# Hidden files include the `._name.csv` that macOS leaves beside each file.
-_TABLE_NAME = re.compile(
-    r"[^.].*\.((csv|tsv|jsonl|ndjson)(\.gz)?|parquet|pq|feather)", re.IGNORECASE
-)
-
-
-def tables_in(folder: Path) -> list[Path]:
-    """Return a folder's tables in natural order. If it has none, those of its numbered folders."""
-    numbered = [path for path in folder.glob("[!.]*/") if re.search(r"\d", path.name)]
-    found = (
-        list(filter(_is_table, folder.iterdir()))
-        or [path for inner in numbered for path in inner.iterdir() if _is_table(path)]
-        # Most JSON files hold settings, so only a series of them is taken for episodes.
-        or list(folder.glob("*[0-9]*.json"))
-    )
-    visible = (path for path in found if not path.name.startswith("."))
-    return sorted(visible, key=lambda path: (paths.natural_key(str(path).lower()), path))
-
-
-def _is_table(path: Path) -> bool:
-    return bool(_TABLE_NAME.fullmatch(path.name)) and not path.is_dir()
+from offlinekit.formats.tables.listing import is_table, tables_in
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
@@ -38,7 +13,7 @@ def detect(probe: Probe[FlatOptions]) -> bool:
         return False
     # In a folder, files with these endings are mostly something else.
     is_named = probe.path.name.lower().endswith((".json", ".json.gz", ".txt", ".dat"))
-    return is_named or probe.head.startswith((b"PAR1", b"ARROW1")) or _is_table(probe.path)
+    return is_named or probe.head.startswith((b"PAR1", b"ARROW1")) or is_table(probe.path)
 
 
 def read(probe: Probe[FlatOptions]) -> Dataset:

@@ -1,7 +1,6 @@
 """From a table's columns to named arrays: `obs_0, obs_1` become `obs`, and ours must be sound."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.fields import paths
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.aliases import END_FLAGS
@@ -120,7 +119,7 @@ def _require_no_gap(table: Table, name: str, titles: list[str], role: str) -> No
             raise DataError(
                 f"{table.name} has {titles[index]} and then {titles[index + 1]}, so a column of "
                 f"{name} seems to be missing. If none is, name them: "
-                f"--map {shlex.quote(f'{role}=' + ','.join(titles))}"
+                + Setting("map", {role: ",".join(titles)})
             )
 
 
@@ -139,5 +138,5 @@ def _require_sound(
         raise DataError(
             f"{table.name}: {table.place(column.first_empty)}: {title} is empty, and a flag must "
             "be 0 or 1. Fill it in. If each episode's last row holds only the final observation, "
-            "use --last-row final."
+            "use " + Setting("last_row", "final") + "."
         )

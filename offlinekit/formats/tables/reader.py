@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.messages import DataError, Setting, listing, log
 from offlinekit.base.types import TEXT, Array
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -21,12 +21,12 @@ from offlinekit.formats.arrays import aliases, axes
 from offlinekit.formats.arrays import names as naming
 from offlinekit.formats.arrays import order as marks
 from offlinekit.formats.arrays.aliases import END_FLAGS
-from offlinekit.formats.arrays.episodes import EpisodeTrees, read_episodes
+from offlinekit.formats.arrays.episodes import EpisodeTrees
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.format import Probe
-from offlinekit.formats.tables import tables_in
 from offlinekit.formats.tables.files import Nested, read_table
+from offlinekit.formats.tables.listing import tables_in
 from offlinekit.formats.tables.names import Steps, is_known, steps_of
 from offlinekit.storage.inputs import InputFile
 
@@ -73,7 +73,7 @@ def _warn_of_empty_cells(dataset: Dataset, tables: list[Steps]) -> None:
         if place and any(np.isnan(block).any() for field in floats for block in field.blocks()):
             log.warning(
                 f"{place} is empty, and such cells are read as NaN. If each episode's last row "
-                "holds only the final observation, use --last-row final."
+                "holds only the final observation, use " + Setting("last_row", "final") + "."
             )
 
 
@@ -141,25 +141,28 @@ def _carries_on(outlines: list[_Outline]) -> list[bool]:
 
 
 def _read_folder(folder: _Folder, source: Source, options: FlatOptions) -> Dataset:
-    if (tree := _file_per_field(folder, options)) is not None:
-        source = replace(source, size=sum(file.size for file in folder.inputs))
-        return read_tree(
-            tree, name=folder.where, source=source, options=options, inputs=folder.inputs
-        )
+    read = partial(read_tree, name=folder.where, options=options, inputs=folder.inputs)
+    tree = _file_per_field(folder, options)
+    if tree is not None:
+        return read(tree, source=replace(source, size=sum(file.size for file in folder.inputs)))
     if not all(steps.rows for steps in folder.sound.values()):
-        return read_episodes(folder, source, options, folder.inputs)
+        return read(folder, source=source)
     outlines = {index: _outline(folder, index, options) for index in folder.sound}
     has_several = any(outline.has_several for outline in outlines.values())
     is_cut_further = options.boundaries != "auto" or options.max_episode_steps
     if not outlines or not (
         has_several or is_cut_further or any(_carries_on([*outlines.values()]))
     ):
-        return read_episodes(folder, source, options, folder.inputs)
+        return read(folder, source=source)
 
     _reject_other_columns(folder)
     if folder.faults and options.on_error == "stop":
         fault = folder.faults[min(folder.faults)]
-        raise DataError(f"{fault}\nUse --on-error skip to leave such files out.")
+        raise DataError(
+            "{fault}\nUse {skip} to leave such files out.",
+            fault=fault,
+            skip=Setting("on_error", "skip"),
+        )
     tables = list(folder.sound.values())
     last_rows = np.cumsum([table.rows for table in tables]) - 1
     carries_on = np.array([*_carries_on([outlines[index] for index in folder.sound]), True])
