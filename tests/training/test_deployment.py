@@ -67,7 +67,7 @@ def random_chain(rng):
     ]
     endings = [
         (edit, {"join": {"actions": rng.permutation(["*/grip", "actions/pose", "*/tool"])}}),
-        (edit, {"join": "observations=observations/*,infos/goal"}),
+        (edit, {"join": "observations=observations/*,infos/goal", "drop": "observations/camera"}),
         (normalize, {"field": ["observations", "actions=min-max"], "eps": 1e-3}),
         (edit, {"pad": "observations=20"}),
     ]
@@ -157,7 +157,9 @@ def live():
 
 
 def test_a_joined_action_becomes_the_robots_dict_with_its_integers(raw, live, tmp_path):
-    joined = edit(raw, join=["actions", "observations=observations/width,observations/pose"])
+    joined = edit(
+        raw, drop="*/camera", join=["actions", "observations=observations/width,observations/pose"]
+    )
     offlinekit.save(ready := normalize(joined, field="*s=min-max"), tmp_path / "ready.hdf5")
     normalizer = Normalizer.from_file(tmp_path / "ready.hdf5", raw=True)
     seen = {name: live["observations"][name].tolist() for name in ("pose", "width")}
@@ -169,7 +171,10 @@ def test_a_joined_action_becomes_the_robots_dict_with_its_integers(raw, live, tm
 
 def test_live_values_of_another_shape_or_name_are_refused(raw, live):
     joined = edit(
-        raw, slice="observations/pose=0:3", join="observations=observations/pose,infos/goal"
+        raw,
+        drop=["*/camera", "*/width"],
+        slice="observations/pose=0:3",
+        join="observations=observations/pose,infos/goal",
     )
     normalizer = Normalizer.from_file(edit(joined, drop="rewards"), raw=True)
     with pytest.raises(DataError, match=r"takes infos/goal.*a dict of the whole step"):

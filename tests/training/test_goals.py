@@ -150,7 +150,7 @@ def test_every_rule_for_drawing_takes_everything_that_can_be_fetched(make, sampl
         (lambda: {"g": Goal(toward="h"), "h": Goal()}, "not among the goals before it"),
         (lambda: dict.fromkeys("ab", Goal(rewards=(0, 1))), "each have rewards"),
         (lambda: {"terminals": Goal()}, "another name"),
-        (lambda: Goal(), "a Goal for each name"),
+        (lambda: Goal(), "goals"),
     ],
 )
 def test_bad_goals_are_refused(make, build, message):

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
+from offlinekit.fields.meaning import Form
 from offlinekit.training import Transitions, Windows
 
 RELATIVE = {"actions[0]": "observations[2]"}
@@ -111,7 +112,7 @@ def test_each_source_has_chunk_figures_of_its_own(widths):
 
 def test_differences_of_angles_are_wrapped(episodes):
     data = episodes([2], observations=[[3.0, 3], [3, 3]], actions=[[-3.0, -3], [3.1, 3.1]])
-    angles = data.variable("actions").described(units=["rad", "m"])
+    angles = data.variable("actions").described(forms=(Form("angle"), Form()))
     data = data.with_variables({"actions": angles})
     windows = Windows(data, seq_length=2, relative={"actions": "observations"})
     chunk = windows[0]["actions"]

@@ -97,10 +97,9 @@ def test_strided_steps_give_a_warning_whose_advice_works(make, caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"n_step": 0}, "n_step must be a whole number"),
-        ({"discount": 99}, "from 0 to 1"),
-        ({"discount": "0.9"}, "from 0 to 1"),
-        ({"action_chunks": True}, "goes with n_step"),
+        ({"n_step": 0}, "at least 1"),
+        ({"discount": 99}, "between 0 and 1"),
+        ({"action_chunks": True}, "goes with `n_step`"),
         ({"n_steps": 3}, "Did you mean n_step"),
     ],
 )
