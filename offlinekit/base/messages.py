@@ -23,8 +23,6 @@ from string import Formatter
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from offlinekit.base import spelling
-
 # Why offlinekit cannot run on this system, if it cannot. It forks, and it locks files.
 UNSUPPORTED_SYSTEM = (
     ""
@@ -202,11 +200,7 @@ def _spelled(parts: Iterable[str | Mention], interface: Interface) -> str:
 
 def spelled(message: str, interface: Interface) -> str:
     """Return a message, or any other text, as an interface shows it."""
-    if isinstance(message, Message):
-        return message.spelled(interface)
-    if interface == "shell":
-        return message
-    return spelling.for_python(message) if interface == "python" else spelling.for_recipe(message)
+    return message.spelled(interface) if isinstance(message, Message) else message
 
 
 class OfflinekitError(Exception):

@@ -1,6 +1,8 @@
 """Messages name an option as their reader would type it, and leave all other text alone."""
 
+import ast
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -55,3 +57,27 @@ def test_one_mistake_in_all_three_places(run):
     )
     said = run("run", "r.toml", "-o", "out", status=1).stderr
     assert "step select: random-offset = true goes with `stride`." in said
+
+
+def texts_of_messages(tree):
+    """Yield the strings in a module's code, less its docstrings."""
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if is_text and id(node) not in docstrings:
+            yield node
+
+
+def test_no_message_of_the_library_spells_a_flag_by_hand():
+    """Only a whole command to copy has flags, and the command line itself."""
+    package, found = Path(offlinekit.__file__).parent, []
+    for path in package.rglob("*.py"):
+        if path.parent.name == "cli" or path.name == "messages.py":
+            continue
+        lines = path.read_text().splitlines()
+        for node in texts_of_messages(ast.parse("\n".join(lines))):
+            around = " ".join(lines[max(0, node.lineno - 3) : node.end_lineno])
+            flag = re.search(r"(?<![\w-])--(?!set|debug|help|list|json)[a-z]", node.value)
+            if flag and not re.search(r"(offlinekit|pip|git) [a-z{]", around):
+                found.append(f"{path.relative_to(package)}:{node.lineno}")
+    assert found == []
