@@ -50,13 +50,13 @@ def test_one_mistake_in_all_three_places(run):
     data = GOLDEN / "expert.hdf5"
     said = run("select", data, "--random-offset", "--top", 1, "-o", "out", status=2).stderr
     assert "--random-offset goes with --stride." in said
-    with pytest.raises(offlinekit.UsageError, match=r"^random_offset=True goes with `stride`\.$"):
+    with pytest.raises(offlinekit.UsageError, match=r"^`random_offset` goes with `stride`\.$"):
         offlinekit.select(data, random_offset=True, top=1)
     Path("r.toml").write_text(
         f'[steps.select]\ninput = "{data}"\nrandom-offset = true\noutput = "a"'
     )
     said = run("run", "r.toml", "-o", "out", status=1).stderr
-    assert "step select: random-offset = true goes with `stride`." in said
+    assert "step select: `random-offset` goes with `stride`." in said
 
 
 def texts_of_messages(tree):
