@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import offlinekit
+from offlinekit.base.messages import log
 from offlinekit.cli.main import cli
 from tests.support.data import counting, write_hdf5
 
@@ -34,6 +35,24 @@ def private_caches(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("D4RL_SUPPRESS_IMPORT_ERROR", "1")
+
+
+@pytest.fixture(autouse=True)
+def only_expected_warnings(request):
+    """A test fails on any warning that it does not name, as in `@pytest.mark.warns("name")`."""
+    expected = {name for mark in request.node.iter_markers("warns") for name in mark.args}
+    unexpected = []
+
+    def notice(record):
+        concern = getattr(record, "concern", None)
+        if concern and concern not in expected:
+            unexpected.append(f"{concern}: {record.getMessage()}")
+        return True
+
+    log.addFilter(notice)
+    yield
+    log.removeFilter(notice)
+    assert not unexpected, "warnings that the test did not expect"
 
 
 @pytest.fixture(scope="session")

@@ -276,7 +276,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-# `log.info` says what was chosen; `log.warning` says what was lost or looks wrong.
+# `log.info` says what was chosen; `warn` says what the user may want to act on.
 log = logging.getLogger("offlinekit")
 
 _interface: ContextVar[Interface | None] = ContextVar("interface", default=None)
@@ -294,6 +294,16 @@ def _spell_options(record: logging.LogRecord) -> bool:
 
 
 log.addFilter(_spell_options)
+
+
+def warn(concern: str, message: str, *, at_end: bool = False) -> None:
+    """Tell of something that the user can act on, beside a result that is right.
+
+    Args:
+        concern: Which warning this is. `base.concerns` declares them all.
+        at_end: Whether the shell shows it once the work is done, where it is not scrolled away.
+    """
+    log.warning(message, extra={"concern": concern, "at_end": at_end})
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Message, Setting, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, listing, log, warn
 from offlinekit.dataset import derived
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.affine import Affine, PerSource, from_normalization
@@ -51,6 +51,7 @@ def made_to_agree(
         per_source: Let each keep its own scales, rate and forms.
     """
     _require_same_style(parts)
+    _require_same_masks(parts)
     shared = _shared_fields(parts, advice)
     parts = [part.with_fields(shared) for part in parts]
     if not per_source:
@@ -77,6 +78,13 @@ def _shared_fields(parts: Sequence[Dataset], advice: Advice) -> list[str]:
         if lacking is not None:
             if is_needed:
                 raise _lacks(parts, lacking, paths.root_of(path), advice)
+            if path == "sample_weights":
+                raise DataError(
+                    "{name} has no sample_weights, which other inputs have. Leave them out with "
+                    "{drop}, and run `derive` on the mixture.",
+                    name=lacking.name,
+                    drop=Setting("drop", path, stage="mix"),
+                )
             left_out.setdefault(f"missing from {lacking.name}", []).append(path)
             continue
         difference = _difference(parts, path)
@@ -87,7 +95,7 @@ def _shared_fields(parts: Sequence[Dataset], advice: Advice) -> list[str]:
         else:
             left_out.setdefault(f"it {difference}", []).append(path)
     for reason, names in left_out.items():
-        log.warning(f"Left out {listing(names)}: {reason}.")
+        warn("join-leaves-out-extras", f"Left out {listing(names)}: {reason}.")
     return shared
 
 
@@ -255,6 +263,22 @@ def _require_same_rate(parts: Sequence[Dataset], advice: Advice) -> None:
             resample=Setting("fps", int(slow) if slow == int(slow) else slow, stage="resample"),
             per_source=advice.per_source,
         )
+
+
+def _require_same_masks(parts: Sequence[Dataset]) -> None:
+    """A mask that an input lacks would leave all of that input out, wherever the mask is used."""
+    masks = [{**part.episode_masks, **part.step_masks} for part in parts]
+    names = dict.fromkeys(name for each in masks for name in each)
+    for part, own in zip(parts, masks, strict=True):
+        lacking = [name for name in names if name not in own]
+        if lacking:
+            raise DataError(
+                "{name} lacks the masks {lacking}, which other inputs have, so none of it would be "
+                "in them. Make them in it too, with `mask`, or leave them out with {drop}.",
+                name=part.name,
+                lacking=listing(lacking),
+                drop=Setting("drop", [f"masks/{name}" for name in lacking[:4]], stage="mix"),
+            )
 
 
 def _require_same_style(parts: Sequence[Dataset]) -> None:

@@ -1,12 +1,13 @@
 """Episode columns: which values get a column of their own, and how columns are joined."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, log
+from offlinekit.base.messages import DataError
 from offlinekit.base.types import TEXT, Array, BoolArray
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import blank, common_dtype, promote
@@ -38,8 +39,8 @@ def join_columns(
 ) -> Columns:
     """Join the columns of several groups of episodes.
 
-    Values with no common shape or type become JSON text in a column under `attrs`. Any other such
-    column is left out, with a warning.
+    Values with no common shape or type become JSON text in a column under `attrs`. In any other
+    column, those that are unlike most of the rest count as missing.
 
     Args:
         parts: The columns of each group.
@@ -52,11 +53,12 @@ def join_columns(
     """
     columns, missing = {}, {}
     for name in dict.fromkeys(name for part in parts for name in part):
-        pieces = _alike([part[name] for part in parts if name in part], name, where)
+        own = {place: part[name] for place, part in enumerate(parts) if name in part}
+        pieces = _alike(list(own.values()), name, where)
         if pieces is None:
-            log.warning(f"{where}: left out the episode column {name}: its shape or type varies.")
-            continue
-        present = np.repeat([name in part for part in parts], counts)
+            own = _usual(own)
+            pieces = list(own.values())
+        present = np.repeat([place in own for place in range(len(parts))], counts)
         values = np.concatenate(pieces)
         if not present.all():
             missing[name] = ~present
@@ -92,6 +94,15 @@ def _alike(pieces: list[Array], name: str, where: str) -> list[Array] | None:
         np.array([row if isinstance(row, str) else json.dumps(row) for row in piece.tolist()], TEXT)
         for piece in pieces
     ]
+
+
+def _usual(pieces: dict[int, Array]) -> dict[int, Array]:
+    """Return the pieces of the shape and type that most episodes have."""
+    episodes: Counter[object] = Counter()
+    for piece in pieces.values():
+        episodes[piece.shape[1:], piece.dtype] += len(piece)
+    usual, _ = episodes.most_common(1)[0]
+    return {place: each for place, each in pieces.items() if (each.shape[1:], each.dtype) == usual}
 
 
 def _common_dtype(pieces: list[Array]) -> np.dtype[Any] | None:

@@ -197,6 +197,7 @@ class Dataset:
 
     @cached_property
     def returns(self) -> FloatArray:
+        self.require_episodes("A return")
         real_lengths = self.lengths - self.ends_in_loop
         rewards = views.take(self.rewards, views.Runs(self.first_rows, real_lengths))
         returns = reduce_episodes(rewards, views.offsets_of(real_lengths), np.add)
@@ -312,17 +313,48 @@ class Dataset:
         return replace(self, variables=variables, manifest=self.manifest.about(variables))
 
     def choosing(self, keep: Sequence[str], drop: Sequence[str]) -> Self:
-        """Return this dataset with the fields that a user's `keep` and `drop` patterns leave.
+        """Return this dataset with what a user's `keep` and `drop` patterns leave.
 
-        A mask of real values stays with its field, unless a pattern under infos/real drops it.
+        Masks stay, unless a pattern under `masks` drops them. So does a field's mask of real
+        values, unless one under `infos/real` does.
         """
-        result = self.with_fields(paths.choose(self.fields, keep, drop, self.name))
-        of_masks = [pattern for pattern in drop if f"{pattern}/".startswith(REAL)]
+        of_masks = [pattern for pattern in drop if paths.root_of(pattern) == "masks"]
+        of_fields = [pattern for pattern in drop if pattern not in of_masks]
+        result = self.with_fields(paths.choose(self.fields, keep, of_fields, self.name))
+        of_real = [pattern for pattern in drop if f"{pattern}/".startswith(REAL)]
         variables = dict(result.variables)
         for path, variable in result.variables.items():
-            if not paths.is_kept(REAL + path, (), of_masks):
+            if not paths.is_kept(REAL + path, (), of_real):
                 variables[path] = replace(variable, real=None)
-        return replace(result, variables=variables)
+        kept = paths.choose(self.mask_paths, (), of_masks, self.name)
+        return replace(
+            result,
+            variables=variables,
+            episode_masks={n: m for n, m in self.episode_masks.items() if f"masks/{n}" in kept},
+            step_masks={n: m for n, m in self.step_masks.items() if f"masks/{n}" in kept},
+        )
+
+    @property
+    def mask_paths(self) -> list[str]:
+        """The masks, as `drop` names them: `masks/train`."""
+        return [f"masks/{name}" for name in (*self.episode_masks, *self.step_masks)]
+
+    @cached_property
+    def is_independent(self) -> bool:
+        """Whether any of its rows are independent transitions, each in an episode of its own."""
+        sources = self.manifest.sources
+        if not any(source.independent for source in sources):
+            return False
+        return any(sources[number].independent for number in np.unique(self.columns["source"]))
+
+    def require_episodes(self, purpose: str) -> None:
+        """Refuse independent transitions for what needs episodes, such as "A return"."""
+        if self.is_independent:
+            raise DataError(
+                f"{self.name} holds independent transitions, which do not follow each other. "
+                + purpose
+                + " needs episodes. Use the data that they were drawn from, in its order."
+            )
 
     def with_variables(self, variables: Mapping[str, Variable]) -> Self:
         """Return this dataset with these variables added or replaced, and nothing else changed.

@@ -34,6 +34,7 @@ def to_go_path(path: str) -> str:
 
 def derived(dataset: Dataset, origin: Origin) -> Field:
     """Run a rule, on whole episodes. The result has `origin` in its meaning."""
+    dataset.require_episodes("A sum to go" if origin.rule == TO_GO else "A weight by return")
     wholes, setting = Wholes(dataset), origin.setting
     assert setting is not None
     if origin.rule == TO_GO:

@@ -9,12 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, listing, log
+from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.base.types import Array
-from offlinekit.dataset import agree, derived, history, timing, weights
+from offlinekit.dataset import agree, derived, history, splits, timing, weights
 from offlinekit.dataset.change import real_values
 from offlinekit.dataset.columns import join_columns
 from offlinekit.dataset.dataset import Dataset, Final, Variable
+from offlinekit.dataset.leaks import refuse_leaks
 from offlinekit.dataset.manifest import Manifest, Shares
 from offlinekit.dataset.pieces import with_repeats_noted
 from offlinekit.fields import views
@@ -31,7 +32,6 @@ def join(parts: Sequence[Dataset], *, per_source: bool = False) -> Dataset:
     """
     if len(parts) == 1:
         return parts[0]
-    warn_of_partial_masks(parts)
     mixture = combine([weights.at_unit_scale(part) for part in parts], per_source=per_source)
     return with_joint_sample_weights(mixture, parts)
 
@@ -42,7 +42,8 @@ def combine(
     """As `join`, for a caller that then sets the sampling weights itself."""
     if len(parts) == 1:
         return parts[0]
-    parts = agree.made_to_agree(timing.aligned(parts), per_source=per_source, advice=advice)
+    parts = splits.with_sides_of_all(timing.aligned(parts))
+    parts = agree.made_to_agree(parts, per_source=per_source, advice=advice)
     first_sources = views.offsets_of([len(part.manifest.sources) for part in parts]).tolist()
     renumbered: list[Dataset] = []
     metadata: dict[str, Array] = {}
@@ -52,7 +53,9 @@ def combine(
         for key, value in part.metadata.items():
             metadata[_metadata_key(key, first, part)] = value
     manifest = _joint_manifest(parts, first_sources)
-    return replace(concatenate(renumbered), manifest=manifest, metadata=metadata)
+    mixture = replace(concatenate(renumbered), manifest=manifest, metadata=metadata)
+    refuse_leaks(mixture, parts)
+    return mixture
 
 
 def concatenate(parts: Sequence[Dataset]) -> Dataset:
@@ -142,19 +145,6 @@ def source_metadata(dataset: Dataset, source: int) -> dict[str, Array]:
     prefix = f"sources/{source}/"
     items = dataset.metadata.items()
     return {key.removeprefix(prefix): value for key, value in items if key.startswith(prefix)}
-
-
-def warn_of_partial_masks(parts: Sequence[Dataset]) -> None:
-    """A mask is false in an input that lacks it, so `train` would hold none of that input."""
-    masks = [{**part.episode_masks, **part.step_masks} for part in parts]
-    names = dict.fromkeys(name for each in masks for name in each)
-    for part, own in zip(parts, masks, strict=True):
-        lacking = [name for name in names if name not in own]
-        if lacking:
-            log.warning(
-                f"{part.name} lacks masks that other inputs have, so none of it is in "
-                f"{listing(lacking)}. To include it, make the masks again on the mixture."
-            )
 
 
 def with_joint_sample_weights(mixture: Dataset, parts: Sequence[Dataset]) -> Dataset:

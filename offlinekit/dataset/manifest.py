@@ -34,6 +34,8 @@ class Source:
     ref_max_score: float | None = None
     # Steps per second.
     fps: float | None = None
+    # Whether its rows are transitions that do not follow each other, as shuffled ones are.
+    independent: bool = False
     # What the reader chose or measured, such as the boundary rule.
     details: Json = field(default_factory=dict)
     # {"episode", "reason"} for each episode that `--on-error skip` left out.
@@ -55,6 +57,8 @@ class Source:
         stored = {key: getattr(self, key) for key in _stored_keys(self)}
         if self.fps is None:
             del stored["fps"]
+        if not self.independent:
+            del stored["independent"]
         result: Json = strict_json({**self.extra, **stored})
         return result
 

@@ -129,6 +129,8 @@ def _has_namesakes(field: Field, columns: list[int], state: Field) -> bool:
 
 
 def _require_previous_rows(dataset: Dataset, step: Relative) -> None:
+    if step.state == step.field:
+        dataset.require_episodes("A difference from the step before")
     is_action = paths.root_of(step.field) == "actions" and step.field not in dataset.finals
     if step.state == step.field and not is_action:
         raise DataError(

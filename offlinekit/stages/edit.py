@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Message, Setting, UsageError, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, warn
 from offlinekit.base.options import Option, number, text_of
 from offlinekit.base.types import FloatArray
 from offlinekit.dataset.absorbing import refuse_if_absorbed
@@ -146,7 +146,7 @@ def edit(
         names: Name the columns that a field has after the edits above.
         units: State their unit, or one for each.
         keep: Keep only these fields.
-        drop: Drop these fields.
+        drop: Drop these fields, or with masks/NAME a mask.
 
     Examples:
         offlinekit edit ant.hdf5 -o out.hdf5 --slice observations=0:27 --clip actions=0.99999
@@ -318,9 +318,10 @@ def _has_fraction(*numbers: FloatArray) -> bool:
 
 
 def _warn_of_other_choices(dataset: Dataset, path: str, option: str) -> None:
-    log.warning(
+    warn(
+        "discrete-actions-renumbered",
         f"{dataset.name}: {path} is discrete, and " + option + " makes other choices of its "
-        "values. Leave it out if it was meant for continuous actions."
+        "values. Leave it out if it was meant for continuous actions.",
     )
 
 

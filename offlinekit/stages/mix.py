@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, log, warn
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, IndexArray
 from offlinekit.dataset import weights
 from offlinekit.dataset.change import assign_column
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.join import combine, warn_of_partial_masks, with_joint_sample_weights
+from offlinekit.dataset.join import combine, with_joint_sample_weights
 from offlinekit.dataset.manifest import Shares
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.take import COUNTS_EMPTY_EPISODES, take_episodes
@@ -89,7 +89,7 @@ def mix(
         weight: One per input: the sampling weight of its steps.
         balance: Divide each input's weight by its number of steps.
         label: One per input: a label for its episodes.
-        drop: Leave these fields out of each input that has them.
+        drop: Leave these fields, or masks/NAME, out of each input that has them.
         pad: Fill observations, actions and rewards that an input lacks, or has fewer columns of,
             with zeros. infos/real/FIELD then says what is real.
         per_source: Let each input keep its own scales, rate and forms, as different robots do.
@@ -111,7 +111,6 @@ def mix(
     if not parts:
         raise DataError("The episodes that were asked for hold no steps. Ask for more.")
     parts = _without(parts, drop)
-    warn_of_partial_masks(parts)
     if pad:
         parts = padded(parts)
     # The weights of a balanced mixture are scaled afresh in any case.
@@ -138,7 +137,7 @@ def mix(
 
 def _without(parts: list[Dataset], drop: Sequence[str]) -> list[Dataset]:
     """Each pattern has to match a field of some input, unless it ends in `?`."""
-    everything = [path for part in parts for path in part.fields]
+    everything = [path for part in parts for path in (*part.fields, *part.mask_paths)]
     for pattern in drop:
         if not pattern.endswith("?"):
             paths.matching(everything, pattern, " + ".join(part.name for part in parts))
@@ -169,12 +168,13 @@ def _in_role(data: Data, role: str, count: int | str | None) -> Dataset | None:
         kept = dataset.columns["expert"] | dataset.missing.get("expert", False)
         if kept.any() and not kept.all():
             marks = kept
-            log.warning(
+            warn(
+                "expert-is-a-mixture",
                 f"{dataset.name} is given as expert, but is a mixture: "
                 f"{counted((~kept).sum(), 'episode')} of it will stay marked as offline data. To "
                 "mark them as expert, first use "
                 + Setting("compute", {"episodes/expert": "true"}, stage="derive")
-                + "."
+                + ".",
             )
     dataset = assign_column(dataset, "expert", marks)
     if isinstance(count, int):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from offlinekit.base.messages import DataError, Setting, listing, log, suggestion
+from offlinekit.base.messages import DataError, Setting, listing, log, suggestion, warn
 from offlinekit.dataset import derived, timing
 from offlinekit.dataset.change import apply, assign
 from offlinekit.dataset.dataset import Dataset, Variable
@@ -142,9 +142,10 @@ def joined(
 
     lacking = [path for path in parts if path not in dataset.finals]
     if 0 < len(lacking) < len(parts):
-        log.warning(
+        warn(
+            "join-lacks-final-values",
             f"{dataset.name}: {listing(lacking)} has no value after an episode's last step, so "
-            f"the final values of {target} are marked as stand-ins."
+            f"the final values of {target} are marked as stand-ins.",
         )
     shapes = tuple(dataset[path].row_shape for path in parts)
     dtypes = tuple(dataset[path].dtype.name for path in parts)

@@ -17,8 +17,9 @@ Argument = TypeVar("Argument")
 
 
 def has(dataset: Dataset, pattern: str) -> bool:
-    """Whether a name, group or glob covers any field."""
-    return any(paths.matches(path, pattern) for path in dataset.fields)
+    """Whether a name, group or glob covers any field or, under `masks`, any mask."""
+    known = dataset.mask_paths if paths.root_of(pattern) == "masks" else dataset.fields
+    return any(paths.matches(path, pattern) for path in known)
 
 
 def present(dataset: Dataset, given: Mapping[str, Argument]) -> dict[str, Argument]:

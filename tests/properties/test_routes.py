@@ -67,6 +67,7 @@ def exported(dataset, to, path):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.warns("join-leaves-out-extras")
 def test_blanking_the_history_changes_no_array_refusal_or_export(tmp_path, seed):
     kept = blank = recording(np.random.default_rng(seed))
     for number, stage in enumerate(np.random.default_rng(seed).choice(STAGES, 6)):

@@ -27,6 +27,7 @@ def test_every_parameter_is_still_taken(name):
     assert set(then["keyword"]) - {"options"} <= {*now["keyword"], *formats_own}
 
 
+@pytest.mark.warns("join-lacks-final-values")
 def test_commands_give_the_same_arrays(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for command, now in make.outputs().items():

@@ -1,6 +1,7 @@
 """Any chain of stages keeps the format's rules, and every transition true."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ STAGES = [
     stored=st.booleans(),
     piece_bytes=st.sampled_from([64, 1 << 20]),
 )
+@pytest.mark.warns("expert-is-a-mixture")
 def test_chains(flat, monkeypatch, lengths, chain, style, stored, piece_bytes):
     monkeypatch.setattr(blocks, "PIECE_BYTES", piece_bytes)
     arrays = rollouts(lengths)

@@ -58,6 +58,7 @@ def test_a_cast_says_that_they_are_amounts(episodes):
     assert result["actions"][:].tolist() == [-1, 1]
 
 
+@pytest.mark.warns("discrete-actions-renumbered")
 def test_a_whole_shift_renumbers_them_and_a_whole_clip_is_warned_of(episodes, caplog):
     shifted = edit(episodes([2], actions=[1, 3]), shift="actions=-1")
     assert shifted["actions"][:].tolist() == [0, 2] and not caplog.text

@@ -41,6 +41,7 @@ def test_a_dict_of_observations_becomes_a_vector_with_its_finals(episodes):
     assert reordered["observations"][:].tolist() == [[5, 6, 0], [7, 8, 1]]
 
 
+@pytest.mark.warns("join-lacks-final-values")
 def test_a_goal_with_no_final_value_makes_the_joint_one_a_stand_in(episodes):
     result = edit(
         episodes([2], **{"infos/goal": [7.0, 8]}), join="observations=observations,infos/goal"

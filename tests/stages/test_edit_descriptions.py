@@ -46,6 +46,7 @@ def test_columns_by_name(named, chosen, columns):
     assert names(result) == tuple(NAMES[column] for column in columns)
 
 
+@pytest.mark.warns("join-lacks-final-values")
 def test_names_follow_a_rotation_a_join_a_rename_and_absorbing(named):
     result = edit(named, rot6d="actions=arm_*", join="observations=observations,actions")
     six = tuple(f"arm_rot6d_{i}" for i in range(6))

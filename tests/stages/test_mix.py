@@ -57,16 +57,17 @@ def test_a_ratio_mixture_is_seeded_and_made_of_whole_episodes(episodes):
     assert mix(**inputs, steps=5000, replace=True).columns["expert"].sum() == 100
 
 
+@pytest.mark.warns("join-leaves-out-extras")
 def test_what_only_some_inputs_have(episodes, caplog):
     rich = episodes([1, 2], **{"infos/x": [1, 2, 3], "metadata/a": 1})
-    rich = mask(mask(rich, name="best", top=1), name="start", first=1)
     plain = episodes([1], observations=np.float64([[0.1]]), **{"metadata/a": 2})
+    rich, plain = (mask(mask(d, name="best", top=1), name="start", first=1) for d in (rich, plain))
     result = mix(plain, mix(rich, plain))
     assert "infos/x" not in result and "Left out infos/x" in caplog.text
     assert result["observations"][:, 0].tolist() == [0.1, 0, 1, 2, 0.1]
     assert result.has_final().tolist() == [False, True, True, False]
-    assert set_rows(result.episode_masks["best"]) == [2]
-    assert set_rows(result.step_masks["start"]) == [1, 2]
+    assert set_rows(result.episode_masks["best"]) == [0, 2, 3]
+    assert set_rows(result.step_masks["start"]) == [0, 1, 2, 4]
     assert result.metadata == {"sources/0/a": 2, "sources/1/a": 1, "sources/2/a": 2}
 
 
@@ -155,17 +156,13 @@ def test_an_episode_that_qlearning_empties_still_counts(episodes, lengths, steps
     assert mix(expert=expert, expert_episodes=2).steps == steps
 
 
+@pytest.mark.warns("expert-is-a-mixture")
 def test_a_mixtures_offline_episodes_become_expert_only_on_request(episodes, caplog):
     mixture = mix(expert=episodes([1]), offline=episodes([1, 1]))
     assert not mix(offline=mixture).columns["expert"].any() and not caplog.text
     assert mix(expert=mixture).columns["expert"].tolist() == [True, False, False]
     (advice,) = re.findall(r"compute=(\{.*\})", caplog.text)
     assert mix(expert=derive(mixture, compute=json.loads(advice))).columns["expert"].all()
-
-
-def test_a_mask_that_one_input_lacks_is_pointed_out(episodes, caplog):
-    mix(mask(episodes([1, 1]), split={"train": 0.5, "valid": 0.5}), episodes([1]))
-    assert re.search(r"in1.hdf5 lacks masks .* none of it is in train, valid", caplog.text)
 
 
 def test_a_new_input_weighs_what_its_size_does_beside_a_balanced_mixture(episodes):
@@ -218,6 +215,7 @@ def test_rotations_of_different_conventions_are_refused(episodes):
         mix(first, second)
 
 
+@pytest.mark.warns("join-leaves-out-extras")
 def test_descriptions_survive_and_must_agree(episodes, caplog):
     plain = episodes([2], **{"infos/x": [1, 2]})
     metres = described(plain, "actions", names=["x"], units="m")

@@ -206,11 +206,6 @@ STAGES += [sum_to_go, weigh]
 
 def mixed(models, balance, number, were_shares):
     """`were_shares` says of each input whether the last mix that made it was balanced."""
-    if any("start" in model[0].rows for model in models):
-        models = [
-            [e.with_rows(start=e.rows.get("start", np.zeros(len(e), bool))) for e in model]
-            for model in models
-        ]
     shared = set.intersection(*(set(model[0].rows) for model in models))
     result = []
     for place, model in enumerate(models):
@@ -228,6 +223,17 @@ def mixed(models, balance, number, were_shares):
     if "sample_weights" in shared and not balance:
         return rebalanced(result, with_sample_weights(result))
     return result
+
+
+def unlike(one, other):
+    """Return what only one of two inputs has, and that `mix` does not leave out unasked."""
+    ours, theirs = ({*d.mask_paths, *d.paths("sample_weights")} for d in (one, other))
+    return sorted((ours ^ theirs) - {"masks/train", "masks/valid"})
+
+
+def with_masks_of_mixture(model, loses_safe, joins_train):
+    lost, gained = {"safe"} if loses_safe else set(), {"train"} if joins_train else set()
+    return [replace(episode, masks=episode.masks - lost | gained) for episode in model]
 
 
 def assert_same(dataset, model):
@@ -248,6 +254,7 @@ def assert_same(dataset, model):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.warns("join-leaves-out-extras")
 def test_chains_over_mixed_inputs(tmp_path, seed):
     rng, numbers = np.random.default_rng(seed), itertools.count()
 
@@ -279,8 +286,14 @@ def test_chains_over_mixed_inputs(tmp_path, seed):
                 weigh(dataset, model),
                 weigh(other, other_model),
             )
+        drop = unlike(dataset, other)
+        is_split = "train" in dataset.episode_masks or "train" in other.episode_masks
+        model, other_model = (
+            with_masks_of_mixture(each, "masks/safe" in drop, is_split and "train" not in own)
+            for each, own in ((model, dataset.episode_masks), (other_model, other.episode_masks))
+        )
         model = mixed([model, other_model], balance, number, [is_balanced, False])
-        dataset, is_balanced = ok.mix(dataset, other, balance=balance), balance
+        dataset, is_balanced = ok.mix(dataset, other, balance=balance, drop=drop), balance
         assert_same(dataset, model)
         dataset, model = after_stages(dataset, model)
 
