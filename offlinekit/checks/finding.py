@@ -100,7 +100,9 @@ class Place(NamedTuple):
         return noted(f"step {self.step:,}", f"{recorded_step / fps:.2f} s" if fps else "")
 
 
-Error: TypeAlias = Literal["unreadable", "broken-format", "digest-mismatch", "not-finite"]
+Error: TypeAlias = Literal[
+    "unreadable", "broken-format", "digest-mismatch", "not-finite", "split-leak"
+]
 Code: TypeAlias = Literal[
     Error,
     "no-digest",
@@ -120,7 +122,6 @@ Code: TypeAlias = Literal[
     "time-limit-terminal",
     "unflagged-tail",
     "duplicate-episodes",
-    "split-leak",
 ]
 ERRORS, CODES = get_args(Error), get_args(Code)
 # These are faults of the flags or of a split. The steps of the episodes that they name are sound.

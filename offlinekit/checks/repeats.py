@@ -9,14 +9,11 @@ import numpy as np
 
 from offlinekit.base.messages import Setting, counted, listing
 from offlinekit.checks.finding import Finding, episodes_text
-from offlinekit.dataset import pieces
+from offlinekit.dataset import pieces, splits
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.reduce import real_lengths
 from offlinekit.measure.resets import first_copies
 
-_SIDE = re.compile(
-    r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test)|(eval))(?![a-z])", re.IGNORECASE
-)
 # Among a source's `details`: the names of the masks of each split that its episodes were dealt
 # into, where those names do not themselves say that they are sides of one.
 SPLITS = "splits_made"
@@ -51,7 +48,7 @@ def repeats(dataset: Dataset) -> Iterator[Finding]:
             message = (
                 f"The mask {second} shares {episodes_text(dataset, leaks)} with {first}, "
                 "as the same episode, a copy or another piece of it. "
-                "Split again with " + Setting("group_duplicates", True, stage="mask") + "."
+                "Split again with " + Setting("again", True, stage="mask") + "."
             )
             field = f"masks/episodes/{second}"
             yield Finding(
@@ -65,8 +62,8 @@ def with_split_noted(dataset: Dataset, names: list[str]) -> Dataset:
         return dataset
     sources = []
     for source in dataset.manifest.sources:
-        splits = [each for each in source.details.get(SPLITS, []) if each != names]
-        sources.append(replace(source, details={**source.details, SPLITS: [*splits, names]}))
+        earlier = [each for each in source.details.get(SPLITS, []) if each != names]
+        sources.append(replace(source, details={**source.details, SPLITS: [*earlier, names]}))
     return replace(dataset, manifest=replace(dataset.manifest, sources=tuple(sources)))
 
 
@@ -82,16 +79,26 @@ def _split_pairs(dataset: Dataset) -> list[tuple[str, str]]:
 
 
 def _pairs_by_name(names: Iterable[str]) -> list[tuple[str, str]]:
-    """Return the names that differ only in their side, as `fold1_train` and `fold1_valid` do."""
-    # By a name with its side left out: the number of each mask's side in `_SIDE`, and its name.
-    families: dict[str, list[tuple[int, str]]] = {}
-    for name in names:
-        side = _SIDE.search(name)
-        if side:
-            families.setdefault(_SIDE.sub("/", name, 1), []).append((side.lastindex or 0, name))
+    """Return the masks whose names make them two sides of a split, the training side first."""
+    sides = [name for name in names if splits.is_training(name) or splits.is_held_out(name)]
     pairs = []
-    for family in families.values():
-        for (one_side, one), (other_side, other) in combinations(sorted(family), 2):
-            if one_side != other_side:
-                pairs.append((one, other))
+    for one, other in combinations(sorted(sides, key=splits.is_held_out), 2):
+        is_against_train = one == splits.TRAIN and splits.is_held_out(other)
+        (family, side), (other_family, other_side) = split_and_side(one), split_and_side(other)
+        if is_against_train or (family == other_family and side != other_side):
+            pairs.append((one, other))
     return pairs
+
+
+def split_and_side(name: str) -> tuple[str, str]:
+    """Part a mask's name: `fold1_valid` and `fold1-val` both give ("fold 1", "val")."""
+    split, side = [], ""
+    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name):
+        if splits.is_training(word):
+            side = splits.TRAIN
+        elif splits.is_held_out(word):
+            # These are the first letters of every spelling of each side.
+            side = word.lower()[:3]
+        else:
+            split.append(word)
+    return " ".join(split), side

@@ -6,6 +6,7 @@ The self-loop that `absorb` adds is no real step, and counts in none of them.
 import numpy as np
 
 from offlinekit.base.types import BoolArray, FloatArray, IndexArray
+from offlinekit.dataset import splits
 from offlinekit.dataset.absorbing import real_fields
 from offlinekit.dataset.dataset import Dataset, Variable
 from offlinekit.dataset.pieces import Wholes
@@ -62,6 +63,16 @@ def known_returns(dataset: Dataset) -> FloatArray:
     """Return the returns that count in a figure: those of whole episodes that have rewards."""
     wholes = Wholes(dataset)
     return whole_returns(wholes)[has_rewards(dataset)[wholes.first_pieces]]
+
+
+def counts_in_figures(dataset: Dataset) -> BoolArray:
+    """Per episode: whether a figure that other episodes are judged by may come from it.
+
+    Those are the training side, or all episodes where there is no one such side.
+    """
+    if splits.has_folds(dataset) or not splits.training_side(dataset).any():
+        return np.ones(dataset.episodes, bool)
+    return splits.training_side(dataset)
 
 
 def terminated(dataset: Dataset) -> BoolArray:

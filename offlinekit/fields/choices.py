@@ -42,8 +42,14 @@ def parse_indices(chosen: Indices, option: str) -> list[slice | int] | BoolArray
     return parts
 
 
-def indices(chosen: Indices, option: str, count: int, noun: str, where: str) -> IndexArray:
-    """Return the chosen ones of `count` positions. Unlike Python's, no slice may pass the end."""
+def indices(
+    chosen: Indices, option: str, count: int, noun: str, where: str, *, may_pass_end: bool = False
+) -> IndexArray:
+    """Return the chosen ones of `count` positions. Unlike Python's, no slice may pass the end.
+
+    Args:
+        may_pass_end: Leave out the positions that there are not, in place of refusing them.
+    """
     parts = parse_indices(chosen, option)
     if isinstance(parts, np.ndarray):
         if len(parts) != count:
@@ -52,10 +58,15 @@ def indices(chosen: Indices, option: str, count: int, noun: str, where: str) -> 
                 f"{noun}. Give one for each."
             )
         return np.flatnonzero(parts)
-    positions, found = np.arange(count), []
+    positions = np.arange(count)
+    found = [positions[:0]]
     for part in parts:
         bounds = (part.start, part.stop) if isinstance(part, slice) else (part, part + 1)
-        if any(bound is not None and abs(bound) > count for bound in bounds):
+        passes_end = any(bound is not None and abs(bound) > count for bound in bounds)
+        if passes_end and may_pass_end:
+            found.append(positions[part if isinstance(part, slice) else slice(0)])
+            continue
+        if passes_end:
             asked = text_of(part, option).removesuffix(":")
             raise DataError(
                 f"{where}: " + option + f" asks for {asked}, but there are {count:,} {noun}. "

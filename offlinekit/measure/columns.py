@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import log
+from offlinekit.base.messages import warn
 from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray, Json, Shape, strict_json
 from offlinekit.dataset.change import real_values
 from offlinekit.dataset.dataset import Dataset, Variable
@@ -215,6 +215,7 @@ def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
     figures = dict(zip(numeric, _figures(list(numeric.values()), quantiles=True), strict=True))
     for path, variable in numeric.items():
         warn_of_bad_values(dataset.name, path, variable.rows, figures[path])
+    has_returns = "rewards" in dataset and not dataset.is_independent
     lengths = Wholes(dataset).totals(real_lengths(dataset))
     result: Json = strict_json(
         {
@@ -223,7 +224,7 @@ def statistics(dataset: Dataset, fields: Iterable[str] | None = None) -> Json:
             "episodes": len(lengths),
             "steps": lengths.sum(),
             "fields": figures,
-            "returns": spread(known_returns(dataset)) if "rewards" in dataset else None,
+            "returns": spread(known_returns(dataset)) if has_returns else None,
             "lengths": spread(lengths),
             "describes": {path: _described(dataset, path, real[path]) for path in numeric},
         }
@@ -265,9 +266,10 @@ def warn_of_bad_values(name: str, path: str, field: Field, figures: Figures) -> 
         return
     first = int(columns[0])
     label = field.column_label(first) if len(field.row_shape) < 2 else first
-    log.warning(
+    warn(
+        "not-finite-values",
         f"{name}: {path} holds {figures['nan'].sum():,} NaN and {figures['inf'].sum():,} "
-        f"infinite values, the first in column {label}. The figures leave them out."
+        f"infinite values, the first in column {label}. The figures leave them out.",
     )
 
 

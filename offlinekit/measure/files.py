@@ -43,6 +43,8 @@ from offlinekit.measure.columns import (
 from offlinekit.storage.inputs import InputFile, digest_of_lines, read_json
 from offlinekit.storage.outputs import atomic_file
 
+_BESIDE_FIGURES = ("describes", "history", "tags", "digest")
+
 
 def write_json(content: Json, output: PathLike, inputs: Iterable[Input] = ()) -> None:
     with atomic_file(output, inputs) as path:
@@ -84,7 +86,7 @@ class StoredStatistics:
     @property
     def digest(self) -> str:
         """Of the figures alone, so that it is the same whichever release wrote them."""
-        figures = {key: value for key, value in self.content.items() if key != "describes"}
+        figures = {key: value for key, value in self.content.items() if key not in _BESIDE_FIGURES}
         return digest_of_lines([json.dumps(figures, sort_keys=True, default=np.ndarray.tolist)])
 
     def transforms(self, path: str) -> list[Transform] | None:

@@ -22,6 +22,7 @@ from offlinekit.base import runner
 from offlinekit.base.types import TEXT, Array, BoolArray, FloatArray, IndexArray
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.take import part_of
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import views
 from offlinekit.fields.field import Field
@@ -193,7 +194,19 @@ def _jumps_over(state: Field, distance: float, columns: slice, span: tuple[int, 
 
 def first_copies(dataset: Dataset) -> IndexArray:
     """Return, for each episode, the first one that equals it: itself, unless it is a duplicate."""
-    _, firsts, groups = np.unique(episode_hashes(dataset), return_index=True, return_inverse=True)
+    observed = [dataset[path] for path in dataset.paths("observations")]
+    if any(field.kind != "image" for field in observed):
+        return _firsts(episode_hashes(dataset))
+    # Frames are decoded only for the episodes that their lengths and actions do not tell apart.
+    firsts = _firsts(_hashes(dataset, [dataset[path] for path in dataset.paths("actions")]))
+    alike = np.flatnonzero(np.bincount(firsts)[firsts] > 1)
+    if len(alike):
+        firsts[alike] = alike[_firsts(episode_hashes(part_of(dataset, alike)))]
+    return firsts
+
+
+def _firsts(hashes: Array) -> IndexArray:
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
     return firsts[groups]
 
 
@@ -206,11 +219,16 @@ def episode_hashes(dataset: Dataset, *, as_float32: bool = False) -> Array:
     """
     observed = [dataset[path] for path in dataset.paths("observations")]
     fields = [field for field in observed if field.kind != "image"] or observed
-    hashes, steps = dataset.lengths.astype(np.uint64), per_episode.steps(dataset)
     fields += [dataset[path] for path in dataset.paths("actions")]
-    for field in fields:
+    for place, field in enumerate(fields):
         if as_float32 and field.is_numeric and field.kind != "image":
-            field = views.cast(field, np.float32)
+            fields[place] = views.cast(field, np.float32)
+    return _hashes(dataset, fields)
+
+
+def _hashes(dataset: Dataset, fields: list[Field]) -> Array:
+    hashes, steps = dataset.lengths.astype(np.uint64), per_episode.steps(dataset)
+    for field in fields:
         hashes = scrambled(hashes)
         work = partial(_sums_in_block, field, steps, dataset.offsets)
         for first, sums in runner.anywhere(work, field.spans(), "Comparing episodes"):

@@ -127,6 +127,14 @@ class Expression:
                 "Write it like: return > 100 and (success or label == 'expert')"
             ) from error
 
+    @property
+    def all_variables(self) -> set[str]:
+        """Its variables, and those inside its calls."""
+        names = set(self.variables)
+        for call in self.calls.values():
+            names |= call.argument.all_variables
+        return names
+
     def evaluate(self, inputs: Mapping[str, Value], rows: int, *, single: bool = False) -> Value:
         """Return the value of each of `rows` rows. With `single`, it must have no columns."""
         try:

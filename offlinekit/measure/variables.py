@@ -102,7 +102,7 @@ def _truth(expression: Expression, inputs: Inputs, rows: int) -> Array:
 
 _END_CODES = {end.name.lower(): end.value for end in End}
 # The variables that are a function of the rewards.
-_OF_REWARDS = {
+OF_REWARDS = {
     "return": "total",
     "discounted_return": "discounted",
     "max_reward": "highest",
@@ -242,7 +242,7 @@ class Variables:
     def _of_episodes(self) -> dict[str, Callable[[], Value]]:
         dataset = self.dataset
         known: dict[str, Callable[[], Value]] = {
-            name: partial(self._of_rewards, name) for name in _OF_REWARDS
+            name: partial(self._of_rewards, name) for name in OF_REWARDS
         }
         known["length"] = lambda: Value(per_episode.real_lengths(dataset))
         known["terminated"] = lambda: Value(per_episode.terminated(dataset))
@@ -261,7 +261,7 @@ class Variables:
         return Value(self.dataset.columns[name], self.dataset.missing.get(name, False), codes=codes)
 
     def _of_rewards(self, name: str) -> Value:
-        result = self._over_wholes(_OF_REWARDS[name], self.dataset.rewards, self.discount)
+        result = self._over_wholes(OF_REWARDS[name], self.dataset.rewards, self.discount)
         self._note_cuts(self._wholes.lack_steps, name)
         return result._replace(missing=result.missing | ~per_episode.has_rewards(self.dataset))
 
@@ -359,11 +359,14 @@ class Variables:
 
     def _across_episodes(self, function: str, argument: Expression) -> Value:
         value = self._per_episode(argument, single=function != "count_equal")
+        counts = per_episode.counts_in_figures(self.dataset)
         if function == "count_equal":
             classes = np.unique(classes_of(value), return_inverse=True)[1]
-            return Value(np.bincount(classes)[classes], value.missing)
+            return Value(
+                np.bincount(classes[counts], minlength=len(classes))[classes], value.missing
+            )
         # NaN is the one value that differs from itself.
-        known = np.sort(value.values[~value.missing & (value.values == value.values)])
+        known = np.sort(value.values[counts & ~value.missing & (value.values == value.values)])
         if len(known) == 0:
             return Value(value.values, np.ones(self.dataset.episodes, bool))
         extreme = known[:1] if function == "overall_min" else known[-1:]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, listing, log, progress, suggestion
+from offlinekit.base.messages import DataError, UsageError, listing, log, progress, suggestion, warn
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, Array, Shape
 from offlinekit.dataset.absorbing import refuse_if_absorbed
@@ -272,7 +272,9 @@ class _Results:
         for name, values in columns.items():
             result = _with_column(result, name, values, missing.get(name))
         if not self.fields and not columns:
-            log.warning(f"{result.name}: {self.function} changed nothing in any episode.")
+            warn(
+                "nothing-changed", f"{result.name}: {self.function} changed nothing in any episode."
+            )
         return result
 
     def _with_field(self, dataset: Dataset, path: str, new: _NewField) -> Dataset:
@@ -288,10 +290,11 @@ class _Results:
         is_new_observation = paths.root_of(path) == "observations" and path not in self.before
         had = self.before.has_final(None if is_new_observation else [path])
         if (had & changed & ~known).any():
-            log.warning(
+            warn(
+                "final-values-lost",
                 f"{dataset.name}: the new {path} has no value after an episode's last step, so "
                 "that step's successor is now unknown. To keep it, return T+1 rows, or "
-                f"next_{path} too."
+                f"next_{path} too.",
             )
         if not changed.all():
             old = self._unchanged(path, rows, int(np.argmin(changed)))

@@ -10,6 +10,8 @@ from offlinekit.base.options import Option
 from offlinekit.checks import findings_in
 from offlinekit.checks.finding import CODES, Code, episodes_text, spoils_episodes
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.reduce import counts_in_figures
+from offlinekit.dataset.take import part_of
 from offlinekit.fields import paths
 from offlinekit.stages.mask import with_masks
 from offlinekit.stages.select import Chosen
@@ -40,13 +42,22 @@ def clean(
     """
     paths.require_plain_name(name, "mask")
     ignored = [*ignore, *(code for code in CODES if not spoils_episodes(code))]
+    # The training side is judged by itself, so that what is held out has no say in what is usual.
+    is_trained = counts_in_figures(dataset)
+    judged = [(np.flatnonzero(is_trained), is_trained)]
+    if not is_trained.all():
+        judged.append((np.arange(dataset.episodes), ~is_trained))
     is_clean, codes = np.ones(dataset.episodes, bool), []
-    for finding in findings_in(dataset, ignored):
-        if len(finding.episodes):
-            is_clean[finding.episodes] = False
-            codes.append(finding.code)
-            fault = " of ".join(filter(None, (finding.code, finding.field)))
-            log.info(f"Not clean, for {fault}: {episodes_text(dataset, finding.episodes)}.")
+    for peers, is_judged in judged:
+        among = dataset if len(peers) == dataset.episodes else part_of(dataset, peers)
+        for finding in findings_in(among, ignored):
+            episodes = peers[finding.episodes]
+            episodes = episodes[is_judged[episodes]]
+            if len(episodes):
+                is_clean[episodes] = False
+                codes.append(finding.code)
+                fault = " of ".join(filter(None, (finding.code, finding.field)))
+                log.info(f"Not clean, for {fault}: {episodes_text(dataset, episodes)}.")
     if not is_clean.any():
         raise DataError(
             f"{dataset.name}: no episode is clean; they have {listing(dict.fromkeys(codes))}. "

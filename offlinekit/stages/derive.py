@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log, warn
 from offlinekit.base.options import Option
 from offlinekit.base.types import BoolArray, FloatArray, PathLike
 from offlinekit.dataset import derived, timing
@@ -286,9 +286,10 @@ def _warn_of_lost_finals(before: Dataset, after: Dataset) -> None:
     """One observation with no final values leaves every last step without a next observation."""
     lacking = [path for path in after.paths("observations") if path not in after.finals]
     if lacking and before.has_final().any():
-        log.warning(
+        warn(
+            "final-values-lost",
             f"{after.name}: the new {listing(lacking)} has no value after an episode's last step, "
             "so those steps no longer have a next observation. Give it with "
             + Setting("attach", {f"next_{lacking[0]}": "FILE.npy"})
-            + ", or compute it from observations alone."
+            + ", or compute it from observations alone.",
         )

@@ -4,18 +4,18 @@ A split deals groups out to disjoint masks, such as `train` and `valid`. A group
 must stay on one side, or the others would leak into it. It is known by its first episode's number.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Annotated, Any, TypeAlias, Unpack
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, listing, log
 from offlinekit.base.options import Option, text_of
 from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray
-from offlinekit.checks.repeats import with_split_noted
-from offlinekit.dataset import pieces
+from offlinekit.checks.repeats import split_and_side, with_split_noted
+from offlinekit.dataset import pieces, splits
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.choices import parse_fraction
@@ -151,6 +151,9 @@ def _check(given: Mapping[str, Any]) -> None:
             stable=_STABLE,
             stratify=Setting("stratify"),
         )
+    for one, other in (("again", "keep_existing"), ("group_duplicates", "part_duplicates")):
+        if one in given and other in given:
+            raise UsageError("Give " + Setting(one) + " or " + Setting(other) + ", not both.")
     check_criteria(given, need_some="name" in given)
     parse_shares(given.get("split", {}))
 
@@ -165,6 +168,8 @@ def mask(
     stratify: SplitKey = None,
     group_by: SplitKey = None,
     group_duplicates: Annotated[bool, Option(needs=("split",))] = False,
+    part_duplicates: Annotated[bool, Option(needs=("split",))] = False,
+    again: bool = False,
     stable: Annotated[bool, Option(needs=("split",))] = False,
     allow_empty: Annotated[bool, Option(needs=("split",))] = False,
     keep_existing: bool = False,
@@ -173,7 +178,8 @@ def mask(
     """Name a set of episodes or steps, or split the episodes.
 
     No row changes, and a mask of the same name is replaced. The criteria are those of select. The
-    pieces of one episode always stay in one split.
+    pieces and copies of one episode stay in one split, and episodes that are held out already, as
+    by a mask valid or test, stay held out.
 
     Args:
         dataset: A dataset, a path or an id.
@@ -181,40 +187,143 @@ def mask(
         split: Or deal it out at random, in these shares, such as 0.9 or 90%.
         stratify: Give each split its share of each value of this expression.
         group_by: Keep episodes with the same value of this expression in one split.
-        group_duplicates: Keep identical episodes in one split.
+        group_duplicates: Keep identical episodes in one split, as is the default.
+        part_duplicates: Let identical episodes part, where they are alike by chance, as on a grid.
+        again: Let episodes that are held out be trained on, and drop the masks that this outdates.
         stable: Let each episode keep its split when others are added. Shares are then approximate.
         allow_empty: If there are too few episodes for every split to get one, leave some empty.
-        keep_existing: If the dataset has all of these masks already, leave them as they are.
+        keep_existing: Leave those of these masks that the dataset has as they are. val counts as
+            valid.
 
     Examples:
         offlinekit mask hopper.hdf5 -o masked.hdf5 --name best --top 25
         offlinekit mask all.hdf5 -o out.hdf5 --split train=0.9 --split valid=0.1 --stratify expert
         offlinekit mask droid.hdf5 -o out.hdf5 --split a=0.8 --split b=0.2 --group-by attrs/lab
     """
-    if keep_existing and _has_all(dataset, list(split) if name is None else [name]):
-        return dataset
-    chosen, seed = choose(dataset, criteria), criteria["seed"]
+    shares = parse_shares(split)
+    names = list(shares) if name is None else [name]
+    if keep_existing:
+        kept = _existing(dataset, names)
+        if len(kept) == len(names):
+            return dataset
+        shares = _without_held_out(shares, kept)
+    chosen = choose(dataset, criteria)
     if name is not None:
-        return with_masks(dataset, {name: chosen.flags}, chosen)
+        if chosen.by_step:
+            return with_masks(dataset, {name: chosen.flags}, chosen)
+        return _with_named_side(dataset, name, chosen, again)
     if chosen.by_step:
         raise UsageError(_SPLIT + " divides whole episodes. Choose the steps with `select` first.")
 
-    variables, shares = Variables(dataset, criteria["discount"]), parse_shares(split)
+    variables = Variables(dataset, criteria["discount"])
     keys, key = [pieces.origins(dataset)], None
-    if group_duplicates:
+    if not part_duplicates:
         keys.append(first_copies(dataset))
     if group_by is not None:
         key = variables.per_episode(group_by, Setting("group_by"), single=False)
         keys.append(classes_of(key))
     groups = groups_of(keys)
+    free = chosen.flags if again else _not_held_out(dataset, list(shares), chosen.flags, groups)
     if stable:
-        masks = dealt_stably(dataset, groups, chosen.flags, shares, key, seed)
+        masks = dealt_stably(dataset, groups, free, shares, key, criteria["seed"])
     else:
         strata = None if stratify is None else variables.per_episode(stratify, Setting("stratify"))
-        masks = dealt(groups, chosen.flags, shares, strata, seed)
+        masks = dealt(groups, free, shares, strata, criteria["seed"])
     if not allow_empty:
-        _require_none_empty(dataset, masks, groups[chosen.flags], stable=stable)
-    return with_masks(with_split_noted(dataset, list(masks)), masks, chosen)
+        _require_none_empty(dataset, masks, groups[free], stable=stable)
+    if not again:
+        # What a mask held out stays in it, unless it has just been dealt to another such.
+        for each in filter(splits.is_held_out, masks):
+            masks[each] = masks[each] | (dataset.episode_masks.get(each, False) & ~free)
+    return _with_sides(with_split_noted(dataset, list(masks)), masks, chosen)
+
+
+def _existing(dataset: Dataset, names: list[str]) -> list[str]:
+    """Return those of the names that the dataset has a mask of, in any spelling of its side."""
+    kept, found = [], []
+    for name in names:
+        for other in (*dataset.episode_masks, *dataset.step_masks):
+            is_alias = splits.is_held_out(name) and split_and_side(name) == split_and_side(other)
+            if other == name or is_alias:
+                kept.append(name)
+                found.append(other)
+                break
+    if len(kept) == len(names):
+        log.info(f"Kept the masks that {dataset.name} has already: {listing(found)}.")
+    return kept
+
+
+def _without_held_out(shares: dict[str, Fraction], kept: list[str]) -> dict[str, Fraction]:
+    """Let the other sides have the shares of those that are held out already."""
+    new = {name: shares[name] for name in shares if not (name in kept and splits.is_held_out(name))}
+    return {name: share * sum(shares.values()) / sum(new.values()) for name, share in new.items()}
+
+
+def _opposed(dataset: Dataset, names: list[str], is_side: Callable[[str], bool]) -> list[str]:
+    """Return the dataset's masks of one kind of side, but for those of other folds than `names`."""
+    folds = {split_and_side(name)[0] for name in names}
+    trained = {
+        split_and_side(name)[0] for name in filter(splits.is_training, dataset.episode_masks)
+    }
+    found = []
+    for name in filter(is_side, dataset.episode_masks):
+        fold, _ = split_and_side(name)
+        is_other_fold = fold and fold in trained and fold not in folds and "" not in folds
+        if not is_other_fold:
+            found.append(name)
+    return found
+
+
+def _not_held_out(
+    dataset: Dataset, names: list[str], chosen: BoolArray, groups: IndexArray
+) -> BoolArray:
+    """Return the chosen episodes that may go into masks of these names."""
+    holders = _opposed(dataset, names, splits.is_held_out)
+    held = np.zeros(dataset.episodes, bool)
+    for name in holders:
+        held |= dataset.episode_masks[name]
+    divides_held_out = all(map(splits.is_held_out, names)) and held[chosen].all()
+    if divides_held_out or not held.any():
+        return chosen
+    free = chosen & ~np.isin(groups, groups[held])
+    if free.sum() == chosen.sum():
+        return chosen
+    message = Message(
+        "{name}: {count} of the {chosen} chosen are held out by {holders}, or belong with one "
+        "that is, and stay so. To choose among them too, use {again}.",
+        name=dataset.name,
+        count=f"{chosen.sum() - free.sum():,}",
+        chosen=counted(chosen.sum(), "episode"),
+        holders=listing(holders),
+        again=Setting("again", True),
+    )
+    if not free.any():
+        raise DataError(message)
+    log.info(message)
+    return free
+
+
+def _with_named_side(dataset: Dataset, name: str, chosen: Chosen, again: bool) -> Dataset:
+    """Store one mask of episodes, which by its name may be a side of a split."""
+    flags = chosen.flags
+    if splits.is_training(name) and not again:
+        flags = _not_held_out(dataset, [name], flags, pieces.origins(dataset))
+    return _with_sides(dataset, {name: flags}, chosen)
+
+
+def _with_sides(dataset: Dataset, masks: Mapping[str, BoolArray], chosen: Chosen) -> Dataset:
+    """Store masks, and leave no episode on two sides of the split that they belong to."""
+    others = dict(dataset.episode_masks)
+    for name, flags in masks.items():
+        if splits.is_held_out(name):
+            for trained in _opposed(dataset, [name], splits.is_training):
+                others[trained] = others[trained] & ~flags
+        elif splits.is_training(name):
+            for held in _opposed(dataset, [name], splits.is_held_out):
+                if held in others and held not in masks and (others[held] & flags).any():
+                    log.info(f"Dropped the mask {held}, as episodes of it are now in {name}.")
+                    del others[held]
+    return with_masks(replace(dataset, episode_masks=others), masks, chosen)
 
 
 def _require_none_empty(
@@ -239,20 +348,10 @@ def _require_none_empty(
         f"{dataset.name}: {episodes} cannot fill {len(masks)} splits (those that must stay "
         "together count as one). Make fewer splits, choose more episodes, or use "
         + Setting("allow_empty", True)
+        + ". If episodes are identical only by chance, use "
+        + Setting("part_duplicates", True)
         + "."
     )
-
-
-def _has_all(dataset: Dataset, names: list[str]) -> bool:
-    present = [name for name in names if name in {**dataset.episode_masks, **dataset.step_masks}]
-    if present == names:
-        log.info(f"Kept the masks that {dataset.name} has already: {listing(names)}.")
-    elif present:
-        log.warning(
-            f"{dataset.name} has {listing(present)} but not all of {listing(names)}, so all are "
-            "made anew. To keep what it has, give the new masks other names."
-        )
-    return present == names
 
 
 def with_masks(dataset: Dataset, masks: Mapping[str, BoolArray], chosen: Chosen) -> Dataset:

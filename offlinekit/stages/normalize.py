@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log, warn
 from offlinekit.base.options import Option
-from offlinekit.base.types import BoolArray, FloatArray, PathLike, Shape
+from offlinekit.base.types import Array, BoolArray, FloatArray, PathLike, Shape
+from offlinekit.dataset import splits
 from offlinekit.dataset.absorbing import refuse_if_absorbed
 from offlinekit.dataset.change import apply, changeable
 from offlinekit.dataset.dataset import Dataset
@@ -28,7 +29,6 @@ from offlinekit.measure.columns import (
     is_all_padding,
     offset_and_scale,
     spread,
-    warn_of_bad_values,
 )
 from offlinekit.measure.files import StoredStatistics
 from offlinekit.stages import targets
@@ -46,6 +46,14 @@ def _check(given: Mapping[str, Any]) -> None:
         raise UsageError(
             Setting("clip") + " must be above 0: results are clipped to between -C and C."
         )
+    for name in ("stats", "inverse"):
+        if "mask" in given and name in given:
+            raise UsageError(
+                "{mask} says where to take figures from, and with {other} none are taken. Leave "
+                "out one of the two.",
+                mask=Setting("mask"),
+                other=Setting(name),
+            )
     undoes_record = "inverse" in given and "stats" not in given
     if undoes_record and any(name in given for name in ("eps", "leave", "clip")):
         raise UsageError(_INVERSE + " undoes what the file records, and takes only " + _FIELD + ".")
@@ -60,6 +68,7 @@ def normalize(
     stats: Annotated[
         PathLike | Mapping[str, Any] | None, Option("FILE", takes_statistics=True)
     ] = None,
+    mask: Annotated[str | None, Option("NAME")] = None,
     eps: Annotated[float, Option("E", least=0)] = 0.0,
     leave: Annotated[Mapping[str, Columns], Option("NAME=COLUMNS", check=check_columns)] = {},
     clip: Annotated[float | None, Option("C")] = None,
@@ -82,6 +91,8 @@ def normalize(
             observations=standard.
         stats: Use these statistics, not the dataset's own: a file, what `offlinekit.stats`
             returned, or in the shell - for standard input.
+        mask: Take the dataset's own figures from this mask, or from all. Default: from the training
+            side, if it is split.
         eps: Added to std.
         leave: Leave these columns alone, by number or name, as in actions=-1 or actions=gripper.
         clip: Clip the normalized columns to between -C and C.
@@ -98,9 +109,10 @@ def normalize(
     if inverse:
         edits = _inverses(dataset, field, stored, eps, leave)
     else:
+        fitted = dataset if stored else splits.on_side(dataset, mask, "Taking figures from")
         edits = []
         for path, method, left in _plan(dataset, field, leave):
-            edits.append(_step(dataset, path, stored, method or "standard", eps, left, clip))
+            edits.append(_step(fitted, path, stored, method or "standard", eps, left, clip))
             if stored:
                 _require_same_scale(dataset, path, stored)
                 _require_same_forms(dataset, path, stored)
@@ -164,7 +176,7 @@ def _step(
     clip: float | None = None,
 ) -> Affine:
     """Return the transform that normalizes one field, but for the columns that are `left`."""
-    offset, scale = offset_and_scale(method, _figures(dataset, path, method, stored), eps)
+    offset, scale = offset_and_scale(method, _figures(dataset, path, method, stored, left), eps)
     bound = np.array(clip or np.inf)
     if left is not None and left.any():
         offset, scale = np.where(left, 0.0, offset), np.where(left, 1.0, scale)
@@ -180,7 +192,11 @@ def _step(
 
 
 def _figures(
-    dataset: Dataset, path: str, method: str, stored: StoredStatistics | None
+    dataset: Dataset,
+    path: str,
+    method: str,
+    stored: StoredStatistics | None,
+    left: BoolArray | None,
 ) -> Callable[[str], FloatArray]:
     """Return a function that gives a figure, such as "mean", shaped to broadcast against a row."""
     field = dataset[path]
@@ -189,15 +205,33 @@ def _figures(
             return stored.of_returns
         wholes = Wholes(dataset)
         wholes.note_cuts(wholes.lack_steps, "the range of returns")
-        of_returns = spread(known_returns(dataset))
+        returns = known_returns(dataset)
+        _require_finite(dataset, "rewards", np.asarray((~np.isfinite(returns)).sum()), None)
+        of_returns = spread(returns)
         return lambda name: np.array(of_returns[name], np.float64)
     if stored:
         return lambda name: stored.figure(path, name, field)
     figures = figures_of(field, quantiles=method == "quantile", real=dataset.variable(path).real)
-    warn_of_bad_values(dataset.name, path, field, figures)
+    _require_finite(dataset, path, broadcastable(figures["nan"] + figures["inf"], field), left)
     # A column of nothing but padding is a constant 0, and so stays as it is.
     is_padding = is_all_padding(figures)
     return lambda name: broadcastable(np.where(is_padding, 0.0, figures[name]), field)
+
+
+def _require_finite(dataset: Dataset, path: str, faults: Array, left: BoolArray | None) -> None:
+    """`faults` counts the NaN and infinite values in each column."""
+    if left is not None:
+        faults = np.where(left, 0, faults)
+    if faults.any():
+        raise DataError(
+            "{name}: {path} holds NaN or infinity, which would pass into the result. `check` shows "
+            "where. Leave those episodes out with `clean` and then {select}, or leave the columns "
+            "alone with {leave}.",
+            name=dataset.name,
+            path=path,
+            select=Setting("mask", "clean", stage="select"),
+            leave=_LEAVE,
+        )
 
 
 def _require_same_scale(dataset: Dataset, path: str, stored: StoredStatistics) -> None:
@@ -377,9 +411,10 @@ def _undo_with(
                 f"{dataset.name}: the normalization that {path} records is {last.method}, not "
                 f"{method or 'standard'}. To undo what is recorded, leave out " + _STATS + "."
             )
-        log.warning(
+        warn(
+            "inverse-of-other-statistics",
             f"{dataset.name}: {path} was not normalized with {stored.name}, so its values will not "
-            "be the original ones. For those, leave out " + _STATS + "."
+            "be the original ones. For those, leave out " + _STATS + ".",
         )
         edits = _undo(dataset, steps[places[-1] + 1 :])
         method, eps = last.method, eps or last.eps
@@ -393,8 +428,9 @@ def _undo(dataset: Dataset, last_steps: list[Affine]) -> list[Edit]:
     """Return the edits that undo the last steps of one field."""
     for step in reversed(last_steps):
         if step.clip is not None:
-            log.warning(
+            warn(
+                "clip-not-undone",
                 f"{dataset.name}: {step.field} was clipped, and what that cut off does not come "
-                "back."
+                "back. For the original values, use the data from before that.",
             )
     return [Undo(step.field, step) for step in reversed(last_steps)]

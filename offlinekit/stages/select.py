@@ -9,15 +9,16 @@ import numpy as np
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, listing, log
 from offlinekit.base.options import Option
 from offlinekit.base.types import TEXT, BoolArray, IndexArray
+from offlinekit.dataset import splits
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
-from offlinekit.dataset.reduce import real_lengths
+from offlinekit.dataset.reduce import counts_in_figures, real_lengths
 from offlinekit.dataset.take import take, take_episodes
 from offlinekit.edits.affine import Affine, composed
 from offlinekit.fields import views
 from offlinekit.fields.choices import Indices, Size, indices, parse_indices
 from offlinekit.measure.syntax import Expression
-from offlinekit.measure.variables import Variables, classes_of
+from offlinekit.measure.variables import OF_REWARDS, Variables, classes_of
 from offlinekit.stages import steps
 from offlinekit.stages.stage import stage
 
@@ -223,7 +224,7 @@ def _masked(dataset: Dataset, names: Sequence[str]) -> tuple[BoolArray, BoolArra
         elif name in dataset.step_masks:
             flags = steps.read_flags(dataset.step_masks[name])
             rows = flags if rows is None else rows & flags
-        else:
+        elif name != splits.ALL:
             known = listing([*dataset.episode_masks, *dataset.step_masks])
             raise DataError(
                 f"{dataset.name}: there is no mask {name!r}. Its masks: {known}. "
@@ -296,7 +297,10 @@ def _by_position(dataset: Dataset, left: IndexArray, positions: Indices) -> Inde
 def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArray:
     """Apply `top` and `ranks`. Ties go to the earlier; NaN and missing values come last."""
     text, option = criteria["by"], Setting("by")
-    variables = Variables(_with_plain_rewards(dataset), criteria["discount"], rounds_sums=False)
+    expression = Variables(dataset).parse(text, option)
+    uses_rewards = not expression.all_variables.isdisjoint({"reward", "rewards", *OF_REWARDS})
+    plain = _with_plain_rewards(dataset) if uses_rewards else dataset
+    variables = Variables(plain, criteria["discount"], rounds_sums=False)
     score = variables.per_episode(text, option)
     if score.values.dtype == TEXT:
         raise UsageError(option + f" needs a number per episode, and {text} is text.")
@@ -307,7 +311,7 @@ def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArr
     # Only a score that each piece has for itself, as `length` is, ranks pieces.
     wholes = Wholes(dataset)
     is_shared = np.array_equal(keys, keys[wholes.first_pieces][wholes.of_episode])
-    is_of_wholes = is_shared and "length" not in variables.parse(text, option).variables
+    is_of_wholes = is_shared and "length" not in expression.variables
     candidates = _Candidates(dataset, left, joins_pieces=is_of_wholes)
     ranked = np.argsort(keys[candidates.firsts], kind="stable")
     size = None if criteria["top"] is None else Size.parse(criteria["top"], Setting("top"))
@@ -321,13 +325,17 @@ def _with_plain_rewards(dataset: Dataset) -> Dataset:
     """
     by_source = dataset.manifest.affines_by_source("rewards")
     shifts = np.array([_normalization_offset(affines) for affines in by_source])
+    if any(map(_normalization_clips, by_source)):
+        raise DataError(
+            "{name}: `normalize` clipped the rewards, so they no longer give the episodes' ranks. "
+            "Rank them before that. To rank by the clipped rewards, first use {compute}, and then "
+            "{by}.",
+            name=dataset.name,
+            compute=Setting("compute", {"episodes/score": "return"}, stage="derive"),
+            by=Setting("by", "attrs/score"),
+        )
     if not shifts.any():
         return dataset
-    if any(map(_normalization_clips, by_source)):
-        log.warning(
-            f"{dataset.name}: `normalize` clipped the rewards, which can change the ranks of "
-            "episodes. Rank them before normalizing."
-        )
     per_step = views.per_step(shifts[dataset.columns["source"]], dataset.offsets)
     rewards = views.Mapped(np.add, dataset["rewards"], per_step)
     return dataset.with_rows({"rewards": rewards})
@@ -356,23 +364,47 @@ def _front(
     criteria: Criteria,
 ) -> IndexArray:
     """Return the episodes of the first `size` candidates, or of those of them at `ranks`."""
-    groups = [order]
+    firsts = candidates.firsts[order]
+    classes = np.zeros(len(order), np.int64)
     if criteria["per"] is not None:
         variables = Variables(dataset, criteria["discount"])
         key = variables.per_episode(criteria["per"], Setting("per"), single=False)
-        classes = classes_of(key).clip(min=-1)[candidates.firsts[order]]
-        groups = [order[places] for _, places in views.grouped(classes)] or groups
+        classes = classes_of(key).clip(min=-1)[firsts] + 1
         size = size and replace(size, is_ceiling=True)
+    sides = _sides(dataset)[firsts]
+    if len(np.unique(sides)) > 1:
+        log.info(f"{dataset.name} is split, so episodes are chosen within each side.")
     taken = []
-    for group in groups:
+    groups = views.grouped(sides * (classes.max(initial=0) + 1) + classes)
+    for _, places in groups or [(0, order)]:
+        group = order[places]
+        # What is asked for is meant for the training side. A smaller one gives what it has.
+        may_have_less = len(places) > 0 and sides[places[0]] > sides.min()
         if size is not None:
-            group = group[: size.of_episodes(candidates.lengths[group], dataset.name)]
+            own = replace(size, is_ceiling=True) if may_have_less else size
+            group = group[: own.of_episodes(candidates.lengths[group], dataset.name)]
         if ranks is not None:
-            group = group[
-                indices(ranks, Setting("ranks"), len(group), "ranked episodes", dataset.name)
-            ]
+            chosen = indices(
+                ranks,
+                Setting("ranks"),
+                len(group),
+                "ranked episodes",
+                dataset.name,
+                may_pass_end=may_have_less,
+            )
+            group = group[chosen]
         taken.append(group)
     return candidates.episodes_of(np.concatenate(taken))
+
+
+def _sides(dataset: Dataset) -> IndexArray:
+    """Number the side of each episode. The training side is 0."""
+    is_trained = counts_in_figures(dataset)
+    sides = np.ones(dataset.episodes, np.int64)
+    for number, name in enumerate(splits.held_out_masks(dataset), 2):
+        sides[dataset.episode_masks[name] & (sides == 1)] = number
+    sides[is_trained] = 0
+    return sides
 
 
 def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:

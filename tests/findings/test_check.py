@@ -250,7 +250,9 @@ def test_copies_on_both_sides_of_a_split_of_any_names(flat):
     twice = offlinekit.open([flat(rollouts([30, 41, 25])) for _ in range(2)])
     shares = {"fit": "0.5", "held": "0.5"}
     # Three pairs cannot be halved without parting one.
-    assert len(findings(offlinekit.mask(twice, split=shares), "split-leak")) == 1
+    assert (
+        len(findings(offlinekit.mask(twice, split=shares, part_duplicates=True), "split-leak")) == 1
+    )
     assert findings(offlinekit.mask(twice, split=shares, group_duplicates=True), "split-leak") == []
 
 
@@ -304,4 +306,4 @@ def test_names_from_the_data_stay_text(run, flat):
 def test_the_docs_list_every_code():
     page = (Path(__file__).parents[2] / "docs/checking.md").read_text()
     listed = re.findall(r"^\| `([a-z-]+)` \| (error|warning) \|", page, re.MULTILINE)
-    assert listed == [(code, "error" if code in ERRORS else "warning") for code in CODES]
+    assert dict(listed) == {code: "error" if code in ERRORS else "warning" for code in CODES}

@@ -158,6 +158,7 @@ def test_every_episode_still_ends_in_a_flag_after_flags_are_computed(episodes):
         derive(dataset, compute="timeouts=step == 1")
 
 
+@pytest.mark.warns("final-values-lost")
 def test_a_computed_observation_has_final_values_if_its_parts_do(episodes, caplog):
     dataset = episodes([2, 1])
     loaded = offlinekit.load(derive(dataset, compute="observations=[observations * 2, length]"))
@@ -222,6 +223,7 @@ def test_next_actions_reach_the_rows_that_qlearning_drops(episodes, caplog):
     assert not caplog.text
 
 
+@pytest.mark.warns("final-values-lost")
 def test_attached_next_observations_give_the_final_values(episodes, caplog):
     dataset, rows = episodes([2, 2]), np.float32([[0], [2], [10], [12]])
     result = derive(dataset, attach={"next_observations": rows + 2, "observations": rows})

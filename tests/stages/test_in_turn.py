@@ -154,10 +154,15 @@ def test_an_input_that_comes_twice_is_split_once(episodes, tmp_path, shards, in_
     mixture = ok.mix(expert=given, expert_episodes=10, offline=given)
     ok.save(mixture, path := tmp_path / "mixture", shard_size=shards)
     for each in (mixture, path):
-        train = ok.mask(each, split={"train": 0.5, "valid": 0.5}).episode_masks["train"]
+        train = ok.mask(
+            each, split={"train": 0.5, "valid": 0.5}, part_duplicates=True
+        ).episode_masks["train"]
         assert train[:10].tolist() == train[10:20].tolist()
 
 
 def test_different_arrays_in_memory_are_split_apart():
     mixture = ok.mix(logged([1]), logged([2]))
-    assert ok.mask(mixture, split={"a": 0.5, "b": 0.5}).episode_masks["a"].sum() == 1
+    assert (
+        ok.mask(mixture, split={"a": 0.5, "b": 0.5}, part_duplicates=True).episode_masks["a"].sum()
+        == 1
+    )

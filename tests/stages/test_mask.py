@@ -32,15 +32,23 @@ def test_a_split_follows_the_seed_and_stays_within_a_mask(episodes):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_stratified_split_gives_each_stratum_its_share(episodes, seed):
-    dataset = mix(expert=episodes([1] * 10), offline=episodes([1] * 90))
+    dataset = derive(episodes([1] * 100), compute="episodes/expert=episode < 10")
     valid = mask(dataset, split=SPLIT, stratify="expert", seed=seed).episode_masks["valid"]
     assert (valid[:10].sum(), valid[10:].sum()) == (1, 9)
 
 
 def test_duplicates_stay_on_one_side(episodes):
-    dataset = mix(*[episodes([2] * 20)] * 3)
-    valid = mask(dataset, split=SPLIT, group_duplicates=True).episode_masks["valid"].reshape(3, 20)
+    dataset = mix(*(episodes([2] * 20) for _ in range(3)))
+    valid = mask(dataset, split=SPLIT).episode_masks["valid"].reshape(3, 20)
     assert (valid == valid[0]).all() and valid[0].sum() == 2
+    parted = mask(dataset, split=SPLIT, part_duplicates=True).episode_masks["valid"].reshape(3, 20)
+    assert (parted != parted[0]).any()
+
+
+def test_episodes_that_only_their_frames_tell_apart_are_no_duplicates(episodes):
+    frames = np.uint8([1, 2, 1, 1])[:, None, None, None] * np.ones((8, 8, 3), np.uint8)
+    dataset = episodes([1] * 4, observations=frames, actions=[[0.0], [0], [5], [0]])
+    assert first_copies(dataset).tolist() == [0, 1, 2, 0]
 
 
 @pytest.mark.parametrize("block_bytes", [8, 1 << 20])
@@ -144,13 +152,56 @@ def test_a_stable_split_that_leaves_a_side_empty_is_refused(episodes):
         mask(episodes([3]), split=SPLIT, stable=True)
 
 
-def test_existing_masks_can_be_kept(episodes, caplog):
-    dataset = mask(episodes([1] * 20), split=SPLIT, seed=5)
-    kept = mask(dataset, split=SPLIT, keep_existing=True)
-    assert set_rows(kept.episode_masks["valid"]) == set_rows(dataset.episode_masks["valid"])
-    assert not caplog.text
-    remade = mask(dataset, split={"train": 0.5, "test": 0.5}, keep_existing=True)
-    assert remade.episode_masks["train"].sum() == 10 and "made anew" in caplog.text
+def rows_by_mask(dataset):
+    return {name: set_rows(flags) for name, flags in dataset.episode_masks.items()}
+
+
+def test_existing_masks_can_be_kept_in_any_spelling(episodes):
+    dataset = mask(episodes([1] * 20), split={"train": 0.8, "val": 0.2}, seed=5)
+    assert rows_by_mask(mask(dataset, split=SPLIT, keep_existing=True)) == rows_by_mask(dataset)
+    only_held_out = mask(episodes([1] * 4), name="validation", episodes=0)
+    completed = mask(only_held_out, split=SPLIT, keep_existing=True)
+    assert rows_by_mask(completed) == {"validation": [0], "train": [1, 2, 3]}
+
+
+def test_held_out_episodes_and_their_copies_are_not_dealt_unless_again(episodes):
+    dataset = mask(mix(episodes([2] * 12), episodes([2])), name="test", episodes="0:2")
+    found = rows_by_mask(mask(dataset, split=SPLIT))
+    assert found["test"] == [0, 1] and sorted(found["train"] + found["valid"]) == [*range(2, 12)]
+    anew = rows_by_mask(mask(dataset, split=SPLIT, again=True))
+    assert list(anew) == ["train", "valid"] and len(anew["train"] + anew["valid"]) == 13
+    with pytest.raises(DataError, match="again=True"):
+        mask(dataset, mask="test", split=SPLIT)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split": SPLIT, "seed": 1},
+        {"split": {"test": 0.25}},
+        {"split": {"test": 0.5, "eval": 0.5}, "mask": "valid"},
+        {"name": "test", "episodes": ":10"},
+        {"name": "train", "episodes": ":"},
+    ],
+    ids=str,
+)
+def test_no_later_mask_puts_a_held_out_episode_in_train(episodes, options):
+    dataset = mask(episodes([1] * 20), split=SPLIT)
+    masks = dict(mask(dataset, **options).episode_masks)
+    train = masks.pop("train")
+    assert masks["valid"][dataset.episode_masks["valid"]].all()
+    assert train.any() and not any((train & held).any() for held in masks.values())
+
+
+def test_each_fold_deals_all_but_what_is_held_out_of_every_fold(episodes):
+    dataset = mask(episodes([1] * 9), name="test", episodes=0)
+    for fold in (1, 2):
+        dataset = mask(
+            dataset, split={f"fold{fold}_train": 0.5, f"fold{fold}_valid": 0.5}, seed=fold
+        )
+    found = rows_by_mask(dataset)
+    for fold in (1, 2):
+        assert sorted(found[f"fold{fold}_train"] + found[f"fold{fold}_valid"]) == [*range(1, 9)]
 
 
 def test_too_few_episodes_can_all_go_to_the_largest_split(episodes):

@@ -155,6 +155,7 @@ def released(figures):
 
 
 @pytest.mark.parametrize("form", [dict, released])
+@pytest.mark.warns("clip-not-undone")
 def test_raw_statistics_do_not_normalize_twice(episodes, form):
     figures = form(offlinekit.stats(dataset := episodes([4])))
     once = normalize(dataset, stats=figures, eps=0.1, clip=9)
@@ -219,6 +220,7 @@ def test_inverse_with_statistics_takes_the_recorded_method(episodes, caplog, for
     assert restored.manifest.transforms == () and not caplog.text
 
 
+@pytest.mark.warns("inverse-of-other-statistics")
 def test_inverse_with_another_method_or_other_statistics(episodes, caplog):
     normalized = normalize(dataset := episodes([2]), field="actions=min-max")
     with pytest.raises(DataError, match="records is min-max, not standard"):
@@ -247,3 +249,20 @@ def test_columns_to_leave_in_a_group(episodes):
     assert last_row(named, "actions=grip,x") == [2, 1, 1, 30]
     with pytest.raises(DataError, match="no column 'z'"):
         last_row(named, "actions=grip,z")
+
+
+def test_figures_come_from_the_training_side(episodes):
+    dataset = episodes([2, 2], observations=[[0.0], [2], [100], [104]])
+    split = offlinekit.mask(dataset, name="valid", episodes=1)
+    assert normalize(split)["observations"][:, 0].tolist() == [-1, 1, 99, 103]
+    assert normalize(split, mask="valid")["observations"][2:, 0].tolist() == [-1, 1]
+    assert normalize(split, mask="all")["observations"][:].mean() == pytest.approx(0)
+
+
+def test_nan_is_refused_and_both_ways_out_work(episodes):
+    dataset = episodes([2, 2], observations=[[0.0, 1], [2, 3], [0, np.nan], [2, 5]])
+    with pytest.raises(DataError, match="holds NaN or infinity"):
+        normalize(dataset)
+    assert normalize(dataset, leave="observations=1")["observations"][0].tolist() == [-1, 1]
+    cleaned = offlinekit.select(offlinekit.clean(dataset), mask="clean")
+    assert normalize(cleaned)["observations"][:].tolist() == [[-1, -1], [1, 1]]

@@ -264,6 +264,31 @@ def test_ranks_are_those_from_before_rewards_were_standardized(episodes):
     assert select(offlinekit.edit(dataset, shift="rewards=-1"), top=1).lengths.tolist() == [5]
 
 
+def test_clipped_rewards_rank_only_when_asked_for(episodes):
+    dataset = episodes([1, 3, 9], rewards=[50.0] + [9] * 3 + [0] * 9)
+    clipped = offlinekit.normalize(dataset, field="rewards", clip=0.1)
+    with pytest.raises(DataError, match="clipped the rewards"):
+        select(clipped, top=1)
+    scored = offlinekit.derive(clipped, compute="episodes/score=return")
+    assert select(scored, top=1, by="attrs/score").lengths.tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("criteria", "chosen"),
+    [
+        ({"top": 1}, [2, 4]),
+        ({"top": 3}, [0, 1, 2, 3, 4]),
+        ({"ranks": 2}, [0]),
+        ({"top": 1, "mask": "valid"}, [4]),
+        ({"where": "return < overall_max(return)"}, [0, 1]),
+    ],
+    ids=str,
+)
+def test_held_out_episodes_do_not_decide_what_is_trained_on(episodes, criteria, chosen):
+    split = mask(episodes([1] * 5), name="valid", episodes="3:")
+    assert select(split, **criteria).columns["source_episode"].tolist() == chosen
+
+
 def test_a_condition_that_names_self_loops_decides_on_them(episodes):
     dataset = offlinekit.absorb(episodes([2, 2], [0, 1]))
     assert select(dataset, where_step="not absorbing")["absorbing"][:].tolist() == [False] * 4

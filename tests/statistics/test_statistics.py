@@ -48,6 +48,7 @@ def test_the_number_of_jobs_changes_no_bit(monkeypatch):
     np.testing.assert_equal(results[1:], results[:-1])
 
 
+@pytest.mark.warns("not-finite-values")
 def test_nan_and_infinity_are_counted_and_left_out(episodes, caplog):
     observations = [[1, np.nan], [np.inf, np.nan], [3, np.nan], [-np.inf, np.nan]]
     result = offlinekit.stats(episodes([4], observations=observations))
