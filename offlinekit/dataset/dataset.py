@@ -11,6 +11,7 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, listing, suggestion
 from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray, Json, strict_json
+from offlinekit.dataset import sides
 from offlinekit.dataset.manifest import Manifest
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
@@ -338,6 +339,22 @@ class Dataset:
     def mask_paths(self) -> list[str]:
         """The masks, as `drop` names them: `masks/train`."""
         return [f"masks/{name}" for name in (*self.episode_masks, *self.step_masks)]
+
+    @cached_property
+    def counted(self) -> BoolArray:
+        """Per episode: whether it counts in figures that are relative to the dataset, as shares.
+
+        Those of the training side do. All do where there is no such side, or several, and no way
+        for the user to name one.
+        """
+        masks = self.episode_masks
+        counted = np.ones(self.episodes, bool)
+        if sides.TRAIN in masks:
+            counted = masks[sides.TRAIN]
+        elif not sides.are_folds(masks):
+            for name in filter(sides.is_held_out, masks):
+                counted &= ~masks[name]
+        return counted if counted.any() else np.ones(self.episodes, bool)
 
     @cached_property
     def is_independent(self) -> bool:

@@ -13,7 +13,7 @@ The rule is in the derived field's `Origin`, so it is run again when that other 
 import numpy as np
 
 from offlinekit.base.messages import DataError, Setting
-from offlinekit.base.types import FloatArray
+from offlinekit.base.types import BoolArray, FloatArray
 from offlinekit.dataset import timing
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
@@ -76,9 +76,11 @@ def _chances(wholes: Wholes, origin: Origin) -> FloatArray:
     """Return the chance of each of an episode's steps: exp(score scaled to 0-1 / temperature).
 
     The score is the return, or for `advantage` the residual of a linear fit of the return on the
-    first observation. The chances of all steps add up to 1.
+    first observation. The fit and the scale are those of the training side, whose steps' chances
+    add up to 1.
     """
     dataset, is_advantage = wholes.dataset, origin.rule == "advantage"
+    fitted = np.logical_or.reduceat(dataset.counted, wholes.first_pieces)
     scores = wholes.totals(dataset.returns)
     states = _first_states(wholes) if is_advantage else np.empty((len(wholes), 0))
     is_finite = np.isfinite(scores) & np.isfinite(states).all(axis=1)
@@ -89,10 +91,10 @@ def _chances(wholes: Wholes, origin: Origin) -> FloatArray:
             "episodes out with `select`."
         )
     if is_advantage:
-        scores = _residuals(scores, states)
-    scaled = (scores - scores.max()) / (np.ptp(scores) or 1.0)
-    weights: FloatArray = np.exp(scaled / origin.setting)[wholes.of_episode]
-    return weights / float((weights * dataset.lengths).sum())
+        scores = _residuals(scores, states, fitted)
+    scaled = (scores - scores[fitted].max()) / (np.ptp(scores[fitted]) or 1.0)
+    weights: FloatArray = np.exp(scaled.clip(-1, 0) / origin.setting)[wholes.of_episode]
+    return weights / float((weights * dataset.lengths)[dataset.counted].sum())
 
 
 def _first_states(wholes: Wholes) -> FloatArray:
@@ -109,9 +111,10 @@ def _first_states(wholes: Wholes) -> FloatArray:
     return side_by_side(*(field.take(rows) for field in numbers)).astype(np.float64)
 
 
-def _residuals(returns: FloatArray, states: FloatArray) -> FloatArray:
+def _residuals(returns: FloatArray, states: FloatArray, fitted: BoolArray) -> FloatArray:
     inputs = np.column_stack([states, np.ones(len(states))])
-    residuals: FloatArray = returns - inputs @ np.linalg.lstsq(inputs, returns)[0]
+    slopes = np.linalg.lstsq(inputs[fitted], returns[fitted])[0]
+    residuals: FloatArray = returns - inputs @ slopes
     # A perfect fit leaves only rounding error, which must not be blown up into weights.
-    is_noise = np.ptp(residuals) <= 1e-9 * np.abs(returns).max()
+    is_noise = np.ptp(residuals[fitted]) <= 1e-9 * np.abs(returns[fitted]).max()
     return np.zeros_like(residuals) if is_noise else residuals

@@ -5,7 +5,6 @@ A dataset is split if it has an episode mask `train`, or one that is held out, s
 out. Whatever takes figures or batches from a dataset asks here, so that nothing leaks by default.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,28 +13,14 @@ import numpy as np
 from offlinekit.base.messages import DataError, Setting, counted, listing, log, suggestion
 from offlinekit.base.types import BoolArray
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.sides import TRAIN as TRAIN
+from offlinekit.dataset.sides import are_folds, training_mask_for
+from offlinekit.dataset.sides import is_held_out as is_held_out
+from offlinekit.dataset.sides import is_training as is_training
 from offlinekit.dataset.take import take_episodes
 
-TRAIN = "train"
 # In place of a mask's name, this asks for every episode.
 ALL = "all"
-
-_HELD_OUT_WORDS = {"valid", "val", "validation", "eval", "evaluation", "test"}
-_TRAINING_WORDS = {"train", "training"}
-
-
-def _words(name: str) -> list[str]:
-    """`fold1_valUnseen` has the words fold, 1, val and unseen."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
-
-
-def is_held_out(name: str) -> bool:
-    """Whether a mask of this name holds episodes that are not to be trained on."""
-    return not _HELD_OUT_WORDS.isdisjoint(_words(name)) and not is_training(name)
-
-
-def is_training(name: str) -> bool:
-    return not _TRAINING_WORDS.isdisjoint(_words(name))
 
 
 def held_out_masks(dataset: Dataset) -> list[str]:
@@ -55,15 +40,8 @@ def held_out(dataset: Dataset) -> BoolArray:
 
 
 def has_folds(dataset: Dataset) -> bool:
-    """Whether it is split in several ways, as into folds, none of which is the plain `train`."""
-    if TRAIN in dataset.episode_masks or not is_split(dataset):
-        return False
-    if sum(is_training(name) for name in dataset.episode_masks) > 1:
-        return True
-    numberings = set()
-    for name in held_out_masks(dataset):
-        numberings.add(tuple(word for word in _words(name) if word.isdigit()))
-    return len(numberings - {()}) > 1
+    """Whether it is split in several ways, so that the user must name the side to train on."""
+    return are_folds(dataset.episode_masks)
 
 
 def training_side(dataset: Dataset, option: str = "mask") -> BoolArray:
@@ -137,11 +115,7 @@ def fitting_mask(dataset: Dataset, served: str | None) -> str | None:
         return None
     if served == ALL or is_training(served):
         return served
-    rest = [word for word in _words(served) if word not in _HELD_OUT_WORDS]
-    for name in filter(is_training, dataset.episode_masks):
-        if [word for word in _words(name) if word not in _TRAINING_WORDS] == rest:
-            return name
-    return None
+    return training_mask_for(served, dataset.episode_masks)
 
 
 def with_sides_of_all(parts: Sequence[Dataset]) -> list[Dataset]:

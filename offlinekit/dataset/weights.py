@@ -41,7 +41,8 @@ def at_unit_scale(part: Dataset) -> Dataset:
 def balanced(mixture: Dataset, inputs: IndexArray) -> Dataset:
     """Give each input the same share of a batch. `inputs` numbers the input of each episode."""
     weights = source_weights(mixture)
-    weights = weights / _nonzero(np.bincount(inputs, weights * mixture.lengths))[inputs]
+    steps = mixture.lengths * mixture.counted
+    weights = weights / _nonzero(np.bincount(inputs, weights * steps))[inputs]
     mixture = with_source_weights(mixture, weights)
     if "sample_weights" not in mixture or inputs[0] == inputs[-1]:
         return mixture
@@ -81,11 +82,12 @@ def with_shares_kept(before: Dataset, after: Dataset) -> Dataset:
 
 
 def _masses(dataset: Dataset) -> FloatArray:
-    """Return the weight of all the steps of each episode together."""
-    if "sample_weights" not in dataset:
-        return source_weights(dataset) * dataset.lengths
-    sums: FloatArray = reduce_episodes(dataset["sample_weights"], dataset.offsets, np.add)
-    return source_weights(dataset) * sums
+    """Return the weight of all the steps of each episode together. A held-out one has none."""
+    sums: Array = dataset.lengths
+    if "sample_weights" in dataset:
+        sums = reduce_episodes(dataset["sample_weights"], dataset.offsets, np.add)
+    masses: FloatArray = source_weights(dataset) * sums * dataset.counted
+    return masses
 
 
 def _nonzero(divisors: Array) -> FloatArray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from offlinekit.stages import targets
 from offlinekit.stages.padding import padded
 from offlinekit.stages.stage import stage
 
+Count: TypeAlias = int | Literal["all"]
+
 
 def _check(given: Mapping[str, Any]) -> None:
     expert, offline = Setting("expert"), Setting("offline")
@@ -35,13 +37,19 @@ def _check(given: Mapping[str, Any]) -> None:
             "Give the inputs either as they are, or with " + expert + " and " + offline + "."
         )
     for role in ("expert", "offline"):
-        if given.get(f"{role}_episodes") and role not in roles:
+        counts, inputs = given.get(f"{role}_episodes") or (), len(given.get(role, ()))
+        if inputs and len(counts) not in (0, 1, inputs):
+            raise UsageError(
+                Setting(f"{role}_episodes") + f" is given {len(counts)} times for "
+                f"{counted(inputs, 'input')}. Give one for all, or one for each, in order."
+            )
+        if not inputs and any(count not in (0, "all") for count in counts):
             raise UsageError(
                 "{count} goes with {role}. With no such input, make it 0.",
                 count=Setting(f"{role}_episodes"),
                 role=Setting(role),
             )
-    if roles and all(given.get(f"{role}_episodes") == 0 for role in roles):
+    if roles and not any(any(given.get(f"{role}_episodes") or ["all"]) for role in roles):
         raise UsageError("No episodes are asked of any input. Ask for some, or for all.")
     if "expert_ratio" in given and len(roles) < 2:
         raise UsageError(Setting("expert_ratio") + " goes with " + expert + " and " + offline + ".")
@@ -59,8 +67,8 @@ def mix(
     *datasets: Data,
     expert: Annotated[Sequence[Data] | Data, Option("IN")] = (),
     offline: Annotated[Sequence[Data] | Data, Option("IN")] = (),
-    expert_episodes: Annotated[int | Literal["all"] | None, Option("N", least=0)] = "all",
-    offline_episodes: Annotated[int | Literal["all"] | None, Option("N", least=0)] = "all",
+    expert_episodes: Annotated[Sequence[Count] | Count | None, Option("N", least=0)] = (),
+    offline_episodes: Annotated[Sequence[Count] | Count | None, Option("N", least=0)] = (),
     expert_ratio: Annotated[float | None, Option("R", least=0, most=1, needs=("steps",))] = None,
     steps: Annotated[int | None, Option("N", least=1, needs=("expert_ratio",))] = None,
     replace: Annotated[bool, Option(needs=("expert_ratio",))] = False,
@@ -82,6 +90,7 @@ def mix(
         expert: Or inputs to mark as expert, in the expert column.
         offline: And inputs to mark as not expert.
         expert_episodes: Take this many episodes, the first, of each expert input: 0, more, or all.
+            Give one count for all of them, or one for each. Default: all.
         offline_episodes: The same, of each offline input.
         expert_ratio: Draw episodes so that this share of the steps is expert.
         steps: With `expert_ratio`: draw whole episodes until there are this many steps.
@@ -103,8 +112,8 @@ def mix(
     """
     given = [
         *map(io.open, datasets),
-        *(_in_role(each, "expert", expert_episodes) for each in io.as_list(expert)),
-        *(_in_role(each, "offline", offline_episodes) for each in io.as_list(offline)),
+        *_in_roles(io.as_list(expert), "expert", expert_episodes),
+        *_in_roles(io.as_list(offline), "offline", offline_episodes),
     ]
     places = [place for place, part in enumerate(given) if part is not None]
     parts = [part for part in given if part is not None]
@@ -155,6 +164,13 @@ def _with_shares(mixture: Dataset, parts: list[Dataset]) -> Dataset:
     shares = Shares((*mixture.manifest.shares.groups, tuple(edges)), are_fractions=True)
     manifest = dataclasses.replace(mixture.manifest, shares=shares)
     return dataclasses.replace(mixture, manifest=manifest)
+
+
+def _in_roles(inputs: list[Data], role: str, counts: Any) -> list[Dataset | None]:
+    """`counts` has none, one for all the inputs, or one for each."""
+    counts = counts or ["all"]
+    each = counts * len(inputs) if len(counts) == 1 else counts
+    return [_in_role(data, role, count) for data, count in zip(inputs, each, strict=False)]
 
 
 def _in_role(data: Data, role: str, count: int | str | None) -> Dataset | None:

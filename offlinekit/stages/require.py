@@ -6,7 +6,6 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, Setting, counted
 from offlinekit.base.options import Option
-from offlinekit.dataset import splits
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import views
 from offlinekit.measure.syntax import Expression
@@ -37,8 +36,7 @@ def require(
     """
     holds = Variables(dataset).steps_where(every_step, Setting("every_step"))
     rows = views.true_rows(views.Mapped(np.logical_not, holds))
-    if not splits.has_folds(dataset):
-        rows = rows[splits.training_side(dataset)[dataset.episode_of(rows)]]
+    rows = rows[dataset.counted[dataset.episode_of(rows)]]
     if len(rows) == 0:
         return dataset
     episode = dataset.episode_of(rows[0])

@@ -13,10 +13,10 @@ RELEASED = json.loads((Path(__file__).parent / "0.1.0.json").read_text())
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_every_flag_is_still_taken(command):
+    """One that took one value may since take several."""
     now = make.flags()[command]
-    assert {flag: now.get(flag) for flag in RELEASED["flags"][command]} == RELEASED["flags"][
-        command
-    ]
+    for flag, then in RELEASED["flags"][command].items():
+        assert now.get(flag) in (then, f"{then}s"), flag
 
 
 @pytest.mark.parametrize("name", RELEASED["parameters"])

@@ -245,3 +245,13 @@ def test_appending_does_not_nest_the_history(episodes, tmp_path):
     stages = offlinekit.open(tmp_path / "total.hdf5").manifest.history
     counts = Counter(entry["stage"] for entry in history.entries(stages))
     assert counts == {"convert": 201, "mask": 201, "mix": 200}
+
+
+def test_counts_go_with_their_inputs(run, episodes):
+    for name, lengths in (("a", [1, 1, 1]), ("b", [2, 2, 2])):
+        offlinekit.save(episodes(lengths), f"{name}.hdf5")
+    inputs = ["--expert=a.hdf5", "--expert-episodes=1", "--expert=b.hdf5", "--expert-episodes=2"]
+    run("mix", *inputs, "-o", "out.hdf5")
+    assert offlinekit.open("out.hdf5").lengths.tolist() == [1, 2, 2]
+    assert mix(expert=["a.hdf5", "b.hdf5"], expert_episodes=1).lengths.tolist() == [1, 2]
+    assert "3 times for 2 inputs" in run("mix", *inputs, inputs[1], "-o", "x", status=2).stderr
