@@ -35,10 +35,10 @@ Interface: TypeAlias = Literal["shell", "python", "recipe"]
 # Python reserves `from` and `import`, and a keyword that takes several is plural.
 _FLAGS = {"format": "--from", "imports": "--import", "tags": "--tag", "parameters": "--set"}
 _KEYWORDS = {flag: keyword for keyword, flag in _FLAGS.items()}
-# In Python these are given to `workers`.
-_OF_WORKERS = ("jobs", "scheduler")
+# In Python these are given to a function that sets them for a `with` block.
+_CONTEXTS = {"jobs": "workers", "scheduler": "workers", "overwrite": "writing", "sync": "writing"}
 # These belong to whoever runs a recipe, and are no keys in it.
-_OF_RUN = ("parameters", "imports", "shard_size", "resume", *_OF_WORKERS)
+_OF_RUN = ("parameters", "imports", "shard_size", "resume", *_CONTEXTS)
 
 
 def flag_of(keyword: str) -> str:
@@ -75,7 +75,7 @@ class Mention(NamedTuple):
         return f"`{self.stage} {words}`" if self.stage else words
 
     def _in_python(self) -> str:
-        function = "workers" if self.name in _OF_WORKERS else self.stage
+        function = _CONTEXTS.get(self.name, self.stage)
         if self.value is None:
             return f"{function}({self.name}=...)" if function else f"`{self.name}`"
         value = "True" if self.value is True else _literal(self.value)

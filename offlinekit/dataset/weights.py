@@ -41,8 +41,7 @@ def at_unit_scale(part: Dataset) -> Dataset:
 def balanced(mixture: Dataset, inputs: IndexArray) -> Dataset:
     """Give each input the same share of a batch. `inputs` numbers the input of each episode."""
     weights = source_weights(mixture)
-    steps = mixture.lengths * mixture.counted
-    weights = weights / _nonzero(np.bincount(inputs, weights * steps))[inputs]
+    weights = weights / _nonzero(np.bincount(inputs, weights * mixture.lengths))[inputs]
     mixture = with_source_weights(mixture, weights)
     if "sample_weights" not in mixture or inputs[0] == inputs[-1]:
         return mixture
@@ -82,12 +81,16 @@ def with_shares_kept(before: Dataset, after: Dataset) -> Dataset:
 
 
 def _masses(dataset: Dataset) -> FloatArray:
-    """Return the weight of all the steps of each episode together. A held-out one has none."""
-    sums: Array = dataset.lengths
-    if "sample_weights" in dataset:
-        sums = reduce_episodes(dataset["sample_weights"], dataset.offsets, np.add)
-    masses: FloatArray = source_weights(dataset) * sums * dataset.counted
-    return masses
+    """Return the weight of all the steps of each episode together."""
+    if "sample_weights" not in dataset:
+        return source_weights(dataset) * dataset.lengths
+    sums = reduce_episodes(dataset["sample_weights"], dataset.offsets, np.add)
+    # What is held out must not sway the shares, so its steps count as their source's usual ones.
+    sources, counted = dataset.columns["source"], dataset.counted
+    steps = np.bincount(sources, dataset.lengths * counted)
+    usual = np.bincount(sources, sums * counted) / _nonzero(steps)
+    masses: FloatArray = np.where(counted, sums, usual[sources] * dataset.lengths)
+    return source_weights(dataset) * masses
 
 
 def _nonzero(divisors: Array) -> FloatArray:
