@@ -8,21 +8,34 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from offlinekit.base import runner
 from offlinekit.base.messages import DataError, Message, OfflinekitError, Setting, import_extra, log
 from offlinekit.base.runner import Result, Task
 from offlinekit.base.version import __version__
+from offlinekit.storage import outputs, temporary
 from offlinekit.storage.cache import LruCache
 
 _CONNECT_SECONDS = 10
 # A batch job starts the scheduler and the client together.
 _SCHEDULER_FILE_SECONDS = 60
+# With every worker gone, this is how long others have to join, as when a batch job is requeued.
+_NO_WORKERS_SECONDS = 120
+_POLL_SECONDS = 1.0
 # Up to this much in all, a function travels with each task, which leaves Dask free to place them.
 _INLINE_BYTES = 4 << 20
+
+
+class _Client(NamedTuple):
+    """What a worker must know of the process that it works for."""
+
+    is_syncing: bool
+    loans: dict[Path, Path]
 
 
 class DaskCluster:
@@ -44,7 +57,7 @@ class DaskCluster:
             futures = self._submit(function, tasks)[::-1]
         while futures:
             try:
-                result, messages = futures.pop().result()
+                result, messages = self._result_of(futures.pop())
             except KilledWorker as error:
                 raise DataError(
                     "Several workers died on the same task, from lack of memory or on a badly "
@@ -58,9 +71,28 @@ class DaskCluster:
                     error=error,
                     resume=Setting("resume", True),
                 ) from error
-            for level, message in messages:
-                log.log(level, message)
+            for message in messages:
+                log.log(message.level, message.text, extra=message.extra)
             yield result
+
+    def _result_of(self, future: Any) -> Any:
+        """Dask itself would wait for ever for a task that has no worker to run it."""
+        alone_since = None
+        while not future.done():
+            with suppress(TimeoutError), self._client.as_current():
+                import_module("distributed").wait([future], timeout=_POLL_SECONDS)
+            if future.done() or self._client.nthreads():
+                alone_since = None
+            elif alone_since is None:
+                alone_since = time.monotonic()
+                log.info(f"Every worker is gone. Waiting {_NO_WORKERS_SECONDS} s for another.")
+            elif time.monotonic() - alone_since > _NO_WORKERS_SECONDS:
+                raise OfflinekitError(
+                    "Every worker of the cluster is gone, and none has joined since. See their "
+                    "logs, start others, and run this again: with {resume}, if it writes shards.",
+                    resume=Setting("resume", True),
+                )
+        return future.result()
 
     def _submit(self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Any]:
         import cloudpickle
@@ -70,7 +102,8 @@ class DaskCluster:
         payload, key = cloudpickle.dumps(function), os.urandom(16).hex()
         if len(payload) * len(tasks) > _INLINE_BYTES:
             payload = self._client.submit(bytes, payload, key=f"offlinekit-function-{key}")
-        submit = partial(self._client.submit, _work, __version__, key, payload)
+        client = pickle.dumps(_Client(outputs.is_syncing(), dict(temporary.loans)))
+        submit = partial(self._client.submit, _work, __version__, client, key, payload)
         return [
             submit(cloudpickle.dumps(task), key=(f"offlinekit-{key}", number))
             for number, task in enumerate(tasks)
@@ -108,7 +141,7 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
             ) from error
         stack.callback(client.close)
         if not client.nthreads():
-            log.warning(f"{address} has no workers yet. Waiting for one.")
+            log.info(f"{address} has no workers yet. Waiting for one.")
             client.wait_for_workers(1)
         yield DaskCluster(client)
 
@@ -116,7 +149,7 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
 def _wait_for_scheduler_file(path: str) -> None:
     deadline = time.monotonic() + _SCHEDULER_FILE_SECONDS
     if not os.path.isfile(path):
-        log.warning(f"{path} is not there yet. Waiting for a scheduler to write it.")
+        log.info(f"{path} is not there yet. Waiting for a scheduler to write it.")
     while not os.path.isfile(path):
         if time.monotonic() > deadline:
             raise OfflinekitError(
@@ -126,20 +159,31 @@ def _wait_for_scheduler_file(path: str) -> None:
         time.sleep(0.1)
 
 
+# What `warn` adds to a record.
+_OF_WARNINGS = ("concern", "at_end")
+
+
+class _Logged(NamedTuple):
+    level: int
+    text: str
+    extra: dict[str, Any]
+
+
 # On a worker: the latest functions, so that each is unpickled once and not for every task.
 _functions: LruCache[Callable[[Any], Any]] = LruCache(2)
 
 
 @contextmanager
-def _collecting_log() -> Iterator[list[tuple[int, str]]]:
-    """Collect the level and text of what this thread logs, for the client to show."""
+def _collecting_log() -> Iterator[list[_Logged]]:
+    """Collect what this thread logs, for the client to show."""
     thread = threading.get_ident()
-    collected: list[tuple[int, str]] = []
+    collected: list[_Logged] = []
 
     def collect(record: logging.LogRecord) -> bool:
         if record.thread == thread:
-            is_plain = not isinstance(record.msg, Message)
-            collected.append((record.levelno, record.getMessage() if is_plain else record.msg))
+            text = record.msg if isinstance(record.msg, Message) else record.getMessage()
+            extra = {key: value for key, value in vars(record).items() if key in _OF_WARNINGS}
+            collected.append(_Logged(record.levelno, text, extra))
         return True
 
     # Ahead of the filter that spells a message's options: only the client knows how to.
@@ -150,13 +194,23 @@ def _collecting_log() -> Iterator[list[tuple[int, str]]]:
         log.removeFilter(collect)
 
 
-def _work(version: str, key: str, payload: bytes, task: bytes) -> tuple[Any, list[tuple[int, str]]]:
-    """Run one task on a worker. Returns its result, and the level and text of what it logged."""
+def _work(
+    version: str, sender: bytes, key: str, payload: bytes, task: bytes
+) -> tuple[Any, list[_Logged]]:
+    """Run one task on a worker. Returns its result, and what it logged."""
     if version != __version__:
         raise OfflinekitError(
             f"A worker has offlinekit {__version__}, and the client {version}. Install the same on "
             "all."
         )
-    with _collecting_log() as messages, runner.running(jobs=1):
-        function = _functions.get(key, lambda: pickle.loads(payload))
-        return function(pickle.loads(task)), messages
+    client: _Client = pickle.loads(sender)
+    try:
+        with (
+            _collecting_log() as messages,
+            runner.running(jobs=1),
+            outputs.writing(sync=client.is_syncing),
+        ):
+            function = _functions.get(key, lambda: pickle.loads(payload))
+            return function(pickle.loads(task)), messages
+    finally:
+        temporary.remove_abandoned(client.loans)

@@ -38,15 +38,20 @@ class ServerError(Exception):
 
     Attributes:
         is_temporary: Whether another try may help.
-        is_refusal: Whether the server answered that the file is absent or private.
+        status: The server's answer, if it gave one.
         wait: The seconds for which the server asked to be left alone.
     """
 
     def __init__(
-        self, cause: str, *, is_temporary: bool = True, is_refusal: bool = False, wait: float = 0.0
+        self, cause: str, *, is_temporary: bool = True, status: int | None = None, wait: float = 0.0
     ) -> None:
         super().__init__(cause)
-        self.is_temporary, self.is_refusal, self.wait = is_temporary, is_refusal, wait
+        self.is_temporary, self.status, self.wait = is_temporary, status, wait
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the server answered that the file is absent or private."""
+        return self.status in _REFUSALS
 
 
 @contextmanager
@@ -68,9 +73,10 @@ def _server_error(error: Exception) -> ServerError:
     answer = answer or _answer_in(cause, ("status", "status_code"))
     if answer:
         return _error_of_answer(*answer)
-    is_absent = isinstance(error, FileNotFoundError | PermissionError)
-    if is_absent and (cause is error or not isinstance(cause, OSError)):
-        return ServerError("it is absent or private", is_temporary=False, is_refusal=True)
+    # s3fs gives botocore's error as the cause, and that holds the answer as a dict.
+    is_answer = cause is error or hasattr(cause, "response")
+    if is_answer and isinstance(error, FileNotFoundError | PermissionError):
+        return ServerError("it is absent or private", is_temporary=False, status=404)
     reason = " ".join(str(getattr(cause, "reason", cause)).split())
     # An address in the text may hold a signature or a password.
     reason = re.sub(r"\?\S+|(?<=://)[^/\s]+@", "", reason)[:200].rstrip(".")
@@ -96,7 +102,7 @@ def _error_of_answer(status: int, headers: Mapping[str, str]) -> ServerError:
     if wait > _LONGEST_PAUSE:
         cause += f", and asks to be left for {wait / 60:,.0f} minutes"
     is_temporary = status in _WORTH_ANOTHER_TRY and wait <= _LONGEST_PAUSE
-    return ServerError(cause, is_temporary=is_temporary, is_refusal=status in _REFUSALS, wait=wait)
+    return ServerError(cause, is_temporary=is_temporary, status=status, wait=wait)
 
 
 def _seconds_in(retry_after: str) -> float:
@@ -138,9 +144,24 @@ def retried(
             time.sleep(pause)
 
 
-def asked(request: Callable[[], Result], label: str) -> Result:
-    """Return what a client library gets for a request, with as many tries as a download has."""
-    return retried(asking_server()(request), label)
+def asked(request: Callable[[], Result], label: str, *, has_copy: bool = False) -> Result:
+    """Return what a client library gets for a request, with as many tries as a download has.
+
+    Args:
+        has_copy: Whether an earlier copy can serve. Someone with no network is then not kept
+            waiting: only a server that answers is asked again.
+    """
+
+    def attempt() -> Result:
+        try:
+            with asking_server():
+                return request()
+        except ServerError as error:
+            if has_copy and error.status is None:
+                error.is_temporary = False
+            raise
+
+    return retried(attempt, label)
 
 
 class Reply(NamedTuple):
@@ -204,7 +225,8 @@ def download(urls: Sequence[str], target: Path, fault_of: FaultFinder, advice: s
             raise UsageError("A mirror is an http:// or https:// address, with no user name.")
     last_host = urlsplit(urls[-1]).netloc
     failures = []
-    with atomic_file(target) as path:
+    # Whatever is there is an earlier download, and the user has asked for a new one.
+    with atomic_file(target, is_ours=Path.is_file) as path:
         for url in urls:
             host = urlsplit(url).netloc
             log.info(f"Downloading {target.name} from {host} to {target.parent}.")

@@ -196,6 +196,26 @@ class Untouchable:
         """Nothing is opened."""
 
 
+class NamedInput:
+    """A file or folder that was given as an input, whether or not any of it is used.
+
+    No output may replace it, and no dataset may be written inside it.
+    """
+
+    stamp = ""
+
+    def __init__(self, path: PathLike) -> None:
+        self.name = os.fspath(path)
+        self.path = Path(path).absolute()
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path]
+
+    def close(self) -> None:
+        """Nothing is opened."""
+
+
 def stamp_of(status: os.stat_result) -> str:
     """Return text that changes when a file is written to: its size and time, as make sees it."""
     return f"{status.st_size}-{status.st_mtime_ns}"

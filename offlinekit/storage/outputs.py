@@ -1,31 +1,77 @@
 """Outputs that appear whole or not at all, and never harm another file.
 
 There is one way to replace an output, be it a file or a folder. It is written beside its target
-under a temporary name (see `temporary`), waits for the others of its `Batch`, and is then
-renamed into place.
+under a temporary name (see `temporary`), waits for the others of its `Batch`, and is then synced
+and renamed into place (see `placing`).
+
+There is one rule for what it may replace: nothing, or an output of ours that has not changed since
+we wrote it. Anything else may be someone's only recording, and needs `overwrite`. An input is never
+replaced.
 """
 
 import errno
+import filecmp
 import os
 import shutil
-import signal
 import stat
-import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
-from offlinekit.base.messages import DataError, Setting, UsageError
-from offlinekit.base.runner import Cluster, before_leaving
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError, Setting, UsageError, counted
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Input
-from offlinekit.storage import temporary
+from offlinekit.storage import placing, seals, temporary
+from offlinekit.storage.inputs import NamedInput
 
-before_leaving.append(temporary.discard_all)
+# The kind of a canonical file, and of any export that is one file.
+DATASET = "a dataset"
+
+# Says from a file's or folder's content that we wrote it, and that it has not changed since. It is
+# asked only where there is no seal to tell (see `seals`), so it may take the time to hash.
+IsOurs: TypeAlias = Callable[[Path], bool]
+
+runner.before_leaving.append(temporary.discard_all)
+
+
+class _Policy(NamedTuple):
+    overwrite: bool = False
+    sync: bool = True
+
+
+_policy: ContextVar[_Policy] = ContextVar("policy", default=_Policy())  # noqa: B039 - Immutable.
+
+
+@contextmanager
+def writing(*, overwrite: bool | None = None, sync: bool | None = None) -> Iterator[None]:
+    """Say how the outputs inside this block are put in place. None keeps the outer block's choice.
+
+    Args:
+        overwrite: Replace a file or folder that offlinekit did not write, or that has changed since
+            it did. An input is never replaced. Default: False.
+        sync: Wait until each output is on the disk, so that a power cut loses neither it nor the
+            one that it replaces. Default: True. Turn it off for scratch work.
+    """
+    outer = _policy.get()
+    token = _policy.set(
+        _Policy(
+            outer.overwrite if overwrite is None else overwrite,
+            outer.sync if sync is None else sync,
+        )
+    )
+    try:
+        yield
+    finally:
+        _policy.reset(token)
+
+
+def is_syncing() -> bool:
+    return _policy.get().sync
 
 
 @dataclass(frozen=True)
@@ -40,14 +86,24 @@ class _Output:
 
 @dataclass
 class Batch:
-    """Outputs that are put in place together."""
+    """Outputs that are put in place together.
+
+    Attributes:
+        keeps_unchanged: Set this to leave an earlier output as it is, with its time, where the new
+            one has the same bytes. `unchanged` then lists those places.
+    """
 
     ready: list[_Output] = field(default_factory=list)
     # Unwound once they are all in place, or have been given up.
     cleanup: ExitStack = field(default_factory=ExitStack)
-    # Whether to remove what killed runs left. A worker of a cluster must not: the locks of other
-    # machines may not reach it.
-    sweeps: bool = True
+    keeps_unchanged: bool = False
+    unchanged: list[Path] = field(default_factory=list)
+    # Earlier outputs that go when these come.
+    stale: list[Path] = field(default_factory=list)
+    # The folders whose lists of names change.
+    parents: set[Path] = field(default_factory=set)
+    # On a worker of a cluster: the client's temporary folder, in which to write.
+    on_loan: Path | None = None
 
 
 _batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
@@ -66,13 +122,14 @@ def together() -> Iterator[Batch]:
     batch = Batch()
     with _collecting(batch), batch.cleanup:
         yield batch
-        with _signals_postponed():
-            _put_in_place(batch.ready)
+        _commit(batch)
 
 
-def at_once() -> AbstractContextManager[None]:
+@contextmanager
+def at_once() -> Iterator[None]:
     """Hold nothing back inside this block, even within `together`. For downloads."""
-    return _collecting(None)
+    with _collecting(None), writing(overwrite=False):
+        yield
 
 
 @contextmanager
@@ -85,8 +142,17 @@ def _collecting(batch: Batch | None) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(target: PathLike, inputs: Iterable[Input] = ()) -> Iterator[Path]:
-    """Yield the path of an empty file, which becomes `target` if the block ends well."""
+def atomic_file(
+    target: PathLike,
+    inputs: Iterable[Input] = (),
+    kind: str = DATASET,
+    is_ours: IsOurs | None = None,
+) -> Iterator[Path]:
+    """Yield the path of an empty file, which becomes `target` if the block ends well.
+
+    Args:
+        kind: What is written, such as "a report". It replaces only an output of the same kind.
+    """
     if os.path.basename(target) in ("", ".", "..") and not os.path.isdir(target):
         raise UsageError(
             "{name!r} is not the name of a file, and this output is one file. "
@@ -95,37 +161,42 @@ def atomic_file(target: PathLike, inputs: Iterable[Input] = ()) -> Iterator[Path
             output=Setting("output"),
             example=os.path.join(target, "NAME"),
         )
+    inputs = list(inputs)
     with output_errors(target):
         place = require_not_input(target, inputs)
         if place.exists() and not place.is_file():
-            kind = "a folder" if place.is_dir() else "not a regular file"
-            raise DataError(f"{target}: this is {kind}. Name a file as the output.")
-        with _replacing(target, place, is_folder=False) as path:
+            found = "a folder" if place.is_dir() else "not a regular file"
+            raise DataError(f"{target}: this is {found}. Name a file as the output.")
+        if kind == DATASET:
+            _require_outside(target, place, inputs)
+        with _replacing(target, place, kind, is_ours, is_folder=False) as path:
             yield path
 
 
 @contextmanager
 def atomic_folder(
-    target: PathLike, inputs: Iterable[Input], kind: str, is_kind: Callable[[Path], bool]
+    target: PathLike, inputs: Iterable[Input], kind: str, is_ours: IsOurs | None = None
 ) -> Iterator[Path]:
     """Yield an empty folder, which becomes `target` if the block ends well.
 
-    An existing `target` is replaced only if it is empty, or `is_kind` says that it is `kind` ("a
-    TED dataset") and holds no other visible file. Its hidden files, such as `.git`, are kept.
+    The hidden files of a folder that it replaces, such as `.git`, are kept.
+
+    Args:
+        kind: What is written, such as "a TED dataset".
     """
     with output_errors(target):
-        place = checked_folder(target, inputs, kind, is_kind)
-        with _replacing(target, place, is_folder=True) as folder:
+        place = _place_of_folder(target, list(inputs))
+        with _replacing(target, place, kind, is_ours, is_folder=True) as folder:
             yield folder
-            # Files may have been put there meanwhile.
-            checked_folder(target, (), kind, is_kind)
-            if place.exists():
-                _inherit(folder, place)
 
 
 @contextmanager
-def _replacing(target: PathLike, place: Path, *, is_folder: bool) -> Iterator[Path]:
+def _replacing(
+    target: PathLike, place: Path, kind: str, is_ours: IsOurs | None, *, is_folder: bool
+) -> Iterator[Path]:
     """Yield an empty file or folder, which takes `place` when its batch ends."""
+    _require_replaceable(target, place, kind, is_ours)
+    earlier = _state_of(place)
     with together() as batch:
         for other in batch.ready:
             if place.is_relative_to(other.place) or other.place.is_relative_to(place):
@@ -133,47 +204,82 @@ def _replacing(target: PathLike, place: Path, *, is_folder: bool) -> Iterator[Pa
                     f"{target} and {other.name} lead to the same place, so one would replace the "
                     "other. Remove the link between them, or name another output."
                 )
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if batch.sweeps:
-            temporary.sweep(place.parent)
-        path = batch.cleanup.enter_context(temporary.beside(place, is_folder=is_folder))
+        path = _new_temporary(batch, place, is_folder=is_folder)
         # Private data stays private while it is being written, too.
         _copy_permissions(place, path, added=stat.S_IRUSR | stat.S_IWUSR)
         yield path
+        # Writing can take hours, and meanwhile someone may have recorded there.
+        if _state_of(place) != earlier:
+            _require_replaceable(target, place, kind, is_ours)
+        seals.seal(path, kind)
+        if is_syncing():
+            placing.start_writing_back(placing.contents_of(path))
+        if is_folder and place.exists():
+            _inherit(path, place)
         _copy_permissions(place, path)
         batch.ready.append(_Output(os.fspath(target), path, place))
 
 
+def _new_temporary(batch: Batch, place: Path, *, is_folder: bool) -> Path:
+    if batch.on_loan:
+        # A worker sweeps nothing: the locks of other machines may not reach it.
+        beside = batch.on_loan / place.name
+        return batch.cleanup.enter_context(temporary.beside(beside, is_folder=is_folder))
+    for parent in place.parents:
+        batch.parents.add(parent)
+        if parent.exists():
+            break
+    place.parent.mkdir(parents=True, exist_ok=True)
+    temporary.sweep(place.parent)
+    path = batch.cleanup.enter_context(temporary.beside(place, is_folder=is_folder))
+    if is_folder and runner.current().cluster:
+        batch.cleanup.enter_context(temporary.lent(path))
+    return path
+
+
 @contextmanager
 def working_file(place: Path) -> Iterator[Path]:
-    """As `atomic_file`, for a file in a folder of our own. It is never held back."""
+    """As `atomic_file`, for a file in a folder of our own. It is neither held back nor synced."""
     with temporary.beside(place) as path:
         yield path
         path.replace(place)
 
 
-def write_on_worker(cluster: Cluster, write: Callable[[str], object], target: PathLike) -> None:
+def remove_with_batch(path: Path, kind: str, is_ours: IsOurs | None = None) -> None:
+    """Have an earlier output go when those of this batch come, if one of them could replace it."""
+    with together() as batch, output_errors(path):
+        _require_replaceable(path, path, kind, is_ours)
+        if path.exists():
+            batch.stale.append(path)
+            batch.parents.add(path.parent)
+
+
+def write_on_worker(
+    cluster: runner.Cluster, write: Callable[[str], object], target: PathLike
+) -> None:
     """Have one worker call `write(target)`. This process then puts what it wrote in place."""
     _require_not_dash(target)
     # The worker has another working folder. Joining keeps a trailing slash, as `abspath` does not.
     absolute = os.path.join(os.getcwd(), target)
-    (outputs,) = cluster.map(partial(_write_aside, write), [absolute])
     with together() as batch, output_errors(target):
-        for output in outputs:
-            batch.cleanup.enter_context(temporary.adopted(output.temporary))
-            batch.ready.append(output)
-            temporary.sweep(output.place.parent)
+        # The worker writes inside a folder of ours, so whichever of us dies, nothing stays.
+        folder = _new_temporary(batch, Path(os.path.realpath(absolute)), is_folder=True)
+        task = partial(_write_inside, folder, _policy.get(), write)
+        (outputs,) = cluster.map(task, [absolute])
+        batch.ready += outputs
 
 
-def _write_aside(write: Callable[[str], object], target: str) -> list[_Output]:
-    batch = Batch(sweeps=False)
-    with _collecting(batch), batch.cleanup:
+def _write_inside(
+    folder: Path, policy: _Policy, write: Callable[[str], object], target: str
+) -> list[_Output]:
+    batch = Batch(on_loan=folder)
+    with _collecting(batch), writing(**policy._asdict()), batch.cleanup:
         write(target)
         outputs = []
         for output in batch.ready:
             # Under a new name it escapes the cleanup of this batch.
-            aside = output.temporary.rename(temporary.name_beside(output.place))
-            outputs.append(_Output(output.name, aside, output.place))
+            kept = output.temporary.rename(temporary.name_beside(folder / output.place.name))
+            outputs.append(_Output(output.name, kept, output.place))
         return outputs
 
 
@@ -238,21 +344,87 @@ def _require_not_dash(target: PathLike) -> None:
         )
 
 
+def _require_outside(target: PathLike, place: Path, inputs: Iterable[Input]) -> None:
+    for source in inputs:
+        if not isinstance(source, NamedInput):
+            continue
+        folder = source.path.resolve()
+        if place.is_relative_to(folder):
+            raise DataError(
+                f"{target}: this is inside the input {source.name}, where it would be taken for "
+                f"part of the recording. Write it elsewhere, such as {folder.parent / place.name}."
+            )
+
+
 def checked_folder(
-    target: PathLike, inputs: Iterable[Input], kind: str, is_kind: Callable[[Path], bool]
+    target: PathLike, inputs: Iterable[Input], kind: str, is_ours: IsOurs | None = None
 ) -> Path:
-    """Return where a folder output goes, having made sure that nothing else would be lost."""
+    """Return where a folder output goes, having made sure that nothing would be lost."""
+    place = _place_of_folder(target, list(inputs))
+    _require_replaceable(target, place, kind, is_ours)
+    return place
+
+
+def _place_of_folder(target: PathLike, inputs: list[Input]) -> Path:
     place = require_not_input(target, inputs)
+    if place.exists() and not place.is_dir():
+        raise DataError(
+            f"{target}: this exists and is not a folder, so it is not replaced. "
+            "Name another output, or remove it yourself."
+        )
+    _require_outside(target, place, inputs)
+    return place
+
+
+def is_replaceable(place: Path, kind: str, is_ours: IsOurs | None = None) -> bool:
+    """Whether nothing would be lost with what is there: it is empty, or ours and unchanged."""
     if not place.exists():
-        return place
-    if place.is_dir():
-        is_empty = not any(place.iterdir())
-        if is_empty or is_kind(place):
-            return place
-    raise DataError(
-        f"{target}: this exists and is not {kind}, so it is not replaced. "
-        "Name another output, or remove it yourself."
+        return True
+    if place.is_dir() and not any(place.iterdir()):
+        return True
+    if place.is_file() and place.stat().st_size == 0:
+        return True
+    if seals.is_sealed(place, kind):
+        return True
+    try:
+        return is_ours is not None and is_ours(place)
+    except (DataError, OSError):
+        return False
+
+
+def _require_replaceable(target: PathLike, place: Path, kind: str, is_ours: IsOurs | None) -> None:
+    # One slip with `overwrite` must not take a whole project or home.
+    is_precious = Path.cwd().is_relative_to(place) or Path.home().resolve().is_relative_to(place)
+    if _policy.get().overwrite and not is_precious:
+        return
+    # Another run may put its own output there while this one looks.
+    while True:
+        earlier = _identity_of(place)
+        if is_replaceable(place, kind, is_ours):
+            return
+        if _identity_of(place) == earlier:
+            break
+    fault = (
+        f"{target}: this exists and is not {kind} as offlinekit left it, so it is not replaced: "
+        "it may be a recording. Name another output"
     )
+    if is_precious:
+        raise DataError(f"{fault}.")
+    what = f"all its {counted(len(seals.files_of(place)), 'file')}" if place.is_dir() else "it"
+    raise DataError(f"{fault}, or use " + Setting("overwrite", True) + f" to lose {what}.")
+
+
+def _identity_of(place: Path) -> int | None:
+    return place.stat().st_ino if place.exists() else None
+
+
+def _state_of(place: Path) -> str | None:
+    with suppress(OSError):
+        return seals.state_of(place)
+    return None
+
+
+# What an output takes over from the one that it replaces
 
 
 def _inherit(new: Path, old: Path) -> None:
@@ -263,7 +435,7 @@ def _inherit(new: Path, old: Path) -> None:
     for path in old.iterdir():
         twin = new / path.name
         is_folder = path.is_dir() and not path.is_symlink()
-        if path.name.startswith(".") and not os.path.lexists(twin):
+        if seals.is_users(path.name) and not os.path.lexists(twin):
             new.mkdir(parents=True, exist_ok=True)
             if is_folder:
                 shutil.copytree(path, twin, symlinks=True, copy_function=link_or_copy)
@@ -298,68 +470,49 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 # Putting outputs in place
 
 
-def _put_in_place(outputs: list[_Output]) -> None:
-    """Rename every output. If one rename fails, those before it are undone."""
+def _commit(batch: Batch) -> None:
+    outputs = []
+    for output in batch.ready:
+        with output_errors(output.name):
+            if batch.keeps_unchanged and _is_unchanged(output):
+                batch.unchanged.append(output.place)
+                continue
+            if is_syncing():
+                placing.sync(placing.contents_of(output.temporary))
+        outputs.append(output)
+    if not outputs and not batch.stale:
+        return
+    with placing.signals_postponed():
+        _put_in_place(outputs, batch)
+    if is_syncing():
+        # The new names are there, so a failure could no longer be reported as "not written".
+        with suppress(OSError):
+            placing.sync(sorted(batch.parents))
+
+
+def _is_unchanged(output: _Output) -> bool:
+    if not output.place.exists():
+        return False
+    new, old = seals.files_of(output.temporary), seals.files_of(output.place)
+    if new.keys() != old.keys():
+        return False
+    return all(filecmp.cmp(new[name], old[name], shallow=False) for name in new)
+
+
+def _put_in_place(outputs: list[_Output], batch: Batch) -> None:
+    """Rename every output, and take away the stale ones. If a rename fails, all are undone."""
     with ExitStack() as undo:
+        for path in batch.stale:
+            with output_errors(path):
+                aside = path.rename(temporary.name_beside(path))
+                undo.callback(aside.rename, path)
+                batch.cleanup.enter_context(temporary.adopted(aside))
         for output in outputs:
             with output_errors(output.name):
                 if output is outputs[-1] and output.temporary.is_file():
                     output.temporary.replace(output.place)
-                elif _swap(output.temporary, output.place):
-                    undo.callback(_swap, output.temporary, output.place)
+                elif placing.swap(output.temporary, output.place):
+                    undo.callback(placing.swap, output.temporary, output.place)
                 else:
                     undo.callback(output.place.rename, output.temporary)
         undo.pop_all()
-
-
-def _swap(new: Path, place: Path) -> bool:
-    """Put `new` at `place`. If something was there, it is now at `new`, and the result is true."""
-    if not place.exists():
-        try:
-            new.rename(place)
-            return False
-        except OSError as error:
-            # Another run may have just put its own folder there.
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-    if not _exchange(new, place):
-        aside = place.rename(temporary.name_beside(place))
-        try:
-            new.rename(place)
-        except OSError:
-            aside.rename(place)
-            raise
-        with suppress(FileNotFoundError):  # Another run has swept it already.
-            aside.rename(new)
-    return True
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two names in one step, where the system can."""
-    import ctypes
-
-    library = ctypes.CDLL(None)
-    one, other = os.fsencode(first), os.fsencode(second)
-    swap, here = 2, -100  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS; AT_FDCWD.
-    if sys.platform == "darwin":
-        return bool(library.renamex_np(one, other, swap) == 0)
-    return hasattr(library, "renameat2") and library.renameat2(here, one, here, other, swap) == 0
-
-
-@contextmanager
-def _signals_postponed() -> Iterator[None]:
-    """Answer Ctrl-C or a kill only after this block."""
-    caught: list[int] = []
-    handlers = {}
-    try:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                # None is a handler that was set outside Python, which could not be put back.
-                if signal.getsignal(number) is not None:
-                    handlers[number] = signal.signal(number, lambda got, _: caught.append(got))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for got in caught:
-            signal.raise_signal(got)

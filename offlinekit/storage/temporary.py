@@ -5,11 +5,12 @@ Meanwhile the process holds a lock on it. So a later run can tell what a killed 
 `sweep` removes that.
 """
 
+import atexit
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 SUFFIX = ".offlinekit-partial"
@@ -17,6 +18,12 @@ SUFFIX = ".offlinekit-partial"
 # Those of this process. A forked child must leave its parent's alone.
 _ours: set[Path] = set()
 os.register_at_fork(after_in_child=_ours.clear)
+
+# For each folder that is `lent`: a file that exists for as long as the folder is wanted.
+loans: dict[Path, Path] = {}
+
+_until_exit = ExitStack()
+atexit.register(_until_exit.close)
 
 
 def name_beside(place: Path) -> Path:
@@ -42,8 +49,45 @@ def beside(place: Path, *, is_folder: bool = False, file_mode: int = 0o666) -> I
 
 
 @contextmanager
+def private_file(name: str) -> Iterator[Path]:
+    """Yield an empty file under `TMPDIR`, which only this user can read."""
+    from tempfile import gettempdir
+
+    folder = Path(gettempdir())
+    sweep(folder)
+    with beside(folder / name, file_mode=0o600) as path:
+        yield path
+
+
+def until_exit(name: str) -> Path:
+    """Return a `private_file` that lives as long as this process."""
+    return _until_exit.enter_context(private_file(name))
+
+
+@contextmanager
+def lent(folder: Path) -> Iterator[None]:
+    """Let the workers of a cluster write into a temporary folder.
+
+    If this process gives it up, a task that is still running may make it again. So each task is
+    sent the `loans`, and ends with `remove_abandoned`.
+    """
+    with beside(folder) as loans[folder]:
+        try:
+            yield
+        finally:
+            del loans[folder]
+
+
+def remove_abandoned(loans_of_client: Mapping[Path, Path]) -> None:
+    for folder, token in loans_of_client.items():
+        with suppress(OSError):  # In doubt, it stays.
+            if token.name not in os.listdir(token.parent):
+                _remove(folder)
+
+
+@contextmanager
 def adopted(path: Path) -> Iterator[Path]:
-    """As `beside`, for what another process made under a name from `name_beside`."""
+    """As `beside`, for what was given a name from `name_beside`."""
     with _removed_afterwards(path), _locked(path):
         yield path
 
@@ -107,8 +151,9 @@ def sweep(folder: Path) -> None:
 
 def discard_all() -> None:
     """Remove all that this process has. For a signal handler that is about to exit."""
-    for path in list(_ours):
-        _remove(path)
+    for path in [*loans.values(), *_ours]:
+        if path in _ours:
+            _remove(path)
 
 
 def _remove(path: Path) -> None:

@@ -6,13 +6,16 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.storage import outputs
+from offlinekit.base import runner
+from offlinekit.storage import outputs, temporary
 from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
 from tests.support.droid import write_tree
 from tests.support.processes import (
@@ -176,6 +179,49 @@ def test_the_client_is_killed_and_resumes(cluster, long_job, tmp_path, spread):
     assert command(*arguments, "--resume", cwd=tmp_path).returncode == 0
     assert done <= {path.stat().st_ino for path in tmp_path.glob("shards/*.hdf5")}
     assert_joins_to_direct(tmp_path)
+
+
+def test_with_every_worker_dead_the_wait_is_bounded(cluster, monkeypatch):
+    monkeypatch.setattr("offlinekit.storage.cluster._NO_WORKERS_SECONDS", 0.1)
+    monkeypatch.setattr("offlinekit.storage.cluster._POLL_SECONDS", 0.05)
+    with (
+        offlinekit.workers(scheduler=cluster.address),
+        pytest.raises(offlinekit.OfflinekitError, match="Every worker of the cluster is gone"),
+    ):
+        list(runner.anywhere(os._exit, [1]))
+    for worker in cluster.workers:
+        worker.wait()
+
+
+@pytest.mark.parametrize("all_write", [True, False])
+def test_a_worker_leaves_nothing_of_an_output_that_was_given_up(cluster, tmp_path, all_write):
+    """Ctrl-C discards the client's temporary folders, and a running task makes one anew."""
+    (home := tmp_path / "home").mkdir()
+
+    def write_late(folder):
+        (tmp_path / "started").touch()
+        while not (tmp_path / "discarded").exists():
+            time.sleep(0.01)
+        (folder / "data").mkdir(parents=True)
+
+    def write_alone(target):
+        with outputs.atomic_folder(target, (), "a test") as folder:
+            write_late(folder)
+            raise ZeroDivisionError
+
+    def interrupt():
+        wait_until((tmp_path / "started").exists)
+        temporary.discard_all()
+        (tmp_path / "discarded").touch()
+
+    threading.Thread(target=interrupt).start()
+    with offlinekit.workers(scheduler=cluster.address), pytest.raises(ZeroDivisionError):
+        if not all_write:
+            outputs.write_on_worker(runner.current().cluster, write_alone, home / "out")
+        with outputs.atomic_folder(home / "out", (), "a test") as folder:
+            list(runner.anywhere(write_late, [folder]))
+            raise ZeroDivisionError
+    assert os.listdir(home) == []
 
 
 def test_a_large_function_is_sent_without_complaint(cluster, long_job, tmp_path, monkeypatch):

@@ -1,13 +1,16 @@
 """Outputs appear together or not at all, and harm no other file."""
 
+import errno
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
 import offlinekit
-from offlinekit.storage import outputs
+from offlinekit.storage import outputs, placing
+from offlinekit.storage.inputs import NamedInput
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 
 EXPERT = GOLDEN / "expert.hdf5"
@@ -21,11 +24,11 @@ def contents(folder):
 
 def write_all(folder, text):
     for name in ("a", "b"):
-        with outputs.atomic_file(folder / name) as path:
+        with outputs.atomic_file(folder / name, is_ours=Path.is_file) as path:
             path.write_text(text)
     with outputs.atomic_folder(folder / "c", (), "anything", Path.is_dir) as path:
         (path / "inner").write_text(text)
-    with outputs.atomic_file(folder / "d") as path:
+    with outputs.atomic_file(folder / "d", is_ours=Path.is_file) as path:
         path.write_text(text)
 
 
@@ -44,7 +47,7 @@ def test_outputs_wait_for_the_end_of_the_block(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_failed_rename_undoes_the_earlier_ones(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(outputs, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(placing, "_exchange", lambda first, second: False)
     write_all(tmp_path, "old")
     (tmp_path / "b").unlink()
     (tmp_path / "d").unlink()
@@ -57,8 +60,8 @@ def test_a_failed_rename_undoes_the_earlier_ones(tmp_path, monkeypatch, can_exch
 
 def test_ctrl_c_between_two_renames_waits_for_the_last(tmp_path, monkeypatch):
     write_all(tmp_path, "old")
-    swap = outputs._swap
-    monkeypatch.setattr(outputs, "_swap", lambda *a: signal.raise_signal(signal.SIGINT) or swap(*a))
+    swap = placing.swap
+    monkeypatch.setattr(placing, "swap", lambda *a: signal.raise_signal(signal.SIGINT) or swap(*a))
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt), outputs.together():
         write_all(tmp_path, "new")
@@ -149,3 +152,139 @@ def test_two_outputs_that_a_link_makes_one_are_refused(tmp_path):
     with pytest.raises(offlinekit.DataError, match="lead to the same place"), outputs.together():
         write_all(tmp_path, "new")
     assert contents(tmp_path) == all_are("old")
+
+
+def write(target, text="new", is_folder=False, kind=outputs.DATASET, inputs=(), is_ours=None):
+    output = outputs.atomic_folder if is_folder else outputs.atomic_file
+    with output(target, inputs, kind, is_ours) as path:
+        (path / "data" if is_folder else path).write_text(text)
+    return target / "data" if is_folder else target
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only there are outputs sealed")
+files_and_folders = pytest.mark.parametrize("is_folder", [False, True])
+
+
+@on_linux
+@files_and_folders
+@pytest.mark.parametrize("size", [3, 2 << 20])
+def test_only_our_own_unchanged_output_is_replaced(tmp_path, is_folder, size):
+    out = tmp_path / "out"
+    write(out, "a" * size, is_folder)
+    file = write(out, "b" * size, is_folder)
+    with pytest.raises(offlinekit.DataError, match="overwrite=True"):
+        write(out, "c", is_folder, kind="a report")
+    file.write_text("x" * size)
+    os.utime(file, (0, 0))
+    with pytest.raises(offlinekit.DataError, match="overwrite=True"):
+        write(out, "c", is_folder)
+    assert file.read_text() == "x" * size and os.listdir(tmp_path) == ["out"]
+    with outputs.writing(overwrite=True):
+        assert write(out, "c", is_folder).read_text() == "c"
+
+
+@files_and_folders
+def test_a_copy_is_judged_by_its_content(tmp_path, is_folder):
+    out = tmp_path / "out"
+    file = out / "data" if is_folder else out
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("old")
+
+    def damaged(path):
+        raise offlinekit.DataError("It is damaged.")
+
+    for is_ours in (None, damaged, lambda path: False):
+        with pytest.raises(offlinekit.DataError, match="may be a recording"):
+            write(out, "new", is_folder, is_ours=is_ours)
+    assert write(out, "new", is_folder, is_ours=lambda path: True).read_text() == "new"
+
+
+@on_linux
+def test_what_is_recorded_there_during_the_run_is_kept(tmp_path):
+    write(out := tmp_path / "out", is_folder=True)
+    with pytest.raises(offlinekit.DataError), outputs.atomic_folder(out, (), outputs.DATASET):
+        (out / "episode").write_text("mine")
+    assert contents(tmp_path) == {"out/data": b"new", "out/episode": b"mine"}
+
+
+def test_overwrite_takes_neither_an_input_nor_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "project/logs").mkdir(parents=True)
+    (log := tmp_path / "project/logs/a").write_text("mine")
+    with outputs.writing(overwrite=True):
+        for target, is_folder in ((log, False), (log.parent, True)):
+            with pytest.raises(offlinekit.DataError, match="an input"):
+                write(target, is_folder=is_folder, inputs=[NamedInput(log)])
+        monkeypatch.chdir(log.parent)
+        with pytest.raises(offlinekit.DataError, match=r"Name another output\.$"):
+            write(tmp_path / "project", is_folder=True)
+    assert log.read_text() == "mine"
+
+
+@files_and_folders
+def test_no_dataset_is_written_inside_an_input_folder(tmp_path, is_folder):
+    inputs = [NamedInput(tmp_path)]
+    with pytest.raises(offlinekit.DataError, match="inside the input"):
+        write(tmp_path / "more/out", is_folder=is_folder, inputs=inputs)
+    write(tmp_path / "report.html", kind="a report", inputs=inputs)
+    assert os.listdir(tmp_path) == ["report.html"]
+
+
+def test_a_dropped_zarr_array_does_not_come_back(tmp_path):
+    arrays = rollouts([5, 5])
+    offlinekit.export(offlinekit.from_arrays(arrays), tmp_path / "twice.zarr", to="zarr")
+    fewer = offlinekit.from_arrays(arrays, drop=["rewards"])
+    for name in ("twice.zarr", "once.zarr"):
+        offlinekit.export(fewer, tmp_path / name, to="zarr")
+    assert contents(tmp_path / "twice.zarr") == contents(tmp_path / "once.zarr")
+
+
+@pytest.fixture
+def synced(monkeypatch, tmp_path):
+    """For each inode that was synced, the outputs that could be seen at that moment."""
+    seen, fsync = {}, os.fsync
+
+    def note(descriptor):
+        seen[os.fstat(descriptor).st_ino] = sorted(p.name for p in tmp_path.glob("new/[!.]*"))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", note)
+    return seen
+
+
+def test_all_is_on_the_disk_before_any_name_changes_and_the_names_after(tmp_path, synced):
+    with outputs.together():
+        write_all(tmp_path / "new", "text")
+    before = {path.stat().st_ino: [] for path in (tmp_path / "new").rglob("*")}
+    after = {path.stat().st_ino: list("abcd") for path in (tmp_path, tmp_path / "new")}
+    assert synced == before | after
+
+
+def test_syncing_can_be_turned_off(tmp_path, synced):
+    with outputs.writing(sync=False), outputs.writing(overwrite=True):
+        write_all(tmp_path, "text")
+    assert not synced and contents(tmp_path) == all_are("text")
+
+
+def test_a_disk_that_fails_to_sync_keeps_the_old_output(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    write_all(tmp_path, "old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(offlinekit.DataError, match="Input/output error"):
+        write_all(tmp_path, "new")
+    assert contents(tmp_path) == all_are("old")
+
+
+def test_unchanged_outputs_can_stay_and_stale_ones_go_with_the_batch(tmp_path):
+    write_all(tmp_path, "old")
+    inode = (tmp_path / "c").stat().st_ino
+    with outputs.together() as batch:
+        batch.keeps_unchanged = True
+        write(tmp_path / "a", "new", is_ours=Path.is_file)
+        with outputs.atomic_folder(tmp_path / "c", (), "anything", Path.is_dir) as folder:
+            (folder / "inner").write_text("old")
+        outputs.remove_with_batch(tmp_path / "b", outputs.DATASET, Path.is_file)
+        assert (tmp_path / "b").exists()
+    assert contents(tmp_path) == {"a": b"new", "c/inner": b"old", "d": b"old"}
+    assert batch.unchanged == [tmp_path / "c"] and (tmp_path / "c").stat().st_ino == inode

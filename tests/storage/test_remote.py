@@ -134,8 +134,32 @@ def test_a_signature_stays_out_of_messages_and_outputs(server, run):
     address = f"{server.bases['http']}/expert.hdf5?signature=secret%2F"
     said = run("convert", address, "-o", "out.hdf5").stderr
     server.is_down = True
-    said += run("info", address).stderr + run("info", f"{address}2", status=1).stderr
+    said += run("info", address).stderr + run("info", f"{address}&id=2", status=1).stderr
     assert "secret" not in said and b"secret" not in Path("out.hdf5").read_bytes()
+
+
+def test_one_copy_under_any_signature_and_one_for_each_other_query(server):
+    address = f"{server.bases['http']}/expert.hdf5"
+    for query in ("?X-Amz-Date=1&X-Amz-Signature=a", "?se=2&sp=r&sig=b", ""):
+        offlinekit.open(address + query)
+    assert len(server.sent) == 1
+    for query in ("?id=1&Signature=a", "?id=2&Signature=a", "?id=1&Signature=b"):
+        offlinekit.open(address + query)
+    assert len(server.sent) == 3
+
+
+def test_the_copies_used_longest_ago_make_room_but_none_that_is_in_use(
+    server, tmp_path, monkeypatch
+):
+    size = (server.folder / "expert.hdf5").stat().st_size
+    monkeypatch.setenv("OFFLINEKIT_CACHE_GB", f"{3.5 * size / 1e9:.9f}")
+    for name in "abcd":
+        shutil.copyfile(GOLDEN / "expert.hdf5", server.folder / name)
+    in_use = offlinekit.open(f"{server.bases['http']}/a")
+    for name in "bcd":
+        assert command("info", f"{server.bases['http']}/{name}").returncode == 0
+    assert sorted(path.name[0] for path in (tmp_path / "cache").iterdir()) == ["a", "c", "d"]
+    assert len(in_use["rewards"][:]) == in_use.steps
 
 
 def test_a_web_page_is_not_taken_for_data(server):

@@ -19,7 +19,7 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5o, h5s, h5t
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, Setting, log
+from offlinekit.base.messages import DataError, Setting, warn
 from offlinekit.base.types import TEXT, Array, PathLike
 from offlinekit.fields.dtypes import as_text, held, held_dtype
 from offlinekit.fields.field import Field
@@ -121,7 +121,8 @@ class Node:
         if shape is None:
             return None
         if not _is_plain(dtype):
-            log.warning(f"{self.where}: left out the attribute {as_text(name)}, of type {dtype}.")
+            message = f"{self.where}: left out the attribute {as_text(name)}, of type {dtype}."
+            warn("attribute-left-out", message)
             return None
         self._require_safe_to_read(dtype)
         values = np.zeros(shape, dtype)

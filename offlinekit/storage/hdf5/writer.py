@@ -22,14 +22,18 @@ from offlinekit.base.types import TEXT, Array, Shape
 from offlinekit.fields.dtypes import as_byte_string
 from offlinekit.fields.field import BLOCK_BYTES, Field, origins
 from offlinekit.fields.views import Runs
+from offlinekit.storage import placing
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.guards import limit_metadata_cache
 from offlinekit.storage.inputs import raw_bytes, read_at, write_at
+from offlinekit.storage.outputs import is_syncing
 
 # On camera frames, higher levels of libdeflate take much longer and save next to nothing.
 GZIP_LEVEL = 2
 _CHUNK_BYTES = 256 << 10
+# After this much the disk is set to work, so that the sync at the end has little to wait for.
+_WRITE_BACK_BYTES = 2 << 20
 
 
 def filter_for(field: Field, compression: str) -> str | None:
@@ -220,6 +224,16 @@ class _Sink:
         self.descriptor, self.position = descriptor, 0
         self.error: OSError | None = None
         self.unwritten: list[tuple[int, bytes]] = []
+        self._writes_back = is_syncing()
+        self._waiting_bytes = 0
+
+    def write_at(self, data: memoryview, offset: int) -> None:
+        """Any thread or fork may call this. A miscount only moves the moment of a write-back."""
+        write_at(self.descriptor, data, offset)
+        self._waiting_bytes += len(data)
+        if self._writes_back and self._waiting_bytes >= _WRITE_BACK_BYTES:
+            self._waiting_bytes = 0
+            placing.start_write_back(self.descriptor)
 
     def check(self) -> None:
         if self.error:
@@ -229,7 +243,7 @@ class _Sink:
         view = memoryview(data).cast("B")
         try:
             self.check()
-            write_at(self.descriptor, view, self.position)
+            self.write_at(view, self.position)
         except OSError as error:
             self.error = error
             self.unwritten.append((self.position, bytes(view)))
@@ -377,7 +391,7 @@ class _Target:
         if (values.shape, values.dtype) != expected:
             raise AssertionError(f"{self.field} gave a block of {values.shape} {values.dtype}")
         if self.is_contiguous:
-            write_at(self.sink.descriptor, raw_bytes(values), self._offset_of(start))
+            self.sink.write_at(raw_bytes(values), self._offset_of(start))
             return _Block(values if keeps_written else None)
         if self.filter != "gzip":
             return _Block(values)

@@ -22,7 +22,7 @@ import deflate
 import numpy as np
 
 from offlinekit.base import limits, runner
-from offlinekit.base.messages import DataError, log
+from offlinekit.base.messages import DataError, warn
 from offlinekit.base.types import TEXT, Array, PathLike, Shape
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import held, held_dtype
@@ -161,7 +161,7 @@ def open_arrays(source: PathLike | InputFile) -> Arrays:
         tree = {file.path.stem: tree}
     arrays, faults = flatten(tree, file.name)
     for path, fault in faults.items():
-        log.warning(f"{file.name}: left out {path}: {fault}.")
+        warn("array-left-out", f"{file.name}: left out {path}: {fault}.")
     return arrays
 
 

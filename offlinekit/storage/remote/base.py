@@ -16,11 +16,13 @@ class Remote(ABC):
         where: Its address for messages, with no password or signature.
         base_name: The last part of that.
         names: A folder's files, sorted, by their paths from it. A file has the one name "".
+        commit: On the Hub, the commit that all of them come from.
     """
 
     where: str
     base_name: str
     names: Sequence[str]
+    commit: str | None = None
 
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> Path:

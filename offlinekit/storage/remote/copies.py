@@ -6,24 +6,99 @@ Each address has a folder there:
     .listing.json   the server's files when it was last asked, for when it cannot be reached
     .copied/KEY     for each file of the copy, its name and the version that it is of
     .partial/KEY    a download that has not finished, which the next run goes on with
+    .in-use         locked by each run that reads the copy. Its time is that of the last use
+
+Before a download, the folders that were used longest ago go until it fits the cache's limit.
 """
 
 import fcntl
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.storage import temporary
 from offlinekit.storage.inputs import digest_of_lines
 from offlinekit.storage.outputs import working_file
+
+_IN_USE = ".in-use"
+_LIMIT_VARIABLE = "OFFLINEKIT_CACHE_GB"
+_DEFAULT_LIMIT_GB = "50"
+
+# The locks on the folders that this process has read from. A dataset opens its files again and
+# again, and goes to other processes, so they are held until this one ends.
+_held: dict[Path, int] = {}
 
 
 def cache_folder() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("OFFLINEKIT_CACHE") or Path(caches, "offlinekit")).expanduser()
+
+
+def make_room(size: int) -> None:
+    """Remove copies that no run is using, the stalest first, until `size` more bytes fit."""
+    limit = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
+    if not re.fullmatch(r"\d*\.?\d+", limit):
+        raise UsageError(f"{_LIMIT_VARIABLE} is a number of gigabytes, such as 200, not {limit!r}.")
+    homes = [lock.parent for lock in cache_folder().absolute().glob("*/.lock")]
+    sizes = {home: _bytes_under(home) for home in homes}
+    excess = sum(sizes.values()) + size - float(limit) * 1e9
+    for home in sorted(homes, key=_last_use):
+        if excess <= 0:
+            break
+        if _remove_if_unused(home):
+            excess -= sizes[home]
+            log.info(f"Removed {home}, to keep the cache within {_LIMIT_VARIABLE}={limit}.")
+
+
+def _bytes_under(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # Another run may be changing this copy.
+                size += os.lstat(os.path.join(parent, name)).st_size
+    return size
+
+
+def _last_use(home: Path) -> float:
+    with suppress(OSError):
+        return (home / _IN_USE).stat().st_mtime
+    return 0.0
+
+
+def _remove_if_unused(home: Path) -> bool:
+    if home in _held:
+        return False
+    with suppress(OSError):
+        os.close(os.open(home / _IN_USE, os.O_CREAT, 0o666))  # Release 0.1 made none.
+        descriptor = temporary.lock(home / _IN_USE, if_unsupported=False)
+        if descriptor is not None:
+            # Renamed first, so that no run ever finds half a copy.
+            try:
+                aside = home.rename(temporary.name_beside(home))
+            finally:
+                os.close(descriptor)
+            shutil.rmtree(aside, ignore_errors=True)
+            return True
+    return False
+
+
+def _mark_in_use(home: Path) -> None:
+    while True:
+        home.mkdir(parents=True, exist_ok=True)
+        (home / _IN_USE).touch()
+        # This fails only in the instant in which another run removes the folder.
+        descriptor = temporary.lock(home / _IN_USE, shared=True)
+        if descriptor is not None:
+            break
+    if home in _held:
+        os.close(_held[home])
+    _held[home] = descriptor
 
 
 class Version(NamedTuple):
@@ -51,6 +126,7 @@ class Copy:
     def locked(self) -> Iterator[None]:
         """Runs that want the same address take turns, so each file is downloaded once."""
         try:
+            _mark_in_use(self._home)
             for folder in (".copied", ".partial"):
                 (self._home / folder).mkdir(parents=True, exist_ok=True)
             with open(self._home / ".lock", "w") as lock:

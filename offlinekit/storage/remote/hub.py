@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -17,9 +17,16 @@ from offlinekit.base.messages import (
     import_extra,
     log,
     progress,
+    warn,
 )
 from offlinekit.storage.download import Result, ServerError, asked
+from offlinekit.storage.outputs import working_file
 from offlinekit.storage.remote.base import Remote, for_each, is_safe
+
+# A revision is one part of the address, except for the Hub's own `refs/pr/1` and `refs/convert/X`.
+_ADDRESS = re.compile(
+    r"hf://datasets/([-.\w]+/([-.\w]+))(?:@(refs/pr/\d+|refs/convert/[^/]+|[^/]+))?(/.*)?"
+)
 
 
 def _hub(module: str = "") -> ModuleType:
@@ -30,7 +37,7 @@ class HubFiles(Remote):
     """`hf://datasets/OWNER/NAME[@REVISION][/PATH]`. All its files come from one commit."""
 
     def __init__(self, address: str) -> None:
-        match = re.fullmatch(r"hf://datasets/([-.\w]+/([-.\w]+))(?:@([^/]+))?(/.*)?", address)
+        match = _ADDRESS.fullmatch(address)
         if not match:
             raise UsageError(f"{address}: give a dataset as hf://datasets/OWNER/NAME.")
         self._repository, self._inner = match[1], (match[4] or "").strip("/")
@@ -41,13 +48,52 @@ class HubFiles(Remote):
                 'Install it from a clone of offlinekit with: pip install ".[hf]"'
             )
         revision = unquote(match[3] or "main")
-        self._snapshot = _from_hub(lambda: self._snapshot_of(revision), address)
+        self._snapshot = self._snapshot_of(revision)
+        self.commit = self._snapshot.name
         self.names = _names_inside(self._inner, self._files())
         if not self.names:
             raise DataError(f"{address}: there is no such file or folder. Check the address.")
 
     def _snapshot_of(self, revision: str) -> Path:
-        """Have the library settle the commit and list it. With no network, it uses its cache."""
+        """Return the folder of the commit that a revision stands for."""
+        if _hub().is_offline_mode():
+            return _from_hub(partial(self._folder, revision, cached_only=True), self.where)
+        earlier = None
+        with suppress(_hub("errors").LocalEntryNotFoundError):
+            earlier = self._folder(revision, cached_only=True)
+        try:
+            request = partial(self._current_folder, revision)
+            return asked(request, self.where, has_copy=earlier is not None)
+        except ServerError as error:
+            # A Hub that answers is only busy or unwilling, and may well have a newer commit.
+            if earlier is None or error.status is not None:
+                raise _cannot_download(self.where, error) from error
+            warn(
+                "earlier-copy",
+                f"{self.where}: reading the earlier copy, of commit {earlier.name[:12]}, as the "
+                f"Hub is not reached: {error}.",
+            )
+            return earlier
+
+    def _current_folder(self, revision: str) -> Path:
+        """Left to itself, the library answers from its cache in silence if the Hub fails."""
+        commit = revision
+        if not re.fullmatch("[0-9a-f]{40}", revision):
+            commit = _hub().repo_info(self._repository, repo_type="dataset", revision=revision).sha
+        folder = self._folder(commit, cached_only=False)
+        if self._listed(commit) is None:
+            raise ServerError("the Hub does not list its files", status=503)
+        if commit != revision:
+            # By this the library finds the commit when it has no network.
+            with suppress(OSError):
+                ref = folder.parent.parent / "refs" / revision
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                with working_file(ref) as path:
+                    path.write_text(commit)
+        return folder
+
+    def _folder(self, revision: str, *, cached_only: bool) -> Path:
+        """Have the library find a commit's folder. Unless `cached_only`, it also lists it."""
         try:
             with _hub("utils").disable_progress_bars():
                 folder = _hub().snapshot_download(
@@ -55,25 +101,33 @@ class HubFiles(Remote):
                     repo_type="dataset",
                     revision=revision,
                     allow_patterns=".gitattributes",  # It insists on a file, and all have this.
+                    local_files_only=cached_only,
                 )
         except _hub("errors").IncompleteSnapshotError as error:
             folder = error.snapshot_path
         return Path(folder)
 
-    def _files(self) -> list[str]:
+    def _listed(self, commit: str) -> list[str] | None:
+        """Return a commit's files, if the cache has the Hub's list of them."""
         try:
-            commit = self._snapshot.name
             tree = _hub().get_cached_repo_tree(
                 self._repository, repo_type="dataset", revision=commit
             )
-            return [file.path for file in tree]
         except _hub("errors").CachedRepoTreeNotFoundError:
-            log.warning(
-                f"{self.where}: the Hub is not reached, and the cache does not say whether its "
-                "copy is whole. Open it once with the network on to make sure."
-            )
-            cached = (path for path in self._snapshot.rglob("*") if path.is_file())
-            return [path.relative_to(self._snapshot).as_posix() for path in cached]
+            return None
+        return [file.path for file in tree]
+
+    def _files(self) -> list[str]:
+        files = self._listed(self._snapshot.name)
+        if files is not None:
+            return files
+        if (self._snapshot / self._inner).is_file():
+            return [self._inner]
+        raise DataError(
+            f"{self.where}: the Hub is not reached, and the cache does not say whether its copy is "
+            "whole. Open it once with the network on; or, to read just the files that are there, "
+            f"name {self._snapshot / self._inner}"
+        )
 
     def fetch(self, names: Iterable[str]) -> Path:
         root = self._snapshot / self._inner
@@ -116,7 +170,12 @@ def _from_hub(request: Callable[[], Result], where: str) -> Result:
     try:
         return asked(request, where)
     except ServerError as error:
-        fix = "Check the connection, and run this again"
-        if error.is_refusal:
-            fix = "Check the address; for a private or gated dataset, run `hf auth login`"
-        raise DataError(f"{where}: cannot be downloaded: {error}. {fix}.") from error
+        raise _cannot_download(where, error) from error
+
+
+def _cannot_download(where: str, error: ServerError) -> DataError:
+    if error.is_refusal:
+        fix = "Check the address; for a private or gated dataset, run `hf auth login`"
+    else:
+        fix = "Run this again later, or set HF_HUB_OFFLINE=1 to read what the cache has"
+    return DataError(f"{where}: cannot be downloaded: {error}. {fix}.")

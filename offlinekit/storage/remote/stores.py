@@ -8,19 +8,29 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from offlinekit.base import limits
-from offlinekit.base.messages import Advance, DataError, counted, import_extra, log, progress
+from offlinekit.base.messages import Advance, DataError, counted, import_extra, log, progress, warn
 from offlinekit.storage import download
 from offlinekit.storage.download import Reply, ServerError, asking_server
 from offlinekit.storage.remote.base import Remote, for_each, is_safe
-from offlinekit.storage.remote.copies import Copy, Version
+from offlinekit.storage.remote.copies import Copy, Version, make_room
 
 # An object store is asked for this much at a time. A web server sends a file in one stream.
 _RANGE_BYTES = 16 << 20
 # Where fsspec puts what tells one version of a file from another, the surest first.
 _VERSION_KEYS = ("generation", "ETag", "Content-MD5", "Digest", "Last-Modified")
+
+
+# The parameters that sign an address, and those that come with them, as S3, CloudFront, GCS and
+# Azure name them. They say who may read a file and until when. Any other may say which file it is.
+_SIGNATURE = re.compile(r"(x-amz-|x-goog-)?signature|sig", re.IGNORECASE)
+_PART_OF_SIGNATURE = re.compile(
+    r"x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|sig|s[eiprstv]|sip|spr|srt|sk[a-z]+",
+    re.IGNORECASE,
+)
 
 
 class StoredFiles(Remote):
@@ -33,7 +43,7 @@ class StoredFiles(Remote):
         if _is_web(address):
             last = unquote(last)
         self.base_name = last.lstrip(".").replace("/", "-")[-100:] or "data"
-        self._copy = Copy(address, self.base_name, self.where)
+        self._copy = Copy(_unsigned(address), self.base_name, self.where)
 
         # By name. That of a file on a web server is asked for only if the file is wanted.
         self._versions: dict[str, Version | None] = {}
@@ -45,14 +55,14 @@ class StoredFiles(Remote):
         self.names = sorted(self._versions)
 
     def _list_or_recall(self) -> None:
+        earlier = self._copy.last_listing()
         try:
-            with asking_server():
-                self._versions = self._list()
+            self._versions = download.asked(self._list, self.where, has_copy=earlier is not None)
         except ServerError as error:
-            earlier = self._copy.last_listing()
             if error.is_refusal or earlier is None:
                 raise _cannot_download(self.where, error) from error
-            log.warning(f"{self.where}: reading the earlier copy, as the server fails: {error}.")
+            message = f"{self.where}: reading the earlier copy, as the server fails: {error}."
+            warn("earlier-copy", message)
             self._is_online = False
             self._versions = dict.fromkeys(earlier)
             return
@@ -145,6 +155,7 @@ class StoredFiles(Remote):
 
     def _download_all(self, names: list[str]) -> None:
         size = sum(version.size or 0 for version in for_each(self._version, names))
+        make_room(size)
         files = counted(len(names), "file")
         log.info(f"{self.where}: downloading {files}, {size / 1e6:,.1f} MB, to {self._copy.root}.")
         try:
@@ -232,6 +243,17 @@ def _without_secrets(address: str) -> str:
         return address
     parts = urlsplit(address)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _unsigned(address: str) -> str:
+    """Return what stays the same among the addresses of one file, however they are signed."""
+    if not _is_web(address):
+        return address
+    parameters = parse_qsl(urlsplit(address).query, keep_blank_values=True)
+    if not any(_SIGNATURE.fullmatch(name) for name, _ in parameters):
+        return address
+    others = [pair for pair in parameters if not _PART_OF_SIGNATURE.fullmatch(pair[0])]
+    return f"{address.partition('?')[0]}?{urlencode(others)}".removesuffix("?")
 
 
 def _version_in(details: Mapping[str, Any]) -> Version:
