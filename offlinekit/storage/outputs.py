@@ -17,7 +17,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -26,14 +26,14 @@ from offlinekit.base import runner
 from offlinekit.base.messages import DataError, Setting, UsageError, counted
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Input
-from offlinekit.storage import placing, seals, temporary
+from offlinekit.storage import marks, placing, temporary
 from offlinekit.storage.inputs import NamedInput
 
 # The kind of a canonical file, and of any export that is one file.
 DATASET = "a dataset"
 
 # Says from a file's or folder's content that we wrote it, and that it has not changed since. It is
-# asked only where there is no seal to tell (see `seals`), so it may take the time to hash.
+# asked only where there is no mark to tell (see `marks`), so it may take the time to hash.
 IsOurs: TypeAlias = Callable[[Path], bool]
 
 runner.before_leaving.append(temporary.discard_all)
@@ -82,6 +82,7 @@ class _Output:
     name: str
     temporary: Path
     place: Path
+    kind: str
 
 
 @dataclass
@@ -211,13 +212,9 @@ def _replacing(
         # Writing can take hours, and meanwhile someone may have recorded there.
         if _state_of(place) != earlier:
             _require_replaceable(target, place, kind, is_ours)
-        seals.seal(path, kind)
         if is_syncing():
             placing.start_writing_back(placing.contents_of(path))
-        if is_folder and place.exists():
-            _inherit(path, place)
-        _copy_permissions(place, path)
-        batch.ready.append(_Output(os.fspath(target), path, place))
+        batch.ready.append(_Output(os.fspath(target), path, place, kind))
 
 
 def _new_temporary(batch: Batch, place: Path, *, is_folder: bool) -> Path:
@@ -279,7 +276,7 @@ def _write_inside(
         for output in batch.ready:
             # Under a new name it escapes the cleanup of this batch.
             kept = output.temporary.rename(temporary.name_beside(folder / output.place.name))
-            outputs.append(_Output(output.name, kept, output.place))
+            outputs.append(replace(output, temporary=kept))
         return outputs
 
 
@@ -384,7 +381,7 @@ def is_replaceable(place: Path, kind: str, is_ours: IsOurs | None = None) -> boo
         return True
     if place.is_file() and place.stat().st_size == 0:
         return True
-    if seals.is_sealed(place, kind):
+    if marks.is_marked(place, kind):
         return True
     try:
         return is_ours is not None and is_ours(place)
@@ -410,7 +407,7 @@ def _require_replaceable(target: PathLike, place: Path, kind: str, is_ours: IsOu
     )
     if is_precious:
         raise DataError(f"{fault}.")
-    what = f"all its {counted(len(seals.files_of(place)), 'file')}" if place.is_dir() else "it"
+    what = f"all its {counted(len(marks.files_of(place)), 'file')}" if place.is_dir() else "it"
     raise DataError(f"{fault}, or use " + Setting("overwrite", True) + f" to lose {what}.")
 
 
@@ -420,7 +417,7 @@ def _identity_of(place: Path) -> int | None:
 
 def _state_of(place: Path) -> str | None:
     with suppress(OSError):
-        return seals.state_of(place)
+        return marks.state_of(place)
     return None
 
 
@@ -435,7 +432,7 @@ def _inherit(new: Path, old: Path) -> None:
     for path in old.iterdir():
         twin = new / path.name
         is_folder = path.is_dir() and not path.is_symlink()
-        if seals.is_users(path.name) and not os.path.lexists(twin):
+        if marks.is_users(path.name) and not os.path.lexists(twin):
             new.mkdir(parents=True, exist_ok=True)
             if is_folder:
                 shutil.copytree(path, twin, symlinks=True, copy_function=link_or_copy)
@@ -477,8 +474,7 @@ def _commit(batch: Batch) -> None:
             if batch.keeps_unchanged and _is_unchanged(output):
                 batch.unchanged.append(output.place)
                 continue
-            if is_syncing():
-                placing.sync(placing.contents_of(output.temporary))
+            _finish(output)
         outputs.append(output)
     if not outputs and not batch.stale:
         return
@@ -490,10 +486,19 @@ def _commit(batch: Batch) -> None:
             placing.sync(sorted(batch.parents))
 
 
+def _finish(output: _Output) -> None:
+    marks.mark(output.temporary, output.kind)
+    if output.place.is_dir() and output.temporary.is_dir():
+        _inherit(output.temporary, output.place)
+    _copy_permissions(output.place, output.temporary)
+    if is_syncing():
+        placing.sync(placing.contents_of(output.temporary))
+
+
 def _is_unchanged(output: _Output) -> bool:
     if not output.place.exists():
         return False
-    new, old = seals.files_of(output.temporary), seals.files_of(output.place)
+    new, old = marks.files_of(output.temporary), marks.files_of(output.place)
     if new.keys() != old.keys():
         return False
     return all(filecmp.cmp(new[name], old[name], shallow=False) for name in new)

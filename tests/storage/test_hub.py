@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -71,7 +72,7 @@ class Hub(ThreadingHTTPServer):
 def hub(tmp_path, monkeypatch):
     # It reads the environment as it is imported, and must stay offline for every other test.
     hf = pytest.importorskip("huggingface_hub", minversion="2.8")
-    api = hf.hf_api.api
+    api = import_module("huggingface_hub.hf_api").api
     server = Hub(tmp_path)
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setenv("HF_ENDPOINT", url)

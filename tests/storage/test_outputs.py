@@ -161,7 +161,7 @@ def write(target, text="new", is_folder=False, kind=outputs.DATASET, inputs=(), 
     return target / "data" if is_folder else target
 
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only there are outputs sealed")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only there are outputs marked")
 files_and_folders = pytest.mark.parametrize("is_folder", [False, True])
 
 

@@ -113,6 +113,7 @@ def test_a_copy_that_cannot_be_told_to_be_current_is_fetched_again(server):
         assert_reads_as(address, write_hdf5(server.folder / "a.hdf5", rollouts([4], seed=seed)))
 
 
+@pytest.mark.warns("earlier-copy")
 def test_the_copy_serves_while_the_server_is_down(server, caplog):
     logs, address = write_logs(server.folder / "logs", range(4)), f"{server.bases['http']}/logs/"
     offlinekit.open(address, limit=2)
@@ -130,6 +131,7 @@ def test_a_file_that_is_gone_is_not_read_from_the_copy(server, base):
         offlinekit.open(f"{base}/expert.hdf5")
 
 
+@pytest.mark.warns("earlier-copy")
 def test_a_signature_stays_out_of_messages_and_outputs(server, run):
     address = f"{server.bases['http']}/expert.hdf5?signature=secret%2F"
     said = run("convert", address, "-o", "out.hdf5").stderr

@@ -1,6 +1,6 @@
 """Knows an output again without reading it, as long as it lies untouched where it was written.
 
-A *seal* is an extended attribute of the file or folder. It says what kind of output that is, and
+A *mark* is an extended attribute of the file or folder. It says what kind of output that is, and
 sums up its files. It is no part of the content, so the same arrays still give the same bytes. A
 copy has none, and nor has anything on a disk without such attributes: there the content must tell.
 """
@@ -17,12 +17,12 @@ _ATTRIBUTE = "user.offlinekit"
 # A small output can be changed within one tick of the disk's clock, so its bytes are hashed.
 _MOST_HASHED_BYTES = 1 << 20
 # Hidden files that are part of an output. Any other, such as `.git`, is the user's.
-_OWN_HIDDEN_NAMES = (".zarray", ".zattrs", ".zgroup", ".zmetadata", ".resume.json")
+_OWN_HIDDEN_NAMES = (".offlinekit", ".resume.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 
 
 def is_users(name: str) -> bool:
     """Whether a file or folder of this name, inside an output, is kept when that is replaced."""
-    return name.startswith(".") and name not in _OWN_HIDDEN_NAMES
+    return name.startswith(".") and not name.startswith(_OWN_HIDDEN_NAMES)
 
 
 def files_of(output: Path) -> dict[str, Path]:
@@ -57,13 +57,13 @@ def state_of(output: Path) -> str:
     return digest_of_lines(lines)
 
 
-def seal(output: Path, kind: str) -> None:
+def mark(output: Path, kind: str) -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             os.setxattr(output, _ATTRIBUTE, f"{state_of(output)} {kind}".encode())
 
 
-def is_sealed(output: Path, kind: str) -> bool:
+def is_marked(output: Path, kind: str) -> bool:
     """Whether we wrote this as `kind`, and it is still as it was."""
     if sys.platform == "linux":
         with suppress(OSError):
