@@ -15,17 +15,21 @@ _OF_DATASET = (
     (values.text_observations, {"text-observations"}),
     (values.constant_columns, {"constant-column"}),
     (values.actions_out_of_space, {"action-out-of-space"}),
+    (repeats.repeats, {"duplicate-episodes", "split-leak"}),
+)
+# These say nothing of independent transitions, and neither do the next.
+_OF_EPISODES = (
     (ends.doubtful_resets, {"state-jump", "no-reset"}),
     (ends.time_limit_terminals, {"time-limit-terminal"}),
     (ends.over_limit, {"over-limit"}),
     (ends.unflagged_tails, {"unflagged-tail"}),
-    (repeats.repeats, {"duplicate-episodes", "split-leak"}),
 )
 # These set each episode against its peers.
 _AMONG_PEERS = (
     (frozen.cameras, {"black-camera", "frozen-camera", "unreadable"}),
     (frozen.values, {"frozen-values"}),
     (motion.spikes, {"spike"}),
+    (motion.stale_first_rows, {"stale-first-observation"}),
     (motion.time_gaps, {"time-gap"}),
     (motion.lags, {"action-lag"}),
     (ends.short_episodes, {"short-episode"}),
@@ -41,7 +45,9 @@ def findings_in(dataset: Dataset, ignore: Collection[str] = ()) -> Iterator[Find
             yield from attempt(partial(search, peers), "unreadable")
 
     searches = [(partial(search, dataset), codes) for search, codes in _OF_DATASET]
-    searches += [(partial(among_peers, search), codes) for search, codes in _AMONG_PEERS]
+    if not dataset.is_independent:
+        searches += [(partial(search, dataset), codes) for search, codes in _OF_EPISODES]
+        searches += [(partial(among_peers, search), codes) for search, codes in _AMONG_PEERS]
     for search, codes in searches:
         if codes.issubset(ignore):
             continue

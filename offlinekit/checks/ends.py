@@ -84,16 +84,21 @@ def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
         # nothing if they are only the observations shifted by a row, so that all ends run on.
         is_shifted = 2 * runs_on[episodes].sum() > (is_followed & has_final)[episodes].sum()
         has_stored_next = "largest_next_difference" in source.details or (
-            not _is_flat(source) and dataset.has_final()[episodes].all()
+            not is_flat(source) and dataset.has_final()[episodes].all()
         )
         if has_stored_next and not is_shifted:
             continue
         rows = views.Runs(offsets[episodes], lengths[episodes])
         ends = lengths[episodes].cumsum() - 1
         motion = Motion.of(views.take(state, rows), ends)
-        jumps.append(rows.at(np.setdiff1d(motion.jumps(), ends, assume_unique=True)))
-        in_doubt = (is_followed & ~has_final)[episodes]
-        runs_on[episodes[in_doubt]] = motion.continues_after(ends[in_doubt])
+        inner = np.setdiff1d(motion.jumps(), ends, assume_unique=True)
+        if is_flat(source):
+            in_doubt = (is_followed & ~has_final)[episodes]
+            runs_on[episodes[in_doubt]] = motion.continues_after(ends[in_doubt])
+        else:
+            # Its source says where episodes are, and a robot may well end where it starts.
+            inner = inner[motion.returns_to_start(inner, ends + 1 - lengths[episodes])]
+        jumps.append(rows.at(inner))
 
     jump_rows = np.sort(np.concatenate(jumps))
     if len(jump_rows):
@@ -119,13 +124,13 @@ def _state_jump(dataset: Dataset, offsets: IndexArray, rows: IndexArray) -> Find
         f"the first is episode {place.episode:,}, after {place.step_text(dataset)}. If those are "
         "resets, episodes are merged"
     )
-    if _is_flat(dataset.manifest.sources[dataset.columns["source"][place.episode]]):
+    if is_flat(dataset.manifest.sources[dataset.columns["source"][place.episode]]):
         limit, rule = Setting("max_episode_steps"), Setting("boundaries", "jumps")
         message += ": convert with " + limit + " or " + rule
     return Finding("state-jump", message + ".", "observations", *place, len(rows), found)
 
 
-def _is_flat(source: Source) -> bool:
+def is_flat(source: Source) -> bool:
     """Whether its episodes were found by a boundary rule, and not stored apart."""
     return "boundaries" in source.details
 

@@ -111,6 +111,7 @@ Code: TypeAlias = Literal[
     "frozen-camera",
     "frozen-values",
     "spike",
+    "stale-first-observation",
     "time-gap",
     "action-lag",
     "short-episode",
@@ -124,8 +125,14 @@ Code: TypeAlias = Literal[
     "duplicate-episodes",
 ]
 ERRORS, CODES = get_args(Error), get_args(Code)
-# These are faults of the flags or of a split. The steps of the episodes that they name are sound.
-_NOT_OF_STEPS = ("no-reset", "time-limit-terminal", "unflagged-tail", "split-leak")
+# These are faults of the flags, of a split or of the recorder. Leaving episodes out mends none.
+_NOT_OF_STEPS = (
+    "no-reset",
+    "time-limit-terminal",
+    "unflagged-tail",
+    "split-leak",
+    "stale-first-observation",
+)
 
 
 @dataclass(frozen=True, eq=False)

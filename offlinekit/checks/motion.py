@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import NamedTuple, Self
@@ -9,8 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import counted
-from offlinekit.base.types import Array, FloatArray, IndexArray
+from offlinekit.base.messages import Setting, counted
+from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray
 from offlinekit.checks.finding import Finding
 from offlinekit.checks.values import SAMPLED_ROWS, Peers, as_finite, grouped, over_steps, usual
 from offlinekit.fields import views
@@ -22,6 +23,8 @@ from offlinekit.measure.resets import state_of, wraps
 _SPIKE, _LEAST_RANGE, _WIDEST_SPIKE = 8.0, 0.5, 3
 # A leap of this many times that least one is wild, and counts alone or among up to this many.
 _WILD, _MOST_WILD_LEAPS = 10, 6
+# A field's first row is stale if it leaps as a spike does in this share of the episodes.
+_MOST_EPISODES, _LEAST_STALE_STEPS = 0.9, 10
 
 _CLOCK = re.compile(r"time_?stamp|(^|/)(time|t|stamp)$", re.IGNORECASE)
 # A gap is longer than the usual interval by this share of it, and by this many times its jitter.
@@ -124,6 +127,46 @@ def _spikes_among(peers: Peers, leaps: IndexArray) -> tuple[IndexArray, IndexArr
     found = np.flatnonzero(comes_back | from_first_row | into_last_row | is_wild)
     found = found[np.argsort(rows[found], kind="stable")]
     return (rows - from_first_row)[found], columns[found]
+
+
+def stale_first_rows(peers: Peers) -> Iterator[Finding]:
+    """Look for an observation that the reset leaves at zero, or as the last episode had it.
+
+    The peers cannot show this as a spike, since they all have it.
+    """
+    is_whole = (peers.dataset.columns["first_step"] == 0) & (peers.lengths >= _LEAST_STALE_STEPS)
+    sampled = np.intersect1d(peers.spread_out(_LEAST_STALE_STEPS), np.flatnonzero(is_whole))
+    if len(sampled) < 3:
+        return
+    starts = peers.offsets[sampled]
+    stops = starts + np.minimum(peers.lengths[sampled], SAMPLED_ROWS)
+    for path, field in peers.numbers("observations").items():
+        leaps, allowed = [], (1 - _MOST_EPISODES) * len(sampled) + 1
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            leaps.append(_first_leaps(as_finite(field.read(start, stop))))
+            # The very first episode may have no earlier one to take its values from.
+            is_stale = (~np.array(leaps)).sum(axis=0) <= allowed
+            if not is_stale.any():
+                break
+        if is_stale.any():
+            column = int(is_stale.argmax())
+            fault = f"The first row of {path} lies far from the second"
+            value = field[peers.offsets[:-1][is_whole][0]].ravel()[column]
+            first = peers.column_text(path, column, value)
+            rows = peers.offsets[:-1][is_whole]
+            finding = peers.finding("stale-first-observation", path, rows, fault, first)
+            advice = Setting("where_step", "step > 0", stage="select")
+            yield replace(finding, message=finding.message + " Leave it out with " + advice + ".")
+
+
+def _first_leaps(rows: FloatArray) -> BoolArray:
+    """Per column: whether it leaps from its first row, and then moves on in small steps."""
+    moves = np.abs(np.diff(rows, axis=0))
+    largest = moves[1:].max(axis=0)
+    least = np.maximum(_SPIKE * largest, _LEAST_RANGE * np.ptp(rows[1:], axis=0))
+    # A column that is set once, as a goal or a flag is, hardly moves afterwards.
+    keeps_moving = (moves[1:] > 0).mean(axis=0) > 0.5
+    return np.asarray((moves[0] > least) & keeps_moving & ~wraps(rows[0], rows[1], largest))
 
 
 def time_gaps(peers: Peers) -> Iterator[Finding]:

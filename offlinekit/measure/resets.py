@@ -38,6 +38,8 @@ _QUORUM = 0.33
 _MAJORITY = 0.65
 # Two columns whose leaps are this surprising need no quorum.
 _TELEPORT = 100.0
+# A reset leaves the state within this share of its distance from where episodes start.
+_BACK_TO_START = 0.6
 # How the state usually moves is judged from this many rows.
 _SAMPLE_ROWS = 16_384
 # To see what chance gives, this many ends are each paired with this many unrelated starts.
@@ -125,6 +127,22 @@ class Motion:
         shifts = range(2, min(len(rows), _SHUFFLES + 2))
         near = [self._distances(ends, np.roll(starts, shift, 0)) <= reach for shift in shifts]
         return float(np.mean(near)) if near else 0.0
+
+    def returns_to_start(self, rows: IndexArray, starts: IndexArray) -> BoolArray:
+        """Whether the step after each row goes most of the way back to the state at the `starts`.
+
+        A reset does. A gripper that snaps shut, or an object that is knocked over, does not.
+        """
+        if len(rows) == 0:
+            return np.zeros(0, bool)
+        smooth = self.smooth
+        sampled = starts[starts < len(self.state)][:_MOST_SHUFFLED]
+        start = np.median(np.nan_to_num(self.state.take(sampled)), axis=0)
+        before, after = (
+            (np.abs(_steps(start, side))[:, smooth] / self.spread[smooth]).mean(axis=1)
+            for side in self._pairs(rows)
+        )
+        return np.asarray(after < _BACK_TO_START * before)
 
     def jumps(self) -> IndexArray:
         """Return the rows after which the state leaps."""

@@ -224,7 +224,7 @@ class Variables:
             name: partial(stored.__getitem__, name) for name in stored
         }
         for path in dataset.fields:
-            known.setdefault(f"next_{path}", partial(dataset.successors, path))
+            known.setdefault(f"next_{path}", partial(self._successors, path))
         for path in dataset.paths("infos"):
             known[f"after_{path}"] = partial(timing.after_step, dataset, path)
             if path in dataset.finals:
@@ -233,6 +233,11 @@ class Variables:
         known["last_step"] = lambda: views.flags_at(dataset.last_rows, dataset.steps)
         known["has_next"] = self._has_next
         return known
+
+    def _successors(self, path: str) -> Field:
+        if path not in self.dataset.finals:
+            self.dataset.require_episodes(f"next_{path}")
+        return self.dataset.successors(path)
 
     def _has_next(self) -> Field:
         unknown = self.dataset.last_rows[~self.dataset.has_final()]
@@ -261,6 +266,7 @@ class Variables:
         return Value(self.dataset.columns[name], self.dataset.missing.get(name, False), codes=codes)
 
     def _of_rewards(self, name: str) -> Value:
+        self.dataset.require_episodes(f"The variable {name}")
         result = self._over_wholes(OF_REWARDS[name], self.dataset.rewards, self.discount)
         self._note_cuts(self._wholes.lack_steps, name)
         return result._replace(missing=result.missing | ~per_episode.has_rewards(self.dataset))
@@ -334,6 +340,7 @@ class Variables:
         return lazy_truth(expression, inputs, self.dataset.steps)
 
     def _steps_until(self, condition: Expression) -> Field:
+        self.dataset.require_episodes("steps_until()")
         hits = np.append(views.true_rows(self._truth(condition)), self.dataset.steps)
         distances = partial(_distances, hits, self.dataset.offsets)
         return views.Mapped(distances, views.RowNumbers(self.dataset.steps))
@@ -343,6 +350,8 @@ class Variables:
         argument, function = call.argument, call.function
         if function in ACROSS_EPISODES:
             return self._across_episodes(function, argument)
+        if function not in ("first", "last"):
+            self.dataset.require_episodes(f"{function}()")
         self._note_cuts(self._wholes.lack_steps, f"{function}()")
         if function in ("ever", "always"):
             return self._over_wholes(function, self._truth(argument, of_outcome=True))

@@ -8,6 +8,7 @@ import numpy as np
 from offlinekit.base.messages import DataError, Setting, listing, log
 from offlinekit.base.options import Option
 from offlinekit.checks import findings_in
+from offlinekit.checks.ends import is_flat
 from offlinekit.checks.finding import CODES, Code, episodes_text, spoils_episodes
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.reduce import counts_in_figures
@@ -47,12 +48,16 @@ def clean(
     judged = [(np.flatnonzero(is_trained), is_trained)]
     if not is_trained.all():
         judged.append((np.arange(dataset.episodes), ~is_trained))
+    is_guessed = np.array(list(map(is_flat, dataset.manifest.sources)))[dataset.columns["source"]]
     is_clean, codes = np.ones(dataset.episodes, bool), []
     for peers, is_judged in judged:
         among = dataset if len(peers) == dataset.episodes else part_of(dataset, peers)
         for finding in findings_in(among, ignored):
             episodes = peers[finding.episodes]
             episodes = episodes[is_judged[episodes]]
+            if finding.code == "state-jump":
+                # A jump is a guess, which does not outweigh the episodes that a source states.
+                episodes = episodes[is_guessed[episodes]]
             if len(episodes):
                 is_clean[episodes] = False
                 codes.append(finding.code)

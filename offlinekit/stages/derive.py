@@ -127,6 +127,17 @@ def derive(
         offlinekit derive hopper.hdf5 -o out.hdf5 --attach rewards=learned.npy
     """
     refuse_if_absorbed(dataset, "derive fields")
+    of_episodes = {
+        "time_limit": time_limit,
+        "success_reward": success_reward,
+        "delay_rewards": delay_rewards,
+        "next_actions": next_actions,
+        "timesteps": timesteps,
+        "segments": segments,
+    }
+    for option, value in of_episodes.items():
+        if value:
+            dataset.require_episodes(Setting(option))
     result = dataset
     # Next observations are checked against the observations, so they come after them.
     for name in sorted(attach, key=is_next_observation):

@@ -203,6 +203,7 @@ def _figures(
     if method == "return-range":
         if stored:
             return stored.of_returns
+        dataset.require_episodes("The range of returns")
         wholes = Wholes(dataset)
         wholes.note_cuts(wholes.lack_steps, "the range of returns")
         returns = known_returns(dataset)

@@ -77,6 +77,7 @@ def resample(
         offlinekit resample arm.hdf5 -o out.hdf5 --every 3 --rule 'actions[0:6]=sum'
     """
     refuse_if_absorbed(dataset, "resample it")
+    dataset.require_episodes("Resampling")
     sources = dataset.manifest.sources
     ratios = np.full(len(sources), float(every or 1))
     if fps is not None:

@@ -192,6 +192,9 @@ def _has_any(criteria: Mapping[str, Any], *names: str) -> bool:
 
 def choose(dataset: Dataset, criteria: Criteria) -> Chosen:
     """Apply the criteria. Choosing nothing is an error."""
+    for name in ("stop_at_success", "first", "last", "stride"):
+        if _has_any(criteria, name):
+            dataset.require_episodes(Setting(name))
     within, step_mask = _masked(dataset, criteria["mask"])
     flags = np.zeros(dataset.episodes, bool)
     flags[_episodes(dataset, np.flatnonzero(within), criteria)] = True

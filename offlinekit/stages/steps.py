@@ -38,6 +38,7 @@ def active(
     if rule == "movement":
         is_set = (views.Mapped(_is_any_set, field) for field, _ in fields)
         return reduce(np.logical_or, map(read_flags, is_set))
+    dataset.require_episodes(Setting("drop_idle", rule))
     threshold = _THRESHOLDS[rule] if threshold is None else threshold
     if rule == "openvla":
         return ~_no_ops(dataset, [field for field, _ in fields], threshold)

@@ -242,3 +242,45 @@ def test_info_folds_many_infos(run, real):
     printed = run("info", real / "droid").stdout
     assert re.search(r"infos/timestamp/\* +22 fields", printed)
     assert "robot_timestamp_nanos" not in printed
+
+
+def recorded_apart(states):
+    """Episodes that their source states, with no value after the last step."""
+    episodes = [{"observations": each, "actions": np.cos(each[:, :1])} for each in states]
+    return offlinekit.from_episodes(episodes)
+
+
+def reaching(rng, steps=60):
+    return np.cumsum(rng.normal(0.01, 0.003, (steps, 4)), axis=0) + rng.normal(0.4, 0.02, 4)
+
+
+def found_in(dataset):
+    return {each["code"]: each["episodes"] for each in offlinekit.check(dataset)["findings"]}
+
+
+@pytest.mark.parametrize("stale", ["zero", "last"])
+def test_a_first_observation_that_is_stale_in_every_episode(stale):
+    rng = np.random.default_rng(0)
+    states = [reaching(rng) for _ in range(8)]
+    assert "stale-first-observation" not in found_in(recorded_apart(states))
+    for earlier, state in zip([states[0][:1], *states], states, strict=False):
+        state[0] = 0 if stale == "zero" else earlier[-1]
+    dataset = recorded_apart(states)
+    assert found_in(dataset)["stale-first-observation"] == list(range(8))
+    assert "stale-first-observation" not in found_in(
+        offlinekit.select(dataset, where_step="step > 0")
+    )
+
+
+def test_in_stated_episodes_only_a_jump_back_to_the_start_is_found_and_none_is_rejected():
+    rng = np.random.default_rng(0)
+    states = [reaching(rng) for _ in range(6)]
+    states[1][30:] += 2
+    states[4] = np.concatenate([states[4], reaching(rng)])
+    dataset = recorded_apart(states)
+    assert found_in(dataset)["state-jump"] == [4]
+    assert offlinekit.clean(dataset, ignore=["spike"]).episode_masks["clean"].all()
+
+
+def test_good_demonstrations_are_clean(real):
+    assert offlinekit.clean(real / "isaaclab/stack.hdf5").episode_masks["clean"].all()

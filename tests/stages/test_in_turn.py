@@ -1,5 +1,7 @@
 """What one stage recorded is still true after another."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -166,3 +168,36 @@ def test_different_arrays_in_memory_are_split_apart():
         ok.mask(mixture, split={"a": 0.5, "b": 0.5}, part_duplicates=True).episode_masks["a"].sum()
         == 1
     )
+
+
+@pytest.fixture
+def shuffled():
+    steps = logged([1], [2], [4])
+    sources = tuple(replace(each, independent=True) for each in steps.manifest.sources)
+    return replace(steps, manifest=replace(steps.manifest, sources=sources))
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [
+        (ok.select, {"top": 1}),
+        (ok.select, {"where": "total(reward) > 1"}),
+        (ok.select, {"stride": 2}),
+        (ok.select, {"drop_idle": "motion"}),
+        (ok.derive, {"next_actions": True}),
+        (ok.derive, {"compute": "x=next_actions"}),
+        (ok.derive, {"returns_to_go": True}),
+        (ok.normalize, {"field": "rewards=return-range"}),
+        (ok.resample, {"every": 2}),
+    ],
+)
+def test_what_needs_episodes_refuses_independent_transitions(shuffled, stage, options):
+    with pytest.raises(ok.DataError, match="independent transitions"):
+        stage(shuffled, **options)
+
+
+def test_what_needs_no_episodes_serves_independent_transitions(shuffled):
+    chosen = ok.select(ok.clean(shuffled), mask="clean", where_step="reward > 1")
+    moved = ok.derive(chosen, compute="rewards=reward + next_observations[0]")
+    assert ok.normalize(moved, field="rewards")["rewards"][:].tolist() == [-1, 1]
+    assert ok.stats(shuffled)["returns"] is None
