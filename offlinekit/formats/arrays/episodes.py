@@ -327,10 +327,3 @@ def _check_cuts(dataset: Dataset, options: FlatOptions) -> None:
             Reading("they are episodes", axes="episodes,steps"),
         )
         log.warning(doubt.message)
-
-
-def read_episodes(episodes: EpisodeTrees, source: Any, options: Any, inputs: Any = ()) -> Dataset:
-    """Being replaced by `reader.read_tree`."""
-    from offlinekit.formats.arrays.reader import read_tree
-
-    return read_tree(episodes, name=episodes.where, source=source, options=options, inputs=inputs)
