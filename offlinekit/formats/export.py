@@ -1,14 +1,15 @@
 """What the writers of other tools' formats share.
 
-`write_export` runs a writer and reports what was lost. The rest is for the writers: the arrays that
-`--field` names, an output in parts on all cores, and an HDF5 group for each episode.
+`write_export` chooses the side of a split, runs a writer, adds the record and reports what was
+lost. The rest is for the writers: the arrays that `--field` names, and an output in parts.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
+from itertools import pairwise
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,18 +25,22 @@ from offlinekit.base.messages import (
     suggestion,
 )
 from offlinekit.base.options import Option
-from offlinekit.base.types import Array, IndexArray, PathLike
-from offlinekit.dataset.dataset import Dataset, Final
-from offlinekit.dataset.take import part_of
+from offlinekit.base.types import Array, PathLike
+from offlinekit.dataset import splits
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.take import part_of, take_episodes
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
-from offlinekit.formats.format import Format, Holds, LeftOut
-from offlinekit.storage.blocks import PIECE_BYTES
-from offlinekit.storage.hdf5.writer import ArrayLayout, Hdf5Writer, NewGroup, Prepared
+from offlinekit.formats.format import Format, Holds, LeftOut, Written
+from offlinekit.storage import outputs
 
 # Every dataset has these, and an export has no use for them.
 _BOOKKEEPING = ("initial", "end", "source", "source_episode", "first_step", "name")
+_TRAINED_ON = ("observations", "actions", "rewards")
+_SPLIT = "{split}"
+# The array that marks made-up successors, in the formats that need one after every step.
+HAS_NEXT = "has_next"
 
 
 Compression: TypeAlias = Literal["auto", "none", "gzip", "lzf"]
@@ -43,15 +48,180 @@ Compression: TypeAlias = Literal["auto", "none", "gzip", "lzf"]
 Carried: TypeAlias = Annotated[Mapping[str, str], Option("OUT=FIELD")]
 
 
+@dataclass(frozen=True)
+class SharedOptions:
+    """The options that every export has.
+
+    Args:
+        mask: Write the episodes of this mask, or all. Default: the training side of a split, or
+            every side where the format's trainers honour splits.
+        allow_nan: Write observations, actions and rewards even if they hold NaN.
+    """
+
+    mask: Annotated[str | None, Option("NAME")] = None
+    allow_nan: bool = False
+
+
 def write_export(
     format: Format, dataset: Dataset, target: PathLike, options: Mapping[str, Any]
 ) -> None:
-    """Run a format's writer with its own options, and name what the format has no place for."""
+    """Write an export; or one for each side of a split, if `target` has `{split}` in it.
+
+    `options` are the writer's own, and the `SharedOptions`.
+    """
+    name = os.fspath(target)
+    with outputs.together():
+        if _SPLIT not in name:
+            _write_side(format, dataset, target, options)
+            return
+        if options.get("mask"):
+            raise UsageError(f"{name} is written for each side. Leave out " + Setting("mask") + ".")
+        for side in _sides(dataset):
+            place = name.replace(_SPLIT, side)
+            _write_side(format, dataset, place, {**options, "mask": side})
+
+
+def export_arrays(
+    format: Format, dataset: Dataset, options: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Return the arrays that an export would hold, some of them as fields that are still unread."""
+    assert format.arrays is not None
+    datasets, own = _prepared(format, dataset, options)
+    return format.arrays(*datasets, **own)
+
+
+def _sides(dataset: Dataset) -> list[str]:
+    """Return the names of the sides of a split that have any episodes."""
+    if not splits.is_split(dataset):
+        raise DataError(
+            "{name} is not split, so there is nothing to put for {{split}}. Split it with {split}.",
+            name=dataset.name,
+            split=Setting("split", stage="mask"),
+        )
+    masks = _with_training_mask(dataset).episode_masks
+    names = [name for name in masks if splits.is_training(name) or splits.is_held_out(name)]
+    return [name for name in names if masks[name].any()]
+
+
+def _with_training_mask(dataset: Dataset) -> Dataset:
+    """Give the training side a name, if it is only what no held-out mask has."""
+    if not splits.is_split(dataset) or any(map(splits.is_training, dataset.episode_masks)):
+        return dataset
+    if splits.has_folds(dataset):
+        return dataset
+    masks = {splits.TRAIN: splits.training_side(dataset), **dataset.episode_masks}
+    return replace(dataset, episode_masks=masks)
+
+
+def _prepared(
+    format: Format, dataset: Dataset, options: Mapping[str, Any]
+) -> tuple[list[Dataset], dict[str, Any]]:
+    """Return a writer's arguments: the side to write, any to take figures from, and its options."""
+    own = dict(options)
+    shared = SharedOptions(own.pop("mask", None), own.pop("allow_nan", False))
+    holds = format.holds or Holds()
+    has_every_side = holds.splits(dataset) if callable(holds.splits) else holds.splits
+    dataset = _with_training_mask(dataset)
+    mask = shared.mask or (splits.ALL if has_every_side else None)
+    side = splits.on_side(dataset, mask, "Exporting")
+    datasets = [side if shared.allow_nan else _refusing_nan(side)]
+    if holds.statistics:
+        datasets.append(side if mask is None else _training_side(dataset, mask))
+    if format.holds and dataset.step_masks:
+        own["field"] = _mask_arrays(dataset, own.get("field", {})) | own.get("field", {})
+    return datasets, own
+
+
+def _training_side(dataset: Dataset, served: str) -> Dataset:
+    mask = splits.fitting_mask(dataset, served)
+    if mask == splits.ALL:
+        return dataset
+    chosen = dataset.episode_masks[mask] if mask else splits.training_side(dataset)
+    # What was read from an export of a held-out side has no other.
+    if chosen.all() or not chosen.any():
+        return dataset
+    return take_episodes(dataset, np.flatnonzero(chosen))
+
+
+def _mask_arrays(dataset: Dataset, carried: Mapping[str, str]) -> dict[str, str]:
+    """No format has masks of steps, so each becomes an array, unless the user has named it."""
+    arrays = {}
+    for name in dataset.step_masks:
+        if f"masks/{name}" not in carried.values():
+            arrays[f"mask_{name}"] = f"masks/{name}"
+    return arrays
+
+
+def _refusing_nan(dataset: Dataset) -> Dataset:
+    """Return the dataset with what is trained on checked as it is read, in the same pass."""
+    variables = {}
+    for path, variable in dataset.variables.items():
+        if paths.root_of(path) in _TRAINED_ON and variable.rows.kind == "float":
+            require = partial(_require_no_nan, f"{dataset.name}: {path}")
+            rows = views.Mapped(require, variable.rows, description=variable.meaning)
+            variables[path] = replace(variable, rows=rows)
+            if variable.final and variable.final.known.any():
+                require(variable.final.values.take(np.flatnonzero(variable.final.known)))
+    return dataset.with_variables(variables)
+
+
+def _require_no_nan(where: str, rows: Array) -> Array:
+    # The least of any values with a NaN among them is NaN.
+    if rows.size and np.isnan(rows.min()):
+        raise DataError(
+            "{where} holds NaN, which a trainer would learn from. `check` finds the episodes, and "
+            "`clean` leaves them out. To write it all the same, use {allow}.",
+            where=where,
+            allow=Setting("allow_nan", True),
+        )
+    return rows
+
+
+def _write_side(
+    format: Format, whole: Dataset, target: PathLike, options: Mapping[str, Any]
+) -> None:
+    from offlinekit.formats import record, seal
+
     assert format.write is not None
-    left_out = format.write(dataset, target, **options) or LeftOut()
-    if format.holds is not None:
+    (dataset, *training), own = _prepared(format, whole, options)
+    with outputs.together() as batch:
+        result = format.write(dataset, target, *training, **own)
+        if format.holds is None:
+            return
+        left_out = result.left_out if isinstance(result, Written) else result or LeftOut()
+        _require_nothing_trained_on(format.name, dataset, left_out.fields)
+        mask_arrays = _mask_arrays(dataset, options.get("field", {}))
+        if isinstance(result, Written):
+            dataset = result.dataset or dataset
         lost = _lost(dataset, format.holds, left_out)
-        _report_lost(format.name, format.holds, dataset, lost, options.get("field", {}))
+        content = {"format": format.name, "dataset": dataset.to_json()}
+        if isinstance(result, Written):
+            content |= record.of(dataset, result, lost, mask_arrays)
+        with outputs.output_errors(target):
+            seal.seal(batch.ready[-1].temporary, content)
+    _report_lost(format.name, format.holds, dataset, lost)
+    if mask_arrays:
+        log.info(
+            Message(
+                "Every step was written, with its masks as the arrays {names}. Trainers do not "
+                "look at those: to write only a mask's steps, use {select} first.",
+                names=listing(mask_arrays),
+                select=Setting("mask", next(iter(dataset.step_masks)), stage="select"),
+            )
+        )
+
+
+def _require_nothing_trained_on(name: str, dataset: Dataset, lost: Collection[str]) -> None:
+    needed = [path for path in lost if paths.root_of(path) in _TRAINED_ON]
+    if needed:
+        raise DataError(
+            "{dataset}: the {name} format has no place for {needed}. To export it without, use "
+            "{drop}.",
+            dataset=dataset.name,
+            name=name,
+            needed=listing(needed),
+            drop=Setting("drop", needed),
+        )
 
 
 def _lost(dataset: Dataset, holds: Holds, left_out: LeftOut) -> LeftOut:
@@ -64,44 +234,40 @@ def _lost(dataset: Dataset, holds: Holds, left_out: LeftOut) -> LeftOut:
         has_place = holds.final_observations if is_observation else holds.final_infos
         if path in left_out.finals or not has_place:
             finals.append(path)
+    # A mask of all the episodes or none, as those of a split are on one side, tells nothing.
+    masks = [name for name, mask in dataset.episode_masks.items() if mask.any() and not mask.all()]
     return LeftOut(
         fields=left_out.fields,
         finals=finals,
         columns=left_out.columns if holds.columns else own_columns(dataset),
-        episode_masks=left_out.episode_masks if holds.episode_masks else [*dataset.episode_masks],
+        episode_masks=left_out.episode_masks if holds.episode_masks else masks,
         metadata=left_out.metadata if holds.metadata else [*dataset.metadata],
     )
 
 
-def _report_lost(
-    name: str, holds: Holds, dataset: Dataset, lost: LeftOut, carried: Mapping[str, str]
-) -> None:
-    """What may be trained on, or chooses what is, gets a warning. The extras get a note."""
-    infos = paths.under(lost.fields, "infos")
-    step_masks = [mask for mask in dataset.step_masks if f"masks/{mask}" not in carried.values()]
-    trained_on = {
-        "the fields": [path for path in lost.fields if path not in infos],
-        "the masks": [*lost.episode_masks, *step_masks],
-    }
-    extras = {
-        "the fields": infos,
+def _report_lost(name: str, holds: Holds, dataset: Dataset, lost: LeftOut) -> None:
+    """Say what the format's own trainers will not find. The record has all but the fields."""
+    by_kind = {
+        "the fields": lost.fields,
         "the last value of": lost.finals,
         "the episode columns": lost.columns,
+        "the masks": lost.episode_masks,
         "the metadata": lost.metadata,
     }
     last = dataset.last_rows
     both = int((dataset["terminals"].take(last) & dataset["timeouts"].take(last)).sum())
     if both and not holds.timeouts_at_terminals:
-        extras["the timeout of"] = [f"{counted(both, 'episode')} that also terminated"]
+        by_kind["the timeout of"] = [f"{counted(both, 'episode')} that also terminated"]
+    parts = [f"{kind} {listing(names, 6)}" for kind, names in by_kind.items() if names]
+    if parts:
+        advice = " " + Setting("field") + " can add a field." if lost.fields else ""
+        log.info(f"The {name} format has no place for: {'; '.join(parts)}." + advice)
 
-    for say, by_kind in ((log.warning, trained_on), (log.info, extras)):
-        parts = [f"{kind} {listing(names, 6)}" for kind, names in by_kind.items() if names]
-        if not parts:
-            continue
-        message = f"The {name} format has no place for: {'; '.join(parts)}."
-        if by_kind["the fields"]:
-            message += " " + Setting("field") + " can add a field."
-        say(message)
+
+def paths_of(dataset: Dataset, arrays: Mapping[str, Field]) -> dict[str, str]:
+    """Return the path of each array that is one of the dataset's own fields, by its name."""
+    path_of = {id(field): path for path, field in dataset.fields.items() if path not in paths.FLAGS}
+    return {name: path_of[id(field)] for name, field in arrays.items() if id(field) in path_of}
 
 
 def unwritten(dataset: Dataset, written: Iterable[Field]) -> list[str]:
@@ -219,9 +385,26 @@ def used_sources(dataset: Dataset) -> list[int]:
     return used
 
 
-def report_padded(rows: int, how: str = "repeats the observation") -> None:
+def report_padded(rows: int, mark: str = "") -> None:
+    """Say how many rows have a stand-in as their successor, and which array marks them."""
     if rows:
-        log.warning(f"Padded {counted(rows, 'row')} with no known successor: the next one {how}.")
+        marked = f" They are those where {mark} is false." if mark else ""
+        log.info(
+            f"After {counted(rows, 'row')} with no known successor, the row is repeated.{marked}"
+        )
+
+
+def has_next(dataset: Dataset, followed: Iterable[str]) -> Field | None:
+    """Return which steps have a known successor in these fields, unless all do.
+
+    It is true at a terminal too, since no trainer looks beyond one.
+    """
+    unknown = dataset.last_rows[~dataset.has_final(followed)]
+    unknown = unknown[~dataset["terminals"].take(unknown)]
+    if len(unknown) == 0:
+        return None
+    report_padded(len(unknown), HAS_NEXT)
+    return views.filled(views.Constant((dataset.steps,), True, bool), unknown, False)
 
 
 def closing_timeouts(dataset: Dataset) -> Field:
@@ -283,145 +466,3 @@ def _write_part(
     number, start, stop = task
     episodes = part_of(dataset, np.arange(start, stop))
     return write(Part(episodes, number, count, start, int(dataset.offsets[start])))
-
-
-_MOST_EPISODES_PER_BLOCK = 500
-# Columns become attributes. One over 64 KiB needs a kind of group that is slower to read.
-_LARGE_COLUMN_BYTES = 30_000
-
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """A field, and the arrays that are made of it in each episode of T steps.
-
-    Row T is the field's final value, or row T-1 again where that is not known. Each row is read
-    and compressed once, even if it goes into both `obs` and `next_obs`.
-
-    Attributes:
-        before: The name for rows 0 to T-1.
-        after: The name for rows 1 to T.
-        whole: The name for rows 0 to T.
-        pads: If false, `whole` ends at row T-1 in an episode whose final value is not known.
-        is_returned: Whether `write_episodes` also hands the rows 0 to T-1 to its caller.
-    """
-
-    field: Field
-    before: str | None = None
-    after: str | None = None
-    whole: str | None = None
-    final: Final | None = None
-    pads: bool = True
-    is_returned: bool = False
-
-    @property
-    def names(self) -> list[str]:
-        return [name for name in (self.before, self.after, self.whole) if name]
-
-    def has_final(self, episode: int) -> bool:
-        return self.final is not None and bool(self.final.known[episode])
-
-    def extra_rows(self, name: str, episode: int) -> int:
-        """Return 1 if the array of this name has T+1 rows, and 0 if it has T."""
-        return int(name == self.whole and (self.pads or self.has_final(episode)))
-
-
-class _Stretch(NamedTuple):
-    """Consecutive steps of one episode, ready to be written."""
-
-    episode: int
-    start: int
-    steps: int
-    is_last: bool
-    arrays: dict[str, Prepared]
-    returned: dict[str, Array]
-
-
-def write_episodes(
-    out: Hdf5Writer,
-    dataset: Dataset,
-    parent: str,
-    names: Sequence[str],
-    members: Sequence[Member],
-    compression: str,
-) -> Iterator[tuple[NewGroup, dict[str, Array]]]:
-    """Write each episode's arrays, and then yield its group for the caller to finish.
-
-    With the group come the episode's rows of the members that are `is_returned`, by name. Threads
-    read ahead by a bounded number of steps, so an episode need not fit in memory.
-
-    Args:
-        parent: The path of the group that holds the episodes.
-        names: The name of each episode's group.
-    """
-    holder = out.file.require_group(parent).id
-    lengths = dataset.lengths.tolist()
-    is_large = any(column[:1].nbytes > _LARGE_COLUMN_BYTES for column in dataset.columns.values())
-    layouts = {member: ArrayLayout(member.field, compression) for member in members}
-    prepare = partial(_stretches_of, dataset.offsets, layouts)
-    blocks = runner.in_threads(prepare, _blocks(dataset.offsets, members), "Writing")
-    for stretch in chain.from_iterable(blocks):
-        episode = stretch.episode
-        if stretch.start == 0:
-            group = NewGroup(holder, names[episode], large_attributes=is_large)
-            returned: dict[str, list[Array]] = {name: [] for name in stretch.returned}
-            for member, layout in layouts.items():
-                for name in member.names:
-                    group.create(name, lengths[episode] + member.extra_rows(name, episode), layout)
-        for name, values in stretch.arrays.items():
-            group.write(name, stretch.start, values)
-        for name, rows in stretch.returned.items():
-            returned[name].append(rows)
-        if stretch.is_last:
-            yield group, {name: np.concatenate(parts) for name, parts in returned.items()}
-        out.check()
-
-
-def _blocks(offsets: IndexArray, members: Sequence[Member]) -> list[tuple[int, int]]:
-    """Cut the rows into blocks of a bounded size, and with a bounded number of episodes."""
-    rows = max(1, PIECE_BYTES // sum(member.field.row_bytes for member in members))
-    cuts = np.union1d(np.arange(0, offsets[-1], rows), offsets[::_MOST_EPISODES_PER_BLOCK])
-    return list(pairwise(np.union1d(cuts, offsets[-1]).tolist()))
-
-
-def _stretches_of(
-    offsets: IndexArray, layouts: Mapping[Member, ArrayLayout], block: tuple[int, int]
-) -> list[_Stretch]:
-    """Read and compress a block of rows, as a stretch for each episode that it touches."""
-    stretches = []
-    for episode, low, high in views.overlaps(offsets, *block):
-        is_last = offsets[episode] + high == offsets[episode + 1]
-        stretches.append(_Stretch(episode, low, high - low, is_last, {}, {}))
-    for member, layout in layouts.items():
-        _add_member(stretches, member, layout, *block)
-    return stretches
-
-
-def _add_member(
-    stretches: list[_Stretch], member: Member, layout: ArrayLayout, start: int, stop: int
-) -> None:
-    """Give each stretch of a block its arrays of one member."""
-    if member.after and not stretches[-1].is_last:
-        stop += 1  # The block ends inside an episode, and `after` needs the row that follows.
-    rows = member.field.read(start, stop)
-
-    needs_finals = bool(member.after or member.whole)
-    first = stretches[0].episode
-    ending = sum(stretch.is_last for stretch in stretches)
-    if needs_finals and member.final and member.final.known[first : first + ending].any():
-        finals = member.final.values.read(first, first + ending)
-
-    at = 0
-    for index, stretch in enumerate(stretches):
-        steps = stretch.steps
-        values = rows[at : at + steps] if stretch.is_last else rows[at:]
-        at += steps
-        if member.is_returned:
-            stretch.returned[member.names[0]] = values[:steps]
-        if needs_finals and stretch.is_last:
-            last = finals[index : index + 1] if member.has_final(stretch.episode) else values[-1:]
-            values = np.concatenate([values, last])
-        prepared = layout.prepare(values)
-        for name in member.names:
-            low = int(name == member.after)
-            extra = member.extra_rows(name, stretch.episode) if stretch.is_last else 0
-            stretch.arrays[name] = prepared[low : low + steps + extra]

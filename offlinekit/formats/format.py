@@ -5,14 +5,14 @@ A reader gets a `Probe`: the input, and the `ReadOptions`. A writer says what it
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol
 
 from offlinekit.base.messages import DataError, Setting, UsageError
 from offlinekit.base.options import Option
-from offlinekit.base.types import PathLike
+from offlinekit.base.types import IndexArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
@@ -33,6 +33,8 @@ class ReadOptions:
         on_error: Stop at a bad episode, or leave it out and list it.
         allow_links: Follow HDF5 links into these folders too.
         fps: Record this rate, in steps per second, for a source that states none.
+        accept_edits: Read a file of ours that was edited on purpose, and so fails its digests.
+        qlearning_if_d4rl: Read D4RL's own datasets as `qlearning` does, and others as usual.
     """
 
     format: str | None = None
@@ -42,6 +44,8 @@ class ReadOptions:
     on_error: Literal["stop", "skip"] = "stop"
     allow_links: Annotated[Sequence[PathLike], Option("FOLDER", recorded=False)] = ()
     fps: Annotated[float | None, Option("RATE", least=0.001, most=1e6)] = None
+    accept_edits: bool = False
+    qlearning_if_d4rl: bool = False
 
     def __post_init__(self) -> None:
         for pattern in self.drop:
@@ -110,6 +114,8 @@ class Probe(Generic[Options]):
         self.base_name = base_name or as_text(os.path.basename(os.path.abspath(path)))
         # The name of the format that is asked about it.
         self.format = ""
+        # If this is an export of ours that is read with its record: see `formats.record`.
+        self.record: Json | None = None
 
     @cached_property
     def head(self) -> bytes:
@@ -172,6 +178,10 @@ class Holds:
         episode_masks: Masks of episodes.
         metadata: Arrays that are neither per step nor per episode.
         timeouts_at_terminals: A last step that is both a terminal and a timeout.
+        splits: Whether its trainers honour splits, so that it gets every side and not just one.
+            A function says so of each dataset.
+        statistics: Whether it has statistics. `write` then gets a third argument, the training
+            side, to take them from.
     """
 
     final_observations: bool = False
@@ -180,6 +190,8 @@ class Holds:
     episode_masks: bool = False
     metadata: bool = False
     timeouts_at_terminals: bool = False
+    splits: bool | Callable[[Dataset], bool] = False
+    statistics: bool = False
 
 
 @dataclass(frozen=True)
@@ -204,6 +216,27 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
+class Written:
+    """Where a writer put things, so that reading its export can give the dataset back.
+
+    Args:
+        paths: For each path that the format's reader gives, the field that has the same rows.
+        derived: The reader's paths that only repeat other fields, and so are not read back.
+        left_out: What could not be stored.
+        order: The numbers of the episodes as the reader gives them, if that is another order.
+        dataset: What was written, if the writer left steps out.
+        notes: Anything that the format's own reader needs. It finds them in `probe.record`.
+    """
+
+    paths: Mapping[str, str]
+    derived: Collection[str] = ()
+    left_out: LeftOut = LeftOut()
+    order: IndexArray | None = None
+    dataset: Dataset | None = None
+    notes: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Format:
     """A way in which datasets are stored: one that is read, written, or both.
 
@@ -214,7 +247,8 @@ class Format:
         name: What `--from` and `--to` call it.
         detect: Gets a `Probe` of a file or folder, and says whether it is in this format.
         read: Gets the `Probe`, and returns the dataset.
-        write: Gets a dataset and the output's path. It may return what it has `LeftOut`.
+        write: Gets a dataset and the output's path. It may return what it has `Written`, or
+            only what it has `LeftOut`.
         options: A dataclass with more reading options, which `probe.options` then is.
         open_id: Gets text that names no file, and the options. Returns the dataset of that id, or
             None if it is no id of this format.
@@ -227,13 +261,14 @@ class Format:
         arrays: Gets a dataset, and returns the arrays that `write` would store, for an export
             with no file.
         tried: When `detect` is asked: formats with a smaller number come first.
-        holds: What `write` has a place for. Without it, an export says nothing of what is lost.
+        holds: What `write` has a place for. Without it, an export has no record, and says
+            nothing of what is lost.
     """
 
     name: str
     detect: Callable[[Probe[Any]], bool] | None = None
     read: Callable[..., Dataset] | None = None
-    write: Callable[..., LeftOut | None] | None = None
+    write: Callable[..., Written | LeftOut | None] | None = None
     options: type[ReadOptions] = ReadOptions
     open_id: Callable[..., Dataset | None] | None = None
     list_ids: Callable[[bool], Mapping[str, Path | None]] | None = None

@@ -72,6 +72,7 @@ def test_it_says_what_it_loses_and_refuses_what_float32_cannot_hold(episodes, tm
     dataset = offlinekit.derive(
         offlinekit.mask(episodes([2, 2]), name="best", top=1), timesteps=True
     )
+    caplog.set_level("INFO", "offlinekit")
     exported(dataset, tmp_path)
     assert "no place for: the fields timesteps; the masks best" in caplog.text
     with pytest.raises(offlinekit.DataError, match=r"actions holds 1e\+300, which float32 cannot"):

@@ -73,7 +73,7 @@ def test_what_is_lost_or_padded_is_said(run, flat):
     path = flat(counting(4, terminals=[1], timeouts=[3], **extras))
     said = run("export", path, "-o", "ted", "--to", "ted", "--boundaries", "timeouts").stderr
     assert "no place for: the fields infos/note; the metadata policy" in said
-    assert "Padded 1 row with no known successor" in said
+    assert "1 row with no known successor" in said
     assert "Wrote infos/shape as info/shape_" in said
     assert "1 terminal row inside episodes" in said
     tensors = read_ted("ted")
@@ -88,7 +88,7 @@ def test_only_a_ted_folder_is_replaced(run, five_steps):
     run(*command)
     assert not Path("ted/mask.memmap").exists()
     Path("ted/notes.txt").write_text("mine")
-    assert "is not a TED dataset" in run(*command, status=1).stderr
+    assert "not replaced" in run(*command, status=1).stderr
     assert Path("ted/notes.txt").read_text() == "mine"
 
 

@@ -107,4 +107,5 @@ def contents(path):
     with h5py.File(path) as file:
         note("", file)
         file.visititems(note)
+    found.pop("@offlinekit", None)  # The record, which robomimic does not see.
     return found

@@ -10,7 +10,7 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import Field
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Holds, Probe
+from offlinekit.formats.format import Format, Holds, Probe, Written
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
@@ -63,10 +63,10 @@ def arrays(dataset: Dataset, *, field: Carried = {}) -> dict[str, Field]:
 
 def write(
     dataset: Dataset, target: PathLike, *, compression: Compression = "auto", field: Carried = {}
-) -> None:
+) -> Written:
     from offlinekit.formats.d4rl import files
 
-    files.write(dataset, target, compression, field)
+    return files.write(dataset, target, compression, field)
 
 
 FORMAT = Format(

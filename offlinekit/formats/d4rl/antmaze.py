@@ -7,7 +7,7 @@ often starts again close to where it was.
 
 import numpy as np
 
-from offlinekit.base.messages import Message, Setting, log
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import IndexArray
 
 # No step moves the ant this far in x and y. D4RL's own checker uses the same distance.
@@ -27,16 +27,13 @@ def find_resets(
     for last_rows in [*regular, *flagged] if len(jumps) else [*flagged, *regular]:
         if np.isin(jumps, last_rows).all():
             return last_rows
-    log.warning(
-        Message(
-            "{where}: the ant's jumps fall neither on the timeouts nor every {period:,} rows, as "
-            "in D4RL's files. It is cut at the jumps alone, which misses a reset that moves the "
-            "ant less than {distance:g}. For a smaller distance, use {jumps} with {option}.",
-            where=where,
-            period=periods[0],
-            distance=JUMP_DISTANCE,
-            jumps=Setting("boundaries", "jumps"),
-            option=Setting("jump_distance"),
-        )
+    raise DataError(
+        "{where}: the ant's jumps fall neither on the timeouts nor every {period:,} rows, as "
+        "in D4RL's files, so its resets are not known. Cut at the timeouts with {timeouts}. To "
+        "cut wherever the ant moves further than a distance, use {jumps} with {option}.",
+        where=where,
+        period=periods[0],
+        timeouts=Setting("boundaries", "timeouts"),
+        jumps=Setting("boundaries", "jumps"),
+        option=Setting("jump_distance"),
     )
-    return jumps

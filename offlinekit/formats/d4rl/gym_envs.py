@@ -22,6 +22,15 @@ from offlinekit.formats.d4rl import catalogue, files
 
 def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Dataset:
     where = f"gym:{env_id}"
+    module, colon, name = env_id.partition(":")
+    if colon:
+        # gym would import that module, and an input's name may come from someone else's recipe.
+        raise UsageError(
+            "{where} names a module to import. Name the environment as gym:{name}, with {imports}.",
+            where=where,
+            name=name,
+            imports=Setting("imports", [module]),
+        )
     # Environments print as they load, and standard output is for results.
     with redirect_stdout(sys.stderr):
         env = _make(env_id, imports, where)
@@ -34,6 +43,7 @@ def read_env(env_id: str, options: FlatOptions, imports: Sequence[str]) -> Datas
     hints = BoundaryHints(step_limit=source.step_limit)
     entry = catalogue.entries().get(env_id)
     if entry:
+        options = replace(options, qlearning=options.qlearning or options.qlearning_if_d4rl)
         hints = files.boundaries_of(entry, options)
     named = name_arrays(tree, options, where)
     size = sum(np.asarray(array).nbytes for array in (named.fields | named.singles).values())

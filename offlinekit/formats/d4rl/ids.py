@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import h5py
 
-from offlinekit.base.messages import DataError, Setting, log
+from offlinekit.base.messages import DataError, Setting, warn
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.d4rl import catalogue, files
@@ -102,6 +102,6 @@ def _fault_of(entry: catalogue.Entry, path: Path, url: str) -> str | None:
         return None
     fault = f"its SHA-256 is {found}, and the published one is {entry.sha256}"
     if entry.sum_may_be_outdated and url != _fallback_url(entry):
-        log.warning(f"{url}: {fault}. It is kept: D4RL may have replaced this file since.")
+        warn("outdated-sum", f"{url}: {fault}. It is kept: D4RL may have replaced this file since.")
         return None
     return fault

@@ -9,7 +9,7 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import Field
 from offlinekit.formats.arrays.aliases import DICE_MARK
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe
+from offlinekit.formats.format import Format, Holds, Probe, Written
 
 
 def is_export(probe: Probe) -> bool:
@@ -32,29 +32,40 @@ def uneven_arrays(arrays: Mapping[str, Field]) -> Iterator[tuple[str, str]]:
 
 
 def detect(probe: Probe) -> bool:
-    """Only an export with a manifest says where its episodes are, and so can be read back."""
+    """Only an export with a record says where its episodes are, and so can be read back."""
     if not is_export(probe):
         return False
-    from offlinekit.formats.dice import manifest
+    from offlinekit.formats import seal
+    from offlinekit.formats.dice import version1
 
-    return manifest.stored_text(probe) is not None
+    return seal.find(probe.path) is not None or version1.stored_text(probe) is not None
 
 
 def read(probe: Probe) -> Dataset:
-    from offlinekit.formats.dice import reader
+    from offlinekit.formats import record
+    from offlinekit.formats.dice import reader, version1
 
-    return reader.read(probe)
+    if probe.record:
+        return reader.read(probe)
+    return record.read(FORMAT, probe, (), reader.read) or version1.read(probe)
 
 
-def arrays(dataset: Dataset, *, field: Carried = {}) -> Mapping[str, Field | Array]:
+def arrays(
+    dataset: Dataset, training: Dataset | None = None, *, field: Carried = {}
+) -> Mapping[str, Field | Array]:
     from offlinekit.formats.dice import writer
 
-    return writer.Export(dataset, field).arrays
+    return writer.Export(dataset, training or dataset, field).arrays
 
 
 def write(
-    dataset: Dataset, target: PathLike, *, compression: Compression = "auto", field: Carried = {}
-) -> LeftOut:
+    dataset: Dataset,
+    target: PathLike,
+    training: Dataset,
+    *,
+    compression: Compression = "auto",
+    field: Carried = {},
+) -> Written:
     """Write HDF5, or `.npz` if the name ends so.
 
     Args:
@@ -64,7 +75,7 @@ def write(
     """
     from offlinekit.formats.dice import writer
 
-    return writer.write(dataset, target, compression, field)
+    return writer.write(dataset, target, training, compression, field)
 
 
 FORMAT = Format(
@@ -74,7 +85,5 @@ FORMAT = Format(
     write,
     arrays=arrays,
     tried=5,
-    holds=Holds(
-        final_observations=True, final_infos=True, columns=True, timeouts_at_terminals=True
-    ),
+    holds=Holds(final_observations=True, statistics=True, columns=True, timeouts_at_terminals=True),
 )

@@ -1,6 +1,5 @@
 """Writes a dice export: float32 transitions, with the self-loops of absorbing states last."""
 
-import json
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -8,19 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
-from offlinekit.base.types import Array, BoolArray, PathLike
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log, warn
+from offlinekit.base.types import Array, PathLike
 from offlinekit.dataset.absorbing import real_fields
-from offlinekit.dataset.dataset import Dataset, origin_columns
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.take import take
-from offlinekit.dataset.weights import source_weights
 from offlinekit.edits.affine import composed
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import cast_checked
 from offlinekit.fields.field import Field
-from offlinekit.formats import export
-from offlinekit.formats.dice import manifest
-from offlinekit.formats.format import LeftOut
+from offlinekit.formats import export, record, seal
+from offlinekit.formats.format import LeftOut, Written
 from offlinekit.measure.columns import figures_of
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.numpy.files import write_npz
@@ -28,11 +25,16 @@ from offlinekit.storage.outputs import atomic_file
 
 # Without these as they are, the episodes cannot be read back.
 _ESSENTIAL = ("observations", "next_observations", "terminals")
+_OWN_FIELDS = ("observations", "actions", "rewards")
 
 
 def write(
-    dataset: Dataset, target: PathLike, compression: str, carried: Mapping[str, str]
-) -> LeftOut:
+    dataset: Dataset,
+    target: PathLike,
+    training: Dataset,
+    compression: str,
+    carried: Mapping[str, str],
+) -> Written:
     as_npz = Path(target).suffix.lower() == ".npz"
     if as_npz and compression == "lzf":
         raise UsageError(
@@ -40,25 +42,23 @@ def write(
             lzf=Setting("compression", "lzf"),
             gzip=Setting("compression", "gzip"),
         )
-    with atomic_file(target, dataset.inputs) as path:
-        content = Export(dataset, carried)
+    with atomic_file(target, dataset.inputs, is_ours=seal.is_unchanged) as path:
+        content = Export(dataset, training, carried)
         if as_npz:
             write_npz(path, content.arrays, compress=compression == "gzip")
-            manifest.append_to_npz(path, content.manifest())
         else:
             with hdf5_output(path, compression) as out:
                 out.write_fields(content.fields)
                 for name, value in content.figures.items():
                     out.write_array(name, value)
-                out.file.attrs["manifest"] = content.manifest()
     content.report()
-    return content.left_out()
+    return content.written()
 
 
 class Export:
     """The arrays of an export. None is read until it is written."""
 
-    def __init__(self, dataset: Dataset, carried: Mapping[str, str]) -> None:
+    def __init__(self, dataset: Dataset, training: Dataset, carried: Mapping[str, str]) -> None:
         _require_plain_arrays(dataset)
         self.dataset, self.carried = dataset, carried
         self.loops = dataset.ends_in_loop
@@ -72,7 +72,7 @@ class Export:
                 f"{dataset.name}: no step has a known next observation, so there are no "
                 "transitions. Check the episode boundaries with `info`."
             )
-        self.figures = self._figures()
+        self.figures = self._figures(training)
         self.fields = self._fields()
         self.arrays: dict[str, Field | Array] = {**self.fields, **self.figures}
 
@@ -124,8 +124,8 @@ class Export:
         starts = np.concatenate([dataset.first_rows, loop_rows])
         return views.Runs(starts, np.concatenate([steps, np.ones_like(loop_rows)]))
 
-    def _figures(self) -> dict[str, Array]:
-        real, initial = real_fields(self.dataset), self.dataset.columns["initial"]
+    def _figures(self, training: Dataset) -> dict[str, Array]:
+        real, initial = real_fields(training), self.dataset.columns["initial"]
         figures = {
             "N": np.array(self.steps.sum()),
             "N_initial_observations": np.array(initial.sum()),
@@ -135,76 +135,36 @@ class Export:
                 figures[name] = np.array(math.prod(real[path].row_shape))
         for path, name in (("observations", "observation"), ("rewards", "reward")):
             if path in real:
-                mean, std = _mean_and_std(self.dataset, real[path], path)
+                mean, std = _mean_and_std(training, real[path], path)
                 figures |= {f"{name}_mean": mean, f"{name}_std": std}
         return figures
 
-    def _paths(self) -> dict[str, str]:
-        """Return the field that each array holds, where it holds one as it is."""
-        named = {name: name for name in self.fields if name in self.dataset}
-        named |= {name: path for name, path in self.carried.items() if path}
-        return {
-            name: path
-            for name, path in named.items()
-            if path in self.dataset and path not in ("timeouts", "absorbing")
+    def written(self) -> Written:
+        dataset = self._without_dropped_rows()
+        # For each array with a row per step: the path under which it is read back.
+        read_back, own_paths = {}, {}
+        for name in self.fields:
+            chosen = [each for each in self.carried if paths.is_under(name, each)]
+            if not chosen and name not in _OWN_FIELDS:
+                continue
+            read_back[name] = name if name in _OWN_FIELDS else f"infos/{name}"
+            path = self.carried[chosen[0]] + name.removeprefix(chosen[0]) if chosen else name
+            if path in dataset and path not in paths.END_MARKS:
+                own_paths[read_back[name]] = path
+        if "absorbing" in dataset:
+            own_paths["absorbing"] = "absorbing"
+        notes = {
+            "paths": read_back,
+            "loops": record.packed(dataset.ends_in_loop),
+            "is_absorbing": "absorbing" in dataset,
+            "is_whole": not any(name in self.carried for name in _ESSENTIAL),
         }
-
-    def manifest(self) -> str:
-        """Return the JSON by which the export can be opened as a dataset."""
-        dataset, holds = self.dataset, self._paths()
-        columns = {
-            name: column
-            for name, column in dataset.columns.items()
-            if name in origin_columns(np.zeros(0)) or name == "expert"
-        }
-        columns |= {
-            "steps": self.steps,
-            "loop": self.loops,
-            "timeout": dataset["timeouts"].take(dataset.last_rows) | self.dropped,
-            "has_final": dataset.has_final() | self.dropped,
-        }
-        if "source_weight" in dataset.columns:
-            columns["source_weight"] = source_weights(dataset).astype(np.float64).view(np.int64)
-        kept = self.steps + self.loops > 0
-        fields = [
-            {"array": name, "path": path, "dtype": dataset[path].dtype.name}
-            | {"kind": dataset[path].kind, **dataset[path].description.to_json()}
-            for name, path in holds.items()
-        ]
-        # What an expression made is no field of the dataset, and comes back as an info.
-        fields += [
-            {"array": name, "path": f"infos/{name}", "dtype": "float32", "kind": None}
-            for name in self.carried.keys() & self.fields.keys() - holds.keys()
-            if f"infos/{name}" not in holds.values()
-        ]
-        finals = {
-            path: self._packed_final(path, kept)
-            for path in paths.under(holds.values(), "infos")
-            if path in dataset.finals and dataset[path].kind != "image"
-        }
-        recorded = dataset.manifest.about(list(holds.values()))
-        content = {
-            "format": manifest.FORMAT,
-            "format_version": manifest.FORMAT_VERSION,
-            "dataset": recorded.recording("export", to="dice", field=self.carried).to_json()
-            | {"spaces": {p: s for p, s in dataset.spaces.items() if p in holds.values()}},
-            "fields": sorted(fields, key=lambda entry: list(self.fields).index(entry["array"])),
-            "episodes": {name: manifest.packed(column[kept]) for name, column in columns.items()},
-            **({"finals": finals} if finals else {}),
-            "absorbing": "absorbing" in dataset,
-            "is_whole": not self.carried.keys() & {*_ESSENTIAL},
-        }
-        return json.dumps(content, sort_keys=True, allow_nan=False)
-
-    def _packed_final(self, path: str, kept: BoolArray) -> dict[str, str]:
-        """Return an info's value after each episode's last transition, which no array holds."""
-        dataset = self.dataset
-        field, final = dataset[path], dataset.finals[path]
-        values = np.array(final.values.read(0, dataset.episodes), np.float32)
-        values[self.dropped] = field.take(dataset.last_rows[self.dropped])
-        known = final.known | (self.dropped & (field.description.timing == "before"))
-        bits = values[kept].view(np.int32)
-        return {"values": manifest.packed(bits), "known": manifest.packed(known[kept])}
+        accounted_for = (*own_paths.values(), *self.carried, *paths.END_MARKS)
+        left_out = LeftOut(
+            fields=[path for path in dataset.fields if path not in accounted_for],
+            columns=[name for name in export.own_columns(dataset) if name != "expert"],
+        )
+        return Written(own_paths, left_out=left_out, dataset=dataset, notes=notes)
 
     def report(self) -> None:
         """Say what was written and what was not."""
@@ -221,13 +181,6 @@ class Export:
             log.info(
                 f"{late:,} of the initial_observations are no resets, only the first steps kept."
             )
-
-    def left_out(self) -> LeftOut:
-        accounted_for = (*self._paths().values(), *self.carried, *paths.END_MARKS)
-        return LeftOut(
-            fields=[path for path in self.dataset.fields if path not in accounted_for],
-            columns=[name for name in export.own_columns(self.dataset) if name != "expert"],
-        )
 
 
 def _require_plain_arrays(dataset: Dataset) -> None:
@@ -248,19 +201,25 @@ def _single(field: Field, where: str) -> Field:
     return views.Mapped(partial(cast_checked, dtype=np.dtype(np.float32), where=where), field)
 
 
+def _real_values(dataset: Dataset, path: str) -> Field | None:
+    """The mask of what is no padding does not fit the rows once self-loops are left out."""
+    return None if dataset.manifest.absorbing_style else dataset.variable(path).real
+
+
 def _mean_and_std(dataset: Dataset, field: Field, path: str) -> tuple[Array, Array]:
     """With these, `(x - mean) / (std + eps)` repeats the normalization, if there was one."""
     if dataset.manifest.is_per_source(path):
-        log.warning(
+        warn(
+            "per-source-figures",
             f"{dataset.name}: {path} is normalized differently in each source, so no one mean and "
-            "std in the export repeats that. For live values, use Normalizer with source=."
+            "std in the export repeats that. For live values, use Normalizer with source=.",
         )
     steps = [step for step in dataset.manifest.affines(path) if step.method != "clip"]
     if steps:
         mean, scale = composed(steps)
         std = scale - next((step.eps for step in reversed(steps) if step.eps), 0.0)
     else:
-        figures = figures_of(field, quantiles=False)
+        figures = figures_of(field, quantiles=False, real=_real_values(dataset, path))
         mean, std = figures["mean"], figures["std"]
     if field.kind != "image":
         shape = field.row_shape or (1,)

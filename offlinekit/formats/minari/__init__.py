@@ -7,7 +7,7 @@ from offlinekit.base.options import Option
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe, ReadOptions
+from offlinekit.formats.format import Format, Holds, Probe, ReadOptions, Written
 from offlinekit.formats.minari.layout import detect
 
 
@@ -41,7 +41,7 @@ def write(
     compression: Compression = "auto",
     dataset_id: Annotated[str | None, Option("ID")] = None,
     field: Carried = {},
-) -> LeftOut:
+) -> Written:
     """Write a dataset's folder, in HDF5 storage.
 
     Args:
@@ -49,7 +49,7 @@ def write(
     """
     from offlinekit.formats.minari import writer
 
-    return writer.write(writer.with_carried(dataset, field), target, compression, dataset_id)
+    return writer.write(dataset, target, compression, dataset_id, field)
 
 
 FORMAT = Format(

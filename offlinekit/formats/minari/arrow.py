@@ -168,7 +168,9 @@ class _Table:
                 self._parts += [_Batch(reader, i) for i in range(reader.num_record_batches)]
             self.schema = readers[0].schema
         else:
-            readers = [module.ParquetFile(mapped) for mapped in maps]
+            readers = [
+                module.ParquetFile(mapped, page_checksum_verification=True) for mapped in maps
+            ]
             for reader in readers:
                 self._parts += [_RowGroup(reader, i) for i in range(reader.num_row_groups)]
             self.schema = readers[0].schema_arrow

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from offlinekit.base.messages import DataError, Setting, counted, log
+from offlinekit.base.messages import DataError, Setting, counted, warn
 from offlinekit.base.types import Array, Shape
 from offlinekit.dataset.columns import column_path
 from offlinekit.fields import paths
@@ -25,9 +25,10 @@ def episode_count(numbers: Collection[int], description: Description) -> int:
             f"{len(numbers):,}. Copy or download the dataset again."
         )
     if stated is not None and count > stated:
-        log.warning(
+        warn(
+            "uncounted-episodes",
             f"{description.where} counts {counted(stated, 'episode')}, but there are more, as "
-            f"after an interrupted recording. Reading all {len(numbers):,}."
+            f"after an interrupted recording. Reading all {len(numbers):,}.",
         )
     return count
 

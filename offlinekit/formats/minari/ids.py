@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, Setting, log, suggestion
+from offlinekit.base.messages import DataError, Setting, log, suggestion, warn
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.formats.format import Probe, ReadOptions
+from offlinekit.formats import record
+from offlinekit.formats.format import Format, Probe, ReadOptions
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.reader import read
 from offlinekit.storage.inputs import read_json
@@ -52,7 +53,9 @@ def open_id(text: str, options: ReadOptions, refresh: bool) -> Dataset | None:
     elif remote:
         refreshing = Setting("refresh", True)
         log.info(f"{text}: reading the copy in {folder}. " + refreshing + " downloads it again.")
-    return read(Probe(folder, options, text))
+    probe = Probe(folder, options, text)
+    probe.format = "minari"
+    return record.read(Format("minari"), probe, (), read) or read(probe)
 
 
 def listed_ids(remote: bool = False) -> dict[str, Path | None]:
@@ -100,7 +103,10 @@ def _download(dataset_id: str, remote: str | None) -> None:
             try:
                 _download(part, remote)
             except DataError as error:
-                log.warning(f"{dataset_id}: its part {part} cannot be downloaded: {error.message}")
+                warn(
+                    "minari-part",
+                    f"{dataset_id}: its part {part} cannot be downloaded: {error.message}",
+                )
 
 
 def _parts(dataset_id: str) -> list[str]:

@@ -19,7 +19,6 @@ TABLE_STORAGES = ("arrow", "parquet")
 DATASET_ID = re.compile(r"(?:[-\w]{2,}/|(?:[-\w]+/){2,})?[-\w]+-v\d+")
 EPISODE_GROUP = re.compile(r"episode_(0|[1-9][0-9]{0,17})")
 EPISODE_FOLDER = re.compile(r"(0|[1-9][0-9]{0,17})")
-_FILE_OF_MINARI = re.compile(r"(main_data|additional_data_\d+)\.hdf5|metadata\.json|\d+")
 
 # Our name for each member of an episode -> Minari's.
 MEMBERS = {
@@ -37,7 +36,7 @@ COMPUTED = ("id", "total_steps", *(f"rewards_{name}" for name in REWARD_STATISTI
 # What an export adds, so that reading it gives the dataset back. Minari ignores these.
 # A key of metadata.json: the members that Minari demands, but that hold only stand-ins.
 ABSENT = "offlinekit_absent"
-# A key of metadata.json: the steps per second, and each field's meaning.
+# A key of metadata.json, in exports of 0.1.0: the steps per second, and each field's meaning.
 DESCRIBED = "offlinekit_described"
 # An attribute of an episode: the observations whose last row only repeats the one before.
 PADDED = "offlinekit_padded"
@@ -84,18 +83,6 @@ def _holds_data(folder: Path) -> bool:
         metadata = read_json(file) if file else None
         return isinstance(metadata, dict) and {"data_format", "total_episodes"} <= metadata.keys()
     return False
-
-
-def is_replaceable(folder: Path) -> bool:
-    """Whether a folder is a Minari dataset, and holds nothing else that would go with it."""
-
-    def names(place: Path) -> set[str]:
-        return {name for name in os.listdir(place) if not name.startswith(".")}
-
-    data = folder / "data"
-    if names(folder) != {"data"} or not _holds_data(data):
-        return False
-    return all(map(_FILE_OF_MINARI.fullmatch, names(data)))
 
 
 def collection(folder: Path, depth: int = 0) -> list[Path]:

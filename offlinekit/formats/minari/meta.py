@@ -20,7 +20,6 @@ from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, spaces
 from offlinekit.fields.dtypes import as_text, held
 from offlinekit.fields.field import Field
-from offlinekit.fields.meaning import Meaning
 from offlinekit.formats.export import used_sources
 from offlinekit.formats.minari.layout import ABSENT, DESCRIBED, tuple_member
 from offlinekit.storage.inputs import parse_json
@@ -140,7 +139,7 @@ SCORE_KEYS = ("ref_min_score", "ref_max_score")
 _STORAGE_KEYS = ("total_episodes", "total_steps", "dataset_size", "data_format", "jpeg_encoding")
 _ELSEWHERE_KEYS = (*SPACE_KEYS.values(), *SCORE_KEYS, "minari_version", ABSENT, DESCRIBED)
 _NOT_METADATA = (*_STORAGE_KEYS, *_ELSEWHERE_KEYS)
-_MEANING_KEYS = ("kind", "names", "units", "timing", "forms", "origin", "upright")
+_MEANING_KEYS = ("kind", "names", "units", "timing")
 # Ends the name of a value that is no array, and so is held as JSON text.
 JSON_ENDING = ".json"
 
@@ -172,14 +171,11 @@ class Description:
         return tuple(m for m in ("actions", "rewards") if isinstance(listed, list) and m in listed)
 
     def of_field(self, path: str) -> Json:
-        """Return the parts of a field's `Meaning` that an export noted. Raises ValueError."""
+        """Return the kind, column names, units and timing that an export of 0.1.0 noted."""
         match self.values.get(DESCRIBED):
             case {"fields": dict(fields)} if isinstance(fields.get(path), dict):
-                entry = fields[path]
-            case _:
-                return {}
-        meaning = Meaning.from_json(entry | {"kind_is_stated": "kind" in entry})
-        return {key: getattr(meaning, key) for key in _MEANING_KEYS if key in entry}
+                return {key: value for key, value in fields[path].items() if key in _MEANING_KEYS}
+        return {}
 
     def declared(self, component: Callable[[str], str]) -> dict[str, Declared]:
         """Return what the spaces say of each field. `component` names a Dict's member."""

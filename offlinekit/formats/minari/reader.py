@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.messages import DataError, listing, log, warn
 from offlinekit.base.types import TEXT, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
@@ -64,7 +64,7 @@ def _described(dataset: Dataset, path: str, description: Description) -> Field:
         stated = description.of_field(path)
         return views.described(field, **stated) if stated else field
     except (ValueError, TypeError, AttributeError) as error:
-        log.warning(f"{description.where}: left out its description of {path} ({error}).")
+        log.info(f"{description.where}: left out its description of {path} ({error}).")
         return field
 
 
@@ -124,10 +124,11 @@ def _report(dataset: Dataset, description: Description, storage: str) -> None:
             log.info(f"{dataset.name}: Minari 0.3 flattened the {group}; they stay one vector.")
     long = dataset.columns["source_episode"][dataset.lengths + 1 >= 2 * BATCH_ROWS]
     if storage in layout.TABLE_STORAGES and len(long):
-        log.warning(
+        warn(
+            "minari-block-order",
             f"{dataset.name}: Minari may have shuffled the steps of episode {listing(long, 6)} "
             f"when it wrote them, in blocks of {BATCH_ROWS:,}. Look for jumps with "
-            "`offlinekit check`, and record episodes this long as HDF5."
+            "`offlinekit check`, and record episodes this long as HDF5.",
         )
 
 
@@ -141,8 +142,9 @@ def _true_spaces(dataset: Dataset, declared: Mapping[str, Declared]) -> dict[str
         if field.row_shape == row_shape and (field.dtype == TEXT) == (space["type"] == "Text"):
             spaces[path] = space
         else:
-            log.warning(
+            warn(
+                "unfitting-space",
                 f"{dataset.name}: left out the space of {path}: it is a {space['type']} of shape "
-                f"{row_shape}, but the rows are {field.kind} of shape {field.row_shape}."
+                f"{row_shape}, but the rows are {field.kind} of shape {field.row_shape}.",
             )
     return spaces

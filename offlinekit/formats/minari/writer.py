@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log, warn
 from offlinekit.base.types import Array, BoolArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset, variables_of
 from offlinekit.fields import paths
 from offlinekit.fields.field import ArrayField, Field
-from offlinekit.fields.meaning import default_kind
-from offlinekit.formats import export
-from offlinekit.formats.export import Member, write_episodes
-from offlinekit.formats.format import LeftOut
+from offlinekit.formats import export, seal
+from offlinekit.formats.format import LeftOut, Written
+from offlinekit.formats.groups import Member, write_episodes
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.meta import SPACE_KEYS, carried_values, nested_space
 from offlinekit.storage.hdf5.writer import Hdf5Writer, hdf5_output
@@ -28,7 +27,14 @@ from offlinekit.storage.outputs import atomic_folder
 _ID_FORM = "[namespace/]name-v0, in letters, digits, - and _"
 
 
-def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str | None) -> LeftOut:
+def write(
+    given: Dataset,
+    target: PathLike,
+    compression: str,
+    dataset_id: str | None,
+    carried: Mapping[str, str],
+) -> Written:
+    dataset = _with_carried(given, carried)
     dataset_id = _dataset_id(target, dataset_id)
     absent = [group for group in ("actions", "rewards") if not dataset.paths(group)]
     fields = _fields(dataset, absent)
@@ -38,11 +44,8 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
     values |= {"dataset_id": dataset_id}
     if absent:
         values[layout.ABSENT] = absent
-    described = _descriptions(dataset)
-    if described:
-        values[layout.DESCRIBED] = described
 
-    with atomic_folder(target, dataset.inputs, "a Minari dataset", layout.is_replaceable) as folder:
+    with atomic_folder(target, dataset.inputs, "an earlier export", seal.is_unchanged) as folder:
         main_file = folder / "data" / layout.MAIN_FILE
         main_file.parent.mkdir()
         with hdf5_output(main_file, compression) as out:
@@ -54,21 +57,25 @@ def write(dataset: Dataset, target: PathLike, compression: str, dataset_id: str 
             layout.mark_namespaces(by_path)
 
     _report(dataset, absent, int(np.any(list(padded.values()), axis=0).sum()))
-    return LeftOut(columns=lost_columns, metadata=lost_metadata)
+    read_back = {_read_back(path): field for path, field in dataset.fields.items()}
+    left_out = LeftOut(columns=lost_columns, metadata=lost_metadata)
+    return Written(export.paths_of(given, read_back), left_out=left_out)
 
 
-def with_carried(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
-    """Apply `--field`, whose names are those in an episode's group, such as infos/cost."""
-    if not carried:
+def _read_back(path: str) -> str:
+    return _stored_name(path) if _stored_name(path).startswith("infos/") else path
+
+
+def _with_carried(dataset: Dataset, chosen: Mapping[str, str]) -> Dataset:
+    """Apply `--field`, whose names are those in an episode's group. Any other goes under infos."""
+    if not chosen:
         return dataset
-    for name in carried:
-        if paths.root_of(name) not in (*SPACE_KEYS, "infos") and name != "rewards":
-            raise UsageError(
-                "{field} cannot name an array {name} in Minari. Use rewards, or a name at or under "
-                "observations, actions or infos, such as infos/{name}.",
-                field=Setting("field"),
-                name=name,
-            )
+    carried = {}
+    for name, text in chosen.items():
+        if name in ("terminations", "truncations"):
+            raise UsageError(Setting("field") + f" cannot name {name}: it marks how episodes end.")
+        has_place = paths.root_of(name) in (*SPACE_KEYS, "infos") or name == "rewards"
+        carried[name if has_place else f"infos/{name}"] = text
     own = {_stored_name(p): field for p, field in dataset.fields.items() if p not in paths.FLAGS}
     more = export.carried_fields(dataset, carried)
     fields = export.with_carried(own, carried, more, dataset.name)
@@ -126,7 +133,7 @@ def _dataset_id(target: PathLike, given: str | None) -> str:
                 f"Give it the form {_ID_FORM}."
             )
         if given not in (None, by_path):
-            log.warning(f"Minari will not list {target}: its id is {given}, not {by_path}.")
+            warn("minari-id", f"Minari will not list {target}: its id is {given}, not {by_path}.")
         return given or by_path
     name = re.sub(r"[^-\w]", "_", os.path.basename(os.path.abspath(target)))
     return given or (name if layout.DATASET_ID.fullmatch(name) else f"{name}-v0")
@@ -177,24 +184,6 @@ def _member(dataset: Dataset, path: str, field: Field) -> Member:
     return Member(field, name, is_returned=name == "rewards")
 
 
-def _descriptions(dataset: Dataset) -> Json:
-    """Return what the fields say of themselves, where reading the export would not find it."""
-    fields = {}
-    for path, field in dataset.fields.items():
-        stated, name = field.description, _stored_name(path)
-        entry = replace(stated, kind=None, timing=None, extra={}).to_json()
-        if field.kind not in ("bytes", default_kind(field.row_shape, field.dtype)):
-            entry["kind"] = field.kind
-        # Minari's own infos of T rows are from after each step.
-        if name.startswith("infos/") and path not in dataset.finals and stated.timing != "after":
-            entry["timing"] = stated.timing
-        if entry:
-            fields[name if name.startswith("infos/") else path] = entry
-    rates = {dataset.manifest.sources[index].fps for index in export.used_sources(dataset)}
-    described = {"fields": fields, "fps": rates.pop() if len(rates) == 1 else None}
-    return {key: value for key, value in described.items() if value}
-
-
 def _attributes(dataset: Dataset) -> tuple[dict[str, str], list[str]]:
     """Return the column to write as each attribute, and the columns whose name is taken."""
     attributes: dict[str, str] = {}
@@ -234,9 +223,9 @@ def _own_values(dataset: Dataset, fields: dict[str, Field], main_file: Path) -> 
 def _report(dataset: Dataset, absent: list[str], padded: int) -> None:
     export.report_padded(padded)
     if "actions" in absent:
-        log.warning("Minari needs actions and there are none: each was written as an empty array.")
+        log.info("Minari needs actions and there are none: each was written as an empty array.")
     if "rewards" in absent:
-        log.warning(
+        log.info(
             "Minari needs rewards and there are none: each was written as NaN. "
             "`offlinekit derive` can add rewards."
         )
@@ -245,7 +234,7 @@ def _report(dataset: Dataset, absent: list[str], padded: int) -> None:
         log.info(f"Minari keeps {listing(moved)} under infos.")
     inner = export.inner_terminals(dataset)
     if inner:
-        log.warning(
+        log.info(
             f"Kept {counted(inner, 'terminal')} inside episodes. Code that reads Minari data "
             "may expect them only at an episode's end."
         )

@@ -11,7 +11,7 @@ from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.paths import natural_key
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe
+from offlinekit.formats.format import Format, Holds, Probe, Written
 from offlinekit.formats.robomimic.options import DemoOptions
 from offlinekit.storage.hdf5.tree import Group
 
@@ -74,7 +74,7 @@ def write(
     compression: Compression = "auto",
     exclude_next_obs: bool = False,
     field: Carried = {},
-) -> LeftOut:
+) -> Written:
     """Write one file, with a demo for each episode.
 
     Args:
@@ -94,6 +94,11 @@ FORMAT = Format(
     options=DemoOptions,
     tried=30,
     holds=Holds(
-        final_observations=True, final_infos=True, columns=True, episode_masks=True, metadata=True
+        final_observations=True,
+        final_infos=True,
+        columns=True,
+        episode_masks=True,
+        metadata=True,
+        splits=True,
     ),
 )

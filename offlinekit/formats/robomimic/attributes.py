@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from offlinekit.base.messages import log
+from offlinekit.base.messages import log, warn
 from offlinekit.base.types import TEXT, Array, Json
 from offlinekit.dataset.columns import column_path
 from offlinekit.dataset.dataset import Dataset
@@ -98,7 +98,7 @@ def read_metadata(root: Group, demos: Container[str]) -> dict[str, Array]:
             is_ours = path.startswith("metadata/")
             arrays[path.removeprefix("metadata/") if is_ours else f"file/{path}"] = leaf
         else:
-            log.warning(f"{root.where}: left out {path}, of type {leaf.stored_dtype}.")
+            log.info(f"{root.where}: left out {path}, of type {leaf.stored_dtype}.")
     metadata |= load_all(arrays)
     for name, value in root.group("data").attrs(lambda name: name != "total").items():
         key = paths.escape(name)
@@ -145,9 +145,10 @@ def write_metadata(out: Hdf5Writer, dataset: Dataset) -> None:
         attrs["num_demos"] = dataset.episodes
     used = used_sources(dataset)
     if len({env_args(dataset, source) for source in used}) > 1:
-        log.warning(
+        warn(
+            "several-environments",
             "The sources differ in their environments, and robomimic has one env_args: it is that "
-            f"of {dataset.manifest.sources[used[0]].name}. Train with rollouts off."
+            f"of {dataset.manifest.sources[used[0]].name}. Train with rollouts off.",
         )
 
 

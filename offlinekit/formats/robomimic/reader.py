@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log, warn
 from offlinekit.base.types import TEXT, BoolArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine
 from offlinekit.dataset.manifest import Manifest, Source
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
+from offlinekit.formats import record
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe
@@ -71,7 +72,7 @@ def _read(probe: Probe[DemoOptions], prefix: str = "") -> Dataset:
     details = source.details | _layout_details(demos, int(kept[0]))
     manifest = replace(dataset.manifest, sources=(replace(source, details=details),))
     dataset = simulators.described(replace(dataset, manifest=manifest), demos.layout)
-    return _with_shared_instruction(dataset)
+    return record.without_itself(_with_shared_instruction(dataset))
 
 
 def _layout_details(demos: Demos, first: int) -> Json:
@@ -103,12 +104,15 @@ def _masks(root: Group, demos: list[str]) -> dict[str, BoolArray]:
     masks = {}
     for path, leaf in root.group("mask").leaves().items():
         if 0 not in leaf.shape and (not leaf.is_plain or leaf.dtype != TEXT):
-            log.warning(f"{leaf.where} is not a list of demo names, and was left out.")
+            warn("odd-filter-key", f"{leaf.where} is not a list of demo names, and was left out.")
             continue
         listed = {as_text(name) for name in leaf.load().flat}
         unknown = sorted(listed.difference(demos), key=paths.natural_key)
         if unknown:
-            log.warning(f"{leaf.where} lists demos that are not in the file: {listing(unknown)}.")
+            warn(
+                "absent-demos",
+                f"{leaf.where} lists demos that are not in the file: {listing(unknown)}.",
+            )
         name = paths.escape(path) if "/" in path else path
         masks[name] = np.array([demo in listed for demo in demos])
     return masks
@@ -122,16 +126,18 @@ def _without_counts(dataset: Dataset, demos: Demos) -> Dataset:
         wrong = np.flatnonzero(~missing.pop(WRONG_COUNT, np.zeros(dataset.episodes, bool)))
         groups = [demos.groups[index] for index in columns["source_episode"]]
         cases = (f"{groups[e]} says {stated[e]:,} and has {dataset.lengths[e]:,}" for e in wrong)
-        log.warning(
+        warn(
+            "wrong-num-samples",
             f"{demos.where}: num_samples disagrees with the arrays, which were read as they are: "
-            f"{listing(cases, 4)}."
+            f"{listing(cases, 4)}.",
         )
     elif dataset.episodes == len(demos.names) and not demos.options.flat.has_dummy_rows:
         total = demos.data.attrs(lambda name: name == "total").get("total", np.array(0))
         if total.shape == () and total.dtype.kind in "iu" and total not in (0, dataset.steps):
-            log.warning(
+            warn(
+                "wrong-total",
                 f"{demos.where}: its attribute total says {total:,} steps, but the demos have "
-                f"{dataset.steps:,}. Check that none is missing."
+                f"{dataset.steps:,}. Check that none is missing.",
             )
     return replace(dataset, columns=columns, missing=missing)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -15,9 +16,9 @@ from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import RECORDED
-from offlinekit.formats import export
-from offlinekit.formats.export import Member, write_episodes
-from offlinekit.formats.format import LeftOut
+from offlinekit.formats import export, seal
+from offlinekit.formats.format import LeftOut, Written
+from offlinekit.formats.groups import Member, write_episodes
 from offlinekit.formats.robomimic import attributes, simulators
 from offlinekit.formats.robomimic.layout import DEMO_NAME, FLAT, OWN_NAMES
 from offlinekit.storage.hdf5.writer import NewGroup, hdf5_output
@@ -34,13 +35,20 @@ def write_file(
     carried: Mapping[str, str],
     *,
     exclude_next_obs: bool,
-) -> LeftOut:
+) -> Written:
     _require_one_quaternion_order(dataset)
     members = _with_carried(_members(dataset, exclude_next_obs), dataset, carried)
+    observed = [member for member in members if member.after]
+    has_next = export.has_next(dataset, _followed(dataset, observed))
+    if has_next is not None and export.HAS_NEXT not in (*_names_of(members), *carried):
+        members.append(Member(has_next, export.HAS_NEXT))
     names = _demo_names(dataset)
     columns, lost_columns = attributes.attribute_names(dataset)
     largest_action = 0.0
-    with atomic_file(target, dataset.inputs) as path, hdf5_output(path, compression) as out:
+    with (
+        atomic_file(target, dataset.inputs, is_ours=seal.is_unchanged) as file,
+        hdf5_output(file, compression) as out,
+    ):
         demos = write_episodes(out, dataset, "data", names, members, compression)
         for episode, (demo, rows) in enumerate(demos):
             _write_columns(demo, dataset, episode, columns)
@@ -61,9 +69,47 @@ def write_file(
             )
         )
     written = [member.final for member in members]
-    infos = paths.under(dataset.finals, "infos")
-    lost_finals = [path for path in infos if dataset.finals[path] not in written]
-    return LeftOut(finals=lost_finals, columns=lost_columns)
+    has_next_obs = any(paths.under(member.names, "next_obs") for member in members)
+    lost_finals = []
+    for path, final in dataset.finals.items():
+        is_held = has_next_obs if paths.is_under(path, "observations") else final in written
+        if not is_held:
+            lost_finals.append(path)
+    own_paths, derived = _paths_read_back(dataset, members, carried)
+    return Written(own_paths, derived, LeftOut(finals=lost_finals, columns=lost_columns))
+
+
+def _own_field(dataset: Dataset, member: Member) -> str | None:
+    """Return the path of the field that a member is, with or without an axis added."""
+    field = member.field.below[0] if isinstance(member.field, _Column) else member.field
+    return export.paths_of(dataset, {"": field}).get("")
+
+
+def _followed(dataset: Dataset, members: list[Member]) -> list[str]:
+    found = (_own_field(dataset, member) for member in members)
+    return [path for path in found if path]
+
+
+def _paths_read_back(
+    dataset: Dataset, members: list[Member], carried: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the field that each of the reader's paths holds, and those that only repeat others."""
+    names = [member.names[0] for member in members]
+    is_flat = paths.under(names, "obs") == [f"obs/{FLAT}"]
+    own_paths: dict[str, str] = {}
+    derived = []
+    for name, member in zip(names, members, strict=True):
+        if paths.is_under(name, "obs"):
+            stored = "observations" if is_flat else name.replace("obs", "observations", 1)
+        else:
+            stored = name if name in ("actions", "rewards") else f"infos/{name}"
+        path = _own_field(dataset, member)
+        is_chosen = any(paths.is_under(name, each) for each in carried)
+        if path and (is_chosen or path not in own_paths.values()):
+            own_paths[stored] = path
+        elif not is_chosen:
+            derived.append(stored)
+    return own_paths, derived
 
 
 def _require_one_quaternion_order(dataset: Dataset) -> None:
@@ -241,8 +287,14 @@ def _claim(name: str, taken: list[str]) -> str:
 
 
 def _with_column(field: Field) -> Field:
+    return field if field.row_shape else _Column(field)
+
+
+class _Column(views.Mapped):
     """robomimic needs a scalar per step to have the shape (T, 1)."""
-    return field if field.row_shape else views.reshape_rows(field, (1,))
+
+    def __init__(self, scalars: Field) -> None:
+        super().__init__(partial(np.expand_dims, axis=1), scalars, description=scalars.description)
 
 
 def _write_columns(
@@ -275,11 +327,6 @@ def _report(dataset: Dataset, members: list[Member], carried: Mapping[str, str])
                 field=Setting("field", {"actions": "FIELD"}),
             )
         )
-    unknown = np.zeros(dataset.episodes, bool)
-    for member in members:
-        if member.after:
-            unknown |= ~member.final.known if member.final else True
-    export.report_padded(int(unknown.sum()))
     last = dataset.last_rows
     cut = int((dataset["timeouts"].take(last) & ~dataset["terminals"].take(last)).sum())
     if cut:
@@ -290,7 +337,7 @@ def _report(dataset: Dataset, members: list[Member], carried: Mapping[str, str])
     named = [*_names_of(members), *carried]
     absent = [name for name in ("actions", "rewards") if name not in named]
     if absent:
-        log.warning(
+        log.info(
             f"There are no {' or '.join(absent)} to write. Leave them out of robomimic's "
             "dataset_keys, or it fills in zeros."
         )

@@ -22,7 +22,7 @@ from offlinekit.base.types import Array, IndexArray, Json, PathLike, Shape
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
-from offlinekit.formats import export
+from offlinekit.formats import export, seal
 from offlinekit.formats.format import LeftOut
 from offlinekit.storage.blocks import Span, pieces_of
 from offlinekit.storage.inputs import InputFile, raw_bytes, read_json, reading
@@ -53,27 +53,10 @@ def write(
             log.warning(
                 f"Padding to {batch[1]:,} steps makes {target} {growth:,.0f} times as large."
             )
-    with atomic_folder(target, dataset.inputs, "a TED dataset", _is_ted) as folder:
+    with atomic_folder(target, dataset.inputs, "an earlier export", seal.is_unchanged) as folder:
         _write_values(_write_layout(folder, tensors, batch))
     _report(dataset)
     return LeftOut(fields=[path for path, field in dataset.fields.items() if not field.is_numeric])
-
-
-def _is_ted(folder: Path) -> bool:
-    """Whether a folder is a saved TensorDict of transitions, with nothing else in it."""
-    return (folder / "next").is_dir() and _is_tensordict(folder)
-
-
-def _is_tensordict(folder: Path) -> bool:
-    try:
-        meta = json.loads((folder / "meta.json").read_bytes())
-        own = {"meta.json", *(_file_name(key) + end for key in meta for end in ("", ".memmap"))}
-        members = [path for path in folder.iterdir() if not path.name.startswith(".")]
-        if meta["_type"] != _TENSORDICT or not {path.name for path in members} <= own:
-            return False
-        return all(_is_tensordict(path) for path in members if path.is_dir())
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
 
 
 def _tensors(dataset: Dataset) -> dict[Key, Field]:

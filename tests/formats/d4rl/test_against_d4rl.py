@@ -94,10 +94,13 @@ def test_an_export_says_what_it_pads_and_loses(flat, run):
     run("convert", flat(counting(8, [2], [5])), "--qlearning", "-o", "a.hdf5")
     run("mask", "a.hdf5", "--name", "first", "--episodes", "0", "-o", "b.hdf5")
     said = run("export", "b.hdf5", "--to", "d4rl", "-o", "c.hdf5").stderr
-    assert "the masks first" in said and "Padded" not in said  # Only a terminal lacks its next.
+    assert "the masks first" in said and "has_next" not in read_hdf5(
+        "c.hdf5"
+    )  # Only a terminal lacks it.
     assert read_hdf5("c.hdf5")["next_observations"].ravel().tolist() == [1, 2, 2, 4, 5, 7]
     run("mix", "a.hdf5", flat(counting(8, [2], [5])), "-o", "b.hdf5")
-    assert "Padded 2 rows" in run("export", "b.hdf5", "--to", "d4rl", "-o", "c.hdf5").stderr
+    run("export", "b.hdf5", "--to", "d4rl", "-o", "c.hdf5")
+    assert np.flatnonzero(~read_hdf5("c.hdf5")["has_next"]).tolist() == [11, 13]
 
 
 def test_episodes_with_terminals_inside_survive_the_export(flat, run):

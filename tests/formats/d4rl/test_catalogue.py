@@ -103,7 +103,7 @@ def test_file_names(name, id):
         ("hopper_medium.hdf5", 2100, {"terminals": [49], "timeouts": None}, [50, 1000, 1000, 50]),
         ("antmaze-umaze-v2.hdf5", 10, {"terminals": [4, 5, 6], "timeouts": [9]}, [10]),
         ("antmaze-umaze-diverse-v2.hdf5", 10, {"terminals": [2], "timeouts": [5]}, [6, 4]),
-        ("antmaze-umaze-v0.hdf5", 7, {"timeouts": [2], "xy": [0, 0, 0, 0, 20, 20, 20]}, [4, 3]),
+        ("antmaze-umaze-v0.hdf5", 7, {"timeouts": [3], "xy": [0, 0, 0, 0, 20, 20, 20]}, [4, 3]),
         ("maze2d-umaze-v1.hdf5", 9, {"timeouts": [2, 3, 8]}, [3, 1, 5]),
         ("maze2d-umaze-v1.hdf5", 400, {"terminals": [349], "timeouts": None}, [350, 50]),
         ("door-human-v1.hdf5", 300, {"timeouts": None}, [300]),
@@ -132,10 +132,10 @@ def test_an_antmaze_reset_close_to_where_the_ant_was(named, caplog, id, lengths,
     assert "WARNING" not in caplog.text
 
 
-def test_antmaze_jumps_that_fit_no_rule_get_a_warning(named, caplog):
+def test_antmaze_jumps_that_fit_no_rule_are_refused(named):
     path = named("antmaze-umaze-v0.hdf5", 9, xy=np.repeat([0, 1, 20], 3), timeouts=None)
-    assert offlinekit.open(path).lengths.tolist() == [6, 3]
-    assert "It is cut at the jumps alone" in caplog.text
+    with pytest.raises(offlinekit.DataError, match="resets are not known"):
+        offlinekit.open(path)
     assert offlinekit.open(path, boundaries="jumps", jump_distance=0.5).lengths.tolist() == [3] * 3
 
 
@@ -160,6 +160,7 @@ def test_info_shows_normalized_scores_also_after_converting(run, named):
 
 def test_a_file_of_other_shapes_gets_none_of_it(tmp_path, caplog):
     path = write_hdf5(tmp_path / "hopper_medium-v2.hdf5", counting(1500, timeouts=None))
+    caplog.set_level("INFO", "offlinekit")
     summary = offlinekit.info(path)
     assert (summary["episodes"], summary["normalized_scores"]) == (1, None)
     assert "not read as D4RL's hopper-medium-v2, whose observations have 11" in caplog.text

@@ -71,6 +71,7 @@ def test_with_no_sum_the_mirror_is_only_advised_and_the_advice_works(run, server
     assert "7 steps" in run("info", ID, *advice).stdout
 
 
+@pytest.mark.warns("outdated-sum")
 def test_a_sum_that_may_be_outdated_binds_only_the_unofficial_mirror(run, server, maze):
     server.files["/fallback/ant_medium-v2.hdf5"] = maze(2)
     assert "its SHA-256 is" in run("info", "ant-medium-v2", status=1).stderr

@@ -64,6 +64,7 @@ def test_a_missing_member(create, member):
         offlinekit.open(folder)
 
 
+@pytest.mark.warns("uncounted-episodes")
 def test_episodes_beyond_the_stated_count_are_read(create, caplog):
     folder = create({}, {})
     change_metadata(folder, total_episodes=1)

@@ -175,6 +175,7 @@ def test_long_episodes_are_read_whole(create, storage):
     assert dataset["rewards"][39_998:].tolist() == [39_999, 40_000, 1, 2, 3]
 
 
+@pytest.mark.warns("minari-block-order")
 def test_a_tail_batch_stored_first_is_put_back(create, caplog):
     folder = create({"steps": 70_000}, data_format="arrow")
     path = folder / "data/0/part-0.arrow"
@@ -227,6 +228,7 @@ def test_scores_and_other_keys(create):
     }
 
 
+@pytest.mark.warns("unfitting-space")
 def test_a_space_that_the_data_contradicts_is_left_out(create, caplog):
     dataset = offlinekit.open(create({}, observation_space=spaces.Box(0, 9, (2,))))
     assert list(dataset.spaces) == ["actions"]

@@ -12,14 +12,15 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError, UsageError
-from offlinekit.formats import export as writer
+from offlinekit.formats import groups
 from tests.support import droid
 from tests.support.data import counting, rollouts
 
 
 @pytest.fixture
-def exported(root):
+def exported(root, caplog):
     """Export a dataset under Minari's root, and load it with Minari."""
+    caplog.set_level("INFO", "offlinekit")
 
     def export(dataset, **options):
         offlinekit.export(dataset, root / "mine/out-v0", to="minari", **options)
@@ -71,7 +72,7 @@ def test_every_space_survives_with_no_environment(every_space, storage, assert_s
 
 @pytest.mark.parametrize("compression", ["auto", "none", "gzip", "lzf"])
 def test_episodes_that_span_pieces(every_space, assert_survives, compression, monkeypatch, root):
-    monkeypatch.setattr(writer, "PIECE_BYTES", 30_000)  # Two steps, with their frames.
+    monkeypatch.setattr(groups, "PIECE_BYTES", 30_000)  # Two steps, with their frames.
     assert_survives(every_space("hdf5"), compression=compression)
     with h5py.File(root / "mine/out-v0/data/main_data.hdf5") as file:
         stored = [file[f"episode_0/observations/{name}"].compression for name in ("camera", "box")]
@@ -80,11 +81,9 @@ def test_episodes_that_span_pieces(every_space, assert_survives, compression, mo
 
 
 def test_infos_keep_their_lengths(create, assert_survives):
-    first = {"a": {"b": [0, 1, 2, 3]}, "after": [1, 2, 3], "either": [1, 2, 3], "é": list("wxyz")}
-    _, after = assert_survives(
-        create({"infos": first}, {"infos": first | {"either": [0, 1, 2, 3]}})
-    )
-    assert [len(episode.infos["either"]) for episode in after] == [3, 4]
+    infos = {"a": {"b": [0, 1, 2, 3]}, "after": [1, 2, 3], "é": list("wxyz")}
+    _, after = assert_survives(create({"infos": infos}, {"infos": infos}))
+    assert [len(after[1].infos[name]) for name in ("after", "é")] == [3, 4]
 
 
 def test_a_one_step_episode_keeps_both_observations(create, assert_survives):
@@ -110,7 +109,7 @@ def test_many_episodes_of_flat_data(flat, exported):
 def test_a_padded_final_state_is_marked(flat, exported, root, caplog):
     loaded = exported(flat(counting(4, terminals=[1], timeouts=[3])))
     assert [episode.observations[:, 0].tolist() for episode in loaded] == [[0, 1, 1], [2, 3, 3]]
-    assert "Padded 2 rows" in caplog.text
+    assert "2 rows with no known successor" in caplog.text
     again = offlinekit.open(root / "mine/out-v0")
     assert again["observations"][:, 0].tolist() == [0, 1, 2, 3]
     assert again.has_final().tolist() == [False, False]
@@ -166,7 +165,6 @@ def test_spaces_hold_normalized_and_absorbing_data(create, exported):
 def test_a_merge_is_counted_afresh(create, exported, caplog):
     one = create({"steps": 1}, {"steps": 2}, id="one-v0", description="1", algorithm_name="same")
     two = create({"steps": 3}, {"steps": 4}, id="two-v0", description="2", algorithm_name="same")
-    caplog.set_level("INFO", "offlinekit")
     loaded = exported(offlinekit.open([one, two]))
     figures = list(loaded.storage.get_episode_metadata(range(4)))
     assert [each["id"] for each in figures] == [0, 1, 2, 3]
@@ -199,19 +197,18 @@ def test_columns_become_attributes_and_the_rest_is_reported(flat, exported, capl
         dataset,
         columns={**dataset.columns, **columns},
         missing={"language": np.array([False, True])},
-        episode_masks={"train": np.array([True, False])},
+        episode_masks={"best": np.array([True, False])},
     )
-    caplog.set_level("INFO", "offlinekit")
     first, second = exported(dataset).storage.get_episode_metadata([0, 1])
     assert (first["success"], first["language"], first["id"]) == (True, "lift é", 0)
     assert "language" not in second
-    assert all(lost in caplog.text for lost in ("attrs/id", "masks train", "metadata algorithm"))
+    assert all(lost in caplog.text for lost in ("attrs/id", "masks best", "metadata algorithm"))
     again = offlinekit.open("mine/out-v0")
     for name in ("success", "language", "attrs/big"):
         assert_array_equal(again.columns[name], columns[name], strict=True)
 
 
-def test_terminals_inside_an_episode_are_kept_with_a_warning(flat, exported, caplog):
+def test_terminals_inside_an_episode_are_kept(flat, exported, caplog):
     dataset = offlinekit.open(flat(counting(4, [1, 2], [3])), boundaries="timeouts")
     assert exported(dataset)[0].terminations.tolist() == [False, True, True, False]
     assert "2 terminals inside episodes" in caplog.text
@@ -254,7 +251,7 @@ def test_the_same_bytes_twice_and_only_a_dataset_is_replaced(recorded, tmp_path)
     assert contents() == first
     for mine in (out / "train.py", out / "data/notes.txt"):
         mine.write_text("mine")
-        with pytest.raises(DataError, match="is not a Minari dataset"):
+        with pytest.raises(DataError, match="not replaced"):
             offlinekit.export(source, out, to="minari")
         assert contents() == first | {mine: b"mine"}
         mine.unlink()
@@ -319,5 +316,4 @@ def test_field_names_and_chooses(exported, create):
     assert dataset.observation_space["x"] == spaces.Box(0, np.inf, (1,), np.float32)
     assert {name: rows.tolist() for name, rows in dataset[0].infos.items()} == {"paid": [4, 5, 6]}
     assert dataset[0].rewards.tolist() == [2, 4, 6]
-    with pytest.raises(UsageError, match="such as infos/cost"):
-        exported(source, field={"cost": "infos/cost"})
+    assert exported(source, field={"paid": "infos/cost"})[0].infos["paid"].tolist() == [4, 5, 6]

@@ -48,6 +48,7 @@ def test_what_maps_to_what(write):
     assert dataset.metadata["env_args"].item() == robomimic.ENV_ARGS
 
 
+@pytest.mark.warns("absent-demos")
 def test_demos_are_in_numeric_order_and_masks_follow_their_names(write, caplog):
     path = write(
         {f"demo_{n}": counting_demo(1, n) for n in (10, 2, 1)},
@@ -302,6 +303,7 @@ def test_rows_that_are_no_steps(write, caplog, options, actions, rewards):
 
 
 @pytest.mark.parametrize("stated", [2, 4, 30])
+@pytest.mark.warns("wrong-num-samples")
 def test_a_count_that_disagrees_with_the_arrays_is_a_warning(write, caplog, stated):
     demos = counting_demos([2, 3])
     demos["demo_1"]["@num_samples"] = stated
@@ -310,6 +312,7 @@ def test_a_count_that_disagrees_with_the_arrays_is_a_warning(write, caplog, stat
     assert [f"demo_1 says {stated} and has 3" in text for text in caplog.messages] == [True]
 
 
+@pytest.mark.warns("wrong-total")
 def test_a_wrong_total_is_a_warning(write, caplog):
     assert offlinekit.open(write(counting_demos([2, 3]), data_attrs={"total": 9})).steps == 5
     assert "total says 9 steps, but the demos have 5" in caplog.text
@@ -393,6 +396,7 @@ def test_robosuites_controller_says_what_the_actions_are(write, controller, acti
     assert forms_of(dataset["observations/robot0_eef_quat"]) == ["quat-xyzw absolute"] * 4
 
 
+@pytest.mark.warns("wrong-total")
 def test_the_real_recordings_state_their_forms(real):
     assert forms_of(offlinekit.open(real / "robosuite/lift-panda.hdf5")["actions"]) == DELTAS
     isaac = offlinekit.open(real / "isaaclab/stack.hdf5")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.formats import export as writer
+from offlinekit.formats import groups
 from offlinekit.formats.robomimic import exported_keys
 from offlinekit.formats.robomimic.statistics import statistics_of
 from tests.support import droid, robomimic
@@ -71,7 +71,8 @@ def test_flat_data(flat, export, caplog):
     assert after["data/demo_1/dones"].tolist() == [0, 0, 0]
     assert after["metadata/policy/weight"].shape == (2, 2)
     assert json.loads(after["data@env_args"]).keys() == {"env_name", "type", "env_kwargs"}
-    assert "Padded 2 rows" in caplog.text and "end of 1 episode" in caplog.text
+    assert "end of 1 episode" in caplog.text
+    assert after["data/demo_1/has_next"].tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("compression", ["auto", "none", "gzip", "lzf"])
@@ -81,7 +82,7 @@ def test_any_pieces_give_the_same_values(tmp_path, flat, monkeypatch, compressio
     frames = np.random.default_rng(0).integers(0, 255, (12, 8, 8, 3), np.uint8)
     arrays |= {"infos/camera": frames, "infos/word": np.array(list("abcdefghijkl"), "S")}
     source = flat(arrays)
-    monkeypatch.setattr(writer, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(groups, "PIECE_BYTES", piece_bytes)
     offlinekit.export(source, tmp_path / "out.hdf5", to="robomimic", compression=compression)
     expected, found = offlinekit.load(source), offlinekit.load(tmp_path / "out.hdf5")
     assert found.keys() == expected.keys()
@@ -102,6 +103,7 @@ def test_masks_are_renumbered_with_their_demos(tmp_path, export):
 
 
 def test_droid_gets_flat_names_and_columns(tmp_path, export, caplog):
+    caplog.set_level("INFO", "offlinekit")
     droid.write_episode(tmp_path / "one", 4, frames=3)
     (tmp_path / "words.json").write_text(json.dumps({droid.uuid_of(0): "Wipe it"}))
     keep = ["observations", "actions/gripper_position", "actions/joint_velocity"]
@@ -163,6 +165,7 @@ def test_what_is_lost_is_said(flat, export, caplog):
     assert "the timeout of 1 episode that also terminated" in caplog.text
 
 
+@pytest.mark.warns("several-environments")
 def test_sources_of_two_environments(tmp_path, flat, export, caplog):
     first = robomimic.write_demos(tmp_path / "in.hdf5", {"demo_0": {"obs/flat": [[1.0]]}})
     after = export(offlinekit.open([first, flat(counting(2, [1]))], keep="observations"))
