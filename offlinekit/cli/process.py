@@ -6,8 +6,6 @@ import signal
 import sys
 from types import FrameType
 
-from offlinekit.storage import temporary
-
 # glibc's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
 _TRIM, _MMAP, _ARENAS = -1, -3, -8
 
@@ -51,7 +49,10 @@ def exit_cleanly_on_signals() -> None:
 
 def _exit(number: int, frame: FrameType | None) -> None:
     try:
-        temporary.discard_all()
+        # It is not imported here, for a quick start. Until it is loaded, it has made no file.
+        temporary = sys.modules.get("offlinekit.storage.temporary")
+        if hasattr(temporary, "discard_all"):
+            temporary.discard_all()
         if number == signal.SIGINT:
             os.write(2, b"\nInterrupted.\n")
     finally:

@@ -5,6 +5,7 @@ Digests are xxh3-128. Those of arrays are of their values, whatever the chunks, 
 byte order.
 """
 
+import codecs
 import json
 import os
 import weakref
@@ -280,12 +281,30 @@ def unreadable(where: str, error: Exception) -> DataError:
     )
 
 
-def decode_text(data: bytes) -> str:
-    """Decode text as editors save it: UTF-8, -16 or -32, with or without a BOM, or Windows-1252."""
+# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+
+
+def decode_text(
+    data: bytes,
+    where: str = "standard input",
+    encoding: str | None = None,
+    advice: str = "Save it as UTF-8.",
+) -> str:
+    """Decode text by its byte-order mark, or else as `encoding` or UTF-8. Lines end in `\\n`."""
+    marked = [name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)]
+    name = marked[0] if marked else encoding or "utf-8"
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
+        text = data.decode(name)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(
+            f"{where}: line {line:,} is not in the encoding {name}. " + advice
+        ) from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -295,7 +314,7 @@ def read_text(path: PathLike) -> str:
             raise DataError(
                 f"{path}: at over 1 GiB this is too large for a text file. Check the path."
             )
-        return decode_text(file.read())
+        return decode_text(file.read(), os.fspath(path))
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -33,7 +33,9 @@ _CODECS = {"libdav1d": "av1", "libaom-av1": "av1"}
 # FFmpeg's numbers for colour matrices and ranges. Its scaler uses the same for the matrices.
 _BT709, _BT470, BT601 = 1, 5, 6
 _OTHER_THAN_BT601 = (_BT709, 4, 7, 9)
-LIMITED_RANGE, _FULL_RANGE = 1, 2
+LIMITED_RANGE, FULL_RANGE = 1, 2
+# One 12-bit number to a pixel, as LeRobot stores depth. These are no colours, and stay as they are.
+CODES = "gray12le"
 
 
 def pyav() -> ModuleType:
@@ -112,6 +114,8 @@ class Clip:
         packet = pyav().Packet(size)
         packet.update(self.read(offset, size))
         packet.pts = stamp
+        # Without this mark, FFmpeg adds a PNG frame to the one before it.
+        packet.is_keyframe = bool(self.index.is_key[number])
         return packet
 
 
@@ -336,19 +340,32 @@ class Converter:
         return self._reformatter.reformat(frame, format="yuv420p", **self._options)
 
 
+def codes_in(frame: Any) -> Array:
+    """Return the numbers in a frame of `CODES`, as uint16 of shape (H, W, 1)."""
+    plane = frame.planes[0]
+    lines = np.frombuffer(plane, "<u2").reshape(frame.height, plane.line_size // 2)
+    return lines[:, : frame.width, None]
+
+
+def frame_of_codes(codes: Array) -> Any:
+    frame = pyav().VideoFrame(codes.shape[1], codes.shape[0], CODES)
+    codes_in(frame)[:] = codes
+    return frame
+
+
 def _stated_colours(frame: Any) -> dict[str, int]:
     """Before version 17, PyAV reads every frame as BT.601 unless it is told otherwise.
 
     It heeds the source's matrix and range only if the target's differs, though RGB has none.
     """
     matrix = frame.colorspace if frame.colorspace in _OTHER_THAN_BT601 else _BT470
-    is_full = frame.color_range == _FULL_RANGE
+    is_full = frame.color_range == FULL_RANGE
     if frame.format.is_rgb or (matrix == _BT470 and not is_full):
         return {}
     return {
         "src_colorspace": matrix,
         "dst_colorspace": _BT709 if matrix == _BT470 else _BT470,
-        "src_color_range": _FULL_RANGE if is_full else LIMITED_RANGE,
+        "src_color_range": FULL_RANGE if is_full else LIMITED_RANGE,
     }
 
 

@@ -24,8 +24,10 @@ _LOSSY = {
     "jpeg": _Scale("quality", 1, 90, 100),
     "h264": _Scale("CRF", 0, 23, 51),
     "av1": _Scale("CRF", 1, 30, 63),
+    # This one is not offered: it is written only where a source's own video is HEVC.
+    "hevc": _Scale("CRF", 0, 28, 51),
 }
-_NAMES = (*_LOSSY, "png", "copy", "pixels")
+_NAMES = ("jpeg", "h264", "av1", "png", "copy", "pixels")
 # The values of such images are distances or labels, which a small error turns into nonsense.
 MEASUREMENTS = re.compile(r"depth|segment|(?<![a-z])(seg|masks?|labels?)(?![a-z])", re.IGNORECASE)
 _LONGEST_SIDE = 8192

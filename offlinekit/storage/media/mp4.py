@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from offlinekit.base.messages import OfflinekitError
-from offlinekit.base.types import IndexArray
+from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field, origins
 from offlinekit.storage.media import clips
@@ -25,7 +26,9 @@ from offlinekit.storage.media.video import ClipFrames
 
 # Each works on one thread, so that its output does not depend on the machine's cores. With its
 # AVX-512 code, x264 would even give other bytes from one run to the next.
+_X265 = "pools=none:frame-threads=1:log-level=none:open-gop=0:scenecut=0:repeat-headers=1:info=0"
 _ENCODERS = {
+    "hevc": ("libx265", {"x265-params": _X265}),
     "h264": ("libx264", {"threads": "1", "x264-params": "cpu-independent=1"}),
     "av1": ("libsvtav1", {"preset": "12", "svtav1-params": "lp=1"}),
 }
@@ -33,6 +36,8 @@ _ENCODERS = {
 
 def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> bytes:
     """Return an MP4 of uint8 RGB frames. An odd side gains a copy of its last row or column.
+
+    HEVC also takes uint16 frames of one channel with values under 4096, and keeps them exactly.
 
     Args:
         fps: The rate at which a player shows them.
@@ -47,22 +52,37 @@ def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> byte
         )
     os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every clip.
     _, height, width, _ = frames.shape
-    padding = (0, height % 2), (0, width % 2), (0, 0)
-    file, converter = io.BytesIO(), Converter()
+    holds_codes = frames.dtype == np.uint16
+    options = {**options, "g": str(group)}
+    if holds_codes:
+        options["x265-params"] += ":lossless=1"
+    else:
+        options["crf"] = str(codec.setting)
+    file = io.BytesIO()
     with pyav().open(file, "w", format="mp4") as container:
-        options = {**options, "crf": str(codec.setting), "g": str(group)}
         stream = container.add_stream(encoder, _rate(fps), options)
         context = stream.codec_context
-        context.width, context.height = clips.even((width, height))
-        context.pix_fmt = "yuv420p"
-        context.colorspace, context.color_range = clips.BT601, clips.LIMITED_RANGE
+        if holds_codes:
+            context.width, context.height = width, height
+            context.pix_fmt, context.color_range = clips.CODES, clips.FULL_RANGE
+        else:
+            context.width, context.height = clips.even((width, height))
+            context.pix_fmt = "yuv420p"
+            context.colorspace, context.color_range = clips.BT601, clips.LIMITED_RANGE
         with keeping_priority():
             container.start_encoding()
+        to_frame = clips.frame_of_codes if holds_codes else partial(_colour_frame, Converter())
         for pixels in chain.from_iterable(frames.blocks()):
-            padded = np.pad(pixels, padding, "edge") if height % 2 or width % 2 else pixels
-            container.mux(stream.encode(converter.to_yuv(padded)))
+            container.mux(stream.encode(to_frame(pixels)))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+def _colour_frame(converter: Converter, pixels: Array) -> Any:
+    height, width, _ = pixels.shape
+    if height % 2 or width % 2:
+        pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+    return converter.to_yuv(pixels)
 
 
 @contextmanager
@@ -162,8 +182,8 @@ def packets_of(
     """Return rows `start:stop` of an RGB field as video, with exactly those frames.
 
     Args:
-        encoding: `h264` or `av1`. By default the source's own packets are taken where they give
-            just these frames, and else the frames are encoded as AV1, with LeRobot's settings.
+        encoding: `h264`, `hevc` or `av1`. By default the source's own packets are taken where they
+            give just these frames, and else the frames are encoded as AV1, with LeRobot's settings.
     """
     if encoding is None:
         own = _own_packets(field, np.arange(start, stop))
@@ -221,5 +241,4 @@ def _retimed(parts: Sequence[Packets]) -> Iterable[Any]:
             packet.pts = first + int(order[place])
             packet.dts = first + place - delay
             packet.duration = 1
-            packet.is_keyframe = bool(part.clip.index.is_key[number])
             yield packet

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
@@ -27,6 +28,10 @@ class Video:
     frames: int
     size: Size
     encoding: str
+    pix_fmt: str
+    # In seconds: when the first frame is shown, and the unit of the time stamps.
+    start: float
+    tick: float
     # Of a video with both eyes side by side: 0 for the left half, 1 for the right.
     half: int | None = None
 
@@ -39,7 +44,9 @@ def read_header(path: Path, where: str) -> Video:
         frames = stream.frames
         if not _count_is_sound(stream):
             frames = len(_clip(path, frames, where).index.stamps)
-        return Video(path, where, frames, (context.width, context.height), encoding)
+        size, tick = (context.width, context.height), float(stream.time_base)
+        start = (stream.start_time or 0) * tick
+        return Video(path, where, frames, size, encoding, context.pix_fmt, start, tick)
 
 
 def _count_is_sound(stream: Any) -> bool:
@@ -150,7 +157,10 @@ class ClipFrames(Field):
 
 
 class Frames(ClipFrames):
-    """The first `count` frames of one eye of a video file, resized if a `size` is given."""
+    """The first `count` frames of one eye of a video file, resized if a `size` is given.
+
+    A video of 12-bit `clips.CODES` gives those, as uint16 of shape (H, W, 1).
+    """
 
     def __init__(self, video: Video, count: int, size: Size | None = None) -> None:
         is_unchanged = video.half is None and size in (None, video.size)
@@ -159,6 +169,16 @@ class Frames(ClipFrames):
             _clip(video.path, video.frames, video.where), count, size or video.size, encoding
         )
         self.video = video
+        if video.pix_fmt == clips.CODES:
+            if not is_unchanged:
+                raise DataError(f"{video.where} holds depth, which is not resized or cut in two.")
+            self.shape, self.dtype = (*self.shape[:3], 1), np.dtype(np.uint16)
+
+    @property
+    def times(self) -> Array:
+        """When each frame is shown, in seconds, as FFmpeg gives it."""
+        stamps = self.checked_index().stamps[: len(self)]
+        return self.video.start + (stamps - stamps[:1]) * self.video.tick
 
     def checked_index(self) -> Index:
         index, listed = self.clip.index, self.video.frames
@@ -168,6 +188,8 @@ class Frames(ClipFrames):
         return index
 
     def _pixels(self, converter: Converter, frame: Any) -> Array:
+        if self.video.pix_fmt == clips.CODES:
+            return clips.codes_in(frame)
         if self.video.half is None:
             return converter.to_rgb(frame, self.size)
         width, height = self.size

@@ -255,3 +255,57 @@ def test_encoding_leaves_the_priority_as_it_was():
     done.set()
     mp4.encode_clip(ArrayField(np.zeros((3, 64, 64, 3), np.uint8)), Codec("av1"), 30)
     assert [*policies, os.sched_getscheduler(0)] == [usual] * 3
+
+
+def frames_in(path):
+    header = video.read_header(path, path.name)
+    return video.Frames(header, header.frames)
+
+
+def write_with_pyav(path, pixels, encoder, pix_fmt, stamps):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(encoder, 30)
+        context = stream.codec_context
+        context.height, context.width = pixels.shape[1:3]
+        context.pix_fmt = pix_fmt
+        for image, stamp in zip(pixels, stamps, strict=True):
+            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            frame.pts = stamp
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+NOISE = np.random.default_rng(0).integers(0, 256, (7, 32, 48, 3), np.uint8)
+
+
+def test_a_video_of_png_frames(tmp_path):
+    frames = frames_in(write_with_pyav(tmp_path / "a.mp4", NOISE, "png", "rgb24", range(7)))
+    np.testing.assert_array_equal(frames[:], NOISE)
+
+
+@pytest.mark.parametrize("stamps", [range(7), range(3, 10), [0, 1, 2, 5, 6, 9, 10]])
+def test_the_times_of_frames_are_those_that_ffmpeg_gives(tmp_path, stamps):
+    path = write_with_pyav(tmp_path / "a.mp4", NOISE, "libx264", "yuv420p", stamps)
+    with av.open(str(path)) as container:
+        expected = [frame.time for frame in container.decode(video=0)]
+    np.testing.assert_allclose(frames_in(path).times, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [(32, 48), (33, 47)])
+def test_depth_codes_are_kept_exactly_and_their_packets_can_be_cut(tmp_path, size):
+    codes = np.random.default_rng(0).integers(0, 4096, (7, *size, 1), np.uint16)
+    mp4.write_mp4(tmp_path / "a.mp4", [mp4.packets_of(ArrayField(codes), 0, 7, 30, "hevc")], 30)
+    frames = frames_in(tmp_path / "a.mp4")
+    assert (frames.encoding, frames.video.pix_fmt, frames.dtype) == ("hevc", "gray12le", np.uint16)
+    np.testing.assert_array_equal(frames[[5, 0, 3]], codes[[5, 0, 3]])
+    mp4.write_mp4(tmp_path / "b.mp4", [mp4.Packets.around(frames.clip, 2, 6)] * 2, 30)
+    np.testing.assert_array_equal(
+        frames_in(tmp_path / "b.mp4")[:], np.tile(codes[2:6], (2, 1, 1, 1))
+    )
+
+
+def test_colour_as_hevc(tmp_path):
+    grey = np.broadcast_to(np.arange(0, 210, 30, np.uint8)[:, None, None, None], (7, 32, 48, 3))
+    mp4.write_mp4(tmp_path / "a.mp4", [mp4.packets_of(ArrayField(grey), 0, 7, 30, "hevc")], 30)
+    np.testing.assert_allclose(frames_in(tmp_path / "a.mp4")[:].astype(int), grey, atol=6)
