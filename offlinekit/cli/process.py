@@ -51,7 +51,7 @@ def _exit(number: int, frame: FrameType | None) -> None:
     try:
         # It is not imported here, for a quick start. Until it is loaded, it has made no file.
         temporary = sys.modules.get("offlinekit.storage.temporary")
-        if hasattr(temporary, "discard_all"):
+        if temporary and hasattr(temporary, "discard_all"):
             temporary.discard_all()
         if number == signal.SIGINT:
             os.write(2, b"\nInterrupted.\n")

@@ -63,9 +63,11 @@ def mark(output: Path, kind: str) -> None:
             os.setxattr(output, _ATTRIBUTE, f"{state_of(output)} {kind}".encode())
 
 
-def is_marked(output: Path, kind: str) -> bool:
-    """Whether we wrote this as `kind`, and it is still as it was."""
+def is_marked(output: Path, kind: str | None) -> bool:
+    """Whether we wrote this, as `kind` if one is given, and it is still as it was."""
     if sys.platform == "linux":
         with suppress(OSError):
-            return os.getxattr(output, _ATTRIBUTE) == f"{state_of(output)} {kind}".encode()
+            mark = os.getxattr(output, _ATTRIBUTE).decode(errors="replace")
+            state, _, marked_kind = mark.partition(" ")
+            return kind in (None, marked_kind) and state == state_of(output)
     return False

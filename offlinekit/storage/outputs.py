@@ -242,8 +242,12 @@ def working_file(place: Path) -> Iterator[Path]:
         path.replace(place)
 
 
-def remove_with_batch(path: Path, kind: str, is_ours: IsOurs | None = None) -> None:
-    """Have an earlier output go when those of this batch come, if one of them could replace it."""
+def remove_with_batch(path: Path, kind: str | None, is_ours: IsOurs | None = None) -> None:
+    """Have an earlier output go when those of this batch come, by the rule for replacing one.
+
+    Args:
+        kind: None for an output of any kind.
+    """
     with together() as batch, output_errors(path):
         _require_replaceable(path, path, kind, is_ours)
         if path.exists():
@@ -373,7 +377,7 @@ def _place_of_folder(target: PathLike, inputs: list[Input]) -> Path:
     return place
 
 
-def is_replaceable(place: Path, kind: str, is_ours: IsOurs | None = None) -> bool:
+def is_replaceable(place: Path, kind: str | None, is_ours: IsOurs | None = None) -> bool:
     """Whether nothing would be lost with what is there: it is empty, or ours and unchanged."""
     if not place.exists():
         return True
@@ -389,7 +393,9 @@ def is_replaceable(place: Path, kind: str, is_ours: IsOurs | None = None) -> boo
         return False
 
 
-def _require_replaceable(target: PathLike, place: Path, kind: str, is_ours: IsOurs | None) -> None:
+def _require_replaceable(
+    target: PathLike, place: Path, kind: str | None, is_ours: IsOurs | None
+) -> None:
     # One slip with `overwrite` must not take a whole project or home.
     is_precious = Path.cwd().is_relative_to(place) or Path.home().resolve().is_relative_to(place)
     if _policy.get().overwrite and not is_precious:
@@ -402,8 +408,8 @@ def _require_replaceable(target: PathLike, place: Path, kind: str, is_ours: IsOu
         if _identity_of(place) == earlier:
             break
     fault = (
-        f"{target}: this exists and is not {kind} as offlinekit left it, so it is not replaced: "
-        "it may be a recording. Name another output"
+        f"{target}: this exists and is not {kind or 'an output'} as offlinekit left it, so it is "
+        "not replaced: it may be a recording. Name another output"
     )
     if is_precious:
         raise DataError(f"{fault}.")

@@ -1,5 +1,6 @@
 import gc
 import shutil
+import tarfile
 
 import h5py
 import numpy as np
@@ -69,3 +70,14 @@ def test_closed_files_are_forgotten_and_open_ones_are_not(tmp_path, monkeypatch)
         shutil.copyfile(GOLDEN / "offline.hdf5", path)
         with pytest.raises(offlinekit.DataError, match="still has the earlier file open"):
             opening.open_root(path)
+
+
+def test_a_tar_archive_is_read_only_if_it_holds_one_file(tmp_path):
+    for name, members in (("one.tar", ["expert"]), ("two.tar", ["expert", "offline"])):
+        with tarfile.open(tmp_path / name, "w", format=tarfile.GNU_FORMAT) as archive:
+            for member in members:
+                archive.add(GOLDEN / f"{member}.hdf5", member)
+    expected = offlinekit.load(GOLDEN / "expert.hdf5")
+    np.testing.assert_equal(offlinekit.load(tmp_path / "one.tar"), expected)
+    with pytest.raises(offlinekit.DataError, match=r"2 files\. Unpack it"):
+        offlinekit.open(tmp_path / "two.tar")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.formats.registry import records_its_history
+from offlinekit.formats.registry import has_manifest
 from offlinekit.storage.remote import stores
 from offlinekit.training import Normalizer
 from tests.support.data import GOLDEN, rollouts, write_hdf5
@@ -209,7 +209,7 @@ def test_what_the_cache_of_the_hub_lacks_is_named(hub_cache, address):
 def test_a_remote_file_is_asked_for_its_manifest(server):
     offlinekit.save(GOLDEN / "expert.hdf5", server.folder / "ours.hdf5")
     addresses = (f"{server.bases['http']}/{name}.hdf5" for name in ("ours", "expert"))
-    assert list(map(records_its_history, addresses)) == [True, False]
+    assert list(map(has_manifest, addresses)) == [True, False]
 
 
 def test_an_export_on_a_server_does_not_pass_as_raw_data(server):

@@ -147,6 +147,7 @@ def _stored_array(file: Any, name: str, where: str) -> Any:
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # It stands at the start, or after a user block, whose size is a power of two.
 _SIGNATURE_OFFSETS = [0] + [512 << doublings for doublings in range(12)]
+_TAR_MARK = slice(257, 262)
 
 # Nothing lists a file's heaps, so they are searched for, where attributes lie: at its two ends.
 _SEARCHED_BYTES = 4 << 20
@@ -197,7 +198,24 @@ def _forget_closed_files() -> None:
         _stamps_at_opening.pop(number, None)
 
 
+def _require_no_archive(path: Path) -> None:
+    """The library takes a tar's header for a user block, and would read the first file alone."""
+    with open(path, "rb", buffering=0) as file:
+        head = file.read(_TAR_MARK.stop)
+    if head.startswith(SIGNATURE) or head[_TAR_MARK] != b"ustar":
+        return
+    import tarfile
+
+    with tarfile.open(path) as archive:
+        count = sum(not member.isdir() for member in archive)
+    if count > 1:
+        raise DataError(
+            f"{path.name}: this is a tar archive of {count:,} files. Unpack it, and name the folder."
+        )
+
+
 def _open(path: Path) -> Any:
+    _require_no_archive(path)
     try:
         return _open_with(path, locking=True)
     except OSError as error:
