@@ -79,5 +79,5 @@ def test_a_tar_archive_is_read_only_if_it_holds_one_file(tmp_path):
                 archive.add(GOLDEN / f"{member}.hdf5", member)
     expected = offlinekit.load(GOLDEN / "expert.hdf5")
     np.testing.assert_equal(offlinekit.load(tmp_path / "one.tar"), expected)
-    with pytest.raises(offlinekit.DataError, match=r"2 files\. Unpack it"):
+    with pytest.raises(offlinekit.DataError, match=r"2 files\. Unpack"):
         offlinekit.open(tmp_path / "two.tar")

@@ -209,9 +209,7 @@ def _require_no_archive(path: Path) -> None:
     with tarfile.open(path) as archive:
         count = sum(not member.isdir() for member in archive)
     if count > 1:
-        raise DataError(
-            f"{path.name}: this is a tar archive of {count:,} files. Unpack it, and name the folder."
-        )
+        raise DataError(f"{path.name}: this is a tar archive of {count:,} files. Unpack it first.")
 
 
 def _open(path: Path) -> Any:

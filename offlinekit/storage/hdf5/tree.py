@@ -397,13 +397,20 @@ class Group(Node):
             return node
         raise DataError(f"{node.where} is a group where an array belongs. Check the file's format.")
 
-    def leaves(self, skip: Callable[[str], bool] = lambda path: False) -> dict[str, Leaf]:
-        """Return every array below this group, by path from it, without opening what is skipped."""
+    def leaves(
+        self, skip: Callable[[str], bool] = lambda path: False, most: int | None = None
+    ) -> dict[str, Leaf]:
+        """Return every array below this group, by path from it, without opening what is skipped.
+
+        Args:
+            most: The limit on its arrays and groups. Default: `limits.MAX_FIELDS`.
+        """
+        most = most or limits.MAX_FIELDS
         found = {}
         for count, (path, node) in enumerate(self._walk("", skip)):
-            if count >= limits.MAX_FIELDS:
+            if count >= most:
                 raise DataError(
-                    f"{self.where} has over {limits.MAX_FIELDS:,} arrays and groups, the most "
+                    f"{self.where} has over {most:,} arrays and groups, the most "
                     "that are read. Check the file's format, or name it with "
                     + Setting("format")
                     + "."

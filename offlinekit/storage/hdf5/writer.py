@@ -211,6 +211,8 @@ def _array_list(chunk: Shape | None, filter: str | None) -> Any:
 
 # Called with (array's name, first row, rows) for each block, in order within each array.
 Observer = Callable[[str, int, Array], None]
+# Called with (array's name, compressed chunks) for each block of a gzip array, in the same order.
+ChunkObserver = Callable[[str, Sequence[bytes | bytearray]], None]
 
 
 class _Sink:
@@ -304,6 +306,7 @@ class Hdf5Writer:
         compression: str | None = None,
         unobserved: Container[str] = (),
         piece_bytes: int | None = None,
+        chunk_observer: ChunkObserver | None = None,
     ) -> None:
         """Write fields, reading and compressing their blocks in threads.
 
@@ -313,6 +316,7 @@ class Hdf5Writer:
             unobserved: Images that the observer is not shown. If they are stored as gzip frames
                 already, they are then copied without being inflated.
             piece_bytes: How much a thread takes at once, if less than usual.
+            chunk_observer: Is shown the gzip chunks as they are stored, those of `unobserved` too.
         """
         targets = {
             path: _Target(self, path, field, compression or self._compression, path in unobserved)
@@ -332,6 +336,8 @@ class Hdf5Writer:
                 target = targets[path]
                 target.finish(start, block)
                 self.check()
+                if chunk_observer and block.streams:
+                    chunk_observer(path, block.streams)
                 if observer and path not in unobserved:
                     values = target.written(start, stop) if block.values is None else block.values
                     observer(path, start, values)
