@@ -19,10 +19,11 @@ COMMANDS = """\
 
 This page is generated from `--help` by `make docs`.
 
-`IN` is a file or folder of any supported format, recognised by its content, or a dataset id or URL.
-Results go to standard output; notes, warnings and progress go to standard error. The exit status is
-0 when done, 1 for bad data or a failed check, and 2 for bad usage. `--seed` and `--tag` are
-accepted by every command, and ignored by those that draw nothing or write no manifest.
+`IN` is a file or folder of any supported format, recognised by its content, a dataset id or URL, or
+a [recipe](makefile.md#pipes): `-` for a pipe, or a `.toml` file. Results go to standard output;
+notes, warnings and progress go to standard error. The exit status is 0 when done, 1 for bad data or
+a failed check, and 2 for bad usage; `diff` and `verify` also give 2 when they cannot tell. An
+option that would have no effect is refused, and so is one that is repeated and takes one value.
 """
 API = """\
 # Python API
@@ -43,6 +44,7 @@ METHODS = {
     "Episodes": ("open",),
     "Format": (),
     "Holds": (),
+    "Written": (),
     "LeftOut": (),
     "Windows": ("trajectory",),
     "Transitions": (),

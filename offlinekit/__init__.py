@@ -4,6 +4,7 @@ The names in `__all__`, `offlinekit.training` and `offlinekit.extend` are the pu
 is private. Each is imported on first use, so that the command line starts quickly.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         save,
         workers,
     )
+    from offlinekit.recipes.record import recipe, verify
     from offlinekit.recipes.run import run
     from offlinekit.stages.absorb import absorb
     from offlinekit.stages.apply import apply
@@ -37,8 +39,17 @@ if TYPE_CHECKING:
     from offlinekit.stages.mask import mask
     from offlinekit.stages.mix import mix
     from offlinekit.stages.normalize import normalize
+    from offlinekit.stages.require import require
     from offlinekit.stages.resample import resample
     from offlinekit.stages.select import select
+    from offlinekit.storage.outputs import writing
+
+# Why offlinekit cannot run on this system, if it cannot. It forks, and it locks files.
+_UNSUPPORTED_SYSTEM = (
+    ""
+    if hasattr(os, "register_at_fork")
+    else "offlinekit needs Linux or macOS. On Windows, use WSL."
+)
 
 # Any other name is a stage, in the module of that name.
 _HOMES = {
@@ -59,6 +70,8 @@ _HOMES = {
     "inspection.diff": ("diff",),
     "inspection.report": ("report",),
     "recipes.run": ("run",),
+    "recipes.record": ("recipe", "verify"),
+    "storage.outputs": ("writing",),
     "dataset.dataset": ("Dataset",),
     "base.messages": ("OfflinekitError", "DataError", "UsageError"),
 }
@@ -87,13 +100,17 @@ __all__ = [
     "mix",
     "normalize",
     "open",
+    "recipe",
     "report",
+    "require",
     "resample",
     "run",
     "save",
     "select",
     "stats",
+    "verify",
     "workers",
+    "writing",
 ]
 
 if not TYPE_CHECKING:
@@ -101,9 +118,8 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'offlinekit' has no attribute {name!r}")
-        unsupported = import_module("offlinekit.base.messages").UNSUPPORTED_SYSTEM
-        if unsupported:
-            raise ImportError(unsupported)
+        if _UNSUPPORTED_SYSTEM:
+            raise ImportError(_UNSUPPORTED_SYSTEM)
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f"offlinekit.{home}"), name)

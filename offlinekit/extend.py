@@ -23,7 +23,7 @@ from offlinekit.fields.choices import Indices, indices
 from offlinekit.formats.arrays import memory
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe
+from offlinekit.formats.format import Format, Holds, LeftOut, Probe, Written
 from offlinekit.stages.attach import with_attached
 from offlinekit.stages.stage import stage
 from offlinekit.storage.inputs import InputFile
@@ -38,6 +38,7 @@ __all__ = [
     "Option",
     "Probe",
     "Setting",
+    "Written",
     "mapped",
     "output_file",
     "output_folder",
@@ -132,7 +133,7 @@ def output_folder(
     Args:
         dataset: What is written. A target that holds one of its files is refused.
         target: The path that the format's `write` was given.
-        is_replaceable: Says whether a folder that is there already is an earlier export and
-            nothing else. Any other that is not empty is refused.
+        is_replaceable: Says whether a folder that is there already is an earlier export that has
+            not changed, and nothing else. It is asked where offlinekit cannot tell by itself.
     """
     return atomic_folder(target, dataset.inputs, "an earlier export", is_replaceable)

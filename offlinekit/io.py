@@ -1,40 +1,59 @@
 """Datasets from files and to files."""
 
 import os
+import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypeVar, overload
 
 from numpy.typing import ArrayLike
 
 from offlinekit.base import runner
 from offlinekit.base.call import INPUT, Call, Operation
-from offlinekit.base.messages import Setting, UsageError
+from offlinekit.base.messages import Message, Setting, UsageError, listing, log
 from offlinekit.base.options import (
     Arguments,
     Option,
     add_documented_arguments,
     checked,
     documented_arguments,
+    parameters_of,
 )
 from offlinekit.base.types import Array, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import join
 from offlinekit.fields.field import Field
-from offlinekit.formats import registry
+from offlinekit.formats import provenance, registry
 from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
-from offlinekit.formats.export import Compression, where_present, write_export
+from offlinekit.formats.export import Compression, export_arrays, where_present, write_export
 from offlinekit.formats.format import ReadOptions
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
+from offlinekit.storage.inputs import decode_text, parse_json
 from offlinekit.storage.media.codecs import ImageCodec
 from offlinekit.storage.outputs import atomic_file, require_not_input, write_on_worker
+
+if TYPE_CHECKING:
+    from offlinekit.measure.files import StoredStatistics
+
+# A recipe is made of all that is built on this module, so it is found by name, as a plug-in is.
+_RECIPE_READER = "offlinekit.recipes.run:open_recipe"
+# The formats that a name with such an ending may have. "offlinekit" is the canonical one.
+_HDF5 = ("offlinekit", "dice", "d4rl", "robomimic")
+_PROMISED: dict[str, tuple[str, ...]] = {
+    ".npz": ("dice",),
+    ".zarr": ("zarr",),
+    ".hdf5": _HDF5,
+    ".h5": _HDF5,
+    **dict.fromkeys((".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".toml"), ()),
+    **dict.fromkeys((".npy", ".pkl", ".pickle", ".pt", ".pth", ".tfrecord", ".mp4", ".html"), ()),
+}
 
 # A dataset, or the path or id of one.
 Data: TypeAlias = Dataset | PathLike
@@ -86,11 +105,40 @@ def _read_inputs(call: Call) -> Dataset:
         raise UsageError("Name at least one input.")
     parts = []
     for source in call.inputs[INPUT]:
+        if is_recipe(source):
+            allowed = call.options.chosen.get("imports", ())
+            source = pkgutil.resolve_name(_RECIPE_READER)(source, allowed)
         if isinstance(source, Dataset):
             parts.append(registry.narrowed(source, call.options))
         else:
             parts.append(registry.read(source, call.options))
     return join(parts)
+
+
+def is_recipe(source: object) -> bool:
+    """Whether an input is a recipe: a pipe, or a file named `.toml`. Nothing is opened."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return provenance.is_stream(source) or os.fspath(source).lower().endswith(".toml")
+
+
+def open_statistics(source: Any) -> "StoredStatistics":
+    """Read a statistics file or a pipe, or take what `stats` returned."""
+    from offlinekit.measure.files import StoredStatistics
+
+    if provenance.is_stream(source):
+        name = provenance.name_of_stream(source)
+        return StoredStatistics(parse_json(decode_text(provenance.read_stream(source)), name), name)
+    if isinstance(source, str | os.PathLike):
+        provenance.watch(source)
+    return StoredStatistics.of(source)
+
+
+def tagged(dataset: Dataset, tags: Mapping[str, str]) -> Dataset:
+    if not tags:
+        return dataset
+    manifest = replace(dataset.manifest, tags={**dataset.manifest.tags, **tags})
+    return replace(dataset, manifest=manifest)
 
 
 def export_operation() -> Operation:
@@ -120,7 +168,8 @@ def open(
     """Open a file, folder or dataset id of any supported format. Rows are read when asked for.
 
     Args:
-        source: A path, an id such as `hopper-medium-v2`, or a list of them, which are joined.
+        source: A path, an id such as `hopper-medium-v2`, a recipe (a `.toml` file, or `-` for
+            standard input), or a list of them, which are joined.
     """
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit, "fps": fps}
     options |= {"on_error": on_error, "allow_links": allow_links}
@@ -232,10 +281,8 @@ def save(
         shard_size: Write a folder of shards of this size: 512MB, or 10000steps.
         resume: Write shards, keeping those of an earlier run.
     """
-    dataset = open(dataset)
-    _refuse_numpy_name(output, dataset)
-    all_tags = {**dataset.manifest.tags, **tags}
-    dataset = replace(dataset, manifest=replace(dataset.manifest, tags=all_tags))
+    dataset = tagged(open(dataset), tags)
+    require_fitting_name(output, "offlinekit", dataset)
     as_shards = bool(shard_size or resume or runner.current().cluster)
     place = Path(os.path.realpath(output))
     folder = place if as_shards else place.parent
@@ -247,14 +294,24 @@ def save(
             write_file(dataset, path, plan)
 
 
-def _refuse_numpy_name(output: PathLike, dataset: Dataset) -> None:
-    if os.fspath(output).lower().endswith((".npz", ".npy")):
+def require_fitting_name(output: PathLike, format: str, dataset: Dataset | None = None) -> None:
+    """Refuse a name whose ending promises another format than the one that is written."""
+    ending = _ending_of(output)
+    promised = _PROMISED.get(ending)
+    # A plug-in's format may be any of those.
+    if promised is None or format in promised or format in registry.plug_ins():
+        return
+    if dataset:
         require_not_input(output, dataset.inputs)  # The graver mistake is the one to report.
-        raise UsageError(
-            "{output}: only {dice} writes NumPy's format. Name it .hdf5.",
-            output=output,
-            dice=Setting("to", "dice", stage="export"),
-        )
+    kind = "a canonical file" if format == "offlinekit" else f"the {format} format"
+    fix: str = "Name it .hdf5" if format in _HDF5 else "Name it without that"
+    if len(promised) == 1:
+        fix = f"{fix}, or use " + Setting("to", promised[0], stage="export")
+    raise UsageError(f"{output}: {ending} promises another format than {kind}. " + fix + ".")
+
+
+def _ending_of(output: PathLike) -> str:
+    return Path(output).suffix.lower()
 
 
 @takes_reading_options
@@ -302,7 +359,13 @@ add_documented_arguments(convert, documented_arguments(save))
 
 @overload
 def export(
-    dataset: Data, output: PathLike, *, to: str, compression: Compression = "auto", **options: Any
+    dataset: Data,
+    output: PathLike,
+    *,
+    to: str | None = None,
+    compression: Compression = "auto",
+    tags: Mapping[str, str] = {},
+    **options: Any,
 ) -> None: ...
 @overload
 def export(dataset: Data, *, to: str, **options: Any) -> dict[str, Array]: ...
@@ -310,29 +373,37 @@ def export(
     dataset: Data,
     output: PathLike | None = None,
     *,
-    to: str,
+    to: str | None = None,
     compression: Compression = "auto",
+    tags: Mapping[str, str] = {},
     **options: Any,
 ) -> dict[str, Array] | None:
-    """Write another tool's format, and warn of what that format cannot hold.
+    """Write another tool's format, and say what that format cannot hold.
 
     Args:
         dataset: A dataset, a path or an id.
         output: Where to write. With none, the arrays of a dice or d4rl export are returned.
-        to: The format, such as dice, d4rl, minari, robomimic or ted.
+        to: The format, such as dice, d4rl, minari, robomimic or ted. Default: dice for a name that
+            ends in `.npz`, zarr for `.zarr`, or else the format that the data was recorded in.
         compression: With auto, images get gzip and the rest none.
+        tags: Record these in the manifest.
         options: The format's own, such as `field`: see `offlinekit export --help`.
     """
-    own = registry.writer_options({"to": to, "compression": compression, **options})
-    dataset = open(dataset)
+    options = {"to": to or format_of_name(output), "compression": compression, **options}
+    registry.writer_options(options)  # A mistake in these must not wait for a long scan.
+    dataset = tagged(open(dataset), parameters_of(save)["tags"].convert(tags))
+    to = options["to"] = options["to"] or _own_format(dataset)
+    own = registry.writer_options(options)
     if "field" in own:
         own["field"] = where_present(dataset, own["field"])
     if output is None:
         own.pop("compression", None)
         return _exported_arrays(dataset, to, own)
-    if to != "dice":
-        _refuse_numpy_name(output, dataset)
-    write = partial(_write, dataset, to, own)
+    require_fitting_name(output, to, dataset)
+    parameters = registry.export_parameters()
+    entry = provenance.entry_of("export", parameters, parameters.bind(options))
+    manifest = replace(dataset.manifest, history=(*dataset.manifest.history, entry))
+    write = partial(_write, replace(dataset, manifest=manifest), to, own)
     cluster = runner.current().cluster
     if cluster and not registry.formats()[to].writes_in_parts:
         # One worker writes it all, so that the data does not pass through this process.
@@ -342,11 +413,42 @@ def export(
     return None
 
 
+def format_of_name(output: PathLike | None) -> str | None:
+    """Return the format to export, if the output's name leaves no doubt."""
+    promised = _PROMISED.get(_ending_of(output or ""), ())
+    return promised[0] if len(promised) == 1 else None
+
+
+def _own_format(dataset: Dataset) -> str:
+    """Return the format that all of a dataset's sources have, if it can be written."""
+    formats = set()
+    for source in dataset.manifest.sources:
+        is_older = str(source.details.get("codebase_version")).startswith("v2")
+        formats.add("lerobot-v2" if source.format == "lerobot" and is_older else source.format)
+    own = min(formats)
+    if len(formats) > 1 or own not in registry.writable():
+        raise UsageError(
+            "{name} was recorded as {formats}, so name the format to write with {to}: {known}.",
+            name=dataset.name,
+            formats=listing(sorted(formats)),
+            to=Setting("to"),
+            known=", ".join(registry.writable()),
+        )
+    log.info(
+        Message(
+            "Writing {own}, the source's own format. For another, use {to}.",
+            own=own,
+            to=Setting("to"),
+        )
+    )
+    return own
+
+
 def _exported_arrays(dataset: Dataset, to: str, options: Mapping[str, Any]) -> dict[str, Array]:
-    arrays_of = registry.formats()[to].arrays
-    if arrays_of is None:
+    format = registry.formats()[to]
+    if format.arrays is None:
         raise UsageError(f"The {to} format is more than a dict of arrays. Give an output.")
-    arrays = arrays_of(dataset, **options)
+    arrays = export_arrays(format, dataset, options)
     lazy = {name: array for name, array in arrays.items() if isinstance(array, Field)}
     return {**arrays, **read_whole(lazy)}
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from offlinekit.base.options import Arguments, Parameters
-from offlinekit.base.types import Json, strict_json
+from offlinekit.base.types import Json
 
 # The role of the inputs that are given by position. Any other role is an option, such as `expert`.
 INPUT = "input"
@@ -88,8 +88,9 @@ class Call:
     @property
     def written(self) -> Json:
         """The options that differ from their defaults, less the inputs, as a recipe holds them."""
-        given = self.options.given
-        return {name: value for name, value in given.items() if name not in self.inputs}
+        given, parameters = self.options.given, self.operation.parameters
+        own = [name for name in given if name not in self.inputs]
+        return {name: given[name] for name in own if parameters.is_used(name, given)}
 
     def with_inputs(self, function: Callable[[str, Any], Any]) -> Self:
         """Return this call with `function(role, input)` in the place of each input."""
@@ -100,8 +101,3 @@ class Call:
 
     def run(self) -> Any:
         return self.operation.perform(self)
-
-    def to_json(self) -> Json:
-        """Return its entry in a history, which `dataset.history` gives its inputs."""
-        options = self.operation.parameters.for_history(self.options.given)
-        return {"stage": self.operation.name, "options": strict_json(options)}

@@ -83,6 +83,7 @@ class Option:
         needless_elsewhere: For a format's reading option: why other formats can do without it.
             They then give this as a note, where they would refuse the option.
         takes_statistics: Whether a recipe may give it a `stats` step, and the shell `-`.
+        is_condition: Whether it is an expression that may be given several times. All must hold.
     """
 
     metavar: str = ""
@@ -97,6 +98,7 @@ class Option:
     needless_elsewhere: str = ""
     takes_statistics: bool = False
     used_by: tuple[str, ...] = ()
+    is_condition: bool = False
 
 
 class UnknownOptionError(UsageError, TypeError):
@@ -200,6 +202,8 @@ class Parameter:
         """Return a value, or the text for one, as the function is to get it."""
         if self.option.bare and isinstance(value, bool):
             value = self.option.bare if value else None
+        if self.option.is_condition and isinstance(value, list | tuple):
+            value = self._all_of(value)
         if value is None and self.default is not REQUIRED:
             return self.default
         if self.form == "pairs":
@@ -212,6 +216,13 @@ class Parameter:
         if self.option.parse:
             return self.option.parse(value, self.setting)
         return value
+
+    def _all_of(self, conditions: Sequence[Any]) -> Any:
+        # Each is checked by itself, so that a bracket in one cannot close in the next.
+        texts = [self._convert_one(each) for each in conditions]
+        if len(texts) <= 1:
+            return texts[0] if texts else None
+        return " and ".join(f"({text})" for text in texts)
 
     def _convert_one(self, value: Any) -> Any:
         if isinstance(value, str) and value in self.choices:
@@ -320,16 +331,21 @@ class Parameters(Mapping[str, Parameter]):
                 raise UsageError(Setting(name) + " goes with " + others + ".")
         return Arguments(values, given)
 
+    def is_used(self, name: str, given: Json) -> bool:
+        """Whether an option has any effect beside the others that are given."""
+        used_by = self[name].option.used_by
+        return not used_by or not given.keys().isdisjoint(used_by)
+
     def for_history(self, given: Json) -> Json:
         """Return the options that decide a call's result, less its inputs."""
         recorded = {}
         for name, parameter in self.items():
-            used_by = parameter.option.used_by
-            if used_by:
-                if not given.keys().isdisjoint(used_by):
-                    recorded[name] = given.get(name, parameter.written_default)
-            elif name in given and parameter.option.recorded and not parameter.is_input:
+            if parameter.is_input or not parameter.option.recorded or not self.is_used(name, given):
+                continue
+            if name in given:
                 recorded[name] = _without_folders(parameter, given[name])
+            elif parameter.option.used_by:
+                recorded[name] = parameter.written_default
         return recorded
 
 

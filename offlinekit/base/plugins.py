@@ -7,8 +7,6 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from offlinekit.base.messages import log
-
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
@@ -30,10 +28,13 @@ def load_plugins(
                 raise ValueError("that name is taken")
             found[point.name] = accept(point.name, point.load())
         except (Exception, SystemExit) as error:
+            from offlinekit.base.messages import warn  # `--help` does without logging.
+
             package = point.dist.name if point.dist else point.module
-            log.warning(
+            warn(
+                "broken-plug-in",
                 f"Left out the plug-in {point.name} ({point.value}): {type(error).__name__}: "
-                f"{str(error).rstrip('.')}. Mend or uninstall the package {package}."
+                f"{str(error).rstrip('.')}. Mend or uninstall the package {package}.",
             )
     return found
 

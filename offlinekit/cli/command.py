@@ -5,7 +5,9 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import click
@@ -14,9 +16,11 @@ from offlinekit import io
 from offlinekit.base.messages import OfflinekitError, UsageError
 from offlinekit.base.options import REQUIRED, Parameter, docstring_sections, parameters_of
 from offlinekit.cli.process import after_imports
-from offlinekit.cli.terminal import say, talking
+from offlinekit.cli.terminal import print_json, say, talking
 from offlinekit.formats import registry
 from offlinekit.formats.format import ReadOptions
+from offlinekit.formats.provenance import keeping_streams
+from offlinekit.storage.outputs import writing
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 output_option = click.option("-o", "--output", required=True, metavar="OUT", help="Where to write.")
@@ -42,7 +46,8 @@ class Flags:
         return [self._option(each, group) for each in self.parameters.values()]
 
     def _option(self, parameter: Parameter, group: str) -> click.Option:
-        settings: dict[str, Any] = {"multiple": parameter.form in ("list", "pairs")}
+        is_repeatable = parameter.form in ("list", "pairs") or parameter.option.is_condition
+        settings: dict[str, Any] = {"multiple": is_repeatable}
         if parameter.form == "switch":
             settings["is_flag"] = True
         elif parameter.takes_only_choices and parameter.form != "pairs":
@@ -113,20 +118,48 @@ def flags_of(function: Callable[..., Any]) -> Flags:
     return Flags(parameters_of(function).values()).without(parameters_of(ReadOptions))
 
 
+def tag_flag() -> Flags:
+    """For an output that is no canonical file: of the options of `save`, it takes only this."""
+    return Flags([parameters_of(io.save)["tags"]])
+
+
 def reading_flags(*, listed: bool = False) -> Flags:
     """Every command takes these, but only `convert` lists them."""
     return Flags(registry.reading_parameters().values(), hidden=not listed)
 
 
+class Command(click.Command):
+    """A command that drops nothing that was typed. Click keeps only the last of a repeated flag."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            *_, typed = self.make_parser(ctx).parse_args(list(args))
+            for option, count in Counter(typed).items():
+                is_single = isinstance(option, click.Option) and not option.is_flag
+                if count > 1 and is_single and not option.multiple:
+                    ctx.fail(f"{option.opts[-1]} is given {count} times, and takes one value.")
+        return super().parse_args(ctx, args)
+
+
 def subcommand(
-    name: str, *, cluster: bool = False, documented: object = None, **groups: Flags
+    name: str,
+    *,
+    cluster: bool = False,
+    writes: bool = False,
+    trouble: int = 1,
+    documented: object = None,
+    kind: type[Command] = Command,
+    **groups: Flags,
 ) -> Callable[[Callable[..., None]], click.Command]:
     """Make a command of a function.
 
     Args:
         name: What the user types.
         cluster: Whether it takes `--scheduler`.
+        writes: Whether it has an `output`, and takes the flags that say how that is put in place.
+        trouble: The exit status for bad data. It is 2 where 1 is an answer, as for `diff`.
         documented: Whose docstring is its help. Default: the function's.
+        kind: The class of the command.
         groups: Sets of flags. Under each set's name the function gets a dict of the options that
             were typed. Where two sets have an option of one name, the first has the flag.
     """
@@ -142,30 +175,78 @@ def subcommand(
             after_imports()
             before = click.get_current_context().find_root().params
             given = {group: flags.given(group, values) for group, flags in groups.items()}
+            values |= given
             try:
-                with talking(quiet or before["quiet"]), io.workers(jobs, scheduler):
-                    function(**values, **given)
+                with talking(quiet or before["quiet"]), keeping_streams():
+                    work = partial(_with_workers, function, jobs, scheduler)
+                    if writes:
+                        _write(name, work, **values)
+                    else:
+                        work(**values)
             except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
                 raise
             except Exception as error:
                 if debug or before["debug"]:
                     raise
                 say(_message(error), "Error", "red")
-                raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+                raise SystemExit(2 if isinstance(error, UsageError) else trouble) from None
 
         parameters = list(click.command(name)(function).params)
         for group, flags in groups.items():
             parameters += flags.options(group)
-        parameters += _shared_options(cluster)
-        return click.Command(
+        if writes:
+            parameters += _writing_options()
+        return kind(
             name,
             callback=run,
-            params=[*parameters, *_ignored_options(parameters)],
+            params=[*parameters, *_shared_options(cluster)],
             help=help_of(documented or function, taken),
             epilog=_READS if "reading" in groups and groups["reading"].hidden else None,
         )
 
     return decorate
+
+
+def _with_workers(
+    function: Callable[..., None], jobs: int | None, scheduler: str | None, /, **values: Any
+) -> None:
+    with io.workers(jobs, scheduler):
+        function(**values)
+
+
+def _write(
+    name: str,
+    work: Callable[..., None],
+    /,
+    overwrite: bool,
+    no_sync: bool,
+    if_changed: bool,
+    **values: Any,
+) -> None:
+    output = values["output"]
+    if output in (None, "-") or values.get("dry_run"):
+        typed = {"--overwrite": overwrite, "--no-sync": no_sync, "--if-changed": if_changed}
+        for flag in filter(typed.get, typed):
+            raise UsageError(f"{flag} is about an output, and this writes none. Leave it out.")
+    with writing(overwrite=overwrite, sync=not no_sync):
+        if not if_changed:
+            work(**values)
+            return
+        from offlinekit.cli.unchanged import run_if_changed
+
+        typed = {key: value for key, value in values.items() if key != "as_json"}
+        has_run = run_if_changed(partial(work, **values), name, typed, output)
+        if values.get("as_json") and not has_run:
+            print_json({"output": output, "up_to_date": True})
+
+
+def _writing_options() -> list[click.Option]:
+    helps = {
+        "--if-changed": "Do nothing if neither the options nor the inputs have changed.",
+        "--overwrite": "Replace what offlinekit did not write, or what has changed since.",
+        "--no-sync": "Do not wait until the output is on the disk. For scratch work.",
+    }
+    return [click.Option([flag], is_flag=True, help=text) for flag, text in helps.items()]
 
 
 def _shared_options(cluster: bool) -> list[click.Option]:
@@ -181,16 +262,6 @@ def _shared_options(cluster: bool) -> list[click.Option]:
         ),
         click.Option(["-q", "--quiet"], is_flag=True, help="Show only warnings and errors."),
         click.Option(["--debug"], is_flag=True, help="Show the traceback of an error."),
-    ]
-
-
-def _ignored_options(parameters: Sequence[click.Parameter]) -> list[click.Option]:
-    """So that one set of flags serves a whole Makefile, these pass where they have no effect."""
-    flags = [parameter.opts[-1] for parameter in parameters]
-    return [
-        click.Option([flag], multiple=True, hidden=True, expose_value=False)
-        for flag in ("--seed", "--tag")
-        if flag not in flags
     ]
 
 

@@ -8,13 +8,12 @@ from importlib import import_module
 
 import click
 
+from offlinekit import _UNSUPPORTED_SYSTEM
 from offlinekit.base import plugins
-from offlinekit.base.messages import UNSUPPORTED_SYSTEM, suggestion
 from offlinekit.base.version import __version__
 from offlinekit.cli.process import exit_cleanly_on_signals, tune_process
 from offlinekit.stages import registry as stages
 
-_WRITING, _LOOKING = stages.OTHER_COMMANDS[:3], stages.OTHER_COMMANDS[3:]
 # These are made of operations, as the stages are. Any other is `command` in the module of its name.
 _SUMMARIES = {
     "convert": "Convert logs of any supported format to a canonical file.",
@@ -24,7 +23,7 @@ _SUMMARIES = {
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_WRITING, *stages.names(), *_LOOKING]
+        return [*stages.WRITING_COMMANDS, *stages.names(), *stages.LOOKING_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         from offlinekit.cli.terminal import talking
@@ -45,15 +44,17 @@ class _Commands(click.Group):
         if command:
             return name, command, args[1:]
         if not name.startswith("-") and not ctx.resilient_parsing:
+            from offlinekit.base.messages import suggestion
+
             ctx.fail(f"No such command {name!r}. {suggestion(name, self.list_commands(ctx))}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = {
-            "Read and write": {name: _summary("cli", name) for name in _WRITING},
+            "Read and write": {name: _summary("cli", name) for name in stages.WRITING_COMMANDS},
             "Stages": {name: _summary("stages", name) for name in stages.BUILT_IN},
             "Stages of plug-ins": _plug_in_summaries(),
-            "Look": {name: _summary("cli", name) for name in _LOOKING},
+            "Look": {name: _summary("cli", name) for name in stages.LOOKING_COMMANDS},
         }
         width = max(map(len, self.list_commands(ctx)))
         for title, rows in sections.items():
@@ -93,12 +94,13 @@ def cli(debug: bool, quiet: bool) -> None:
     \b
     offlinekit convert hopper-medium-v2 -o hopper.hdf5
     offlinekit info hopper.hdf5
+    offlinekit select hopper.hdf5 --top 10% -o - | offlinekit export - -o best.npz
     """
 
 
 def main() -> None:
-    if UNSUPPORTED_SYSTEM:
-        sys.exit(UNSUPPORTED_SYSTEM)
+    if _UNSUPPORTED_SYSTEM:
+        sys.exit(_UNSUPPORTED_SYSTEM)
     exit_cleanly_on_signals()
     tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):

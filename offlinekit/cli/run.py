@@ -6,15 +6,44 @@ from typing import Any
 import click
 
 import offlinekit
+from offlinekit.base.messages import OfflinekitError, UsageError, flag_of
 from offlinekit.base.options import parameters_of
-from offlinekit.cli.command import flags_of, json_option, require_pairs, subcommand
-from offlinekit.cli.terminal import print_json
-from offlinekit.recipes.file import Recipe, read_recipe, shipped
-from offlinekit.recipes.plan import plan
-from offlinekit.recipes.shell import commands
+from offlinekit.cli.command import Command, flags_of, json_option, require_pairs, subcommand
+from offlinekit.cli.terminal import plain, print_json
+from offlinekit.recipes.file import Parameter, Recipe, read_recipe, shipped
+from offlinekit.recipes.plan import Step, plan
+from offlinekit.recipes.text import commands
 
 
-@subcommand("run", cluster=True, options=flags_of(offlinekit.run))
+class _Run(Command):
+    """`run RECIPE --help` also shows that recipe's parameters."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            typed, *_ = self.make_parser(ctx).parse_args(list(args))
+            ctx.meta["recipe"] = typed.get("recipe")
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        name = ctx.meta.get("recipe")
+        if isinstance(name, str):
+            try:
+                recipe = read_recipe(name)
+            except OfflinekitError as error:
+                ctx.fail(plain(error.message))
+            rows = []
+            for key, each in recipe.parameters.items():
+                default = "Required." if each.default is None else f"Default: {_default_of(each)}."
+                text = f"{each.help} {default}"
+                rows.append((plain(f"--set {key}=..."), plain(text.strip())))
+            with formatter.section(f"The recipe {plain(name)}"):
+                formatter.write_text("\n\n".join(map(plain, recipe.description.split("\n"))))
+                formatter.write_paragraph()
+                formatter.write_dl(rows or [("", "It has no parameters.")])
+        super().format_options(ctx, formatter)
+
+
+@subcommand("run", cluster=True, writes=True, kind=_Run, options=flags_of(offlinekit.run))
 @click.argument("recipe", required=False, metavar="RECIPE")
 @click.option("-o", "--output", metavar="DIR", help="The folder to write into.")
 @click.option(
@@ -39,7 +68,8 @@ def command(
 ) -> None:
     """Run a recipe: a whole preparation, with no files in between.
 
-    RECIPE is a TOML file, or the name of one that ships with offlinekit.
+    RECIPE is a TOML file, - for a pipe, or the name of one that ships with offlinekit. With a
+    RECIPE, --help also shows its parameters.
 
     Examples:
         offlinekit run --list
@@ -52,19 +82,43 @@ def command(
     if recipe is None or output is None:
         raise click.UsageError("Give a RECIPE and -o DIR, or --list to see the recipes.")
     parameters = _parameters(settings)
+    given = parameters_of(offlinekit.run).bind(options).given
+    seed, imports = given.pop("seed", 0), given.pop("imports", ())
+    steps = plan(read_recipe(recipe), parameters, seed, imports)
+    _require_effect(recipe, steps, seed, given)
     if not dry_run:
         written = offlinekit.run(recipe, output, parameters, **options)
         if as_json:
             print_json({"outputs": [str(path) for path in written]})
         return
-
-    given = parameters_of(offlinekit.run).bind(options).given
-    steps = plan(read_recipe(recipe), parameters, given.pop("seed", 0), given.pop("imports", ()))
     lines = commands(steps, output, given)
     if as_json:
         print_json({"commands": lines})
     else:
         click.echo("\n".join(lines))
+
+
+def _require_effect(recipe: str, steps: list[Step], seed: int, saving: dict[str, Any]) -> None:
+    """Refuse an option that would change nothing. A sweep would give one set under many names."""
+    if seed and not any(step.draws for step in steps):
+        raise UsageError(
+            f"{recipe}: no step draws at random, so --seed has no effect. Leave it out."
+        )
+    written = [step for step in steps if step.output]
+    for name in saving:
+        if name == "tags" and any(step.stores_tags for step in written):
+            continue
+        if not any(step.operation.gives == "a dataset" for step in written):
+            raise UsageError(
+                f"{recipe} writes no canonical file, so {flag_of(name)} has no effect. "
+                "Leave it out."
+            )
+
+
+def _default_of(parameter: Parameter) -> str:
+    if parameter.default is None:
+        return "(required)"
+    return json.dumps(parameter.default, default=str, ensure_ascii=False)
 
 
 def _parameters(settings: tuple[str, ...]) -> dict[str, Any]:
@@ -88,10 +142,8 @@ def _describe(name: str | None, as_json: bool) -> None:
         click.echo("\nFor one recipe's parameters: offlinekit run --list RECIPE")
     else:
         heading(name, f": {recipes[name].description}")
-        rows = []
-        for key, each in recipes[name].parameters.items():
-            shown = "(required)" if each.default is None else json.dumps(each.default, default=str)
-            rows.append((key, shown, each.help))
+        parameters = recipes[name].parameters
+        rows = [(key, _default_of(each), each.help) for key, each in parameters.items()]
         print_table("Parameters", rows, ("name", "default", ""))
 
 

@@ -29,6 +29,11 @@ def say(message: str, label: str = "", color: str | None = None) -> None:
     click.echo((click.style(f"{label}: ", fg=color, bold=True) if label else "") + lines, err=True)
 
 
+def print_whole(text: str) -> None:
+    """Print a file's content in one piece, as UTF-8 whatever the locale."""
+    click.echo(text.encode(), nl=False)
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, allow_nan=False))
 

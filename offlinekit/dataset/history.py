@@ -5,6 +5,13 @@ that joined datasets has their histories in `inputs` and, if some were given as 
 `expert`, the `roles` of all. If those histories were nested as they stand, appending to a dataset
 every day would nest them a level deeper each time. So an input that was itself joined keeps its
 history before the entry, and `continues` gives its place among the inputs.
+
+That is enough to run it again, with these further keys:
+
+    input         what `convert` read: a name, size and digest; an id; or where it came `from`
+    files         the same, for each file that an option names
+    statistics    by option, how the statistics that it took were made: see `for_statistics`
+    unrepeatable  the options whose values were handed in from Python, and are not recorded
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,6 +44,25 @@ def joined(entry: Json, inputs: Sequence[History]) -> tuple[Json, ...]:
     deepest = depths.index(max(depths))
     nested[deepest] = []
     return (*inputs[deepest], {**entry, "inputs": nested, "continues": deepest})
+
+
+def for_statistics(theirs: History, before: History) -> Json:
+    """Return what an entry says of statistics that have a history of their own.
+
+    They are mostly of the same data, so the entries that are `shared` with those `before` it are
+    only counted.
+    """
+    shared = 0
+    for one, other in zip(theirs, before, strict=False):
+        if one != other:
+            break
+        shared += 1
+    return {"shared": shared, "history": list(theirs[shared:])}
+
+
+def of_statistics(described: Json, before: History) -> History:
+    """Undo `for_statistics`."""
+    return [*before[: described["shared"]], *described["history"]]
 
 
 def _depth(history: History) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError, counted, listing, log, warn
 from offlinekit.base.options import (
     REQUIRED,
     RESERVED_OPTIONS,
@@ -29,13 +29,16 @@ from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.take import take_episodes
+from offlinekit.formats import export, provenance, record, seal
 from offlinekit.formats.format import Format, InapplicableOptionError, Probe, ReadOptions
 from offlinekit.storage import outputs
-from offlinekit.storage.inputs import reading
+from offlinekit.storage.inputs import NamedInput, read_json, reading
 from offlinekit.storage.remote import is_address, open_remote
 
 # These bring their own manifest. Any other format is foreign: reading it starts a new one.
 _WITH_MANIFEST = ("offlinekit", "dice")
+# In a folder that `run` wrote: see `runs_in`.
+RUNS_FILE = ".offlinekit-runs.json"
 _MOST_LISTED, _MOST_ALIKE = 50, 5
 _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".parquet")
 
@@ -43,15 +46,25 @@ _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".pa
 @cache
 def formats() -> dict[str, Format]:
     """Return every format, in the order in which they are asked whether a file is theirs."""
-    found: dict[str, Format] = {}
+    found = _built_in() | plug_ins()
+    return dict(sorted(found.items(), key=lambda item: item[1].tried))
+
+
+def _built_in() -> dict[str, Format]:
+    found = {}
     for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
         # Each package here is a format, but for the one that puts their datasets together.
         if module.ispkg and module.name != "assemble":
             for member in vars(import_module(f"offlinekit.formats.{module.name}")).values():
                 if isinstance(member, Format):
                     found[member.name] = member
-    found |= load_plugins("offlinekit.formats", found, partial(_plug_in, [*found.values()]))
-    return dict(sorted(found.items(), key=lambda item: item[1].tried))
+    return found
+
+
+@cache
+def plug_ins() -> dict[str, Format]:
+    built_in = _built_in()
+    return load_plugins("offlinekit.formats", built_in, partial(_plug_in, [*built_in.values()]))
 
 
 def _plug_in(built_in: list[Format], name: str, format: Any) -> Format:
@@ -87,9 +100,10 @@ class _Guarded:
         try:
             return self.detect(probe)
         except Exception as error:
-            log.warning(
+            warn(
+                "broken-plug-in",
                 f"{probe.name}: the plug-in {self.name} cannot tell whether this is its format "
-                f"({type(error).__name__}: {error}), so it is passed over."
+                f"({type(error).__name__}: {error}), so it is passed over.",
             )
             return False
 
@@ -126,38 +140,118 @@ def reading_parameters() -> Parameters:
 @cache
 def export_parameters() -> Parameters:
     """Return `to`, and then the options of every format's writer."""
-    to = Parameter("to", str, REQUIRED, "The format to write.", Option())
-    found = _options_of(format.write for format in formats().values())
+    help = "The format to write. Default: as the output's name says, or else the source's own."
+    to = Parameter("to", str, None, help, Option())
+    found = _options_of([export.SharedOptions, *(format.write for format in formats().values())])
     return Parameters("export", [to.among(writable()), *found.values()])
 
 
 def read(source: PathLike, arguments: Arguments) -> Dataset:
     """Open a path, a URL or a dataset id. `arguments` are bound by `reading_parameters`."""
     name = os.fspath(source)
+    if os.path.isdir(name) and "format" not in arguments.given:
+        name = _dataset_of_run(name)
+    provenance.watch(name)
     with reading(name), outputs.at_once():
         if os.path.exists(name) or is_address(name):
-            probe = _probe(name, arguments)
-            format = _format_of(probe, arguments)
-            assert format.read is not None
-            arguments = _applicable(arguments, format, probe.name)
-            dataset = format.read(probe, **_own(format.read, arguments))
+            dataset = _read_place(name, arguments)
         else:
             format, dataset = _read_id(name, arguments)
-            arguments = _applicable(arguments, format, name)
-    return _finished(dataset, format, arguments)
+            _report_skipped(dataset)
+            dataset = _finished(dataset, _applicable(arguments, format, name), {"id": name})
+    for each in dataset.inputs:
+        provenance.watch_all(each.files)  # Those of an id, and those that the input refers to.
+    if os.path.exists(name):
+        dataset = replace(dataset, inputs=(*dataset.inputs, NamedInput(name)))
+    return dataset
 
 
-def _probe(name: str, arguments: Arguments) -> Probe:
-    """Of a remote folder, fetch what the first format to recognise it needs, or else all."""
+def _read_place(name: str, arguments: Arguments) -> Dataset:
+    probe, commit = _probe(name, arguments)
+    format = _format_of(probe, arguments)
+    assert format.read is not None
+    arguments = _applicable(arguments, format, probe.name).without("imports")
+    read_rows = partial(format.read, **_own(format.read, arguments))
+    exported = record.read(format, probe, arguments.given, read_rows)
+    dataset = exported or read_rows(probe)
+    if not exported and format.name not in _WITH_MANIFEST:
+        _report_skipped(dataset)
+        dataset = _at_commit(dataset, commit)
+    origin = None if format.name == "offlinekit" else _origin(name, probe)
+    return _finished(dataset, arguments, origin)
+
+
+def _at_commit(dataset: Dataset, commit: str | None) -> Dataset:
+    """Note which commit of a repository on the Hub was read."""
+    if commit is None:
+        return dataset
+    sources = []
+    for source in dataset.manifest.sources:
+        sources.append(replace(source, details={**source.details, "commit": commit}))
+    return replace(dataset, manifest=replace(dataset.manifest, sources=tuple(sources)))
+
+
+def _dataset_of_run(folder: str) -> str:
+    """Return the dataset in a folder that `run` wrote. Any other folder is a dataset itself."""
+    names = []
+    for run in runs_in(folder):
+        names += run["datasets"]
+    if not names:
+        usual = os.path.join(folder, "dataset.hdf5")
+        if os.path.isfile(usual) and has_manifest(usual):
+            raise DataError(f"{folder}: this folder holds outputs of offlinekit. Name one: {usual}")
+        return folder
+    chosen = ["dataset.hdf5"] if "dataset.hdf5" in names else names
+    paths = [os.path.join(folder, name) for name in chosen]
+    if len(paths) > 1:
+        raise DataError(
+            f"{folder}: a recipe wrote several datasets here. Name one: {listing(paths)}"
+        )
+    log.info(f"{folder}: a recipe wrote this folder, and its dataset is {chosen[0]}.")
+    return paths[0]
+
+
+def runs_in(folder: PathLike) -> list[dict[str, list[str]]]:
+    """Return, for each run of a recipe into a folder, its `outputs`, and which are `datasets`."""
+    path = os.path.join(folder, RUNS_FILE)
+    if not os.path.isfile(path):
+        return []
+    runs: list[dict[str, list[str]]] = read_json(path)
+    with reading(path):
+        for run in runs:
+            for name in (*run["outputs"], *run["datasets"]):
+                if os.path.isabs(name) or ".." in Path(name).parts or not Path(name).parts:
+                    raise DataError(f"{path}: {name!r} is not inside its folder. Delete this file.")
+    return runs
+
+
+def _origin(name: str, probe: Probe) -> Json:
+    """Return what the history says of an input. An address may hold a secret, but for the Hub's."""
+    if name.startswith("hf://"):
+        return {"id": name}
+    if is_address(name) and probe.path.is_dir():
+        return {"name": probe.base_name, "from": "a server"}
+    return provenance.fingerprint(probe.path) | {"name": probe.base_name}
+
+
+def _probe(name: str, arguments: Arguments) -> tuple[Probe, str | None]:
+    """Return an input's probe and, on the Hub, its commit.
+
+    Of a remote folder, fetch what the first format to recognise it needs, or else all.
+    """
     if not is_address(name):
-        return Probe(name, ReadOptions())
+        return Probe(name, ReadOptions()), None
     remote = open_remote(name)
     needed = None
     for format in _candidates(arguments):
         if needed is None and format.files_needed:
             needed = format.files_needed(remote, _options_for(format, arguments))
-    path = remote.fetch(remote.names if needed is None else needed)
-    return Probe(path, ReadOptions(), remote.where, remote.base_name)
+    names = list(remote.names if needed is None else needed)
+    # An export's record is of all its files, so it is of no use for a part of them.
+    is_whole = arguments.given.keys().isdisjoint(("limit", "keep", "drop"))
+    if is_whole and seal.NAME in remote.names and seal.NAME not in names:
+        names.append(seal.NAME)
+    return Probe(remote.fetch(names), ReadOptions(), remote.where, remote.base_name), remote.commit
 
 
 def _candidates(arguments: Arguments) -> list[Format]:
@@ -170,19 +264,23 @@ def read_memory(read: Callable[[Any], Dataset], arguments: Arguments) -> Dataset
     """Call a reader of what Python hands in, with the options that a file of arrays gets."""
     format = formats()["arrays"]
     arguments = _applicable(arguments, format, "arrays")
-    return _finished(read(_options_for(format, arguments)), format, arguments)
+    dataset = read(_options_for(format, arguments))
+    _report_skipped(dataset)
+    return _finished(dataset, arguments, {"name": dataset.name, "from": "Python"})
 
 
-def _finished(dataset: Dataset, format: Format, arguments: Arguments) -> Dataset:
-    """Do what all readers leave to be done. Reading a foreign format counts as `convert`."""
+def _finished(dataset: Dataset, arguments: Arguments, origin: Json | None) -> Dataset:
+    """Do what all readers leave to be done.
+
+    Args:
+        origin: What the history is to say was read. A canonical file simply goes on with its own.
+    """
     stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
     sources = tuple(replace(each, stamp=stamp) for each in dataset.manifest.sources)
     dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
-    if format.name not in _WITH_MANIFEST:
-        _report_skipped(dataset)
-    elif not _is_narrowed(arguments):
+    if origin is None and not _is_narrowed(arguments):
         return dataset
-    return _converted(dataset, arguments)
+    return _converted(dataset, arguments, origin)
 
 
 def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
@@ -196,30 +294,56 @@ def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
 
 
 def _is_narrowed(arguments: Arguments) -> bool:
-    return any(name in arguments.given for name in ("keep", "drop", "limit", "fps"))
+    return any(
+        name in arguments.given for name in ("keep", "drop", "limit", "fps", "qlearning_if_d4rl")
+    )
 
 
-def _converted(dataset: Dataset, arguments: Arguments) -> Dataset:
-    """Apply `limit` and `fps`, and put the reading options in the history."""
+def _converted(dataset: Dataset, arguments: Arguments, origin: Json | None = None) -> Dataset:
+    """Apply the options that are the same for all formats, and put the call in the history."""
     options = ReadOptions(**_own(ReadOptions, arguments))
+    if "qlearning_if_d4rl" in arguments.given:
+        from offlinekit.formats.d4rl.published import as_published
+
+        dataset = as_published(dataset)
     if options.limit and options.limit < dataset.episodes:
         # The pieces of one episode count as one, as they do for `select`.
         episodes = np.flatnonzero(Wholes(dataset).of_episode < options.limit)
         dataset = take_episodes(dataset, episodes)
     if options.fps:
         dataset = replace(dataset, manifest=dataset.manifest.with_fps(options.fps, dataset.name))
-    return dataset.recording("convert", **reading_parameters().for_history(arguments.given))
+    if origin is None:
+        arguments = arguments.without("imports").without("format")
+    entry = provenance.entry_of("convert", reading_parameters(), arguments)
+    if origin:
+        entry["input"] = origin
+    manifest = replace(dataset.manifest, history=(*dataset.manifest.history, entry))
+    return replace(dataset, manifest=manifest)
 
 
 def has_manifest(path: PathLike) -> bool:
     """Whether a file or folder says what was done to it, as a canonical file does."""
     name = os.fspath(path)
     with reading(name):
-        probe = _probe(name, reading_parameters().bind({}))
-        return any(_detects(formats()[format], probe) for format in _WITH_MANIFEST)
+        probe, _ = _probe(name, reading_parameters().bind({}))
+        has_own = any(_detects(formats()[format], probe) for format in _WITH_MANIFEST)
+        return has_own or record.applies(probe.path)
 
 
-records_its_history = has_manifest
+def manifest_of(path: PathLike) -> Json | None:
+    """Return the manifest of a canonical file or an export, or None if it has none."""
+    name = os.fspath(path)
+    if os.path.isdir(name):
+        name = _dataset_of_run(name)
+    with reading(name):
+        stored = seal.record_of(name)
+        if stored:
+            manifest: Json = stored["dataset"]
+            return manifest
+        probe, _ = _probe(name, reading_parameters().bind({}))
+        if not _detects(formats()["offlinekit"], probe):
+            return None
+    return read(name, reading_parameters().bind({})).manifest.to_json()
 
 
 def _detects(format: Format, probe: Probe[Any]) -> bool:
@@ -288,7 +412,7 @@ def _report_skipped(dataset: Dataset) -> None:
         lines.append(f"  and {unlisted:,} more, which the manifest lists")
     if skipped:
         heading = f"{dataset.name}: left out {counted(len(skipped), 'bad episode')}:"
-        log.warning("\n".join([heading, *lines]), extra={"at_end": True})
+        warn("skipped-episodes", "\n".join([heading, *lines]), at_end=True)
 
 
 def _unrecognised(probe: Probe) -> DataError:
@@ -334,7 +458,9 @@ def writer_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Check the options of an export, `to` among them, and return those that its writer gets."""
     arguments = export_parameters().bind(options)
     to = arguments.values["to"]
-    own = _own(formats()[to].write, arguments)
+    if to is None:
+        return {}  # The source will tell, and they are checked then.
+    own = _own(formats()[to].write, arguments) | _own(export.SharedOptions, arguments)
     for name in arguments.given:
         if name != "to" and name not in own:
             raise UsageError(Setting(name) + " does not apply to " + Setting("to", to) + ".")

@@ -5,18 +5,21 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from offlinekit.base.messages import DataError, Setting, UsageError, suggestion
 from offlinekit.base.options import scalar
 from offlinekit.base.types import Json, PathLike
-from offlinekit.storage.inputs import read_text
+from offlinekit.formats.provenance import is_stream, name_of_stream, read_stream, watch
+from offlinekit.storage.inputs import decode_text, read_text
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package when it is installed from a wheel; beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _SECTIONS = ("format_version", "description", "parameters", "steps")
 FORMAT_VERSION = 1
+# A recipe that offlinekit printed has both, so one that was cut short is told from a whole one.
+FIRST_LINE, LAST_LINE = "# An offlinekit recipe.", "# End of the recipe"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Parameter:
 @dataclass(frozen=True)
 class Recipe:
     name: str
+    # Where it came from. The options in its messages are spelt as its reader wrote them.
+    origin: Literal["file", "shipped", "pipe"]
     description: str
     parameters: Mapping[str, Parameter]
     steps: Mapping[str, Json]
@@ -69,13 +74,22 @@ def shipped() -> dict[str, Path]:
 
 
 def read_recipe(recipe: PathLike) -> Recipe:
-    """Read a file, or the recipe of that name that ships with offlinekit."""
+    """Read a file or a pipe, or the recipe of that name that ships with offlinekit."""
     name = os.fspath(recipe)
-    path = Path(name) if os.path.isfile(name) else shipped().get(name)
-    if path is None:
+    origin: Literal["file", "shipped", "pipe"]
+    if is_stream(recipe):
+        origin, text, name = "pipe", decode_text(read_stream(name)), name_of_stream(name)
+    elif os.path.isfile(name):
+        watch(name)
+        origin, text = "file", read_text(name)
+    elif name in shipped():
+        watch(shipped()[name])
+        origin, text = "shipped", read_text(shipped()[name])
+    else:
         raise DataError(f"{name}: there is no such recipe or file. {suggestion(name, shipped())}")
+    _require_whole(text, name, is_piped=origin == "pipe")
     try:
-        content = tomllib.loads(read_text(path))
+        content = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise DataError(
             f"{name}: this is not valid TOML: {error}. Text needs straight quotes, and a backslash "
@@ -98,7 +112,18 @@ def read_recipe(recipe: PathLike) -> Recipe:
     known = {
         key: _parameter(value, f"{name}: parameter {key}") for key, value in parameters.items()
     }
-    return Recipe(name, str(content.get("description", "")), known, steps)
+    return Recipe(name, origin, str(content.get("description", "")), known, steps)
+
+
+def _require_whole(text: str, name: str, *, is_piped: bool) -> None:
+    is_printed = text.startswith(FIRST_LINE) or FIRST_LINE.startswith(text)
+    if is_printed and f"\n{LAST_LINE}" not in text:
+        raise DataError(
+            f"{name}: this recipe is cut short, so the command before failed. "
+            + ("Its own message says why." if is_piped else "Make the file again.")
+        )
+    if is_piped and text.lstrip().startswith("{"):
+        raise DataError(f"{name}: this is JSON, and an input has to be a recipe, as -o - prints.")
 
 
 def _parameter(value: Any, where: str) -> Parameter:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import PurePath
@@ -16,20 +16,21 @@ from offlinekit.base.messages import (
     UsageError,
     flag_of,
     keyword_of,
+    listing,
     require_choice,
     spelled,
     suggestion,
 )
 from offlinekit.base.options import Parameters, parameters_of, text_of
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.inspection.stats import stats
 from offlinekit.recipes.file import Recipe
 from offlinekit.stages import registry as stages
+from offlinekit.storage.inputs import parse_json
 
-# An earlier step, a path or id, or a dataset that `run` was given.
-Source: TypeAlias = "Step | str | Dataset"
+# An earlier step, a path or id, a dataset that `run` was given, or statistics.
+Source: TypeAlias = "Step | str | Dataset | Mapping[str, Any]"
 
-_PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
+PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Step:
 
     Attributes:
         output: Where its result is written, inside the output folder.
-        saving: The options of `save`, for a step that gives a dataset.
+        saving: The options of `save`. A step that gives no dataset has only `tags`.
         optional: The reading options whose keys end in `?`: only for the formats that take them.
     """
 
@@ -61,9 +62,22 @@ class Step:
 
     def saving_with(self, shared: Mapping[str, Any]) -> dict[str, Any]:
         """Return its options of `save`, beneath those that are set for the whole run."""
-        saving = {**self.saving, **{key: value for key, value in shared.items() if value}}
-        saving["tags"] = {**self.saving.get("tags", {}), **shared.get("tags", {})}
+        saving = dict(self.saving)
+        if self.output and self.operation.gives == "a dataset":
+            saving |= {key: value for key, value in shared.items() if value}
+        if self.output and self.stores_tags:
+            saving["tags"] = {**self.saving.get("tags", {}), **shared.get("tags", {})}
         return saving
+
+    @property
+    def stores_tags(self) -> bool:
+        """The statistics of a trainer have no place for them."""
+        return not (self.operation.name == "stats" and "layout" in self.call.written)
+
+    @property
+    def draws(self) -> bool:
+        parameters = self.operation.parameters
+        return "seed" in parameters and parameters.is_used("seed", self.call.options.given)
 
 
 @cache
@@ -74,6 +88,8 @@ def operation_named(name: str) -> Operation:
     if name == "export":
         return io.export_operation()
     if name == "stats":
+        from offlinekit.inspection.stats import stats
+
         options = [each for each in parameters_of(stats).values() if each.name != "output"]
         return Operation(
             name,
@@ -102,7 +118,54 @@ def plan(
     `settings` holds parameters, and options as `STEP.KEY`. `imports` are the modules whose
     functions the recipe may name.
     """
-    planner = _Planner(recipe.values(settings), seed, imports)
+    steps = _planned(recipe, settings, seed, imports).steps
+    written = [step for step in steps if step.output]
+    if not written:
+        raise DataError(f'{recipe.name}: no step writes anything. Give one an output = "NAME".')
+    return _leading_to(written, steps)
+
+
+def plan_dataset(recipe: Recipe, imports: Collection[str] | None) -> list[Step]:
+    """Return the steps of a recipe that is an input: those that lead to its last dataset.
+
+    With `imports` None it may name any module, for a caller that does not run it.
+    """
+    for name, parameter in recipe.parameters.items():
+        if parameter.default is None:
+            raise DataError(
+                f"{recipe.name}: a recipe is an input only if nothing is left to set, and {name} "
+                "has no default. Give it one, or use `offlinekit run`."
+            )
+    planner = _planned(recipe, {}, 0, imports)
+    written = [step for step in planner.steps if step.output and step.operation.name != "stats"]
+    if len(written) > 1:
+        raise DataError(
+            f"{recipe.name}: this recipe makes several datasets, so it is no one input: "
+            f"{listing(step.output for step in written)}. Use `offlinekit run`."
+        )
+    last: Sequence[Source] = written or planner.latest
+    if written and written[0].operation.name == "export":
+        last = written[0].call.inputs[INPUT]
+    if len(last) == 1 and isinstance(last[0], Step):
+        return _leading_to([last[0]], planner.steps)
+    if not last:
+        raise DataError(f"{recipe.name}: no step of this recipe gives a dataset.")
+    step = Step("convert", operation_named("convert").bind(last, {}), None, {})
+    return _leading_to([step], [*planner.steps, step])
+
+
+def _leading_to(ends: list[Step], steps: list[Step]) -> list[Step]:
+    needed = set(ends)
+    for step in reversed(steps):
+        if step in needed:
+            needed.update(step.needs)
+    return [step for step in steps if step in needed]
+
+
+def _planned(
+    recipe: Recipe, settings: Mapping[str, Any], seed: int, imports: Collection[str] | None
+) -> "_Planner":
+    planner = _Planner(recipe.values(settings), seed, imports, _texts_in(settings.values()))
     for name, keys in recipe.steps.items():
         overrides = {}
         for setting, value in settings.items():
@@ -113,18 +176,35 @@ def plan(
         except UsageError as error:
             fault = spelled(error.message, "recipe")
             raise DataError(f"{recipe.name}: step {name}: {fault}") from error
-    needed = {step for step in planner.steps if step.output}
-    if not needed:
-        raise DataError(f'{recipe.name}: no step writes anything. Give one an output = "NAME".')
-    for step in reversed(planner.steps):
-        if step in needed:
-            needed.update(step.needs)
-    return [step for step in planner.steps if step in needed]
+    return planner
+
+
+def _texts_in(values: Iterable[Any]) -> set[str]:
+    texts = set()
+    for value in values:
+        if isinstance(value, str):
+            texts.add(value)
+        elif isinstance(value, list | tuple):
+            texts |= _texts_in(value)
+    return texts
 
 
 class _Planner:
-    def __init__(self, parameters: Mapping[str, Any], seed: int, imports: Collection[str]) -> None:
-        self.parameters, self.seed, self.imports = parameters, seed, imports
+    """Checks a recipe's steps one by one.
+
+    Args:
+        imports: The modules that the recipe may name.
+        typed: What the user set. They need not allow an environment that they name themselves.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Any],
+        seed: int,
+        imports: Collection[str] | None,
+        typed: Collection[str],
+    ) -> None:
+        self.parameters, self.seed, self.imports, self.typed = parameters, seed, imports, typed
         self.steps: list[Step] = []
         # What each step's name stands for. One that is switched off stands for its input.
         self.named: dict[str, Sequence[Source]] = {}
@@ -138,7 +218,7 @@ class _Planner:
         keys = {key.removesuffix("?"): value for key, value in own.items()} | {**overrides}
         operation = operation_named(str(keys.pop("command", name)))
         gives_dataset = operation.gives == "a dataset"
-        saving_keys = list(parameters_of(io.save)) if gives_dataset else []
+        saving_keys = list(parameters_of(io.save)) if gives_dataset else ["tags"]
         _require_known(keys, operation, saving_keys)
         optional = [key for key in keys if f"{key}?" in own and key not in overrides]
         if optional and operation.name != "convert":
@@ -162,9 +242,9 @@ class _Planner:
         saving = parameters_of(io.save).bind(saving).given
         if "seed" in operation.parameters:
             keys.setdefault("seed", self.seed)
-        self._require_imported(operation, keys)
         _require_inputs(operation, inputs)
         call = operation.bind(inputs.get(INPUT, ()), keys | operation.as_options(inputs))
+        self._require_allowed(call, is_import_typed="imports" in overrides)
         self._append(Step(name, call, output, saving, optional))
 
     def _append(self, step: Step) -> None:
@@ -186,6 +266,8 @@ class _Planner:
         """Take out of `keys` those that name inputs, and return the inputs by role."""
         roles = [INPUT, *(name for name, each in operation.parameters.items() if each.is_input)]
         inputs = {role: self._sources(role, keys.pop(role)) for role in roles if role in keys}
+        for role, group in inputs.items():
+            inputs[role] = [_as_input(each, operation.takes_dataset_as(role)) for each in group]
         if operation.takes_several:
             has_input = any(map(operation.takes_dataset_as, inputs))
         else:
@@ -208,10 +290,9 @@ class _Planner:
                 raise UsageError(f'{key}: {each} is a step, not a file. Write "@{each}".')
             filled = self._filled(key, each)
             for source in filled if isinstance(filled, list | tuple) else [filled]:
-                if isinstance(source, Dataset):
+                is_from_python = isinstance(source, Dataset | Mapping) and isinstance(each, str)
+                if is_from_python:
                     sources.append(source)
-                elif isinstance(source, Mapping) and isinstance(each, str):
-                    sources.append(io.from_arrays(source))  # A parameter, given from Python.
                 elif not _is_blank(source):
                     sources.append(os.path.expanduser(text_of(source, key)))
         return sources
@@ -225,14 +306,16 @@ class _Planner:
             return {self._filled(key, k): self._filled(key, item) for k, item in value.items()}
         if not isinstance(value, str):
             return value
-        for name in _PLACEHOLDER.findall(value):
-            if name not in self.parameters:
+        # An export fills in the side of a split itself.
+        known = ({"split": "{split}"} if key == "output" else {}) | {**self.parameters}
+        for name in PLACEHOLDER.findall(value):
+            if name not in known:
                 raise UsageError(
                     f"{key}: {{{name}}} is no parameter. {suggestion(name, self.parameters)}"
                 )
-        if _PLACEHOLDER.fullmatch(value):
-            return self.parameters[value[1:-1]]
-        return _PLACEHOLDER.sub(lambda match: text_of(self.parameters[match[1]], key), value)
+        if PLACEHOLDER.fullmatch(value):
+            return known[value[1:-1]]
+        return PLACEHOLDER.sub(lambda match: text_of(known[match[1]], key), value)
 
     def _output(self, output: Any, operation: Operation) -> str | None:
         if output is None:
@@ -251,24 +334,45 @@ class _Planner:
                 )
         return str(path)
 
-    def _require_imported(self, operation: Operation, options: Mapping[str, Any]) -> None:
+    def _require_allowed(self, call: Call, *, is_import_typed: bool) -> None:
         """Recipes get passed around as data, so one cannot run code unless its user says so."""
-        for key, value in options.items():
-            parameter = operation.parameters[key]
-            if not parameter.takes_function:
-                continue
-            for function in parameter.each(parameter.convert(value)):
-                if not isinstance(function, str):
-                    continue
-                module = function.partition(":")[0]
-                if module not in self.imports:
-                    raise UsageError(
-                        "{key} names code in the module {module!r}, and a recipe runs only code "
-                        "that you allow. If you trust it, add {allow}",
-                        key=Setting(key),
-                        module=module,
-                        allow=Setting("imports", module),
-                    )
+        if self.imports is None:
+            return
+        for key, module, text in _named_modules(call):
+            is_typed = is_import_typed if key == "imports" else text in self.typed
+            if module not in self.imports and not is_typed:
+                raise UsageError(
+                    "{key} names code in the module {module!r}, and a recipe runs only code that "
+                    "you allow. If you trust it, add {allow}",
+                    key=f"`{key_of(key)}`",
+                    module=module,
+                    allow=Setting("imports", module),
+                )
+
+
+def _named_modules(call: Call) -> Iterator[tuple[str, str, str | None]]:
+    """Yield each module that a call would import, its key, and any input that names it."""
+    for name, value in call.options.chosen.items():
+        parameter = call.operation.parameters[name]
+        if parameter.takes_function or name == "imports":
+            for text in parameter.each(value):
+                if isinstance(text, str):
+                    yield name, text.partition(":")[0], None
+    for role, group in call.inputs.items():
+        for source in group:
+            # Gymnasium imports the module of gym:MODULE:ENV_ID.
+            if isinstance(source, str) and source.startswith("gym:") and source.count(":") > 1:
+                yield role, source.split(":")[1], source
+
+
+def _as_input(source: Source, is_dataset: bool) -> Source:
+    """A dict of arrays becomes a dataset, and JSON the statistics that it holds."""
+    if is_dataset:
+        return io.from_arrays(source) if isinstance(source, Mapping) else source
+    if isinstance(source, str) and source.startswith('{"'):
+        figures: Mapping[str, Any] = parse_json(source, "the statistics in the recipe")
+        return figures
+    return source
 
 
 def _repeats(step: Step, earlier: Step) -> bool:

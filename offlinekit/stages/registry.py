@@ -22,11 +22,14 @@ BUILT_IN = (
     "mask",
     "mix",
     "normalize",
+    "require",
     "resample",
     "select",
 )
 # The commands that are not stages. No plug-in may take one of their names.
-OTHER_COMMANDS = ("convert", "export", "run", "list", "info", "stats", "check", "diff", "report")
+WRITING_COMMANDS = ("convert", "export", "run")
+LOOKING_COMMANDS = ("list", "info", "stats", "check", "diff", "report", "recipe", "verify")
+OTHER_COMMANDS = (*WRITING_COMMANDS, *LOOKING_COMMANDS)
 
 
 @cache

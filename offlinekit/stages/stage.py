@@ -1,7 +1,8 @@
 """`@stage`: makes a command, a recipe step and a public function of one typed function."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
@@ -12,7 +13,9 @@ from offlinekit.base.messages import flag_of
 from offlinekit.base.options import RESERVED_OPTIONS, parameters_of, show_options
 from offlinekit.base.types import Json
 from offlinekit.dataset import history
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset, Input
+from offlinekit.formats import provenance
+from offlinekit.storage.inputs import NamedInput
 
 Given = ParamSpec("Given")
 Variadic = TypeVar("Variadic", bound="_TakesSeveral")
@@ -25,30 +28,45 @@ class _TakesSeveral(Protocol):
 def _perform(function: Callable[..., Dataset], call: Call) -> Dataset:
     """Open a stage's inputs, run it, and put the call in the history of its result."""
     operation = call.operation
+    entry = provenance.entry_of(operation.name, operation.parameters, call.options)
     call = call.with_inputs(partial(_opened, operation))
-    keywords, entry = call.keywords, call.to_json()
-    for role in call.inputs:
-        if not operation.takes_dataset_as(role):
-            keywords[role], entry["options"][role] = _statistics(keywords[role])
-    result = function(*call.inputs[INPUT], **keywords)
+    result = function(*call.inputs[INPUT], **call.keywords)
     if not isinstance(result, Dataset):
         raise TypeError(f"The stage {operation.name} gave {type(result).__name__}, not a Dataset.")
+    provenance.watch_all(_code_of(function, call))
     if any(result is each for each in call.inputs[INPUT]):
         return result  # It found nothing to do, which leaves no trace.
     manifest = replace(result.manifest, history=_history_after(call, entry))
-    return replace(result, manifest=manifest)
+    return replace(result, manifest=manifest, inputs=_all_inputs(result, call))
 
 
 def _opened(operation: Operation, role: str, given: Any) -> Any:
-    return io.open(given) if operation.takes_dataset_as(role) else given
+    return io.open(given) if operation.takes_dataset_as(role) else io.open_statistics(given)
 
 
-def _statistics(given: Any) -> tuple[Any, str]:
-    """Read statistics once, as a pipe can be read only once. Returns them and their digest."""
-    from offlinekit.measure.files import StoredStatistics
+def _all_inputs(result: Dataset, call: Call) -> tuple[Input, ...]:
+    """No output may replace what a call names, even if none of its rows is in the result."""
+    inputs = list(result.inputs)
+    for group in call.inputs.values():
+        for opened in group:
+            inputs += opened.inputs
+    for name, value in call.options.chosen.items():
+        files = provenance.named_files(call.operation.parameters[name], value)
+        inputs += map(NamedInput, files.values())
+    return tuple({id(each): each for each in inputs}.values())
 
-    stored = StoredStatistics.of(given)
-    return stored, stored.digest
+
+def _code_of(function: Callable[..., Dataset], call: Call) -> Iterator[str]:
+    """Yield the files of a stage's own code, and of the functions that its options name."""
+    modules = [function.__module__]
+    for name, value in call.options.chosen.items():
+        parameter = call.operation.parameters[name]
+        if parameter.takes_function:
+            modules += [str(each).partition(":")[0] for each in parameter.each(value)]
+    for module in modules:
+        file = getattr(sys.modules.get(module), "__file__", None)
+        if file:
+            yield file
 
 
 def _history_after(call: Call, entry: Json) -> tuple[Json, ...]:
@@ -58,10 +76,15 @@ def _history_after(call: Call, entry: Json) -> tuple[Json, ...]:
         if call.operation.takes_dataset_as(role):
             roles += [role] * len(group)
             histories += [dataset.manifest.history for dataset in group]
-    if roles == [INPUT] and not call.operation.takes_several:
+    is_plain = roles == [INPUT] and not call.operation.takes_several
+    for role, group in call.inputs.items():
+        if not call.operation.takes_dataset_as(role):
+            origin = provenance.origin_of_statistics(group[0], histories[0] if is_plain else ())
+            entry.setdefault("statistics", {})[role] = origin
+    if is_plain:
         return (*histories[0], entry)
     if any(role != INPUT for role in roles):
-        entry = {**entry, "roles": roles}
+        entry["roles"] = roles
     return history.joined(entry, histories)
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import click
+import h5py
 import numpy as np
 import pytest
 
@@ -34,6 +35,7 @@ def test_the_public_names():
         "load",
         "save",
         "workers",
+        "writing",
         "list_datasets",
         "from_arrays",
         "from_episodes",
@@ -97,14 +99,87 @@ def test_an_input_is_never_the_output(run, name):
 @pytest.mark.parametrize("name", ["convert", "stats", "dice"])
 def test_the_shared_options_pass_everywhere(run, name):
     Path("in.hdf5").write_bytes(WHOLE)
-    result = run(
-        *WRITING[name], "-o", "out", "-q", "--jobs", 1, "--tag", "a=b", "--seed", 3, "--json"
-    )
-    assert json.loads(result.stdout)["steps"] == 342
+    shared = ["-q", "--jobs", 1, "--tag", "a=b", "--json", "--no-sync"]
+    assert json.loads(run(*WRITING[name], "-o", "out", *shared).stdout)["steps"] == 342
+    assert 'tag = { a = "b" }' in offlinekit.recipe("out")
 
 
-def test_hdf5_is_not_written_under_numpys_name(run):
-    assert "--to dice" in run("convert", GOLDEN / "expert.hdf5", "-o", "out.npz", status=2).stderr
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert in.hdf5 --seed 1 -o out",
+        "select in.hdf5 --top 2 --seed 1 -o out",
+        "mix in.hdf5 in.hdf5 --seed 1 -o out",
+        "run iql --set data=in.hdf5 --seed 1 -o out",
+        "run iql --set data=in.hdf5 --thin -o out",
+        "stats in.hdf5 --layout octo --tag a=b -o out",
+        "stats in.hdf5 --overwrite",
+        "info in.hdf5 --tag a=b",
+        "select in.hdf5 --top 2 --top 3 -o out",
+        "select in.hdf5 --top 2 --limit 5 --limit 6 -o out",
+        "export in.hdf5 --to d4rl --to dice -o out",
+        "convert in.hdf5 -o other -o out",
+    ],
+)
+def test_an_option_that_would_be_dropped_is_refused(run, command):
+    Path("in.hdf5").write_bytes(WHOLE)
+    run(*command.split(), status=2)
+    assert os.listdir() == ["in.hdf5"]
+
+
+def test_repeated_conditions_all_hold(run, episodes):
+    conditions = ["length > 7", "length < 12 or length == 15 or length == 5"]
+    dataset = episodes([5, 10, 15, 20])
+    run("select", dataset.name, *(f"--where={each}" for each in conditions), "-o", "out")
+    assert offlinekit.open("out").lengths.tolist() == [10, 15]
+    assert offlinekit.select(dataset, where=conditions).lengths.tolist() == [10, 15]
+
+
+@pytest.mark.parametrize("name", ["convert", "select", "stats", "report", "dice"])
+def test_a_recording_is_replaced_only_with_overwrite(run, name):
+    Path("in.hdf5").write_bytes(WHOLE)
+    Path("out").write_bytes(WHOLE)
+    assert "--overwrite" in run(*WRITING[name], "-o", "out", status=1).stderr
+    assert Path("out").read_bytes() == WHOLE
+    run(*WRITING[name], "-o", "out", "--overwrite")
+    assert Path("out").read_bytes() != WHOLE
+
+
+def test_an_input_that_gives_no_episode_is_not_replaced(run):
+    run("convert", GOLDEN / "expert.hdf5", "-o", "e")
+    before, offline = Path("e").read_bytes(), GOLDEN / "offline.hdf5"
+    arguments = ["--expert", "e", "--expert-episodes", 0, "--offline", offline, "--overwrite"]
+    run("mix", *arguments, "-o", "e", status=1)
+    assert Path("e").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"convert -o out{ending}" for ending in (".npz", ".csv", ".PKL", ".parquet", ".zarr")),
+        "export --to d4rl -o out.npz",
+        "export --to dice -o out.zarr",
+        "export --to zarr -o out.hdf5",
+        "export -o out.csv",
+    ],
+)
+def test_a_name_that_promises_another_format_is_refused(run, command):
+    assert "promises" in run(*command.split(), GOLDEN / "expert.hdf5", status=2).stderr
+    assert os.listdir() == []
+
+
+def test_export_takes_its_format_from_the_name_or_the_source(run):
+    source = GOLDEN / "expert.hdf5"
+    run("export", source, "--to", "robomimic", "-o", "demos.hdf5")
+    with h5py.File("demos.hdf5") as file, h5py.File("recorded.hdf5", "w") as copy:
+        file.copy("data", copy)
+    for origin, output in ((source, "a.npz"), (source, "a.zarr"), ("recorded.hdf5", "a.hdf5")):
+        run("export", origin, "-o", output)
+    assert "initial_observations" in np.load("a.npz") and Path("a.zarr/meta").is_dir()
+    with h5py.File("a.hdf5") as file:
+        assert "data/demo_0" in file
+    np.savez("own.npz", **counting(4, [3]))
+    assert "--to" in run("export", "own.npz", "-o", "b.hdf5", status=2).stderr
 
 
 def test_a_file_never_replaces_a_folder_or_a_device(run):
@@ -162,7 +237,7 @@ def test_a_closed_pipe_and_a_plain_locale_are_no_trouble(tmp_path):
     assert "#" in command("info", tmp_path / "in.hdf5", env=ascii_only).stdout
 
 
-@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"list", "run"}))
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"list", "run", "recipe", "verify"}))
 def test_help_says_that_a_command_takes_the_reading_options(run, name):
     assert "reading options" in " ".join(run(name, "--help").stdout.split())
 

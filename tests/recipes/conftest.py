@@ -20,7 +20,7 @@ def prepare(run):
         run("run", recipe, *settings, "-o", "direct")
         for line in run("run", recipe, *settings, "-o", "by hand", "--dry-run").stdout.splitlines():
             run(*shlex.split(line)[1:])
-        outputs = {path.stem: read(path) for path in Path("direct").iterdir()}
+        outputs = {path.stem: read(path) for path in Path("direct").glob("[!.]*")}
         np.testing.assert_equal({p.stem: read(p) for p in Path("by hand").glob("*.*")}, outputs)
         return outputs
 

@@ -1,14 +1,16 @@
 """Recipes that users write."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 import offlinekit
-from tests.support.data import counting, rows_of, write_hdf5
+from tests.support.data import GOLDEN, counting, rows_of, write_hdf5
 from tests.support.rules import manifest_of
 
 RECIPE = """\
@@ -45,7 +47,7 @@ def recipe(run):
 
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")],
 )
 def test_a_recipe_as_people_save_it(recipe, encoding, newline):
     recipe(RECIPE.replace("\n", newline), "--tag", "commit=abc", encoding=encoding)
@@ -166,3 +168,54 @@ def test_a_reading_option_may_be_only_for_the_formats_that_take_it(episodes, tmp
     assert offlinekit.open(written).lengths.tolist() == [2]
     with pytest.raises(offlinekit.DataError, match="does not apply"):
         offlinekit.run(recipe, tmp_path / "out", {"convert.image-size": "8x8"})
+
+
+@pytest.mark.parametrize(
+    "keys", ['input = "gym:Maze-v0"\nimport = "unasked_envs"', 'input = "gym:unasked_envs:Maze-v0"']
+)
+def test_a_recipe_imports_no_environment_unasked(run, monkeypatch, keys):
+    Path("unasked_envs.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    Path("mine.toml").write_text(f'[steps.convert]\n{keys}\noutput = "data.hdf5"')
+    for command in (["run", "mine.toml", "-o", "out"], ["info", "mine.toml"]):
+        assert "--import unasked_envs" in run(*command, status=1).stderr
+    assert not Path("imported").exists()
+
+
+def visible(folder):
+    return sorted(path.name for path in Path(folder).glob("[!.]*"))
+
+
+def test_no_output_of_a_replaced_run_stays(run):
+    data = GOLDEN / "expert.hdf5"
+    Path("other.toml").write_text(f'[steps.convert]\ninput = "{data}"\noutput = "other.hdf5"')
+    run("run", "other.toml", "-o", "out")
+    Path("out/notes.txt").write_text("mine")
+    offlinekit.run("smodice", "out", {"expert": data, "offline": data, "expert_episodes": 2})
+    assert "demonstration.hdf5" in visible("out")
+    run("run", "iql", "--set", f"data={data}", "-o", "out")
+    assert visible("out") == ["dataset.hdf5", "notes.txt", "other.hdf5"]
+
+
+def test_an_earlier_output_stays_if_it_is_an_input_and_is_refused_if_it_changed(run):
+    data = GOLDEN / "expert.hdf5"
+    offlinekit.run("smodice", "out", {"expert": data, "offline": data, "expert_episodes": 2})
+    arguments = ["run", "iql-antmaze", "--set", "data=out/demonstration.hdf5", "-o", "out"]
+    arguments += ["--set", "edit.shift="]
+    Path("out/stats.json").write_text("{}")
+    assert "stats.json" in run(*arguments, status=1).stderr
+    run(*arguments, "--overwrite")
+    assert visible("out") == ["dataset.hdf5", "demonstration.hdf5"]
+
+
+def test_the_folder_of_a_run_opens_as_its_dataset(run):
+    offlinekit.run("td3-bc", "out", {"data": GOLDEN / "expert.hdf5"})
+    np.testing.assert_equal(offlinekit.load("out"), offlinekit.load("out/dataset.hdf5"))
+    shutil.copytree("out", "copied", ignore=shutil.ignore_patterns(".*"))
+    assert "copied/dataset.hdf5" in run("info", "copied", status=1).stderr
+
+
+def test_help_shows_a_recipes_parameters(run):
+    shown = " ".join(run("run", "smodice", "--help").stdout.split())
+    assert "--set expert_episodes=" in shown and "Default: 200." in shown and "--dry-run" in shown
+    assert "Did you mean smodice" in run("run", "smodise", "--help", status=2).stderr

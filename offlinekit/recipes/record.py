@@ -1,0 +1,275 @@
+"""From an output back to its recipe: `recipe` prints it, and `verify` runs it and compares."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from offlinekit import io
+from offlinekit.base.call import INPUT
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
+from offlinekit.base.options import Option, checked
+from offlinekit.base.types import Json, PathLike
+from offlinekit.dataset import history
+from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.history import History
+from offlinekit.formats import registry
+from offlinekit.formats.provenance import fingerprint
+from offlinekit.inspection.diff import diff
+from offlinekit.recipes.plan import key_of, operation_named
+from offlinekit.recipes.run import run
+from offlinekit.recipes.text import Raw, RecipeText
+from offlinekit.storage import outputs
+from offlinekit.storage.inputs import read_json, reading
+from offlinekit.storage.remote import is_address
+
+
+def recipe(output: io.Data) -> str:
+    """Return a recipe that makes an output of offlinekit again, as TOML.
+
+    Its inputs are parameters, with their names and digests. Comments at its top name whatever
+    cannot be repeated, such as an array that was handed in from Python.
+
+    Args:
+        output: A canonical file, an export, a statistics file, or a dataset.
+    """
+    return str(_Retraced(output).text)
+
+
+@checked
+def verify(
+    output: PathLike,
+    *,
+    inputs: Annotated[Sequence[PathLike], Option("DIR")] = (".",),
+    imports: Annotated[Sequence[str], Option("MODULE")] = (),
+    download: bool = False,
+) -> Json:
+    """Make an output again from its inputs, and return what `diff` says of the two.
+
+    Raises `DataError` if that cannot be done, as when an input is not found.
+
+    Args:
+        output: A canonical file, an export or a statistics file.
+        inputs: Look for its inputs under these folders. Default: the working folder.
+        imports: Let its recipe name functions and environments of these modules.
+        download: Let it download the dataset ids that are not on this machine.
+    """
+    retraced = _Retraced(output)
+    if retraced.gaps:
+        raise DataError(f"{output} cannot be made again: {'; '.join(retraced.gaps)}.")
+    parameters = {}
+    for name, wanted in retraced.inputs.items():
+        if "id" in wanted:
+            parameters[name] = _allowed_id(wanted["id"], download)
+        else:
+            parameters[name] = _found(wanted, inputs)
+            log.info(f"Found {wanted['name']} at {parameters[name]}.")
+    with tempfile.TemporaryDirectory(prefix="offlinekit-verify-") as folder:
+        path = Path(folder, "recipe.toml")
+        path.write_text(str(retraced.text), encoding="utf-8")
+        with outputs.writing(sync=False):
+            try:
+                (made,) = run(path, Path(folder, "again"), parameters, imports=imports)
+            except DataError as error:
+                raise DataError(f"{output} cannot be made again: " + error.message) from error
+        if retraced.is_statistics:
+            return _diff_of_statistics(read_json(output), read_json(made))
+        return diff(output, made)
+
+
+class _Retraced:
+    """The recipe of an output, made of its history.
+
+    Attributes:
+        inputs: By parameter: the fingerprint or the id of each input.
+        gaps: What cannot be repeated.
+    """
+
+    def __init__(self, output: io.Data) -> None:
+        self.text = RecipeText()
+        self.inputs: dict[str, Json] = {}
+        self.gaps: list[str] = []
+        where = output.name if isinstance(output, Dataset) else os.fspath(output)
+        record = _record_of(output)
+        # The record is text that anyone may have edited.
+        with reading(where):
+            last = self._result(record["history"])
+            self.is_statistics = record["history"][-1]["stage"] == "stats"
+            if not last.startswith("@"):
+                last = self.text.step("convert", {INPUT: [last]}, {})
+            if record.get("tags"):
+                self.text.extend(last, tags=record["tags"])
+        is_file = not isinstance(output, Dataset) and not io.is_recipe(output)
+        name = os.path.basename(os.path.abspath(where)) if is_file else "dataset.hdf5"
+        self.text.extend(last, output=name)
+        self.text.comments = [f"Cannot be repeated: {gap}." for gap in self.gaps]
+
+    def _result(self, entries: History) -> str:
+        """Add the steps of a history, and return what stands for its result."""
+        # What came before an input was read, such as the making of an export, is not needed.
+        starts = [place for place, entry in enumerate(entries) if "input" in entry]
+        start = max(starts, default=0)
+        latest = ""
+        for place, entry in enumerate(entries[start:], start):
+            inputs: dict[str, list[str]]
+            if "input" in entry:
+                inputs = {INPUT: [self._parameter("input", entry["input"])]}
+            elif "inputs" in entry:
+                inputs = self._joined_inputs(entry, latest)
+            else:
+                inputs = {INPUT: [latest or self._unknown_input()]}
+            for role, described in entry.get("statistics", {}).items():
+                inputs[role] = [self._statistics(described, entries[:place])]
+            latest = self._step(entry, inputs)
+        return latest or self._unknown_input()
+
+    def _joined_inputs(self, entry: Json, latest: str) -> dict[str, list[str]]:
+        inputs: dict[str, list[str]] = {}
+        roles = entry.get("roles", [INPUT] * len(entry["inputs"]))
+        for place, (role, earlier) in enumerate(zip(roles, entry["inputs"], strict=True)):
+            result = latest if place == entry.get("continues") else self._result(earlier)
+            inputs.setdefault(role, []).append(result)
+        return inputs
+
+    def _statistics(self, described: Json, before: History) -> str:
+        if "input" in described:
+            return self._parameter("statistics", described["input"])
+        return self._result(history.of_statistics(described, before))
+
+    def _step(self, entry: Json, inputs: dict[str, list[str]]) -> str:
+        command, options = entry["stage"], dict(entry["options"])
+        if command == "concatenate":
+            command = "convert"
+        elif command == "encode":
+            command, options = "convert", {"image_codec": options["image_codec"]}
+            return self.text.step(command, inputs, options)
+        try:
+            known = operation_named(command).parameters
+        except UsageError:
+            self.gaps.append(f"{command} is a stage of a plug-in that is not installed")
+            return self.text.step(command, inputs, options)
+        for name in list(options):
+            # The others would name files and servers, which the user alone may do.
+            if name not in known or known[name].is_input or not known[name].option.recorded:
+                del options[name]
+        for name in entry.get("unrepeatable", ()):
+            self.gaps.append(f"`{key_of(name)}` of {command} was handed in from Python")
+        for file in entry.get("files", ()):
+            name, stand_in = file["option"], self._parameter(key_of(file["option"]), file)
+            if known[name].form == "single":
+                options[name] = stand_in
+            else:
+                options[name] = options[name].copy()
+                options[name][file["key"]] = stand_in
+        if command == "convert" and not options and len(inputs[INPUT]) == 1:
+            return inputs[INPUT][0]  # Every step reads a plain input by itself.
+        return self.text.step(command, inputs, options)
+
+    def _parameter(self, stem: str, described: Json) -> Raw:
+        default = described.get("id", described.get("name"))
+        if "id" in described:
+            help = "A dataset id."
+        elif "digest" in described:
+            help = f"{default}: {described['size']:,} bytes, digest {described['digest']}."
+        else:
+            origin = f"came from {described['from']}"
+            self.gaps.append(f"{default} {origin}")
+            # Nothing tells it from another of its name, so it is never taken for one.
+            help, default = f"{default}, which {origin} ({len(self.gaps)}).", None
+        stand_in = self.text.parameter(stem, help, default)
+        self.inputs[stand_in[1:-1]] = described
+        return stand_in
+
+    def _unknown_input(self) -> Raw:
+        described = {"name": "an input", "from": "a file whose history does not name it"}
+        return self._parameter("input", described)
+
+
+def _record_of(output: io.Data) -> Json:
+    """Return the history and the tags of an output."""
+    if isinstance(output, Dataset) or io.is_recipe(output):
+        return io.open(output).manifest.to_json()
+    if not os.path.exists(output) and not is_address(os.fspath(output)):
+        raise DataError(f"{output}: there is no such file or folder. Check the path.")
+    record = registry.manifest_of(output)
+    if record is None and os.path.isfile(output):
+        with reading(os.fspath(output)), open(output, "rb") as file:
+            is_json = file.read(1) == b"{"
+        record = read_json(output) if is_json else None
+    if not (record and record.get("history")):
+        raise DataError(
+            f"{output}: it has no record of how it was made. Canonical files, exports, and "
+            "statistics in offlinekit's own layout have one."
+        )
+    return record
+
+
+def _allowed_id(id: str, download: bool) -> str:
+    is_local = any(entry["id"] == id for entry in io.list_datasets(local=True))
+    if not (is_local or download):
+        raise DataError(
+            f"The input {id} is not on this machine. To fetch it, add " + Setting("download", True)
+        )
+    return id
+
+
+def _found(wanted: Json, folders: Sequence[PathLike]) -> str:
+    """Return the file or folder of this fingerprint. A file is found under any name."""
+    namesakes = []
+    for path in _candidates(wanted, folders):
+        if fingerprint(path)["digest"] == wanted["digest"]:
+            return os.path.abspath(path)
+        if os.path.basename(path) == wanted["name"]:
+            namesakes.append(path)
+    others = f" {listing(namesakes)} has its name, but other content." if namesakes else ""
+    raise DataError(
+        "The input {name}, of {size:,} bytes, is not under {folders}.{others} Name its folder "
+        "with {option}.",
+        name=wanted["name"],
+        size=wanted["size"],
+        folders=listing(folders),
+        others=others,
+        option=Setting("inputs"),
+    )
+
+
+def _candidates(wanted: Json, folders: Sequence[PathLike]) -> Iterator[str]:
+    for top in folders:
+        if not os.path.exists(top):
+            raise DataError(f"{top}: there is no such folder. Check the path.")
+        if os.path.basename(os.path.abspath(top)) == wanted["name"] or os.path.isfile(top):
+            yield os.fspath(top)
+        for folder, folders_in_it, files in os.walk(top):
+            for name in sorted([*folders_in_it, *files]):
+                path = os.path.join(folder, name)
+                has_its_size = os.path.isfile(path) and os.path.getsize(path) == wanted["size"]
+                if has_its_size or (name == wanted["name"] and os.path.exists(path)):
+                    yield path
+
+
+def _diff_of_statistics(theirs: Json, ours: Json) -> Json:
+    """Compare the figures, and give the result the form of `diff`'s."""
+    first, second = dict(_figures(theirs)), dict(_figures(ours))
+    differences = []
+    for path in first | second:
+        if first.get(path) != second.get(path):
+            message = f"{first.get(path, 'nothing')} against {second.get(path, 'nothing')}"
+            differences.append({"path": path, "message": message})
+    return {
+        "same": not differences,
+        "compared": len(first | second),
+        "differences": differences,
+        "notes": [],
+        "largest_tolerated": 0.0,
+    }
+
+
+def _figures(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if not prefix and key in ("describes", "history", "tags", "digest"):
+            continue
+        if isinstance(value, Mapping):
+            yield from _figures(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, value
