@@ -95,6 +95,13 @@ class LruCache(Generic[Value]):
             self._weight -= weight
         return value
 
+    def keys(self) -> list[Hashable]:
+        with self._lock:
+            return list(self._entries)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def clear(self) -> None:
         with self._lock:
             dropped = self._entries

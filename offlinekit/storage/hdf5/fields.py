@@ -6,6 +6,7 @@ located through it once, then read with `pread` and inflated with libdeflate, in
 
 import math
 import mmap
+import operator
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -20,13 +21,16 @@ from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.fields.field import Field
 from offlinekit.storage import cache
+from offlinekit.storage.bands import Bands, Box
 from offlinekit.storage.hdf5.tree import Leaf
 from offlinekit.storage.inputs import raw_bytes, reading
 
 _GZIP = ((h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
-# h5py is faster on smaller chunks, and uses less memory on larger bands.
+# h5py is faster on smaller chunks, and uses less memory on larger slabs (see `bands`).
 _SMALLEST_CHUNK_BYTES = 256
-_LARGEST_BAND_BYTES = 128 << 20
+_LARGEST_SLAB_BYTES = 128 << 20
+# The library reads many smaller bands in one call in less time than it takes to keep them.
+_LEAST_KEPT_BAND_BYTES = 256 << 10
 # Smaller chunks are cached several together.
 _LEAST_CACHED_ROWS = 1000
 
@@ -47,12 +51,15 @@ def field_of(leaf: Leaf) -> "Hdf5Field":
         offset = leaf.direct.offset
         return Hdf5Field(leaf) if offset is None else ContiguousField(leaf, offset)
     with reading(leaf.where):
-        if row_bytes == 0 or not _bytes_are_values(leaf):
+        if row_bytes == 0 or leaf.dtype == TEXT:
             return Hdf5Field(leaf)
-        if leaf.plist.get_layout() == h5d.CONTIGUOUS and leaf.id.get_offset() is not None:
-            return ContiguousField(leaf, leaf.id.get_offset())
-        if leaf.filters in _GZIP and _chunks_suit(leaf, row_bytes):
-            return GzipField(leaf)
+        if _bytes_are_values(leaf):
+            if leaf.plist.get_layout() == h5d.CONTIGUOUS and leaf.id.get_offset() is not None:
+                return ContiguousField(leaf, leaf.id.get_offset())
+            if leaf.filters in _GZIP and _chunks_suit(leaf):
+                return GzipField(leaf)
+        if leaf.filters and _has_costly_bands(leaf, row_bytes):
+            return CompressedField(leaf)
         return Hdf5Field(leaf)
 
 
@@ -69,15 +76,14 @@ def _bytes_are_values(leaf: Leaf) -> bool:
     """Whether the array lies in this very file, in a type that NumPy reads as it is."""
     file = h5i.get_file_id(leaf.id)
     return (
-        leaf.dtype != TEXT
-        and leaf.id.get_type() == h5t.py_create(leaf.stored_dtype, logical=True)
+        leaf.id.get_type() == h5t.py_create(leaf.stored_dtype, logical=True)
         and not leaf.plist.get_external_count()
         and h5f.get_name(file) == h5f.get_name(leaf.file.root.id)
         and file.get_create_plist().get_userblock() == 0
     )
 
 
-def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
+def _chunks_suit(leaf: Leaf) -> bool:
     """Whether `GzipField` can read these chunks, and is the faster way to."""
     largest_shape = leaf.id.get_space().get_simple_extent_dims(True)
     unlimited = [size == h5s.UNLIMITED for size in largest_shape]
@@ -85,8 +91,21 @@ def _chunks_suit(leaf: Leaf, row_bytes: int) -> bool:
         return False  # HDF5 may then list the chunks with their axes in another order.
     chunk = leaf.plist.get_chunk()
     chunk_bytes = math.prod(chunk) * leaf.dtype.itemsize
-    largest = max(chunk_bytes, chunk[0] * row_bytes)
-    return chunk_bytes >= _SMALLEST_CHUNK_BYTES and largest <= _LARGEST_BAND_BYTES
+    return chunk_bytes >= _SMALLEST_CHUNK_BYTES and _least_slab_bytes(leaf) <= _LARGEST_SLAB_BYTES
+
+
+def _has_costly_bands(leaf: Leaf, row_bytes: int) -> bool:
+    """Whether it pays to keep a band that is read in part, and there is room to."""
+    rows = leaf.plist.get_chunk()[0]
+    if rows == 1 or rows * row_bytes < _LEAST_KEPT_BAND_BYTES:
+        return False
+    return _least_slab_bytes(leaf) <= _LARGEST_SLAB_BYTES
+
+
+def _least_slab_bytes(leaf: Leaf) -> int:
+    chunk = leaf.plist.get_chunk()
+    inner_sides = map(max, leaf.shape[2:], chunk[2:])
+    return int(math.prod([*chunk[:2], *inner_sides]) * leaf.dtype.itemsize)
 
 
 class Hdf5Field(Field):
@@ -133,23 +152,37 @@ def _mapped(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-class GzipField(Hdf5Field):
-    """A gzip array, read by bands. A band is all the chunks that hold the same rows.
+class CompressedField(Hdf5Field):
+    """An array of numbers under any filter, read by `bands`."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.chunk: tuple[int, ...] = leaf.plist.get_chunk()
+        self._bands = Bands(self.file, self.path, self.shape, self.dtype, self.chunk)
+        # Forks would each decode a large band for themselves, where threads share it.
+        self.holds_gil = not self._bands.is_large
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._bands.read(start, stop, self._decode)
+
+    def _decode(self, box: Box) -> Array:
+        return self._leaf().read_box(box)
+
+
+class GzipField(CompressedField):
+    """A gzip array, which is inflated without the library.
 
     D4RL's chunks are strips one column wide. Inflating a whole band and transposing it once is much
     faster than scattering each strip into the rows.
     """
 
-    holds_gil = False
-
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
-        self.chunk: tuple[int, ...] = leaf.plist.get_chunk()
+        self.holds_gil = False
         self.shuffled = h5z.FILTER_SHUFFLE in leaf.filters
         # How many chunks there are along each axis.
         sides = zip(self.shape, self.chunk, strict=True)
         self.grid = tuple(math.ceil(size / side) for size, side in sides)
-        self._key = object()
 
     @cached_property
     def _table(self) -> IndexArray:
@@ -169,39 +202,23 @@ class GzipField(Hdf5Field):
                 table[tuple(places.T)] = [(chunk.byte_offset, chunk.size) for chunk in plain]
         return table
 
-    def read(self, start: int, stop: int) -> Array:
-        values, rows = self.empty(stop - start), self.chunk[0]
-        if start == stop:
-            return values
-        for band in range(start // rows, math.ceil(stop / rows)):
-            first, last = band * rows, min((band + 1) * rows, len(self))
-            low, high = max(first, start), min(last, stop)
-            if (low, high) == (first, last):
-                self._inflate_band(band, values[low - start : high - start])
-            else:
-                values[low - start : high - start] = self._band(band)[low - first : high - first]
-        return values
-
-    def _band(self, band: int) -> Array:
-        rows = min(self.chunk[0], len(self) - band * self.chunk[0])
-        # Only a part of it is wanted now, so the next read is likely to want the rest.
-        values: Array = cache.recent.get(
-            (self._key, band),
-            lambda: self._inflate_band(band, self.empty(rows)),
-            rows * self.row_bytes,
-        )
-        return values
-
-    def _inflate_band(self, band: int, out: Array) -> Array:
-        places = self._table[band].reshape(-1, 2)
+    def _decode(self, box: Box) -> Array:
+        band = box[0].start // self.chunk[0]
+        table = self._table[band]
+        if len(box) > 1:
+            table = table[box[1].start // self.chunk[1] : math.ceil(box[1].stop / self.chunk[1])]
+        places = table.reshape(-1, 2)
         if not places[:, 1].all():
-            out[:] = super().read(band * self.chunk[0], band * self.chunk[0] + len(out))
-            return out
+            return super()._decode(box)
         chunks = [self._inflate(stream, band) for stream in self._streams(places)]
         data = np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
         if self.shuffled:
             data = data.reshape(len(chunks), self.dtype.itemsize, -1).transpose(0, 2, 1).ravel()
-        tiles = data.view(self.stored_dtype).reshape(*self.grid[1:], *self.chunk)
+        tiles = data.view(self.stored_dtype).reshape(*table.shape[:-1], *self.chunk)
+        shape = tuple(part.stop - part.start for part in box) + self.shape[len(box) :]
+        if shape == self.chunk:
+            return tiles.reshape(shape).astype(self.dtype, copy=False)
+        out = np.empty(shape, self.dtype)
         _arrange(tiles, out)
         return out
 
@@ -249,13 +266,19 @@ def _arrange(tiles: Array, out: Array) -> None:
     """Lay the chunks of a band side by side. `tiles` has their grid's axes, and then a chunk's."""
     rank = out.ndim - 1
     grid, sides = tiles.shape[:rank], tiles.shape[rank + 1 :]
-    if np.array_equal(np.multiply(grid, sides), out.shape[1:]):
+    if tuple(map(operator.mul, grid, sides)) == out.shape[1:]:
         # From (tiles..., rows, sides...) to (rows, tile, side, tile, side, ...).
         order = [rank]
         for axis in range(rank):
             order += [axis, rank + 1 + axis]
         arranged = tiles.transpose(order)[: len(out)]
-        out.reshape(arranged.shape)[:] = arranged
+        target = out.reshape(arranged.shape)
+        if rank > 1 and sides[-1] == 1 and grid[-1] <= 4:
+            # NumPy's inner loop would run over one pixel's channels, which is several times slower.
+            for channel in range(grid[-1]):
+                target[..., channel, 0] = arranged[..., channel, 0]
+        else:
+            target[:] = arranged
         return
     # The last chunks stick out beyond the array, so each is cut to fit.
     for tile in product(*map(range, grid)):

@@ -254,6 +254,17 @@ class Leaf(Node, Field):
             self.id.read(memory, space, values, _memory_type(self.stored_dtype))
         return values
 
+    def read_box(self, box: tuple[slice, ...]) -> Array:
+        """Read numbers by a slice of each of the first axes, through the library."""
+        corner = [part.start for part in box] + [0] * (len(self.shape) - len(box))
+        shape = tuple(part.stop - part.start for part in box) + self.shape[len(box) :]
+        with reading(self.where):
+            values = np.empty(shape, self.stored_dtype)
+            space = self.id.get_space()
+            space.select_hyperslab(tuple(corner), shape)
+            self.id.read(h5s.create_simple(shape), space, values, _memory_type(self.stored_dtype))
+        return values if values.dtype == self.dtype else held(values)
+
     def load(self) -> Array:
         """Read it whole, as metadata is read. Fixed-length bytes stay as they are."""
         self._require_room_to_load()

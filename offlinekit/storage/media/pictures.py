@@ -89,6 +89,9 @@ class PictureFrames(Field):
             except (RuntimeError, ValueError) as error:
                 raise _damaged(where, 0, "is cut short or damaged") from error
             found, dtype = frame.shape, frame.dtype
+        if found == (*sides, 4) and stated == (*sides, 3):
+            # TFDS stores a file as it is given, and drops the alpha channel as it decodes.
+            return views.Mapped(_without_alpha, cls(files, encoding, found, dtype, where))
         shape = fitting_shape(found, stated)
         return cls(files, encoding, shape if shape[:2] == sides else found, dtype, where)
 
@@ -167,6 +170,10 @@ class PictureFrames(Field):
 
 class _OtherModeError(ValueError):
     """A sound file whose channels or depth are not those of its field."""
+
+
+def _without_alpha(frames: Array) -> Array:
+    return frames[..., :3]
 
 
 def _first_file(files: Field) -> bytes:
@@ -258,7 +265,11 @@ def encode_jpeg(frame: Array, quality: int) -> bytes:
 
 def encode_png(frame: Array) -> bytes:
     """Encode a uint8 or uint16 frame of up to four channels, without loss."""
-    return bytes(_imagecodecs().png_encode(np.ascontiguousarray(frame)))
+    png = _imagecodecs().PNG
+    # The default tries every filter on each line and then searches for repeats. On camera frames
+    # that takes seven times as long as this, and saves a sixteenth.
+    settings = {"level": 1, "strategy": png.STRATEGY.RLE, "filter": png.FILTER.PAETH}
+    return bytes(_imagecodecs().png_encode(np.ascontiguousarray(frame), **settings))
 
 
 @cache
