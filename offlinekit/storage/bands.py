@@ -37,7 +37,7 @@ _naming = cache.Lock()
 
 
 class Bands:
-    """The bands of one array of numbers.
+    """The bands of one array. Those of text always stay in memory.
 
     Args:
         owner: The array's file. Its bands go when it does.
@@ -51,7 +51,7 @@ class Bands:
         self._owner, self._name = owner, name
         self._shape, self._dtype, self._rows = shape, dtype, chunk[0]
         self._bytes = min(chunk[0], shape[0]) * math.prod(shape[1:]) * dtype.itemsize
-        self.is_large = self._bytes > SLAB_BYTES and chunk[0] > 1
+        self.is_large = self._bytes > SLAB_BYTES and chunk[0] > 1 and not dtype.hasobject
         # What follows the rows in the box of each slab.
         self._slabs: list[Box] = [()]
         if len(shape) > 1:
