@@ -76,7 +76,8 @@ class Hindsight:
     def __init__(self, data: Items, goals: Mapping[str, Goal]) -> None:
         _require_valid(goals, taken={*_TAKEN_NAMES, *data[:0]})
         self._data, self._goals = data, dict(goals)
-        data.warn_if_single_steps("a goal")
+        if any(goal.current + goal.random < 1 for goal in goals.values()):
+            data.require_episodes("A future goal")
         # Per episode: the last step that can be a goal. A self-loop cannot.
         stops = np.minimum(data.stops, data.dataset.offsets[1:] - data.loops)
         self._last_steps = np.maximum(stops - 1, data.dataset.first_rows)

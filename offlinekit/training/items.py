@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, log
+from offlinekit.base.messages import DataError, UsageError, counted, warn
 from offlinekit.base.types import TEXT, Array, IndexArray, Json
 from offlinekit.dataset.change import apply
 from offlinekit.dataset.dataset import Dataset, End
@@ -26,7 +26,7 @@ from offlinekit.training.batches import Batch
 from offlinekit.training.normalizer import Loaded, Normalizer
 from offlinekit.training.reader import RowReader
 from offlinekit.training.relative import Prepared, require_same_steps
-from offlinekit.training.selection import CHOSEN, Selected, Selection
+from offlinekit.training.selection import CHOSEN, Input, Selected, Selection
 
 
 class Target(NamedTuple):
@@ -120,15 +120,19 @@ class Items(ABC):
         self._columns = selection.episode_columns(self.dataset)
 
     def _prepare(self) -> list[Prepared]:
-        """Do to `dataset` what `relative` and `normalize` ask. The index must be there by now."""
+        """Do to `dataset` what `relative` and `normalize` ask."""
         selection, selected = self.selection, self.selected
         for pattern in selection.normalize or {}:
             paths.matching(self.dataset.fields, pattern, self.dataset.name)
-        groups, first_row = [], 0
-        for raw in selected.parts if selection.per_source else [selected.dataset]:
-            edits = [*self._relative_steps(raw), *self._normalizations(raw, first_row)]
+        if selection.per_source:
+            serving = [[each] for each in selected.sources if each.is_served.any()]
+            pairs = list(zip(selected.parts, serving, strict=True))
+        else:
+            pairs = [(selected.dataset, list(selected.sources))]
+        groups = []
+        for raw, sources in pairs:
+            edits = [*self._relative_steps(raw), *self._normalizations(raw, sources)]
             groups.append(Prepared(raw, edits))
-            first_row += raw.steps
         if any(group.edits for group in groups):
             self.dataset = selection.joined([apply(raw, *edits) for raw, edits in groups])
         self._groups = groups
@@ -138,8 +142,8 @@ class Items(ABC):
         """Return the edits that come before `normalize`."""
         return []
 
-    def _normalizations(self, raw: Dataset, first_row: int) -> Sequence[Edit]:
-        """Return what the `normalize` stage does to some episodes, which start at `first_row`."""
+    def _normalizations(self, raw: Dataset, sources: Sequence[Input]) -> Sequence[Edit]:
+        """Return what the `normalize` stage is to do to `raw`, which is made of `sources`."""
         methods = {}
         for pattern, method in (self.selection.normalize or {}).items():
             # An input may lack a field that another has.
@@ -148,8 +152,10 @@ class Items(ABC):
         if not methods:
             return []
         stats, relative = self.selection.stats, self._relative_steps(raw)
-        if stats is None and (relative or CHOSEN in raw.step_masks):
-            stats = self._statistics(raw, first_row, self._measured(raw, raw.variables))
+        if stats is None:
+            raw = self._fitted(raw, sources)
+            if relative or CHOSEN in raw.step_masks:
+                stats = self._statistics(raw, self._measured(raw, raw.variables))
         normalized = normalize(raw, field=methods, stats=stats)
         edits = normalized.manifest.sources[0].edits[len(raw.manifest.sources[0].edits) :]
         if self.selection.stats is not None:
@@ -158,12 +164,25 @@ class Items(ABC):
                 require_same_steps(stored, edit.field, relative)
         return edits
 
+    def _fitted(self, raw: Dataset, sources: Sequence[Input]) -> Dataset:
+        """Return the episodes to take the figures of `raw` from."""
+        pairs = [(each, self.selection.fitted(each)) for each in sources]
+        if all(np.array_equal(chosen, each.is_served) for each, chosen in pairs):
+            return raw
+        parts = [each.part(chosen) for each, chosen in pairs if chosen.any()]
+        if not parts:
+            raise DataError(
+                f"{raw.name}: where={self.selection.where!r} holds for no episode of the training "
+                "side, which the figures come from. Give `stats`, such as another object's."
+            )
+        return self.selection.joined(parts)
+
     def _measured(self, raw: Dataset, fields: Iterable[str]) -> list[str]:
         """Return those of the fields that need figures: images and flags only if they are named."""
         named = self.selection.normalize or {}
         return [path for path in fields if raw[path].kind in ("float", "integer") or path in named]
 
-    def _statistics(self, raw: Dataset, first_row: int, fields: list[str]) -> Json:
+    def _statistics(self, raw: Dataset, fields: list[str]) -> Json:
         """Return statistics of the chosen steps. The returns stay those of whole episodes."""
         if CHOSEN not in raw.step_masks:
             return statistics(raw, fields)
@@ -187,14 +206,14 @@ class Items(ABC):
 
     @cached_property
     def stats(self) -> Json:
-        """Statistics of the chosen steps, pooled over all inputs, as `normalize` found them."""
+        """The figures that `normalize` finds: of the chosen steps of the training side."""
         if self.selection.per_source and self.selection.normalize:
             raise UsageError(
                 "With per_source, each dataset has figures of its own. Take them with "
                 "offlinekit.stats, or keep them all with `.normalizer.save`."
             )
-        raw = self.selected.dataset
-        return self._statistics(raw, 0, self._measured(raw, self.reader.paths))
+        raw = self._fitted(self.selected.dataset, self.selected.sources)
+        return self._statistics(raw, self._measured(raw, self.reader.paths))
 
     @cached_property
     def normalizer(self) -> Normalizer:
@@ -236,16 +255,18 @@ class Items(ABC):
     def fetch(self, rows: IndexArray, episodes: IndexArray, target: Target | None = None) -> Batch:
         """Return the items that start at these rows."""
 
-    def warn_if_single_steps(self, option: str) -> None:
-        """For an option that reaches along an episode, which `select --stride` leaves none of."""
+    def require_episodes(self, option: str) -> None:
+        """For an option that reaches along an episode."""
+        self.dataset.require_episodes(option)
         columns = self.dataset.columns
         is_piece = (columns["end"] == End.CUT) | (columns["first_step"] > 0)
         single = np.count_nonzero(is_piece & (self.dataset.lengths == 1))
         if 2 * single > self.episodes:
-            log.warning(
+            warn(
+                "mostly-single-steps",
                 f"{self.dataset.name}: {single:,} of its {counted(self.episodes, 'episode')} are "
-                f"single steps cut from longer ones, so {option} finds no other step there. Keep "
-                "the episodes whole: mark the steps with `mask`, and give that as step_mask."
+                f"single steps cut from longer ones, so there is no other step to reach. Keep "
+                "the episodes whole: mark the steps with `mask`, and give that as step_mask.",
             )
 
     def _of_episodes(self, rows: IndexArray, episodes: IndexArray) -> Batch:

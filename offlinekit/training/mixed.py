@@ -1,6 +1,7 @@
 """Batches that take an exact number of rows from each of several samplers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Annotated, Any, TypeAlias
 
@@ -17,9 +18,11 @@ from offlinekit.training.items import Items
 from offlinekit.training.samplers import (
     BatchCount,
     Draw,
+    Rank,
     Sampler,
     Seed,
     UniformSampler,
+    WorldSize,
     require_main_process,
 )
 from offlinekit.training.selection import ADVICE, require_one_each
@@ -50,7 +53,11 @@ class MixedSampler(Sampler):
             to `counts`. Default: equal shares.
         per_source: Let each part keep its own scales, rate and forms, as different robots do.
         seed: The same seed gives the same batches.
-        batches: How many batches one pass gives. Default: enough to cover the data once.
+        batches: How many batches one pass gives. Default: enough for all the processes together
+            to cover the data once.
+        rank: Which process of a distributed job this is. Each draws its own batches. Default:
+            what `torch.distributed`, torchrun, srun or mpirun says.
+        world_size: How many processes the job has. Default: likewise.
     """
 
     def __init__(
@@ -62,15 +69,21 @@ class MixedSampler(Sampler):
         per_source: bool = False,
         seed: Seed = 0,
         batches: BatchCount = None,
+        rank: Rank = None,
+        world_size: WorldSize = None,
     ) -> None:
         if not isinstance(parts, list | tuple) or not parts:
             raise UsageError("parts takes a list of samplers, datasets or functions.")
         self.parts = [
-            part if isinstance(part, Sampler) or callable(part) else UniformSampler(part)
+            part
+            if isinstance(part, Sampler) or callable(part)
+            else UniformSampler(part, world_size=1)
             for part in parts
         ]
         samplers = [part for part in self.parts if isinstance(part, Sampler)]
-        super().__init__(max(1, sum(s.item_count for s in samplers)), batch_size, seed, batches)
+        super().__init__(
+            max(1, sum(s.item_count for s in samplers)), batch_size, seed, batches, rank, world_size
+        )
         self._shares = np.ones(len(parts)) if shares is None else np.array(shares)
         require_one_each("shares", self._shares.size, len(parts), "part")
         self.counts = self._counts(self.batch_size)
@@ -158,7 +171,9 @@ def _require_agreement(data: Sequence[Items], per_source: bool) -> None:
     datasets = []
     for each in data:
         fields = [path for path in each.reader.paths if paths.root_of(path) in TRAINED_ON]
-        datasets.append(each.dataset.with_fields(fields or each.dataset.paths("observations")))
+        # Each part may choose its steps in its own way.
+        dataset = replace(each.dataset, step_masks={})
+        datasets.append(dataset.with_fields(fields or dataset.paths("observations")))
     made_to_agree(datasets, per_source=per_source, advice=_ADVICE)
     first, *others = (each.reader.actions for each in data)
     for actions in others:

@@ -269,7 +269,7 @@ class Normalizer:
         Args:
             path: The file.
         """
-        with atomic_file(path) as temporary:
+        with atomic_file(path, (), "a normalizer", _is_normalizer) as temporary:
             temporary.write_text(json.dumps(self.__getstate__(), allow_nan=False) + "\n")
 
     @classmethod
@@ -412,6 +412,11 @@ class Normalizer:
                 f"{self._name}: there is no source {name!r}. {suggestion(name, known)}"
             )
         return robots
+
+
+def _is_normalizer(path: PathLike) -> bool:
+    stored = read_json(path)
+    return isinstance(stored, dict) and stored.get("format") == _FORMAT
 
 
 def _row_of(field: Field) -> _Row:

@@ -1,5 +1,7 @@
 """Seeded random batches. A sampler says which items are drawn; the items say what is fetched."""
 
+import math
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +28,8 @@ from offlinekit.training.transitions import TransitionOptions, Transitions
 
 Seed: TypeAlias = Annotated[int, Option(least=0)]
 BatchCount: TypeAlias = Annotated[int | None, Option(least=1)]
+Rank: TypeAlias = Annotated[int | None, Option(least=0)]
+WorldSize: TypeAlias = Annotated[int | None, Option(least=1)]
 Stored: TypeAlias = Literal["sample_weights", "source_weight"]
 # All that is random about one batch. Any process that fetches it gets the same arrays.
 Draw: TypeAlias = dict[str, Any]
@@ -34,6 +38,42 @@ _MADE_BY = {
     "sample_weights": Setting("sample_weights", stage="derive"),
     "source_weight": Setting("weight", stage="mix"),
 }
+
+
+# The rank and the number of processes, as torchrun, Slurm's srun and Open MPI give them.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
+
+
+def _launched_as() -> tuple[int | None, int]:
+    """Return this process's rank, if it is known, and the number of processes of its job."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for rank_name, size_name in _LAUNCHERS:
+        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        if size.isdecimal():
+            return int(rank) if rank.isdecimal() else None, int(size)
+    return None, 1
+
+
+def _place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if world_size == 1 and rank is None:
+        return 0, 1
+    launched_rank, launched_size = _launched_as()
+    rank = launched_rank if rank is None else rank
+    world_size = world_size or launched_size
+    if rank is None and world_size > 1:
+        raise UsageError(
+            f"This is one of {world_size} processes, and RANK does not say which. Give rank=, or "
+            "world_size=1 for all to draw the same batches."
+        )
+    if (rank or 0) >= world_size:
+        raise UsageError(f"rank must be below world_size, {world_size}, not {rank}. Give both.")
+    return rank or 0, world_size
 
 
 def loader_worker() -> Any:
@@ -53,11 +93,21 @@ def require_main_process(changing: str) -> None:
 class Sampler(ABC):
     """A stream of batches, each made in two steps: a quick `draw`, then a `fetch` that reads."""
 
-    def __init__(self, items: int, batch_size: int, seed: int, batches: int | None) -> None:
+    def __init__(
+        self,
+        items: int,
+        batch_size: int,
+        seed: int,
+        batches: int | None,
+        rank: int | None,
+        world_size: int | None,
+    ) -> None:
         self.batch_size = scalar(batch_size, int, Setting("batch_size"))
         if self.batch_size < 1:
             raise UsageError(f"batch_size must be at least 1, not {batch_size}.")
         self.item_count, self._batches = items, batches
+        self.rank, self.world_size = _place_in_job(rank, world_size)
+        self._seed, self._drawn = seed, 0
         self._rng = np.random.default_rng(seed)
         self._worker_seed: int | None = None
 
@@ -72,9 +122,14 @@ class Sampler(ABC):
     def next_draw(self) -> Draw:
         # Each worker has a copy of the generator, and so would draw what the others do.
         worker = loader_worker()
-        if worker and worker.seed != self._worker_seed:
+        if self.world_size > 1:
+            # Seeded by the batch's number, so that one rank's saved state serves every rank.
+            place = self.rank, self._drawn, worker.seed if worker else 0
+            self._rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=place))
+        elif worker and worker.seed != self._worker_seed:
             self._worker_seed = worker.seed
             self._rng = np.random.default_rng([int(self._rng.integers(2**63)), worker.seed])
+        self._drawn += 1
         return self.draw(self._rng, self.batch_size)
 
     def sample(self) -> Batch:
@@ -87,7 +142,7 @@ class Sampler(ABC):
         return Draws(self)
 
     def __len__(self) -> int:
-        return self._batches or -(-self.item_count // self.batch_size)
+        return self._batches or math.ceil(self.item_count / (self.batch_size * self.world_size))
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.fetch, self.draws)
@@ -115,6 +170,8 @@ class SamplerOptions(TransitionOptions, total=False):
 
     seed: int
     batches: int | None
+    rank: int | None
+    world_size: int | None
     goals: Mapping[str, Goal] | None
 
 
@@ -129,7 +186,11 @@ class UniformSampler(Sampler):
             to make `Transitions` of with the options from `n_step` on.
         batch_size: The number of items in a batch.
         seed: The same seed gives the same batches.
-        batches: How many batches one pass gives. Default: enough to cover the data once.
+        batches: How many batches one pass gives. Default: enough for all the processes together
+            to cover the data once.
+        rank: Which process of a distributed job this is. Each draws its own batches. Default:
+            what `torch.distributed`, torchrun, srun or mpirun says.
+        world_size: How many processes the job has. Default: likewise.
         goals: A `Goal` for each name under which batches are to have one.
     """
 
@@ -140,6 +201,8 @@ class UniformSampler(Sampler):
         *,
         seed: Seed = 0,
         batches: BatchCount = None,
+        rank: Rank = None,
+        world_size: WorldSize = None,
         goals: Mapping[str, Goal] | None = None,
         **options: Unpack[TransitionOptions],
     ) -> None:
@@ -148,7 +211,7 @@ class UniformSampler(Sampler):
                 f"Give {listing(options)} to {type(source).__name__}, not to the sampler."
             )
         self.data = source if isinstance(source, Items) else Transitions(source, **options)
-        super().__init__(len(self.data), batch_size, seed, batches)
+        super().__init__(len(self.data), batch_size, seed, batches, rank, world_size)
         self._hindsight = Hindsight(self.data, goals) if goals else None
 
     def choose(self, rng: np.random.Generator, count: int) -> Draw:
@@ -250,6 +313,7 @@ class DiceSampler(UniformSampler):
 
 def _initial_episodes(data: Items) -> IndexArray:
     dataset = data.dataset
+    dataset.require_episodes("An initial observation")
     is_chosen = np.diff(chosen_steps(dataset).episode_offsets) > 0
     episodes = np.flatnonzero(dataset.columns["initial"] & is_chosen)
     if len(episodes) == 0:

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Annotated, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 from offlinekit import io
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, suggestion
 from offlinekit.base.options import Option
-from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
+from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Json, PathLike
+from offlinekit.dataset import splits
 from offlinekit.dataset.agree import Advice
 from offlinekit.dataset.dataset import Dataset, variables_of
 from offlinekit.dataset.join import combine
@@ -24,7 +25,6 @@ from offlinekit.training.batches import Keys, action_paths, as_list, chosen_path
 Sources: TypeAlias = io.Data | Sequence[io.Data] | Mapping[str, Array]
 Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none"]
 Cache: TypeAlias = Literal["all", "low_dim", "none"]
-Mask = TypeVar("Mask")
 
 _USUAL_FIELDS = ("rewards", *paths.END_MARKS)
 # The name of the step mask that `step_mask` and `where_step` make together.
@@ -49,6 +49,20 @@ ADVICE = Advice(
 )
 
 
+class Input(NamedTuple):
+    """One of the sources."""
+
+    # All its episodes, with only the fields that are needed.
+    dataset: Dataset
+    # Per episode: whether `where` holds for it, and whether items come from it.
+    matches: BoolArray
+    is_served: BoolArray
+
+    def part(self, chosen: BoolArray) -> Dataset:
+        """Return some episodes. Without its masks, no stage looks for a side of them."""
+        return take_episodes(replace(self.dataset, episode_masks={}), np.flatnonzero(chosen))
+
+
 class Selected(NamedTuple):
     """The chosen episodes and fields of all the inputs."""
 
@@ -56,13 +70,17 @@ class Selected(NamedTuple):
     dataset: Dataset
     # Input by input, before they were padded and joined. An input that gave nothing has no part.
     parts: Sequence[Dataset]
-    input_count: int
+    sources: Sequence[Input]
     labels: tuple[str, ...]
     # Per episode: the input it came from, the place of its label in `labels`, and its number
     # among all the inputs' episodes, chosen or not.
     inputs: IndexArray
     label_ids: IndexArray
     numbers: IndexArray
+
+    @property
+    def input_count(self) -> int:
+        return len(self.sources)
 
     @property
     def step_mask(self) -> Field | None:
@@ -104,7 +122,7 @@ class Selection:
             `absorbing`, where there are any.
         columns: Episode columns to give, such as `language`: one value an item. Where only some
             episodes have a column of numbers, `missing` says which items lack it.
-        mask: Use only the episodes of this episode mask.
+        mask: Use the episodes of this episode mask, or `all`. Default: the training side.
         where: Use only the episodes for which this expression holds, such as `"return > 100"`.
         step_mask: An item's own step is always one of this step mask, though it may reach others.
         where_step: The same by an expression, such as `"step < length - 1"`.
@@ -112,7 +130,7 @@ class Selection:
         labels: A label for each of several datasets. Batches have it as a one-hot `label_id`.
         positions: Add each item's `episode` in the source, and its `step` in that episode.
         normalize: A method of the `normalize` stage for each field, group or glob. The figures
-            are those of the chosen steps.
+            are those of the chosen steps, and always of the training side.
         stats: Other figures for `normalize`: a statistics file, or another object's `.stats`.
         per_source: Let each of several datasets keep its own scales, rate and forms, as different
             robots do. `normalize` then takes each one's own figures.
@@ -152,8 +170,7 @@ class Selection:
     @property
     def step_rule(self) -> str:
         """How steps are chosen, for messages: `step_mask='moving'`. Empty if all steps are."""
-        given = {"step_mask": self.step_mask, "where_step": self.where_step}
-        return " and ".join(f"{name}={text!r}" for name, text in given.items() if text is not None)
+        return _spelled({"step_mask": self.step_mask, "where_step": self.where_step})
 
     def paths_in(self, dataset: Dataset) -> tuple[list[str], list[str], list[str]]:
         """Return the observations, the actions and the other fields that a batch has."""
@@ -200,16 +217,13 @@ class Selection:
         wholes = [io.open(each) for each in io.as_list(source)]
         if not wholes:
             raise UsageError("Name at least one input.")
-        chosen = [self._episodes(whole) for whole in wholes]
         every_field: dict[str, Field] = {}
         for whole in wholes:
             every_field |= whole.fields
-
         are_weighted = all("sample_weights" in whole for whole in wholes)
-        parts = []
-        for whole, episodes in zip(wholes, chosen, strict=True):
-            if len(episodes) == 0:
-                continue
+
+        sources = []
+        for whole in splits.with_sides_of_all(wholes):
             # With padding, a name need be in only one of the inputs.
             named = replace(whole, variables=variables_of(every_field)) if self.pad else whole
             used = list(chain(*self.paths_in(named)))
@@ -218,18 +232,52 @@ class Selection:
             if are_weighted:
                 # `WeightedSampler` may have to derive the weights again, over all the inputs.
                 used.append("rewards")
-            parts.append(self._part(whole, episodes, used))
-        if not parts:
-            raise DataError(
-                f"{' + '.join(whole.name for whole in wholes)}: where={self.where!r} holds for "
-                "none of the episodes. See their returns and lengths with `info`."
-            )
+            sources.append(self._input(whole, used, is_alone=len(wholes) == 1))
+        self._refuse_leaks(sources)
 
-        inputs = np.repeat(np.arange(len(wholes)), [len(episodes) for episodes in chosen])
-        first_numbers = views.offsets_of([whole.episodes for whole in wholes])
-        numbers = first_numbers[inputs] + np.concatenate(chosen)
+        parts = [each.part(each.is_served) for each in sources if each.is_served.any()]
+        if not parts:
+            rules = {"mask": self.mask, "where": self.where}
+            raise DataError(
+                f"{' + '.join(whole.name for whole in wholes)}: {_spelled(rules)} holds for none "
+                "of the episodes. See their masks, returns and lengths with `info`."
+            )
+        numbers = np.flatnonzero(np.concatenate([each.is_served for each in sources]))
+        inputs = np.repeat(np.arange(len(wholes)), [whole.episodes for whole in wholes])[numbers]
         labels, label_ids = self._labels(wholes, numbers)
-        return Selected(self.joined(parts), parts, len(wholes), labels, inputs, label_ids, numbers)
+        return Selected(self.joined(parts), parts, sources, labels, inputs, label_ids, numbers)
+
+    def fitted(self, source: Input) -> BoolArray:
+        """Per episode: whether figures are taken from it. That is never one that is held out."""
+        dataset = source.dataset
+        if not splits.is_split(dataset) or self.mask is None:
+            return source.is_served
+        training = splits.side(
+            dataset, splits.fitting_mask(dataset, self.mask), "Taking figures from"
+        )
+        is_other_side = self.mask == splits.ALL or splits.is_held_out(self.mask)
+        if is_other_side or not (training & source.is_served).any():
+            return training & source.matches
+        return training & source.is_served
+
+    def _refuse_leaks(self, sources: Sequence[Input]) -> None:
+        """Have `join` refuse an input that trains on a copy of what another holds out."""
+        if len(sources) == 1 or self.mask == splits.ALL:
+            return
+        names = splits.held_out_masks(sources[0].dataset)
+        if not names:
+            return
+        parts = []
+        for dataset, matches, _ in sources:
+            masks = dataset.episode_masks
+            kept = {
+                name: masks[name] for name in masks if name in names or splits.is_training(name)
+            }
+            if matches.any():
+                part = replace(dataset, episode_masks=kept)
+                parts.append(take_episodes(part, np.flatnonzero(matches)))
+        if parts:
+            self.joined(parts)
 
     def joined(self, parts: Sequence[Dataset]) -> Dataset:
         """Join the parts of the inputs as `mix` does, but leave their weights as they are."""
@@ -240,36 +288,37 @@ class Selection:
             parts = [_without_weights(part) for part in parts]
         return combine(parts, per_source=self.per_source, advice=ADVICE)
 
-    def _episodes(self, dataset: Dataset) -> IndexArray:
-        chosen = np.ones(dataset.episodes, bool)
-        if self.mask is not None:
-            chosen &= _named_mask(dataset, "mask", self.mask, dataset.episode_masks)
-            if not chosen.any():
-                raise DataError(
-                    f"{dataset.name}: the mask {self.mask!r} holds none of its "
-                    f"{counted(dataset.episodes, 'episode')}. Choose another mask."
-                )
+    def _input(self, whole: Dataset, used: list[str], *, is_alone: bool) -> Input:
+        """Unused fields go before the inputs are joined, so they need agree only in the others."""
+        matches = np.ones(whole.episodes, bool)
         if self.where is not None:
-            chosen &= Variables(dataset).episodes_where(self.where, Setting("where"))
-        return np.flatnonzero(chosen)
+            matches = Variables(whole).episodes_where(self.where, Setting("where"))
+        is_served = self._side(whole, is_alone) & matches
+        kept = [path for path in (*used, *paths.END_MARKS, "sample_weights") if path in whole]
+        dataset = replace(whole.with_fields(kept), metadata={}, step_masks=self._step_masks(whole))
+        return Input(dataset, matches, is_served)
+
+    def _side(self, whole: Dataset, is_alone: bool) -> BoolArray:
+        if self.mask in whole.step_masks:
+            raise DataError(
+                f"{whole.name}: {self.mask!r} is a step mask. Give it as step_mask={self.mask!r}."
+            )
+        if self.mask in splits.held_out_masks(whole) and not is_alone:
+            # In a list, an input need hold nothing out.
+            flags = whole.episode_masks[str(self.mask)]
+            if not flags.any():
+                return flags
+        return splits.side(whole, self.mask, "Drawing from")
 
     def _step_masks(self, dataset: Dataset) -> dict[str, Field]:
         tests = []
         if self.step_mask is not None:
-            tests.append(_named_mask(dataset, "step_mask", self.step_mask, dataset.step_masks))
+            tests.append(_step_mask(dataset, self.step_mask))
         if self.where_step is not None:
             tests.append(Variables(dataset).steps_where(self.where_step, Setting("where_step")))
         if not tests:
             return {}
         return {CHOSEN: views.Mapped(np.logical_and, *tests) if len(tests) > 1 else tests[0]}
-
-    def _part(self, dataset: Dataset, episodes: IndexArray, used: list[str]) -> Dataset:
-        """Unused fields go before the inputs are joined, so they need agree only in the others."""
-        step_masks = self._step_masks(dataset)
-        kept = [*used, *paths.END_MARKS, "sample_weights"]
-        part = dataset.with_fields(path for path in kept if path in dataset)
-        part = replace(part, metadata={}, episode_masks={}, step_masks=step_masks)
-        return take_episodes(part, episodes)
 
     def _labels(
         self, wholes: Sequence[Dataset], numbers: IndexArray
@@ -299,13 +348,17 @@ def _without_weights(part: Dataset) -> Dataset:
     return part.with_fields(path for path in part.variables if path != "sample_weights")
 
 
-def _named_mask(dataset: Dataset, option: str, name: str, masks: Mapping[str, Mask]) -> Mask:
-    if name in masks:
-        return masks[name]
-    kind, other = ("episode", "step_mask") if option == "mask" else ("step", "mask")
-    is_other_kind = name in dataset.episode_masks or name in dataset.step_masks
-    advice = f"Give it as {other}={name!r}." if is_other_kind else suggestion(str(name), masks)
-    raise DataError(f"{dataset.name}: there is no {kind} mask {name!r}. {advice}")
+def _spelled(options: Mapping[str, str | None]) -> str:
+    return " and ".join(f"{name}={text!r}" for name, text in options.items() if text is not None)
+
+
+def _step_mask(dataset: Dataset, name: str) -> Field:
+    if name in dataset.step_masks:
+        return dataset.step_masks[name]
+    advice = suggestion(name, dataset.step_masks)
+    if name in dataset.episode_masks:
+        advice = f"Give it as mask={name!r}."
+    raise DataError(f"{dataset.name}: there is no step mask {name!r}. {advice}")
 
 
 def require_one_each(option: str, given: int, count: int, noun: str = "dataset") -> None:

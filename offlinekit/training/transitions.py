@@ -71,7 +71,7 @@ class Transitions(Items):
         self._index_steps()
         self._prepare()
         if self._n_step > 1 or frame_stack > 1:
-            self.warn_if_single_steps("n_step" if self._n_step > 1 else "frame_stack")
+            self.require_episodes("`n_step`" if self._n_step > 1 else "`frame_stack`")
         self.reader = RowReader(self.dataset, self.selection, finals=True, frame_stack=frame_stack)
         # Terminals before an episode's last step, as antmaze has, also end the sum.
         self._inner_terminals = np.empty(0, np.int64)

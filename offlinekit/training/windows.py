@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias, Unpack
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, counted, listing, log
+from offlinekit.base.messages import DataError, UsageError, counted, listing, warn
 from offlinekit.base.options import Option, with_options_of
 from offlinekit.base.types import Array, BoolArray, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset
@@ -19,7 +19,7 @@ from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
 from offlinekit.training.reader import RowReader
 from offlinekit.training.relative import RelativeChunks, relative_steps, with_chunk_figures
-from offlinekit.training.selection import Selection, SelectionOptions, Sources
+from offlinekit.training.selection import CHOSEN, Selection, SelectionOptions, Sources
 
 PadValue: TypeAlias = float | Literal["repeat", "raw-zero"]
 
@@ -98,7 +98,7 @@ class Windows(Items):
         needed = partial(_relative_fields, relative) if relative else None
         super().__init__(selection, selection.apply(source, needed))
         raw = self.dataset
-        self.stops = raw.offsets[1:] if selection.self_loops else raw.offsets[1:] - self.loops
+        self.stops = self._stops_of(raw)
         self._goal_rows = _goal_rows(raw, self.loops) if goal else None
         if offsets is None:
             fields = list(chain(*selection.paths_in(raw)))
@@ -107,9 +107,11 @@ class Windows(Items):
             self._spans = self._spans_of(offsets)
             reach = np.concatenate([[0], *(span.offsets.ravel() for span in self._spans)])
             before, after = -int(reach.min()), int(reach.max())
-        self._index_steps(0 if pad_frame_stack else before, 0 if pad_seq_length else after)
-        if before or after:
-            self.warn_if_single_steps("a window")
+        if before or after or goal:
+            self.require_episodes("`goal`" if goal else "A window")
+        # How many real steps a window needs before and after its own.
+        self._margins = (0 if pad_frame_stack else before), (0 if pad_seq_length else after)
+        self._index_steps()
 
         self._chunks = RelativeChunks(self._prepare(), selection.cache)
         # Relative actions are read raw, since they can be edited only once they are chunks.
@@ -128,14 +130,12 @@ class Windows(Items):
             steps.append(replace(step, per_step=self._span_of(step.field).offsets.ndim == 0))
         return steps
 
-    def _statistics(self, raw: Dataset, first_row: int, fields: list[str]) -> Json:
-        stats, steps = super()._statistics(raw, first_row, fields), self._relative_steps(raw)
+    def _statistics(self, raw: Dataset, fields: list[str]) -> Json:
+        stats, steps = super()._statistics(raw, fields), self._relative_steps(raw)
         if not steps:
             return stats
-        starts = self.index.starts - first_row
-        is_own = (starts >= 0) & (starts < raw.steps)
-        runs = views.Runs(starts[is_own], (self.index.stops - self.index.starts)[is_own])
-        if not is_own.any():
+        runs = self._index_of(raw).rows
+        if len(runs) == 0:
             # An input whose episodes are too short for any window still needs some figures.
             runs = views.Runs(raw.first_rows, raw.lengths)
         offsets = self._span_of(steps[0].field).offsets.ravel()
@@ -172,28 +172,37 @@ class Windows(Items):
             spans.append(_Span(key, numbers, [path for path in keys if keys[path] == key]))
         return spans
 
-    def _index_steps(self, before: int, after: int) -> None:
-        """Let a window start at each step that has this many real steps before and after it."""
-        dataset, name, needed = self.dataset, self.dataset.name, counted(before + after + 1, "step")
-        starts, stops = dataset.first_rows + before, self.stops - after
-        short = int((stops <= starts).sum())
+    def _stops_of(self, dataset: Dataset) -> IndexArray:
+        ends = dataset.offsets[1:]
+        return ends if self.selection.self_loops else ends - dataset.ends_in_loop
+
+    def _index_of(self, dataset: Dataset) -> ItemIndex:
+        """Let a window start at each chosen step that has enough real steps on either side."""
+        before, after = self._margins
+        starts, stops = dataset.first_rows + before, self._stops_of(dataset) - after
+        if self._goal_rows is not None:
+            # A piece that is only a self-loop has no observation that could be its goal.
+            stops = np.where(dataset.ends_in_loop & (dataset.lengths == 1), starts, stops)
+        return ItemIndex(dataset, starts, stops, dataset.step_masks.get(CHOSEN))
+
+    def _index_steps(self) -> None:
+        dataset, name, size = self.dataset, self.dataset.name, sum(self._margins) + 1
+        needed, short = counted(size, "step"), int((self.stops - dataset.first_rows < size).sum())
         if short == self.episodes:
             raise DataError(
                 f"{name}: a window needs {needed}, and the longest episode has "
                 f"{(self.stops - dataset.first_rows).max():,}. Shorten it, or pad it."
             )
-        if self._goal_rows is not None:
-            # A piece that is only a self-loop has no observation that could be its goal.
-            stops = np.where(self.loops & (dataset.lengths == 1), starts, stops)
-        self.index = ItemIndex(dataset, starts, stops, self.selected.step_mask)
+        self.index = self._index_of(dataset)
         if len(self) == 0:
             raise DataError(
                 f"{name}: {self.selection.step_rule or 'goal=True'} leaves no step at which a "
                 "window can start. Choose other steps, or pad the windows."
             )
         if short:
-            log.warning(
-                f"{name}: no window comes from {counted(short, 'episode')} of fewer than {needed}."
+            warn(
+                "episodes-give-no-window",
+                f"{name}: no window comes from {counted(short, 'episode')} of fewer than {needed}.",
             )
 
     def trajectory(self, index: int) -> Batch:
@@ -202,6 +211,7 @@ class Windows(Items):
         Args:
             index: Its place among the chosen episodes.
         """
+        self.dataset.require_episodes("A trajectory")
         if not -self.episodes <= index < self.episodes:
             raise IndexError(f"episode {index} is out of range: there are {self.episodes}")
         episode = views.RowNumbers(self.episodes)[index]

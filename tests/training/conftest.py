@@ -59,7 +59,7 @@ def robot(make):
         "actions/move": np.stack([rows, -rows], axis=1),
         "actions/grip": 100 + 2 * rows,
     }
-    return make([3, 3], arrays=arrays, masks={"train": [1, 0], "valid": [0, 1]})
+    return make([3, 3], arrays=arrays, masks={"first": [1, 0], "second": [0, 1]})
 
 
 @pytest.fixture(params=["flat", "minari"])

@@ -66,7 +66,7 @@ def test_each_part_keeps_its_rule(make):
 
 
 def test_a_seed_fixes_nested_batches_of_windows(robot):
-    parts = [Windows(robot, mask=name, seq_length=2) for name in ("train", "valid")]
+    parts = [Windows(robot, mask=name, seq_length=2) for name in ("first", "second")]
     first, again = MixedSampler(parts, 4, seed=3), MixedSampler(parts, 4, seed=3)
     batches = list(first)
     assert_equal(batches, [again[draw] for draw in again.draws])

@@ -21,7 +21,7 @@ def test_datasets_with_one_label_share_an_id(make):
 
 
 def test_a_files_own_labels_keep_their_ids_under_any_mask(make):
-    parts = make([1], masks={"valid": [0]}), make([1], masks={"valid": [1]})
+    parts = make([2], masks={"valid": [0]}), make([1], masks={"valid": [1]})
     windows = Windows(offlinekit.mix(*parts, label=["a", "b"]), mask="valid")
     assert (windows.labels, windows[0]["label_id"].tolist()) == (("a", "b"), [0, 1])
 
@@ -59,11 +59,11 @@ def test_datasets_normalized_differently_are_refused(make):
 
 
 def test_a_mask_must_hold_episodes_of_every_dataset(make):
-    masked = make([2], masks={"train": [1], "valid": [0]})
-    with pytest.raises(DataError, match=r"canonical1\.hdf5: there is no episode mask 'train'"):
-        Windows([masked, make([2])], mask="train")
+    masked = make([2], masks={"good": [1], "bad": [0]})
+    with pytest.raises(DataError, match=r"canonical1\.hdf5: there is no episode mask 'good'"):
+        Windows([masked, make([2])], mask="good")
     with pytest.raises(DataError, match="holds none of its 1 episode"):
-        Windows(masked, mask="valid")
+        Windows(masked, mask="bad")
 
 
 def test_labels_come_one_for_each_dataset(make):

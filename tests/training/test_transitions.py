@@ -84,6 +84,7 @@ def test_initial_observations_are_stacked_as_the_others_are(make):
     assert np.unique(batch["initial_observations"], axis=0).tolist() == [[0, 0], [2, 2]]
 
 
+@pytest.mark.warns("mostly-single-steps")
 def test_strided_steps_give_a_warning_whose_advice_works(make, caplog):
     Transitions(offlinekit.select(make([9]), stride=2), n_step=2)
     assert "are single steps cut from longer ones" in caplog.text

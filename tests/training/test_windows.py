@@ -32,6 +32,7 @@ def test_a_window_repeats_an_episodes_ends_and_never_crosses_them(make):
     allowed=st.sets(st.integers(0, 23), min_size=8),
     cache=st.sampled_from(["all", "none"]),
 )
+@pytest.mark.warns("episodes-give-no-window")
 def test_windows_match_a_plain_loop(make, lengths, stack, length, pads, allowed, cache):
     expected, following = [], []
     for first, stop in zip(np.cumsum(lengths) - lengths, np.cumsum(lengths), strict=True):
@@ -61,6 +62,7 @@ def test_windows_match_a_plain_loop(make, lengths, stack, length, pads, allowed,
             build()
 
 
+@pytest.mark.warns("episodes-give-no-window")
 def test_episodes_too_short_for_an_unpadded_window_are_reported(make, caplog):
     windows = Windows(make([2, 3, 1]), seq_length=3, pad_seq_length=False)
     assert rows(windows) == [[2, 3, 4]]
@@ -118,7 +120,7 @@ def test_actions_are_joined_in_the_order_given_each_with_its_own_normalization(r
     assert Windows(robot, actions=["move", "grip"])[1]["actions"].tolist() == [[1, -1, 102]]
     assert Windows(robot, actions=["grip", "move"])[1]["actions"].tolist() == [[102, 1, -1]]
     methods = {"actions/grip": "min-max", "actions/move": "standard"}
-    windows = Windows(robot, actions=["grip", "move"], mask="train", normalize=methods)
+    windows = Windows(robot, actions=["grip", "move"], mask="first", normalize=methods)
     # Over rows 0 to 2, `move` has mean 1 and -1, and std sqrt(2/3).
     z = 1.5**0.5
     expected = [[-0.999999, -z, z], [0, 0, 0], [0.999999, z, -z]]
@@ -127,8 +129,8 @@ def test_actions_are_joined_in_the_order_given_each_with_its_own_normalization(r
 
 def test_validation_windows_can_use_the_statistics_of_the_training_ones(robot):
     options = {"actions": "grip", "normalize": {"actions": "min-max"}}
-    train = Windows(robot, mask="train", **options)
-    valid = Windows(robot, mask="valid", stats=train.stats, **options)
+    train = Windows(robot, mask="first", **options)
+    valid = Windows(robot, mask="second", stats=train.stats, **options)
     assert_allclose(rows(valid, "actions"), [[2], [3], [4]], rtol=1e-5)
 
 
@@ -184,8 +186,8 @@ def test_text_comes_only_when_named(make):
         ({"normalize": True}, UsageError, "normalize"),
         ({"normalize": {"actions": None}}, UsageError, "not None"),
         ({"stats": {}}, UsageError, "goes with `normalize`"),
-        ({"mask": "test"}, DataError, "no episode mask 'test'. Available: train, valid"),
-        ({"step_mask": "train"}, DataError, "Give it as mask='train'"),
+        ({"mask": "test"}, DataError, "no episode mask 'test'. Available: first, second"),
+        ({"step_mask": "first"}, DataError, "Give it as mask='first'"),
         ({"observations": ["arm/joint"]}, DataError, "Did you mean observations/arm/joints"),
         ({"seq_length": 4, "pad_seq_length": False}, DataError, "the longest episode has 3"),
     ],
@@ -301,6 +303,7 @@ def test_a_raw_zero_is_not_absorbing(make):
 
 
 @pytest.mark.parametrize("cut", [{"stride": 2}, {"stride": 3}, {"first": 4}])
+@pytest.mark.warns("mostly-single-steps")
 def test_no_piece_of_an_episode_has_the_absorbing_state_as_its_goal(make, cut):
     pieces = offlinekit.select(offlinekit.absorb(make([4], terminated=[0])), **cut)
     assert not Windows(pieces, goal=True)[:]["goal"][:, -1].any()
@@ -315,6 +318,7 @@ def test_statistics_are_those_of_the_steps_of_the_mask(make):
     )
 
 
+@pytest.mark.warns("episodes-give-no-window")
 def test_each_field_has_its_own_steps_and_pad_mask(recorded):
     source, episodes = recorded
     offsets = {"observations": [-3, 0], "actions": range(-1, 4)}
