@@ -1,9 +1,9 @@
-# From raw rollouts to a DICE training set, one file per rule. Copy this, and change the inputs.
+# From raw rollouts to a DICE training set, in one pipe. Copy this, and change the inputs.
 OFFLINEKIT ?= offlinekit
 RECORD ?= python examples/record.py
 OUT ?= build/demo
 
-.PHONY: demo-outputs
+.PHONY: demo-outputs FORCE
 demo-outputs: $(OUT)/train.npz
 
 # The inputs: real CartPole rollouts in D4RL's layout. TOOLS is whatever installs the programs.
@@ -13,27 +13,14 @@ $(OUT)/expert-raw.hdf5: | $(TOOLS)
 $(OUT)/random-raw.hdf5: | $(TOOLS)
 	$(RECORD) --policy random --episodes 200 --seed 1 -o $@
 
-$(OUT)/expert.hdf5: $(OUT)/expert-raw.hdf5
-	$(OFFLINEKIT) convert $< -o $@
-
-$(OUT)/random.hdf5: $(OUT)/random-raw.hdf5
-	$(OFFLINEKIT) convert $< -o $@
-
-$(OUT)/mixed.hdf5: $(OUT)/expert.hdf5 $(OUT)/random.hdf5
-	$(OFFLINEKIT) mix --expert $< --expert-episodes 10 --offline $(word 2,$^) -o $@
-
-$(OUT)/stats.json: $(OUT)/mixed.hdf5
-	$(OFFLINEKIT) stats $< -o $@
-
-$(OUT)/normalized.hdf5: $(OUT)/mixed.hdf5 $(OUT)/stats.json
-	$(OFFLINEKIT) normalize $< --stats $(word 2,$^) -o $@
-
-$(OUT)/absorbed.hdf5: $(OUT)/normalized.hdf5
-	$(OFFLINEKIT) absorb $< -o $@
-
-$(OUT)/masked.hdf5: $(OUT)/absorbed.hdf5
-	$(OFFLINEKIT) mask $< --name expert --where expert -o $@
+# The pipe carries a recipe, which the last command runs. That one does nothing if neither an
+# option nor an input has changed, so make may ask it every time.
+$(OUT)/masked.hdf5: $(OUT)/expert-raw.hdf5 $(OUT)/random-raw.hdf5 FORCE
+	$(OFFLINEKIT) mix --expert $< --expert-episodes 10 --offline $(word 2,$^) -o - \
+	| $(OFFLINEKIT) normalize - -o - \
+	| $(OFFLINEKIT) absorb - -o - \
+	| $(OFFLINEKIT) mask - --name expert --where expert --if-changed -o $@
 
 $(OUT)/train.npz: $(OUT)/masked.hdf5
-	$(OFFLINEKIT) export $< --to dice -o $@
+	$(OFFLINEKIT) export $< -o $@
 	$(OFFLINEKIT) info $<

@@ -32,7 +32,12 @@ def type_commands(page, run):
     Path("tests").symlink_to(ROOT / "tests")
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("offlinekit"):
-            run(*shlex.split(line, comments=True)[1:])
+            printed = None
+            for command in re.split(r"\s\|\s+(?=offlinekit)", line):
+                words, _, file = re.sub(r" > (\S+\.toml)", r"\t\1", command).partition("\t")
+                printed = run(*shlex.split(words, comments=True)[1:], input=printed).stdout
+                if file:
+                    Path(file.split()[0]).write_text(printed)
 
 
 def name_of(page):
@@ -145,25 +150,53 @@ def test_the_example_recipe(tmp_path):
     assert np.load(tmp_path / "train.npz")["observations"].shape == (100, 12)
 
 
-def make(*arguments, folder):
+def in_a_shell(command, folder):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "MFLAGS"))}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
-    result = subprocess.run(["make", *arguments], cwd=folder, env=environment, capture_output=True)
+    environment["OFFLINEKIT_CACHE"] = os.environ["D4RL_DATASET_DIR"] + "-notes"
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
 
 
-def test_the_tutorials_makefile(tmp_path):
+def make(*arguments, folder):
+    in_a_shell(["make", *arguments], folder)
+
+
+def test_the_sweep_notices_a_changed_option_and_a_changed_input(tmp_path):
+    (tmp_path / "data").mkdir()
+    for env in ("hopper", "walker2d"):
+        shutil.copy(GOLDEN / "expert.hdf5", tmp_path / f"data/{env}-expert.hdf5")
+        shutil.copy(GOLDEN / "offline.hdf5", tmp_path / f"data/{env}-random.hdf5")
+    (tmp_path / "Makefile").write_text(blocks("docs/makefile.md", "make")[0])
+    times = {}
+
+    def trained(*settings):
+        make("RATIOS=0.5", "SEEDS=1", "STEPS=300", *settings, folder=tmp_path)
+        now = {path.parts[-4]: path.stat().st_mtime_ns for path in tmp_path.glob("**/checked")}
+        again = sorted(env for env in now if now[env] != times.get(env))
+        times.update(now)
+        return again
+
+    assert trained() == ["hopper", "walker2d"]
+    shutil.copy(GOLDEN / "offline.hdf5", tmp_path / "data/hopper-expert.hdf5")
+    os.utime(tmp_path / "data/walker2d-expert.hdf5")
+    assert trained() == ["hopper"]
+    assert trained("ENVS=walker2d", "EPS=0.1") == ["walker2d"]
+
+
+def test_the_pipes_of_the_manual(tmp_path):
     for name in ("expert.hdf5", "offline.hdf5"):
         shutil.copy(GOLDEN / name, tmp_path)
-    (tmp_path / "Makefile").write_text(blocks("docs/makefile.md", "make")[0])
-    make("-j", "2", folder=tmp_path)
-    assert np.load(tmp_path / "build/5-experts/train.npz")["N_initial_observations"] == 35
+    in_a_shell(["bash", "-e", "-c", "".join(blocks("docs/makefile.md", "sh"))], tmp_path)
+    assert np.load(tmp_path / "again/train.npz")["N_initial_observations"] == 35
 
 
 def test_the_demo_builds_and_then_has_nothing_to_do(tmp_path):
     arguments = ["--file", "examples/demo.mk", f"OUT={tmp_path}"]
     make(*arguments, folder=ROOT)
-    make("--question", *arguments, folder=ROOT)
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    make(*arguments, folder=ROOT)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == times
     ends = offlinekit.info(tmp_path / "masked.hdf5")["ends"]
     assert ends["terminal"] and ends["timeout"]
     assert np.load(tmp_path / "train.npz")["experts"].sum() == 5000

@@ -1,5 +1,6 @@
 """The commands that read datasets and write one: `convert`, `export`, and every stage."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -116,7 +117,7 @@ def _export() -> click.Command:
         # A mistake in these must not wait for a long scan.
         to = options.get("to") or io.format_of_name(output)
         operation.bind([source], options | {"to": to})
-        if to:
+        if to and not os.path.exists(output):  # One that exists may be an input, which is worse.
             io.require_fitting_name(output, to)
         dataset = io.open(source, **reading)
         io.export(dataset, output, **options, **saving)

@@ -10,6 +10,7 @@ That is enough to run it again, with these further keys:
 
     input         what `convert` read: a name, size and digest; an id; or where it came `from`
     files         the same, for each file that an option names
+    order         for an option of KEY=VALUE pairs, its keys as they were given, unless sorted
     statistics    by option, how the statistics that it took were made: see `for_statistics`
     unrepeatable  the options whose values were handed in from Python, and are not recorded
 """

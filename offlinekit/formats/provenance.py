@@ -104,6 +104,10 @@ def entry_of(operation: str, parameters: Parameters, arguments: Arguments) -> Js
         if name in arguments.given and not _is_repeatable(parameter, value, arguments.given[name]):
             unrepeatable.append(name)
     entry: Json = {"stage": operation, "options": strict_json(options)}
+    # A stored manifest has its keys sorted, and of two pairs the later one may win.
+    for name, value in options.items():
+        if isinstance(value, dict) and list(value) != sorted(value):
+            entry.setdefault("order", {})[name] = list(value)
     if files:
         entry["files"] = files
     if unrepeatable:

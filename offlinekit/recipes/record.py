@@ -99,7 +99,7 @@ class _Retraced:
             if not last.startswith("@"):
                 last = self.text.step("convert", {INPUT: [last]}, {})
             if record.get("tags"):
-                self.text.extend(last, tags=record["tags"])
+                self.text.extend(last, tags=dict(sorted(record["tags"].items())))
         is_file = not isinstance(output, Dataset) and not io.is_recipe(output)
         name = os.path.basename(os.path.abspath(where)) if is_file else "dataset.hdf5"
         self.text.extend(last, output=name)
@@ -149,10 +149,14 @@ class _Retraced:
         except UsageError:
             self.gaps.append(f"{command} is a stage of a plug-in that is not installed")
             return self.text.step(command, inputs, options)
-        for name in list(options):
+        recorded, options = options, {}
+        for name, parameter in known.items():
             # The others would name files and servers, which the user alone may do.
-            if name not in known or known[name].is_input or not known[name].option.recorded:
-                del options[name]
+            if name in recorded and parameter.option.recorded and not parameter.is_input:
+                options[name] = value = recorded[name]
+                if isinstance(value, dict):
+                    keys = entry.get("order", {}).get(name, sorted(value))
+                    options[name] = {key: value[key] for key in keys}
         for name in entry.get("unrepeatable", ()):
             self.gaps.append(f"`{key_of(name)}` of {command} was handed in from Python")
         for file in entry.get("files", ()):

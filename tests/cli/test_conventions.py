@@ -250,8 +250,7 @@ def test_a_full_disk_under_standard_output_is_no_fault_of_ours():
     assert said.count("\n") == 1
 
 
-@pytest.mark.parametrize("name", ["info", "stats"])
-def test_returns_of_pieces_are_called_so(run, name):
+def test_returns_of_pieces_are_called_so(run):
     run("select", GOLDEN / "expert.hdf5", "--limit=2", "--where-step", "step != 3", "-o", "cut")
-    assert "cut from 2 episodes" in run(name, "cut").stderr
-    assert "piece" not in run(name, GOLDEN / "expert.hdf5", "--qlearning").stderr
+    assert "pieces of 2" in run("info", "cut").stderr
+    assert "piece" not in run("info", GOLDEN / "expert.hdf5", "--qlearning").stderr

@@ -15,7 +15,7 @@ from tests.support.data import GOLDEN
 
 @pytest.fixture(autouse=True)
 def logs(run, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("OFFLINEKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
     shutil.copy(GOLDEN / "expert.hdf5", "in.hdf5")
 
 

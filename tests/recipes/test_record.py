@@ -124,6 +124,11 @@ def test_values_as_python_gives_them_are_repeated(run):
     run("verify", "out.hdf5")
 
 
+def test_pairs_keep_their_order(run):
+    run("derive", "data/e.hdf5", "--compute=z=reward * 2", "--compute=a=infos/z + 1", "-o", "out")
+    run("verify", "out")
+
+
 def test_it_downloads_nothing_unasked(run):
     dataset = offlinekit.open("data/e.hdf5")
     dataset.manifest.history[0].update(input={"id": "hopper-expert-v2"})
