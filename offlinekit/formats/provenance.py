@@ -203,12 +203,16 @@ def keeping_streams() -> Iterator[None]:
 
 
 def read_stream(source: str) -> bytes:
+    watch(source)
+    return _content_of(source)
+
+
+def _content_of(source: str) -> bytes:
     kept = _streams.get()
     if kept is None:
         return _drained(source)
     if source not in kept:
         kept[source] = _drained(source)
-        watch(source)
     return kept[source]
 
 
@@ -263,7 +267,7 @@ def watch_all(sources: Iterable[PathLike]) -> None:
 def stamp(source: str) -> str:
     """Return text that changes whenever a source does. No file is opened."""
     if is_stream(source):
-        return xxhash.xxh3_128_hexdigest(read_stream(source))
+        return xxhash.xxh3_128_hexdigest(_content_of(source))
     if is_address(source):
         return os.urandom(8).hex()  # Only its server knows, so it always counts as changed.
     try:

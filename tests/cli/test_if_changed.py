@@ -63,9 +63,9 @@ def test_a_pipe_is_watched_with_the_files_that_it_names(run, works):
         text = run("select", "in.hdf5", "--top", top, "-o", "-").stdout
         return works("export", "-", "-o", "out.npz", input=text)
 
-    assert [last(2), last(2), last(3), last(3)] == [True, False, True, False]
+    assert [last(2), last(2), last(3), last(3), last(4)] == [True, False, True, False, True]
     shutil.copy(GOLDEN / "offline.hdf5", "in.hdf5")
-    assert last(3)
+    assert last(4)
 
 
 def write_episode(name):
