@@ -174,20 +174,19 @@ def _read_place(name: str, arguments: Arguments) -> Dataset:
     read_rows = partial(format.read, **_own(format.read, arguments))
     exported = record.read(format, probe, arguments.given, read_rows)
     dataset = exported or read_rows(probe)
-    if not exported and format.name not in _WITH_MANIFEST:
-        _report_skipped(dataset)
-        dataset = _at_commit(dataset, commit)
     origin = None if format.name == "offlinekit" else _origin(name, probe)
+    if origin and not exported and format.name not in _WITH_MANIFEST:
+        _report_skipped(dataset)
+        # A folder may grow between the shards that are made of it, so only a file has one digest.
+        digest = origin.get("digest") if probe.path.is_file() else None
+        dataset = _with_details(dataset, commit=commit, input_digest=digest)
     return _finished(dataset, arguments, origin)
 
 
-def _at_commit(dataset: Dataset, commit: str | None) -> Dataset:
-    """Note which commit of a repository on the Hub was read."""
-    if commit is None:
-        return dataset
-    sources = []
-    for source in dataset.manifest.sources:
-        sources.append(replace(source, details={**source.details, "commit": commit}))
+def _with_details(dataset: Dataset, **details: str | None) -> Dataset:
+    """Note in each source which version of the input it is, as far as that is known."""
+    known = {key: value for key, value in details.items() if value}
+    sources = [replace(each, details=each.details | known) for each in dataset.manifest.sources]
     return replace(dataset, manifest=replace(dataset.manifest, sources=tuple(sources)))
 
 
