@@ -193,14 +193,18 @@ def sum_to_go(dataset, model):
         pieces = with_sums(with_sums(pieces, "rewards"), "costs")
         result += [piece.with_rows(timesteps=piece.rows["step"]) for piece in pieces]
     options = {"returns_to_go": True, "to_go": "costs", "discount": DISCOUNT, "timesteps": True}
+    options["after_cut"] = True
     return ok.derive(dataset, **options), result
 
 
 def weigh(dataset, model):
-    return ok.derive(dataset, sample_weights="return", temperature=1), with_sample_weights(model)
+    return (
+        ok.derive(dataset, sample_weights="return", temperature=1),
+        with_sample_weights(model),
+    )
 
 
-STAGES = [drop_steps, stop_at_success, keep_best, mask_safe, mask_starts, split, penalize]
+STAGES = [drop_steps, stop_at_success, keep_best, mask_safe, mask_starts, penalize]
 STAGES += [sum_to_go, weigh]
 
 
@@ -228,12 +232,7 @@ def mixed(models, balance, number, were_shares):
 def unlike(one, other):
     """Return what only one of two inputs has, and that `mix` does not leave out unasked."""
     ours, theirs = ({*d.mask_paths, *d.paths("sample_weights")} for d in (one, other))
-    return sorted((ours ^ theirs) - {"masks/train", "masks/valid"})
-
-
-def with_masks_of_mixture(model, loses_safe, joins_train):
-    lost, gained = {"safe"} if loses_safe else set(), {"train"} if joins_train else set()
-    return [replace(episode, masks=episode.masks - lost | gained) for episode in model]
+    return sorted(ours ^ theirs)
 
 
 def assert_same(dataset, model):
@@ -287,20 +286,23 @@ def test_chains_over_mixed_inputs(tmp_path, seed):
                 weigh(other, other_model),
             )
         drop = unlike(dataset, other)
-        is_split = "train" in dataset.episode_masks or "train" in other.episode_masks
-        model, other_model = (
-            with_masks_of_mixture(each, "masks/safe" in drop, is_split and "train" not in own)
-            for each, own in ((model, dataset.episode_masks), (other_model, other.episode_masks))
-        )
+        if "masks/safe" in drop:
+            model, other_model = (
+                [replace(e, masks=e.masks - {"safe"}) for e in each]
+                for each in (model, other_model)
+            )
         model = mixed([model, other_model], balance, number, [is_balanced, False])
         dataset, is_balanced = ok.mix(dataset, other, balance=balance, drop=drop), balance
         assert_same(dataset, model)
         dataset, model = after_stages(dataset, model)
 
+    dataset, model = split(dataset, model)
+    assert_same(dataset, model)
     states = joined(model, "observations").astype(float)
+    trained = joined([e for e in model if "valid" not in e.masks], "observations").astype(float)
     ok.save(ok.normalize(dataset, eps=1e-3), path := tmp_path / "normalized.hdf5")
     assert_canonical(path)
-    expected = (states - states.mean(0)) / (states.std(0) + 1e-3)
+    expected = (states - trained.mean(0)) / (trained.std(0) + 1e-3)
     np.testing.assert_allclose(ok.load(path)["observations"], expected, 1e-4, 1e-4)
     replayed = Normalizer.from_file(path).observation(states / 2)
     np.testing.assert_allclose(replayed, expected, 1e-4, 1e-4)
