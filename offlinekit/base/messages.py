@@ -14,7 +14,6 @@ All other text, such as a file's name, is shown as it is.
 import importlib
 import json
 import logging
-import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,13 +21,6 @@ from contextvars import ContextVar
 from string import Formatter
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
-
-# Why offlinekit cannot run on this system, if it cannot. It forks, and it locks files.
-UNSUPPORTED_SYSTEM = (
-    ""
-    if hasattr(os, "register_at_fork")
-    else "offlinekit needs Linux or macOS. On Windows, use WSL."
-)
 
 Interface: TypeAlias = Literal["shell", "python", "recipe"]
 
@@ -99,9 +91,6 @@ class Mention(NamedTuple):
         for key, value in self.value.items():
             pairs += [f"{key}={each}" for each in _as_list(value)]
         return pairs
-
-    def _values(self) -> list[Any]:
-        return self.values()
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -19,10 +19,7 @@ RECIPES = {
     "lobsdice": (["expert", "medium", "offline"], SIZES),
     "valuedice": (["expert"], {}),
     "dac": (["expert"], {"episodes": 3, "stride": 2}),
-    **{
-        name: (["data"], {})
-        for name in ("optidice", "td3-bc", "iql", "iql-antmaze", "percent-bc", "robomimic")
-    },
+    **{name: (["data"], {}) for name in ("optidice", "td3-bc", "iql", "percent-bc", "robomimic")},
     "decision-transformer": (["data"], {}),
 }
 
@@ -44,7 +41,7 @@ def test_the_golden_file(recipe, tmp_path, caplog):
 def test_real_minari(recipe, real, tmp_path, caplog):
     arrays = prepared(recipe, real / "minari/D4RL/door/human-v2", tmp_path, caplog)
     assert arrays["actions"].shape[1] == 28 and arrays["has_next"].all()
-    if recipe in ("optidice", "td3-bc", "iql", "iql-antmaze"):
+    if recipe in ("optidice", "td3-bc", "iql"):
         assert len(arrays["actions"]) == 6729
 
 
@@ -88,12 +85,11 @@ def test_a_failed_run_leaves_the_earlier_outputs(tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
 
 
-def test_a_seed_that_changes_nothing_gets_a_note(run):
+def test_a_seed_that_changes_nothing_is_refused(run):
     data = GOLDEN / "expert.hdf5"
     inputs = [f"--set=expert={data}", f"--set=offline={data}", "--set=expert_episodes=all"]
-    assert "changes nothing" in run("run", "smodice", *inputs, "--seed=1", "-oa").stderr
-    said = run("run", "valuedice", f"--set=expert={data}", "--seed=1", "-ob").stderr
-    assert "changes nothing" not in said
+    assert "no effect" in run("run", "smodice", *inputs, "--seed=1", "-oa", status=2).stderr
+    run("run", "valuedice", f"--set=expert={data}", "--seed=1", "-ob")
 
 
 def following_advice(run, recipe, settings, word):

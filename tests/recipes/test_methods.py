@@ -15,6 +15,7 @@ import offlinekit
 from offlinekit import training
 from offlinekit.recipes.file import read_recipe
 from tests.support.data import GOLDEN, rollouts, write_hdf5
+from tests.support.meanings import D4RL_MARK
 from tests.support.methods import (
     KEYS,
     absorbed,
@@ -52,7 +53,7 @@ def make(request, tmp_path):
         arrays |= changes
         whole = whole_episodes(arrays)
         if request.param == "flat":
-            write_hdf5(path, arrays)
+            write_hdf5(path, arrays | D4RL_MARK)
             return Input(path, whole, whole[:-1], qlearning_episodes(arrays))
         whole[-1]["timeouts"][-1] = True
         groups = {}

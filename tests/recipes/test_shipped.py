@@ -12,6 +12,7 @@ import offlinekit
 from offlinekit.recipes.file import shipped
 from tests.support.data import GOLDEN, assert_golden, rollouts, write_hdf5
 from tests.support.droid import write_tree
+from tests.support.meanings import D4RL_MARK
 from tests.support.methods import (
     KEYS,
     absorbed,
@@ -137,12 +138,14 @@ def test_iql(prepare, files):
 
 
 def test_iql_antmaze(prepare, files):
-    rows = joined(qlearning_episodes(files["medium"]))
+    arrays = files["medium"] | {"rewards": np.float32(files["medium"]["terminals"])}
+    rows = joined(qlearning_episodes(arrays))
     expected = rows | {
         "actions": rows["actions"].clip(-0.99999, 0.99999),
         "rewards": rows["rewards"] - 1,
     }
-    assert_has(prepare("iql-antmaze", data="medium")["dataset"], expected)
+    data = write_hdf5("maze", arrays | D4RL_MARK)
+    assert_has(prepare("iql-antmaze", data=data)["dataset"], expected)
 
 
 @pytest.mark.parametrize(("percent", "delayed"), [(100, False), (40, True)])
@@ -226,7 +229,7 @@ def test_robomimic(prepare):
     np.testing.assert_allclose(list(acted["actions"].values()), [[offset], [scale]], 1e-6)
 
 
-def droid_actions(folder):
+def droid_actions(folder, trained=slice(None)):
     parts = []
     for path in sorted(Path(folder).glob("**/success/**/trajectory.h5")):
         with h5py.File(path) as file:
@@ -235,13 +238,14 @@ def droid_actions(folder):
             moving = file["observation/controller_info/movement_enabled"][:]
             parts.append(np.column_stack([pose[:, :3], rotation, gripper])[moving])
     actions = np.concatenate(parts)
-    return 2 * (actions - actions.min(0)) / np.ptp(actions, axis=0) - 1
+    return 2 * (actions - actions[trained].min(0)) / np.ptp(actions[trained], axis=0) - 1
 
 
 def test_droid(prepare):
     write_tree("tree", 3, frames=10, idle=[0, 4, 9])
     output = prepare("droid", data="tree", image_size="16x16")["dataset"]
-    assert_has(output, {"actions": droid_actions("tree")})
+    trained = np.repeat(output["masks/episodes/train"], output["episodes/length"])
+    assert_has(output, {"actions": droid_actions("tree", trained)})
     assert output["observations/images/wrist"].shape == (len(output["actions"]), 16, 16, 3)
 
 

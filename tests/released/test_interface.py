@@ -9,6 +9,9 @@ from offlinekit.formats import registry
 from tests.released import make
 
 RELEASED = json.loads((Path(__file__).parent / "0.1.0.json").read_text())
+_LOOKING = {"list", "info", "check", "diff", "report"}
+_DRAWING = {"select", "mask", "mix", "run"}
+REFUSED_FOR_NO_EFFECT = {"--seed": RELEASED["flags"].keys() - _DRAWING, "--tag": _LOOKING}
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
@@ -16,6 +19,8 @@ def test_every_flag_is_still_taken(command):
     """One that took one value may since take several."""
     now = make.flags()[command]
     for flag, then in RELEASED["flags"][command].items():
+        if command in REFUSED_FOR_NO_EFFECT.get(flag, ()):
+            continue
         assert now.get(flag) in (then, f"{then}s"), flag
 
 

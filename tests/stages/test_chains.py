@@ -24,7 +24,12 @@ STAGES = [
     lambda d: ok.normalize(d, field=["observations", "actions=min-max", "rewards"], eps=1e-3),
     lambda d: ok.edit(d, scale="observations=-2", shift="observations=1", clip="actions=0.5"),
     lambda d: ok.derive(
-        d, returns_to_go=True, timesteps=True, next_actions=True, sample_weights="return"
+        d,
+        returns_to_go=True,
+        timesteps=True,
+        next_actions=True,
+        sample_weights="return",
+        after_cut=True,
     ),
 ]
 

@@ -114,6 +114,8 @@ def test_windows_pad_and_normalize_each_source_by_its_chosen_steps(robots):
     assert batch["observations"].keys() == {"state", "wrist"}
 
 
-def test_windows_refuse_figures_that_count_the_padding(robots):
-    with pytest.raises(offlinekit.OfflinekitError, match="per_source"):
-        Windows(robots, pad=True, normalize={"actions": "standard"})
+def test_windows_take_figures_without_the_padding(robots):
+    scaled = {"actions": "standard"}
+    expected = offlinekit.normalize(offlinekit.mix(*robots, pad=True), field=scaled)["actions"][:]
+    windows = Windows(robots, pad=True, normalize=scaled)
+    np.testing.assert_allclose(windows[:]["actions"][:, 0], expected, 1e-5, 1e-6)

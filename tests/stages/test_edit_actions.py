@@ -22,7 +22,7 @@ def test_a_gripper_is_inverted_and_the_other_columns_keep_every_bit(arm):
     result = edit(named, scale={"actions[grip]": -1, "actions[0]": 2}, shift="actions[-1]=1")
     assert result["actions"][:].tolist() == (TARGETS * [2, 1, -1] + [0, 0, 1]).tolist()
     assert result["actions"].description.units == ("", "rad", "")
-    assert_allclose(Normalizer.from_file(result).action(result["actions"][:]), TARGETS)
+    assert_allclose(Normalizer.from_file(result, raw=False).action(result["actions"][:]), TARGETS)
 
 
 def test_some_columns_are_clipped(arm):
@@ -76,7 +76,7 @@ def test_degrees_become_radians_and_then_a_quaternion(episodes):
         "grip",
     )
     action = result["actions"][0]
-    assert_allclose(Normalizer.from_file(result).action(action), [*action[:-1], 8])
+    assert_allclose(Normalizer.from_file(result, raw=False).action(action), [*action[:-1], 8])
     assert_allclose(
         Normalizer.from_file(result, raw=True).action(action), [7, 0, 0, 90, 8], 0, 1e-9
     )
@@ -87,7 +87,9 @@ def test_padding_after_a_normalization(arm):
     assert_allclose(result["actions"][:], np.pad(normalized["actions"][:], [(0, 0), (0, 2)]))
     rough = result["actions"][1]
     rough[3:] = 0.25
-    assert_allclose(Normalizer.from_file(result).action(rough), [*TARGETS[1], 0.25, 0.25])
+    assert_allclose(
+        Normalizer.from_file(result, raw=False).action(rough), [*TARGETS[1], 0.25, 0.25]
+    )
     assert_allclose(Normalizer.from_file(result, raw=True).action(rough), TARGETS[1])
 
 

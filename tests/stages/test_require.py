@@ -1,7 +1,6 @@
 import pytest
 
-from offlinekit import DataError, mask
-from offlinekit.stages.require import require
+from offlinekit import DataError, mask, require
 
 
 def test_a_dataset_is_passed_on_or_refused_at_its_first_fault(episodes):
