@@ -118,7 +118,8 @@ def test_an_info_from_after_the_step_goes_under_next(run):
 def test_other_names_and_names_that_old_tensordicts_drop(run, flat):
     path = flat(rollouts([3]) | {"infos/my cost": np.arange(3)})
     said = run("export", path, "--to=ted", "--field=next/cost=infos/my cost", "-o", "out").stderr
-    assert tensor("out/next/cost", int) == [0, 1, 2] and "drops infos/my cost" in said
+    assert tensor("out/next/cost", int) == [0, 1, 2] and "as info/my_cost" in said
+    assert offlinekit.open("out")["infos/my cost"][:].tolist() == [0, 1, 2]
 
 
 def test_a_users_file_deep_in_the_folder_is_never_deleted(run, flat):
@@ -126,3 +127,66 @@ def test_a_users_file_deep_in_the_folder_is_never_deleted(run, flat):
     Path("out/next/notes.txt").write_text("mine")
     run("export", path, "--to", "ted", "-o", "out", status=1)
     assert Path("out/next/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("split_trajs", [False, True])
+@pytest.mark.parametrize("has_record", [False, True])
+def test_an_export_is_read_with_or_without_its_record(flat, tmp_path, split_trajs, has_record):
+    source = flat(rollouts([4, 1, 7]))
+    offlinekit.export(source, tmp_path / "out", to="ted", split_trajs=split_trajs)
+    if not has_record:
+        (tmp_path / "out/.offlinekit.json").unlink()
+    np.testing.assert_equal(offlinekit.load(tmp_path / "out"), offlinekit.load(source))
+
+
+def saved_buffer(folder, states, items, cursor):
+    """A buffer as `dumps` leaves it. States count up, and an episode is done at a multiple of 5."""
+    states = np.float32(states)[..., None]
+    done = (states + 1) % 5 == 0
+    groups = {
+        "storage": {
+            "observation": states,
+            "pixels": -states,
+            "action": states,
+            "step_count": states,
+        },
+        "storage/next": {
+            "observation": states + 1,
+            "pixels": -states - 1,
+            "reward": states,
+            "done": done,
+            "step_count": states + 1,
+        },
+    }
+    for name, arrays in groups.items():
+        (folder / name).mkdir(parents=True)
+        meta = {"shape": states.shape[:-1]}
+        for key, values in arrays.items():
+            values.tofile(folder / name / f"{key}.memmap")
+            meta[key] = {"shape": values.shape, "dtype": f"torch.{values.dtype}"}
+        (folder / name / "meta.json").write_text(json.dumps(meta))
+    (folder / "storage/storage_metadata.json").write_text(json.dumps({"len": items}))
+    (folder / "writer").mkdir()
+    (folder / "writer/metadata.json").write_text(json.dumps({"cursor": cursor}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("states", "items", "cursor", "episodes"),
+    [
+        ([3, 4, 10, 11, 0, 0], 4, 4, [[3, 4], [10, 11]]),
+        ([11, 12, 3, 4, 10], 5, 2, [[3, 4], [10, 11, 12]]),
+        # A slot for each step of two environments.
+        ([[0, 20], [1, 21], [2, 22], [0, 0], [0, 0]], 6, 3, [[0, 1, 2], [20, 21, 22]]),
+        ([[0, 20], [1, 21], [0, 0], [0, 0]], 4, 2, [[0, 1], [20, 21]]),
+        # A slot for each rollout.
+        ([[0, 1, 2], [20, 21, 22], [0, 0, 0]], 2, 2, [[0, 1, 2], [20, 21, 22]]),
+    ],
+)
+def test_a_buffer_that_torchrl_saved(tmp_path, states, items, cursor, episodes):
+    dataset = offlinekit.open(saved_buffer(tmp_path / "buffer", states, items, cursor))
+    found = [each["observations/observation"].ravel().tolist() for each in dataset.iter_episodes()]
+    assert found == episodes
+    assert_array_equal(dataset.successors("observations/pixels")[:], -dataset["actions"][:] - 1)
+    assert_array_equal(dataset["terminals"][:], dataset["rewards"][:] == 4)
+    assert dataset.paths("infos") == ["infos/step_count"]

@@ -87,3 +87,20 @@ def test_the_real_door_dataset_with_its_next_infos(real, tmp_path):
         assert_array_equal(steps["action"], episode.actions)
         assert_array_equal(steps["next", "observation"], episode.observations[1:])
         assert_array_equal(steps["next", "info", "success"], episode.infos["success"][1:])
+
+
+@pytest.mark.parametrize(("slots", "environments"), [(50, 0), (15, 0), (100, 2), (30, 2)])
+def test_a_saved_buffer_is_read_in_the_order_of_its_steps(exported, tmp_path, slots, environments):
+    import torch
+    from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+    steps = exported(arrays := rollouts(LENGTHS)).clone()
+    if environments:
+        steps = torch.stack([steps] * environments)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(slots, ndim=steps.ndim))
+    for part in (steps[..., :10], steps[..., 10:]):
+        buffer.extend(part)
+    buffer.dumps(tmp_path / "buffer")
+    found, copies = offlinekit.load(tmp_path / "buffer"), max(environments, 1)
+    for name in ("observations", "next_observations", "rewards", "terminals"):
+        assert_array_equal(found[name], np.concatenate([arrays[name][-slots // copies :]] * copies))

@@ -1,32 +1,28 @@
-"""TorchRL's episode data (TED): a TensorDict of memory-mapped tensors.
+"""Writes TorchRL's episode data (TED): a TensorDict of memory-mapped tensors.
 
 A TensorDict on disk is a folder with `meta.json`, a file of raw values for each tensor, and a
 folder for each nested TensorDict. So no torch is needed to write one.
-
-An export is never opened as a dataset. Its arrays are read as they are, for `diff`.
 """
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
-from urllib.parse import unquote
 
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, Setting, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, counted, log, warn
 from offlinekit.base.types import Array, IndexArray, Json, PathLike, Shape
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.formats import export, seal
-from offlinekit.formats.format import LeftOut
+from offlinekit.formats.format import LeftOut, Written
 from offlinekit.storage.blocks import Span, pieces_of
-from offlinekit.storage.inputs import InputFile, raw_bytes, read_json, reading
-from offlinekit.storage.numpy.trees import Arrays
+from offlinekit.storage.inputs import raw_bytes
 from offlinekit.storage.outputs import atomic_folder
 
 Key: TypeAlias = tuple[str, ...]
@@ -41,8 +37,10 @@ _MUCH_PADDING = 10
 
 def write(
     dataset: Dataset, target: PathLike, split_trajs: bool, carried: Mapping[str, str]
-) -> LeftOut:
-    tensors = _with_carried(_tensors(dataset), dataset, carried)
+) -> Written:
+    keys = _keys(dataset)
+    tensors = _with_carried(_tensors(dataset, keys), dataset, carried)
+    written = _written(dataset, tensors, carried)
     batch: Shape = (dataset.steps,)
     if split_trajs:
         batch = (dataset.episodes, int(dataset.lengths.max()))
@@ -50,26 +48,55 @@ def write(
         tensors = {key: _Padded(field, dataset.offsets) for key, field in tensors.items()}
         growth = math.prod(batch) / dataset.steps
         if growth > _MUCH_PADDING:
-            log.warning(
-                f"Padding to {batch[1]:,} steps makes {target} {growth:,.0f} times as large."
+            warn(
+                "much-padding",
+                f"Padding to {batch[1]:,} steps makes {target} {growth:,.0f} times as large.",
             )
     with atomic_folder(target, dataset.inputs, "an earlier export", seal.is_unchanged) as folder:
         _write_values(_write_layout(folder, tensors, batch))
-    _report(dataset)
-    return LeftOut(fields=[path for path, field in dataset.fields.items() if not field.is_numeric])
+    _report(dataset, keys)
+    return written
 
 
-def _tensors(dataset: Dataset) -> dict[Key, Field]:
+def _written(dataset: Dataset, tensors: Mapping[Key, Field], carried: Mapping[str, str]) -> Written:
+    """The notes tell the reader which tensors to take, and under which paths."""
+    named = {"/".join(key): field for key, field in tensors.items()}
+    own = export.paths_of(dataset, named)
+    chosen = ["/".join(_safe(name.split("/"))) for name in carried]
+    if "next/reward" in named and "next/reward" not in chosen:
+        own["next/reward"] = "rewards"
+    read_back = {}
+    for name in named:
+        if name in own or any(paths.is_under(name, each) for each in chosen):
+            read_back[name] = _read_back(name)
+    text = [path for path, field in dataset.fields.items() if not field.is_numeric]
+    own_paths = {read_back[name]: path for name, path in own.items()}
+    return Written(own_paths, left_out=LeftOut(fields=text), notes={"paths": read_back})
+
+
+def _read_back(name: str) -> str:
+    if name == "next/reward":
+        return "rewards"
+    for ours, theirs in _NAMES.items():
+        if paths.is_under(name, theirs):
+            return ours + name.removeprefix(theirs)
+    return f"infos/{name}"
+
+
+def _tensors(dataset: Dataset, keys: Mapping[str, Key]) -> dict[Key, Field]:
     """What holds before a step lies at the root, and what the step leads to under `next`."""
     tensors: dict[Key, Field] = {}
-    for path, field in dataset.fields.items():
-        if field.is_numeric and path not in ("rewards", *paths.FLAGS):
-            tensors[_key(path)], root = field, paths.root_of(path)
-            if root == "observations" or (root == "infos" and path in dataset.finals):
-                tensors[("next", *_key(path))] = dataset.successors(path)
-            elif root == "infos" and field.description.timing == "after":
-                tensors[("next", *_key(path))] = field
-                tensors[_key(path)] = _previous(field, dataset)
+    for path, key in keys.items():
+        field, root = dataset[path], paths.root_of(path)
+        tensors[key] = field
+        if root == "observations" or (root == "infos" and path in dataset.finals):
+            tensors[("next", *key)] = dataset.successors(path)
+        elif root == "infos" and field.description.timing == "after":
+            tensors[("next", *key)] = field
+            tensors[key] = _previous(field, dataset)
+    has_next = export.has_next(dataset, paths.under(keys, "observations"))
+    if has_next is not None:
+        tensors[(export.HAS_NEXT,)] = has_next
     if "rewards" in dataset:
         tensors["next", "reward"] = views.reshape_rows(dataset["rewards"], (1,))
 
@@ -88,7 +115,7 @@ def _with_carried(
     tensors: Mapping[Key, Field], dataset: Dataset, carried: Mapping[str, str]
 ) -> dict[Key, Field]:
     """In `--field`, a nested key is spelt with slashes: next/cost=infos/costs."""
-    own = {"/".join(map(paths.escape, key)): field for key, field in tensors.items()}
+    own = {"/".join(key): field for key, field in tensors.items()}
     more = export.carried_fields(dataset, carried)
     for name, field in more.items():
         if not field.is_numeric or any(map(_RESERVED.fullmatch, name.split("/"))):
@@ -99,7 +126,7 @@ def _with_carried(
                 + "."
             )
     named = export.with_carried(own, carried, more, dataset.name)
-    return {tuple(map(paths.unescape, name.split("/"))): field for name, field in named.items()}
+    return {_safe(name.split("/")): field for name, field in named.items()}
 
 
 def _previous(field: Field, dataset: Dataset) -> Field:
@@ -108,16 +135,24 @@ def _previous(field: Field, dataset: Dataset) -> Field:
     return views.filled(views.take(field, rows), dataset.first_rows, 0)
 
 
-def _key(path: str) -> Key:
-    root, *inner = map(paths.unescape, path.split("/"))
-    return _NAMES.get(root, root), *(f"{n}_" if _RESERVED.fullmatch(n) else n for n in inner)
+def _keys(dataset: Dataset) -> dict[str, Key]:
+    """Return the key of each field that is written as it is."""
+    keys: dict[str, Key] = {}
+    for path, field in dataset.fields.items():
+        if not field.is_numeric or path in ("rewards", *paths.FLAGS):
+            continue
+        root, *inner = path.split("/")
+        key = (_NAMES.get(root, root), *_safe(inner))
+        while key in keys.values():
+            key = (*key[:-1], key[-1] + "_")
+        keys[path] = key
+    return keys
 
 
-def _file_name(key: str) -> str:
-    """Spell a key as tensordict does on disk."""
-    if key in ("", ".", ".."):
-        return paths.escape(key)
-    return _UNSAFE_IN_FILE_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", key)
+def _safe(names: Iterable[str]) -> Key:
+    """tensordict reserves some names, and before 0.11 it drops a key that is no plain file name."""
+    plain = (_UNSAFE_IN_FILE_NAMES.sub("_", name) for name in names)
+    return tuple(f"{name}_" if _RESERVED.fullmatch(name) else name for name in plain)
 
 
 def _write_layout(folder: Path, tensors: Mapping[Key, Field], batch: Shape) -> dict[str, Field]:
@@ -130,10 +165,10 @@ def _write_layout(folder: Path, tensors: Mapping[Key, Field], batch: Shape) -> d
             shape = [*batch, *field.row_shape]
             meta[name] = {"device": "cpu", "shape": shape, "dtype": f"torch.{field.dtype.name}"}
             meta[name]["is_nested"] = False
-            files[str(folder / f"{_file_name(name)}.memmap")] = field
+            files[str(folder / f"{name}.memmap")] = field
         else:
             meta[name] = {"type": "TensorDict"}
-            inner = folder / _file_name(name)
+            inner = folder / name
             inner.mkdir()
             members = {key[1:]: field for key, field in tensors.items() if key[0] == name}
             files |= _write_layout(inner, members, batch)
@@ -173,58 +208,13 @@ class _Padded(Field):
         return values
 
 
-def _report(dataset: Dataset) -> None:
-    text = [path for path, field in dataset.fields.items() if not field.is_numeric]
-    followed = [p for p in dataset.paths("observations") if p not in text]
-    export.report_padded(int((~dataset.has_final(followed)).sum()))
-    for path in dataset.fields:
-        if path not in text and any(map(_RESERVED.fullmatch, path.split("/")[1:])):
-            log.warning(f"Wrote {path} as {'/'.join(_key(path))}: tensordict reserves that name.")
-    odd = [path for path in dataset.fields if tuple(map(_file_name, _key(path))) != _key(path)]
-    if odd:
-        log.warning(
-            f"tensordict before 0.11 drops {listing(odd)} without a word, for the spaces or signs "
-            "in the name. To load it there, rename it first with "
-            + Setting("rename", stage="edit")
-            + "."
-        )
+def _report(dataset: Dataset, keys: Mapping[str, Key]) -> None:
+    for path, key in keys.items():
+        if list(key[1:]) != path.split("/")[1:]:
+            log.info(f"Wrote {path} as {'/'.join(key)}: tensordict cannot take its own name.")
     inner = export.inner_terminals(dataset)
     if inner:
-        log.warning(
+        log.info(
             f"done is also set on {counted(inner, 'terminal row')} inside episodes. "
             "Have TorchRL's samplers tell episodes by `episode`."
         )
-
-
-def ted_arrays(folder: Path) -> Arrays:
-    """Names come from the folder's listing, so that none in `meta.json` can lead out of it."""
-    arrays: Arrays = {}
-    for description in sorted(folder.rglob("meta.json")):
-        group = description.parent
-        present = {unquote(path.name): path for path in group.iterdir()}
-        with reading(str(description)):
-            for key, entry in read_json(description).items():
-                if not isinstance(entry, dict):
-                    continue
-                name = f"{key}.memmap" if "dtype" in entry else key
-                if name not in present:
-                    raise DataError(f"{group}: {name} is missing. Export it again.")
-                if "dtype" in entry:
-                    path = present[name].relative_to(folder).with_suffix("").as_posix()
-                    arrays[path] = _Tensor(InputFile(present[name]), entry)
-    return arrays
-
-
-class _Tensor(Field):
-    def __init__(self, file: InputFile, entry: Json) -> None:
-        self.file, self.shape = file, tuple(map(int, entry["shape"]))
-        self.dtype = np.dtype(entry["dtype"].removeprefix("torch."))
-        if self.dtype.kind not in "biuf" or min(self.shape) < 0:
-            raise ValueError("it describes no array of numbers")
-        if file.size != (len(self) * self.row_bytes if all(self.shape) else 0):
-            raise DataError(f"{file.name}: its size does not fit {self.shape}. Export it again.")
-
-    def read(self, start: int, stop: int) -> Array:
-        values = self.empty(stop - start)
-        self.file.read_into(raw_bytes(values), start * self.row_bytes)
-        return values

@@ -1,0 +1,263 @@
+"""What holds for every export: it reads back as it was, keeps to one side, and shows a change."""
+
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import offlinekit
+from offlinekit.formats import registry, seal
+from offlinekit.training import Normalizer, Transitions
+
+FORMATS = registry.writable()
+OF_ONE_SIDE = [name for name in FORMATS if registry.formats()[name].holds.splits is not True]
+
+
+def recording(seed=0, count=6):
+    """Episodes of any length, which end in any way, and only some of which have a last state."""
+    rng = np.random.default_rng(seed)
+
+    def episode(number):
+        steps = int(rng.integers(4, 9))
+        last = np.arange(steps) == steps - 1
+        return {
+            "observations": rng.normal(size=(steps + 1, 3)).astype(np.float32),
+            "actions": rng.uniform(-1, 1, (steps, 2)).astype(np.float32),
+            "rewards": rng.random(steps).astype(np.float32),
+            "terminals": last & (number % 3 != 1),
+            "timeouts": last & (number % 3 != 0),
+            "infos": {"cost": np.float32(np.arange(steps + 1) == steps)},
+            "language": f"task {number % 2} é",
+            "success": number % 2 == 0,
+        }
+
+    return offlinekit.from_episodes(map(episode, range(count)), fps=10)
+
+
+def worked_on(seed):
+    dataset = offlinekit.edit(recording(seed), names={"actions": "x,y"}, units={"actions": "m"})
+    dataset = offlinekit.select(offlinekit.normalize(dataset), where_step="step != 2")
+    dataset = offlinekit.mask(dataset, name="best", top=2)
+    return offlinekit.mask(dataset, name="rich", where_step="rewards > 0.5")
+
+
+def split(dataset):
+    return offlinekit.mask(dataset, split={"train": 0.7, "valid": 0.3})
+
+
+def output(folder, to, name="out"):
+    return folder / (f"{name}.npz" if to == "dice" else name)
+
+
+def export(dataset, folder, to, name="out", **options):
+    offlinekit.export(dataset, output(folder, to, name), to=to, **options)
+    return output(folder, to, name)
+
+
+def files_of(path):
+    files = [path] if path.is_file() else [each for each in path.rglob("*") if each.is_file()]
+    return {file.relative_to(path.parent): file.read_bytes() for file in files}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("to", FORMATS)
+def test_an_export_reads_back_as_it_was(tmp_path, to, seed):
+    dataset = worked_on(seed)
+    back = offlinekit.open(export(dataset, tmp_path, to))
+    # Some formats write no infos unless they are asked to.
+    expected = offlinekit.load(dataset, fields=list(back.fields))
+    assert {"observations", "actions", "rewards"} <= back.fields.keys()
+    np.testing.assert_equal(offlinekit.load(back), expected)
+    for path, field in back.fields.items():
+        assert (field.dtype, field.description) == (dataset[path].dtype, dataset[path].description)
+        np.testing.assert_array_equal(back.successors(path)[:], dataset.successors(path)[:], path)
+    np.testing.assert_equal(dict(back.columns), dict(dataset.columns))
+    np.testing.assert_equal(dict(back.episode_masks), dict(dataset.episode_masks))
+    np.testing.assert_array_equal(back.step_masks["rich"][:], dataset.step_masks["rich"][:])
+    assert back.manifest.transforms == dataset.manifest.transforms
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_an_export_normalizes_live_values_as_its_dataset_does(tmp_path, to):
+    dataset = offlinekit.normalize(recording())
+    normalizer = Normalizer.from_file(export(dataset, tmp_path, to))
+    live = normalizer.observation(recording()["observations"][0])
+    np.testing.assert_allclose(live, dataset["observations"][0], atol=1e-6)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_no_export_invents_a_transition(tmp_path, to):
+    arrays = offlinekit.load(recording())
+    del arrays["next_observations"], arrays["has_next"]
+    dataset = offlinekit.from_arrays(arrays, fps=10)
+    assert (
+        len(Transitions(export(dataset, tmp_path, to))) == len(Transitions(dataset)) < dataset.steps
+    )
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_reading_options_go_by_the_names_and_episodes_of_the_dataset(tmp_path, to):
+    dataset = worked_on(0)
+    options = {"limit": 2, "keep": ["observations", "actions"]}
+    back = offlinekit.open(export(dataset, tmp_path, to), **options)
+    np.testing.assert_equal(offlinekit.load(back), offlinekit.load(dataset, **options))
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_exporting_twice_equals_exporting_once(tmp_path, to):
+    (tmp_path / "once").mkdir()
+    (tmp_path / "twice").mkdir()
+    once = export(offlinekit.edit(recording(1, 3), drop="infos"), tmp_path / "once", to)
+    earlier = export(worked_on(0), tmp_path / "first", to)
+    # A copy is known by its digests alone.
+    copy = shutil.copytree if earlier.is_dir() else shutil.copyfile
+    copy(earlier, output(tmp_path / "twice", to))
+    twice = export(offlinekit.edit(recording(1, 3), drop="infos"), tmp_path / "twice", to)
+    assert files_of(twice) == files_of(once)
+
+
+def change_a_reward(path, dataset):
+    """Overwrite the bytes of one reward, or of the largest file's middle if they are compressed."""
+    files = [path] if path.is_file() else [f for f in path.rglob("[!.]*") if f.is_file()]
+    reward = dataset["rewards"][1:2].tobytes()
+    holding = [file for file in files if reward in file.read_bytes()]
+    file = holding[0] if holding else max(files, key=lambda each: each.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[content.find(reward) if holding else len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_changed_export_is_found_and_is_neither_read_nor_replaced(tmp_path, to):
+    path = export(recording(), tmp_path, to)
+    assert seal.faults(path) == []
+    change_a_reward(path, recording())
+    changed = files_of(path)
+    assert len(seal.faults(path)) == 1
+    with pytest.raises(offlinekit.DataError, match="has changed since it was exported"):
+        offlinekit.open(path)
+    with pytest.raises(offlinekit.DataError):
+        export(recording(), tmp_path, to)
+    assert files_of(path) == changed
+
+
+def test_an_export_that_was_edited_on_purpose_is_read_as_it_now_is(tmp_path):
+    path = export(recording(), tmp_path, "d4rl")
+    with h5py.File(path, "r+"):
+        pass
+    assert seal.faults(path) == []
+    with h5py.File(path, "r+") as file:
+        file["rewards"][:] = 7
+    edited = offlinekit.open(path, accept_edits=True)
+    assert set(edited["rewards"][:]) == {7} and not edited.metadata
+
+
+def test_a_split_that_robomimic_added_to_an_export_is_read(tmp_path):
+    path = export(recording(), tmp_path, "robomimic")
+    with h5py.File(path, "r+") as file:
+        file["mask/valid"] = np.array([b"demo_1"])
+    assert np.flatnonzero(offlinekit.open(path).episode_masks["valid"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("to", ["minari", "ted", "aloha"])
+def test_a_file_that_was_added_is_kept_and_changes_no_reading(tmp_path, to):
+    path = export(worked_on(0), tmp_path, to)
+    (path / "README.md").write_text("mine")
+    assert "rich" in offlinekit.open(path).step_masks
+    with pytest.raises(offlinekit.DataError):
+        export(recording(), tmp_path, to)
+    assert (path / "README.md").read_text() == "mine"
+
+
+def test_a_record_cannot_name_a_file_elsewhere(tmp_path):
+    path = export(recording(), tmp_path, "minari")
+    record = json.loads((path / seal.NAME).read_text())
+    record["files"]["../other"] = [1, "0"]
+    (path / seal.NAME).write_text(json.dumps(record))
+    with pytest.raises(offlinekit.DataError, match="outside it"):
+        offlinekit.open(path)
+
+
+def test_the_id_and_the_inner_folder_of_an_export_read_back_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    path = export(worked_on(0), tmp_path, "minari", "mine-v0")
+    for name in ("mine-v0", path / "data", path / "data/main_data.hdf5"):
+        assert "rich" in offlinekit.open(name).step_masks
+
+
+def origins(dataset):
+    return sorted(set(dataset.columns["source_episode"].tolist()))
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_held_out_episodes_are_written_only_where_trainers_know_them(tmp_path, to):
+    dataset = split(recording())
+    back = offlinekit.open(export(dataset, tmp_path, to))
+    training = offlinekit.select(dataset, mask="train")
+    assert origins(offlinekit.select(back, mask="train")) == origins(training)
+    assert origins(back) == origins(training if to in OF_ONE_SIDE else dataset)
+    assert offlinekit.open(export(dataset, tmp_path, to, "all", mask="all")).episodes == 6
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_split_in_the_name_writes_each_side(tmp_path, to):
+    dataset = split(recording())
+    export(dataset, tmp_path, to, "set-{split}")
+    for side in ("train", "valid"):
+        back = offlinekit.open(output(tmp_path, to, f"set-{side}"))
+        assert origins(back) == origins(offlinekit.select(dataset, mask=side))
+
+
+def test_a_training_side_that_has_no_mask_is_called_train(tmp_path):
+    dataset = offlinekit.mask(recording(), name="val_unseen", episodes="0:2")
+    export(dataset, tmp_path, "d4rl", "{split}")
+    assert origins(offlinekit.open(tmp_path / "train")) == [2, 3, 4, 5]
+    with h5py.File(export(dataset, tmp_path, "robomimic")) as file:
+        assert len(file["mask/train"]) == 4
+    with pytest.raises(offlinekit.DataError, match="is not split"):
+        export(recording(), tmp_path, "d4rl", "{split}")
+
+
+def test_the_figures_beside_a_held_out_side_are_those_of_the_training_side():
+    dataset = split(recording())
+    arrays = offlinekit.export(dataset, to="dice", mask="valid")
+    training = offlinekit.select(dataset, mask="train")["observations"][:]
+    assert len(arrays["observations"]) == dataset.steps - len(training)
+    np.testing.assert_allclose(arrays["observation_mean"], training.mean(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_nan_is_written_only_if_that_is_asked_for(tmp_path, to):
+    arrays = offlinekit.load(recording())
+    arrays["actions"][3, 1] = np.nan
+    dataset = offlinekit.from_arrays(arrays, fps=10)
+    with pytest.raises(offlinekit.DataError, match="actions holds NaN"):
+        export(dataset, tmp_path, to)
+    assert not list(tmp_path.iterdir())
+    back = offlinekit.open(export(dataset, tmp_path, to, allow_nan=True))
+    assert np.isnan(back["actions"][3, 1])
+
+
+def test_a_step_mask_reaches_the_trainer_as_an_array():
+    dataset = worked_on(0)
+    arrays = offlinekit.export(dataset, to="d4rl")
+    np.testing.assert_array_equal(arrays["mask_rich"], dataset["rewards"][:] > 0.5)
+
+
+def test_an_observation_that_has_no_place_is_refused(tmp_path):
+    words = {"state": np.zeros((2, 1)), "mission": np.array(["go", "stop"])}
+    dataset = offlinekit.from_episodes([{"observations": words, "actions": np.zeros((2, 1))}])
+    with pytest.raises(offlinekit.DataError, match="no place for observations/mission"):
+        export(dataset, tmp_path, "ted")
+    assert not list(tmp_path.iterdir())
+    export(offlinekit.open(dataset, drop="observations/mission"), tmp_path, "ted")
+
+
+def test_what_field_put_in_the_place_of_a_field_is_what_is_read(tmp_path):
+    dataset = offlinekit.normalize(recording(), field={"actions": "standard"})
+    path = export(dataset, tmp_path, "robomimic", field={"actions": "actions * 2"})
+    np.testing.assert_array_equal(offlinekit.open(path)["actions"][:], dataset["actions"][:] * 2)
+    with pytest.raises(offlinekit.OfflinekitError):
+        Normalizer.from_file(path).action(np.zeros(2))
