@@ -78,7 +78,7 @@ def write_export(
             raise UsageError(f"{name} is written for each side. Leave out " + Setting("mask") + ".")
         for side in _sides(dataset):
             place = name.replace(_SPLIT, side)
-            _write_side(format, dataset, place, {**options, "mask": side})
+            _write_side(format, _noting(dataset, side), place, {**options, "mask": side})
 
 
 def export_arrays(
@@ -101,6 +101,13 @@ def _sides(dataset: Dataset) -> list[str]:
     masks = _with_training_mask(dataset).episode_masks
     names = [name for name in masks if splits.is_training(name) or splits.is_held_out(name)]
     return [name for name in names if masks[name].any()]
+
+
+def _noting(dataset: Dataset, side: str) -> Dataset:
+    """Put a side among the recorded options of this export, so that it can be made again."""
+    *earlier, last = dataset.manifest.history
+    history = (*earlier, last | {"options": last["options"] | {"mask": side}})
+    return replace(dataset, manifest=replace(dataset.manifest, history=history))
 
 
 def _with_training_mask(dataset: Dataset) -> Dataset:

@@ -45,17 +45,15 @@ def read(probe: Probe) -> Dataset:
     from offlinekit.formats import record
     from offlinekit.formats.dice import reader, version1
 
-    if probe.record:
-        return reader.read(probe)
-    return record.read(FORMAT, probe, (), reader.read) or version1.read(probe)
+    return reader.read(probe) if probe.record else version1.read(probe)
 
 
 def arrays(
-    dataset: Dataset, training: Dataset | None = None, *, field: Carried = {}
+    dataset: Dataset, training: Dataset, *, field: Carried = {}
 ) -> Mapping[str, Field | Array]:
     from offlinekit.formats.dice import writer
 
-    return writer.Export(dataset, training or dataset, field).arrays
+    return writer.Export(dataset, training, field).arrays
 
 
 def write(

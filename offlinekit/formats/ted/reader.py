@@ -38,7 +38,7 @@ def read(probe: Probe[FlatOptions]) -> Dataset:
         batch = tuple(map(int, read_json(folder / "meta.json")["shape"]))
     if len(batch) not in (1, 2):
         raise DataError(
-            f"{probe.name}: its batch size is {batch}. Flatten it to one or two axes, with time last."
+            f"{probe.name}: its batch size is {batch}. Give it one or two axes, with time last."
         )
     stored = tensors(folder, batch)
     inputs = tuple(each.content for each in stored.values() if isinstance(each.content, InputFile))

@@ -30,7 +30,7 @@ Key: TypeAlias = tuple[str, ...]
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"
 _NAMES = {"observations": "observation", "actions": "action", "infos": "info"}
 # `meta.json` uses these for itself, and a folder cannot have that file's name.
-_RESERVED = re.compile(r"(shape|device|_type|meta\.json|.*\.memmap)_*")
+_RESERVED = re.compile(r"(shape|device|_type|meta\.json|.*\.memmap)")
 _UNSAFE_IN_FILE_NAMES = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
 _MUCH_PADDING = 10
 
