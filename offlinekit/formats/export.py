@@ -5,7 +5,7 @@ lost. The rest is for the writers: the arrays that `--field` names, and an outpu
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -364,16 +364,39 @@ def with_moved(
     return {name: each for name, each in arrays.items() if name in fields or each not in cameras}
 
 
-def robot_arrays(dataset: Dataset) -> dict[str, Field]:
-    """Return `action` as one array, and `reward` and `terminal` if the dataset has any."""
+def require_one(dataset: Dataset, name: str, candidates: Sequence[str]) -> None:
+    """Refuse to guess which of several fields a policy is to get as the array `name`.
+
+    They may be parts of one whole, as an arm and a gripper are, or several forms of the same thing.
+    """
+    if len(candidates) < 2:
+        return
+    raise DataError(
+        "{dataset}: {name} could be made of any of {candidates}. Choose one, as in {field}, or "
+        "first join those that belong together, as in {join}.",
+        dataset=dataset.name,
+        name=name,
+        candidates=listing(candidates, len(candidates)),
+        field=Setting("field", {name: candidates[0]}),
+        join=Setting(
+            "join", {paths.root_of(candidates[0]): ",".join(candidates[:2])}, stage="edit"
+        ),
+    )
+
+
+def robot_arrays(dataset: Dataset, carried: Collection[str] = ("action",)) -> dict[str, Field]:
+    """Return `action` as one array, and `reward` and `terminal` if the dataset has any.
+
+    Of several actions, `carried` must choose one. That then takes the place of all.
+    """
     arrays = {}
     parts = [path for path in dataset.paths("actions") if dataset[path].is_numeric]
+    if "action" not in carried:
+        require_one(dataset, "action", parts)
     if len(parts) == 1 and len(dataset[parts[0]].row_shape) == 1:
         arrays["action"] = dataset[parts[0]]
     elif parts:
         arrays["action"] = views.Mapped(side_by_side, *(dataset[path] for path in parts))
-    if len(parts) > 1:
-        log.info(f"action is {listing(parts, len(parts))}, side by side.")
     if "rewards" in dataset:
         arrays["reward"] = dataset["rewards"]
     if len(views.true_rows(dataset["terminals"])):

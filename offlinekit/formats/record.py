@@ -36,6 +36,8 @@ _SMALL_BYTES = 64 << 10
 _LARGEST_BYTES = 16 << 20
 # Opening an export checks this much of it against its digests. `check` reads all of it.
 _CHECKED_BYTES = 256 << 20
+# Among a source's `details`: the format of the export through which it was last read.
+READ_AS = "read_as"
 _AS_METADATA = f"attrs/{seal.ATTRIBUTE}"
 # Any other reading option asks for a reading of its own, and so sets the record aside.
 _PLAIN_OPTIONS = [option.name for option in fields(ReadOptions)]
@@ -160,6 +162,11 @@ def applies(path: PathLike) -> bool:
     """Whether this is an export that is read as the dataset that it was made of."""
     found = seal.find(path)
     return found is not None and "arrays" in found.record and not found.resized()
+
+
+def most_arrays(probe: Probe[Any]) -> int:
+    """An export has arrays for next rows and metadata too, so it may pass the limit on inputs."""
+    return limits.MAX_FIELDS * (100 if probe.record else 1)
 
 
 def lengths_of(record: Json) -> IndexArray:
@@ -307,6 +314,11 @@ def _restored(rows: Dataset, episodes: Dataset, record: Json) -> Dataset:
     # What was done to the dataset's fields says nothing of arrays that the export made of them.
     manifest = episodes.manifest.about(variables)
     manifest = manifest.with_edits(*(Unrecorded(path, "its export") for path in others))
+
+    sources = [
+        replace(s, details=s.details | {READ_AS: record["format"]}) for s in manifest.sources
+    ]
+    manifest = replace(manifest, sources=tuple(sources))
 
     columns = {}
     for name in record["columns"]:

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.base import limits
 from offlinekit.formats import registry, seal
 from offlinekit.training import Normalizer, Transitions
 
@@ -261,3 +263,20 @@ def test_what_field_put_in_the_place_of_a_field_is_what_is_read(tmp_path):
     np.testing.assert_array_equal(offlinekit.open(path)["actions"][:], dataset["actions"][:] * 2)
     with pytest.raises(offlinekit.OfflinekitError):
         Normalizer.from_file(path).action(np.zeros(2))
+
+
+@pytest.mark.parametrize("to", ["d4rl", "robomimic"])
+def test_an_export_opens_though_its_arrays_pass_the_limit_on_inputs(tmp_path, monkeypatch, to):
+    metadata = {f"settings/option_{number}": np.array(number) for number in range(30)}
+    path = export(replace(recording(), metadata=metadata), tmp_path, to)
+    monkeypatch.setattr(limits, "MAX_FIELDS", 20)
+    assert offlinekit.open(path).metadata == metadata
+
+
+def test_short_episodes_with_no_next_observations_stay_apart(tmp_path):
+    lengths = [1, 1, 2, 1, 3, 1] * 20
+    steps = sum(lengths)
+    terminals = np.isin(np.arange(steps), np.cumsum(lengths)[:-1] - 1)
+    hands = np.random.default_rng(0).integers(12, 22, (steps, 3))
+    dataset = offlinekit.from_arrays({"observations": hands, "terminals": terminals}, lengths)
+    assert offlinekit.open(export(dataset, tmp_path, "d4rl")).lengths.tolist() == lengths

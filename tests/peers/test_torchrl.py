@@ -69,8 +69,9 @@ def test_groups_odd_keys_and_every_dtype(exported):
     arrays = {f"observations/a b/{name}": values for name, values in members.items()}
     loaded = exported(arrays | {"infos/device": np.arange(3), "terminals": [0, 0, 1]})
     for name, values in members.items():
-        assert_array_equal(loaded["observation", "a b", name].numpy(), values, strict=True)
-        assert_array_equal(loaded["next", "observation", "a b", name].numpy(), values[[1, 2, 2]])
+        key = ("observation", "a_b", name.replace(" é:%", "_é__"))
+        assert_array_equal(loaded[key].numpy(), values, strict=True)
+        assert_array_equal(loaded["next", key].numpy(), values[[1, 2, 2]])
     assert loaded["info", "device_"].tolist() == [0, 1, 2]
 
 

@@ -68,7 +68,7 @@ def _read_export(probe: Probe[FlatOptions]) -> Dataset:
     """Its record says where the episodes end, which short ones and their flags may not show."""
     assert probe.record is not None
     root = probe.require_hdf5()
-    leaves = root.leaves()
+    leaves = root.leaves(most=record.most_arrays(probe))
     metadata = {
         name.removeprefix("metadata/"): leaves.pop(name) for name in paths.under(leaves, "metadata")
     }

@@ -42,7 +42,7 @@ def read(probe: Probe) -> Dataset:
 def open_export(probe: Probe) -> tuple[InputFile, dict[str, Field]]:
     root = probe.hdf5
     if root is not None:
-        leaves = root.leaves().items()
+        leaves = root.leaves(most=record.most_arrays(probe)).items()
         return root.file, {path: field_of(leaf) for path, leaf in leaves if leaf.shape}
     file = InputFile(probe.path, probe.name)
     return file, {name: each for name, each in open_arrays(file).items() if isinstance(each, Field)}

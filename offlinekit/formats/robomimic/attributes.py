@@ -87,13 +87,13 @@ def attribute_value(name: str, column: str, value: Any) -> Any:
     return int(value) if column == "seed" else value
 
 
-def read_metadata(root: Group, demos: Container[str]) -> dict[str, Array]:
+def read_metadata(root: Group, demos: Container[str], most: int) -> dict[str, Array]:
     def is_read_elsewhere(path: str) -> bool:
         return path == "mask" or (path.startswith("data/") and path.removeprefix("data/") in demos)
 
     metadata = {f"attrs/{paths.escape(name)}": value for name, value in root.attrs().items()}
     arrays = {}
-    for path, leaf in root.leaves(is_read_elsewhere).items():
+    for path, leaf in root.leaves(is_read_elsewhere, most).items():
         if leaf.is_plain:
             is_ours = path.startswith("metadata/")
             arrays[path.removeprefix("metadata/") if is_ours else f"file/{path}"] = leaf

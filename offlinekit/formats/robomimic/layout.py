@@ -28,6 +28,9 @@ OWN_NAMES = {
     "rewards": "rewards",
     "terminals": "dones",
 }
+# Isaac Lab Mimic keeps its annotations among the observations. Some are made from the very action
+# that a policy is to predict, so they are read as infos.
+ANNOTATIONS = ("obs/datagen_info", "next_obs/datagen_info")
 _PARTS = (*OWN_NAMES, "timeouts")
 _ONE_NUMBER_PER_STEP = ("rewards", *paths.FLAGS)
 
@@ -131,6 +134,10 @@ def layout_of(data: Group, demos: Sequence[str], options: FlatOptions) -> Layout
         names["observations"] = f"obs/{FLAT}"
         if names.get("next_observations") == "next_obs":
             names["next_observations"] = f"next_obs/{FLAT}"
+    if names.get("observations") == "obs":
+        for group in ANNOTATIONS:
+            if not paths.under(names.values(), group):
+                names[f"infos/{group}"] = group
     return Layout(names, has_joins)
 
 

@@ -60,7 +60,7 @@ def _read(probe: Probe[DemoOptions], prefix: str = "") -> Dataset:
             fix = "Check " + Setting("format") + "."
         raise DataError(f"{probe.name}: there is no group `data` of demos in it. " + fix)
     demos = Demos(root.file, probe.options, prefix)
-    metadata = attributes.read_metadata(root, set(demos.groups))
+    metadata = attributes.read_metadata(root, set(demos.groups), record.most_arrays(probe))
     env_id, fps = attributes.env_name(metadata), attributes.steps_per_second(metadata)
     source = Source(probe.base_name, "robomimic", root.file.size, env_id, fps=fps)
     dataset = assemble(demos, source, probe.options, (root.file,))
@@ -81,6 +81,7 @@ def _layout_details(demos: Demos, first: int) -> Json:
     details: Json = {
         "demos": len(demos.names),
         "observations": demos.layout.observations,
+        "actions": names.get("actions"),
         "has_next_obs": "next_obs" in demo.group,
         "value_arrays": list(demo.value_arrays()),
     }

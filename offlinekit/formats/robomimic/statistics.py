@@ -31,6 +31,8 @@ def statistics_of(dataset: Dataset, action_method: str) -> Json:
             of_observations[key] = _of_observation(fields[path], clips_depth)
 
     actions = action_arrays(fields)
+    if len(paths.under(actions, "action_dict")) > 1:
+        actions.pop("actions", None)  # An export does not guess it.
     for group in _OTHER_ACTIONS:
         for path in paths.under(fields, group):
             actions.setdefault(path.removeprefix("infos/"), fields[path])

@@ -20,7 +20,7 @@ from offlinekit.formats import export, seal
 from offlinekit.formats.format import LeftOut, Written
 from offlinekit.formats.groups import Member, write_episodes
 from offlinekit.formats.robomimic import attributes, simulators
-from offlinekit.formats.robomimic.layout import DEMO_NAME, FLAT, OWN_NAMES
+from offlinekit.formats.robomimic.layout import ANNOTATIONS, DEMO_NAME, FLAT, OWN_NAMES
 from offlinekit.storage.hdf5.writer import NewGroup, hdf5_output
 from offlinekit.storage.outputs import atomic_file
 
@@ -37,6 +37,12 @@ def write_file(
     exclude_next_obs: bool,
 ) -> Written:
     _require_one_quaternion_order(dataset)
+    came_without_actions = _native_layout(dataset).get("actions") == "action_dict"
+    parts = [path for path in dataset.paths("actions") if dataset[path].is_numeric]
+    if came_without_actions and len(parts) > 1:
+        carried = {"actions": "", **carried}
+    elif "actions" not in carried:
+        export.require_one(dataset, "actions", parts)
     members = _with_carried(_members(dataset, exclude_next_obs), dataset, carried)
     observed = [member for member in members if member.after]
     has_next = export.has_next(dataset, _followed(dataset, observed))
@@ -69,7 +75,7 @@ def write_file(
             )
         )
     written = [member.final for member in members]
-    has_next_obs = any(paths.under(member.names, "next_obs") for member in members)
+    has_next_obs = any(member.after and member.before for member in members)
     lost_finals = []
     for path, final in dataset.finals.items():
         is_held = has_next_obs if paths.is_under(path, "observations") else final in written
@@ -99,7 +105,7 @@ def _paths_read_back(
     own_paths: dict[str, str] = {}
     derived = []
     for name, member in zip(names, members, strict=True):
-        if paths.is_under(name, "obs"):
+        if paths.is_under(name, "obs") and not _is_annotation(name):
             stored = "observations" if is_flat else name.replace("obs", "observations", 1)
         else:
             stored = name if name in ("actions", "rewards") else f"infos/{name}"
@@ -199,11 +205,17 @@ def _names_of(members: list[Member]) -> list[str]:
 def _name_of_extra(dataset: Dataset, path: str) -> str:
     """An info lies directly in the demo, unless robomimic would take it for something else."""
     name = path.removeprefix("infos/")
+    if _is_annotation(name) and _native_layout(dataset):
+        return name
     if paths.root_of(name) in OWN_NAMES.values():
         return path
     if paths.root_of(name) == "states" and not _is_as_recorded(dataset, path):
         return path
     return name
+
+
+def _is_annotation(name: str) -> bool:
+    return any(paths.is_under(name, group) for group in ANNOTATIONS)
 
 
 def _is_as_recorded(dataset: Dataset, path: str) -> bool:
@@ -227,7 +239,7 @@ def _with_carried(own: list[Member], dataset: Dataset, carried: Mapping[str, str
     members = {member.names[0]: member for member in own}
     fields = {name: member.field for name, member in members.items()}
     kept = export.with_carried(fields, carried, more, dataset.name)
-    has_next = any(paths.under(member.names, "next_obs") for member in own)
+    has_next = any(member.after and member.before for member in own)
     finals = {id(dataset[path]): final for path, final in dataset.finals.items()}
     for name, field in more.items():
         if paths.is_under(name, "obs"):
@@ -317,16 +329,6 @@ def _write_columns(
 
 
 def _report(dataset: Dataset, members: list[Member], carried: Mapping[str, str]) -> None:
-    parts = [p.removeprefix("actions/") for p in dataset.paths("actions") if dataset[p].is_numeric]
-    if parts and "actions" not in dataset and "actions" not in carried:
-        log.info(
-            Message(
-                "The actions are in action_dict, and side by side in `actions`: {parts}. Choose "
-                "among them with {field}.",
-                parts=listing(parts, len(parts)),
-                field=Setting("field", {"actions": "FIELD"}),
-            )
-        )
     last = dataset.last_rows
     cut = int((dataset["timeouts"].take(last) & ~dataset["terminals"].take(last)).sum())
     if cut:

@@ -92,7 +92,7 @@ def test_mimicgen_invents_nothing(write):
 def test_isaac_lab(write):
     dataset = offlinekit.open(write({f"demo_{n}": robomimic.isaac_demo(n) for n in (1, 2)}))
     assert dataset["observations/joint_pos"][:, 0].tolist() == [0, 0, 1]
-    assert dataset["observations/datagen_info/eef_pose/franka"].shape == (3, 4, 4)
+    assert dataset["infos/obs/datagen_info/eef_pose/franka"].shape == (3, 4, 4)
     assert dataset["infos/states/articulation/robot/joint_position"][:, 0].tolist() == [1, 1, 2]
     assert dataset.columns["attrs/initial_state/articulation/robot/joint_position"].shape[0] == 2
     assert dataset.columns["success"].tolist() == [True, True]

@@ -6,7 +6,6 @@ import pytest
 
 import offlinekit
 from offlinekit.formats import groups
-from offlinekit.formats.robomimic import exported_keys
 from offlinekit.formats.robomimic.statistics import statistics_of
 from tests.support import droid, robomimic
 from tests.support.data import counting, rollouts
@@ -107,12 +106,15 @@ def test_droid_gets_flat_names_and_columns(tmp_path, export, caplog):
     droid.write_episode(tmp_path / "one", 4, frames=3)
     (tmp_path / "words.json").write_text(json.dumps({droid.uuid_of(0): "Wipe it"}))
     keep = ["observations", "actions/gripper_position", "actions/joint_velocity"]
-    after = export(offlinekit.open(tmp_path / "one", keep=keep, language=tmp_path / "words.json"))
+    dataset = offlinekit.open(tmp_path / "one", keep=keep, language=tmp_path / "words.json")
+    with pytest.raises(offlinekit.DataError, match="could be made of any of"):
+        export(dataset)
+    after = export(dataset, field={"actions": "actions/joint_velocity"})
     assert after["data/demo_0/obs/robot_state_gripper_position"].tolist() == [[0], [1], [2]]
     assert after["data/demo_0/next_obs/robot_state_gripper_position"].tolist() == [[1], [2], [3]]
     assert droid.frame_numbers(after["data/demo_0/next_obs/images_wrist"]) == [1, 2, 2]
     assert after["data/demo_0/action_dict/gripper_position"].shape == (3, 1)
-    assert after["data/demo_0/actions"].shape == (3, 1 + 7)
+    assert after["data/demo_0/actions"].shape == (3, 7)
     assert json.loads(after["data/demo_0@ep_meta"]) == {"lang": "Wipe it"}
     assert after["data/demo_0@success"]
     assert "data/demo_0/rewards" not in after and "no rewards" in caplog.text
@@ -196,18 +198,19 @@ def test_joined_libero_files_keep_their_instructions(tmp_path, export):
     assert offlinekit.open(tmp_path / "out.hdf5").columns["language"].tolist() == ["open", "close"]
 
 
-def test_exported_keys_name_the_arrays_of_the_export(tmp_path, flat, export):
-    sources = [
-        flat(counting(2, [1])),
-        droid.write_episode(tmp_path / "one", 2),
-        robomimic.write_demos(tmp_path / "in.hdf5", FILES["nested, with extras"]),
-    ]
-    for dataset in map(offlinekit.open, sources):
-        after, keys = export(dataset), exported_keys(dataset)
-        assert list(keys) == dataset.paths("observations") + dataset.paths("actions")
-        for path, key in keys.items():
-            name = f"obs/{key}" if path.startswith("observations") else key
-            np.testing.assert_array_equal(after[f"data/demo_0/{name}"].flat, dataset[path][:].flat)
+def test_a_file_with_only_an_action_dict_goes_back_so(tmp_path, export):
+    demo = {"obs/a": [[1], [2]], "action_dict/arm": [[3], [4]], "action_dict/grip": [[5], [6]]}
+    after = export(robomimic.write_demos(tmp_path / "in.hdf5", {"demo_0": demo}))
+    assert "data/demo_0/actions" not in after
+    assert offlinekit.open(tmp_path / "out.hdf5")["actions/grip"][:].tolist() == [[5], [6]]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_export_reads_back_as_its_source_is_read(tmp_path, export, name):
+    source = robomimic.write_demos(tmp_path / "in.hdf5", FILES[name])
+    first = export(source)
+    np.testing.assert_equal(offlinekit.load(tmp_path / "out.hdf5"), offlinekit.load(source))
+    np.testing.assert_equal(export((tmp_path / "out.hdf5").rename(tmp_path / "first.hdf5")), first)
 
 
 def test_next_obs_can_be_left_out(flat, export, caplog):
