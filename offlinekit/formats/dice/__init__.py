@@ -42,7 +42,6 @@ def detect(probe: Probe) -> bool:
 
 
 def read(probe: Probe) -> Dataset:
-    from offlinekit.formats import record
     from offlinekit.formats.dice import reader, version1
 
     return reader.read(probe) if probe.record else version1.read(probe)

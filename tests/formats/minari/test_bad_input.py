@@ -23,6 +23,7 @@ def change_metadata(folder, **values):
     file.write_text(json.dumps(json.loads(file.read_text()) | values))
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_an_episode_without_its_last_observation(create, storage, run):
     short = {"observations": np.zeros((3, 1), np.float32)}
     folder = create({"steps": 2}, short, {"steps": 4}, data_format=storage)
@@ -42,6 +43,7 @@ def test_one_action_too_many(create):
 
 
 @pytest.mark.parametrize("gone", [1, 2])
+@pytest.mark.warns("skipped-episodes")
 def test_a_missing_episode(create, storage, gone):
     folder = create({}, {}, {}, data_format=storage)
     if storage == "hdf5":
@@ -109,6 +111,7 @@ def test_a_pointer_in_place_of_the_data(recorded):
 
 @pytest.mark.parametrize("row", [0, 1])
 @pytest.mark.parametrize(("byte", "cause"), [(7, "is not a JPEG file"), (0, "is empty")])
+@pytest.mark.warns("skipped-episodes")
 def test_a_damaged_frame(recorded, row, byte, cause):
     folder = recorded("0.5.3/hdf5-v0")
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:

@@ -148,6 +148,7 @@ def test_other_layouts(write, members, fields):
         ({"@num_samples": 0}, "no steps"),
     ],
 )
+@pytest.mark.warns("skipped-episodes")
 def test_a_bad_demo_stops_the_run_or_is_listed(write, bad, message):
     path = write(counting_demos([2, 3, 4]) | {"demo_1": bad}, {"valid": ["demo_1", "demo_2"]})
     with pytest.raises(DataError, match=f"in.hdf5: data/demo_1.*{message}"):
