@@ -60,16 +60,19 @@ def eye_of(image):
     return ROLES[eye // 2] + ("_right" if eye % 2 else "")
 
 
-def write_video(path, frames, camera=0, size=(64, 48), stereo=False, codec="libx264", **options):
+def write_video(
+    path, frames, camera=0, size=(64, 48), stereo=False, codec="libx264", rate=60, **options
+):
     """Write `frames` numbered frames. `options` go to the encoder: `g=5` sets the key frames."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     eyes = (2 * camera, 2 * camera + 1) if stereo else (2 * camera,)
     defaults = {"preset": "veryfast", "crf": "18"} if codec == "libx264" else {}
+    pix_fmt = options.pop("pix_fmt", "yuv420p")
     with av.open(str(path), "w", format="mp4") as container:
         settings = defaults | {name: str(value) for name, value in options.items()}
-        stream = container.add_stream(codec, rate=60, options=settings)
+        stream = container.add_stream(codec, rate=rate, options=settings)
         encoder = stream.codec_context
-        encoder.width, encoder.height, encoder.pix_fmt = size[0] * len(eyes), size[1], "yuv420p"
+        encoder.width, encoder.height, encoder.pix_fmt = size[0] * len(eyes), size[1], pix_fmt
         encoder.thread_count = 1
         for number in range(frames):
             image = np.hstack([picture(number, eye, size) for eye in eyes])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe, ReadOptions, RemoteFolder
+from offlinekit.formats.format import Format, Holds, Probe, ReadOptions, RemoteFolder, Written
 from offlinekit.formats.lerobot.layout import INFO_FILE
 from offlinekit.storage.media.codecs import ImageCodec
 
@@ -29,30 +29,49 @@ def files_needed(remote: RemoteFolder, options: ReadOptions) -> Iterable[str] | 
 
 
 def write(
-    dataset: Dataset, target: PathLike, *, image_codec: ImageCodec = None, field: Carried = {}
-) -> LeftOut:
+    dataset: Dataset,
+    target: PathLike,
+    training: Dataset,
+    *,
+    image_codec: ImageCodec = None,
+    field: Carried = {},
+) -> Written:
     """Write a folder in version 3.0.
 
     Args:
         image_codec: lerobot: store cameras as av1[:CRF] or h264[:CRF] video, or in the tables as
             png or jpeg[:QUALITY]; copy keeps JPEG frames too. Default: video and PNG are copied,
-            and other frames become av1.
+            and other frames become av1, or h264 in lerobot-v2.
     """
     from offlinekit.formats.lerobot import writer
 
-    return writer.write(dataset, target, writer.Version3, image_codec, field)
+    return writer.write(dataset, target, training, writer.Version3, image_codec, field)
 
 
 def write_v2(
-    dataset: Dataset, target: PathLike, *, image_codec: ImageCodec = None, field: Carried = {}
-) -> LeftOut:
+    dataset: Dataset,
+    target: PathLike,
+    training: Dataset,
+    *,
+    image_codec: ImageCodec = None,
+    field: Carried = {},
+) -> Written:
     """Write a folder in version 2.1, which openpi and GR00T read."""
     from offlinekit.formats.lerobot import writer
 
-    return writer.write(dataset, target, writer.Version2, image_codec, field)
+    return writer.write(dataset, target, training, writer.Version2, image_codec, field)
 
 
-_HOLDS = Holds(final_infos=True, columns=True, episode_masks=True, metadata=True)
+def _has_own_splits(dataset: Dataset) -> bool:
+    """LeRobot's trainer reads every episode, so only a source's own splits are written back."""
+    from offlinekit.formats.lerobot import recorded
+
+    return bool(recorded.own_splits(dataset))
+
+
+_HOLDS = Holds(
+    final_infos=True, columns=True, metadata=True, splits=_has_own_splits, statistics=True
+)
 FORMAT = Format(
     "lerobot",
     detect,

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -10,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Message, Setting
-from offlinekit.base.types import TEXT, Array
+from offlinekit.base.messages import DataError, Setting
+from offlinekit.base.types import TEXT, Array, IndexArray, Json, Shape
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import as_text, held
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.paths import escape
 from offlinekit.formats.assemble import ArrayEpisode, Episode, Episodes
+from offlinekit.formats.lerobot import depth, messages, pairing
 from offlinekit.formats.lerobot.layout import DONE, OWN_RECORD_KEY, STEP_LANGUAGE, TRUNCATED
-from offlinekit.formats.lerobot.meta import Feature, Meta, parquet
+from offlinekit.formats.lerobot.meta import Feature, Meta, open_table
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import InputFile, reading, regular_numbers
 from offlinekit.storage.media.pictures import recognised
@@ -82,18 +84,18 @@ def _rows_in_tables(meta: Meta, wanted: set[int] | None) -> dict[int, Place]:
             break
         try:
             with reading(file):
-                column = parquet(meta.where).read_table(meta.root / file, columns=["episode_index"])
+                column = open_table(meta.root / file, meta.where).read(["episode_index"])
                 numbers = _as_array(column[0].combine_chunks(), file).astype(np.int64)
         except DataError as error:
             lost = [number for number in meta.records if meta.data_file(number) == file]
-            if not lost:
-                raise DataError(f"{meta.where}: " + error.message) from error
+            # A recorder that was killed leaves a table that nothing lists.
+            lost = lost or [max(found, default=-1) + 1]
             found |= {number: Place(number, file, fault=error.message) for number in lost}
             continue
         starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
         for start, stop in pairwise([*starts, len(numbers)]):
             number, fault = int(numbers[start]), None
-            if number in found:
+            if number in found and found[number].rows:
                 fault = f"it has rows both in {found[number].file} and further on, in {file}."
             found[number] = Place(number, file, range(start, stop), fault)
     return found
@@ -105,7 +107,7 @@ class Table:
     def __init__(self, path: Path, where: str) -> None:
         self.input, self._lock = InputFile(path, where), cache.Lock()
         with reading(where):
-            self._file = parquet(where).ParquetFile(path)
+            self._file = open_table(path, where)
             stated = self._file.metadata
             sizes = [stated.row_group(n).num_rows for n in range(stated.num_row_groups)]
             self.columns: list[str] = self._file.schema_arrow.names
@@ -138,6 +140,8 @@ def _as_array(column: Any, where: str) -> Array:
     if numbers is not None:
         # A scalar is declared with the shape [1], and some tools store it as such a list.
         return numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
+    if pa.types.is_list(column.type) and pa.types.is_struct(column.type.value_type):
+        return messages.as_texts(column)
     if pa.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
         column = column.field("bytes")
     values = column.to_pylist()
@@ -175,9 +179,74 @@ class LeRobotEpisodes(Episodes):
         self._cameras = [self.features[path] for path in read if self.features[path].is_video]
         self._tables: cache.LruCache[Table] = cache.LruCache(2)
         self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
+        self.tasks = self._tasks()
+        # For an episode whose frames another claims too: that one's number, by camera.
+        self.rivals: dict[tuple[int, str], int] = {}
+        if meta.is_v3:
+            self._list_unlisted()
+            for camera in self._cameras:
+                for first, second in pairing.rivals(meta.records, camera.key, meta.fps):
+                    self.rivals |= {(first, camera.key): second, (second, camera.key): first}
+
+    def _tasks(self) -> dict[int, str]:
+        """Where the table of tasks can be read in two ways, the list of episodes must decide."""
+        meta = self.meta
+        readings = [meta.tasks, meta.tasks_by_place]
+        if readings[0] == readings[1]:
+            return meta.tasks
+        used = set()
+        for place in self.places:
+            listed = meta.records.get(place.number, {}).get("tasks")
+            with suppress(DataError):  # The scan reports it.
+                numbers = set(self._open(place, "").values("task_index").tolist())
+                used.update(numbers)
+                if isinstance(listed, list):
+                    readings = [each for each in readings if _gives(each, numbers, listed)]
+        if len({tuple(map(each.get, used)) for each in readings}) != 1:
+            raise DataError(
+                f"{self.where}: the rows of meta/tasks.parquet are not in the order of their "
+                "task_index, and the list of episodes does not show which is right. Sort them."
+            )
+        return readings[0]
+
+    def _list_unlisted(self) -> None:
+        """Find the frames of episodes whose records a crash lost: each follows the one before."""
+        previous: Json | None = {}
+        for place in self.places:
+            record = self.meta.records.get(place.number)
+            if record is None and previous is not None and place.rows and not place.fault:
+                with suppress(DataError):  # The scan reports it.
+                    record = self._record_after(previous, place.number, len(place.rows))
+            if record:
+                self.meta.records[place.number] = record
+            previous = record
+
+    def _record_after(self, previous: Json, number: int, rows: int) -> Json | None:
+        record: Json = {"episode_index": number}
+        for camera in self._cameras:
+            prefix = f"videos/{camera.key}/"
+            places = {"chunk_index": 0, "file_index": -1}
+            start = left = 0
+            if previous:
+                places = {name: previous[prefix + name] for name in places}
+                start = round(previous[prefix + "to_timestamp"] * self.meta.fps)
+                file = self.meta.video_file(previous["episode_index"], camera.key)
+                left = len(self.video(file)) - start
+            following = self.meta.video_after(places, camera.key) if left == 0 else None
+            if following:
+                (places, file), start = following, 0
+                left = len(self.video(file))
+            if left < rows:
+                return None
+            record |= {prefix + name: value for name, value in places.items()}
+            record[prefix + "from_timestamp"] = start / self.meta.fps
+            record[prefix + "to_timestamp"] = (start + rows) / self.meta.fps
+        return record
 
     def open(self, index: int) -> Episode:
-        place, where = self.places[index], self.place(index)
+        return self._open(self.places[index], self.place(index))
+
+    def _open(self, place: Place, where: str) -> "_Episode":
         if place.fault:
             raise DataError(f"{where}: " + place.fault)
         return _Episode(self, place, where)
@@ -203,6 +272,10 @@ class LeRobotEpisodes(Episodes):
         self._videos.clear()
 
 
+def _gives(tasks: Mapping[int, str], numbers: Iterable[int], listed: list[str]) -> bool:
+    return all(tasks.get(number) in listed for number in numbers)
+
+
 class _Episode(Episode):
     def __init__(self, source: LeRobotEpisodes, place: Place, where: str) -> None:
         self._source, self._meta = source, source.meta
@@ -224,10 +297,10 @@ class _Episode(Episode):
         return [each.path for each in features if each.is_video or each.key in self._table.columns]
 
     def _is_in_order(self) -> bool:
-        episodes, frames = map(self._values, ("episode_index", "frame_index"))
+        episodes, frames = map(self.values, ("episode_index", "frame_index"))
         return bool((episodes == episodes[:1]).all() and (frames[1:] > frames[:-1]).all())
 
-    def _values(self, key: str) -> Array:
+    def values(self, key: str) -> Array:
         """Return a column's values, or none if the table lacks it."""
         if key not in self._table.columns:
             return np.empty(0, np.int64)
@@ -239,52 +312,99 @@ class _Episode(Episode):
             return self._frames(feature)
         if feature.key == DONE and TRUNCATED in self._table.columns:
             # `done` is set at a timeout too.
-            return ArrayField(np.greater(self._values(DONE), self._values(TRUNCATED)))
+            return ArrayField(np.greater(self.values(DONE), self.values(TRUNCATED)))
         try:
             column = _Column(self._table, feature.key, self._rows)
         except DataError as error:
             raise DataError(
                 "{error} To go on without it, use {drop}.", error=error, drop=Setting("drop", path)
             ) from error
-        frames = recognised(column, f"{self._where}: {feature.key}")
+        where = f"{self._where}: {feature.key}"
+        if feature.stated.get("dtype") == "image" and depth.is_tiff(column.read(0, 1)[0]):
+            return depth.TiffFrames(column, where)
+        frames = recognised(column, where, _stated_shape(feature))
         return column if frames is None else frames
 
     def _frames(self, camera: Feature) -> Field:
-        """Frame i goes with row i. In version 3, an episode is a stretch of a longer video."""
-        file, steps = self._meta.video_file(self._number, camera.key), len(self._rows)
-        fix = Message(
-            "To go on without that camera, use {drop}.", drop=Setting("drop", camera.path)
-        )
-        if not (self._meta.root / file).is_file():
-            raise DataError(f"{self._where}: its video {file} is missing. " + fix)
-        frames = self._source.video(file)
-        first, stop = 0, len(frames)
-        if self._meta.is_v3:
-            ends = (self._record[f"videos/{camera.key}/{end}_timestamp"] for end in ("from", "to"))
-            first, stop = (min(round(seconds * self._meta.fps), stop) for seconds in ends)
-        # Some recorders encode one frame more than they have rows.
-        if first < 0 or stop - first - steps not in (0, 1):
+        try:
+            file = self._video_file(camera)
+            frames = self._source.video(file)
+            paired = self._paired(camera, frames, file)
+            return views.take(self._as_distances(camera, frames), paired)
+        except DataError as error:
             raise DataError(
-                f"{self._where} has {steps:,} rows, but {stop - first:,} frames in {file}, so "
-                "they cannot be paired. " + fix
+                "{error} To go on without that camera, use {drop}.",
+                error=error,
+                drop=Setting("drop", camera.path),
+            ) from error
+
+    def _video_file(self, camera: Feature) -> str:
+        if self._meta.is_v3 and not pairing.claim_of(self._record, camera.key):
+            raise DataError(f"{self._where}: meta does not list where its frames are.")
+        rival = self._source.rivals.get((self._number, camera.key))
+        file = self._meta.video_file(self._number, camera.key)
+        if rival is not None:
+            raise DataError(
+                f"{self._where} claims the same frames of {file} as episode {rival} does, as after "
+                "a faulty merge. Merge the recordings again."
             )
-        return views.take(frames, views.Runs(np.array([first]), np.array([steps])))
+        if not (self._meta.root / file).is_file():
+            raise DataError(f"{self._where}: its video {file} is missing.")
+        return file
+
+    def _paired(self, camera: Feature, frames: Frames, file: str) -> IndexArray:
+        """Return each row's frame. In version 3, an episode is a stretch of a longer video."""
+        fps, rows = self._meta.fps, len(self._rows)
+        times, own = self.values("timestamp").astype(np.float64), range(len(frames))
+        if times.shape != (rows,):
+            times = np.arange(rows) / fps
+        claim = pairing.claim_of(self._record, camera.key) if self._meta.is_v3 else None
+        frame_times = frames.times
+        if claim:
+            times, own = times + claim.start, pairing.claimed_frames(frame_times, claim, fps)
+        paired = pairing.paired(frame_times[own.start : own.stop], times, fps)
+        if paired is None:
+            raise DataError(
+                f"{self._where} has {rows:,} rows, but {len(own):,} frames in {file}, and not one "
+                "at each row's time, so they cannot be paired."
+            )
+        return own.start + paired
+
+    def _as_distances(self, camera: Feature, frames: Frames) -> Field:
+        """Older tools stored depth as ordinary video of 8 bits, which is read as it is."""
+        if frames.dtype != np.uint16:
+            pix_fmt = str(camera.facts.get("video.pix_fmt"))
+            if camera.is_depth and pix_fmt.endswith("le"):
+                raise DataError(
+                    f"{self._where}: its depth is {pix_fmt}, and only gray12le is read."
+                )
+            return frames
+        where = f"{self._source.where}: {camera.key}"
+        return depth.DepthFrames(frames, depth.Scale.stated_in(camera.facts, where))
 
     def columns(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in self._record.items():
             if value is not None and not OWN_RECORD_KEY.fullmatch(key):
                 values["/".join(map(escape, as_text(key).split("/")))] = _column_value(value)
-        numbers = self._values("task_index")
+        numbers = self.values("task_index")
         tasks = np.unique(numbers).tolist()
-        unknown = [task for task in tasks if task not in self._meta.tasks]
-        if unknown and self._meta.tasks:
+        unknown = [task for task in tasks if task not in self._source.tasks]
+        if unknown and self._source.tasks:
             raise DataError(f"{self._where} has task {unknown[0]}, which meta does not list.")
-        if tasks and self._meta.tasks.get(numbers[0]):
-            values["language"] = self._meta.tasks[numbers[0]]
+        if tasks and self._source.tasks.get(numbers[0]):
+            values["language"] = self._source.tasks[numbers[0]]
         if len(tasks) > 1 and STEP_LANGUAGE in self._source.features:
             values[TASK_CHANGES] = True
         return ArrayEpisode({}, values).columns()
+
+
+def _stated_shape(feature: Feature) -> Shape | None:
+    """A picture of one channel does not tell (H, W) from (H, W, 1)."""
+    shape = feature.stated.get("shape")
+    return (
+        tuple(shape) if feature.is_depth and isinstance(shape, list) and not feature.noted else None
+    )
 
 
 def _column_value(value: Any) -> Array:

@@ -1,22 +1,21 @@
-"""What an export holds: its features by LeRobot's keys, and how each camera is stored."""
+"""What an export holds: its features, by LeRobot's keys."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
-from offlinekit.base.types import TEXT, Array, Json
+from offlinekit.base.types import TEXT, Array
 from offlinekit.dataset import timing
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field, joined_description
-from offlinekit.fields.meaning import RECORDED, default_kind
 from offlinekit.formats import export as exporting
+from offlinekit.formats.lerobot import times
+from offlinekit.formats.lerobot.cameras import Chooser, Pictures, Video
 from offlinekit.formats.lerobot.layout import (
     ACTION,
     DONE,
@@ -25,13 +24,15 @@ from offlinekit.formats.lerobot.layout import (
     STEP_LANGUAGE,
     TRUNCATED,
 )
+from offlinekit.formats.lerobot.meta import Feature
+from offlinekit.formats.lerobot.recorded import Recorded
 from offlinekit.storage.media.codecs import Codec
 
 # The key by which `--field` chooses the instruction. LeRobot gives it under this key too.
 _TASK = "task"
 _RESERVED = (*POSITIONS, "timestamp", "task_index")
-# LeRobot needs a rate. This is its usual one.
-_USUAL_FPS = 30.0
+# The field of a source's own times, and its key where those are a feature of their own.
+_CLOCK, _CLOCK_KEY = "infos/timestamp", "info.timestamp"
 _MOST_AXES = 5
 
 
@@ -43,54 +44,18 @@ class Column:
         path: The dataset's field that this is, if it is one.
         parts: The keys of the features that this is made of, if it joins some.
         is_derived: Whether it only repeats what the others say, so that reading leaves it out.
-        storage: `table` for values, `image` for a picture file in each row, or `video`.
-        codec: The encoding of a camera. None for video that is copied where it can be.
+        is_shifted: Whether its rows are those of `path` from after each step, and not from before.
+        camera: How its frames are stored, unless it is plain values in the tables.
+        holds_messages: Whether its texts are lists of messages: see `messages`.
     """
 
     values: Field
     path: str | None = None
     parts: tuple[str, ...] = ()
     is_derived: bool = False
-    storage: Literal["table", "image", "video"] = "table"
-    codec: Codec | None = None
-
-    def stated(self) -> Json:
-        """Return its entry in info.json."""
-        values = self.values
-        if self.storage != "table":
-            shape = [*values.row_shape, 1][:3]
-            return {"dtype": self.storage, "shape": shape, "names": ["height", "width", "channels"]}
-        dtype = "string" if values.dtype == TEXT else values.dtype.name
-        return {"dtype": dtype, "shape": list(values.row_shape or (1,)), "names": self._names()}
-
-    def _names(self) -> tuple[str, ...] | None:
-        """A target that an edit made a change is renamed: `elbow.pos` becomes `elbow.delta`."""
-        meaning = self.values.description
-        if not meaning.names or len(self.values.row_shape) > 1:
-            return None
-        names = list(meaning.names)
-        for column, name in enumerate(names):
-            is_made_change = meaning.origin != RECORDED and meaning.form_of(column).is_change
-            if name and is_made_change and "delta" not in name:
-                names[column] = name.removesuffix(".pos") + ".delta"
-        return tuple(names)
-
-    def noted(self) -> Json:
-        """Return what reading the export could not tell from info.json."""
-        values, meaning = self.values, self.values.description
-        notes: Json = {"path": self.path, "units": meaning.units, "timing": meaning.timing}
-        notes["upright"] = meaning.upright
-        if self.is_derived:
-            notes["is_derived"] = True
-        if values.row_shape == (1,):
-            notes["shape"] = [1]
-        if values.kind != default_kind(values.row_shape, values.dtype):
-            notes["kind"] = values.kind
-        if meaning.names != self._names():
-            notes["names"] = meaning.names
-        if meaning.forms:
-            notes["forms"] = [str(form) for form in meaning.forms]
-        return {key: value for key, value in notes.items() if value is not None}
+    is_shifted: bool = False
+    camera: Pictures | Video | None = None
+    holds_messages: bool = False
 
 
 @dataclass(eq=False)
@@ -98,40 +63,66 @@ class Features:
     """The features of an export, with the positions and tasks that LeRobot needs among them.
 
     Attributes:
-        native: If all the sources are LeRobot's, the key that each field was read from.
+        tasks: The texts that `task_index` numbers, as `subtasks` are those of `subtask_index`.
+        seconds_cut: For each row, how much earlier in its episode it is than in the source.
         lost: The fields that LeRobot has no place for.
     """
 
     fps: float
-    is_fps_made_up: bool
-    native: Mapping[str, str]
+    is_v3: bool
+    recorded: Recorded
+    seconds_cut: Field
     columns: dict[str, Column] = field(default_factory=dict)
     tasks: list[str] = field(default_factory=list)
+    subtasks: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
 
-    def stored_as(self, *storages: str) -> dict[str, Column]:
-        return {key: column for key, column in self.columns.items() if column.storage in storages}
+    @property
+    def plain(self) -> dict[str, Column]:
+        return {key: column for key, column in self.columns.items() if column.camera is None}
+
+    @property
+    def pictures(self) -> dict[str, Column]:
+        return {key: c for key, c in self.columns.items() if isinstance(c.camera, Pictures)}
+
+    @property
+    def videos(self) -> dict[str, Column]:
+        return {key: c for key, c in self.columns.items() if isinstance(c.camera, Video)}
 
 
-def features_of(dataset: Dataset, image_codec: str | None, carried: Mapping[str, str]) -> Features:
-    fps = _fps(dataset)
-    features = Features(fps or _USUAL_FPS, fps is None, _native_keys(dataset))
-    columns = _with_carried(_own_columns(dataset, features.native), dataset, carried)
-    task = columns.pop(_TASK).values
-    if not _is_one_text(task):
+def features_of(
+    dataset: Dataset,
+    fps: float,
+    *,
+    is_v3: bool,
+    image_codec: str | None,
+    carried: Mapping[str, str],
+) -> Features:
+    seconds_cut = views.per_step(dataset.columns["first_step"] / fps, dataset.offsets)
+    features = Features(fps, is_v3, Recorded(dataset), seconds_cut)
+    columns = _with_carried(_own_columns(dataset, features.recorded), dataset, carried)
+    task_column = columns.pop(_TASK)
+    if not _is_one_text(task_column.values):
         option = Setting("field", {_TASK: carried[_TASK]})
         raise DataError(f"{dataset.name}: " + option + " must give one text for each step.")
 
     codec = None if image_codec is None else Codec.parse(image_codec)
+    # GR00T reads version 2 with decord, which cannot decode AV1.
+    chooser = Chooser(dataset.offsets, fps, codec, usual="av1" if is_v3 else "h264")
     for key, column in columns.items():
+        source = features.recorded.feature(key, column.path)
         if column.values.kind == "image":
-            features.columns[key] = _camera(key, column, codec, features.native)
+            features.columns[key] = _as_camera(key, column, chooser, source)
+        elif source and source.holds_messages and _is_one_text(column.values):
+            features.columns[key] = replace(column, holds_messages=True)
         elif _fits_in_table(column.values):
             features.columns[key] = column
         else:
             features.lost.append(column.path or key)
     _add_joined(features, carried)
-    _add_positions(features, dataset, task)
+    task_numbers = _number_texts(features, task_column.values)
+    _add_positions(features, dataset)
+    features.columns["task_index"] = Column(task_numbers, task_column.path)
     return features
 
 
@@ -145,53 +136,40 @@ def _fits_in_table(values: Field) -> bool:
     return 0 not in values.shape and len(values.row_shape) <= _MOST_AXES
 
 
-def _fps(dataset: Dataset) -> float | None:
-    used = [dataset.manifest.sources[number] for number in np.unique(dataset.columns["source"])]
-    rates = {source.fps for source in used if source.fps}
-    if len(rates) > 1:
-        stated = listing(f"{rate:g}" for rate in rates)
-        raise DataError(
-            f"{dataset.name}: its sources run at {stated} steps per second, and a LeRobot dataset "
-            "has one rate. Bring them to one with `resample`."
-        )
-    return rates.pop() if rates else None
-
-
-def _native_keys(dataset: Dataset) -> dict[str, str]:
-    sources = dataset.manifest.sources
-    is_native = all(source.format == "lerobot" for source in sources)
-    return dict(sources[0].details.get("keys", {})) if is_native else {}
-
-
-def _own_columns(dataset: Dataset, native: Mapping[str, str]) -> dict[str, Column]:
+def _own_columns(dataset: Dataset, recorded: Recorded) -> dict[str, Column]:
     """Return the features, unless `--field` says otherwise."""
-    columns, success = {_TASK: Column(_instructions(dataset))}, timing.success_path(dataset)
+    columns, success = {_TASK: _instructions(dataset)}, timing.success_path(dataset)
     for path, values in dataset.fields.items():
         if path in paths.FLAGS or (path == STEP_LANGUAGE and _is_one_text(values)):
             continue
         key = "next.success" if path == success else _key_for(path, values)
-        key = native.get(path, key)
+        key = recorded.keys.get(path, key)
+        if path == "infos/subtask" and "subtask_index" in recorded.entries:
+            key = "subtask_index"
         if key in _RESERVED:
             key = _key_for(path, values)
-        if key.startswith("next.") and path in dataset.finals:
+        is_shifted = key.startswith("next.") and path in dataset.finals
+        if is_shifted:
             values = views.described(timing.after_step(dataset, path), timing="after")
         while key in columns:
             key += "_"
-        columns[key] = Column(values, path)
-    return columns | _flag_columns(dataset, native)
+        columns[key] = Column(values, path, is_shifted=is_shifted)
+    return columns | _flag_columns(dataset, recorded)
 
 
-def _flag_columns(dataset: Dataset, native: Mapping[str, str]) -> dict[str, Column]:
-    """Demonstrations with no rewards and no terminals get no flags, as LeRobot's own have none."""
+def _flag_columns(dataset: Dataset, recorded: Recorded) -> dict[str, Column]:
+    """A source's own features stay, and a flag is added to them only if it says something."""
     terminals, timeouts = dataset["terminals"], exporting.closing_timeouts(dataset)
-    if "rewards" not in dataset and "terminals" not in native and not _is_ever_set(terminals):
-        return {}
-    columns = {DONE: Column(views.Mapped(np.logical_or, terminals, timeouts))}
+    done = views.Mapped(np.logical_or, terminals, timeouts)
     truncated = views.Mapped(np.greater, timeouts, terminals)
-    had_done_alone = "terminals" in native and "timeouts" not in native
-    if not had_done_alone or _is_ever_set(truncated):
-        columns[TRUNCATED] = Column(truncated)
-    return columns
+    has_done = DONE in recorded.entries if recorded.entries else "rewards" in dataset
+    has_truncated = TRUNCATED in recorded.entries if recorded.entries else True
+    if not has_done and not _is_ever_set(terminals):
+        return {TRUNCATED: Column(truncated)} if TRUNCATED in recorded.entries else {}
+    if has_truncated:
+        return {DONE: Column(done), TRUNCATED: Column(truncated)}
+    # With no other flag beside it, `done` is read as a terminal.
+    return {DONE: Column(terminals)}
 
 
 def _is_ever_set(flags: Field) -> bool:
@@ -211,14 +189,14 @@ def _key_for(path: str, values: Field) -> str:
     return ".".join([prefixes.get(root, root), *inner])
 
 
-def _instructions(dataset: Dataset) -> Field:
+def _instructions(dataset: Dataset) -> Column:
     if STEP_LANGUAGE in dataset and _is_one_text(dataset[STEP_LANGUAGE]):
-        return dataset[STEP_LANGUAGE]
+        return Column(dataset[STEP_LANGUAGE], STEP_LANGUAGE)
     texts = np.full(dataset.episodes, "", TEXT)
     for column in ("task", "language"):
         if column in dataset.columns:
             texts = np.where(dataset.columns[column] != "", dataset.columns[column], texts)
-    return views.per_step(texts, dataset.offsets)
+    return Column(views.per_step(texts, dataset.offsets))
 
 
 def _with_carried(
@@ -248,31 +226,12 @@ def _with_carried(
     return columns | added
 
 
-def _camera(key: str, column: Column, asked: Codec | None, native: Mapping[str, str]) -> Column:
-    """Choose video where it can hold the frames, then PNG, and else plain numbers."""
-    frames, name = column.values, f"{key} {column.path}"
+def _as_camera(key: str, column: Column, chooser: Chooser, source: Feature | None) -> Column:
+    frames = column.values
     if frames.channel_axis == 0 and frames.dtype == np.uint8:
         frames = views.described(views.Mapped(_channels_last, frames), kind="image")
-    if asked is None or asked.name == "copy":
-        # A recording that chose pictures over video keeps them. JPEG from elsewhere becomes video.
-        keeps_jpeg = asked is not None or column.path in native
-        if frames.encoding == "png" or (frames.encoding == "jpeg" and keeps_jpeg):
-            return Column(frames, column.path, storage="image", codec=Codec(frames.encoding))
-        if _can_be_video(name, frames):
-            return Column(frames, column.path, storage="video")
-    elif asked.name in ("av1", "h264") and _can_be_video(name, frames):
-        codec = None if asked.copies(frames) else asked
-        return Column(frames, column.path, storage="video", codec=codec)
-    elif asked.name == "jpeg" and not asked.objection(name, frames):
-        return Column(frames, column.path, storage="image", codec=asked)
-    if not Codec("png").objection(name, frames):
-        return Column(frames, column.path, storage="image", codec=Codec("png"))
-    return column
-
-
-def _can_be_video(name: str, frames: Field) -> bool:
-    has_even_sides = frames.row_shape[0] % 2 == frames.row_shape[1] % 2 == 0
-    return has_even_sides and not Codec("av1").objection(name, frames)
+    camera = chooser.storage(f"{key} {column.path}", frames, source)
+    return Column(frames, column.path, camera=camera) if camera else column
 
 
 def _channels_last(frames: Array) -> Array:
@@ -281,16 +240,16 @@ def _channels_last(frames: Array) -> Array:
 
 def _add_joined(features: Features, carried: Mapping[str, str]) -> None:
     """LeRobot's policies read one state and one action, so groups are also given side by side."""
-    columns, native = features.columns, features.native
+    columns, recorded = features.columns, features.recorded
     for key, prefix, bare in ((STATE, "observation.", "state"), (ACTION, "action.", "actions")):
         parts = {
             name: column.values
-            for name, column in features.stored_as("table").items()
+            for name, column in features.plain.items()
             if name.startswith(prefix) and column.values.kind in ("float", "integer", "bool")
         }
         if not parts or key in columns or bare in columns or key in carried:
             continue
-        if native and all(columns[name].path in native for name in parts):
+        if all(name in recorded.entries for name in parts) and key not in recorded.entries:
             continue  # It goes back as it came.
         values = [*parts.values()]
         joined = views.Mapped(side_by_side, *values, description=joined_description(values))
@@ -302,49 +261,99 @@ def _add_joined(features: Features, carried: Mapping[str, str]) -> None:
         )
 
 
-def _add_positions(features: Features, dataset: Dataset, task: Field) -> None:
-    """Add the columns that LeRobot needs, and replace each text of a task by its number."""
+def _number_texts(features: Features, task: Field) -> Field:
+    """Replace the texts that LeRobot lists apart by their numbers. Returns those of the tasks."""
+    columns, recorded = features.columns, features.recorded
+    keys = [key for key in columns if key.startswith("annotation.")]
     annotations = {
-        key: column.values
-        for key, column in features.columns.items()
-        if key.startswith("annotation.") and column.values.dtype == TEXT
+        key: _Runs(columns[key].values) for key in keys if _is_one_text(columns[key].values)
     }
-    numbers: dict[str, int] = {}
-    for key, texts in {"task_index": task, **annotations}.items():
-        path = features.columns[key].path if key in annotations else None
-        features.columns[key] = Column(_numbered(texts, numbers), path)
-    features.tasks = list(numbers)
+    tasks = _Runs(task)
+    used = list(tasks.texts)
+    for runs in annotations.values():
+        used += runs.texts
+    features.tasks = recorded.in_order("task", used)
+    for key, runs in annotations.items():
+        columns[key] = Column(runs.numbered(features.tasks), columns[key].path)
 
+    subtask = columns.get("subtask_index")
+    if subtask and _is_one_text(subtask.values):
+        runs = _Runs(subtask.values)
+        features.subtasks = recorded.in_order("subtask", runs.texts)
+        columns["subtask_index"] = Column(runs.numbered(features.subtasks), subtask.path)
+    return tasks.numbered(features.tasks)
+
+
+class _Runs:
+    """A field of texts, as the runs of rows that have the same."""
+
+    def __init__(self, values: Field) -> None:
+        self.texts: list[str] = []
+        starts = []
+        for (start, _), block in zip(values.spans(), values.blocks(), strict=True):
+            changes = np.flatnonzero(np.append(True, block[1:] != block[:-1]))
+            starts.append(start + changes)
+            self.texts += block[changes].tolist()
+        self._offsets = np.concatenate([*starts, [len(values)]])
+
+    def numbered(self, listed: list[str]) -> Field:
+        numbers = {text: number for number, text in enumerate(listed)}
+        return views.per_step(np.array([numbers[text] for text in self.texts]), self._offsets)
+
+
+def _add_positions(features: Features, dataset: Dataset) -> None:
     rows = views.RowNumbers(dataset.steps)
     frames = views.Mapped(np.subtract, rows, views.per_step(dataset.first_rows, dataset.offsets))
-    # LeRobot finds frames by these times. The source's own stay beside them if they differ.
-    timestamps = Column(views.Mapped(partial(_seconds, features.fps), frames), is_derived=True)
-    own = features.columns.get("info.timestamp")
-    if own and _are_equal(own.values, timestamps.values):
-        timestamps = features.columns.pop("info.timestamp")
+    features.columns["timestamp"] = _timestamps(features, dataset, frames)
     features.columns |= {
-        "timestamp": timestamps,
         "frame_index": Column(frames),
         "episode_index": Column(views.per_step(np.arange(dataset.episodes), dataset.offsets)),
         "index": Column(rows),
-        "task_index": features.columns.pop("task_index"),
     }
 
 
-def _seconds(fps: float, frames: Array) -> Array:
-    return (frames / fps).astype(np.float32)
+def _timestamps(features: Features, dataset: Dataset, frames: Field) -> Column:
+    """Return the source's own times where they find the right frames, and else regular ones.
+
+    A clock from elsewhere then stays as a feature of its own. That of a LeRobot recording does not,
+    as LeRobot records into no dataset that has gained a feature.
+    """
+    own = features.columns.get(_CLOCK_KEY)
+    regular = times.regular_times(frames, features.fps, np.dtype(np.float32))
+    if own is None or own.path != _CLOCK or own.values.row_shape or own.values.dtype.kind != "f":
+        return Column(regular, is_derived=True)
+    entries = features.recorded.entries
+    if "timestamp" not in entries or _CLOCK_KEY in entries:
+        if own.values.dtype == regular.dtype and times.are_close(own.values, regular):
+            return features.columns.pop(_CLOCK_KEY)
+        return Column(regular, is_derived=True)
+
+    del features.columns[_CLOCK_KEY]
+    has_own_rate = features.fps == features.recorded.info.get("fps")
+    if has_own_rate and _keep_videos_at(features, dataset, own.values, regular):
+        return own
+    if not times.are_regular(dataset, own.values, regular) and has_own_rate:
+        features.lost.append(_CLOCK)
+    regular = times.regular_times(frames, features.fps, own.values.dtype)
+    features.seconds_cut = views.Mapped(np.subtract, own.values, regular)
+    return Column(views.described(regular, units="s"))
 
 
-def _are_equal(first: Field, second: Field) -> bool:
-    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return is_alike and all(map(np.array_equal, first.blocks(), second.blocks()))
-
-
-def _numbered(texts: Field, numbers: dict[str, int]) -> Field:
-    """Return the number of each step's text, adding to `numbers` those that are new."""
-    starts, found = [], []
-    for (start, _), block in zip(texts.spans(), texts.blocks(), strict=True):
-        changes = np.flatnonzero(np.append(True, block[1:] != block[:-1]))
-        starts.append(start + changes)
-        found += [numbers.setdefault(text, len(numbers)) for text in block[changes]]
-    return views.per_step(np.array(found), np.concatenate([*starts, [len(texts)]]))
+def _keep_videos_at(features: Features, dataset: Dataset, own: Field, regular: Field) -> bool:
+    """Store the videos so that the source's times stay true, and say whether that can be done."""
+    videos = {}
+    for key, column in features.videos.items():
+        assert isinstance(column.camera, Video)
+        source = features.recorded.feature(key, column.path)
+        rate = source.facts.get("video.fps") if source else None
+        if not isinstance(rate, int | float) or not rate > 0:
+            rate = features.fps
+        videos[key] = column.values, replace(column.camera, rate=rate)
+    is_regular = times.are_close(own, regular)
+    if is_regular and all(video.rate == features.fps for _, video in videos.values()):
+        return True
+    is_for_groot = bool(features.recorded.modality) and not features.is_v3
+    kept = times.videos_at(dataset, own, videos, may_overrun=is_for_groot)
+    for key, video in (kept or {}).items():
+        features.columns[key] = replace(features.columns[key], camera=video)
+    return is_regular or kept is not None

@@ -4,24 +4,22 @@
  "video": {"ego_view": {"original_key": "observation.images.ego_view"}}, "annotation": {...}}
 """
 
-import json
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.join import source_metadata
 from offlinekit.edits.affine import Affine, Undo
 from offlinekit.edits.columns import Cast, Relative
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.meaning import RECORDED, Form, column_count
 from offlinekit.formats.lerobot.features import Features
 from offlinekit.formats.lerobot.layout import ACTION, STATE
-from offlinekit.formats.lerobot.meta import as_object
+from offlinekit.formats.lerobot.meta import Feature, as_object
 
-# The metadata that holds a source's file, as text.
-MODALITY = "lerobot/modality.json"
+# LeRobot's robots end the name of each motor's column in what it holds.
+_MOTIONS = {".pos": "absolute", ".vel": "per-second"}
 # The feature that a section's groups divide, unless one names another.
 _USUAL_KEYS = {"state": STATE, "action": ACTION}
 
@@ -64,16 +62,27 @@ def groups_in(modality: Json, section: str | None = None) -> Iterator[Group]:
                     yield Group(each, as_text(name), key, range(start, end), stated)
 
 
-def source_modality(dataset: Dataset) -> Json:
-    """Return the file that the dataset's sources came with, if they all have the same."""
-    sources = range(len(dataset.manifest.sources))
-    texts = {str(source_metadata(dataset, source).get(MODALITY, "{}")) for source in sources}
-    return as_object(json.loads(texts.pop())) if len(texts) == 1 else {}
+def columns_of(feature: Feature, modality: Json, count: int) -> tuple[list[str], list[Form]]:
+    """Return the names and forms of a feature's columns, by info.json or else by their groups."""
+    names, forms = [""] * count, [Form()] * count
+    for group in groups_in(modality):
+        if group.key != feature.key or group.columns.start < 0:
+            continue
+        for place, column in enumerate(range(count)[group.columns.start : group.columns.stop]):
+            names[column] = f"{group.name}_{place}" if len(group.columns) > 1 else group.name
+            forms[column] = group.form
+    # Names such as ["state"] for a whole vector are common, and say nothing of its columns.
+    if feature.column_names and len(feature.column_names) == count:
+        names = feature.column_names
+    for column, name in enumerate(names):
+        by_name = Form(motion=_MOTIONS.get(name[-4:], ""))
+        forms[column] = by_name.updated(forms[column])
+    return names, forms
 
 
 def modality_of(dataset: Dataset, features: Features) -> Json:
     """Return the file of an export: the sources' own, in all the parts that are still true."""
-    stated = source_modality(dataset)
+    stated = features.recorded.modality
     modality = dict(stated)
     for section, key in _USUAL_KEYS.items():
         groups = list(groups_in(stated, section))
@@ -88,7 +97,10 @@ def modality_of(dataset: Dataset, features: Features) -> Json:
 def _has_its_columns(dataset: Dataset, features: Features, group: Group) -> bool:
     """Whether a feature is the field that was read from it, with each column where it was."""
     column = features.columns.get(group.key)
-    if column is None or column.path is None or features.native.get(column.path) != group.key:
+    if column is None or column.path is None:
+        return False
+    source = features.recorded.feature(group.key, column.path)
+    if source is None or source.key != group.key:
         return False
     for edits in dataset.manifest.logs:
         own = [edit for edit in edits if edit.concerns([column.path])]
@@ -122,18 +134,25 @@ def _entry(features: Features, group: Group) -> Json:
 
 
 def _videos(stated: Json, features: Features) -> Json:
-    cameras, videos, unlisted = features.stored_as("video"), {}, features.stored_as("video")
-    for name, entry in stated.items():
-        key = as_object(entry).get("original_key", f"observation.images.{name}")
-        if key in cameras:
-            videos[name] = entry
-            unlisted.pop(key, None)
-    for key, camera in unlisted.items():
-        # A camera that the source's file passes over stays so.
-        if not stated or features.native.get(camera.path or "") != key:
+    videos: Json = {}
+    for key, column in features.videos.items():
+        source = features.recorded.feature(key, column.path)
+        if stated and source and source.key == key:
+            videos |= {name: stated[name] for name in stated if _video_key(stated, name) == key}
+        else:
             name = key.removeprefix("observation.images.").replace(".", "_")
             videos[name] = {"original_key": key}
     return videos
+
+
+def _video_key(videos: Json, name: str) -> str:
+    return str(as_object(videos[name]).get("original_key", f"observation.images.{name}"))
+
+
+def passes_over(modality: Json, key: str) -> bool:
+    """Whether the file lists the cameras to train on, and this is none of them."""
+    videos = as_object(modality.get("video"))
+    return bool(videos) and all(_video_key(videos, name) != key for name in videos)
 
 
 def _annotations(stated: Json, features: Features) -> Json:

@@ -4,7 +4,7 @@ import re
 
 INFO_FILE = "meta/info.json"
 MODALITY_FILE = "meta/modality.json"
-# What an export adds, so that reading it gives each field its path and meaning back.
+# In exports of version 0.1, which have no record: each field's path and meaning.
 OUR_FILE = "meta/offlinekit.json"
 V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
@@ -21,7 +21,7 @@ POSITIONS = ("frame_index", "episode_index", "index")
 
 # Our field for the instruction of each step, where that changes within an episode.
 STEP_LANGUAGE = "infos/language"
-# An export lists an episode mask under this prefix in each episode's record.
+# Exports of version 0.1 list an episode mask under this prefix in each episode's record.
 MASKS = "masks/"
 # Keys of an episode's record that are LeRobot's own, rather than values of the episode.
 OWN_RECORD_KEY = re.compile(

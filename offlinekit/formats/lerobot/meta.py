@@ -32,11 +32,16 @@ _USUAL_KEYS = {
     TRUNCATED: "timeouts",
     "state": "observations/state",
     "task_index": STEP_LANGUAGE,
+    "subtask_index": "infos/subtask",
 }
 
 
 def parquet(where: str) -> Any:
     return import_extra("pyarrow.parquet", "arrow", f"{where}: LeRobot's format")
+
+
+def open_table(path: Path, where: str) -> Any:
+    return parquet(where).ParquetFile(path, page_checksum_verification=True)
 
 
 def as_object(value: Any) -> Json:
@@ -59,10 +64,17 @@ class Feature:
         return self.stated.get("dtype") == "video"
 
     @property
-    def is_depth_video(self) -> bool:
-        facts = self.stated.get("info") or self.stated.get("video_info")
-        keys = ("is_depth_map", "video.is_depth_map")
-        return self.is_video and isinstance(facts, dict) and any(map(facts.get, keys))
+    def holds_messages(self) -> bool:
+        return self.stated.get("dtype") == "language"
+
+    @property
+    def facts(self) -> Json:
+        """What is stated of a camera's files. Older datasets have it under another key."""
+        return as_object(self.stated.get("video_info")) | as_object(self.stated.get("info"))
+
+    @property
+    def is_depth(self) -> bool:
+        return bool(self.facts.get("is_depth_map") or self.facts.get("video.is_depth_map"))
 
     @property
     def column_names(self) -> list[str] | None:
@@ -82,6 +94,9 @@ class Meta:
 
     Args:
         where: How messages refer to the dataset.
+
+    Attributes:
+        damage: Why some part of the list of episodes cannot be read, once `records` has tried.
     """
 
     def __init__(self, root: Path, where: str) -> None:
@@ -94,6 +109,7 @@ class Meta:
                 "2.1 and 3.0 are read: convert an older dataset with LeRobot's own scripts."
             )
         self.version, self.is_v3 = version, version.lstrip("v").startswith("3")
+        self.damage: list[DataError] = []
         self.modality = self._object(layout.MODALITY_FILE)
         self.noted = self._object(layout.OUR_FILE)
 
@@ -120,34 +136,39 @@ class Meta:
 
     def features(self, columns: Collection[str] = ()) -> list[Feature]:
         """Return those that are declared, and any other of these columns of the tables."""
-        stated = {key: as_object(each) for key, each in self.info["features"].items()}
+        stated = dict(self.info["features"])
         for key in columns:
             stated.setdefault(key, {})
-        noted = as_object(self.noted.get("features"))
-        notes = {key: as_object(noted.get(key)) for key in stated}
-        keys = [key for key in stated if key not in POSITIONS and not notes[key].get("is_derived")]
-
-        chosen = {key: _noted_path(notes[key]) for key in keys}
-        # An array cannot also be a group, so `action` is placed before `action.gripper`.
-        for key in sorted(keys, key=lambda key: (not chosen[key], key not in _USUAL_KEYS, key)):
-            taken = [path for other, path in chosen.items() if path and other != key]
-            candidates = chain([chosen[key]], _paths_for(key, stated[key]))
-            chosen[key] = next(path for path in candidates if path and _is_free(path, taken))
-        return [Feature(key, chosen[key], stated[key], notes[key]) for key in keys]
+        return features_in(stated, as_object(self.noted.get("features")))
 
     @cached_property
     def tasks(self) -> dict[int, str]:
-        if not self.is_v3:
-            lines = self._lines("meta/tasks.jsonl", "task_index")
-            return {number: as_text(line.get("task", "")) for number, line in lines.items()}
-        file = self.root / "meta/tasks.parquet"
+        """Each task by its number. See `tasks_by_place` for another reading."""
+        if self.is_v3:
+            return self._texts("task")
+        lines = self._lines("meta/tasks.jsonl", "task_index")
+        return {number: as_text(line.get("task", "")) for number, line in lines.items()}
+
+    @property
+    def tasks_by_place(self) -> dict[int, str]:
+        """In version 3, LeRobot's loader goes by a row's place, whatever its `task_index` says."""
+        return dict(enumerate(self.tasks.values())) if self.is_v3 else self.tasks
+
+    @cached_property
+    def subtasks(self) -> dict[int, str]:
+        return self._texts("subtask")
+
+    def _texts(self, name: str) -> dict[int, str]:
+        file = self.root / f"meta/{name}s.parquet"
         if not file.is_file():
             return {}
-        with reading(f"{self.where}: meta/tasks.parquet"):
-            table = parquet(self.where).read_table(file).to_pydict()
-            texts = table["task"] if "task" in table else table["__index_level_0__"]
-        # LeRobot goes by the row's place, whatever its `task_index` says.
-        return dict(enumerate(map(as_text, texts)))
+        with reading(f"{self.where}: meta/{file.name}"):
+            table = open_table(file, self.where).read().to_pydict()
+            texts = table[name] if name in table else table["__index_level_0__"]
+        numbers = table.get(f"{name}_index", ())
+        if len(set(numbers)) != len(texts) or None in numbers:
+            numbers = range(len(texts))
+        return dict(zip(numbers, map(as_text, texts), strict=True))
 
     @cached_property
     def records(self) -> dict[int, Json]:
@@ -156,11 +177,14 @@ class Meta:
             return self._lines("meta/episodes.jsonl", "episode_index")
         records: dict[int, Json] = {}
         for file in sorted(self.root.glob("meta/episodes/*/[!.]*.parquet")):
-            with reading(f"{self.where}: {file.relative_to(self.root)}"):
-                table = parquet(self.where).ParquetFile(file)
-                wanted = [n for n in table.schema_arrow.names if not n.startswith("stats/")]
-                for record in table.read(wanted).to_pylist():
-                    records[int(record["episode_index"])] = record
+            try:
+                with reading(f"{self.where}: {file.relative_to(self.root)}"):
+                    table = open_table(file, self.where)
+                    wanted = [n for n in table.schema_arrow.names if not n.startswith("stats/")]
+                    for record in table.read(wanted).to_pylist():
+                        records[int(record["episode_index"])] = record
+            except DataError as error:
+                self.damage.append(error)
         return records
 
     def _lines(self, name: str, key: str) -> dict[int, Json]:
@@ -172,7 +196,13 @@ class Meta:
             if not text.strip():
                 continue
             where = f"{self.where}: {name}, record {number:,}"
-            line = as_object(parse_json(text, where))
+            try:
+                line = as_object(parse_json(text, where))
+            except DataError as error:
+                if key != "episode_index":
+                    raise
+                self.damage.append(error)  # The tables have all that the line did.
+                continue
             if type(line.get(key)) is not int:
                 raise DataError(f"{where} has no {key}. Correct it, or download it again.")
             found[line[key]] = line
@@ -186,6 +216,16 @@ class Meta:
         places = self._places(episode, f"videos/{key}")
         return self._filled("video_path", {**places, "video_key": key})
 
+    def video_after(self, places: Json, key: str) -> tuple[Json, str] | None:
+        """In version 3: return the chunk and file index, and the path, of a camera's next video."""
+        chunk, file = places["chunk_index"], places["file_index"]
+        for numbers in ((chunk, file + 1), (chunk + 1, 0)):
+            following = dict(zip(("chunk_index", "file_index"), numbers, strict=True))
+            path = self._filled("video_path", {**following, "video_key": key})
+            if (self.root / path).is_file():
+                return following, path
+        return None
+
     def _places(self, episode: int, prefix: str) -> dict[str, Any]:
         if self.is_v3:
             record = self.records.get(episode, {})
@@ -193,7 +233,9 @@ class Meta:
         size = self.info.get("chunks_size")
         if type(size) is not int or size <= 0:
             size = layout.CHUNK_SIZE
-        return {"episode_chunk": episode // size, "episode_index": episode}
+        # Home-made datasets may call the chunk as version 3 does.
+        chunk = episode // size
+        return {"episode_chunk": chunk, "chunk_index": chunk, "episode_index": episode}
 
     def _template(self, name: str) -> str:
         if name == "video_path":
@@ -229,14 +271,30 @@ class Meta:
         found = (file for file in self.root.glob(pattern) if not file.name.startswith("."))
         return sorted((f.relative_to(self.root).as_posix() for f in found), key=paths.natural_key)
 
-    def splits(self) -> dict[str, range]:
-        """Return the episode numbers of each split, unless there is only the usual `train`."""
-        splits = {}
-        for name, text in as_object(self.info.get("splits")).items():
-            match = re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text))
-            if match:
-                splits[paths.escape(as_text(name))] = range(int(match[1]), int(match[2]))
-        return splits if len(splits) > 1 else {}
+
+def splits_in(info: Json) -> dict[str, range]:
+    """Return the episode numbers of each split, unless there is only the usual `train`."""
+    splits = {}
+    for name, text in as_object(info.get("splits")).items():
+        match = re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text))
+        if match:
+            splits[paths.escape(as_text(name))] = range(int(match[1]), int(match[2]))
+    return splits if len(splits) > 1 else {}
+
+
+def features_in(entries: Json, noted: Json) -> list[Feature]:
+    """Give each feature of info.json its path. `noted` is what an export of version 0.1 says."""
+    stated = {key: as_object(entry) for key, entry in entries.items()}
+    notes = {key: as_object(noted.get(key)) for key in stated}
+    keys = [key for key in stated if key not in POSITIONS and not notes[key].get("is_derived")]
+
+    chosen = {key: _noted_path(notes[key]) for key in keys}
+    # An array cannot also be a group, so `action` is placed before `action.gripper`.
+    for key in sorted(keys, key=lambda key: (not chosen[key], key not in _USUAL_KEYS, key)):
+        taken = [path for other, path in chosen.items() if path and other != key]
+        candidates = chain([chosen[key]], _paths_for(key, stated[key]))
+        chosen[key] = next(path for path in candidates if path and _is_free(path, taken))
+    return [Feature(key, chosen[key], stated[key], notes[key]) for key in keys]
 
 
 def _noted_path(noted: Json) -> str:

@@ -1,6 +1,5 @@
 """Opens a LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.messages import DataError, Setting, listing, log, warn
 from offlinekit.base.types import TEXT, Array, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
-from offlinekit.fields.dtypes import held
 from offlinekit.fields.field import Field
-from offlinekit.fields.meaning import Form, column_count
+from offlinekit.fields.meaning import column_count
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe, ReadOptions, RemoteFolder
-from offlinekit.formats.lerobot import groot
+from offlinekit.formats.lerobot import depth, groot, recorded
 from offlinekit.formats.lerobot.episodes import (
     TASK_CHANGES,
     LeRobotEpisodes,
@@ -28,11 +26,8 @@ from offlinekit.formats.lerobot.episodes import (
     find_episodes,
 )
 from offlinekit.formats.lerobot.layout import DONE, INFO_FILE, MASKS, STEP_LANGUAGE, TRUNCATED
-from offlinekit.formats.lerobot.meta import Feature, Meta
+from offlinekit.formats.lerobot.meta import Feature, Meta, splits_in
 from offlinekit.storage.inputs import InputFile, Untouchable
-
-# LeRobot's robots end the name of each motor's column in what it holds.
-_MOTIONS = {".pos": "absolute", ".vel": "per-second"}
 
 
 def read(probe: Probe) -> Dataset:
@@ -40,6 +35,12 @@ def read(probe: Probe) -> Dataset:
         raise DataError(f"{probe.name}: it has no {INFO_FILE}. Name the dataset's own folder.")
     meta, options = Meta(probe.path, probe.name), probe.options
     places = find_episodes(meta, options.limit)
+    if meta.damage and options.on_error == "stop":
+        raise DataError(
+            "{damage}\nIf the recorder was stopped by force, {skip} keeps every whole episode.",
+            damage=meta.damage[0],
+            skip=Setting("on_error", "skip"),
+        )
     features = _readable_features(meta, places, options)
     wanted = [feature.path for feature in features if options.wants(feature.path)]
     inputs = tuple(map(InputFile, meta.files))
@@ -49,27 +50,29 @@ def read(probe: Probe) -> Dataset:
     fps = None if meta.noted.get("is_fps_made_up") else meta.fps
     size = sum(file.size for file in inputs)
     source = Source(probe.base_name, "lerobot", size, fps=fps, details=details)
-    dataset = assemble(LeRobotEpisodes(meta, places, features, wanted), source, options, inputs)
+    episodes = LeRobotEpisodes(meta, places, features, wanted)
+    meta.tasks = episodes.tasks
+    dataset = assemble(episodes, source, options, inputs)
 
     numbers = [places[index].number for index in dataset.columns["source_episode"]]
     features = [feature for feature in features if feature.path in dataset]
     _warn_of_lengths(dataset, meta, numbers)
     keys = {feature.path: feature.key for feature in features}
-    if DONE in keys.values() and TRUNCATED not in keys.values():
+    if DONE in keys.values() and TRUNCATED not in keys.values() and not probe.record:
         log.info(f"{probe.name}: read {DONE} as terminals, though it may also mark time limits.")
     (source,) = dataset.manifest.sources
     source = replace(source, details=source.details | {"keys": keys})
     dataset = replace(
         dataset.with_rows({f.path: _described(dataset, f, meta) for f in features}),
         manifest=replace(dataset.manifest, sources=(source,)),
-        metadata={groot.MODALITY: held(json.dumps(meta.modality))} if meta.modality else {},
+        metadata=recorded.metadata_of(meta),
         inputs=(*dataset.inputs, Untouchable(meta.root / name for name in ("data", "videos"))),
     )
-    return _with_masks(_without_constant_language(dataset), meta, numbers)
+    is_own_field = probe.record is not None and STEP_LANGUAGE in probe.record["arrays"]
+    return _with_masks(_with_language(dataset, by_step=is_own_field), meta, numbers)
 
 
 def _readable_features(meta: Meta, places: Sequence[Place], options: ReadOptions) -> list[Feature]:
-    """Leave out, with a warning, what no episode has or no field can hold."""
     columns: list[str] = []
     for file in dict.fromkeys(place.file for place in places if not place.fault):
         with suppress(DataError):  # The scan reports it.
@@ -77,9 +80,8 @@ def _readable_features(meta: Meta, places: Sequence[Place], options: ReadOptions
             break
     features = []
     for feature in meta.features(columns):
-        fault = _why_unreadable(feature, meta, places) if options.wants(feature.path) else None
-        if fault:
-            log.warning(f"{meta.where}: left out {feature.key}: {fault}.")
+        if feature.is_video and _is_only_declared(feature, meta, places):
+            log.info(f"{meta.where}: {feature.key} is declared, but has no videos and is not used.")
         else:
             features.append(feature)
     if features and not paths.under((feature.path for feature in features), "observations"):
@@ -90,18 +92,12 @@ def _readable_features(meta: Meta, places: Sequence[Place], options: ReadOptions
     return features
 
 
-def _why_unreadable(feature: Feature, meta: Meta, places: Sequence[Place]) -> str | None:
-    if feature.is_depth_video:
-        return "depth that is stored as video is not read"
-    if feature.stated.get("dtype") == "language":
-        return "its rows are lists of messages"
-    if feature.is_video:
-        listed = [p.number for p in places if not meta.is_v3 or p.number in meta.records]
-        files = (meta.video_file(number, feature.key) for number in listed)
-        if listed and not any((meta.root / file).is_file() for file in files):
-            first = meta.video_file(listed[0], feature.key)
-            return f"none of its videos is there, such as {first}"
-    return None
+def _is_only_declared(camera: Feature, meta: Meta, places: Sequence[Place]) -> bool:
+    """GR00T's own sample declares a camera that it lacks, and that its modality.json leaves out."""
+    if not groot.passes_over(meta.modality, camera.key):
+        return False
+    listed = [place.number for place in places if not meta.is_v3 or place.number in meta.records]
+    return not any((meta.root / meta.video_file(number, camera.key)).is_file() for number in listed)
 
 
 def _warn_of_lengths(dataset: Dataset, meta: Meta, numbers: Sequence[int]) -> None:
@@ -111,9 +107,10 @@ def _warn_of_lengths(dataset: Dataset, meta: Meta, numbers: Sequence[int]) -> No
         if listed not in (None, length):
             wrong.append(f"{name} has {length:,} rows, not {listed}")
     if wrong:
-        log.warning(
+        warn(
+            "lerobot-lengths",
             f"{dataset.name}: meta disagrees with the tables, which were read as they are: "
-            f"{listing(wrong, 4)}."
+            f"{listing(wrong, 4)}.",
         )
 
 
@@ -124,71 +121,58 @@ def _described(dataset: Dataset, feature: Feature, meta: Meta) -> Field:
         return field
     if _numbers_tasks(feature, field):
         return views.Mapped(partial(_texts_of, meta.tasks), field)
+    if feature.key == "subtask_index" and meta.subtasks and _are_numbers(field):
+        return views.Mapped(partial(_texts_of, meta.subtasks), field)
     if feature.noted.get("shape") == [1] and not field.row_shape:
         field = views.reshape_rows(field, (1,))
     facts: list[tuple[str, Any]] = []
-    if feature.is_video or field.encoding:
+    if feature.is_video or field.encoding or feature.is_depth:
         facts.append(("kind", "image" if field.kind != "image" else None))
+        if feature.facts.get("depth_unit") in depth.UNITS and field.dtype != np.uint8:
+            facts.append(("units", feature.facts["depth_unit"]))
     elif feature.noted:
         facts.append(("names", feature.column_names))
     else:
-        facts += _column_facts(meta, feature, column_count(field.row_shape))
+        names, forms = groot.columns_of(feature, meta.modality, column_count(field.row_shape))
+        facts += [("names", names), ("forms", tuple(forms))]
     if feature.key.startswith("next.") and feature.path.startswith("infos/"):
         facts.append(("timing", "after"))
     if feature.key == "timestamp":
         facts.append(("units", "s"))
-    facts += [
-        (key, feature.noted.get(key)) for key in ("kind", "names", "units", "timing", "upright")
-    ]
-    with suppress(KeyError, ValueError, TypeError, AttributeError):
-        facts.append(("forms", tuple(map(Form.parse, feature.noted["forms"]))))
+    facts += [(key, feature.noted.get(key)) for key in ("kind", "units", "timing")]
     for key, value in facts:
-        # Names such as ["state"] for a whole vector are common, and say nothing of its columns.
         with suppress(ValueError, TypeError):
             if value is not None:
                 field = views.described(field, **{key: value})
     return field
 
 
-def _column_facts(meta: Meta, feature: Feature, count: int) -> list[tuple[str, Any]]:
-    """Return the names and forms of a feature's columns, by info.json and by GR00T's groups."""
-    names, forms = [""] * count, [Form()] * count
-    for group in groot.groups_in(meta.modality):
-        if group.key != feature.key or group.columns.start < 0:
-            continue
-        for place, column in enumerate(range(count)[group.columns.start : group.columns.stop]):
-            names[column] = f"{group.name}_{place}" if len(group.columns) > 1 else group.name
-            forms[column] = group.form
-    if feature.column_names and len(feature.column_names) == count:
-        names = feature.column_names
-    for column, name in enumerate(names):
-        by_name = Form(motion=_MOTIONS.get(name[-4:], ""))
-        forms[column] = by_name.updated(forms[column])
-    return [("names", names), ("forms", tuple(forms))]
-
-
 def _numbers_tasks(feature: Feature, field: Field) -> bool:
     """GR00T's annotations are numbers of tasks too."""
     is_named = feature.key == "task_index" or feature.key.startswith("annotation.")
-    return is_named and field.dtype.kind in "iu" and not field.row_shape
+    return is_named and _are_numbers(field)
+
+
+def _are_numbers(field: Field) -> bool:
+    return field.dtype.kind in "iu" and not field.row_shape
 
 
 def _texts_of(tasks: dict[int, str], numbers: Array) -> Array:
     return np.array([tasks.get(number, str(number)) for number in numbers.tolist()], TEXT)
 
 
-def _without_constant_language(dataset: Dataset) -> Dataset:
+def _with_language(dataset: Dataset, *, by_step: bool) -> Dataset:
     """The `language` column says all, unless the instruction changes within some episode."""
     columns, missing = dict(dataset.columns), dict(dataset.missing)
     missing.pop(TASK_CHANGES, None)
-    if columns.pop(TASK_CHANGES, None) is None:
+    if columns.pop(TASK_CHANGES, None) is None and not by_step:
         dataset = dataset.with_fields(path for path in dataset.fields if path != STEP_LANGUAGE)
     return replace(dataset, columns=columns, missing=missing)
 
 
 def _with_masks(dataset: Dataset, meta: Meta, numbers: Sequence[int]) -> Dataset:
     masks = {}
-    for name, episodes in meta.splits().items():
+    for name, episodes in splits_in(meta.info).items():
         masks[name] = np.array([number in episodes for number in numbers])
     columns, missing = dict(dataset.columns), dict(dataset.missing)
     for column in paths.under(dataset.columns, f"attrs/{MASKS}".rstrip("/")):
@@ -209,7 +193,7 @@ def files_needed(remote: RemoteFolder, options: ReadOptions) -> list[str]:
     else:  # The tables may hold episodes that are not listed.
         names += [name for name in remote.names if name.endswith(".parquet")]
     for feature in meta.features():
-        if feature.is_video and not feature.is_depth_video and options.wants(feature.path):
+        if feature.is_video and options.wants(feature.path):
             names += [meta.video_file(number, feature.key) for number in numbers]
             if not (options.limit and numbers):
                 names += [name for name in remote.names if feature.key in name.split("/")]

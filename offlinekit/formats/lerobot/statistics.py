@@ -17,6 +17,7 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields.field import BLOCK_BYTES, Field
 from offlinekit.formats.export import Part, first_episodes, write_parts
 from offlinekit.formats.lerobot.features import Column, Features, features_of
+from offlinekit.formats.lerobot.times import rate_of
 from offlinekit.measure.columns import Moments
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -47,10 +48,10 @@ class Summary:
 def part_steps(dataset: Dataset, features: Features) -> int:
     """Return how many steps go into one part: a table, and a video for each camera."""
     # A picture file takes about a quarter of its pixels' size.
-    row_bytes = sum(each.values.row_bytes for each in features.stored_as("table").values())
-    row_bytes += sum(each.values.row_bytes // 4 for each in features.stored_as("image").values())
+    row_bytes = sum(each.values.row_bytes for each in features.plain.values())
+    row_bytes += sum(each.values.row_bytes // 4 for each in features.pictures.values())
     steps = _TABLE_FILE_BYTES // row_bytes
-    if features.stored_as("image", "video"):
+    if features.pictures or features.videos:
         # Encoding is slow, so a small dataset too is shared among the cores.
         steps = min(steps, max(dataset.steps // 32, 1000), int(_VIDEO_SECONDS * features.fps))
     return max(1, steps)
@@ -87,7 +88,7 @@ class Measurer:
 
 
 def _is_camera(column: Column) -> bool:
-    return column.storage != "table"
+    return column.camera is not None
 
 
 def _pixels(frames: Field, start: int, stop: int) -> Array:
@@ -152,8 +153,8 @@ def _quantiles(columns: Array) -> Array:
 
 def stretches(part: Part, features: Features) -> Iterator[tuple[IndexArray, dict[str, Array]]]:
     """Yield a few whole episodes at a time: the rows that bound them, and their tables."""
-    tables = {key: column.values for key, column in features.stored_as("table").items()}
-    row_bytes = sum(each.values.row_bytes for each in features.stored_as("table", "image").values())
+    tables = {key: column.values for key, column in features.plain.items()}
+    row_bytes = sum(each.values.row_bytes for each in (features.plain | features.pictures).values())
     firsts = first_episodes(part.dataset, max(1, BLOCK_BYTES // row_bytes))
     for first, last in pairwise([*firsts, part.dataset.episodes]):
         offsets = part.first_row + part.dataset.offsets[first : last + 1]
@@ -172,9 +173,16 @@ def episodes_in(
 
 def statistics_of(dataset: Dataset) -> Json:
     """Return what an export of this dataset has in meta/stats.json."""
-    features = features_of(dataset, None, {})
-    parts = write_parts(dataset, partial(_measure_part, features), part_steps(dataset, features))
-    return figures(merged(parts), features, quantiles=True)
+    fps = rate_of(dataset)
+    features = features_of(dataset, fps or 1, is_v3=True, image_codec=None, carried={})
+    if fps is None:
+        del features.columns["timestamp"]
+    return figures(summaries_of(dataset, features), features, quantiles=True)
+
+
+def summaries_of(dataset: Dataset, features: Features) -> dict[str, Summary]:
+    steps = part_steps(dataset, features)
+    return merged(write_parts(dataset, partial(_measure_part, features), steps))
 
 
 def _measure_part(features: Features, part: Part) -> dict[str, Summary]:

@@ -1,11 +1,12 @@
 """Writes a LeRobot dataset, a part on each core, and says what it has no place for."""
 
 import json
+import math
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,38 +17,34 @@ import numpy as np
 from offlinekit.base.messages import Message, Setting, counted, listing, log
 from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.fields import paths
+from offlinekit.dataset.take import part_of
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
 from offlinekit.formats import export as exporting
+from offlinekit.formats import seal
 from offlinekit.formats.export import Part, write_parts
-from offlinekit.formats.format import LeftOut
-from offlinekit.formats.lerobot import groot, layout, statistics
-from offlinekit.formats.lerobot.features import Column, Features, features_of
-from offlinekit.formats.lerobot.meta import parquet
-from offlinekit.storage.media import pictures
-from offlinekit.storage.media.mp4 import Packets, packets_of, write_mp4
+from offlinekit.formats.format import LeftOut, Written
+from offlinekit.formats.lerobot import cameras, groot, layout, messages, recorded, statistics, times
+from offlinekit.formats.lerobot.entries import entries_of
+from offlinekit.formats.lerobot.features import Features, features_of
+from offlinekit.formats.lerobot.meta import features_in, parquet
+from offlinekit.storage.media.mp4 import Packets, write_mp4
 from offlinekit.storage.outputs import atomic_folder
 
 _VIDEO_FILE_BYTES = 200 << 20
 # A dictionary of values only costs time for measurements, which seldom repeat.
-_PARQUET = {"compression": "snappy", "use_dictionary": False}
-_EXPORTED_FILE = re.compile(
-    r"meta/(info|stats|offlinekit|modality)\.json|meta/(tasks|episodes|episodes_stats)\.jsonl"
-    r"|meta/tasks\.parquet|(data|meta/episodes)/chunk-\d+/(file-|episode_)\d+\.parquet"
-    r"|videos/.+/(file-|episode_)\d+\.mp4"
-)
+_PARQUET = {"compression": "snappy", "use_dictionary": False, "write_page_checksum": True}
 
 
 @dataclass(eq=False)
-class _Written:
+class _PartFiles:
     """What one part holds. Its episodes' records wait in a file, as they may be many."""
 
     episodes: range
     records: Path
     summaries: dict[str, statistics.Summary] = field(default_factory=dict)
-    # By camera: its video files, in order; what info.json says of them; and how many of its
-    # episodes had to be encoded.
+    # By camera: its video files, in order, and how many of its episodes had to be encoded.
     videos: dict[str, list[Path]] = field(default_factory=dict)
-    facts: dict[str, Json] = field(default_factory=dict)
     encoded: dict[str, int] = field(default_factory=dict)
 
     def take_records(self) -> Iterator[Json]:
@@ -77,17 +74,17 @@ class Version(ABC):
         return file
 
     @abstractmethod
-    def write_meta(self, parts: Sequence[_Written], columns: Mapping[str, Any]) -> Json:
+    def write_meta(self, parts: Sequence[_PartFiles], columns: Mapping[str, Any]) -> Json:
         """Write the lists of episodes and tasks, and return this version's keys of info.json.
 
-        `columns` has an Arrow array of each episode column and mask.
+        `columns` has an Arrow array of each episode column.
         """
 
 
 class Version2(Version):
     name, data_path, video_path, shares_files = "v2.1", layout.V2_DATA, layout.V2_VIDEO, False
 
-    def write_meta(self, parts: Sequence[_Written], columns: Mapping[str, Any]) -> Json:
+    def write_meta(self, parts: Sequence[_PartFiles], columns: Mapping[str, Any]) -> Json:
         tasks = ({"task_index": n, "task": text} for n, text in enumerate(self.features.tasks))
         (self.folder / "meta/tasks.jsonl").write_text("".join(map(_line, tasks)))
         with (
@@ -108,7 +105,7 @@ class Version2(Version):
                 measured.write(_line({"episode_index": number, "stats": stats}))
         episodes = parts[-1].episodes.stop
         return {
-            "total_videos": episodes * len(self.features.stored_as("video")),
+            "total_videos": episodes * len(self.features.videos),
             "total_chunks": -(-episodes // layout.CHUNK_SIZE),
         }
 
@@ -116,11 +113,11 @@ class Version2(Version):
 class Version3(Version):
     name, data_path, video_path, shares_files = "v3.0", layout.V3_DATA, layout.V3_VIDEO, True
 
-    def write_meta(self, parts: Sequence[_Written], columns: Mapping[str, Any]) -> Json:
+    def write_meta(self, parts: Sequence[_PartFiles], columns: Mapping[str, Any]) -> Json:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        videos = dict.fromkeys(self.features.stored_as("video"), 0)
+        videos = dict.fromkeys(self.features.videos, 0)
         for number, part in enumerate(parts):
             rows = [self._row(record, number, videos) for record in part.take_records()]
             table = pa.Table.from_pylist(rows)
@@ -132,18 +129,7 @@ class Version3(Version):
                     file.rename(self.file(self.video_path, videos[key], key))
                     videos[key] += 1
 
-        # LeRobot reads the tasks with pandas, and needs their texts to be the index.
-        tasks = pa.table(
-            {"task_index": range(len(self.features.tasks)), "task": self.features.tasks}
-        )
-        types = (("task_index", "int64", "int64"), ("task", "unicode", "object"))
-        described = [
-            {"name": n, "field_name": n, "pandas_type": kind, "numpy_type": held, "metadata": None}
-            for n, kind, held in types
-        ]
-        pandas = {"index_columns": ["task"], "column_indexes": [], "columns": described}
-        tasks = tasks.replace_schema_metadata({"pandas": json.dumps(pandas)})
-        pq.write_table(tasks, self.folder / "meta/tasks.parquet")
+        _write_texts(self.folder, "task", self.features.tasks)
         return {"data_files_size_in_mb": 100, "video_files_size_in_mb": _VIDEO_FILE_BYTES >> 20}
 
     def _row(self, record: Json, part: int, earlier_videos: Mapping[str, int]) -> Json:
@@ -157,74 +143,121 @@ class Version3(Version):
         row |= place("data", part)
         row["dataset_from_index"] = record["first_row"]
         row["dataset_to_index"] = record["first_row"] + record["length"]
-        for key, (video, first) in record["videos"].items():
+        for key, (video, start, stop) in record["videos"].items():
             row |= place(f"videos/{key}", earlier_videos[key] + video)
-            row[f"videos/{key}/from_timestamp"] = first / self.features.fps
-            row[f"videos/{key}/to_timestamp"] = (first + record["length"]) / self.features.fps
+            row[f"videos/{key}/from_timestamp"], row[f"videos/{key}/to_timestamp"] = start, stop
         for key, figures in record["stats"].items():
             row |= {f"stats/{key}/{name}": value for name, value in figures.items()}
         return row | place("meta/episodes", part)
 
 
+def _write_texts(folder: Path, name: str, texts: list[str]) -> None:
+    """Write the tasks or the subtasks. LeRobot reads them with pandas, the texts as the index."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    types = ((f"{name}_index", "int64", "int64"), (name, "unicode", "object"))
+    described = [
+        {"name": key, "field_name": key, "pandas_type": kind, "numpy_type": held, "metadata": None}
+        for key, kind, held in types
+    ]
+    pandas = {"index_columns": [name], "column_indexes": [], "columns": described}
+    table = pa.table({f"{name}_index": range(len(texts)), name: texts})
+    table = table.replace_schema_metadata({"pandas": json.dumps(pandas)})
+    pq.write_table(table, folder / f"meta/{name}s.parquet")
+
+
 def write(
     dataset: Dataset,
     target: PathLike,
+    training: Dataset,
     kind: type[Version],
     image_codec: str | None,
     carried: Mapping[str, str],
-) -> LeftOut:
+) -> Written:
     parquet(os.fspath(target))  # Imported once, before the work forks.
-    features = features_of(dataset, image_codec, carried)
+    fps = times.require_rate(dataset)
+    plan = partial(
+        features_of, fps=fps, is_v3=kind.shares_files, image_codec=image_codec, carried=carried
+    )
+    splits, order = _splits(dataset)
+    is_training_side = training is dataset
+    if order is not None:
+        dataset = part_of(dataset, order)
+    features = plan(dataset)
     columns, lost_columns = _episode_columns(dataset)
-    with atomic_folder(target, dataset.inputs, "an earlier LeRobot export", _is_export) as folder:
+    with atomic_folder(target, dataset.inputs, "a LeRobot export", seal.is_unchanged) as folder:
         version = kind(folder.absolute(), features)
         (folder / "meta").mkdir()
         steps = statistics.part_steps(dataset, features)
         parts = write_parts(dataset, partial(_write_part, version), steps)
-        info = _info(dataset, version, parts[0].facts) | version.write_meta(parts, columns)
-        summaries = statistics.merged(part.summaries for part in parts)
-        noted: Json = {"features": {key: each.noted() for key, each in features.columns.items()}}
-        if features.is_fps_made_up:
-            noted["is_fps_made_up"] = True
+        info = _info(dataset, version, splits) | version.write_meta(parts, columns)
+        if features.subtasks:
+            _write_texts(folder, "subtask", features.subtasks)
+        if is_training_side:
+            summaries = statistics.merged(part.summaries for part in parts)
+        else:
+            summaries = statistics.summaries_of(training, plan(training))
         files = {
-            layout.INFO_FILE: info,
-            "meta/stats.json": statistics.figures(summaries, features, quantiles=True),
-            layout.OUR_FILE: noted,
+            layout.INFO_FILE: info | _other_info(features, info),
+            "meta/stats.json": _statistics(features, summaries),
         }
-        if groot.source_modality(dataset) or not version.shares_files:
+        if features.recorded.modality or not features.is_v3:
             files[layout.MODALITY_FILE] = groot.modality_of(dataset, features)
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content, indent=2))
-    _report_choices(dataset, features, parts)
-    # A `next.` feature holds the rows from after each step, and so the final value.
-    before_step = [
-        each.path for key, each in features.columns.items() if not key.startswith("next.")
-    ]
-    return LeftOut(
+    _report_choices(features, parts, image_codec)
+    return replace(_as_read(dataset, features, info["features"], lost_columns), order=order)
+
+
+def _splits(dataset: Dataset) -> tuple[dict[str, str], IndexArray | None]:
+    """Return the splits, each a range of episodes, and the order that makes them so if any must."""
+    own = recorded.own_splits(dataset) or {"train": np.ones(dataset.episodes, bool)}
+    members = {name: np.flatnonzero(mask) for name, mask in own.items() if mask.any()}
+    names = sorted(members, key=lambda name: members[name][0])
+    ends = views.offsets_of([len(members[name]) for name in names])
+    splits = {paths.unescape(name): f"{ends[n]}:{ends[n + 1]}" for n, name in enumerate(names)}
+    order = np.concatenate([members[name] for name in names])
+    return splits, None if (np.diff(order) > 0).all() else order
+
+
+def _as_read(
+    dataset: Dataset, features: Features, entries: Json, lost_columns: list[str]
+) -> Written:
+    """Return how the features that reading will find stand to the dataset's fields."""
+    own, derived = {}, []
+    for feature in features_in(entries, {}):
+        column = features.columns[feature.key]
+        if column.is_derived:
+            derived.append(feature.path)
+        elif column.path and not column.is_shifted:
+            own[feature.path] = column.path
+    left_out = LeftOut(
         fields=features.lost,
-        finals=[path for path in dataset.finals if path in before_step],
+        finals=[path for path in dataset.finals if path in own.values()],
         columns=lost_columns,
-        metadata=[key for key in dataset.metadata if not key.endswith(groot.MODALITY)],
+        metadata=[key for key in dataset.metadata if not recorded.is_ours(key)],
     )
+    return Written(own, derived, left_out)
 
 
-def _is_export(folder: Path) -> bool:
-    """Whether a folder holds an earlier export, and nothing else but hidden files such as git's."""
-    files = (file.relative_to(folder) for file in folder.rglob("*") if not file.is_dir())
-    visible = (
-        file for file in files if not file.parts[0].startswith(".") and file.name != ".DS_Store"
-    )
-    is_ours = (folder / layout.OUR_FILE).is_file()
-    return is_ours and all(_EXPORTED_FILE.fullmatch(file.as_posix()) for file in visible)
+def _statistics(features: Features, summaries: Mapping[str, statistics.Summary]) -> Json:
+    known = {key: summary for key, summary in summaries.items() if key in features.columns}
+    figures = statistics.figures(known, features, quantiles=True)
+    if not features.is_v3:
+        # Only GR00T reads this file in version 2.1, and it takes some columns of every figure.
+        for of_feature in figures.values():
+            del of_feature["count"]
+    return figures
 
 
-def _write_part(version: Version, part: Part) -> _Written:
+def _write_part(version: Version, part: Part) -> _PartFiles:
     import pyarrow.parquet as pq
 
     features, measurer = version.features, statistics.Measurer(version.features)
     episodes = range(part.first_episode, part.first_episode + part.dataset.episodes)
-    written = _Written(episodes, version.folder / f"meta/.part-{part.number}")
-    cameras = [_Videos(version, key, part, written) for key in features.stored_as("video")]
+    written = _PartFiles(episodes, version.folder / f"meta/.part-{part.number}")
+    videos = [_Videos(version, key, part, written) for key in features.videos]
     numbers, shared = iter(episodes), None
     with written.records.open("w", encoding="utf-8") as records:
         for offsets, arrays in statistics.stretches(part, features):
@@ -246,7 +279,7 @@ def _write_part(version: Version, part: Part) -> _Written:
                     ],
                     "length": stop - start,
                     "first_row": start,
-                    "videos": {each.key: each.add(number, start, stop) for each in cameras},
+                    "videos": {each.key: each.add(number, start, stop) for each in videos},
                     "stats": statistics.figures(
                         summaries, features, quantiles=version.shares_files
                     ),
@@ -254,8 +287,8 @@ def _write_part(version: Version, part: Part) -> _Written:
                 records.write(_line(record))
     if shared:
         shared.close()
-    for camera in cameras:
-        camera.flush()
+    for video in videos:
+        video.flush()
     written.summaries = measurer.summaries
     return written
 
@@ -263,64 +296,55 @@ def _write_part(version: Version, part: Part) -> _Written:
 class _Videos:
     """Writes one camera's videos of a part. Episodes share a file while their settings agree."""
 
-    def __init__(self, version: Version, key: str, part: Part, written: _Written) -> None:
+    def __init__(self, version: Version, key: str, part: Part, written: _PartFiles) -> None:
         self.key, self._version, self._part, self._written = key, version, part, written
+        column = version.features.columns[key]
+        assert isinstance(column.camera, cameras.Video)
+        self._frames, self._video = column.values, column.camera
         self._waiting: list[Packets] = []
+        self._waiting_bytes = self._waiting_frames = 0
         self._files = written.videos.setdefault(key, [])
         written.encoded[key] = 0
 
-    def add(self, episode: int, start: int, stop: int) -> tuple[int, int]:
-        """Return which of this part's videos the episode is in, and its first frame there."""
-        version, column = self._version, self._version.features.columns[self.key]
-        codec, fps = column.codec, version.features.fps
-        options = (codec.name, codec.quality) if codec else ()
-        packets = packets_of(column.values, start, stop, fps, *options)
+    def add(self, episode: int, start: int, stop: int) -> tuple[int, float, float]:
+        """Return which of this part's videos the episode is in, and from when until when."""
+        version, rate = self._version, self._video.rate
+        packets = self._video.packets(cameras.episode_of(self._frames, start, stop))
         self._written.encoded[self.key] += not packets.is_copy
-        self._written.facts.setdefault(self.key, _video_facts(packets, fps))
         if not version.shares_files:
-            write_mp4(version.file(version.video_path, episode, self.key), [packets], fps)
-            return episode, 0
-        is_full = sum(each.nbytes for each in self._waiting) + packets.nbytes > _VIDEO_FILE_BYTES
+            write_mp4(version.file(version.video_path, episode, self.key), [packets], rate)
+            return episode, 0, packets.frames / rate
+        is_full = self._waiting_bytes + packets.nbytes > _VIDEO_FILE_BYTES
         if self._waiting and (is_full or packets.settings != self._waiting[0].settings):
             self.flush()
-        first = sum(each.frames for each in self._waiting)
+        first = self._waiting_frames
         self._waiting.append(packets)
-        return len(self._files), first
+        self._waiting_bytes += packets.nbytes
+        self._waiting_frames += packets.frames
+        return len(self._files), first / rate, self._waiting_frames / rate
 
     def flush(self) -> None:
         if self._waiting:
             # It gets its number once the earlier parts' videos can be counted.
             name = f"meta/.part-{self._part.number}-{len(self._files)}-{self.key}"
             self._files.append(self._version.folder / name)
-            write_mp4(self._files[-1], self._waiting, self._version.features.fps)
-            self._waiting = []
-
-
-def _video_facts(packets: Packets, fps: float) -> Json:
-    return {
-        "video.height": packets.size[1],
-        "video.width": packets.size[0],
-        "video.codec": packets.encoding,
-        "video.pix_fmt": packets.pix_fmt,
-        "video.is_depth_map": False,
-        "video.fps": _rate(fps),
-        "video.channels": 3,
-        "has_audio": False,
-    }
-
-
-def _rate(fps: float) -> float:
-    return int(fps) if fps.is_integer() else fps
+            write_mp4(self._files[-1], self._waiting, self._video.rate)
+            self._waiting, self._waiting_bytes, self._waiting_frames = [], 0, 0
 
 
 def _table(features: Features, offsets: IndexArray, arrays: Mapping[str, Array]) -> Any:
     import pyarrow as pa
 
     columns, rows = {}, np.arange(offsets[0], offsets[-1])
-    for key, column in features.stored_as("table", "image").items():
-        columns[key] = _arrow(arrays[key]) if key in arrays else _image_column(column, rows)
+    for key, column in features.columns.items():
+        if isinstance(column.camera, cameras.Pictures):
+            columns[key] = _image_column(column.values, column.camera, rows)
+        elif column.holds_messages:
+            columns[key] = messages.as_column(key, arrays[key], features.seconds_cut.take(rows))
+        elif column.camera is None:
+            columns[key] = _arrow(arrays[key])
     # This is how the datasets library knows to decode a column.
-    images = {key: {"_type": "Image"} for key in features.stored_as("image")}
+    images = {key: {"_type": "Image"} for key in features.pictures}
     return pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": images}})})
 
 
@@ -341,14 +365,12 @@ def _arrow(values: Array, missing: Array | None = None) -> Any:
     return column.take(pa.array(np.arange(len(values)), mask=missing))
 
 
-def _image_column(column: Column, rows: IndexArray) -> Any:
+def _image_column(frames: Field, pictures: cameras.Pictures, rows: IndexArray) -> Any:
     import pyarrow as pa
 
-    assert column.codec is not None
-    blocks = np.array_split(rows, -(-len(rows) // column.values.block_rows))
     files = []
-    for block in blocks:
-        files += pictures.files_of(column.values, block, column.codec)
+    for block in np.array_split(rows, math.ceil(len(rows) / frames.block_rows)):
+        files += pictures.files(frames, block)
     members = [pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())]
     return pa.StructArray.from_arrays(members, ["bytes", "path"])
 
@@ -358,9 +380,9 @@ def _line(record: Json) -> str:
 
 
 def _episode_columns(dataset: Dataset) -> tuple[dict[str, Any], list[str]]:
-    """Return the episode columns and masks to list with each episode, and those that cannot be."""
+    """Return the episode columns to list with each episode, and those that cannot be."""
     none = np.zeros(dataset.episodes, bool)
-    columns = {layout.MASKS + name: _arrow(mask) for name, mask in dataset.episode_masks.items()}
+    columns: dict[str, Any] = {}
     lost = []
     for column in sorted(exporting.own_columns(dataset), key=lambda c: paths.is_under(c, "attrs")):
         name, values = column.removeprefix("attrs/"), dataset.columns[column]
@@ -371,10 +393,9 @@ def _episode_columns(dataset: Dataset) -> tuple[dict[str, Any], list[str]]:
     return columns, lost
 
 
-def _info(dataset: Dataset, version: Version, facts: Mapping[str, Json]) -> Json:
+def _info(dataset: Dataset, version: Version, splits: Json) -> Json:
     features = version.features
     robots = {source.details.get("robot_type") for source in dataset.manifest.sources}
-    stated = {key: column.stated() for key, column in features.columns.items()}
     return {
         "codebase_version": version.name,
         "robot_type": robots.pop() if len(robots) == 1 else None,
@@ -382,32 +403,37 @@ def _info(dataset: Dataset, version: Version, facts: Mapping[str, Json]) -> Json
         "total_frames": dataset.steps,
         "total_tasks": len(features.tasks),
         "chunks_size": layout.CHUNK_SIZE,
-        "fps": _rate(features.fps),
-        "splits": {"train": f"0:{dataset.episodes}"},
+        "fps": cameras.plain_rate(features.fps),
+        "splits": splits,
         "data_path": version.data_path,
-        "video_path": version.video_path if facts else None,
-        "features": stated | {key: stated[key] | {"info": facts[key]} for key in facts},
+        "video_path": version.video_path if features.videos else None,
+        "features": entries_of(features),
     }
 
 
-def _report_choices(dataset: Dataset, features: Features, parts: Sequence[_Written]) -> None:
-    if features.is_fps_made_up:
-        log.warning(
-            f"{dataset.name} states no rate, and LeRobot needs one, so it was written as "
-            f"{features.fps:g} steps per second. Give the true one with " + Setting("fps") + "."
-        )
+def _other_info(features: Features, ours: Json) -> Json:
+    """Return the keys of the source's info.json that are neither ours nor the other version's."""
+    stated = features.recorded.info
+    others = [key for key in stated if key not in ours]
+    return {key: stated[key] for key in others if not re.match(r"total_|.*_size_in_mb", key)}
+
+
+def _report_choices(
+    features: Features, parts: Sequence[_PartFiles], image_codec: str | None
+) -> None:
     if "" in features.tasks:
         how = Setting("field", {"task": "FIELD"})
         log.info("Steps with no instruction have an empty task. Give one with " + how + ".")
     encoded = []
-    for key, camera in features.stored_as("video").items():
+    for key, column in features.videos.items():
+        assert isinstance(column.camera, cameras.Video)
         episodes = sum(part.encoded[key] for part in parts)
-        if episodes and camera.codec is None:
-            encoded.append(f"{key} in {counted(episodes, 'episode')}")
-    if encoded:
+        if episodes and not column.camera.is_depth:
+            encoded.append(f"{key} in {counted(episodes, 'episode')} as {column.camera.codec.name}")
+    if encoded and image_codec in (None, "copy"):
         log.info(
             Message(
-                "Encoded {cameras} as AV1, which loses detail. With {png}, frames stay exact.",
+                "Encoded {cameras}, which loses detail. With {png}, frames stay exact.",
                 cameras=listing(encoded),
                 png=Setting("image_codec", "png"),
             )

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from types import SimpleNamespace
@@ -8,15 +9,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
+from PIL import Image
 
 import offlinekit
 from offlinekit import DataError
 from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.lerobot import files_needed, statistics
-from tests.support.droid import frame_numbers
-from tests.support.lerobot import CAMERA, TASKS, change_info, info_of, robot_dataset
+from tests.support.droid import frame_numbers, write_video
+from tests.support.lerobot import (
+    CAMERA,
+    DEPTH,
+    TASKS,
+    TOP,
+    change_info,
+    change_tables,
+    declare,
+    depth_millimetres,
+    info_of,
+    robot_dataset,
+    with_columns,
+    write_recording,
+)
 from tests.support.rules import assert_canonical
 
+LISTS = "meta/episodes/*/*.parquet"
 G1_CAMERA = "observations/images/cam_high"
 
 
@@ -25,7 +41,7 @@ def originals(tmp_path_factory):
     root = tmp_path_factory.mktemp("lerobot")
     for to in ("lerobot", "lerobot-v2"):
         offlinekit.export(robot_dataset(), root / to, to=to, image_codec="h264")
-        (root / to / "meta/offlinekit.json").unlink()
+        (root / to / ".offlinekit.json").unlink()
     return root
 
 
@@ -40,25 +56,9 @@ def v2(originals, tmp_path):
     return shutil.copytree(originals / "lerobot-v2", tmp_path / "in")
 
 
-def change_tables(folder, change):
-    for file in folder.glob("data/*/*.parquet"):
-        pq.write_table(change(pq.read_table(file)), file, row_group_size=5)
-
-
-def with_columns(folder, **makers):
-    """Add or replace columns, each made from the rows' numbers. Underscores stand for dots."""
-
-    def change(table):
-        rows = table["index"].to_numpy()
-        made = {key.replace("__", "."): make(rows) for key, make in makers.items()}
-        return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **made})
-
-    change_tables(folder, change)
-
-
 def test_the_real_groot_sample(real, run):
     source = real / "lerobot/v20-groot-picknplace"
-    assert "left out observation.images.egoview" in run("convert", source, "-o", "out.hdf5").stderr
+    assert "Warning" not in run("convert", source, "-o", "out.hdf5").stderr
     assert_canonical("out.hdf5")
     dataset = offlinekit.open("out.hdf5")
     assert dataset.lengths.tolist() == [416, 470, 470, 412, 328]
@@ -74,9 +74,11 @@ def test_the_real_groot_sample(real, run):
             frame.to_ndarray(format="rgb24")
             for frame, _ in zip(file.decode(), range(9), strict=False)
         ]
-    assert_array_equal(dataset["observations/images/ego_view"][416:425], frames)
+    # Its times start one step late, so GR00T gives each row the frame after its own number.
+    assert_array_equal(dataset["observations/images/ego_view"][416:424], frames[1:])
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_the_real_g1_set_with_or_without_its_missing_videos(real):
     source = real / "lerobot/v21-g1"
     with pytest.raises(DataError, match=rf"(?s)episode_000000.mp4 is missing.*{G1_CAMERA}.*only 2"):
@@ -169,6 +171,7 @@ def test_splits_become_masks(folder):
     }
 
 
+@pytest.mark.warns("lerobot-lengths")
 def test_the_tables_decide_where_the_lists_are_wrong(v2, caplog):
     (v2 / "meta/episodes.jsonl").write_text('{"episode_index": 1, "length": 9}\n')
     assert offlinekit.open(v2).lengths.tolist() == [6, 4, 8]
@@ -185,12 +188,13 @@ def test_the_tables_decide_where_the_lists_are_wrong(v2, caplog):
             "episode_000001.parquet: cannot be read",
         ),
         ("videos/chunk-000/observation.images.top/episode_000001.mp4", None, "mp4 is missing"),
-        ("videos/chunk-000/observation.images.top/episode_000001.mp4", "0", "4 rows, but 6 frames"),
+        ("videos/chunk-000/observation.images.top/episode_000001.mp4", 3, "4 rows, but 3 frames"),
     ],
 )
+@pytest.mark.warns("skipped-episodes")
 def test_a_bad_episode_is_named_and_can_be_left_out(v2, file, content, message):
-    if isinstance(content, str):
-        content = (v2 / file.replace("000001", "000000")).read_bytes()
+    if isinstance(content, int):
+        content = write_video(v2 / file, content, size=(96, 64), rate=10).read_bytes()
     (v2 / file).unlink() if content is None else (v2 / file).write_bytes(content)
     with pytest.raises(DataError, match=f"(?s){message}.*keeps 2 of the 3"):
         offlinekit.open(v2)
@@ -199,9 +203,11 @@ def test_a_bad_episode_is_named_and_can_be_left_out(v2, file, content, message):
 
 
 @pytest.mark.parametrize("content", [None, b"PAR1"])
+@pytest.mark.warns("skipped-episodes")
 def test_a_lost_table_of_several_episodes_is_named(tmp_path, monkeypatch, content):
     monkeypatch.setattr(statistics, "_VIDEO_SECONDS", 0.8)
     offlinekit.export(robot_dataset(), folder := tmp_path / "in", to="lerobot", image_codec="h264")
+    (folder / ".offlinekit.json").unlink()
     file = folder / "data/chunk-000/file-001.parquet"
     file.unlink() if content is None else file.write_bytes(content)
     with pytest.raises(DataError, match=r"(?s)episode_000002.*file-001.parquet.*keeps 2 of the 3"):
@@ -225,11 +231,118 @@ def test_a_ragged_column_can_be_dropped(folder):
     assert offlinekit.open(folder, drop="infos/contacts").steps == 18
 
 
-def test_depth_video_is_not_taken_for_colour(folder, caplog):
-    features = info_of(folder)["features"]
-    features["observation.images.top"]["info"]["video.is_depth_map"] = True
-    change_info(folder, features=features)
-    assert CAMERA not in offlinekit.open(folder) and "depth" in caplog.text
+def test_a_camera_with_no_videos_is_left_out_only_on_request(folder):
+    shutil.rmtree(folder / "videos")
+    with pytest.raises(DataError, match=f"mp4 is missing.*{CAMERA}"):
+        offlinekit.open(folder)
+    assert offlinekit.open(folder, drop=CAMERA).steps == 18
+
+
+def test_a_faster_camera_is_paired_by_time(tmp_path):
+    dataset = offlinekit.open(write_recording(tmp_path, frames_per_row=3))
+    assert frame_numbers(dataset[CAMERA][:]) == list(range(0, 54, 3))
+
+
+def test_rows_that_were_trimmed_beside_their_whole_video_are_paired_by_time(tmp_path):
+    change_tables(write_recording(tmp_path), lambda rows: rows.take([2, 3, 4, 7, 8, 12, 13]))
+    change_tables(tmp_path, lambda listed: listed.drop(["length"]), LISTS)
+    assert frame_numbers(offlinekit.open(tmp_path)[CAMERA][:]) == [2, 3, 4, 7, 8, 12, 13]
+
+
+@pytest.mark.parametrize("clock", [lambda rows: 1.7e9 + rows / 10, lambda rows: rows * 0.137])
+def test_times_that_are_not_the_videos_leave_the_count_of_frames_to_decide(folder, clock):
+    with_columns(folder, timestamp=clock)
+    assert frame_numbers(offlinekit.open(folder)[CAMERA][:]) == list(range(18))
+
+
+@pytest.mark.warns("skipped-episodes")
+def test_episodes_that_claim_the_same_frames_are_refused(tmp_path):
+    def change(listed):
+        records = listed.to_pylist()
+        records[2] |= {f"videos/{TOP}/from_timestamp": 0.6, f"videos/{TOP}/to_timestamp": 1.4}
+        return pa.Table.from_pylist(records)
+
+    change_tables(write_recording(tmp_path), change, LISTS)
+    with pytest.raises(DataError, match=r"episode_000001 claims the same frames .* episode 2"):
+        offlinekit.open(tmp_path)
+    assert offlinekit.open(tmp_path, on_error="skip").lengths.tolist() == [6]
+    assert offlinekit.open(tmp_path, drop=CAMERA).episodes == 3
+
+
+@pytest.mark.parametrize(
+    ("lost", "lengths"),
+    [
+        (["data/chunk-000/file-001", "meta/episodes/chunk-000/file-001"], [6, 4]),
+        (["meta/episodes/chunk-000/file-001"], [6, 4, 8]),
+        (["meta/episodes/chunk-000/file-000", "meta/episodes/chunk-000/file-001"], [6, 4, 8]),
+    ],
+)
+@pytest.mark.warns("skipped-episodes")
+def test_every_whole_episode_is_kept_after_a_crash(tmp_path, monkeypatch, lost, lengths):
+    monkeypatch.setattr(statistics, "_VIDEO_SECONDS", 0.8)
+    offlinekit.export(robot_dataset(), tmp_path / "in", to="lerobot", image_codec="h264")
+    (tmp_path / "in/.offlinekit.json").unlink()
+    for name in lost:
+        file = tmp_path / f"in/{name}.parquet"
+        file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(DataError, match='on_error="skip"'):
+        offlinekit.open(tmp_path / "in")
+    kept = offlinekit.open(tmp_path / "in", on_error="skip")
+    assert kept.lengths.tolist() == lengths
+    assert frame_numbers(kept[CAMERA][:]) == list(range(sum(lengths)))
+
+
+def test_a_damaged_page_of_an_export_fails_its_checksum(v2):
+    file = v2 / "data/chunk-000/episode_000001.parquet"
+    column = pq.read_metadata(file).row_group(0).column(0)
+    content = bytearray(file.read_bytes())
+    content[column.data_page_offset + column.total_compressed_size - 2] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(DataError, match=r"episode_000001\.parquet"):
+        offlinekit.load(v2)
+
+
+@pytest.mark.parametrize(("numbers", "texts"), [([1, 0], TASKS), ([1, 0], TASKS[::-1])])
+def test_the_list_of_episodes_tells_how_to_read_unsorted_tasks(tmp_path, numbers, texts):
+    write_recording(tmp_path)
+    pq.write_table(
+        pa.table({"task_index": numbers, "task": texts}), tmp_path / "meta/tasks.parquet"
+    )
+    assert offlinekit.open(tmp_path).columns["language"].tolist() == [*TASKS, TASKS[0]]
+    change_tables(tmp_path, lambda listed: listed.drop(["tasks"]), LISTS)
+    with pytest.raises(DataError, match="not in the order of their task_index"):
+        offlinekit.open(tmp_path)
+
+
+def test_version_2_may_call_the_chunk_as_version_3_does(v2):
+    file = v2 / "meta/info.json"
+    file.write_text(file.read_text().replace("episode_chunk", "chunk_index"))
+    assert frame_numbers(offlinekit.open(v2)[CAMERA][:]) == list(range(18))
+
+
+@pytest.mark.parametrize(("unit", "dtype", "factor"), [("mm", "uint16", 1), ("m", "float32", 1000)])
+def test_depth_video_gives_distances(tmp_path, unit, dtype, factor):
+    facts = info_of(write_recording(tmp_path, depth=True))["features"][DEPTH]["info"]
+    declare(tmp_path, DEPTH, info=facts | {"depth_unit": unit})
+    depth = offlinekit.open(tmp_path)["observations/images/depth"]
+    assert (depth.shape, depth.dtype, depth.description.units) == ((18, 48, 64, 1), dtype, unit)
+    assert np.rint(factor * depth[:][:, 9, 9, 0]).tolist() == depth_millimetres(range(18)).tolist()
+
+
+@pytest.mark.parametrize(("unit", "dtype"), [("mm", "uint16"), ("m", "float32")])
+def test_depth_as_tiff_files(folder, unit, dtype):
+    frames = np.random.default_rng(0).uniform(1, 9000, (18, 6, 8)).astype(dtype)
+
+    def tiff(frame):
+        Image.fromarray(frame).save(file := io.BytesIO(), "TIFF")
+        return {"bytes": file.getvalue(), "path": "frame.tiff"}
+
+    with_columns(folder, observation__images__depth=lambda rows: [*map(tiff, frames[rows])])
+    facts = {"is_depth_map": True, "depth_unit": unit}
+    declare(folder, DEPTH, dtype="image", shape=[6, 8, 1], info=facts)
+    depth = offlinekit.open(folder)["observations/images/depth"]
+    assert_array_equal(depth[:], frames[..., None], strict=True)
+    assert (depth.kind, depth.description.units) == ("image", unit)
 
 
 @pytest.mark.parametrize(

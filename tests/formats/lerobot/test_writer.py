@@ -54,7 +54,9 @@ def test_all_that_it_holds_comes_back(export, caplog):
 
 def test_video_is_encoded_once_and_then_copied(export, tmp_path, run):
     first = export(robot_dataset())
-    assert info_of(first)["features"]["observation.images.top"]["info"]["video.codec"] == "av1"
+    # GR00T, which reads version 2.1, cannot decode AV1.
+    codec = {"v3.0": "av1", "v2.1": "h264"}[info_of(first)["codebase_version"]]
+    assert info_of(first)["features"]["observation.images.top"]["info"]["video.codec"] == codec
     frames = offlinekit.open(first)[CAMERA][:]
     assert frame_numbers(frames) == list(range(18))
     offlinekit.save(offlinekit.select(first, episodes="0,2"), tmp_path / "chosen.hdf5")
@@ -68,30 +70,17 @@ def test_a_cut_that_cannot_be_copied_is_encoded_and_noted(export, caplog):
         export(robot_dataset(), image_codec="h264"), where_step="actions[0] > 0"
     )
     assert frame_numbers(offlinekit.open(export(cut, "cut"))[CAMERA][:]) == list(range(1, 18))
-    assert "observation.images.top in 1 episode as AV1" in caplog.text
-
-
-def test_the_real_groot_sample_goes_back_as_it_came(real, export):
-    source = offlinekit.open(real / "lerobot/v20-groot-picknplace", limit=2)
-    folder = export(source)
-    back = offlinekit.open(folder)
-    for path, field in source.fields.items():
-        assert_array_equal(back[path][410:420], field[410:420], strict=True)
-    stated = (real / "lerobot/v20-groot-picknplace/meta/modality.json").read_text()
-    assert json.loads((folder / "meta/modality.json").read_text()) == json.loads(stated)
-    features = info_of(folder)["features"]
-    assert features["annotation.human.validity"]["dtype"] == "int64"
-    assert features["action"]["names"][-1] == "motor_43" and "next.truncated" not in features
+    assert "observation.images.top in 1 episode as h264" in caplog.text
 
 
 def test_statistics_are_those_of_all_the_rows(export, monkeypatch):
     monkeypatch.setattr(statistics, "_TABLE_FILE_BYTES", 1)
     dataset = robot_dataset((3, 12, 5))
     found = json.loads((export(dataset) / "meta/stats.json").read_text())
-    assert found == statistics.statistics_of(dataset)
+    for key, figures in statistics.statistics_of(dataset).items():
+        assert figures["count"] == [20] and found[key].items() <= figures.items()
     pixels = dataset[CAMERA][:].reshape(-1, 3, 1, 1) / 255
     for key, values in {"action": dataset["actions"][:], "observation.images.top": pixels}.items():
-        assert found[key]["count"] == [20]
         for name in ("min", "max", "mean", "std"):
             assert_allclose(found[key][name], getattr(values, name)(axis=0), strict=True)
         for name, level in statistics.QUANTILES.items():
@@ -136,19 +125,39 @@ def test_field_names_and_chooses(export):
     folder = export(dataset, field=field | {"observation.state": "", "info.goal": ""})
     positions = {"timestamp", "frame_index", "episode_index", "index", "task_index"}
     assert info_of(folder)["features"].keys() - positions == {"image", "actions", "speed"}
+    (folder / ".offlinekit.json").unlink()
     assert offlinekit.open(folder).columns["language"].tolist() == ["reach"] * 3
     with pytest.raises(UsageError, match="has a use for"):
-        export(dataset, field={"index": "actions"})
+        export(dataset, "other", field={"index": "actions"})
 
 
-def test_it_says_what_it_cannot_hold(export, flat, caplog):
-    caplog.set_level("INFO")
-    dataset = offlinekit.mask(flat(rollouts([3, 2])), name="early", first=1)
-    back = offlinekit.open(export(dataset))
-    assert "the last value of observations" in caplog.text and "the masks early" in caplog.text
-    assert "states no rate" in caplog.text and back.manifest.sources[0].fps is None
-    for path in ("observations", "actions", "rewards", "terminals", "timeouts"):
-        assert_array_equal(back[path][:], dataset[path][:], strict=True)
+def test_a_rate_is_never_made_up(export, flat):
+    with pytest.raises(DataError, match="states no rate"):
+        export(flat(rollouts([3, 2])))
+    steps = {"observations": np.ones((6, 2)), "infos": {"timestamp": 7 + np.arange(6) / 20}}
+    assert info_of(export(offlinekit.from_arrays(steps, [3, 3])))["fps"] == 20
+    with pytest.raises(DataError, match="states no rate"):
+        export(offlinekit.from_arrays(steps | {"infos": {"timestamp": np.arange(6) * 50}}, [3, 3]))
+
+
+def test_depth_is_marked_and_exact(export):
+    rng = np.random.default_rng(0)
+    others = {
+        "observations/depth": lambda rows: rng.integers(0, 2**16, (len(rows), 32, 32, 1), "u2"),
+        "observations/far_depth": lambda rows: rng.random((len(rows), 32, 32), "f4"),
+    }
+    dataset = offlinekit.edit(robot_dataset((2,), **others), units={"observations/depth": "mm"})
+    folder = export(dataset)
+    (folder / ".offlinekit.json").unlink()
+    plain, features = offlinekit.open(folder), info_of(folder)["features"]
+    for name, unit in (("depth", "mm"), ("far_depth", None)):
+        facts = features[f"observation.images.{name}"]["info"]
+        assert facts.get("is_depth_map", facts.get("video.is_depth_map"))
+        found = plain[f"observations/images/{name}"]
+        assert_array_equal(
+            found[:].ravel(), dataset[f"observations/{name}"][:].ravel(), strict=True
+        )
+        assert found.description.units == facts.get("depth_unit") == unit
 
 
 def test_a_step_mask_can_be_carried(export, caplog):
@@ -162,13 +171,6 @@ def test_tasks_that_change_are_kept(export):
     back = offlinekit.open(export(robot_dataset((3, 2), **changing), image_codec="jpeg"))
     assert back["infos/language"][:].tolist() == [*TASKS, *TASKS, TASKS[0]]
     assert back[CAMERA].encoding == "jpeg"
-
-
-def test_only_a_lerobot_dataset_is_replaced(export):
-    dataset = offlinekit.edit(robot_dataset((2,)), drop=CAMERA)
-    (export(dataset) / "README.md").write_text("mine")
-    with pytest.raises(DataError, match="is not replaced"):
-        export(dataset)
 
 
 def test_targets_that_became_changes_say_so(export):
@@ -190,6 +192,7 @@ def test_an_edit_changes_groots_groups_only_as_far_as_it_reaches(export, tmp_pat
     source = export(robot_dataset((2,)), "in", image_codec="png")
     state = {"arm": {"start": 0, "end": 1}, "hand": {"start": 1, "end": 2}}
     action = {"arm": {"start": 0, "end": 2}, "hand": {"start": 2, "end": 3}}
+    (source / ".offlinekit.json").unlink()
     (source / "meta/modality.json").write_text(json.dumps({"state": state, "action": action}))
 
     changes = offlinekit.edit(source, delta={"actions[0:2]": "observations/state"})
