@@ -80,6 +80,7 @@ def test_jpeg_frames_come_in_their_true_colours(tmp_path, caplog, source):
     assert as_stored.encoding == "jpeg" and not warnings_in(caplog)
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_a_damaged_first_file_does_not_change_the_colours(tmp_path):
     (record(tmp_path / "a", compress=True) / "episode_0.hdf5").write_bytes(b"\x89HDF\r\n\x1a\n")
     with pytest.raises(DataError, match=r"episode_0\.hdf5"):
@@ -96,9 +97,17 @@ def test_a_compressed_export_is_what_act_decodes(tmp_path):
         assert_allclose(as_opencv_decodes(row).mean(axis=(0, 1)), ORANGE, atol=4)
     again = offlinekit.open(tmp_path / "b")
     assert_array_equal(again[CAMERA][0], as_opencv_decodes(written[CAMERA][0]))
-    offlinekit.export(again, tmp_path / "c", to="aloha")
+
+
+def test_a_compressed_recording_keeps_its_jpeg_files_unless_they_are_edited(tmp_path):
+    source = record(tmp_path / "a", compress=True)
+    offlinekit.export(source, tmp_path / "b", to="aloha")
+    stored, written = read_hdf5(source / "episode_2.hdf5"), read_hdf5(tmp_path / "b/episode_0.hdf5")
+    assert_array_equal(written["compress_len"], stored["compress_len"])
+    assert_array_equal(written[CAMERA], stored[CAMERA][:, : written[CAMERA].shape[1]])
+    offlinekit.export(offlinekit.edit(source, resize={CAMERA: "32x24"}), tmp_path / "c", to="aloha")
     with h5py.File(tmp_path / "c/episode_0.hdf5") as file:
-        assert not file.attrs["compress"] and file[CAMERA].shape == (4, 48, 64, 3)
+        assert not file.attrs["compress"] and file[CAMERA].shape == (4, 24, 32, 3)
 
 
 def test_other_data_is_given_alohas_names(tmp_path, caplog):
@@ -120,18 +129,14 @@ def test_other_data_is_given_alohas_names(tmp_path, caplog):
         "observations/hand",
         "observations/images/top",
         "observations/qpos",
+        "observations/qvel",
     ]
     assert "the last value of observations/arm" in caplog.text
-    assert "observations/qvel" in warnings_in(caplog)
+    assert "observations/qvel" not in offlinekit.open(tmp_path / "a")
     assert offlinekit.open(tmp_path / "a").columns["language"].tolist() == ["lift"]
     with h5py.File(tmp_path / "a/episode_0.hdf5") as file:
-        assert dict(file.attrs) == {"sim": False, "language": "lift"}
-
-
-def test_a_recording_is_never_replaced_by_an_export(tmp_path):
-    (record(tmp_path / "b") / "dataset_stats.pkl").unlink()
-    with pytest.raises(DataError, match="not replaced"):
-        offlinekit.export(record(tmp_path / "a"), tmp_path / "b", to="aloha")
+        # Without `sim`, ACT would pair each observation with the action before it.
+        assert dict(file.attrs) == {"sim": True, "language": "lift"}
 
 
 def test_jpeg_quality_leaves_labels_exact(tmp_path):
@@ -140,5 +145,5 @@ def test_jpeg_quality_leaves_labels_exact(tmp_path):
     dataset = offlinekit.from_arrays({"observations": observed, "actions": np.ones((4, 2))})
     offlinekit.export(dataset, tmp_path / "out", to="aloha", jpeg_quality=50)
     back = offlinekit.open(tmp_path / "out")
-    assert back["observations/seg"][:].tolist() == frames.tolist()
+    assert back["observations/images/seg"][:].tolist() == frames.tolist()
     assert back["observations/images/top"][:].tolist() != frames.tolist()

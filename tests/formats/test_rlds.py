@@ -14,6 +14,7 @@ import offlinekit
 from offlinekit import DataError
 from offlinekit.formats import rlds
 from offlinekit.formats.rlds import records, writer
+from offlinekit.formats.rlds.features import features_in
 from tests.support.data import rollouts
 from tests.support.rlds import robot_dataset
 
@@ -29,6 +30,7 @@ def shards(monkeypatch):
     monkeypatch.setattr(writer, "_SHARD_BYTES", 0)
     monkeypatch.setattr(writer, "_MOST_SHARDS", 3)
     offlinekit.export(offlinekit.from_arrays(rollouts([5] * 6)), "mine", to="rlds")
+    Path("mine/.offlinekit.json").unlink()
     return sorted(Path("mine/1.0.0").glob("*.tfrecord-*"))
 
 
@@ -41,6 +43,7 @@ def edit_json(path, change):
 def without_notes(folder="mine"):
     """Make an export look like anyone else's."""
     Path(folder, "1.0.0/metadata.json").unlink()
+    Path(folder, ".offlinekit.json").unlink(missing_ok=True)
     return folder
 
 
@@ -79,7 +82,8 @@ def test_a_real_dataset_gives_its_figures_and_the_same_records_again(real, caplo
 
     theirs, ours = lists_of(source), lists_of("bridge_dataset")
     assert [key for key in theirs | ours if theirs[key] != ours[key]] == ["steps/is_last"]
-    assert "WARNING" not in caplog.text
+    trees = (Path(folder, "1.0.0/features.json") for folder in (source, "bridge_dataset"))
+    assert_equal(*([each.node for each in features_in(json.loads(t.read_text()))] for t in trees))
 
 
 @pytest.mark.parametrize("final_row", [False, True])
@@ -87,7 +91,7 @@ def test_a_round_trip_keeps_every_value_and_type(final_row):
     dataset = robot_dataset()
     offlinekit.export(dataset, "mine", to="rlds", final_row=final_row)
     back = offlinekit.open("mine")
-    assert back.fields.keys() == {*dataset.fields, "infos/discount"}
+    assert back.fields.keys() == dataset.fields.keys()
     for path, field in dataset.fields.items():
         assert_array_equal(back[path][:], field[:], strict=True, err_msg=path)
         assert (back[path].kind, back[path].description.names) == (
@@ -127,19 +131,94 @@ def test_an_instruction_that_changes_within_an_episode_stays_a_field():
     words = ["reach", "grasp", "lift", "lift"]
     steps = {"observations": np.arange(4.0), "infos": {"language_instruction": words}}
     offlinekit.export(offlinekit.from_arrays(steps, [2, 2]), "mine", to="rlds")
-    dataset = offlinekit.open("mine")
+    dataset = offlinekit.open(without_notes())
     assert dataset["infos/language_instruction"][:].tolist() == words
     assert dataset.columns["language"].tolist() == ["reach", "lift"]
 
 
-def test_masks_become_splits_and_no_episode_is_lost(caplog):
+@pytest.mark.parametrize(
+    ("masks", "expected"),
+    [
+        (
+            {"valid": [0], "train": [2, 3], "best": [0, 1]},
+            {"val": [2], "other": [3], "train": [4, 5]},
+        ),
+        ({"fold1_valid": [1], "fold1_train": [0, 2, 3]}, {"train": [2, 4, 5], "fold1_valid": [3]}),
+        ({"eval": [0], "val_unseen": [3]}, {"eval": [2], "train": [3, 4], "val_unseen": [5]}),
+    ],
+)
+def test_each_held_out_mask_is_a_split_and_no_episode_is_lost(masks, expected):
     dataset = offlinekit.from_arrays(rollouts([2, 3, 4, 5]))
-    masks = {"valid": np.arange(4) == 0, "train": np.arange(4) > 1, "best": np.ones(4, bool)}
+    masks = {name: np.isin(range(4), episodes) for name, episodes in masks.items()}
     offlinekit.export(replace(dataset, episode_masks=masks), "mine", to="rlds")
     back = offlinekit.open("mine")
-    lengths = {name: back.lengths[mask].tolist() for name, mask in back.episode_masks.items()}
-    assert lengths == {"train": [4, 5], "val": [2], "other": [3]}
-    assert "no place for: the masks best" in caplog.text
+    for name, mask in masks.items():
+        assert back.lengths[back.episode_masks[name]].tolist() == dataset.lengths[mask].tolist()
+    plain = offlinekit.open(without_notes())
+    assert {n: plain.lengths[mask].tolist() for n, mask in plain.episode_masks.items()} == expected
+
+
+def test_a_final_row_is_never_made_up():
+    steps = {
+        "observations": np.arange(5.0),
+        "actions": np.ones((5, 1)),
+        "terminals": np.arange(5) == 4,
+    }
+    offlinekit.export(offlinekit.from_arrays(steps, [3, 2]), "mine", to="rlds", final_row=True)
+    assert offlinekit.open("mine").lengths.tolist() == [3, 2]
+    plain = offlinekit.load(without_notes(), last_row="final")
+    assert plain["observations"].tolist() == [0, 1, 3, 4]
+    assert plain["next_observations"][:3].tolist() == [1, 2, 4] and plain["terminals"][-1]
+
+
+def test_a_discount_of_zero_before_the_last_row_leaves_two_readings():
+    rows = np.arange(4)
+    steps = {"observations": rows * 1.0, "actions": np.ones((4, 1)), "terminals": rows == 3}
+    steps["infos"] = {"discount": np.float32(rows < 2)}
+    offlinekit.export(offlinekit.from_arrays(steps, [4]), "mine", to="rlds")
+    with pytest.raises(DataError, match='last_row="final"'):
+        offlinekit.open(without_notes())
+    assert offlinekit.open("mine", last_row="final")["terminals"][:].tolist() == [0, 0, 1]
+
+
+def test_an_instruction_goes_back_under_its_own_key():
+    steps = {"state": np.arange(4.0), "natural_language_instruction": ["open"] * 4}
+    offlinekit.export(offlinekit.from_arrays({"observations": steps}, [2, 2]), "mine", to="rlds")
+    source = offlinekit.open(without_notes())
+    fixed = offlinekit.derive(source, compute={"episodes/language": "'close'"})
+    offlinekit.export(fixed, "out", to="rlds")
+    trees = (Path(folder, "1.0.0/features.json").read_text() for folder in ("mine", "out"))
+    assert_equal(*map(json.loads, trees))
+    assert offlinekit.open(without_notes("out")).columns["language"].tolist() == ["close"] * 2
+
+
+def step_features(tree, *groups):
+    members = tree["featuresDict"]["features"]["steps"]["sequence"]["feature"]
+    for group in groups:
+        members = members["featuresDict"]["features"][group]
+    return members["featuresDict"]["features"]
+
+
+@pytest.mark.parametrize(("channels", "kept"), [(4, [0, 1, 2]), (1, [0, 0, 0])])
+def test_png_files_are_decoded_to_the_declared_channels(channels, kept):
+    frames = np.random.default_rng(0).integers(0, 256, (3, 16, 24, channels), "u1")
+    offlinekit.export(offlinekit.from_arrays({"observations": {"rgb": frames}}), "mine", to="rlds")
+
+    def as_rgb(tree):
+        step_features(tree, "observation")["rgb"]["image"]["shape"]["dimensions"][2] = "3"
+
+    edit_json(f"{without_notes()}/1.0.0/features.json", as_rgb)
+    assert_array_equal(offlinekit.open("mine")["observations/rgb"][:], frames[..., kept])
+
+
+def test_an_action_that_cannot_be_read_is_left_out_only_on_request(shards):
+    def of_any_size(tree):
+        step_features(tree)["action"]["tensor"]["shape"]["dimensions"] = ["-1"]
+
+    edit_json("mine/1.0.0/features.json", of_any_size)
+    with pytest.raises(DataError, match='drop="actions"'):
+        offlinekit.open("mine")
+    assert offlinekit.open("mine", drop="actions").steps == 30
 
 
 def test_field_and_map_name_what_is_carried():
@@ -171,6 +250,7 @@ def test_field_and_map_name_what_is_carried():
         (lambda data: b"?" + data[1:], "#0 cannot be read.* header is damaged", [0, 1, 4, 5]),
     ],
 )
+@pytest.mark.warns("skipped-episodes")
 def test_a_bad_shard_is_named_and_the_rest_can_be_read(shards, damage, message, left):
     expected = offlinekit.load(offlinekit.select("mine", episodes=left))
     data = damage(shards[1].read_bytes())
@@ -182,8 +262,7 @@ def test_a_bad_shard_is_named_and_the_rest_can_be_read(shards, damage, message, 
 
 def test_features_that_do_not_fit_the_records(shards):
     def widen(tree):
-        steps = tree["featuresDict"]["features"]["steps"]["sequence"]["feature"]
-        steps["featuresDict"]["features"]["action"]["tensor"]["shape"]["dimensions"] = ["5"]
+        step_features(tree)["action"]["tensor"]["shape"]["dimensions"] = ["5"]
 
     edit_json("mine/1.0.0/features.json", widen)
     with pytest.raises(
@@ -222,11 +301,3 @@ def test_what_may_be_named(shards):
     shutil.copytree("mine/1.0.0", "mine/1.1.0")
     with pytest.raises(DataError, match=r"Name one: mine/1\.0\.0, mine/1\.1\.0"):
         offlinekit.open("mine")
-
-
-def test_only_an_export_of_ours_is_replaced(shards):
-    dataset = offlinekit.from_arrays(rollouts([3]))
-    offlinekit.export(dataset, "mine", to="rlds")
-    assert offlinekit.open("mine").steps == 3
-    with pytest.raises(DataError, match="an RLDS export"):
-        offlinekit.export(dataset, without_notes(), to="rlds")

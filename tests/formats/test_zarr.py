@@ -13,6 +13,7 @@ import offlinekit
 from offlinekit import DataError
 from offlinekit.formats.zarr import ZarrOptions, files_needed
 from tests.support.data import GOLDEN
+from tests.support.droid import frame_numbers, write_video
 from tests.support.rules import assert_canonical
 from tests.support.saving import warnings_in
 
@@ -115,10 +116,11 @@ def test_mapped_observations_leave_the_rest_as_infos(tmp_path):
 @pytest.mark.parametrize(
     "harm", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:99])]
 )
+@pytest.mark.warns("skipped-episodes")
 def test_a_lost_or_damaged_chunk_is_named_and_its_episode_can_be_left_out(run, tmp_path, harm):
     harm(write_buffer(tmp_path / "a") / "data/img/2.0.1.0")
     is_lost = not (tmp_path / "a/data/img/2.0.1.0").exists()
-    said = run("convert", "a", "-o", "out.hdf5", status=0 if is_lost else 1).stderr
+    said = run("convert", "a", "-o", "out.hdf5", status=1).stderr
     assert "data/img/2.0.1.0" in said if is_lost else "data/img, rows 4 to 9" in said
     run("convert", "a", "-o", "out.hdf5", "--on-error", "skip")
     assert_holds(offlinekit.open("out.hdf5"), np.r_[0:4, 10:13])
@@ -127,6 +129,55 @@ def test_a_lost_or_damaged_chunk_is_named_and_its_episode_can_be_left_out(run, t
     )
 
 
+def test_chunks_that_zarr_left_out_for_being_zeros_are_read_on_request(tmp_path):
+    state = np.where(np.arange(13)[:, None] < 6, 0, DATA["state"])
+    path = write_buffer(tmp_path / "a", {"state": state}, config={"write_empty_chunks": False})
+    with pytest.raises(DataError, match='missing_chunks="zeros"'):
+        offlinekit.open(path)
+    assert_array_equal(
+        offlinekit.open(path, missing_chunks="zeros")["observations/state"][:], state
+    )
+
+
+def test_an_array_on_another_disk_is_read_through_its_link(tmp_path):
+    path = write_buffer(tmp_path / "a")
+    (path / "data/img").rename(tmp_path / "img")
+    (path / "data/img").symlink_to(tmp_path / "img")
+    (tmp_path / "img/again").symlink_to(path)
+    assert_holds(offlinekit.open(path))
+
+
+def test_a_real_robots_clock_is_no_observation_and_its_videos_are_cameras(tmp_path):
+    extras = {"timestamp": 1.7e9 + np.arange(13) / 10, "stage": np.ones(13, int)}
+    path = write_buffer(tmp_path / "replay_buffer.zarr", {"state": DATA["state"], **extras})
+    for episode, frames in enumerate((12, 20, 5)):
+        write_video(tmp_path / f"videos/{episode}/1.mp4", frames, rate=30)
+    dataset = offlinekit.open(path)
+    assert dataset.paths("infos") == ["infos/stage", "infos/timestamp"]
+    assert dataset.manifest.sources[0].fps == 10
+    # As in diffusion_policy, a video that ends early shows its last frame again.
+    expected = [0, 3, 6, 9, 0, 3, 6, 9, 12, 15, 0, 3, 4]
+    assert frame_numbers(dataset["observations/camera_1"][:]) == expected
+    (tmp_path / "videos/1/1.mp4").unlink()
+    with pytest.raises(DataError, match=r"videos/1/1\.mp4 is missing"):
+        offlinekit.open(path)
+    assert offlinekit.open(path, drop="observations/camera_1").steps == 13
+
+
+def test_a_buffer_goes_back_under_its_own_keys(tmp_path):
+    data = DATA | {"rewards": RNG.random(13), "robot0_demo_end_pose": RNG.random((13, 6))}
+    source = zarr.open_group(write_buffer(tmp_path / "a", data))
+    source.create_array("meta/bounds", data=np.arange(7.0))
+    assert "infos/robot0_demo_end_pose" in offlinekit.open(tmp_path / "a")
+    offlinekit.export(tmp_path / "a", tmp_path / "b", to="zarr")
+    written = zarr.open_group(tmp_path / "b", mode="r")
+    for group in ("data", "meta"):
+        assert sorted(written[group].array_keys()) == sorted(source[group].array_keys())
+        for key, values in source[group].arrays():
+            assert_array_equal(written[group][key][:], values[:], strict=True)
+
+
+@pytest.mark.warns("zarr-unfinished-episode")
 def test_ends_that_do_not_fit(tmp_path, caplog):
     assert_holds(offlinekit.open(write_buffer(tmp_path / "a", ends=ENDS[:2])), slice(10))
     assert "rows from 10 on" in warnings_in(caplog)
@@ -199,7 +250,7 @@ def test_an_export_says_what_it_cannot_hold(run):
     said = run("export", GOLDEN / "offline.hdf5", "--to", "zarr", "-o", "a").stderr
     assert "the last value of observations" in " ".join(said.split())
     source, again = offlinekit.open(GOLDEN / "offline.hdf5"), offlinekit.open("a")
-    assert_array_equal(again["observations/state"][:], source["observations"][:], strict=True)
+    assert_array_equal(again["observations"][:], source["observations"][:], strict=True)
     for path in ("actions", "rewards", "terminals"):
         assert_array_equal(again[path][:], source[path][:], strict=True)
     assert_array_equal(again.lengths, source.lengths)
@@ -217,12 +268,6 @@ def test_fields_are_named_and_chosen(tmp_path):
     assert_array_equal(data["agent_pos"][:], DATA["state"][:, :2])
 
 
-def test_a_folder_with_other_files_is_not_replaced(tmp_path):
-    (write_buffer(tmp_path / "b") / "data/notes.txt").write_text("mine")
-    with pytest.raises(DataError, match="not replaced"):
-        offlinekit.export(write_buffer(tmp_path / "a"), tmp_path / "b", to="zarr")
-
-
 def test_real_push_t(real, tmp_path, caplog):
     dataset = offlinekit.open(path := real / "zarr/pusht.zarr")
     assert (dataset.episodes, dataset.steps) == (151, 24_644)
@@ -237,4 +282,4 @@ def test_real_push_t(real, tmp_path, caplog):
 def test_a_backslash_in_a_name_makes_no_group(tmp_path):
     dataset = offlinekit.from_arrays({"obs": {"a\\b": np.arange(3.0)}, "act": np.ones((3, 2))})
     offlinekit.export(dataset, tmp_path / "out.zarr", to="zarr")
-    assert offlinekit.open(tmp_path / "out.zarr")["observations/a_b"][:].tolist() == [0, 1, 2]
+    assert zarr.open_group(tmp_path / "out.zarr")["data/a_b"][:].tolist() == [0, 1, 2]

@@ -9,7 +9,7 @@ from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.aloha.layout import CAMERAS, QPOS, AlohaOptions
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe
+from offlinekit.formats.format import Format, Holds, Probe, Written
 
 # A folder is told by this many of its files, since the first may be a damaged one.
 _FILES_TRIED = 5
@@ -45,12 +45,12 @@ def write(
     compression: Compression = "auto",
     field: Carried = {},
     jpeg_quality: Annotated[int | None, Option("Q", least=1, most=100)] = None,
-) -> LeftOut:
+) -> Written:
     """Write a folder with a file for each episode.
 
     Args:
         jpeg_quality: ALOHA: store the cameras as JPEG of this quality, as Mobile ALOHA does with
-            50. Default: the exact pixels.
+            50. Default: the JPEG files of an ALOHA recording, and otherwise the exact pixels.
     """
     from offlinekit.formats.aloha import writer
 

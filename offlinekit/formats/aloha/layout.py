@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from offlinekit.base.types import Array
+from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
 from offlinekit.formats.arrays.options import FlatOptions
 
 CAMERAS = "observations/images"
 QPOS, QVEL = "observations/qpos", "observations/qvel"
 # In a compressed file: the length of each JPEG, by camera and step.
 JPEG_LENGTHS = "compress_len"
+_OUR_NAMES = {"action": "actions", "reward": "rewards", "terminal": "terminals"}
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,17 @@ def swap_red_and_blue(frames: Array) -> Array:
     # A channel at a time is several times as fast as a copy of `frames[..., ::-1]`.
     swapped[..., 0], swapped[..., 2] = frames[..., 2], frames[..., 0]
     return swapped
+
+
+class TrueColours(views.Mapped):
+    """The frames of a recording's JPEG files, which an export can copy."""
+
+    def __init__(self, stored: Field) -> None:
+        super().__init__(swap_red_and_blue, stored, description=stored.description)
+
+
+def path_of(name: str) -> str:
+    """Return the field that an array of an export is read as."""
+    if name in _OUR_NAMES:
+        return _OUR_NAMES[name]
+    return name if paths.is_under(name, "observations") else f"infos/{name}"

@@ -1,6 +1,6 @@
 """Reads the files as home-made arrays, which they are but for their JPEG frames."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,18 @@ from typing import Any
 from offlinekit.base.messages import DataError, Setting, log
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
-from offlinekit.fields import paths, views
+from offlinekit.fields import paths
 from offlinekit.fields.field import Field
-from offlinekit.formats.aloha.layout import CAMERAS, JPEG_LENGTHS, AlohaOptions, swap_red_and_blue
+from offlinekit.formats.aloha.layout import (
+    CAMERAS,
+    JPEG_LENGTHS,
+    AlohaOptions,
+    TrueColours,
+    path_of,
+)
 from offlinekit.formats.arrays.files import FileEpisodes, array_files, hdf5_tree
 from offlinekit.formats.arrays.reader import read_tree
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.format import Probe
 from offlinekit.storage.inputs import reading
 
@@ -23,7 +30,10 @@ def read(probe: Probe[AlohaOptions]) -> Dataset:
         root = probe.require_hdf5()
         tree = hdf5_tree(root)
         _report_colours(tree, options, name)
-        source, tree = replace(source, size=root.file.size), _in_true_colours(tree, options)
+        source, tree = (
+            replace(source, size=root.file.size),
+            _with_language(_in_true_colours(tree, options)),
+        )
         return read_tree(tree, name=name, source=source, options=options, inputs=(root.file,))
 
     # ACT leaves its statistics and checkpoints in the same folder.
@@ -31,6 +41,8 @@ def read(probe: Probe[AlohaOptions]) -> Dataset:
     if not files:
         raise DataError(f"{name}: it holds no episode_N.hdf5 files. Check the path.")
     episodes = _Recordings(name, files, options)
+    if probe.record:
+        return assemble(_Exported(episodes), source, options)
     dataset = read_tree(episodes, name=name, source=source, options=options)
     with reading(name):
         _report_colours(episodes.stored(int(dataset.columns["source_episode"][0])), options, name)
@@ -47,7 +59,28 @@ class _Recordings(FileEpisodes):
         return super().tree(index)
 
     def tree(self, index: int) -> Any:
-        return _in_true_colours(self.stored(index), self.options)
+        return _with_language(_in_true_colours(self.stored(index), self.options))
+
+
+class _Exported(Episodes):
+    """The files of an export. Its record says what they hold, so nothing is inferred."""
+
+    def __init__(self, recordings: _Recordings) -> None:
+        super().__init__(recordings.where, recordings.names)
+        self._recordings = recordings
+
+    def open(self, index: int) -> ArrayEpisode:
+        arrays, columns = {}, {}
+        tree = _in_true_colours(self._recordings.stored(index), self._recordings.options)
+        for name, values in tree.items():
+            if name.startswith("metadata/"):
+                columns[name.removeprefix("metadata/attrs/")] = values
+            else:
+                arrays[path_of(name)] = values
+        return ArrayEpisode(arrays, columns)
+
+    def files(self, index: int) -> Iterable[Path]:
+        return self._recordings.files(index)
 
 
 def _jpeg_cameras(tree: Mapping[str, Any]) -> dict[str, Field]:
@@ -69,12 +102,16 @@ def _in_true_colours(tree: Mapping[str, Any], options: AlohaOptions) -> dict[str
     result = dict(tree)
     # The lengths are in an order of cameras that is not stored, and a JPEG shows its own end.
     result.pop(JPEG_LENGTHS, None)
-    if "metadata/attrs/language" in result:  # As our export stores the instruction.
-        result["language"] = result.pop("metadata/attrs/language")
     if _is_swapped(tree, options):
         for path, frames in _jpeg_cameras(tree).items():
-            result[path] = views.Mapped(swap_red_and_blue, frames, description=frames.description)
+            result[path] = TrueColours(frames)
     return result
+
+
+def _with_language(tree: dict[str, Any]) -> dict[str, Any]:
+    if "metadata/attrs/language" in tree:  # As our export stores the instruction.
+        tree["language"] = tree.pop("metadata/attrs/language")
+    return tree
 
 
 def _report_colours(tree: Mapping[str, Any], options: AlohaOptions, where: str) -> None:

@@ -10,19 +10,26 @@ from offlinekit.base.messages import DataError, Setting, listing, log
 from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
-from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.field import ArrayField, Field, origins
 from offlinekit.formats import export as exporting
-from offlinekit.formats.aloha.layout import CAMERAS, JPEG_LENGTHS, QPOS, QVEL, swap_red_and_blue
+from offlinekit.formats import seal
+from offlinekit.formats.aloha.layout import (
+    CAMERAS,
+    JPEG_LENGTHS,
+    QPOS,
+    QVEL,
+    TrueColours,
+    path_of,
+    swap_red_and_blue,
+)
 from offlinekit.formats.export import Part, write_parts
-from offlinekit.formats.format import LeftOut
+from offlinekit.formats.format import LeftOut, Written
 from offlinekit.storage.hdf5.writer import hdf5_output
-from offlinekit.storage.inputs import read_text
 from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.media.pictures import encode_jpeg
+from offlinekit.storage.media.pictures import encode_jpeg, files_of
 from offlinekit.storage.outputs import atomic_folder
 
-# This file shows an export from a recording, which must never be replaced. It lists the files.
-_MARK = ".offlinekit-export"
+_RESERVED = ("observations", "action", "reward", "terminal", "metadata", JPEG_LENGTHS)
 _PART_BYTES = 64 << 20
 # HDF5 holds an attribute of up to 64 KiB.
 _LARGEST_ATTRIBUTE_BYTES = 60_000
@@ -34,7 +41,7 @@ def write(
     compression: str,
     carried: Mapping[str, str],
     jpeg_quality: int | None,
-) -> LeftOut:
+) -> Written:
     own = _own_arrays(dataset, is_lossy=jpeg_quality is not None)
     arrays = exporting.with_moved(own, dataset, carried, reserved=[JPEG_LENGTHS])
     _require_writable(dataset, arrays, is_lossy=jpeg_quality is not None)
@@ -45,16 +52,21 @@ def write(
         else:
             too_large.append(name)
     steps = _PART_BYTES // sum(field.row_bytes for field in arrays.values())
-    with atomic_folder(target, dataset.inputs, "an earlier ALOHA export", _is_export) as folder:
-        (folder / _MARK).write_text("".join(f"episode_{n}.hdf5\n" for n in range(dataset.episodes)))
-        write_parts(dataset, _Writer(folder, arrays, columns, compression, jpeg_quality), steps)
-    if QVEL not in arrays:
-        log.warning(
-            f"ACT's loader opens {QVEL}, though it does not use it, and there is none. Name a "
-            "stand-in with " + Setting("field", {QVEL: "FIELD"}) + "."
-        )
+    stand_ins = {}
+    if QVEL not in arrays and QVEL not in carried:
+        stand_ins[QVEL] = views.Constant(arrays[QPOS].shape, 0, np.float32)
+        log.info(f"{QVEL} is all zeros. ACT's loader needs the array, but does not use it.")
+    # Unless `sim` is set, ACT's loader takes actions a row early, to make up for ALOHA's own delay.
+    is_sim = any(source.format != "aloha" for source in dataset.manifest.sources)
+    with atomic_folder(target, dataset.inputs, "an ALOHA export", seal.is_unchanged) as folder:
+        writer = _Writer(folder, arrays | stand_ins, columns, is_sim, compression, jpeg_quality)
+        write_parts(dataset, writer, steps)
     lost_fields = exporting.unwritten(dataset, [*arrays.values(), *own.values()])
-    return LeftOut(fields=lost_fields, columns=too_large)
+    return Written(
+        exporting.paths_of(dataset, {path_of(name): field for name, field in arrays.items()}),
+        derived=list(stand_ins),
+        left_out=LeftOut(fields=lost_fields, columns=too_large),
+    )
 
 
 def _require_writable(dataset: Dataset, arrays: Mapping[str, Field], *, is_lossy: bool) -> None:
@@ -116,7 +128,7 @@ def _own_arrays(dataset: Dataset, *, is_lossy: bool) -> dict[str, Field]:
         arrays[name] = field
     for path in dataset.paths("infos"):
         name = path.removeprefix("infos/")
-        is_taken = paths.root_of(name) in (*arrays, "observations", JPEG_LENGTHS)
+        is_taken = paths.root_of(name) in (*arrays, *_RESERVED)
         arrays[path if is_taken else name] = dataset[path]
     return arrays
 
@@ -128,6 +140,7 @@ class _Writer:
     folder: Path
     arrays: Mapping[str, Field]
     columns: list[str]
+    is_sim: bool
     compression: str
     jpeg_quality: int | None
 
@@ -146,12 +159,17 @@ class _Writer:
         rows = views.Runs(first_row, part.dataset.lengths[where])
         arrays = {name: views.take(field, rows) for name, field in self.arrays.items()}
         cameras = {name: arrays[name] for name in paths.under(arrays, CAMERAS)}
-        if self.jpeg_quality and cameras:
-            arrays |= _compressed(cameras, self.jpeg_quality)
+        if self.jpeg_quality:
+            files = {name: _encoded(each, self.jpeg_quality) for name, each in cameras.items()}
+        else:
+            files = {name: _recorded_files(each) for name, each in cameras.items()}
+        # A file is compressed in all its cameras, or in none.
+        if files and all(files.values()):
+            arrays |= _padded(files)
         return arrays
 
     def _attributes(self, dataset: Dataset, episode: int, arrays: Mapping[str, Field]) -> Json:
-        attributes: Json = {"sim": False}
+        attributes: Json = {"sim": self.is_sim}
         for name in self.columns:
             is_missing = name in dataset.missing and dataset.missing[name][episode]
             if not is_missing:
@@ -161,15 +179,25 @@ class _Writer:
         return attributes
 
 
-def _compressed(cameras: Mapping[str, Field], quality: int) -> dict[str, Field]:
-    """Return each frame as a JPEG that is padded with zeros, and the lengths of them all.
+def _encoded(frames: Field, quality: int) -> list[bytes]:
+    """ACT decodes with OpenCV and takes the result for RGB, so red and blue go in swapped."""
+    files = []
+    for block in frames.blocks():
+        files += [encode_jpeg(frame, quality) for frame in swap_red_and_blue(block)]
+    return files
 
-    ACT decodes them with OpenCV and takes the result for RGB, so red and blue go in swapped.
-    """
-    files: dict[str, list[bytes]] = {name: [] for name in sorted(cameras)}
-    for name, encoded in files.items():
-        for block in cameras[name].blocks():
-            encoded += [encode_jpeg(frame, quality) for frame in swap_red_and_blue(block)]
+
+def _recorded_files(frames: Field) -> list[bytes]:
+    """Return the JPEG files that ALOHA recorded an episode's frames as, or none."""
+    _, origin, rows = next(origins(frames, np.arange(len(frames))))
+    if not isinstance(origin, TrueColours) or len(rows) < len(frames):
+        return []
+    return files_of(origin.below[0], rows, Codec("jpeg"))
+
+
+def _padded(by_camera: Mapping[str, list[bytes]]) -> dict[str, Field]:
+    """Return each camera's files as rows that are padded with zeros, and all their lengths."""
+    files = dict(sorted(by_camera.items()))
     lengths = np.array([list(map(len, encoded)) for encoded in files.values()], np.float32)
     longest = int(lengths.max())
     arrays: dict[str, Field] = {JPEG_LENGTHS: ArrayField(lengths)}
@@ -177,9 +205,3 @@ def _compressed(cameras: Mapping[str, Field], quality: int) -> dict[str, Field]:
         padded = np.array(encoded, f"S{longest}").view(np.uint8)
         arrays[name] = ArrayField(padded.reshape(len(encoded), longest))
     return arrays
-
-
-def _is_export(folder: Path) -> bool:
-    """Whether a folder holds an earlier export and nothing else."""
-    visible = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
-    return (folder / _MARK).is_file() and visible <= {*read_text(folder / _MARK).split()}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing, log, warn
 from offlinekit.base.options import Option, text_of
 from offlinekit.base.types import PathLike
 from offlinekit.formats.droid.names import IMAGES, RIGHT
@@ -100,14 +100,15 @@ class CameraChoice:
             elif self._options.wants(IMAGES + name):
                 rare.append(name)
         if rare:
-            log.warning(
+            warn(
+                "droid-rare-camera",
                 Message(
                     "{where}: left out the pictures of {rare}, which most episodes lack. Name them "
                     "with {cameras} to read only the episodes that have them.",
                     where=where,
                     rare=listing(rare),
                     cameras=Setting("cameras"),
-                )
+                ),
             )
         return chosen
 
@@ -127,4 +128,4 @@ class CameraChoice:
             )
         if self._options.image_size and not found:
             size = Setting("image_size")
-            log.warning(f"{where}: no episode has pictures, so " + size + " resizes nothing.")
+            log.info(f"{where}: no episode has pictures, so " + size + " resizes nothing.")

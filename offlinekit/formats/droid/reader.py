@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log, warn
 from offlinekit.base.types import TEXT, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -137,14 +137,15 @@ def _with_details(dataset: Dataset, recordings: list[Recording]) -> Dataset:
     skewed = [path for path in dataset.paths("actions") if path.endswith("_rot_6d")]
     if skewed:
         details["rot_6d_euler_angles"] = "XYZ, about moving axes"
-        log.warning(
+        warn(
+            "droid-skewed-rotations",
             Message(
                 "{name}: convert_droid.py made {skewed} with the Euler angles in the wrong order. "
                 "They are kept as stored; {rot6d} makes true ones.",
                 name=dataset.name,
                 skewed=listing(skewed),
                 rot6d=Setting("rot6d", stage="edit"),
-            )
+            ),
         )
     if _cameras(dataset) and any(recording.holds_pictures for recording in recordings):
         details["missing_frames"] = "black, where convert_droid.py ran out of video"
@@ -209,10 +210,11 @@ def _with_language(
             missing[name] = counts <= n
     gaps = dataset.columns["name"][counts == 0].tolist()
     if gaps:
-        log.warning(
+        warn(
+            "droid-no-instruction",
             f"{os.fspath(path)} has no instruction for {counted(len(gaps), 'episode')}, marked in "
             f"episodes/missing/language: {listing(gaps, _MOST_LISTED)}.",
-            extra={"at_end": True},
+            at_end=True,
         )
     inputs = (*dataset.inputs, InputFile(path))
     return replace(dataset, columns=columns, missing=missing, inputs=inputs)

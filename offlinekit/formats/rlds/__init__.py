@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.splits import has_folds
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe, RemoteFolder
+from offlinekit.formats.format import Format, Holds, Probe, RemoteFolder, Written
 from offlinekit.formats.rlds.layout import RldsOptions, versions_at
 from offlinekit.storage.media.codecs import ImageCodec
 
@@ -33,7 +34,7 @@ def write(
     field: Carried = {},
     image_codec: ImageCodec = None,
     final_row: bool = False,
-) -> LeftOut:
+) -> Written:
     """Write a folder that TFDS loads, as `TARGET/1.0.0`.
 
     Args:
@@ -47,6 +48,11 @@ def write(
     return writer.write(dataset, target, field, image_codec, final_row)
 
 
+def _has_one_split(dataset: Dataset) -> bool:
+    """Folds would put an episode into several of TFDS's splits, so one side must be chosen."""
+    return not has_folds(dataset)
+
+
 FORMAT = Format(
     "rlds",
     detect,
@@ -56,5 +62,11 @@ FORMAT = Format(
     files_needed=files_needed,
     writes_in_parts=True,
     tried=34,
-    holds=Holds(final_observations=True, columns=True, episode_masks=True),
+    holds=Holds(
+        final_observations=True,
+        columns=True,
+        episode_masks=True,
+        metadata=True,
+        splits=_has_one_split,
+    ),
 )

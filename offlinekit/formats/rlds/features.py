@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Feature:
         encoding: `none` for a list of floats or integers; `bytes` or `zlib` for each value's raw
             bytes; `text`; `string`, which may be any bytes; `image`, `jpeg` or `png`; or `other`.
         is_ragged: Whether it is a sequence in each step, which TFDS stores under a longer key.
+        node: What a source's file says of it, if that is all there is to say.
     """
 
     key: str
@@ -34,6 +35,7 @@ class Feature:
     dtype: np.dtype[Any]
     encoding: str
     is_ragged: bool = False
+    node: Json | None = field(default=None, compare=False)
 
     @property
     def is_per_step(self) -> bool:
@@ -81,8 +83,11 @@ class Feature:
         """Return rows of numbers or text as a stored Feature message."""
         if self.dtype == TEXT:
             return records.bytes_feature(map(as_byte_string, values.flat))
-        if self.encoding == "bytes":
-            return records.bytes_feature(values[row, ...].tobytes() for row in range(len(values)))
+        if self.encoding in ("bytes", "zlib"):
+            rows = (values[row, ...].tobytes() for row in range(len(values)))
+            return records.bytes_feature(
+                map(zlib.compress, rows) if self.encoding == "zlib" else rows
+            )
         if self.dtype.kind == "f":
             return records.float_feature(values)
         return records.integer_feature(values)
@@ -97,6 +102,8 @@ class Feature:
         return cls(key, shape, dtype, "bytes" if is_raw else "none")
 
     def to_json(self) -> Json:
+        if self.node and "pythonClassName" in self.node:
+            return self.node
         if self.encoding == "text":
             return _node("text_feature.Text", text={})
         shape = {"dimensions": list(map(str, self.shape))} if self.shape else {}
@@ -121,7 +128,7 @@ def features_in(node: Json, key: str = "") -> Iterator[Feature]:
         image = {"shape": {"dimensions": sides}, "dtype": node["video"].get("dtype", "uint8")}
         yield from _sequence({"feature": {"image": image}, "length": length}, key)
     else:
-        yield _leaf(node, key)
+        yield replace(_leaf(node, key), node=node)
 
 
 def _sequence(body: Json, key: str) -> Iterator[Feature]:
@@ -132,7 +139,9 @@ def _sequence(body: Json, key: str) -> Iterator[Feature]:
         elif inner.is_ragged or inner.encoding not in ("none", "text", "string", "image"):
             yield replace(inner, encoding="other")
         else:
-            yield replace(inner, shape=(length, *inner.shape), is_ragged=inner.is_per_step)
+            yield replace(
+                inner, shape=(length, *inner.shape), is_ragged=inner.is_per_step, node=None
+            )
 
 
 def _leaf(node: Json, key: str) -> Feature:

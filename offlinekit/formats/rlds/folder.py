@@ -45,7 +45,9 @@ class Folder:
     name: str
     shards: list[Shard]
     features: list[Feature]
-    # What an export of ours recorded: `last_row`, `fps`, and `fields` with their descriptions.
+    # The content of features.json.
+    tree: Json
+    # What an export of ours says: `last_row` and `fps`, and in version 0.1 its fields' meanings.
     notes: Json
 
     @classmethod
@@ -61,7 +63,8 @@ class Folder:
                 )
             name, shards = str(info["name"]), list(_shards(info))
             place = path / FEATURES
-            features = list(features_in(read_json(place)))
+            tree = read_json(place)
+            features = list(features_in(tree))
             place = path / METADATA
             notes = _notes(read_json(place)) if place.is_file() else {}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -78,7 +81,7 @@ class Folder:
                 f"{path / FEATURES} describes no steps, so this is not RLDS, or is from a TFDS "
                 "before 4.5. If it is, load it with TFDS and use offlinekit.from_episodes."
             )
-        return cls(path, name, shards, features, notes)
+        return cls(path, name, shards, features, tree, notes)
 
     def first_shards(self, episodes: int | None) -> Iterator[tuple[Shard, int | None]]:
         """Yield the shards that hold the first so many episodes, each with how many are wanted."""

@@ -95,6 +95,9 @@ def _record(features: Sequence[Feature], offset: int, example: bytes | None) -> 
     lists = {key: (kind, start, stop) for key, kind, start, stop in records.lists_in(example)}
     spans, rows, varies = [], {}, False
     for feature in features:
+        if not feature.is_readable:
+            spans.append((0, 0))
+            continue
         # An optional feature may be left out, and an empty list may have no kind.
         kind, start, stop = lists.get(feature.stored_key, (feature.list_kind, 0, 0))
         if kind != feature.list_kind:

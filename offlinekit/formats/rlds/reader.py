@@ -1,5 +1,6 @@
 """Reads an RLDS folder: gives its features our names, and each record its arrays."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, Setting, listing, log
-from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.base.messages import DataError, Setting, listing, log, warn
+from offlinekit.base.types import TEXT, Array, IndexArray, Json
 from offlinekit.dataset.columns import column_path
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -18,6 +19,8 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import held
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import Meaning
+from offlinekit.formats import record as export_record
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.names import renamed, with_own_names
 from offlinekit.formats.assemble import Episode, Episodes, assemble
 from offlinekit.formats.format import Probe
@@ -25,7 +28,7 @@ from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import STEPS, Feature
 from offlinekit.formats.rlds.folder import Folder, Shard
 from offlinekit.formats.rlds.index import LANGUAGE_KEYS, Record, index_shard
-from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, RldsOptions
+from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, SOURCE_FEATURES, RldsOptions
 from offlinekit.storage.inputs import InputFile, reading
 from offlinekit.storage.media.pictures import BYTES, PictureFrames, recognised
 from offlinekit.storage.numpy.trees import path_of
@@ -38,6 +41,7 @@ _NAMES = {
 }
 # The record is the episode, and real datasets leave these unset.
 _BOUNDARY_FLAGS = ("is_first", "is_last")
+_READABLE = "only tensors, text and frames that have one shape are read"
 
 
 class _Entry(NamedTuple):
@@ -52,14 +56,9 @@ def read(probe: Probe[RldsOptions]) -> Dataset:
     where, options = probe.name, probe.options
     records.crc_library()
     folder = Folder.at(probe.path)
-    unreadable = [feature.key for feature in folder.features if not feature.is_readable]
-    if unreadable:
-        log.warning(
-            f"{where}: left out {listing(unreadable)}: only tensors, text and frames that have "
-            "one shape are read."
-        )
-    features = [feature for feature in folder.features if feature.is_readable]
-    episodes = _Records(folder, features, options)
+    episodes = _Records(folder, options, probe.record)
+    if episodes.left_out:
+        log.info(f"{where}: left out {listing(episodes.left_out)}, as {_READABLE}.")
     described = (folder.path / name for name in (INFO, FEATURES, METADATA))
     inputs = tuple(InputFile(path) for path in described if path.is_file())
     fps = folder.notes.get("fps")
@@ -68,38 +67,65 @@ def read(probe: Probe[RldsOptions]) -> Dataset:
         "rlds",
         size=sum(file.size for file in inputs),
         fps=float(fps) if isinstance(fps, int | float) and fps > 0 else None,
-        details={"last_row": episodes.last_row},
+        details={
+            "last_row": episodes.last_row,
+            "splits": list(dict.fromkeys(shard.split for shard in folder.shards)),
+        },
     )
     dataset = assemble(episodes, source, options, inputs)
     is_stated = options.last_row or "last_row" in folder.notes
     if episodes.last_row == "step" and not is_stated:
-        _refuse_if_last_rows_are_empty(dataset)
+        _refuse_if_last_rows_may_be_final(dataset, folder.name)
 
     splits = np.array([episodes.entries[i].shard.split for i in dataset.columns["source_episode"]])
     masks = {paths.escape(name): splits == name for name in dict.fromkeys(splits.tolist())}
-    return replace(dataset, episode_masks=masks)
+    return replace(
+        dataset, episode_masks=masks, metadata={SOURCE_FEATURES: held(json.dumps(folder.tree))}
+    )
 
 
-def _refuse_if_last_rows_are_empty(dataset: Dataset) -> None:
-    """The files do not say what a last row is, and one with an action is taken to be a step."""
-    if not dataset.paths("actions"):
+def _refuse_if_last_rows_may_be_final(dataset: Dataset, name: str) -> None:
+    """The files do not say what a last row is. It is a step, unless something speaks against it."""
+    if _are_last_rows_empty(dataset):
+        fact = "the last action and reward of every episode are zero"
+    elif _does_discount_end_early(dataset):
+        fact = "the discount is 0 on the row before each terminal last one"
+    elif name.startswith("rlu_"):
+        fact = "it is named as the sets of RL Unplugged are"
+    else:
         return
+    raise DoubtError(
+        dataset.name,
+        fact,
+        Reading("last rows hold only the final observation, as RLDS specifies", last_row="final"),
+        Reading("they are steps", last_row="step"),
+    )
+
+
+def _are_last_rows_empty(dataset: Dataset) -> bool:
     chosen = dataset.paths("actions") + dataset.paths("rewards")
     fields = [dataset[path] for path in chosen if dataset[path].is_numeric]
 
     def are_zero(rows: IndexArray) -> bool:
         return not any(np.nan_to_num(field.take(rows)).any() for field in fields)
 
+    if not dataset.paths("actions"):
+        return False
     # Looking at a few episodes first spares most datasets a pass over them all.
-    if are_zero(dataset.last_rows[:4]) and are_zero(dataset.last_rows):
-        raise DataError(
-            "{name}: the last action and reward of every episode are zero. If those rows hold only "
-            "the final observation, as the RLDS specification has it, use {final}. If they are "
-            "steps, use {step}.",
-            name=dataset.name,
-            final=Setting("last_row", "final"),
-            step=Setting("last_row", "step"),
-        )
+    return are_zero(dataset.last_rows[:4]) and are_zero(dataset.last_rows)
+
+
+def _does_discount_end_early(dataset: Dataset) -> bool:
+    """A discount of 0 belongs to the step that leads to a terminal state."""
+    discount = dataset.fields.get("infos/discount")
+    if discount is None or not discount.is_numeric:
+        return False
+    last = dataset.last_rows[dataset["terminals"].take(dataset.last_rows) & (dataset.lengths > 2)][
+        :32
+    ]
+    return (
+        len(last) > 0 and not discount.take(last - 1).any() and bool(discount.take(last - 2).all())
+    )
 
 
 def _indexed(
@@ -125,7 +151,10 @@ def _entries(
             entries.append(_Entry(shard, file, record))
             names.append(f"{shard.name}#{number}" if file else shard.name)
         if len(found) > max(1, shard.episodes):
-            log.warning(f"{path} has {len(found):,} episodes; {INFO} says {shard.episodes:,}.")
+            warn(
+                "rlds-shard-length",
+                f"{path} has {len(found):,} episodes; {INFO} says {shard.episodes:,}.",
+            )
     return entries, names
 
 
@@ -144,21 +173,34 @@ class _Records(Episodes):
             which has no action, and an observation from elsewhere in the file.
         language: The number of the feature that holds the instruction, if one does.
         numbers: The number of the feature that holds each of our fields.
+        left_out: The keys of the extras that cannot be read.
+        lengths: For an export of ours, the steps of each episode.
     """
 
     batch_size = 64
 
-    def __init__(self, folder: Folder, features: list[Feature], options: RldsOptions) -> None:
+    def __init__(self, folder: Folder, options: RldsOptions, record: Json | None) -> None:
+        features = folder.features
+        self.lengths = export_record.lengths_of(record) if record else None
         self.entries, names = _entries(folder, features, options.limit)
         super().__init__(str(folder.path), names)
         self.features, self.last_row = features, _last_row(folder, options)
 
-        texts = {each.key: number for number, each in enumerate(features) if each.dtype == TEXT}
-        self.language = next((texts[key] for key in LANGUAGE_KEYS if key in texts), None)
+        readable = {each.key: number for number, each in enumerate(features) if each.is_readable}
+        spoken = (readable[key] for key in LANGUAGE_KEYS if key in readable)
+        self.language = next((number for number in spoken if features[number].dtype == TEXT), None)
         sound = (entry.record for entry in self.entries if isinstance(entry.record, Record))
         # An instruction that never changes within an episode needs only the episode column.
-        in_column = None if any(record.language_varies for record in sound) else self.language
-        self.numbers = _field_numbers(features, in_column, options.map, self.where)
+        needs_field = record or any(each.language_varies for each in sound)
+        numbers = field_numbers(
+            features, None if needs_field else self.language, options.map, self.where
+        )
+        self.numbers = {}
+        for path, number in numbers.items():
+            if features[number].is_readable or not path.startswith("infos/"):
+                self.numbers[path] = number
+        unread = [each for n, each in enumerate(features) if n not in self.numbers.values()]
+        self.left_out = [each.key for each in unread if not each.is_readable]
 
         self.meanings = {}
         with reading(str(folder.path / METADATA)):
@@ -169,7 +211,7 @@ class _Records(Episodes):
         _, file, record = self.entries[index]
         if file is None or isinstance(record, str):
             raise DataError(f"{self.place(index)} {record}")
-        return _Episode(self, file, record, self.place(index))
+        return _Episode(self, file, record, index)
 
     def place(self, index: int) -> str:
         return f"{self.where}/{self.names[index]}"
@@ -183,7 +225,7 @@ class _Records(Episodes):
             file.close()
 
 
-def _field_numbers(
+def field_numbers(
     features: list[Feature], left_out: int | None, given: Mapping[str, str], where: str
 ) -> dict[str, int]:
     """Return the number of the feature that holds each of our fields."""
@@ -214,8 +256,9 @@ def _field_numbers(
 
 
 class _Episode(Episode):
-    def __init__(self, source: _Records, file: InputFile, record: Record, where: str) -> None:
-        self.source, self.file, self.record, self.where = source, file, record, where
+    def __init__(self, source: _Records, file: InputFile, record: Record, index: int) -> None:
+        self.source, self.file, self.record = source, file, record
+        self.index, self.where = index, source.place(index)
         self._arrays: dict[str, Field] = {}
 
     def length(self) -> int:
@@ -225,15 +268,27 @@ class _Episode(Episode):
     def _has_dummy_row(self) -> bool:
         if self.record.rows == 0:
             return False
+        if self.source.lengths is not None and self.index < len(self.source.lengths):
+            return bool(self.record.rows > self.source.lengths[self.index])
         if self.source.last_row == "d4rl":
             return not self._rows_of(self.source.numbers["actions"])[-1].any()
         return self.source.last_row == "final"
 
     def paths(self) -> Iterable[str]:
-        spans = self.record.spans
-        return [path for path, at in self.source.numbers.items() if spans[at, 0] < spans[at, 1]]
+        found = []
+        for path, number in self.source.numbers.items():
+            start, stop = self.record.spans[number]
+            if start < stop or not self.source.features[number].is_readable:
+                found.append(path)
+        return found
 
     def array(self, path: str) -> Field:
+        feature = self.source.features[self.source.numbers[path]]
+        if not feature.is_readable:
+            raise DataError(
+                f"{self.where}: {feature.key} cannot be read, as {_READABLE}. To go on without it, "
+                "use " + Setting("drop", path) + "."
+            )
         if path not in self._arrays:
             field = self._rows_of(self.source.numbers[path])
             has_final = paths.root_of(path) == "observations" and self.source.last_row == "final"
@@ -292,12 +347,33 @@ class _Episode(Episode):
                     f"{where} is neither JPEG nor PNG. Leave it out with " + Setting("drop") + "."
                 )
             shape = (*first.row_shape, 1)[:3]
-        encoding = "png" if b"\x89PNG" in self.stored(number, most=12) else "jpeg"
+        head = self.stored(number, most=48)
+        encoding = "png" if b"\x89PNG" in head[:12] else "jpeg"
+        stored_channels = _png_channels(head) if encoding == "png" else None
+        if feature.dtype == np.uint8 and shape[2] == 3 and stored_channels in (1, 2, 4):
+            # TFDS stores a file as it was given, and decodes it to the declared channels.
+            as_stored = (*shape[:2], stored_channels)
+            return views.Mapped(
+                _as_rgb,
+                PictureFrames(files, "png", as_stored, feature.dtype, where),
+                description=Meaning(kind="image"),
+            )
         if feature.dtype != np.float32:
             return PictureFrames(files, encoding, shape, feature.dtype, where)
         # The four bytes of each float are stored as the channels of a PNG.
         packed = PictureFrames(files, encoding, (*shape[:2], 4), np.dtype(np.uint8), where)
         return views.Mapped(_as_floats, packed, description=Meaning(kind="image"))
+
+
+def _png_channels(head: bytes) -> int | None:
+    """Return the channels that the first file of a list states, unless it has a palette."""
+    colour_type = head[head.index(b"\x89PNG") + 25 :][:1]
+    return {b"\0": 1, b"\4": 2, b"\2": 3, b"\6": 4}.get(colour_type)
+
+
+def _as_rgb(frames: Array) -> Array:
+    """Leave out the alpha, and repeat grey."""
+    return frames[..., :3] if frames.shape[-1] == 4 else frames[..., [0, 0, 0]]
 
 
 def _as_clips(*frames: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,33 +11,88 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing, log
 from offlinekit.base.types import TEXT, BoolArray, Json, PathLike
+from offlinekit.dataset import splits as sides
 from offlinekit.dataset.dataset import Dataset, Variable
+from offlinekit.dataset.join import source_metadata
 from offlinekit.dataset.take import part_of
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
-from offlinekit.fields.meaning import default_kind
+from offlinekit.fields.meaning import RECORDED
 from offlinekit.formats import export as exporting
+from offlinekit.formats import seal
 from offlinekit.formats.export import Part, write_parts
-from offlinekit.formats.format import LeftOut
+from offlinekit.formats.format import LeftOut, Written
 from offlinekit.formats.rlds import records
-from offlinekit.formats.rlds.features import STEPS, Feature, tree_of
+from offlinekit.formats.rlds.features import STEPS, Feature, features_in, tree_of
 from offlinekit.formats.rlds.folder import OUR_KEY, TEMPLATE, shard_name
-from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA
+from offlinekit.formats.rlds.index import LANGUAGE_KEYS
+from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, SOURCE_FEATURES
+from offlinekit.formats.rlds.reader import field_numbers
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.codecs import Codec
+from offlinekit.storage.numpy.trees import path_of
 from offlinekit.storage.outputs import atomic_folder
 
 _VERSION = "1.0.0"
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward"}
 _FLAGS = ("is_first", "is_last", "is_terminal")
-# The masks that become splits. OpenVLA and Octo look for `val`.
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+# OpenVLA and Octo look for `val`, so a mask of one of these names becomes that.
+_LIKE_VAL = ("valid", "validation")
 # Of decoded rows. Frames take about a tenth of that, so most shards are smaller.
 _SHARD_BYTES = 256 << 20
 _MOST_SHARDS = 2048
 
 # A field, and the start and stop of some of its rows.
 _Stretch = tuple[Field, int, int]
+
+
+@dataclass(frozen=True)
+class _Native:
+    """What sources in RLDS said of themselves, so that an export changes nothing else.
+
+    Attributes:
+        language: The key of the instruction.
+        features: By key.
+    """
+
+    language: str | None
+    features: Mapping[str, Feature]
+    splits: Sequence[str]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "_Native":
+        sources = dataset.manifest.sources
+        tree = source_metadata(dataset, 0).get(SOURCE_FEATURES)
+        if tree is None or any(source.format != "rlds" for source in sources):
+            return cls(None, {}, ())
+        features = {each.key: each for each in features_in(json.loads(str(tree)))}
+        return cls(
+            next((key for key in LANGUAGE_KEYS if key in features), None),
+            features,
+            sources[0].details.get("splits", ()),
+        )
+
+    def column_key(self, column: str) -> str | None:
+        for key, feature in self.features.items():
+            name = path_of(key.removeprefix("episode_metadata/"))
+            if not feature.is_per_step and name == column.removeprefix("attrs/"):
+                return key
+        return None
+
+    def in_place_of(self, ours: Feature, *, is_changed: bool) -> Feature:
+        """Return the source's own feature, with its class and its notes, if that holds the same."""
+        theirs = self.features.get(ours.key)
+        if theirs is None or theirs.node is None or not theirs.is_readable:
+            return ours
+        if (theirs.shape, theirs.dtype, theirs.is_image) != (ours.shape, ours.dtype, ours.is_image):
+            return ours
+        # A list of floats rounds to float32, which does no harm to what was read from one.
+        if is_changed and theirs.dtype == np.float64:
+            return ours
+        if ours.is_image:
+            stated = theirs.node["image"].get("encodingFormat")
+            return replace(ours, node=theirs.node) if stated in (None, ours.encoding) else ours
+        return theirs
 
 
 @dataclass(frozen=True)
@@ -61,7 +116,7 @@ def write(
     carried: Mapping[str, str],
     image_codec: str | None,
     final_row: bool,
-) -> LeftOut:
+) -> Written:
     records.crc_library()
     codec = Codec.parse(image_codec or "copy")
     if codec.name not in ("copy", "jpeg", "png"):
@@ -73,13 +128,15 @@ def write(
     place = Path(target).absolute()
     is_version = re.fullmatch(r"\d+\.\d+\.\d+", place.name) is not None
     name = _dataset_name(place.parent.name if is_version else place.name)
-    stored = _as_stored(dataset, carried)
-    plan = _plan(stored, name, codec, final_row)
-    splits = _splits(dataset)
+    native = _Native.of(dataset)
+    own = _own_steps(dataset, native)
+    stored = _as_stored(dataset, own, carried)
+    plan = _plan(stored, name, codec, final_row, native)
+    splits = _splits(dataset, native)
     row_bytes = sum(field.row_bytes for field in stored.fields.values())
     steps = max(_SHARD_BYTES // row_bytes, dataset.steps // _MOST_SHARDS)
 
-    with atomic_folder(target, dataset.inputs, "an RLDS export", _is_export) as root:
+    with atomic_folder(target, dataset.inputs, "an RLDS export", seal.is_unchanged) as root:
         folder = root.absolute() if is_version else root.absolute() / _VERSION
         folder.mkdir(exist_ok=True)
         described = []
@@ -91,15 +148,48 @@ def write(
         files = {
             INFO: {"name": name, "version": version, "fileFormat": "tfrecord", "splits": described},
             FEATURES: tree_of(plan.features.values()),
-            METADATA: {OUR_KEY: _notes(stored, plan)},
+            METADATA: {OUR_KEY: _notes(stored, final_row)},
         }
         for file_name, content in files.items():
             (folder / file_name).write_text(json.dumps(content, indent=2), "ascii")
     _note_limits(stored, plan)
-    return LeftOut(
-        finals=[] if final_row else list(dataset.finals),
-        episode_masks=[mask for mask in dataset.episode_masks if mask not in _SPLITS],
+    order = np.concatenate([np.flatnonzero(is_in) for is_in in splits.values()])
+    is_in_order = (np.diff(order) > 0).all()
+    written = _as_read(dataset, stored, own, plan, splits)
+    return written if is_in_order else replace(written, order=order)
+
+
+def _as_read(
+    dataset: Dataset,
+    stored: Dataset,
+    own: Mapping[str, Field],
+    plan: _Plan,
+    splits: Mapping[str, BoolArray],
+) -> Written:
+    """Return how the fields that reading will find stand to the dataset's."""
+    features, names = list(plan.features.values()), list(plan.features)
+    found = {}
+    for path, number in field_numbers(features, None, {}, dataset.name).items():
+        if names[number] not in _FLAGS:
+            found[path] = stored[names[number]]
+    fields = exporting.paths_of(dataset, found)
+    held_finals = [
+        path for read, path in fields.items() if plan.final_row and not read.startswith("infos/")
+    ]
+    masks = dataset.episode_masks
+    left_out = LeftOut(
+        finals=[path for path in dataset.finals if path not in held_finals],
+        episode_masks=[
+            name
+            for name in masks
+            if not any(np.array_equal(masks[name], each) for each in splits.values())
+        ],
+        metadata=[key for key in dataset.metadata if not key.endswith(SOURCE_FEATURES)],
     )
+    derived = [
+        path for path, field in found.items() if path not in fields and field in own.values()
+    ]
+    return Written(fields, derived, left_out)
 
 
 def _split_entry(name: str, shards: list[tuple[int, int]]) -> Json:
@@ -118,24 +208,13 @@ def _dataset_name(folder_name: str) -> str:
     return name if name[:1].isalpha() else f"data_{name}".rstrip("_")
 
 
-def _is_export(folder: Path) -> bool:
-    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    if [path.name for path in visible] == [_VERSION] and visible[0].is_dir():
-        folder, visible = visible[0], list(visible[0].iterdir())
-    is_ours = (folder / METADATA).is_file() and OUR_KEY.encode() in (folder / METADATA).read_bytes()
-    return is_ours and all(
-        path.name in (INFO, FEATURES, METADATA) or re.search(r"\.tfrecord-\d+-of-\d+$", path.name)
-        for path in visible
-    )
-
-
-def _as_stored(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
+def _as_stored(dataset: Dataset, own: Mapping[str, Field], carried: Mapping[str, str]) -> Dataset:
     """Return the dataset with just what is written, so that parts of it can be taken.
 
     Each key of a step is a field under `observations/`, whatever it holds. `terminals` stays.
     """
     chosen = exporting.carried_fields(dataset, carried, _FLAGS)
-    steps = exporting.with_carried(_own_steps(dataset), carried, chosen, dataset.name)
+    steps = exporting.with_carried(own, carried, chosen, dataset.name)
     if not paths.under(steps, "observation"):
         raise DataError(
             f"{dataset.name}: " + Setting("field") + " leaves no observation. Keep at least one."
@@ -149,18 +228,27 @@ def _as_stored(dataset: Dataset, carried: Mapping[str, str]) -> Dataset:
     return replace(dataset, variables=variables, step_masks={})
 
 
-def _own_steps(dataset: Dataset) -> dict[str, Field]:
+def _own_steps(dataset: Dataset, native: _Native) -> dict[str, Field]:
     """Return the keys of a step, unless `--field` says otherwise."""
     steps = {}
     for path, field in dataset.fields.items():
         if path not in paths.FLAGS:
             steps[_step_key(path)] = field
-    if not paths.under(steps, "discount"):
+    if not native.features and not paths.under(steps, "discount"):
         goes_on = views.Mapped(np.logical_not, dataset["terminals"])
         steps["discount"] = views.cast(goes_on, np.float32)
-    spoken = next((name for name in ("language", "task") if name in dataset.columns), None)
-    if spoken and not paths.under(steps, "language_instruction"):
-        steps["language_instruction"] = views.per_step(dataset.columns[spoken], dataset.offsets)
+
+    key = (native.language or "language_instruction").removeprefix(f"{STEPS}/")
+    if paths.under(steps, key) or paths.clash([*steps, key]):
+        return steps
+    by_step = steps.get("language")
+    if by_step is not None and by_step.kind == "text":  # As LeRobot's are, where they change.
+        steps[key] = steps.pop("language")
+    elif "language" in dataset.columns or "task" in dataset.columns:
+        texts = dataset.columns.get("language", dataset.columns.get("task"))
+        steps[key] = views.per_step(np.asarray(texts), dataset.offsets)
+    elif native.language:
+        steps[key] = views.Constant((dataset.steps,), "", TEXT)
     return steps
 
 
@@ -185,7 +273,7 @@ def _picture_codec(path: str, field: Field, asked: Codec) -> Codec | None:
     return None
 
 
-def _plan(stored: Dataset, name: str, asked: Codec, final_row: bool) -> _Plan:
+def _plan(stored: Dataset, name: str, asked: Codec, final_row: bool, native: _Native) -> _Plan:
     features, codecs = {}, {}
     for path in stored.paths("observations"):
         field, key = stored[path], f"{STEPS}/{path.removeprefix('observations/')}"
@@ -195,34 +283,59 @@ def _plan(stored: Dataset, name: str, asked: Codec, final_row: bool) -> _Plan:
             features[path] = Feature(key, (*field.row_shape, 1)[:3], field.dtype, codec.name)
         else:
             features[path] = Feature.for_values(key, field.row_shape, field.dtype, field.kind)
+        features[path] = native.in_place_of(
+            features[path], is_changed=field.description.origin != RECORDED
+        )
     for flag in _FLAGS:
-        features[flag] = Feature(f"{STEPS}/{flag}", (), np.dtype(bool), "none")
+        features[flag] = native.in_place_of(
+            Feature(f"{STEPS}/{flag}", (), np.dtype(bool), "none"), is_changed=False
+        )
     for column in exporting.own_columns(stored):
         if column != "language":
             values, key = stored.columns[column], column.removeprefix("attrs/")
-            key = f"episode_metadata/{column if key in stored.columns else key}"
+            key = (
+                native.column_key(column)
+                or f"episode_metadata/{column if key in stored.columns else key}"
+            )
             kind = "text" if values.dtype == TEXT else "float"
-            features[column] = Feature.for_values(key, values.shape[1:], values.dtype, kind)
+            ours = Feature.for_values(key, values.shape[1:], values.dtype, kind)
+            features[column] = native.in_place_of(ours, is_changed=True)
     return _Plan(name, features, codecs, final_row)
 
 
-def _splits(dataset: Dataset) -> dict[str, BoolArray]:
-    """Episodes that are in no split go into `train`, or into `other` if that is a mask."""
+def _splits(dataset: Dataset, native: _Native) -> dict[str, BoolArray]:
+    """Return each split's episodes. One that is in several masks goes to the first held-out one."""
+    masks = dataset.episode_masks
+    if sides.has_folds(dataset):  # One side was chosen, or all were.
+        names = [name for name in sides.held_out_masks(dataset) if masks[name].all()][:1]
+    else:
+        names = [*sides.held_out_masks(dataset), *(name for name in native.splits if name in masks)]
     splits: dict[str, BoolArray] = {}
-    for mask, split in _SPLITS.items():
-        if mask in dataset.episode_masks:
-            splits[mask if split in splits else split] = dataset.episode_masks[mask]
-    rest = ~np.any([np.zeros(dataset.episodes, bool), *splits.values()], axis=0)
-    splits = {**splits, "other": rest} if "train" in splits else {"train": rest, **splits}
-    return {name: is_in for name, is_in in splits.items() if is_in.any()}
+    left = np.ones(dataset.episodes, bool)
+    for name in names:
+        is_like_val = name in _LIKE_VAL and name not in native.splits
+        split = (
+            "val"
+            if is_like_val and "val" not in (*masks, *splits)
+            else re.sub(r"\W", "_", name, flags=re.ASCII)
+        )
+        splits[split] = splits.get(split, False) | (masks[name] & left)
+        left = left & ~masks[name]
+    if sides.TRAIN not in splits:
+        splits[sides.TRAIN] = left & masks.get(sides.TRAIN, True)
+    splits["other"] = splits.get("other", False) | (left & ~splits[sides.TRAIN])
+    # They come in the order of their first episodes, which keeps a source's own.
+    used = [name for name in splits if splits[name].any()]
+    return {name: splits[name] for name in sorted(used, key=lambda name: splits[name].argmax())}
 
 
 def _write_shard(folder: Path, plan: _Plan, split: str, part: Part) -> tuple[int, int]:
     """Return the number of episodes, and the bytes of their Examples."""
     dataset, size = part.dataset, 0
+    has_final = _has_final(dataset)
     with open(folder / shard_name(plan.name, split, part.number, part.count), "wb") as file:
         for episode in range(dataset.episodes):
-            example = records.example_of(_features_of(dataset, episode, plan))
+            example = records.example_of(_features_of(dataset, episode, plan, has_final[episode]))
             if len(example) > records.MOST_RECORD_BYTES:
                 raise DataError(
                     f"{dataset.name}: an episode of {dataset.lengths[episode]:,} steps takes over "
@@ -235,15 +348,17 @@ def _write_shard(folder: Path, plan: _Plan, split: str, part: Part) -> tuple[int
     return dataset.episodes, size
 
 
-def _features_of(dataset: Dataset, episode: int, plan: _Plan) -> dict[str, bytes]:
+def _features_of(dataset: Dataset, episode: int, plan: _Plan, has_final: bool) -> dict[str, bytes]:
     start, stop = dataset.offsets[episode : episode + 2].tolist()
-    rows = np.arange(stop - start + plan.final_row)
     terminals = dataset["terminals"].read(start, stop)
+    # With no row added, the last step's own observation is the final one, and nothing is made up.
+    adds_row = plan.final_row and bool(terminals[-1] or has_final)
+    rows = np.arange(stop - start + adds_row)
     flags = {
         "is_first": rows == 0,
         "is_last": rows == rows[-1],
         # With a final row, the flag marks the state that the step led to.
-        "is_terminal": np.append(False, terminals) if plan.final_row else terminals,
+        "is_terminal": np.append(False, terminals)[: len(rows)] if plan.final_row else terminals,
     }
     encoded = {}
     for name, feature in plan.features.items():
@@ -253,7 +368,7 @@ def _features_of(dataset: Dataset, episode: int, plan: _Plan) -> dict[str, bytes
             encoded[feature.key] = feature.encode(flags[name])
         else:
             stretches = [(dataset[name], start, stop)]
-            if plan.final_row:
+            if adds_row:
                 stretches.append(_final_row(dataset, name, episode))
             encoded[feature.key] = _encoded(feature, plan.codecs.get(name), stretches)
     return encoded
@@ -283,28 +398,29 @@ def _final_row(dataset: Dataset, path: str, episode: int) -> _Stretch:
     return views.Constant((1, *field.row_shape), 0, field.dtype), 0, 1
 
 
-def _notes(stored: Dataset, plan: _Plan) -> Json:
+def _has_final(stored: Dataset) -> BoolArray:
+    """Per episode: whether the last successor is known. An instruction needs none."""
+    observed = stored.paths("observations/observation")
+    return stored.has_final(path for path in observed if stored[path].kind != "text")
+
+
+def _notes(stored: Dataset, final_row: bool) -> Json:
+    """Return what reading needs even if the folder is changed, and its record no longer holds."""
     rates = {source.fps for source in stored.manifest.sources}
-    fields = {}
-    for path in stored.paths("observations"):
-        field = stored[path]
-        has_other_kind = field.kind != default_kind(field.row_shape, field.dtype)
-        if path not in plan.codecs and (field.description.to_json() or has_other_kind):
-            fields[plan.features[path].key] = {"kind": field.kind, **field.description.to_json()}
     return {
-        "last_row": "final" if plan.final_row else "step",
+        "last_row": "final" if final_row else "step",
         "fps": rates.pop() if len(rates) == 1 else None,
-        "fields": fields,
     }
 
 
 def _note_limits(stored: Dataset, plan: _Plan) -> None:
-    has_final = stored.has_final(stored.paths("observations/observation"))
-    if plan.final_row:
-        exporting.report_padded(int((~has_final).sum()))
-    elif has_final.any():
-        log.info("To keep the final observations, add " + Setting("final_row", True) + ".")
-    raw = [f.key for f in plan.features.values() if f.is_per_step and f.dtype == np.float64]
+    if not plan.final_row and _has_final(stored).any():
+        log.info("To write the final observations, add " + Setting("final_row", True) + ".")
+    raw = [
+        f.key
+        for f in plan.features.values()
+        if f.is_per_step and f.dtype == np.float64 and f.encoding != "none"
+    ]
     if raw:
         log.info(
             Message(

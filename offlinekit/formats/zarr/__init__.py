@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.export import Carried
-from offlinekit.formats.format import Format, Holds, LeftOut, Probe, RemoteFolder
+from offlinekit.formats.format import Format, Holds, Probe, RemoteFolder, Written
 from offlinekit.formats.zarr.layout import GROUP_FILES, ZarrOptions
 
 
@@ -38,7 +38,7 @@ def files_needed(remote: RemoteFolder, options: ZarrOptions) -> Iterable[str] | 
     return reader.files_needed(remote, options)
 
 
-def write(dataset: Dataset, target: PathLike, *, field: Carried = {}) -> LeftOut:
+def write(dataset: Dataset, target: PathLike, *, field: Carried = {}) -> Written:
     """Write a folder in version 2 of Zarr, or one file if its name ends in `.zip`."""
     from offlinekit.formats.zarr import writer
 
@@ -53,5 +53,5 @@ FORMAT = Format(
     ZarrOptions,
     files_needed=files_needed,
     tried=25,
-    holds=Holds(columns=True),
+    holds=Holds(columns=True, metadata=True),
 )

@@ -1,12 +1,13 @@
-"""Reads a replay buffer: `action` is the action, and every other array an observation."""
+"""Reads a replay buffer: `action` is the action, and most other arrays are observations."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, Setting, counted, listing, log
+from offlinekit.base.messages import DataError, Setting, counted, listing, warn
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
@@ -14,10 +15,12 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field, walk
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays import names as naming
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.format import Probe, RemoteFolder
-from offlinekit.formats.zarr.layout import ARRAY_FILES, ENDS, ZarrOptions
+from offlinekit.formats.zarr.cameras import Cameras
+from offlinekit.formats.zarr.layout import ARRAY_FILES, ENDS, ZarrOptions, path_of
 from offlinekit.formats.zarr.store import Store, ZarrField
 
 # Zarr leaves out a chunk of nothing but zeros. For these, that is too common to be worth a word.
@@ -29,15 +32,20 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
     where, options = probe.name, probe.options
     store = Store(probe.path, where)
     ends = _episode_ends(store)
-    fields = _fields(store, options)
+    fields: Mapping[str, Field]
+    if probe.record:
+        fields = {
+            path_of(node.removeprefix("data/")): ZarrField(store, node) for node in _nodes(store)
+        }
+    else:
+        fields = _fields(store, options)
     longer = [path for path, field in fields.items() if len(field) > ends[-1]]
     if longer:
-        log.warning(
+        warn(
+            "zarr-unfinished-episode",
             f"{where}: left out the rows from {ends[-1]:,} on of {listing(longer)}, which are in "
-            "no episode. A recording that was interrupted leaves such rows."
+            "no episode. A recording that was interrupted leaves such rows.",
         )
-    if (probe.path.absolute().parent / "videos" / "0").is_dir():
-        log.warning(f"{where}: the videos beside it, which have their own rate, are not read.")
 
     columns: dict[str, Array] = {}
     metadata: dict[str, Array] = {}
@@ -50,17 +58,35 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
         else:
             metadata[name] = values
     gaps = _missing_chunks(store, fields, options, int(ends[: options.limit][-1]))
-    if gaps and options.on_error == "stop":
-        log.warning(
-            f"{where} lacks {counted(len(gaps), 'chunk')}, first {gaps[0][0]}, and those rows read "
-            "as zeros. Zarr may leave out a chunk that is all zeros; if these were lost instead, "
-            "copy it again, or leave out their episodes with " + Setting("on_error", "skip") + "."
-        )
+    if options.missing_chunks == "zeros":
         gaps = []
-    episodes = _Slices(where, fields, columns, ends, gaps)
-    source = Source(probe.base_name, "zarr", size=store.size)
+    if gaps and options.on_error == "stop":
+        raise DoubtError(
+            where,
+            f"it lacks {counted(len(gaps), 'chunk')}, first {gaps[0][0]}",
+            Reading("they were lost and cannot be copied again", on_error="skip"),
+            Reading("Zarr left them out for being all zeros", missing_chunks="zeros"),
+        )
+    seconds = _step_seconds(fields, ends)
+    episodes = _Slices(where, fields, columns, ends, gaps, Cameras(probe.path, seconds, where))
+    keys = {
+        path: f.node.removeprefix("data/") for path, f in fields.items() if isinstance(f, ZarrField)
+    }
+    fps = float(f"{1 / seconds:.4g}") if seconds else None
+    source = Source(probe.base_name, "zarr", size=store.size, fps=fps, details={"keys": keys})
     dataset = assemble(episodes, source, options, (store,))
     return replace(dataset, metadata=metadata)
+
+
+def _step_seconds(fields: Mapping[str, Field], ends: IndexArray) -> float | None:
+    """diffusion_policy's recorder stamps its steps with Unix times that are evenly spaced."""
+    clock = fields.get("infos/timestamp")
+    if clock is None or clock.row_shape or clock.dtype != np.float64 or ends[0] < 2:
+        return None
+    times = clock[: int(ends[0])]
+    seconds = round(float(times[-1] - times[0]) / (len(times) - 1), 7)
+    is_even = np.allclose(np.diff(times), seconds, rtol=0.01, atol=0)
+    return seconds if is_even and seconds > 0 and 1e9 < times[0] < 1e10 else None
 
 
 def files_needed(remote: RemoteFolder, options: ZarrOptions) -> Iterable[str]:
@@ -110,18 +136,22 @@ def _episode_ends(store: Store) -> IndexArray:
     return ends.astype(np.int64)
 
 
-def _fields(store: Store, options: ZarrOptions) -> dict[str, Field]:
-    """Return every array under `data` by our path. One that is not wanted is never opened."""
-    keys = [node.removeprefix("data/") for node in store.arrays_in("data")]
+def _nodes(store: Store) -> list[str]:
+    nodes = store.arrays_in("data")
     lost = store.undescribed()
     if lost:
         raise DataError(
             f"{store.where}: {lost} has chunks but no .zarray file, which some tools do not "
             "copy, as it is hidden. Copy the store again, or remove that folder."
         )
-    if not keys:
+    if not nodes:
         raise DataError(f"{store.where}: it has no arrays under data. Copy or download it again.")
+    return nodes
 
+
+def _fields(store: Store, options: ZarrOptions) -> dict[str, Field]:
+    """Return every array under `data` by our path. One that is not wanted is never opened."""
+    keys = [node.removeprefix("data/") for node in _nodes(store)]
     arrays: dict[str, Field | Array] = {}
     faults = {}
     for key in keys:
@@ -148,7 +178,8 @@ def _with_observations(given: Mapping[str, str], keys: list[str]) -> dict[str, s
     taken = list(mapping.values())
     taken += [usual[path] for path in ("actions", *_OFTEN_ZERO) if path in usual]
     for key in keys:
-        if not any(paths.is_under(key, name) for name in taken):
+        is_taken = any(paths.is_under(key, name) for name in taken)
+        if not is_taken and not path_of(key).startswith("infos/"):
             mapping[f"observations/{key}"] = key
     return mapping
 
@@ -185,9 +216,11 @@ class _Slices(Episodes):
         columns: Mapping[str, Array],
         ends: IndexArray,
         gaps: list[tuple[str, int, int]],
+        cameras: Cameras,
     ) -> None:
         super().__init__(where, [f"episode {index}" for index in range(len(ends))])
         self.fields, self.columns, self.offsets = fields, columns, np.append(0, ends)
+        self.cameras = cameras
         # A chunk that each episode lacks, for those that lack one.
         self.lacking = {}
         for name, first, last in gaps:
@@ -204,4 +237,31 @@ class _Slices(Episodes):
         rows = views.Runs(np.array([start]), np.array([stop - start]))
         arrays = {path: views.take(field, rows) for path, field in self.fields.items()}
         columns = {name: values[index] for name, values in self.columns.items()}
-        return ArrayEpisode(arrays, columns, stop - start)
+        return _Slice(arrays, columns, stop - start, self.cameras, index)
+
+    def files(self, index: int) -> Iterable[Path]:
+        files = (self.cameras.file(index, path) for path in self.cameras.names)
+        return [file for file in files if file.is_file()]
+
+
+class _Slice(ArrayEpisode):
+    """One episode, whose videos are opened only if they are read."""
+
+    def __init__(
+        self,
+        arrays: dict[str, Field],
+        columns: Mapping[str, Array],
+        steps: int,
+        cameras: Cameras,
+        number: int,
+    ) -> None:
+        super().__init__(arrays, columns, steps)
+        self._opened, self._cameras, self._number = arrays, cameras, number
+
+    def paths(self) -> Iterable[str]:
+        return dict.fromkeys([*self._opened, *self._cameras.names])
+
+    def array(self, path: str) -> Field:
+        if path not in self._opened:
+            self._opened[path] = self._cameras.frames(self._number, path, self.length())
+        return self._opened[path]

@@ -63,7 +63,9 @@ class Store:
 
     def _list_folder(self) -> None:
         names = []
-        for folder, _, files in os.walk(self.path):
+        # An array's folder may be a link to another disk.
+        for folder, inner, files in os.walk(self.path, followlinks=True):
+            inner[:] = [name for name in inner if not _leads_back(Path(folder, name))]
             inside = Path(folder).relative_to(self.path)
             names += [(inside / file).as_posix() for file in files]
         self._note(names, lambda name: (self.path / name).read_bytes())
@@ -144,6 +146,13 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         # A worker has no use for the names of the chunks, which may be a million.
         return {**vars(self), "names": {}}
+
+
+def _leads_back(folder: Path) -> bool:
+    """Whether a folder is a link to one that holds it, which could be followed for ever."""
+    return folder.is_symlink() and any(
+        parent.resolve().is_relative_to(folder.resolve()) for parent in folder.parents
+    )
 
 
 def _outermost_codec(described: dict[str, Any]) -> str:

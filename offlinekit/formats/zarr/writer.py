@@ -15,10 +15,10 @@ from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats import export as exporting
-from offlinekit.formats.format import LeftOut
-from offlinekit.formats.zarr.layout import ENDS
+from offlinekit.formats import seal
+from offlinekit.formats.format import LeftOut, Written
+from offlinekit.formats.zarr.layout import ENDS, path_of
 from offlinekit.formats.zarr.store import zarr_library
-from offlinekit.storage.inputs import read_json
 from offlinekit.storage.outputs import atomic_file, atomic_folder
 
 # As diffusion_policy's own buffers have them.
@@ -26,18 +26,23 @@ _CHUNK_BYTES = 2_000_000
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
 # Starting to read a video is slow, so each task reads on through several chunks.
 _CHUNKS_PER_TASK = 4
-# These attributes show an export from a recording, which must never be replaced.
-_MARK = {"written_by": "offlinekit"}
 
 # The content of files, by their paths from the root of the store.
 Files = dict[str, bytes]
 
 
-def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> LeftOut:
+def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Written:
     zarr_library()
-    own = _own_arrays(dataset)
-    arrays = {f"data/{_key(name)}": field for name, field in _data(dataset, own, carried).items()}
-    lost_fields = exporting.unwritten(dataset, [*arrays.values(), *own.values()])
+    native = _native_keys(dataset)
+    own = _own_arrays(dataset, native)
+    data = {_key(name): field for name, field in _data(dataset, own, carried).items()}
+    arrays = {f"data/{key}": field for key, field in data.items()}
+    lost_metadata = []
+    for name, values in dataset.metadata.items():
+        if native and values.ndim and values.size and values.dtype != TEXT:
+            arrays[f"meta/{_key(name)}"] = ArrayField(values)
+        else:
+            lost_metadata.append(name)
     lost_columns = []
     for name in exporting.own_columns(dataset):
         if dataset.columns[name].dtype == TEXT or name in dataset.missing:
@@ -54,7 +59,29 @@ def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Lef
         put(_groups())
         for files in runner.in_threads(partial(_encoded, arrays), tasks, "Writing"):
             put(files)
-    return LeftOut(fields=lost_fields, columns=lost_columns)
+    lost_fields = exporting.unwritten(dataset, [*data.values(), *own.values()])
+    return Written(
+        exporting.paths_of(dataset, {path_of(key): field for key, field in data.items()}),
+        derived=[
+            path_of(key)
+            for key, field in data.items()
+            if key != "terminal" and _is_flag(dataset, field)
+        ],
+        left_out=LeftOut(fields=lost_fields, columns=lost_columns, metadata=lost_metadata),
+    )
+
+
+def _is_flag(dataset: Dataset, field: Field) -> bool:
+    return any(field is dataset[flag] for flag in paths.FLAGS)
+
+
+def _native_keys(dataset: Dataset) -> dict[str, str]:
+    """If all the sources are replay buffers, return the key that each field was read from."""
+    sources = dataset.manifest.sources
+    if any(source.format != "zarr" for source in sources):
+        return {}
+    keys = sources[0].details.get("keys", {})
+    return {path: key for path, key in keys.items() if path in dataset}
 
 
 def _data(
@@ -76,7 +103,7 @@ def _data(
 def _groups() -> Files:
     """Return the files that describe the root, `data` and `meta`."""
     zarr, written = zarr_library(), dict[str, Any]()
-    root = zarr.create_group(zarr.storage.MemoryStore(written), zarr_format=2, attributes=_MARK)
+    root = zarr.create_group(zarr.storage.MemoryStore(written), zarr_format=2)
     for name in ("data", "meta"):
         root.create_group(name)
     return _contents(written)
@@ -87,14 +114,19 @@ def _key(path: str) -> str:
     return path.replace("/", "_").replace("\\", "_")
 
 
-def _own_arrays(dataset: Dataset) -> dict[str, Field]:
+def _own_arrays(dataset: Dataset, native: Mapping[str, str]) -> dict[str, Field]:
     """Return what goes under `data` unless `--field` says otherwise."""
-    arrays = exporting.robot_arrays(dataset)
+    arrays = {key: dataset[path] for path, key in native.items() if dataset[path].is_numeric}
+    for key, field in exporting.robot_arrays(dataset).items():
+        if path_of(key) not in native:
+            arrays[key] = field
     for path in dataset.paths("observations"):
+        if path in native:
+            continue
         field = dataset[path]
         lone = "img" if field.kind == "image" else "state"
         name = _key(path.removeprefix("observations").lstrip("/")) or lone
-        while name in arrays:
+        while name in arrays or path_of(name) in ("actions", "rewards", "terminals"):
             name += "_"
         if field.is_numeric:
             arrays[name] = field
@@ -134,10 +166,13 @@ def _contents(written: Mapping[str, Any]) -> Files:
 def _output(dataset: Dataset, target: PathLike) -> Iterator[Callable[[Files], None]]:
     """Yield a function that adds files to the store."""
     if not os.fspath(target).lower().endswith(".zip"):
-        with atomic_folder(target, dataset.inputs, "an earlier Zarr export", _is_export) as folder:
+        with atomic_folder(target, dataset.inputs, "a Zarr export", seal.is_unchanged) as folder:
             yield partial(_put_in_folder, folder)
         return
-    with atomic_file(target, dataset.inputs) as path, zipfile.ZipFile(path, "w") as archive:
+    with (
+        atomic_file(target, dataset.inputs, is_ours=seal.is_unchanged) as path,
+        zipfile.ZipFile(path, "w") as archive,
+    ):
         yield partial(_put_in_zip, archive)
 
 
@@ -150,14 +185,3 @@ def _put_in_folder(folder: Path, files: Files) -> None:
 def _put_in_zip(archive: zipfile.ZipFile, files: Files) -> None:
     for name, content in files.items():
         archive.writestr(zipfile.ZipInfo(name), content)  # With a fixed date, for the same bytes.
-
-
-def _is_export(folder: Path) -> bool:
-    """Whether a folder holds an earlier export, and nothing else."""
-    files = (path.relative_to(folder) for path in folder.rglob("[!.]*") if not path.is_dir())
-    is_ours = (folder / ".zattrs").is_file() and read_json(folder / ".zattrs") == _MARK
-    return is_ours and all(
-        file.parts[0].startswith(".")
-        or ((folder / file.parent / ".zarray").is_file() and file.name.replace(".", "").isdigit())
-        for file in files
-    )

@@ -103,6 +103,7 @@ def test_a_bad_video_matters_only_if_it_is_read(tmp_path, spoil, message):
     assert offlinekit.open(tmp_path, drop=f"{IMAGES}/wrist").steps == 10
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_damage_inside_a_video_is_found_in_time_to_skip_it(tmp_path):
     for seed in range(2):
         folder = droid.write_episode(droid.episode_folder(tmp_path, seed), 20, frames=20)
@@ -114,6 +115,7 @@ def test_damage_inside_a_video_is_found_in_time_to_skip_it(tmp_path):
     assert offlinekit.open(tmp_path, on_error="skip").columns["source_episode"].tolist() == [0]
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_frames_that_the_scan_resized_are_not_decoded_again(tmp_path, monkeypatch):
     # Enough episodes for the scan to use several processes. The last is damaged.
     for seed in range(6):
@@ -153,6 +155,7 @@ def test_timestamps_are_optional_but_must_not_contradict_the_pairing(tmp_path):
         offlinekit.open(tmp_path)
 
 
+@pytest.mark.warns("droid-rare-camera", "skipped-episodes")
 def test_pictures_that_most_episodes_lack_are_read_only_on_request(tmp_path, caplog):
     for seed, frames in enumerate([None, 3, None]):
         droid.write_episode(droid.episode_folder(tmp_path, seed), 3, frames=frames)
@@ -197,6 +200,7 @@ def test_pyav_is_needed_only_for_pictures(both, monkeypatch):
     assert offlinekit.open(both, cameras="none").steps == 5
 
 
+@pytest.mark.warns("droid-skewed-rotations")
 def test_the_copy_with_pictures_reads_like_the_original(tmp_path, caplog):
     path = droid.write_im128(tmp_path, 6, idle=[0, 1])
     dataset = offlinekit.open(path, cameras="all", image_size=(16, 24))
@@ -212,6 +216,7 @@ def test_the_copy_with_pictures_reads_like_the_original(tmp_path, caplog):
     assert "abs_rot_6d with the Euler angles in the wrong order" in caplog.text
 
 
+@pytest.mark.warns("droid-skewed-rotations")
 def test_the_copy_is_read_only_where_the_original_will_not_do(tmp_path, caplog):
     caplog.set_level("INFO", "offlinekit")
     droid.write_episode(tmp_path, 6)

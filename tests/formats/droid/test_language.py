@@ -8,6 +8,7 @@ from tests.support import droid
 from tests.support.rules import assert_canonical, manifest_of
 
 
+@pytest.mark.warns("droid-no-instruction", "skipped-episodes")
 def test_a_batch_with_gaps_finishes_and_lists_them(tmp_path, run):
     folders = [droid.episode_folder(tmp_path / "tree", seed) for seed in range(3)]
     for seed, frames in enumerate([4, 4, None]):

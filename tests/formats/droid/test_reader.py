@@ -120,6 +120,7 @@ def _cut_off(path):
         (lambda path: next(path.parent.glob("*.json")).write_text("{"), "not valid JSON"),
     ],
 )
+@pytest.mark.warns("skipped-episodes")
 def test_a_bad_episode_stops_the_run_or_is_listed(tmp_path, run, spoil, reason):
     droid.write_tree(tmp_path / "tree", 2, 4)
     bad = droid.write_episode(droid.episode_folder(tmp_path / "tree", 9, "failure"), 4)
@@ -191,6 +192,7 @@ def test_a_renamed_file_takes_no_other_episodes_uuid(tmp_path):
     assert "attrs/uuid" not in offlinekit.open(other).columns
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_a_folder_that_cannot_be_listed_is_a_bad_episode(tmp_path, monkeypatch):
     droid.write_tree(tmp_path, 2, 2)
     locked, listdir = droid.episode_folder(tmp_path, 0), os.listdir
