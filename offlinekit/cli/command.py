@@ -22,7 +22,21 @@ from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.provenance import keeping_streams
 from offlinekit.storage.outputs import writing
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+# The headings of help, in order. Those of the formats' own options come after them.
+OWN, OUTPUT, READING, RUNNING = "Options", "Output", "Reading", "Running"
+
+
+class Flag(click.Option):
+    """An option that help lists under a heading."""
+
+    def __init__(self, *args: Any, heading: str = OWN, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.heading = heading
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as JSON.", cls=Flag, heading=RUNNING
+)
 output_option = click.option("-o", "--output", required=True, metavar="OUT", help="Where to write.")
 
 _READS = "It also takes the reading options, such as --from and --limit: see `convert --help`."
@@ -31,15 +45,26 @@ _READS = "It also takes the reading options, such as --from and --limit: see `co
 class Flags:
     """The flags for some options of a function. Click only collects their text: the function
     converts and checks it, as it does for a recipe.
+
+    Args:
+        heading: Under which help lists them.
+        formats: Gets an option's name, and returns the formats whose own it is, if any.
     """
 
-    def __init__(self, parameters: Iterable[Parameter], *, hidden: bool = False) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        *,
+        hidden: bool = False,
+        heading: str = OWN,
+        formats: Callable[[str], list[str]] | None = None,
+    ) -> None:
         self.parameters = {parameter.name: parameter for parameter in parameters}
-        self.hidden = hidden
+        self.hidden, self.heading, self.formats = hidden, heading, formats
 
     def without(self, names: Collection[str]) -> "Flags":
         kept = (each for name, each in self.parameters.items() if name not in names)
-        return Flags(kept, hidden=self.hidden)
+        return Flags(kept, hidden=self.hidden, heading=self.heading, formats=self.formats)
 
     def options(self, group: str) -> list[click.Option]:
         """Click hands each value over under the name `<group>__<option>`."""
@@ -59,11 +84,13 @@ class Flags:
             settings |= {"is_flag": False, "flag_value": parameter.option.bare}
         if parameter.form == "pairs" and "[" not in settings["metavar"]:
             settings["callback"] = require_pairs
-        return click.Option(
+        formats = self.formats(parameter.name) if self.formats and not self.hidden else []
+        return Flag(
             [parameter.flag, f"{group}__{parameter.name}"],
             required=parameter.default is REQUIRED,
             help=self._help(parameter),
             hidden=self.hidden,
+            heading=_heading_of(formats) if formats else self.heading,
             **settings,
         )
 
@@ -81,6 +108,10 @@ class Flags:
             if context.get_parameter_source(key) is click.core.ParameterSource.COMMANDLINE:
                 typed[name] = True if parameter.form == "switch" else value
         return typed
+
+
+def _heading_of(formats: list[str]) -> str:
+    return "For several formats" if len(formats) > 3 else f"Only for {', '.join(formats)}"
 
 
 def require_pairs(context: click.Context, option: click.Parameter, texts: Any) -> Any:
@@ -113,19 +144,26 @@ def help_of(documented: object, parameters: Mapping[str, Parameter]) -> str:
     return "\n\n".join(shown)
 
 
-def flags_of(function: Callable[..., Any]) -> Flags:
+def flags_of(function: Callable[..., Any], heading: str = OWN) -> Flags:
     """Return the flags for a function's own options: not for the reading options that it takes."""
-    return Flags(parameters_of(function).values()).without(parameters_of(ReadOptions))
+    return Flags(parameters_of(function).values(), heading=heading).without(
+        parameters_of(ReadOptions)
+    )
 
 
 def tag_flag() -> Flags:
     """For an output that is no canonical file: of the options of `save`, it takes only this."""
-    return Flags([parameters_of(io.save)["tags"]])
+    return Flags([parameters_of(io.save)["tags"]], heading=OUTPUT)
 
 
 def reading_flags(*, listed: bool = False) -> Flags:
     """Every command takes these, but only `convert` lists them."""
-    return Flags(registry.reading_parameters().values(), hidden=not listed)
+    return Flags(
+        registry.reading_parameters().values(),
+        hidden=not listed,
+        heading=READING,
+        formats=registry.formats_that_read_with,
+    )
 
 
 class Command(click.Command):
@@ -139,6 +177,18 @@ class Command(click.Command):
                 if count > 1 and is_single and not option.multiple:
                     ctx.fail(f"{option.opts[-1]} is given {count} times, and takes one value.")
         return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {OWN: [], OUTPUT: [], READING: [], RUNNING: []}
+        for option in self.get_params(ctx):
+            row = option.get_help_record(ctx) if isinstance(option, click.Option) else None
+            if row:
+                heading = RUNNING if "--help" in option.opts else getattr(option, "heading", OWN)
+                sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
 
 
 def subcommand(
@@ -246,22 +296,17 @@ def _writing_options() -> list[click.Option]:
         "--overwrite": "Replace what offlinekit did not write, or what has changed since.",
         "--no-sync": "Do not wait until the output is on the disk. For scratch work.",
     }
-    return [click.Option([flag], is_flag=True, help=text) for flag, text in helps.items()]
+    return [Flag([flag], is_flag=True, help=text, heading=OUTPUT) for flag, text in helps.items()]
 
 
 def _shared_options(cluster: bool) -> list[click.Option]:
-    scheduler = click.Option(
-        ["--scheduler"],
-        metavar="ADDRESS",
-        help="Hand the work to this Dask scheduler, or to a `local` one.",
-    )
+    flag = partial(Flag, heading=RUNNING)
+    help = "Hand the work to this Dask scheduler, or to a `local` one."
     return [
-        *([scheduler] if cluster else []),
-        click.Option(
-            ["--jobs"], type=click.IntRange(1), metavar="N", help="Cores to use. Default: all."
-        ),
-        click.Option(["-q", "--quiet"], is_flag=True, help="Show only warnings and errors."),
-        click.Option(["--debug"], is_flag=True, help="Show the traceback of an error."),
+        *([flag(["--scheduler"], metavar="ADDRESS", help=help)] if cluster else []),
+        flag(["--jobs"], type=click.IntRange(1), metavar="N", help="Cores to use. Default: all."),
+        flag(["-q", "--quiet"], is_flag=True, help="Show only warnings and errors."),
+        flag(["--debug"], is_flag=True, help="Show the traceback of an error."),
     ]
 
 

@@ -19,6 +19,12 @@ _SUMMARIES = {
     "convert": "Convert logs of any supported format to a canonical file.",
     "export": "Write another tool's format, and say what that loses.",
 }
+# What other tools call these commands.
+_OTHER_NAMES = {
+    "split": "To split the episodes, use: offlinekit mask IN --split train=0.9 --split valid=0.1",
+    "merge": "To join datasets, use: offlinekit mix A B",
+    "filter": "To keep some episodes, use: offlinekit select IN --where 'return > 100'",
+}
 
 
 class _Commands(click.Group):
@@ -46,7 +52,11 @@ class _Commands(click.Group):
         if not name.startswith("-") and not ctx.resilient_parsing:
             from offlinekit.base.messages import suggestion
 
-            ctx.fail(f"No such command {name!r}. {suggestion(name, self.list_commands(ctx))}")
+            if name in _OTHER_NAMES:
+                advice = f"{_OTHER_NAMES[name]} -o OUT"
+            else:
+                advice = suggestion(name, self.list_commands(ctx))
+            ctx.fail(f"No such command {name!r}. {advice}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -11,6 +11,7 @@ from offlinekit.base.call import Call, Operation
 from offlinekit.base.messages import Message, Setting, UsageError, counted, log
 from offlinekit.base.options import parameters_of
 from offlinekit.cli.command import (
+    OUTPUT,
     Flags,
     flags_of,
     json_option,
@@ -23,6 +24,7 @@ from offlinekit.cli.terminal import print_json, print_whole
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.canonical.shard_writer import resuming
 from offlinekit.formats.provenance import is_stream
+from offlinekit.formats.registry import formats_that_write_with
 from offlinekit.stages import registry as stages
 from offlinekit.storage.inputs import NamedInput
 from offlinekit.storage.outputs import atomic_file
@@ -50,7 +52,7 @@ def _convert() -> click.Command:
         "convert",
         cluster=True,
         writes=True,
-        saving=flags_of(io.save),
+        saving=flags_of(io.save, OUTPUT),
         reading=reading_flags(listed=True),
     )
     @click.argument("sources", nargs=-1, required=True, metavar="IN...")
@@ -66,8 +68,7 @@ def _convert() -> click.Command:
         """Convert logs of any supported format to a canonical file.
 
         IN is a file, a folder, a dataset id, or a recipe (- for a pipe); several are joined in
-        order. The options from --from on are the reading options, which say how to read it. The
-        other commands take them too.
+        order. The other commands take the reading options too, a format's own among them.
 
         Examples:
             offlinekit convert hopper_medium-v2.hdf5 -o hopper.hdf5
@@ -90,7 +91,7 @@ def _export() -> click.Command:
         "export",
         cluster=True,
         writes=True,
-        options=Flags(operation.parameters.values()),
+        options=Flags(operation.parameters.values(), formats=formats_that_write_with),
         saving=tag_flag(),
         reading=reading_flags(),
     )
@@ -134,7 +135,7 @@ def _stage(operation: Operation) -> click.Command:
         writes=True,
         documented=operation.documented,
         options=Flags(operation.parameters.values()),
-        saving=flags_of(io.save),
+        saving=flags_of(io.save, OUTPUT),
         reading=reading_flags(),
     )
     @click.argument(

@@ -4,16 +4,18 @@ import json
 import logging
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
-from offlinekit.base.messages import Advance, log, showing_progress
+from offlinekit.base.messages import Advance, counted, log, showing_progress
 
 # Control characters, lone surrogates, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 30
 
 
 def plain(text: object) -> str:
@@ -66,11 +68,28 @@ def talking(quiet: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(log.setLevel, level)
         stack.callback(log.removeHandler, messages)
-        if sys.stderr.isatty() and not quiet:
-            stack.enter_context(showing_progress(_bar))
+        if not quiet:
+            stack.enter_context(showing_progress(_bar if sys.stderr.isatty() else _lines))
         yield
     for record in messages.at_end:
         messages.show(record)
+
+
+@contextmanager
+def _lines(label: str, total: int | None, unit: str) -> Iterator[Advance]:
+    """In a log file, a line now and then takes the place of a bar. Short work gets none."""
+    done, due = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def advance(amount: int) -> None:
+        nonlocal done, due
+        done += amount
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            noun = "byte" if unit == "B" else unit.strip().removesuffix("s")
+            of_all = f" of {total:,} ({done / total:.0%})" if total else ""
+            say(f"{label}: {counted(done, noun)}{of_all}")
+
+    yield advance
 
 
 @contextmanager

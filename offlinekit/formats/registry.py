@@ -134,6 +134,8 @@ def reading_parameters() -> Parameters:
         owners += [format.options, format.read, format.open_id]
     found = _options_of(owners)
     found["format"] = found["format"].among(readable())
+    help = "Import this module: it registers a gym:ENV_ID, or has a function that a recipe names."
+    found["imports"] = replace(found["imports"], help=help)
     return Parameters("open", found.values())
 
 
@@ -144,6 +146,22 @@ def export_parameters() -> Parameters:
     to = Parameter("to", str, None, help, Option())
     found = _options_of([export.SharedOptions, *(format.write for format in formats().values())])
     return Parameters("export", [to.among(writable()), *found.values()])
+
+
+def formats_that_read_with(option: str) -> list[str]:
+    """Return the formats that have a reading option of their own. None, if all have it."""
+    if option in parameters_of(ReadOptions) or option == "imports":
+        return []
+    names = []
+    for name, format in formats().items():
+        if option in _options_of([format.options, format.read, format.open_id]):
+            names.append(name)
+    return sorted(names)
+
+
+def formats_that_write_with(option: str) -> list[str]:
+    """As `formats_that_read_with`, for an option of `export`."""
+    return sorted(name for name, each in formats().items() if option in _options_of([each.write]))
 
 
 def read(source: PathLike, arguments: Arguments) -> Dataset:

@@ -23,7 +23,7 @@ from offlinekit.base.messages import (
     spelled,
     spelling_for,
 )
-from offlinekit.base.options import Option, add_documented_arguments, checked, documented_arguments
+from offlinekit.base.options import Option, checked
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset, Input
 from offlinekit.formats import seal
@@ -67,6 +67,12 @@ def run(
             input may be a dataset or a dict of arrays, and a `function` a function.
         seed: The seed of every step that names none.
         imports: Let the recipe name functions and environments of these modules.
+        image_codec: For every canonical output: store images as jpeg[:QUALITY], png, h264[:CRF] or
+            av1[:CRF]; as they arrive (copy); or as pixels. Default: copy.
+        thin: Let canonical outputs refer to large unchanged fields, and not copy them.
+        tags: Record these in every output.
+        shard_size: Write each canonical output as shards of this size: 512MB, or 10000steps.
+        resume: Write shards, keeping those of an earlier run.
     """
     outputs.require_not_input(output, ())
     loaded = read_recipe(recipe)
@@ -101,9 +107,6 @@ def run(
     for name in written:
         log.info(f"Wrote {Path(output, name)}.")
     return [Path(output, name) for name in written]
-
-
-add_documented_arguments(run, documented_arguments(io.save))
 
 
 def _named_in(parameters: Mapping[str, Any]) -> Iterator[Input]:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -79,6 +80,44 @@ def test_debug_gives_the_traceback(run):
     for arguments in (["--debug", "info", "x.h5"], ["info", "x.h5", "--debug"]):
         with pytest.raises(offlinekit.DataError):
             run(*arguments)
+
+
+@pytest.mark.parametrize("name", ["split", "merge", "filter"])
+def test_other_tools_names_lead_to_a_command_that_works(run, name):
+    advice = run(name, status=2).stderr.partition("use: offlinekit ")[2]
+    source = GOLDEN / "offline.hdf5"
+    words = [source if word in ("IN", "A", "B") else word for word in shlex.split(advice)]
+    run(*(word.replace("100", "10") if isinstance(word, str) else word for word in words))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_option_has_help(name):
+    command = cli.get_command(click.Context(cli), name)
+    options = [each for each in command.params if isinstance(each, click.Option)]
+    assert [each.opts for each in options if not each.help or each.help.startswith(" ")] == []
+
+
+def test_help_lists_a_formats_own_options_last(run):
+    text = run("convert", "--help").stdout
+    marks = [
+        "Output:",
+        "  --thin",
+        "Reading:",
+        "  --limit",
+        "  --jobs",
+        "for droid:",
+        "  --cameras",
+    ]
+    places = [text.index(mark) for mark in marks]
+    assert places == sorted(places)
+
+
+def test_long_work_reports_progress_in_a_log(run, monkeypatch):
+    assert "%" not in run("convert", GOLDEN / "expert.hdf5", "-o", "a").stderr
+    monkeypatch.setattr("offlinekit.cli.terminal._SECONDS_BETWEEN_LINES", 0)
+    said = run("convert", GOLDEN / "expert.hdf5", "-o", "b").stderr
+    assert "(100%)\n" in said and "\r" not in said
+    assert run("convert", GOLDEN / "expert.hdf5", "-o", "c", "-q").stderr == ""
 
 
 def test_bad_usage_is_status_2(run):

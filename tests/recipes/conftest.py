@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.data import read_hdf5, rollouts, write_hdf5
+from tests.support.meanings import D4RL_MARK
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def files(tmp_path):
         arrays = rollouts(lengths, [length < 12 for length in lengths], seed=seed)
         arrays["terminals"][-1] = False
         arrays["actions"] *= 1.2
-        write_hdf5(tmp_path / name, arrays)
+        write_hdf5(tmp_path / name, arrays | D4RL_MARK)
         return arrays
 
     return {name: write(name, seed) for seed, name in enumerate(("expert", "medium", "offline"))}
