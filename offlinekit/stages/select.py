@@ -33,7 +33,9 @@ _STEP_CRITERIA = (
     "sample_steps",
 )
 
-Expressed: TypeAlias = Annotated[str | None, Option("EXPR", check=Expression.parse)]
+Condition: TypeAlias = Annotated[
+    str | None, Option("EXPR", check=Expression.parse, is_condition=True)
+]
 Positions: TypeAlias = Annotated[Indices | None, Option("A:B", check=parse_indices)]
 Sized: TypeAlias = Annotated[str | int | float | None, Option("SIZE", check=Size.parse)]
 Steps: TypeAlias = Annotated[int | None, Option("K", least=1)]
@@ -46,7 +48,7 @@ class Criteria(TypedDict, total=False):
         mask: Start from this mask. With several, from what they share.
         episodes: Episodes by position, as in 0:200 or 3,7,-1. From Python also a slice, a range, a
             list of positions, or a boolean for each episode.
-        where: Episodes for which this expression holds.
+        where: Episodes for which this expression holds. With several, all of them.
         top: The best episodes: 25, 10%, all, or a budget of steps: 5000steps, 10%steps.
         ranks: Episodes by rank, the best being 0: 1::5 is every fifth from the second best.
         by: What `top` and `ranks` rank by.
@@ -62,7 +64,7 @@ class Criteria(TypedDict, total=False):
         idle_threshold: A smaller change, or for openvla a smaller action, is idle. Default: 0.001,
             and 0.0001 for openvla.
         idle_steps: By motion and by openpi's rule, a pause of fewer steps stays.
-        where_step: Steps for which this expression holds.
+        where_step: Steps for which this expression holds. With several, all of them.
         first: This many steps from the start of each episode.
         last: This many steps from the end of each episode.
         stride: Every K-th step, each as an episode of its own. Self-loops stay. To lower the rate
@@ -75,7 +77,7 @@ class Criteria(TypedDict, total=False):
 
     mask: Annotated[Sequence[str], Option("NAME")]
     episodes: Positions
-    where: Expressed
+    where: Condition
     top: Sized
     ranks: Positions
     by: Annotated[
@@ -91,14 +93,19 @@ class Criteria(TypedDict, total=False):
     idle_field: Annotated[str | None, Option("FIELD", needs=("drop_idle",))]
     idle_threshold: Annotated[float | None, Option("X", least=0, needs=("drop_idle",))]
     idle_steps: Annotated[int, Option("K", least=1, default=steps.SHORTEST_PAUSE)]
-    where_step: Expressed
+    where_step: Condition
     first: Steps
     last: Steps
     stride: Steps
     random_offset: Annotated[bool, Option(needs=("stride",))]
     sample_steps: Sized
     invert: bool
-    seed: Annotated[int, Option("N", least=0, default=0)]
+    seed: Annotated[
+        int,
+        Option(
+            "N", least=0, default=0, used_by=("sample", "random_offset", "sample_steps", "split")
+        ),
+    ]
 
 
 @dataclass(frozen=True, eq=False)
