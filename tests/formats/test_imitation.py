@@ -43,6 +43,7 @@ def test_a_time_limit_in_the_infos_is_no_terminal(tmp_path):
     assert ends_of(offlinekit.open(folder)) == [[4], [9, 14]]
 
 
+@pytest.mark.warns("left-out-extra")
 def test_infos_are_decoded_and_nothing_is_run(tmp_path, caplog):
     info = {
         "speed": SCALAR,

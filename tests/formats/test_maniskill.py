@@ -63,17 +63,39 @@ def test_the_states_stand_in_where_no_observations_were_recorded(recording):
         assert_array_equal(dataset["observations/actors/cube"][:], expected)
 
 
-def test_a_json_that_disagrees_with_the_file_is_named(recording, caplog):
+@pytest.mark.warns("skipped-episodes")
+def test_episodes_on_which_the_json_and_the_file_disagree_are_bad(recording):
     def spoil(description):
         description["episodes"][1]["elapsed_steps"] = 9
         description["episodes"][2]["episode_id"] = 11
 
     edit_json(recording, spoil)
-    assert offlinekit.open(recording).missing["seed"].tolist() == [False, False, True]
-    assert "lacks traj_11" in caplog.text
-    assert "not the number of actions in traj_2." in caplog.text
+    with pytest.raises(DataError, match=r"(?s)traj_2 has 6 actions.*Also bad: traj_11"):
+        offlinekit.open(recording)
+    assert offlinekit.open(recording, on_error="skip").missing["seed"].tolist() == [False, True]
 
 
+def test_a_tree_of_recordings(tmp_path):
+    for task in ("PushCube-v1", "PickCube-v1"):
+        (tmp_path / task).mkdir()
+        recording = write_maniskill(tmp_path / task / "rl")
+        edit_json(
+            recording, lambda description, task=task: description["env_info"].update(env_id=task)
+        )
+    dataset = offlinekit.open(tmp_path)
+    assert dataset.lengths.tolist() == [5, 6, 7] * 2
+    assert dataset.columns["task"].tolist() == ["PickCube-v1"] * 3 + ["PushCube-v1"] * 3
+    assert dataset.columns["name"][4] == "PushCube-v1/rl/traj_2"
+    assert dataset.manifest.sources[0].step_limit == 4
+
+
+def test_its_terminals_end_episodes_on_request(recording):
+    dataset = offlinekit.open(recording, boundaries="flags")
+    assert dataset.lengths.tolist() == [4, 1, 4, 1, 1, 4, 1, 1, 1]
+    assert dataset.has_final().sum() == 3 and dataset.columns["initial"].all()
+
+
+@pytest.mark.warns("inner-timeouts")
 def test_a_json_with_no_episodes_gets_advice_that_works(recording):
     edit_json(recording, lambda description: description.update(episodes=[7]))
     with pytest.raises(DataError, match=r"trajectory\.json: ManiSkill writes .*arrays"):

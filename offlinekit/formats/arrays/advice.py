@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Message, Setting, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, listing
 from offlinekit.base.types import TEXT, Array
 from offlinekit.fields import paths
 from offlinekit.fields.field import Field, dtype_name
@@ -136,28 +136,32 @@ def _command(source: str, guesses: Mapping[str, str], options: FlatOptions) -> s
 def check_unnamed(
     fields: Mapping[str, Field], mapping: Mapping[str, str], steps: int, where: str
 ) -> None:
-    """Point out arrays that would pass as infos, but seem to be what the source otherwise lacks."""
+    """Refuse arrays that would pass as infos, but seem to be what the source otherwise lacks."""
     _check_masks(fields, mapping, where)
     has_ends = "terminals" in mapping or "episode_terminals" in mapping
-    if has_ends and "actions" in mapping and "rewards" in mapping:
-        return
     free = {}
     for name, field in fields.items():
         is_at_top = "/" not in name and name not in aliases.FLAT_ROOTS
-        if is_at_top and field.is_numeric and len(field) == steps > 1:
+        if is_at_top and field.is_numeric and len(field) == steps > 1 and field.kind != "image":
             free[name] = field
     taken = ["observations", *map(paths.root_of, mapping)]
+    if "episode_terminals" in mapping:
+        taken += ["terminals", "timeouts"]
     if has_ends or any(aliases.spelling(name) in aliases.EPISODE_MARKS for name in fields):
         taken.append("episode_ids")
     guesses = _by_hints(free, taken)
+    for ours, theirs in list(guesses.items()):
+        # Flags and ids that never change would end no episode.
+        is_mark = ours not in ("actions", "rewards")
+        if is_mark and len(np.unique(fields[theirs][:_GLANCE_ROWS])) == 1:
+            del guesses[ours]
     if guesses:
-        doubt = DoubtError(
+        raise DoubtError(
             where,
             f"{listing(guesses.values())} may be its {listing(guesses)}, under no usual name",
             Reading("that is right", map=guesses),
             Reading("not", map=dict.fromkeys(guesses, "")),
         )
-        log.warning(doubt.message)
 
 
 def _check_masks(fields: Mapping[str, Field], mapping: Mapping[str, str], where: str) -> None:
@@ -171,13 +175,12 @@ def _check_masks(fields: Mapping[str, Field], mapping: Mapping[str, str], where:
         return
     is_done, goes_on = dones[:_GLANCE_ROWS] != 0, masks[:_GLANCE_ROWS] != 0
     if (is_done | goes_on).all() and (is_done & goes_on).any():
-        doubt = DoubtError(
+        raise DoubtError(
             where,
             "masks is 1 at some steps that are done",
             Reading("those are time limits", map={"not_dones": "masks"}),
             Reading("they are terminal states", map={"infos/masks": "masks"}),
         )
-        log.warning(doubt.message)
 
 
 def _guess_names(arrays: Arrays, mapping: Mapping[str, str]) -> dict[str, str]:

@@ -27,6 +27,9 @@ STEP_ROOTS = tuple(root for root in FLAT_ROOTS if root != "infos")
 # `next_state` with `state`.
 _OBSERVED = ("observations", "observation", "obs", "obses", "obs_old", "obs1", "ob")
 _STATES = ("states", "state", "s")
+# With none of those, robots' recorders have these, or LeRobot's names that start so.
+_JOINTS = ("qpos", "qvel")
+_DOTTED = "observation."
 _NEXT_OBSERVED = (
     *(f"next_{name}" for name in _OBSERVED),
     *("obs_next", "obs_new", "new_obs", "obs2", "observation_next", "observations_next"),
@@ -40,7 +43,15 @@ _TERMINATED = (
     *("terminals", "terminal", "terminations", "termination", "terminated", "terminateds"),
     *("is_terminal", "is_terminals"),
 )
-_TRUNCATED = ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds")
+_TRUNCATED = (
+    "timeouts",
+    "timeout",
+    "truncations",
+    "truncation",
+    "truncated",
+    "truncateds",
+    "is_truncated",
+)
 # A done flag is set at every end, whether it is a terminal state or a timeout.
 DONE = ("dones", "done", "is_done", "d", "done_flag", "done_flags", "next.done")
 NOT_DONE = ("not_dones", "not_done")
@@ -68,12 +79,14 @@ EPISODE_IDS = (
     *("episode_idx", "traj_id", "trajectory_id", "eps_id", "ep", "ep_id", "ep_idx"),
     *("episode_num", "episode_number", "traj_idx"),
 )
-EPISODE_MARKS = (*EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS, "step_type")
+EPISODE_MARKS = (
+    *("step_numbers", *EPISODE_STARTS, *EPISODE_ENDS, *EPISODE_LENGTHS, *EPISODE_IDS, "step_type"),
+)
 # These number the steps of each episode, and these say which environment gave a row.
 STEP_NUMBERS = ("step", "steps", "t", "timestep", "timesteps", "time_step", "step_id", "step_idx")
 ENV_IDS = ("env", "env_id", "env_idx", "env_index")
 
-_USUAL = {*chain(*ALIASES.values()), *EPISODE_MARKS, *STEP_NUMBERS, *ENV_IDS}
+_USUAL = {*chain(*ALIASES.values()), *EPISODE_MARKS, *STEP_NUMBERS, *ENV_IDS, *_JOINTS}
 # Separators count at the ends and beside a number: `s_` is not `s`, nor is `obs_2` `obs2`.
 _SEPARATOR = re.compile(r"(?<=[a-z])[ _-](?=[a-z])")
 _BY_LETTERS = {_SEPARATOR.sub("", name): name for name in _USUAL}
@@ -93,7 +106,7 @@ def spelling(name: str) -> str:
 
 
 def is_usual(name: str) -> bool:
-    return spelling(name) in _USUAL
+    return spelling(name) in _USUAL or name.startswith(_DOTTED)
 
 
 def with_aliases(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
@@ -135,12 +148,31 @@ def _with_aliases(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) ->
                 found[ours] = unclaimed.pop(alias)
                 break
 
+    if not paths.under(found | given, "observations"):
+        found |= _observed_members(unclaimed)
     if not paths.under(found | given, "next_observations"):
         for ours in paths.under(given, "observations"):
             # `map` replaced these observations, so the source's next observations follow others.
             if given[ours] != ours and paths.under(unclaimed.values(), f"next_{ours}"):
                 found[f"infos/next_{ours}"] = f"next_{ours}"
     return found | given
+
+
+def _observed_members(unclaimed: Mapping[str, str]) -> dict[str, str]:
+    """Make a group of `observation.state` and its like, or of `qpos` and `qvel`."""
+    members = {}
+    for spelt, name in unclaimed.items():
+        if spelt.startswith(_DOTTED) and "/" not in name:
+            members[name[len(_DOTTED) :].replace(".", "/")] = spelt
+    if not members and "qpos" in unclaimed:
+        members = {name: name for name in _JOINTS if name in unclaimed}
+    found = {}
+    for member, spelt in members.items():
+        found[f"observations/{member}"] = unclaimed[spelt]
+        for following in (f"next_{spelt}", f"next.{spelt}"):
+            if following in unclaimed:
+                found[f"next_observations/{member}"] = unclaimed[following]
+    return found
 
 
 def undecorated(name: str) -> str:

@@ -29,6 +29,8 @@ _ONE_PER_STEP = ("rewards", *paths.FLAGS)
 _GLANCE = 16
 # In rows this short, what follows a flag is too little to tell padding by.
 _FEW_ENVS = 4
+# Along the axis of time, the state moves this many times less than from episode to episode.
+_PLAINLY = 3
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
@@ -256,7 +258,7 @@ def _lists_episodes(observations: Any, observed: Shape) -> bool:
 
 
 def _actions_show_episodes(fields: Mapping[str, Any], observed: Shape, where: str) -> bool:
-    """Go by the actions, where no reward or flag has two axes. Warns if they leave it open."""
+    """Go by the actions, where no reward or flag has two axes. The state may settle it."""
     actions = shape_of(fields.get("actions"))
     if len(observed) < 3 or observed[1] < 2 or actions[1:2] == (1,):
         return False
@@ -265,13 +267,14 @@ def _actions_show_episodes(fields: Mapping[str, Any], observed: Shape, where: st
     if len(actions) > 2 and (not has_one_per_row or observed[1] > actions[1]):
         return True
     if len(actions) > 2 or not (has_one_per_row or _are_pictures(observed)):
-        doubt = DoubtError(
+        if moves_along(fields) == 1:
+            return True
+        raise DoubtError(
             where,
             f"its observations have shape {observed}",
             Reading(f"they are {observed[0]:,} steps", axes="steps"),
             Reading(f"they are {observed[0]:,} episodes", axes="episodes,steps"),
         )
-        log.warning(doubt.message)
     return False
 
 
@@ -340,12 +343,14 @@ def is_vector_env(tree: Any, options: FlatOptions, where: str) -> bool:
 
     # Episodes end in their last column, or in padding. And most steps of environments end nothing.
     flags = end_flags(values, options.map) if items is None else None
-    if flags is None or not flags[:, :-1].any() or flags.any(axis=1).all():
+    if flags is None or not flags.any():
+        return items is None and moves_along(fields) == 0
+    if not flags[:, :-1].any() or flags.any(axis=1).all():
         return False
     if observed[1] > _FEW_ENVS and is_padding_after(flags, fields["observations"]):
         return False
     # What is left to rule out is (envs, steps). There the state moves in small steps along axis 1.
-    down, across = _mean_move(head, 0), _mean_move(head, 1)
+    down, across = _usual_move(head, 0), _usual_move(head, 1)
     return 2 * down < across or (observed[0] > observed[1] and down < 2 * across)
 
 
@@ -363,7 +368,7 @@ def _stacked_head(items: list[Any]) -> dict[Any, Any] | None:
 def _shape_by_env(fields: Mapping[str, Any], observed: Shape, options: FlatOptions) -> Shape:
     """Return the shape of rewards or flags that share the observations' second axis, or ()."""
     # An axis of 1 is one of environments only if the user says that a vector environment gave it.
-    fewest = 1 if options.autoreset and len(observed) > 2 else 2
+    fewest = 1 if options.resets_itself and len(observed) > 2 else 2
     if len(observed) < 2 or observed[1] < fewest:
         return ()
     for name in _ONE_PER_STEP:
@@ -373,8 +378,27 @@ def _shape_by_env(fields: Mapping[str, Any], observed: Shape, options: FlatOptio
     return ()
 
 
-def _mean_move(states: Array, axis: int) -> float:
-    return float(np.abs(np.diff(states.astype(np.float32), axis=axis)).mean())
+def moves_along(fields: Mapping[str, Any]) -> int | None:
+    """Return which of the first two axes is time, if the observations show it plainly."""
+    head = _head(fields["observations"])
+    if head is None or min(head.shape[:2]) < 2 or head.ndim < 3:
+        return None
+    following = _head(fields["next_observations"]) if "next_observations" in fields else None
+    if following is not None and following.shape == head.shape:
+        if _share_equal(following[:-1], head[1:]) >= 0.5:
+            return 0
+        return 1 if _share_equal(following[:, :-1], head[:, 1:]) >= 0.5 else None
+    down, across = _usual_move(head, 0), _usual_move(head, 1)
+    if _PLAINLY * across < down:
+        return 1
+    return 0 if _PLAINLY * down < across else None
+
+
+def _usual_move(states: Array, axis: int) -> float:
+    """The median, as resets and the start of padding are jumps along any axis."""
+    moves = np.abs(np.diff(states.astype(np.float32), axis=axis))
+    sizes = moves.reshape(*moves.shape[:2], -1).mean(axis=2)
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
 
 
 def _head(rows: Any) -> Array | None:
@@ -395,26 +419,25 @@ def _share_equal(first: Array, second: Array) -> float:
     return float((first == second).reshape(*first.shape[:2], -1).all(axis=2).mean())
 
 
-def confirm_episodes(flags: BoolArray | None, observed: Shape, where: str) -> None:
-    """For (A, B, ...) arrays that only their shape makes episodes: see whether the flags agree."""
+def confirm_episodes(flags: BoolArray | None, fields: Mapping[str, Any], where: str) -> None:
+    """For (A, B, ...) arrays that only their shape makes episodes: see that the data agrees."""
+    observed = shape_of(fields["observations"])
     episodes, rows = observed[:2]
-    as_envs = Reading(f"they are steps of {rows:,} environments or agents", axes="steps,envs")
-    if flags is not None and flags[:, :-1].any():
-        raise DoubtError(
-            where,
-            f"its arrays have two leading axes, {observed[:2]}, and flags are set before the end "
-            "of the second",
-            Reading(f"they are {episodes:,} padded episodes", axes="episodes,steps"),
-            as_envs,
-        )
+    has_early_flags = flags is not None and flags[:, :-1].any()
     # A few flags in the last column are also what the last of several environments leaves.
-    if flags is not None and flags[:, -1].all():
+    all_end_in_flags = flags is not None and flags[:, -1].all()
+    stepped = shape_of(fields.get("actions", fields.get("rewards")))
+    has_final_rows = stepped[:2] == (episodes, rows - 1)
+    if has_early_flags:
+        fact, kind = "flags are set before the end of the second", "padded episodes"
+    elif all_end_in_flags or has_final_rows or episodes == 1 or moves_along(fields) == 1:
         log.info(f"{where}: read its first axis as {episodes:,} episodes, of {rows:,} rows each.")
         return
-    doubt = DoubtError(
+    else:
+        fact, kind = "nothing shows which is time", "episodes"
+    raise DoubtError(
         where,
-        f"its arrays have two leading axes, {observed[:2]}, and no flags show what they are",
-        Reading(f"they are {episodes:,} episodes", axes="episodes,steps"),
-        as_envs,
+        f"its arrays have two leading axes, {observed[:2]}, and {fact}",
+        Reading(f"they are {episodes:,} {kind}", axes="episodes,steps"),
+        Reading(f"they are steps of {rows:,} environments or agents", axes="steps,envs"),
     )
-    log.warning(doubt.message)

@@ -102,23 +102,26 @@ def _stored_ring(named: NamedArrays) -> Ring | None:
 
     number = position or size
     if _FEWEST_BLANK_ROWS <= blank < slots:
-        doubt = DoubtError(
+        raise DoubtError(
             named.where,
             f"the last {blank:,} of its {slots:,} rows are all zeros",
             Reading("they are slots that were never filled", filled_rows=slots - blank),
             Reading("they are steps", filled_rows=slots),
         )
-        log.warning(doubt.message)
-    elif number and number < slots:
-        doubt = DoubtError(
+    if number and number < slots and not _runs_on_at(named, number):
+        raise DoubtError(
             named.where,
             f"it stores a size or position of {number:,}, yet all its {slots:,} rows hold values",
             Reading("only the first are filled", filled_rows=number),
             Reading("the buffer has wrapped around", oldest_row=number),
             Reading("the rows are in order", oldest_row=0),
         )
-        log.warning(doubt.message)
     return None
+
+
+def _runs_on_at(named: NamedArrays, row: int) -> bool:
+    """Whether the row before leads to this one, so that no buffer stopped writing there."""
+    return bool(leads_to(named.fields, np.array([row - 1]), np.array([row])).all())
 
 
 def _stored_number(named: NamedArrays, names: Sequence[str]) -> int | None:
@@ -209,7 +212,9 @@ def _stable_baselines(buffer: Mapping[str, Any], where: str) -> Buffer:
     """A replay or rollout buffer of Stable-Baselines3: (slots, envs, ...), written at `pos`."""
     slots, envs, position = int(buffer["buffer_size"]), int(buffer["n_envs"]), int(buffer["pos"])
     arrays = leaves({name: buffer[name] for name in _SB3_ARRAYS if name in buffer}, where)
-    _warn_of_scaled_actions(buffer, where)
+    if "dones" in buffer:
+        filled = slots if buffer["full"] else position
+        arrays["actions"] = _as_taken(arrays["actions"], filled, buffer.get("action_space"), where)
     if buffer.get("generator_ready"):
         # Training has flattened most of a rollout buffer's arrays to (envs * slots, ...).
         for name in arrays:
@@ -224,17 +229,24 @@ def _stable_baselines(buffer: Mapping[str, Any], where: str) -> Buffer:
     return Buffer(arrays, [Ring(slots, position % slots, spoilt=spoilt)], has_env_axis=True)
 
 
-def _warn_of_scaled_actions(buffer: Mapping[str, Any], where: str) -> None:
-    """SAC, TD3 and DDPG store each action as their policy gives it, and not as it was taken."""
-    space = buffer.get("action_space")
-    if "dones" in buffer and isinstance(space, Mapping) and "low" in space and "high" in space:
-        low, high = np.ravel(space["low"]), np.ravel(space["high"])
-        if (low != -1).any() or (high != 1).any():
-            log.warning(
-                f"{where}: Stable-Baselines3's algorithms store actions scaled to [-1, 1], and "
-                f"they are read so. The environment's run from {low} to {high}: `edit` can scale "
-                "them back."
-            )
+def _as_taken(actions: Any, filled: int, space: Any, where: str) -> Any:
+    """SAC, TD3 and DDPG store each action scaled to [-1, 1], and not as it was taken.
+
+    Code that fills the same buffer by itself, as CleanRL's does, stores it as taken.
+    """
+    if not (isinstance(space, Mapping) and "low" in space and "high" in space):
+        return actions
+    low, high = np.ravel(space["low"]), np.ravel(space["high"])
+    if ((low == -1) & (high == 1)).all() or not np.isfinite([low, high]).all():
+        return actions
+    stored = np.asarray(actions)
+    values = stored[:filled]
+    fits_space = ((values >= low) & (values <= high)).all()
+    is_space_wider = (low < -1).any() or (high > 1).any()
+    if (np.abs(values) > 1).any() or (fits_space and not is_space_wider):
+        return actions
+    log.info(f"{where}: its actions were stored scaled to [-1, 1], and are scaled back.")
+    return (low + 0.5 * (stored + 1.0) * (high - low)).astype(stored.dtype)
 
 
 def _tianshou(values: Mapping[str, Any]) -> Buffer:

@@ -22,6 +22,7 @@ from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
 from offlinekit.fields.meaning import UNSTATED
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.doubts import DoubtError, Reading
+from offlinekit.formats.arrays.evidence import Move, move_after
 from offlinekit.formats.arrays.final_infos import FINAL_NAMES
 from offlinekit.formats.arrays.names import NamedArrays
 from offlinekit.formats.arrays.order import Recordings
@@ -83,11 +84,9 @@ def point_out_axis_of_one(named: NamedArrays) -> None:
     observed = named.observations.shape
     fields = [named.observations, *named.under("actions", "rewards").values()]
     if len(observed) == 3 and all(field.row_shape[:1] == (1,) for field in fields):
-        log.warning(
+        log.info(
             f"{named.where}: its observations have shape {observed}. Drop the axis of 1 with "
             + Setting("axes", "steps,envs")
-            + ", or keep it with "
-            + Setting("axes", "steps")
             + "."
         )
 
@@ -104,7 +103,7 @@ def separate_envs(named: NamedArrays, recordings: Recordings) -> Recordings:
         if len(field) != steps or paths.root_of(name) == "metadata":
             continue
         if field.row_shape[:1] == (envs,):
-            named.fields[name] = _EnvByEnv(field)
+            named.fields[name] = EnvByEnv(field)
         else:  # What all the environments share, such as the time, is repeated for each.
             again = views.Runs(np.zeros(envs, np.int64), np.full(envs, steps))
             named.fields[name] = views.take(field, again)
@@ -119,7 +118,7 @@ def separate_envs(named: NamedArrays, recordings: Recordings) -> Recordings:
     return Recordings(ends[:-1], mid_episode, is_vector_env=True)
 
 
-class _EnvByEnv(Field):
+class EnvByEnv(Field):
     """An array of shape (steps, envs, ...) as (envs * steps, ...), one environment after another.
 
     On disk, one environment's rows are scattered over the whole array. So the first read copies
@@ -210,11 +209,12 @@ def _check_no_reward(named: NamedArrays, resets: IndexArray) -> None:
     if "rewards" not in named.fields:
         return
     earning = resets[~is_zero(named.fields["rewards"], resets)]
-    if len(earning):
-        log.warning(
-            f"{named.where}: row {earning[0]:,} is left out as a reset, but it has a reward, which "
-            "a vector environment's resets do not. "
-            + Reading("it is a step", autoreset="same-step").advice
+    # A wrapper may have added to every reward.
+    if len(earning) and move_after(named.fields, earning, resets) is not Move.JUMPS:
+        raise DoubtError(
+            named.where,
+            f"row {earning[0]:,} follows a flag, but it has a reward, which a reset does not",
+            Reading("it is a step", autoreset="same-step"),
         )
 
 

@@ -15,25 +15,32 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, OfflinekitError, counted, listing, log
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.base.messages import (
+    DataError,
+    OfflinekitError,
+    Setting,
+    counted,
+    listing,
+    log,
+    warn,
+)
+from offlinekit.dataset.dataset import Dataset, Variable
 from offlinekit.fields import paths, views
-from offlinekit.formats.arrays import axes, envs, order, rows, steps
-from offlinekit.formats.arrays.advice import UnknownNamesError
-from offlinekit.formats.arrays.aliases import FLAT_ROOTS, STEP_ROOTS
+from offlinekit.formats.arrays import axes, envs, flags, order, rows, steps
+from offlinekit.formats.arrays.advice import UnknownNamesError, check_unnamed
+from offlinekit.formats.arrays.aliases import EPISODE_LENGTHS, FLAT_ROOTS, STEP_ROOTS
 from offlinekit.formats.arrays.doubts import DoubtError, Reading
+from offlinekit.formats.arrays.evidence import Move, move_after
 from offlinekit.formats.arrays.names import NamedArrays, name_arrays
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes
-from offlinekit.formats.assemble.breaks import among, leads_to
+from offlinekit.formats.assemble.breaks import among, leads_to, union
 from offlinekit.storage.inputs import reading
 from offlinekit.storage.numpy.trees import items_of, stacked, unwrapped
 
 _SAMPLED_EPISODES = 4
 _COMPARED_ROWS = 4096
 _LARGEST_COLUMN_BYTES = 64 << 10
-_CUT_AT_FLAGS = Reading("each of its flags ends an episode", boundaries="flags")
-_ENV_STEPS = Reading("each part is only one step of a vector environment", axes="steps,envs")
 
 
 class EpisodeTrees(ABC):
@@ -45,6 +52,13 @@ class EpisodeTrees(ABC):
         shared: What the source holds beside its episodes. It becomes metadata.
     """
 
+    # Whether only the shapes said that these are episodes, so that each could be a step.
+    may_be_steps = False
+    # Whether the lengths of padded episodes were used to find them.
+    has_used_lengths = False
+    # Whether the caller said that each is one episode, which only a reset in it disproves.
+    are_stated = False
+
     def __init__(
         self, where: str, names: Sequence[str], shared: Mapping[str, Any] | None = None
     ) -> None:
@@ -53,6 +67,10 @@ class EpisodeTrees(ABC):
     @abstractmethod
     def tree(self, index: int) -> Any:
         """Return an episode as a dict of arrays, or as a list of steps."""
+
+    def whole(self, index: int) -> Any:
+        """Return all that is stored for an episode, though that may turn out to be several."""
+        return self.tree(index)
 
     def place(self, index: int) -> str:
         """Return how messages refer to an episode."""
@@ -100,6 +118,8 @@ class Conventions:
     is_guess: bool = False
     # The arrays of the first sound episode.
     names: Sequence[str] = ()
+    # The steps of each sampled episode, and whether it ends in a terminal.
+    sampled: list[tuple[int, bool]] = field(default_factory=list)
     # The arrays that describe a whole episode, and those that would be too large to keep as such.
     constant: set[str] = field(default_factory=set)
     large: set[str] = field(default_factory=set)
@@ -112,18 +132,21 @@ class NotPerStepError(OfflinekitError):
 
 
 class SeveralEpisodesError(OfflinekitError):
-    """What was taken for an episode is several. To skip it as a bad episode would lose data."""
+    """What was taken for an episode is several. It is not at fault: the source is read anew.
+
+    Its `message` is the episode's index.
+    """
 
 
-def sample_of(trees: EpisodeTrees, options: FlatOptions) -> list[NamedArrays]:
+def sample_of(trees: EpisodeTrees, options: FlatOptions) -> dict[int, NamedArrays]:
     """Return a few episodes from all over the source, but for bad ones: the scan reports those."""
     count = len(trees.names)
     indices = np.linspace(0, count - 1, min(count, _SAMPLED_EPISODES)).astype(int)
-    sample, unknown = [], []
+    sample, unknown = {}, []
     for index in indices.tolist():
         try:
             with reading(trees.where):
-                sample.append(trees.named(index, options))
+                sample[index] = trees.named(index, options)
         except UnknownNamesError as error:
             unknown.append(error)
         except DataError:
@@ -133,24 +156,34 @@ def sample_of(trees: EpisodeTrees, options: FlatOptions) -> list[NamedArrays]:
     return sample
 
 
-def infer_conventions(sample: list[NamedArrays], options: FlatOptions, where: str) -> Conventions:
-    """Return what some episodes show of all."""
+def infer_conventions(
+    sample: Mapping[int, NamedArrays], options: FlatOptions, where: str
+) -> Conventions:
+    """Return what some episodes, by their indices, show of all."""
     episodes = []
-    for named in sample:
+    for index, named in sample.items():
         with suppress(DataError), reading(where):
-            _settle_episode(named, options)
+            _settle_episode(named, index, options)
             episodes.append(named)
-            _require_no_break(named, options)
+            if _has_breaks(named, options):
+                raise SeveralEpisodesError(str(index))
     if not episodes:
         return Conventions(options)
 
     mapping = _usual_mapping(episodes)
     replace(episodes[0], where=where, mapping=mapping).report(options.map)
+    for named in episodes:
+        # The episodes are known, so no array is taken for their ids.
+        check_unnamed(named.fields, mapping | {"episode_ids": ""}, named.steps, where)
     parts = [(named, np.array([named.steps])) for named in episodes]
     settled = rows.infer_dummy_rows(parts, options, where)
     is_guess = settled.first_row != options.first_row
     conventions = Conventions(settled, mapping, is_guess, list(episodes[0].fields))
-    _sort_extras([named for named in episodes if _is_sound(named)], conventions)
+    sound = [named for named in episodes if _is_sound(named)]
+    for named in sound:
+        is_terminal = named.steps - 1 in named.flagged_rows("terminals")
+        conventions.sampled.append((named.steps, is_terminal))
+    _sort_extras(sound, conventions, where)
     return conventions
 
 
@@ -162,7 +195,7 @@ def _usual_mapping(episodes: list[NamedArrays]) -> dict[str, str]:
     return {ours: names.most_common(1)[0][0] for ours, names in counts.items()}
 
 
-def _sort_extras(episodes: list[NamedArrays], conventions: Conventions) -> None:
+def _sort_extras(episodes: list[NamedArrays], conventions: Conventions, where: str) -> None:
     """Note which of the arrays that have none of our names describe a whole episode."""
     holders: dict[str, list[NamedArrays]] = defaultdict(list)
     for named in episodes:
@@ -180,46 +213,77 @@ def _sort_extras(episodes: list[NamedArrays], conventions: Conventions) -> None:
             if len(values) * values.row_bytes > _LARGEST_COLUMN_BYTES:
                 conventions.large.add(name)
         ignores_length = len(own_rows) == 1 and len(observed_rows) > 1
-        if ignores_length or 2 * misfits >= len(episodes):
+        if not ignores_length and 2 * misfits < len(episodes):
+            if len(own_rows) == 1:
+                conventions.unproven[name] = own_rows.pop(), observed_rows.pop()
+        elif having[0].fields[name].kind == "image" and not ignores_length:
+            _require_dropped(name, having[0], conventions.options, where)
+        else:
             conventions.constant.add(name)
-        elif len(own_rows) == 1:
-            conventions.unproven[name] = own_rows.pop(), observed_rows.pop()
+
+
+def _require_dropped(name: str, named: NamedArrays, options: FlatOptions, where: str) -> None:
+    """A camera that has a rate of its own must not vanish."""
+    path = name if paths.root_of(name) == "infos" else f"infos/{name}"
+    if options.wants(path):
+        raise DataError(
+            "{where}: {name} has {frames:,} frames for {steps:,} steps. Save a frame for each "
+            "step, or leave it out with {drop}.",
+            where=where,
+            name=name,
+            frames=len(named.fields[name]),
+            steps=named.steps,
+            drop=Setting("drop", path),
+        )
 
 
 def _is_sound(named: NamedArrays) -> bool:
     return named.steps > 0 and len(named.observations) - named.steps in (0, 1)
 
 
-def _settle_episode(named: NamedArrays, options: FlatOptions) -> None:
-    """Settle an episode's axes and flags, and refuse it if it turns out to be several."""
+def _settle_episode(named: NamedArrays, index: int, options: FlatOptions) -> None:
+    """Settle an episode's axes, padding, order and flags, unless it turns out to be several."""
     if options.axes == "steps,envs":
         envs.drop_env_axis(named)
-    envs.refuse_env_axis(named)
-    steps.settle_flags(named, np.array([named.steps]), options)
+    _drop_padding(named, options)
+    if not options.axes:
+        order.reverse_if_newest_first(named)
     if order.marks_several(named):
-        advice = _CUT_AT_FLAGS.advice + " " + _ENV_STEPS.advice
-        kind = SeveralEpisodesError if options.on_error == "stop" else DataError
-        raise kind(f"{named.where} holds several episodes. " + advice)
+        raise SeveralEpisodesError(str(index))
+    envs.refuse_env_axis(named)
+    lengths = np.array([named.steps])
+    order.check_step_numbers(named, lengths)
+    steps.settle_flags(named, lengths, options)
 
 
-def _require_no_break(named: NamedArrays, options: FlatOptions) -> None:
-    """Refuse next observations that show resets. The scan would only say to drop them."""
+def _drop_padding(named: NamedArrays, options: FlatOptions) -> None:
+    """Believe one episode's own length, or its mask of real steps."""
+    for name in EPISODE_LENGTHS:
+        stated = named.singles.get(name, named.fields.get(name))
+        if stated is None or stated.shape not in ((), (1,), (named.steps,)):
+            continue
+        values, padded = np.asarray(stated), named.steps
+        if values.dtype.kind not in "biuf" or not 0 < values.sum() < padded:
+            continue
+        count = int(values.sum())
+        if values.size > 1 and not (values[:count] == 1).all():
+            continue
+        rest = named.observations[count + 1 :]
+        if name in options.map or (rest == rest[-1:]).all():
+            named.take(views.Runs(np.array([0]), np.array([count])), padded)
+            named.take(views.Runs(np.array([0]), np.array([count + 1])), padded + 1)
+
+
+def _has_breaks(named: NamedArrays, options: FlatOptions) -> bool:
+    """Whether an episode's next observations show that it is none."""
     wanted = {path: values for path, values in named.fields.items() if options.wants(path)}
-    if options.on_error == "skip" or not paths.under(wanted, "next_observations"):
-        return
-    if not _is_sound(named):
-        return
+    successors = [wanted[path] for path in paths.under(wanted, "next_observations")]
+    if not successors or not _is_sound(named):
+        return False
+    if any(len(values) != len(named.observations) for values in successors):
+        return False
     compared = np.arange(min(named.steps - 1, _COMPARED_ROWS))
-    resets = compared[~leads_to(wanted, compared, compared + 1)]
-    if 0 < len(resets) < len(compared):
-        raise SeveralEpisodesError(
-            "{where} holds several episodes: its next observation at row {row:,} is not the row "
-            "after. {cut} {drop}",
-            where=named.where,
-            row=resets[0],
-            cut=Reading("that is so", boundaries="flags").advice,
-            drop=Reading("the next observations are wrong", drop="next_observations").advice,
-        )
+    return not leads_to(wanted, compared, compared + 1).all()
 
 
 class ConventionalEpisodes(Episodes):
@@ -238,7 +302,7 @@ class ConventionalEpisodes(Episodes):
     def open(self, index: int) -> ArrayEpisode:
         conventions, options = self.conventions, self.conventions.options
         named = self._named(index)
-        _settle_episode(named, options)
+        _settle_episode(named, index, options)
         _require_conventional(named, conventions)
         for name in conventions.constant & conventions.large:
             named.fields.pop(name, None)
@@ -290,12 +354,19 @@ def _require_conventional(named: NamedArrays, conventions: Conventions) -> None:
         raise DataError(f"{named.where} has no steps: its one row is only an observation.")
 
 
-def review(dataset: Dataset, conventions: Conventions) -> None:
-    """Say where the extra arrays went, and check what only all the episodes together can show."""
+def reviewed(dataset: Dataset, episodes: ConventionalEpisodes) -> Dataset:
+    """Settle what only all the episodes together can show, and say where the extra arrays went."""
+    conventions = episodes.conventions
+    # With `has_next`, the episodes came from a dataset, and are right.
+    if "has_next" not in conventions.names:
+        _check_cuts(dataset, episodes)
+        dataset = _with_time_limit(dataset, conventions)
+
     where, constant = dataset.name, conventions.constant
     left_out = sorted(constant & conventions.large)
     if left_out:
-        log.warning(f"{where}: left out {listing(left_out)}: too large, with no row per step.")
+        fact = f"{where}: left out {listing(left_out)}: too large, with no row per step."
+        warn("left-out-extra", fact)
     known = (*FLAT_ROOTS, "metadata", "has_next")
     extras = [name for name in conventions.names if paths.root_of(name) not in known]
     moved = [name for name in extras if name not in constant]
@@ -304,26 +375,62 @@ def review(dataset: Dataset, conventions: Conventions) -> None:
     columns = sorted(constant - conventions.large)
     if columns:
         log.info(f"{where}: kept {listing(columns)} as episode columns, having no row per step.")
-    # With `has_next`, the episodes came from a dataset, and are right.
-    if "has_next" not in conventions.names:
-        _check_cuts(dataset, conventions.options)
+    return dataset
 
 
-def _check_cuts(dataset: Dataset, options: FlatOptions) -> None:
+def _check_cuts(dataset: Dataset, episodes: ConventionalEpisodes) -> None:
+    options = episodes.conventions.options
     terminals = views.true_rows(dataset["terminals"])
-    run_ends = terminals[~among(terminals + 1, terminals)]
-    inner = run_ends[~among(run_ends, dataset.last_rows)]
-    if len(inner):
-        readings = [_CUT_AT_FLAGS]
-        if np.ptp(dataset.lengths) == 0 and dataset.episodes > 1:
-            readings.append(_ENV_STEPS)
-        fact = f"it has {counted(len(inner), 'terminal')} inside episodes"
-        log.warning(DoubtError(dataset.name, fact, *readings).message)
-    elif dataset.steps == dataset.episodes > _SAMPLED_EPISODES and not options.axes:
-        doubt = DoubtError(
+    is_each_one_step = dataset.steps == dataset.episodes > max(_SAMPLED_EPISODES, len(terminals))
+    if is_each_one_step and episodes.trees.may_be_steps and not options.axes:
+        raise DoubtError(
             dataset.name,
             "every episode has one step",
             Reading("these are the steps of one environment", axes="steps,envs"),
             Reading("they are episodes", axes="episodes,steps"),
         )
-        log.warning(doubt.message)
+
+    run_ends = terminals[~among(terminals + 1, terminals)]
+    inner = run_ends[~among(run_ends, dataset.last_rows)]
+    if not len(inner) or options.boundaries == "timeouts":
+        return
+    if "next_observations" in map(paths.root_of, episodes.conventions.names):
+        return  # The scan found that each is the row after.
+    move = move_after(dataset.fields, inner, union(inner, dataset.last_rows))
+    if move is Move.JUMPS:
+        first = dataset.episode_of(inner[:1])[0]
+        raise SeveralEpisodesError(str(dataset.columns["source_episode"][first]))
+    # With T+1 observations, the source itself counts each as one episode.
+    is_stated = episodes.trees.are_stated or dataset.has_final().all()
+    if move is not Move.CONTINUES and not is_stated:
+        readings = [
+            Reading("each ends an episode", boundaries="flags"),
+            Reading("the episodes go on after them", boundaries="timeouts"),
+        ]
+        if episodes.trees.may_be_steps and np.ptp(dataset.lengths) == 0:
+            readings.append(
+                Reading("each item is a step of several environments", axes="steps,envs")
+            )
+        fact = f"it has {counted(len(inner), 'terminal')} inside episodes"
+        raise DoubtError(dataset.name, fact, *readings)
+
+
+def _with_time_limit(dataset: Dataset, conventions: Conventions) -> Dataset:
+    """Make timeouts of the terminals that a clock set."""
+    mapping, options = conventions.mapping, conventions.options
+    if "terminals" not in mapping or "timeouts" in mapping or "terminals" in options.map:
+        return dataset
+    is_terminal = dataset["terminals"].take(dataset.last_rows)
+    lengths, ends = dataset.lengths, is_terminal
+    if options.limit and options.limit < len(conventions.sampled):
+        lengths, ends = (np.array(each) for each in zip(*conventions.sampled, strict=True))
+    limit = flags.time_limit(lengths, ends, mapping["terminals"], dataset.name)
+    if limit is None:
+        return dataset
+    timeouts = dataset.last_rows[is_terminal & (dataset.lengths == limit)]
+    return dataset.with_variables(
+        {
+            "terminals": Variable(views.filled(dataset["terminals"], timeouts, False)),
+            "timeouts": Variable(views.filled(dataset["timeouts"], timeouts, True)),
+        }
+    )

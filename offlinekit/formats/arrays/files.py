@@ -11,14 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.messages import DataError, listing, log
+from offlinekit.base.messages import DataError, OfflinekitError, listing, warn
 from offlinekit.base.types import Array
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import Field
 from offlinekit.formats.arrays import axes, buffers, trees
 from offlinekit.formats.arrays.aliases import ALIASES, are_field_names, has_observations
-from offlinekit.formats.arrays.episodes import EpisodeTrees
+from offlinekit.formats.arrays.episodes import EpisodeTrees, SeveralEpisodesError, as_dict
+from offlinekit.formats.arrays.frames import frames_in
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.trees import is_numbered
 from offlinekit.storage.hdf5.fields import cached_field_of, field_of
@@ -27,7 +28,7 @@ from offlinekit.storage.hdf5.tree import Group, Hdf5File, Leaf, load_all
 from offlinekit.storage.inputs import InputFile, reading
 from offlinekit.storage.media.pictures import recognised
 from offlinekit.storage.numpy.files import open_tree
-from offlinekit.storage.numpy.trees import unwrapped
+from offlinekit.storage.numpy.trees import leaves, unwrapped
 
 _PICKLES = (".pkl", ".pickle", ".p")
 _ENDINGS = (
@@ -179,9 +180,35 @@ def field_files(files: Sequence[Path], options: FlatOptions) -> dict[str, Path]:
 
 
 def episode_folders(folder: Path) -> list[Path]:
-    """Return the numbered folders in this one, if any of them holds a file of arrays."""
-    found = [path for path in _listing(folder) if is_numbered(path.name) and path.is_dir()]
-    return found if any(map(array_files, found)) else []
+    """Return the folders in this one that are numbered, or else that all hold the same one file."""
+    folders = [path for path in _listing(folder) if path.is_dir()]
+    numbered = [path for path in folders if is_numbered(path.name)]
+    if any(array_files(path) for path in numbered):
+        others = [path for path in folders if path not in numbered]
+        first = _file_names(numbered[0])
+        alike = [path for path in others if first and _file_names(path) == first]
+        return (
+            [path for path in folders if path in numbered or path in alike] if alike else numbered
+        )
+    contents = {path: _file_names(path) for path in folders}
+    holders = [path for path in folders if contents[path]]
+    if len(holders) > 1 and len({contents[path] for path in holders}) == 1:
+        return [] if is_numbered(contents[holders[0]][0]) else holders
+    return []
+
+
+def _file_names(folder: Path) -> tuple[str, ...]:
+    return tuple(path.name for path in array_files(folder))
+
+
+def with_frames(tree: Any, folder: Path, where: str) -> Any:
+    """Add each folder of numbered frames in `folder` to a tree, as an array of that name."""
+    found = {}
+    for path in _listing(folder):
+        frames = frames_in(_listing(path)) if path.is_dir() else None
+        if frames is not None:
+            found[as_text(path.name)] = frames
+    return {**as_dict(tree, where), **found} if found else tree
 
 
 class FileEpisodes(EpisodeTrees):
@@ -190,28 +217,42 @@ class FileEpisodes(EpisodeTrees):
     def __init__(self, where: str, places: Mapping[str, _Place], options: FlatOptions) -> None:
         super().__init__(where, [as_text(name) for name in places])
         self.places, self.options = [*places.values()], options
+        # For each episode, the folder that may hold folders of its frames.
+        self.frame_folders: Mapping[int, Path] = {}
+
+    def whole(self, index: int) -> Any:
+        place, where = self.places[index], self.place(index)
+        tree: Any
+        if isinstance(place, Mapping):
+            tree, _ = open_fields(place, self.options)
+        elif isinstance(place, list):
+            tree = self._steps_in(place, where)
+        elif is_hdf5(place):
+            tree = hdf5_tree(Hdf5File(place, self.options.allow_links).root)
+        else:
+            name, _ = trees.split_number(place.stem)
+            tree = file_tree(InputFile(place), name, self.options)
+        if index in self.frame_folders:
+            return with_frames(tree, self.frame_folders[index], where)
+        return tree
 
     def tree(self, index: int) -> Any:
         place, where = self.places[index], self.place(index)
-        if isinstance(place, Mapping):
-            return open_fields(place, self.options)[0]
-        if isinstance(place, list):
-            return self._steps_in(place, where)
+        if not isinstance(place, Path):
+            return self.whole(index)
         with reading(str(place)):
-            if is_hdf5(place):
-                tree = hdf5_tree(Hdf5File(place, self.options.allow_links).root)
-            else:
-                name, _ = trees.split_number(place.stem)
-                tree = file_tree(InputFile(place), name, self.options)
+            tree = self.whole(index)
         # In a dict that names its observations, the first axis is steps. Any other may be a list.
         is_plain = axes.names_observations(tree, self.options.map)
         inner = None
         if not is_plain or self.options.axes == "episodes,steps":
             tree = trees.unboxed(tree, self.options, where)
             inner = trees.episodes_in(tree, self.options, where)
-        if buffers.buffer_in(tree, where) or (inner and len(inner.names) > 1):
+        if buffers.buffer_in(tree, where):
             pattern = Path(self.where, "*" if place.name == self.names[index] else "*/*")
             raise _holds_several(where, f"{pattern}{place.suffix}")
+        if inner and len(inner.names) > 1:
+            raise SeveralEpisodesError(str(index))
         return inner.tree(0) if inner else tree
 
     def _steps_in(self, files: list[Path], where: str) -> list[Any]:
@@ -238,8 +279,10 @@ class FileEpisodes(EpisodeTrees):
     def files(self, index: int) -> Iterable[Path]:
         place = self.places[index]
         if isinstance(place, Mapping):
-            return place.values()
-        return place if isinstance(place, list) else [place]
+            place = list(place.values())
+        own = place if isinstance(place, list) else [place]
+        folder = self.frame_folders.get(index)
+        return own + sorted(folder.glob("*/*")) if folder else own
 
 
 def _in_memory(value: Any) -> Any:
@@ -258,7 +301,7 @@ def episodes_in_folder(folder: Path, options: FlatOptions, where: str) -> FileEp
     files = array_files(folder)
     fields = field_files(files, options)
     if has_observations(fields, options.map):
-        _report_ignored(where, files, fields.values())
+        _check_ignored(where, files, fields.values(), options)
         return None
 
     numbered = trees.by_number(fields)
@@ -269,20 +312,39 @@ def episodes_in_folder(folder: Path, options: FlatOptions, where: str) -> FileEp
         for episode, stems in numbered.items():
             places[episode] = {name: fields[stem] for name, stem in stems.items()}
             used += [fields[stem] for stem in stems.values()]
-        _report_ignored(where, files, used)
+        _check_ignored(where, files, used, options)
         return FileEpisodes(where, places, options)
 
     folders = episode_folders(folder)
+    if folders and len(files) == 1 and _names_observations(files[0], options):
+        folders = [path for path in folders if frames_in(_listing(path)) is None]
     if folders and not any(is_numbered(file.stem) for file in files):
         places = {path.name: _files_of_episode(path, options) for path in folders}
-        others = [path for path in _listing(folder) if path.is_dir() and path not in folders]
-        _report_ignored(where, [*files, *filter(array_files, others)], ())
-        return FileEpisodes(where, places, options)
+        _check_ignored(where, [*files, *_files_below(folder, folders)], (), options)
+        episodes = FileEpisodes(where, places, options)
+        episodes.frame_folders = dict(enumerate(folders))
+        return episodes
     if not files:
         raise DataError(f"{where}: it holds no .npy, .npz, pickle or HDF5 files. Check the path.")
     if 1 < len(fields) == len(files) and not numbered and _is_bare(files[0]):
         return None
-    return FileEpisodes(where, {path.name: path for path in files}, options)
+
+    episodes = FileEpisodes(where, {path.name: path for path in files}, options)
+    # The frames of `ep_3.npz` may lie in `ep_3/wrist`, and those of a lone file in `wrist`.
+    own = {index: path.with_suffix("") for index, path in enumerate(files)}
+    own = {index: path for index, path in own.items() if path.is_dir()}
+    episodes.frame_folders = own or ({0: folder} if len(files) == 1 else {})
+    _check_ignored(where, _files_below(folder, own.values()), (), options)
+    return episodes
+
+
+def _files_below(folder: Path, used: Collection[Path]) -> list[Path]:
+    """Return the first file of arrays in each folder that is neither used nor one of frames."""
+    found = []
+    for path in _listing(folder):
+        if path.is_dir() and path not in used and frames_in(_listing(path)) is None:
+            found += array_files(path)[:1]
+    return found
 
 
 def first_episode_files(names: Sequence[str], count: int) -> list[str] | None:
@@ -320,8 +382,37 @@ def _files_of_episode(folder: Path, options: FlatOptions) -> _Place:
     return fields or files or {}
 
 
-def _report_ignored(where: str, files: list[Path], used: Iterable[Path]) -> None:
+def _check_ignored(
+    where: str, files: list[Path], used: Iterable[Path], options: FlatOptions
+) -> None:
+    """Refuse to pass over a file that holds steps. Any other, such as statistics, is named."""
     read = set(used)
-    ignored = [path.name for path in files if path not in read]
+    ignored = [path for path in files if path not in read]
+    for path in ignored:
+        if _names_observations(path, options):
+            raise DataError(
+                f"{where}: {path.parent.name}/{path.name} holds observations, but it does not lie "
+                "as the other episodes do. Move it out of the folder, and name it as another input."
+            )
     if ignored:
-        log.warning(f"{where}: ignored {listing(ignored)}, which is not named as the rest are.")
+        names = listing(path.name for path in ignored)
+        warn("ignored-files", f"{where}: ignored {names}, which is not named as the rest are.")
+
+
+def _names_observations(path: Path, options: FlatOptions) -> bool:
+    """Whether a file holds observations. One that cannot be read, as a checkpoint, has none."""
+    try:
+        with reading(str(path)):
+            if is_hdf5(path):
+                return has_observations(
+                    Hdf5File(path, options.allow_links).root.names(), options.map
+                )
+            tree = file_tree(InputFile(path), trees.split_number(path.stem)[0], options)
+    except OfflinekitError:
+        return False
+    first = tree[0] if isinstance(tree, list) and tree else tree
+    if not axes.names_observations(first, options.map):
+        return False
+    # A dict of statistics has a dict, or one row, under that name.
+    observed = axes.by_our_names(leaves(first, str(path)), options.map).get("observations")
+    return isinstance(tree, list) or len(axes.shape_of(observed)) > 1

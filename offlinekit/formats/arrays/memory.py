@@ -110,6 +110,8 @@ def from_episodes(
 class _SpooledEpisodes(EpisodeTrees):
     """Episodes that were written to a temporary file as they came."""
 
+    are_stated = True
+
     def __init__(self, episodes: Iterable[Any], where: str) -> None:
         self.scratch = ScratchFile()
         # Where each episode's pickle lies, and its size.

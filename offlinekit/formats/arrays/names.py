@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, listing, log, suggestion
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, suggestion, warn
 from offlinekit.base.types import TEXT, Array, IndexArray
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_flags, promoted
 from offlinekit.fields.field import ArrayField, Field, joined_description
 from offlinekit.formats.arrays import aliases
-from offlinekit.formats.arrays.advice import UnknownNamesError, check_unnamed
+from offlinekit.formats.arrays.advice import UnknownNamesError
 from offlinekit.formats.arrays.aliases import FLAT_ROOTS, STEP_ROOTS
 from offlinekit.formats.arrays.final_infos import dense_infos
 from offlinekit.formats.arrays.options import FlatOptions
@@ -98,8 +98,7 @@ class NamedArrays:
         """Say how the names were read, and what was left out."""
         aliases.report_aliases(self.where, self.mapping, given)
         for name, fault in self.faults.items():
-            log.warning(f"{self.where}: left out {name}: {fault}.")
-        check_unnamed(self.fields, self.mapping, self.steps, self.where)
+            warn("left-out-extra", f"{self.where}: left out {name}: {fault}.")
 
     def by_path(
         self, constant: Collection[str] = ()
@@ -416,6 +415,8 @@ def spread_episode_flags(named: NamedArrays, lengths: IndexArray | None = None) 
 def settle_terminals(named: NamedArrays, given: Mapping[str, str]) -> None:
     """Make `terminals` mean a terminal state, where it was read from `done` or its like."""
     fields = named.fields
+    if aliases.undecorated(named.mapping.get("episode_terminals", "")) in aliases.NOT_DONE:
+        fields["episode_terminals"] = views.Mapped(np.logical_not, named.flags("episode_terminals"))
     if "terminals" not in fields or "terminals" in given:
         return
     theirs = aliases.flag_name(named.mapping.get("terminals", ""), given)

@@ -10,7 +10,6 @@ from offlinekit.base.types import IndexArray
 from offlinekit.formats.format import InapplicableOptionError, ReadOptions
 
 _SETTLED = "its episodes are known, so every step with a next observation is kept"
-_OF_FLAT_SOURCES = ("boundaries", "jump_distance", "max_episode_steps", "filled_rows", "oldest_row")
 
 
 def _with_commas(pairs: Mapping[str, Any], flag: str) -> dict[str, str]:
@@ -36,7 +35,7 @@ class FlatOptions(ReadOptions):
             'actions=data[3:5]' takes some columns.
         axes: Arrays: what their leading axes are. Default: what the data shows.
         autoreset: Steps of a vector environment: whether the row after each flag only resets
-            (next-step, Gymnasium 1's default), or the flag's own row does (same-step).
+            (next-step, Gymnasium 1's default), the flag's own row does (same-step), or neither.
         first_row: Arrays: whether an episode's first action and reward are placeholders, as in
             Dreamer, ExORL and V-D4RL.
         last_row: Arrays: whether an episode's last row holds only the final observation, as in
@@ -44,16 +43,16 @@ class FlatOptions(ReadOptions):
         filled_rows: A preallocated buffer: read only this many rows. Default: its stored size.
         oldest_row: A buffer that has wrapped around: start at this row. Default: its stored
             position.
-        boundaries: Flat files: where episodes end.
+        boundaries: Where episodes end.
         jump_distance: With `boundaries` jumps: a step longer than this is a jump. Default:
             estimated.
-        max_episode_steps: Flat files with no timeouts: end an episode after this many steps.
+        max_episode_steps: End an episode after this many steps.
         qlearning: Flat files: keep what d4rl.qlearning_dataset keeps.
     """
 
     map: NameMap = field(default_factory=dict)
     axes: Literal["steps", "steps,envs", "episodes,steps"] | None = None
-    autoreset: Literal["next-step", "same-step"] | None = None
+    autoreset: Literal["next-step", "same-step", "disabled"] | None = None
     first_row: Literal["step", "placeholder"] | None = None
     last_row: Literal["step", "final"] | None = None
     filled_rows: Annotated[int | None, Option("N", least=1)] = None
@@ -77,7 +76,7 @@ class FlatOptions(ReadOptions):
                 distance=Setting("jump_distance"),
                 jumps=Setting("boundaries", "jumps"),
             )
-        if self.autoreset and self.has_dummy_rows:
+        if self.resets_itself and self.has_dummy_rows:
             raise UsageError(
                 "{autoreset} already says what the rows at an episode's ends hold. Leave out "
                 "{first} and {last}.",
@@ -87,19 +86,24 @@ class FlatOptions(ReadOptions):
             )
 
     @property
+    def resets_itself(self) -> bool:
+        """Whether some rows hold a reset."""
+        return self.autoreset in ("next-step", "same-step")
+
+    @property
     def is_vector_env(self) -> bool:
         """Whether a vector environment gave the steps."""
-        return bool(self.autoreset) or self.axes == "steps,envs"
+        return self.resets_itself or self.axes == "steps,envs"
 
     @property
     def has_dummy_rows(self) -> bool:
         """Whether each episode has a row of actions and rewards that belongs to no step."""
         return self.first_row == "placeholder" or self.last_row == "final"
 
-    def refuse_boundaries(self, where: str, kind: str) -> None:
+    def refuse_rings(self, where: str, kind: str) -> None:
         """For a source that turns out to keep its episodes apart."""
-        for name in _OF_FLAT_SOURCES:
-            if getattr(self, name) != getattr(FlatOptions, name):
+        for name in ("filled_rows", "oldest_row"):
+            if getattr(self, name) is not None:
                 fact = f"{where}: " + Setting(name) + f" does not apply to {kind}."
                 raise InapplicableOptionError(fact, name)
         if self.qlearning:

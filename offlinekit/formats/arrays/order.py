@@ -6,12 +6,15 @@ from typing import Self
 
 import numpy as np
 
-from offlinekit.base.messages import log
+from offlinekit.base.messages import DataError, log
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import views
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.arrays.aliases import END_FLAGS, spelling
+from offlinekit.formats.arrays.doubts import DoubtError, Reading
+from offlinekit.formats.arrays.evidence import Move, move_after
 from offlinekit.formats.arrays.names import NamedArrays
+from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble.breaks import NO_ROWS, among, leads_to, union
 
 # Next observations show that environments alternate only if there are at least this many.
@@ -20,7 +23,7 @@ _MOST_ENVS = 16384
 # dm_env's codes in `step_type`. Every other row has a 1.
 _FIRST, _LAST = 0, 2
 # These marks say something of each row, so they stay, as infos.
-_KEPT = (*aliases.EPISODE_IDS, "is_first", "step_type")
+_KEPT = (*aliases.EPISODE_IDS, "is_first", "step_type", "step_numbers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +54,12 @@ def marks_among(names: Iterable[str], given: Mapping[str, str]) -> list[str]:
 
 
 def stated_lengths(
-    named: NamedArrays, given: Mapping[str, str], recordings: Recordings
+    named: NamedArrays, options: FlatOptions, recordings: Recordings
 ) -> IndexArray | None:
     """Return the lengths of the episodes, if a mark gives them."""
     steps, fields = named.steps, named.fields
-    for name in ("indices", *marks_among(fields, given)):
+    misfits = []
+    for name in ("indices", *marks_among(fields, options.map)):
         if name not in fields or fields[name].row_shape not in ((), (1,)):
             continue
         stops = _stops(name, np.asarray(fields[name]).ravel(), named)
@@ -65,15 +69,34 @@ def stated_lengths(
                 del fields[name]
             return np.diff(union(stops.astype(np.int64), recordings.ends + 1), prepend=0)
         if name != "indices":
-            log.warning(f"{named.where}: ignored {name}, which does not fit the {steps:,} steps.")
-    return _lengths_by_step_numbers(named, recordings)
+            misfits.append(name)
+    lengths = _lengths_by_step_numbers(named, recordings)
+    if misfits and lengths is None:
+        _refuse_misfit(misfits[0], named, options)
+    return lengths
+
+
+def _refuse_misfit(name: str, named: NamedArrays, options: FlatOptions) -> None:
+    """A mark that does not fit may be a statistic, if something else shows the ends."""
+    fact = f"{named.their_name(name)} does not fit its {named.steps:,} steps"
+    if name in options.map:
+        raise DataError(f"{named.where}: {fact}. Check that it marks these episodes.")
+    shows_ends = named.has_successors or len(named.flagged_rows(*END_FLAGS)) > 0
+    if not shows_ends and options.boundaries == "auto" and not options.max_episode_steps:
+        raise DoubtError(
+            named.where,
+            f"{fact}, and nothing else shows where episodes end",
+            Reading("the state jumps at each reset", boundaries="jumps"),
+            Reading("it is all one episode", boundaries="flags"),
+        )
 
 
 def _stops(name: str, values: Array, named: NamedArrays) -> Array | None:
     """Return the row after each episode's last, by what an array of this name holds."""
     steps, mark = named.steps, spelling(name)
     if mark in aliases.EPISODE_IDS:
-        return _stops_of_ids(name, values, named) if len(values) == steps else None
+        is_per_step = len(values) == steps
+        return np.append(_changes(values) + 1, steps) if is_per_step else None
     if values.dtype.kind not in "biuf":
         return None
     if mark == "indices":
@@ -85,7 +108,10 @@ def _stops(name: str, values: Array, named: NamedArrays) -> Array | None:
     if mark in aliases.EPISODE_LENGTHS:
         return values.cumsum()
 
-    if mark == "step_type":
+    if mark == "step_numbers" and len(values) == steps:
+        ends = union(np.flatnonzero(np.diff(values) != 1), named.flagged_rows(*END_FLAGS))
+        rows = ends + 1
+    elif mark == "step_type":
         if len(values) != steps or not np.isin(values, (0, 1, 2)).all():
             return None
         rows = union(np.flatnonzero(values == _FIRST), np.flatnonzero(values == _LAST) + 1)
@@ -99,14 +125,51 @@ def _stops(name: str, values: Array, named: NamedArrays) -> Array | None:
     return union(rows[rows > 0], np.array([steps]))
 
 
-def _stops_of_ids(name: str, ids: Array, named: NamedArrays) -> Array:
-    changes = np.flatnonzero(ids[1:] != ids[:-1]) + 1
-    if len(changes) >= 2 * len(np.unique(ids)):
-        log.warning(
-            f"{named.where}: {name} keeps coming back to earlier episodes, and each run of rows is "
-            "read as one. If the rows of several episodes alternate, sort them by it."
+def _changes(ids: Array) -> IndexArray:
+    """Return the rows after which another id comes."""
+    return np.flatnonzero(ids[1:] != ids[:-1])
+
+
+def check_step_numbers(named: NamedArrays, lengths: IndexArray) -> None:
+    """Refuse episodes whose steps count by one, but skip some numbers or go back."""
+    if named.has_successors:
+        return  # They show which rows follow one another.
+    name, numbers = _column(named, aliases.STEP_NUMBERS)
+    if numbers is None or numbers.dtype.kind not in "iuf" or (numbers % 1).any():
+        return
+    rows = np.arange(len(numbers) - 1)
+    rows = rows[~among(rows, lengths.cumsum() - 1)]
+    strides = np.diff(numbers.astype(np.int64))[rows]
+    gaps = rows[strides > 1]
+    if len(gaps) and (strides == 1).any():
+        row = gaps[0]
+        raise DoubtError(
+            named.where,
+            f"{name} goes from {numbers[row]:,} to {numbers[row + 1]:,} after row {row:,}",
+            Reading("steps are missing, so that episodes end there", map={"step_numbers": name}),
+            Reading("each row does follow the one before", map={f"infos/{name}": name}),
         )
-    return np.append(changes, len(ids))
+
+
+def after_gaps(named: NamedArrays) -> IndexArray:
+    """Return the rows before which `step_numbers` shows that some steps are missing."""
+    _, numbers = _column(named, ["step_numbers"])
+    return NO_ROWS if numbers is None else np.flatnonzero(np.diff(numbers) > 1) + 1
+
+
+def reverse_if_newest_first(named: NamedArrays) -> bool:
+    """Turn the rows round if their step numbers count down, and say whether they did."""
+    _, numbers = _column(named, aliases.STEP_NUMBERS)
+    if numbers is None or numbers.dtype.kind not in "iuf" or len(named.observations) != named.steps:
+        return False
+    if (numbers[1:] < numbers[:-1]).mean() <= 0.5 or numbers[-1] != numbers.min():
+        return False
+    rows = np.arange(min(named.steps - 1, _PROVING_ROWS))
+    ends_in_flag = np.array_equal(named.flagged_rows(*END_FLAGS)[-1:], [named.steps - 1])
+    if ends_in_flag or leads_to(named.fields, rows, rows + 1).mean() > 0.5:
+        return False  # The rows are in order, and the numbers are of the steps that are left.
+    named.take(views.Runs.of_rows(np.arange(named.steps)[::-1]), named.steps)
+    return True
 
 
 def _lengths_by_step_numbers(named: NamedArrays, recordings: Recordings) -> IndexArray | None:
@@ -141,9 +204,14 @@ def sort_rows(named: NamedArrays, recordings: Recordings) -> Recordings:
     if len(named.observations) != named.steps:
         return recordings
     order = _order_by_step_numbers(named)
+    if order is None and not len(recordings.ends):
+        order = _order_by_ids(named)
     if order is not None:
         named.take(views.Runs.of_rows(order), named.steps)
         return Recordings()
+    if reverse_if_newest_first(named):
+        log.info(f"{named.where}: its steps count down, so the rows are read from the last.")
+        return Recordings(named.steps - 2 - recordings.ends[::-1])
 
     envs = _envs_by_name(named)
     if envs is None:
@@ -161,7 +229,7 @@ def sort_rows(named: NamedArrays, recordings: Recordings) -> Recordings:
 
 
 def _order_by_step_numbers(named: NamedArrays) -> IndexArray | None:
-    """Return the rows by episode and step, unless they are in order or the numbers have gaps."""
+    """Return the rows by episode and step, unless they are in order or some have the same place."""
     name, episodes = _column(named, aliases.EPISODE_IDS)
     if episodes is None:
         return None
@@ -174,10 +242,45 @@ def _order_by_step_numbers(named: NamedArrays) -> IndexArray | None:
     if are_together and (numbers[1:] > numbers[:-1])[is_same].all():
         return None
     order: IndexArray = np.lexsort((numbers, ranks))
-    counts_on = (np.diff(numbers[order]) == 1) | (np.diff(ranks[order]) > 0)
+    counts_on = (numbers[order][1:] > numbers[order][:-1]) | (np.diff(ranks[order]) > 0)
     if not counts_on.all():
         return None
     log.info(f"{named.where}: its rows were out of order, so {name} and {counter} give it.")
+    return order
+
+
+def _order_by_ids(named: NamedArrays) -> IndexArray | None:
+    """Return the rows by episode, if the rows of several alternate.
+
+    Runs that were recorded one after another may also use an id again. Those stay as they are.
+    """
+    name, ids = _column(named, aliases.EPISODE_IDS)
+    if ids is None:
+        return None
+    changes = _changes(ids)
+    _, first_rows, ranks = np.unique(ids, return_index=True, return_inverse=True)
+    if len(changes) < len(first_rows):
+        return None
+    order: IndexArray = np.argsort(first_rows[ranks], kind="stable")
+    # A seam is where sorting would join two runs of rows that have the same id.
+    is_seam = (np.diff(order) != 1) & (np.diff(ranks[order]) == 0)
+    seams = np.flatnonzero(is_seam)
+    before, after = order[seams], order[seams + 1]
+    if np.isin(before, named.flagged_rows(*END_FLAGS)).mean() > 0.5:
+        return None
+    if named.has_successors:
+        sample = slice(4 * _PROVING_ROWS)
+        are_joined = leads_to(named.fields, before[sample], after[sample]).mean() > 0.5
+    elif 2 * len(changes) > len(ids):
+        are_joined = True  # Otherwise most episodes would have one step.
+    else:
+        ordered = {
+            path: views.take(each, order) for path, each in named.under("observations").items()
+        }
+        are_joined = move_after(ordered, seams, _changes(ranks[order])) is Move.CONTINUES
+    if not are_joined:
+        return None
+    log.info(f"{named.where}: the rows of several episodes alternate, so {name} sorts them.")
     return order
 
 
@@ -216,14 +319,17 @@ def _envs_by_successors(named: NamedArrays) -> IndexArray | None:
 def marks_several(named: NamedArrays) -> bool:
     """Whether the marks or the timeouts of what should be one episode say that it is more."""
     steps = named.steps
-    for name in ("timeouts", "episode_terminals"):
-        if name in named.fields:
-            flags = named.flags(name)[:]
-            if (flags[:-1] & ~flags[1:]).any():
-                return True
     for name in (*marks_among(named.fields, {}), *named.under("episodes/length")):
         values = named.fields[name]
-        if spelling(name) in aliases.EPISODE_STARTS:
+        if spelling(name) in aliases.EPISODE_IDS and values.shape == (steps,):
+            is_several = len(_changes(values[:])) > 0
+        elif name == "step_numbers":
+            is_several = (np.diff(values[:]) != 1).any()
+        elif spelling(name) in aliases.EPISODE_LENGTHS and values.row_shape:
+            is_several = True
+        elif spelling(name) in aliases.EPISODE_LENGTHS and len(values) == steps:
+            is_several = len(named.observations.shape) > 2 and values[:].sum() > steps
+        elif spelling(name) in aliases.EPISODE_STARTS:
             is_several = values[1:steps].any()
         elif spelling(name) == "step_type":
             is_several = (values[1:] == _FIRST).any()
@@ -231,4 +337,9 @@ def marks_several(named: NamedArrays) -> bool:
             is_several = len(values) not in (1, steps, steps + 1)
         if is_several:
             return True
+    for name in ("timeouts", "episode_terminals"):
+        if name in named.fields and named.fields[name].row_shape in ((), (1,)):
+            flags = named.flags(name)[:]
+            if (flags[:-1] & ~flags[1:]).any():
+                return True
     return False

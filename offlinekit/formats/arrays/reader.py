@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, log
+from offlinekit.base.messages import DataError, Setting
 from offlinekit.base.types import IndexArray
+from offlinekit.dataset import splits
 from offlinekit.dataset.dataset import Dataset, Final, Input, Variable
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths
@@ -17,6 +18,7 @@ from offlinekit.formats.arrays.aliases import DICE_MARK
 from offlinekit.formats.arrays.layout import Apart, EndToEnd, Known, infer_layout
 from offlinekit.formats.arrays.names import name_flattened
 from offlinekit.formats.arrays.options import BoundaryHints, FlatOptions
+from offlinekit.formats.arrays.recut import recut
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.assemble.breaks import NO_ROWS
 from offlinekit.formats.assemble.flat import as_qlearning, assemble_flat
@@ -25,12 +27,16 @@ from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.numpy.files import container_of
 from offlinekit.storage.numpy.trees import Arrays
 
+# These are zip archives, as an `.npz` is.
+_WORKBOOKS = (".xlsx", ".xlsm", ".ods")
 _PATH_OF_FRAME = re.compile(r"\.(png|jpe?g|npy|npz|bmp|tiff?|webp|pt|mp4)$", re.IGNORECASE)
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
     if probe.path.is_dir():
         return bool(files.array_files(probe.path) or files.episode_folders(probe.path))
+    if probe.path.suffix.lower() in _WORKBOOKS:
+        return False
     return probe.hdf5 is not None or container_of(probe.path) is not None
 
 
@@ -46,8 +52,8 @@ def read(probe: Probe[FlatOptions]) -> Dataset:
         )
     source = Source(probe.base_name, "arrays", size=sum(file.size for file in inputs))
     dataset = read_tree(tree, name=name, source=source, options=options, inputs=inputs)
-    _check_no_paths_of_frames(dataset)
-    return dataset
+    _refuse_paths_of_frames(dataset)
+    return _with_split_by_name(dataset)
 
 
 def _open(probe: Probe[FlatOptions]) -> tuple[Any, tuple[InputFile, ...]]:
@@ -58,7 +64,9 @@ def _open(probe: Probe[FlatOptions]) -> tuple[Any, tuple[InputFile, ...]]:
         parts = files.episodes_in_folder(folder, options, name)
         if parts is not None:
             return parts, ()
-        return files.open_fields(files.field_files(files.array_files(folder), options), options)
+        fields = files.field_files(files.array_files(folder), options)
+        tree, inputs = files.open_fields(fields, options)
+        return files.with_frames(tree, folder, name), inputs
     root = probe.hdf5
     if root is not None:
         groups = files.episodes_in_hdf5(root, options, name)
@@ -67,14 +75,31 @@ def _open(probe: Probe[FlatOptions]) -> tuple[Any, tuple[InputFile, ...]]:
     return files.file_tree(file, probe.path.stem, options), (file,)
 
 
-def _check_no_paths_of_frames(dataset: Dataset) -> None:
+def _refuse_paths_of_frames(dataset: Dataset) -> None:
     for path in dataset.paths("observations"):
         first = dataset[path][:1].flat[0] if dataset[path].kind == "text" else ""
         if _PATH_OF_FRAME.search(first):
-            log.warning(
-                f"{dataset.name}: {path} is text, the paths of files such as {first!r}, which are "
-                "not read. To take those in, load them and use offlinekit.from_episodes in Python."
+            raise DataError(
+                "{name}: {path} holds the paths of files such as {first!r}, and data may not name "
+                "files to read. Put the frames in a folder beside it, load them and use "
+                "offlinekit.from_episodes in Python, or leave them out with {drop}.",
+                name=dataset.name,
+                path=path,
+                first=first,
+                drop=Setting("drop", path),
             )
+
+
+def _with_split_by_name(dataset: Dataset) -> Dataset:
+    """Keep `val.npz` apart from `train.npz`, where some files or groups are named as held out."""
+    names, inverse = np.unique(dataset.columns.get("name", []), return_inverse=True)
+    is_held_out = np.array([splits.is_held_out(name) for name in names.tolist()], bool)
+    if not is_held_out.any() or not any(splits.is_training(name) for name in names.tolist()):
+        return dataset
+    is_test = np.array(["test" in name.lower() for name in names.tolist()])
+    sides = {"train": ~is_held_out, "valid": is_held_out & ~is_test, "test": is_held_out & is_test}
+    masks = {side: chosen[inverse] for side, chosen in sides.items() if chosen.any()}
+    return replace(dataset, episode_masks=masks)
 
 
 def read_flat_hdf5(
@@ -129,15 +154,22 @@ def read_tree(
         ends: For flat arrays: rows that end an episode whatever the flags say.
         hints: For flat arrays: what else is known of their boundaries.
     """
-    try:
-        layout = infer_layout(tree, options, name, Known(lengths, ends, hints or BoundaryHints()))
-        if isinstance(layout, Apart):
-            dataset = _assemble_apart(layout, source, inputs)
-        else:
-            dataset = _assemble_end_to_end(layout, name, source, options, inputs)
-    except episodes.SeveralEpisodesError as error:
-        raise DataError(error.message) from None
-    return replace(dataset, metadata=layout.metadata)
+    known = Known(lengths, ends, hints or BoundaryHints())
+    # A part may turn out to be a batch, and then an item of the batch to be a longer run.
+    for _ in range(3):
+        try:
+            layout = infer_layout(tree, options, name, known)
+            if isinstance(layout, Apart):
+                dataset = recut(_assemble_apart(layout, source, inputs), options)
+            else:
+                dataset = _assemble_end_to_end(layout, name, source, options, inputs)
+            return replace(dataset, metadata=layout.metadata)
+        except episodes.SeveralEpisodesError as error:
+            if known.several_in is None:
+                known = replace(known, several_in=int(error.message))
+            else:
+                options = replace(options, boundaries="flags")
+    raise DataError(f"{name} holds episodes within episodes. Name its files as inputs, one by one.")
 
 
 def _assemble_apart(layout: Apart, source: Source, inputs: tuple[Input, ...]) -> Dataset:
@@ -148,8 +180,7 @@ def _assemble_apart(layout: Apart, source: Source, inputs: tuple[Input, ...]) ->
         except episodes.NotPerStepError as error:
             conventions.constant.add(error.message)
         else:
-            episodes.review(dataset, conventions)
-            return dataset
+            return episodes.reviewed(dataset, layout.episodes)
 
 
 def _assemble_end_to_end(
@@ -160,6 +191,7 @@ def _assemble_end_to_end(
         size=source.size + sum(file.size for file in layout.files),
         details={**source.details, "boundaries": layout.rule},
         step_limit=options.max_episode_steps or source.step_limit,
+        independent=layout.rule == "independent",
         skipped=(*source.skipped, *layout.skipped),
     )
     inputs = (*inputs, *layout.files)
@@ -170,4 +202,5 @@ def _assemble_end_to_end(
     for path, values in layout.finals.items():
         if path in variables:
             variables[path] = Variable(dataset[path], Final(values, np.ones(len(values), bool)))
-    return replace(dataset, variables=variables, columns={**dataset.columns, **layout.columns})
+    columns = {**dataset.columns, **layout.columns}
+    return replace(dataset, variables=variables, columns=columns, missing=layout.missing)

@@ -61,9 +61,9 @@ def infer_dummy_rows(parts: Sequence[Part], options: FlatOptions, where: str) ->
     RLDS and Dreamer use the same names, so only the values tell them apart, and they tell for a
     whole source. `parts` are its arrays, or those of some of its episodes.
     """
-    if options.first_row or options.last_row or options.autoreset:
+    if options.first_row or options.last_row or options.resets_itself:
         return options
-    if len(parts) == 1 and not options.map:
+    if len(parts) == 1 and len(parts[0][1]) > 1 and not options.map:
         _check_not_ogbench(*parts[0], where)
     parts = [part for part in parts if _may_have_dummies(part[0])]
     if not parts:
@@ -86,7 +86,7 @@ def infer_dummy_rows(parts: Sequence[Part], options: FlatOptions, where: str) ->
         return replace(options, first_row="placeholder")
     if "is_last" in _names_in(named) and zeros.last.all():
         fact = "each episode ends with a zero action"
-        log.warning(DoubtError(where, fact, FINAL_ROWS, ALL_STEPS).message)
+        raise DoubtError(where, fact, FINAL_ROWS, ALL_STEPS)
     return options
 
 
@@ -95,37 +95,32 @@ def _has_placeholders(parts: Sequence[Part], zeros: _Zeros, where: str) -> bool:
     fields = parts[0][0].fields
     if "rewards" not in fields or not ("discount" in fields or "is_first" in fields):
         return False
+    if not zeros.first.all():
+        return False
     # A zero is no sign if it is a discrete action, or if the agent is often idle.
     is_vector = fields["actions"].kind == "float" and len(fields["actions"].row_shape) == 1
     is_single = np.concatenate([lengths == 1 for _, lengths in parts])
-    stands_out = is_vector & (is_single | ~(zeros.second | zeros.last))
-    if zeros.first.all() and stands_out.mean() > 0.5:
-        log.warning(
-            f"{where}: each episode starts with a zero action and reward, as Dreamer's and ExORL's "
-            "do, so those are left out and the rest move up a row. "
-            + Reading("that is right", first_row="placeholder").advice
-            + " "
-            + ALL_STEPS.advice
-        )
-        return True
-    if zeros.first.all() or (zeros.first & stands_out).any():
-        which = "its" if zeros.first.all() else "only some"
+    stands_out = is_single | ~(zeros.second | zeros.last)
+    if not is_vector or stands_out.mean() <= 0.5:
         fact = (
-            f"{which} episodes start with a zero action and reward. That may be chance, or the "
-            "actions may be one row late"
+            "each episode starts with a zero action and reward, so the actions may be one row late"
         )
-        log.warning(DoubtError(where, fact, PLACEHOLDERS, FINAL_ROWS, ALL_STEPS).message)
-    return False
+        raise DoubtError(where, fact, PLACEHOLDERS, FINAL_ROWS, ALL_STEPS)
+    log.info(
+        f"{where}: each episode starts with a zero action and reward, as Dreamer's and ExORL's do, "
+        "so those are left out and the rest move up a row. " + ALL_STEPS.advice
+    )
+    return True
 
 
 def _check_not_ogbench(named: NamedArrays, lengths: IndexArray, where: str) -> None:
-    """OGBench's files have no rewards, and `terminals` on the last of each 501 rows or so."""
+    """OGBench's files have no rewards, and `terminals` on the last of each 501 or 1,001 rows."""
     if named.mapping != {name: name for name in ("observations", "actions", "terminals")}:
         return
-    is_even = len(lengths) > 1 and np.ptp(lengths) == 0 and lengths[0] > 1
+    is_even = np.ptp(lengths) == 0 and lengths[0] > 1 and lengths[0] % 100 == 1
     is_level = len(named.observations) == named.steps
     if is_even and is_level and len(named.flagged_rows("terminals")) == len(lengths):
-        doubt = DoubtError(
+        raise DoubtError(
             where,
             f"it has no rewards, and a terminal every {lengths[0]:,} rows",
             Reading(
@@ -135,7 +130,6 @@ def _check_not_ogbench(named: NamedArrays, lengths: IndexArray, where: str) -> N
             ),
             ALL_STEPS,
         )
-        log.warning(doubt.message)
 
 
 def _names_in(named: NamedArrays) -> set[str]:

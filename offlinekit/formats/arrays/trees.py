@@ -4,15 +4,16 @@ A tree is what a file holds: nested dicts and lists, with a `Field` for each arr
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, log
-from offlinekit.base.types import Array, BoolArray, Shape
+from offlinekit.base.types import Array, BoolArray, IndexArray, Shape
 from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import ArrayField, Field
@@ -21,8 +22,11 @@ from offlinekit.formats.arrays import axes
 from offlinekit.formats.arrays.aliases import has_observations, with_aliases
 from offlinekit.formats.arrays.axes import names_observations, shape_of
 from offlinekit.formats.arrays.doubts import DoubtError, Reading
+from offlinekit.formats.arrays.envs import EnvByEnv
 from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict
 from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.storage.cache import LruCache
+from offlinekit.storage.inputs import reading
 from offlinekit.storage.numpy.trees import items_of, leaves, unwrapped
 
 _NUMBERED = re.compile(r"(?P<before>\D*?)[-_. ]*(?P<number>\d+)[-_. ]*(?P<after>\D*)")
@@ -35,6 +39,8 @@ _MASKED = Reading("an array tells the real steps", map={"episode_lengths": "NAME
 
 class ListedEpisodes(EpisodeTrees):
     """Episodes that came out of one file, each a tree of its own."""
+
+    may_be_steps = True
 
     def __init__(self, where: str, trees: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         super().__init__(where, [*trees], shared)
@@ -49,6 +55,8 @@ class _RowPerEpisode(EpisodeTrees):
 
     If the episodes were all padded to `padded_steps`, `lengths` has their real steps.
     """
+
+    has_used_lengths = True
 
     def __init__(self, where: str, values: Mapping[str, Any], count: int) -> None:
         self.fields, shared = {}, {}
@@ -69,10 +77,55 @@ class _RowPerEpisode(EpisodeTrees):
         if self.lengths and shape_of(item):
             final_rows = shape_of(item)[0] - self.padded_steps
             if final_rows in (0, 1):
-                item = item[: self.lengths[index] + final_rows]
+                count = self.lengths[index] + final_rows
+                item = views.first_rows(item, count) if isinstance(item, Field) else item[:count]
         if isinstance(items, Field) and items.description != UNSTATED and item.ndim > 1:
             return views.with_description(ArrayField(item), items.description)
         return item
+
+
+class _Unbatched(EpisodeTrees):
+    """The episodes of parts, such as files, that may each hold a batch of them."""
+
+    has_used_lengths = True
+
+    def __init__(self, parts: EpisodeTrees, options: FlatOptions) -> None:
+        self.parts, self.options = parts, options
+        self._batches: LruCache[EpisodeTrees] = LruCache(1)
+        # For each episode, its part and its place in that.
+        self.places: list[tuple[int, int]] = []
+        names = []
+        for part, name in enumerate(parts.names):
+            for index, inner in enumerate(self._batch(part).names):
+                self.places.append((part, index))
+                names.append(f"{name}: {inner}" if inner else name)
+        super().__init__(parts.where, names, parts.shared)
+
+    def _batch(self, part: int) -> EpisodeTrees:
+        return self._batches.get(part, lambda: self._open(part))
+
+    def _open(self, part: int) -> EpisodeTrees:
+        where = self.parts.place(part)
+        with reading(where):
+            tree = unboxed(self.parts.whole(part), self.options, where)
+            batch = episodes_in(tree, self.options, where)
+        return batch or ListedEpisodes(where, {"": tree}, {})
+
+    def tree(self, index: int) -> Any:
+        part, inner = self.places[index]
+        return self._batch(part).tree(inner)
+
+    def files(self, index: int) -> Iterable[Path]:
+        return self.parts.files(self.places[index][0])
+
+
+def unbatched(parts: EpisodeTrees, index: int, options: FlatOptions) -> EpisodeTrees | None:
+    """Return the episodes in all the parts, if this part is a batch of them, and not flat."""
+    where = parts.place(index)
+    tree = unboxed(parts.whole(index), options, where)
+    if isinstance(parts, _Unbatched | _RowPerEpisode) or not episodes_in(tree, options, where):
+        return None
+    return _Unbatched(parts, options)
 
 
 def episode_names(count: int) -> list[str]:
@@ -94,9 +147,65 @@ def episodes_in(tree: Any, options: FlatOptions, where: str) -> EpisodeTrees | N
         return _among_members(_members(tree), options, where)
     values = leaves(tree, where)
     fields = axes.by_our_names(values, options.map)
-    if "observations" in fields and axes.has_row_per_episode(values, fields, options, where):
+    if "observations" not in fields:
+        return None
+    if _is_time_major(values, fields, options, where):
+        values = _by_second_axis(values, shape_of(fields["observations"]))
+        return _rows_as_episodes(values, axes.by_our_names(values, options.map), options, where)
+    if axes.has_row_per_episode(values, fields, options, where):
         return _rows_as_episodes(values, fields, options, where)
     return None
+
+
+def _is_time_major(
+    values: Mapping[str, Any], fields: Mapping[str, Any], options: FlatOptions, where: str
+) -> bool:
+    """Whether padded arrays are (steps, episodes, ...), by their lengths or their mask."""
+    stated: Any = values.get(axes.lengths_name(values, options.map) or "")
+    shape, observed = shape_of(stated), shape_of(fields["observations"])
+    if len(observed) < 3 or not shape or options.axes in ("steps", "episodes,steps"):
+        return False
+    if isinstance(fields["observations"], list | tuple):
+        return False
+    if len(shape) == 1 or shape[1] == 1:
+        if shape[0] != observed[1] or np.sum(stated) == observed[0]:
+            return False
+        if observed[0] != observed[1]:
+            return True
+    else:
+        is_real = np.asarray(stated).reshape(shape[:2]) != 0
+        runs_down, runs_across = _has_leading_ones(is_real.T), _has_leading_ones(is_real)
+        if not (runs_down and runs_across):
+            return runs_down
+    # The arrays are square, or the episodes are sorted by their lengths.
+    time = 0 if options.axes else axes.moves_along(fields)
+    if time is None:
+        raise DoubtError(
+            where,
+            f"its arrays have two leading axes, {observed[:2]}, and its lengths fit either",
+            Reading("the first is the episodes", axes="episodes,steps"),
+            Reading("the first is the steps", axes="steps,envs"),
+        )
+    return time == 0
+
+
+def _has_leading_ones(mask: BoolArray) -> bool:
+    """Whether no row of a mask is set again once it has been clear."""
+    return not (mask[:, 1:] > mask[:, :-1]).any()
+
+
+def _by_second_axis(values: Mapping[str, Any], observed: Shape) -> dict[str, Any]:
+    """Turn each array of (steps, episodes, ...) into a list with the rows of each episode."""
+    result = dict(values)
+    for name, value in values.items():
+        shape = shape_of(value)
+        if shape[1:2] != observed[1:2] or observed[0] - shape[0] not in (0, 1):
+            continue
+        rows = EnvByEnv(value if isinstance(value, Field) else ArrayField(np.asarray(value)))
+        starts = np.arange(shape[1]) * shape[0]
+        runs = [views.Runs(np.array([start]), np.array([shape[0]])) for start in starts]
+        result[name] = [views.take(rows, run) for run in runs]
+    return result
 
 
 def _listed(items: list[Any], shared: Mapping[str, Any], where: str) -> EpisodeTrees:
@@ -319,13 +428,20 @@ def _rows_as_episodes(
         stated = np.asarray(episodes.fields.pop(name))
         if steps is not None:
             episodes.padded_steps, episodes.lengths = steps, _lengths_in(stated, steps, where)
-    elif steps is not None and options.axes == "episodes,steps" and options.boundaries != "flags":
-        flags = axes.end_flags(values, options.map)
-        episodes.padded_steps = steps
-        episodes.lengths = _lengths_by_flags(flags, fields, steps, where)
-    elif not options.axes and not isinstance(observations, list | tuple):
-        flags = axes.end_flags(values, options.map)
-        axes.confirm_episodes(flags, shape_of(observations), where)
+        return episodes
+
+    is_listed = isinstance(observations, list | tuple)
+    if is_listed and options.axes != "episodes,steps":
+        return episodes
+    flags = axes.end_flags(values, options.map)
+    if not options.axes:
+        axes.confirm_episodes(flags, fields, where)
+    if steps is not None and options.boundaries != "flags":
+        lengths = _lengths_by_flags(flags, fields, steps, where)
+        episodes.padded_steps, episodes.lengths = (
+            steps,
+            _without_zeros(lengths, fields, steps, where),
+        )
     return episodes
 
 
@@ -342,7 +458,14 @@ def _padded_steps(fields: Mapping[str, Any]) -> int | None:
 def _lengths_in(stated: Array, steps: int, where: str) -> list[int]:
     """Read the lengths of padded episodes, or a mask of their real steps."""
     if stated.dtype.kind in "biuf":
-        lengths = stated.reshape(len(stated), -1).sum(axis=1)
+        rows = stated.reshape(len(stated), -1)
+        lengths = rows.sum(axis=1)
+        is_mask = rows.shape[1] > 1
+        if is_mask and not _has_leading_ones(rows != 0):
+            raise DataError(
+                f"{where}: its mask of real steps is set again after some padding. Save each "
+                "episode's steps first, and its padding after them."
+            )
         if ((lengths >= 0) & (lengths <= steps)).all():
             return [int(length) for length in lengths]
     raise DataError(f"{where}: its lengths do not fit episodes of {steps:,} rows.")
@@ -350,31 +473,53 @@ def _lengths_in(stated: Array, steps: int, where: str) -> list[int]:
 
 def _lengths_by_flags(
     flags: BoolArray | None, fields: Mapping[str, Any], steps: int, where: str
-) -> list[int]:
+) -> IndexArray:
     """End each episode at its first flag, having made sure that only padding follows."""
     observations = fields["observations"]
-    lengths = np.full(len(observations), steps)
-    if flags is not None:
-        if not axes.is_padding_after(flags, observations):
-            raise DoubtError(
-                where,
-                "flags are set before the end of the second axis, and no padding follows them",
-                Reading("each row holds several episodes", boundaries="flags"),
-                _MASKED,
-            )
-        lengths = np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, steps)
+    if flags is None:
+        return np.full(len(observations), steps)
+    if not axes.is_padding_after(flags, observations):
+        raise DoubtError(
+            where,
+            "flags are set before the end of the second axis, and no padding follows them",
+            Reading("each row holds several episodes", boundaries="flags"),
+            _MASKED,
+        )
+    return np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, steps)
+
+
+def _without_zeros(
+    lengths: IndexArray, fields: Mapping[str, Any], steps: int, where: str
+) -> list[int]:
+    """Leave out the rows at an episode's end that are zeros, or NaN, in every array."""
+    result: list[int] = lengths.tolist()
     for episode in np.flatnonzero(lengths == steps).tolist():
-        if steps > 2 and _ends_in_zeros(fields, episode):
+        filled = _filled_steps(fields, episode, steps)
+        if filled in (0, steps):
+            continue
+        first = np.asarray(fields["observations"][episode][0])
+        if first.dtype.kind == "f" and first.size > 1:
+            result[episode] = filled
+        elif filled < steps - 1:
+            # State 0, action 0 and no reward can be a step of a small world.
             fact = f"episode {episode} ends in rows of zeros"
-            log.warning(DoubtError(where, fact, _MASKED).message)
-            break
-    return [int(length) for length in lengths]
+            raise DoubtError(where, fact, _MASKED, Reading("they are steps", boundaries="flags"))
+    if result != lengths.tolist():
+        log.info(f"{where}: the rows of zeros at the ends of episodes are left out, as padding.")
+    return result
 
 
-def _ends_in_zeros(fields: Mapping[str, Any], episode: int) -> bool:
+def _filled_steps(fields: Mapping[str, Any], episode: int, steps: int) -> int:
+    """Return the number of steps up to the last that is not all zeros."""
+    filled = 0
     for name in ("rewards", "actions", "observations"):
-        if name in fields:
-            rows = np.asarray(fields[name][episode])
-            if rows.ndim and rows[-2:].any():
-                return False
-    return True
+        if filled == steps or len(shape_of(fields.get(name))) < 2:
+            continue
+        rows = np.asarray(fields[name][episode])
+        if rows.dtype.kind not in "biuf":
+            return steps
+        is_filled = np.nan_to_num(rows).reshape(len(rows), -1).any(axis=1)
+        final_rows = len(rows) - steps
+        if is_filled.any():
+            filled = max(filled, int(np.flatnonzero(is_filled)[-1]) + 1 - final_rows)
+    return filled

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log
+from offlinekit.base.messages import DataError, Message, Setting, counted, listing, warn
 from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Json, Shape
 from offlinekit.dataset.columns import join_columns
 from offlinekit.dataset.dataset import (
@@ -117,7 +117,7 @@ def _reject_misfits(scan: Scan, episodes: Episodes) -> None:
 def _required(batches: list[Batch]) -> list[str]:
     """Return what every episode must have, as at least half do: groups first, then their members.
 
-    What most episodes lack is not their fault. The field goes instead.
+    What most episodes lack is not their fault.
     """
     total = sum(len(batch) for batch in batches)
     holders: Counter[str] = Counter()
@@ -226,12 +226,23 @@ def _variables(batches: list[Batch], store: EpisodeStore) -> dict[str, Variable]
             variables[path] = _variable(path, batches, store)
         else:
             left_out.append(path)
-    if left_out:
-        log.warning(
-            f"{store.episodes.where}: left out {listing(left_out)}: not every episode has it, in "
-            f"the same shape. {_difference(left_out[0], batches, store.episodes)}"
-        )
+    if not left_out:
+        return variables
+    needed = [path for path in left_out if _is_trained_on(path, batches)]
+    lacking = needed or left_out
+    fact = f"not every episode has {listing(lacking)}, in the same shape. "
+    fact += _difference(lacking[0], batches, store.episodes)
+    where = store.episodes.where
+    if needed:
+        drop = Setting("drop", needed)
+        raise DataError(f"{where}: {fact}\nTo read the episodes without, use " + drop + ".")
+    warn("left-out-extra", f"{where}: left out {listing(left_out)}: {fact}")
     return variables
+
+
+def _is_trained_on(path: str, batches: list[Batch]) -> bool:
+    specs = [batch.specs[path] for batch in batches if path in batch.specs]
+    return paths.root_of(path) in _ESSENTIAL or any(spec.is_image for spec in specs)
 
 
 def _variable(path: str, batches: list[Batch], store: EpisodeStore) -> Variable:
@@ -298,7 +309,8 @@ def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[
     terminated, truncated = np.isin(last_rows, terminals), np.isin(last_rows, timeouts)
     inner = len(timeouts) - int(truncated.sum())
     if inner:
-        log.warning(f"{where}: cleared {counted(inner, 'timeout')} set before an episode's end.")
+        fact = f"{where}: cleared {counted(inner, 'timeout')} set before an episode's end."
+        warn("inner-timeouts", fact)
 
     # An end with no flag is unusual only in a format that stores both flags.
     counts = [len(batch) for batch in batches]

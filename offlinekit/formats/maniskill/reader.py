@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from offlinekit.base.types import Array, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths
-from offlinekit.fields.dtypes import held
+from offlinekit.fields.dtypes import as_text, held
 from offlinekit.fields.field import Field
 from offlinekit.formats.arrays.aliases import FLAT_ROOTS
 from offlinekit.formats.arrays.names import renamed, with_own_names
 from offlinekit.formats.arrays.options import FlatOptions
+from offlinekit.formats.arrays.recut import recut
 from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.format import InapplicableOptionError, Probe
 from offlinekit.formats.maniskill.meanings import described, is_panda
@@ -30,60 +32,72 @@ _NAMES = {"observations": "obs", "terminals": "terminated", "timeouts": "truncat
 _FIRST_STATE = "env_init_state"
 
 
+class _Recording(NamedTuple):
+    """One HDF5 file, and what its JSON says of the whole and of each group."""
+
+    # Its folder within a tree of recordings, with a slash; "" for a lone one.
+    prefix: str
+    file: Hdf5File
+    json_file: InputFile
+    description: Json
+    entries: dict[str, Json]
+
+
 def read(probe: Probe[FlatOptions]) -> Dataset:
-    if probe.path.is_dir():
-        probe = _only_recording(probe)
-    root, options = probe.require_hdf5(), probe.options
-    options.refuse_boundaries(probe.name, "a ManiSkill recording")
+    options = probe.options
+    options.refuse_rings(probe.name, "a ManiSkill recording")
     for name in ("axes", "autoreset", "first_row", "last_row"):
         if getattr(options, name):
             fact = f"{probe.name}: ManiSkill states its layout, so " + Setting(name)
             raise InapplicableOptionError(fact + " does not apply.", name)
-    json_file = InputFile(probe.path.with_suffix(".json"))
-    description, entries = _read_description(json_file)
-    groups = sorted(filter(GROUP.fullmatch, root.names()), key=paths.natural_key)
-    absent = [name for name in entries if name not in root]
-    if absent:
-        log.warning(f"{probe.name} lacks {listing(absent)}, which {json_file.name} lists.")
-
-    mapping = dict(options.map)
-    is_observed = any(paths.root_of(ours) == "observations" for ours in mapping)
-    if groups and not is_observed and not paths.under(root.group(groups[0]).leaves(), "obs"):
-        log.info(f"{probe.name}: it was recorded with no observations, so env_states stands in.")
-        mapping["observations"] = "env_states"
-    env = description["env_info"]
+    recordings = _recordings(probe)
+    inputs: list[InputFile] = []
+    for recording in recordings:
+        inputs += [recording.file, recording.json_file]
+    env = _shared([recording.description["env_info"] for recording in recordings])
     source = Source(
         probe.base_name,
         "maniskill",
-        size=root.file.size + json_file.size,
+        size=sum(file.size for file in inputs),
         env_id=_of_type(env.get("env_id"), str),
         step_limit=_of_type(env.get("max_episode_steps"), int),
     )
-    episodes = _Trajectories(root.file, groups, entries, mapping, env)
-    dataset = assemble(episodes, source, options, (root.file, json_file))
+    episodes = _Trajectories(probe.name, recordings, options.map)
+    dataset = assemble(episodes, source, options, tuple(inputs))
 
-    miscounted = []
-    for name, length in zip(dataset.columns["name"], dataset.lengths, strict=True):
-        if entries.get(name, {}).get("elapsed_steps", length) != length:
-            miscounted.append(name)
-    if miscounted:
-        log.warning(
-            f"{json_file.name}: elapsed_steps is not the number of actions in "
-            f"{listing(miscounted)}. Check that it belongs to {probe.name}."
-        )
+    description = _shared([recording.description for recording in recordings])
     metadata = {paths.escape(key): _stored(value) for key, value in description.items()}
-    return replace(dataset, metadata=metadata)
+    return recut(replace(dataset, metadata=metadata), options)
 
 
-def _only_recording(folder: Probe[FlatOptions]) -> Probe[FlatOptions]:
-    found = recordings_at(folder.path)
-    if len(found) != 1:
-        # Replaying a recording with other observations saves the same episodes beside it.
-        raise DataError(
-            f"{folder.name} holds {len(found)} ManiSkill recordings, each an .h5 with its .json: "
-            f"{listing(path.name for path in found)}. Name the file that you want."
-        )
-    return Probe(found[0], folder.options)
+def _recordings(probe: Probe[FlatOptions]) -> list[_Recording]:
+    found = list(recordings_at(probe.path)) if probe.path.is_dir() else [probe.path]
+    if not found:
+        raise DataError(f"{probe.name} holds no ManiSkill recording: an .h5 with its .json.")
+    recordings = []
+    for path in found:
+        beside = [other.name for other in found if other.parent == path.parent]
+        if len(beside) > 1:
+            # Replaying a recording with other observations saves the same episodes beside it.
+            pattern = Path(probe.name, *["*"] * len(path.relative_to(probe.path).parent.parts))
+            raise DataError(
+                f"{path.parent} holds the recordings {listing(beside)}. Name the file that you "
+                f"want, as in: offlinekit convert {pattern / beside[0]} -o converted.hdf5"
+            )
+        root = (probe if path == probe.path else Probe(path, probe.options)).require_hdf5()
+        json_file = InputFile(path.with_suffix(".json"))
+        prefix = f"{as_text(path.parent.relative_to(probe.path))}/" if len(found) > 1 else ""
+        recordings.append(_Recording(prefix, root.file, json_file, *_read_description(json_file)))
+    return recordings
+
+
+def _shared(descriptions: list[Json]) -> Json:
+    """Return what all the recordings say alike."""
+    shared = {}
+    for key, value in descriptions[0].items():
+        if all(other.get(key) == value for other in descriptions):
+            shared[key] = value
+    return shared
 
 
 def _read_description(file: InputFile) -> tuple[Json, dict[str, Json]]:
@@ -113,34 +127,52 @@ def _stored(value: object) -> Array:
 
 
 class _Trajectories(Episodes):
-    def __init__(
-        self,
-        file: Hdf5File,
-        groups: list[str],
-        entries: dict[str, Json],
-        given: Mapping[str, str],
-        env: Json,
-    ) -> None:
-        super().__init__(file.name, groups)
-        self.file, self.entries, self.given = file, entries, given
-        settings = _of_type(env.get("env_kwargs"), dict) or {}
-        self.is_panda = is_panda(
-            env.get("env_id"), settings.get("robot_uids", settings.get("robot"))
+    def __init__(self, where: str, recordings: list[_Recording], given: Mapping[str, str]) -> None:
+        self.groups: list[tuple[_Recording, str]] = []
+        for recording in recordings:
+            names = {*filter(GROUP.fullmatch, recording.file.root.names()), *recording.entries}
+            self.groups += [(recording, name) for name in sorted(names, key=paths.natural_key)]
+        super().__init__(where, [recording.prefix + name for recording, name in self.groups])
+        self.given = dict(given)
+        self.has_several_tasks = "env_id" not in _shared(
+            [recording.description["env_info"] for recording in recordings]
         )
-        self.control_mode = settings.get("control_mode")
+        if not paths.under(given, "observations") and self._lacks_observations():
+            log.info(f"{where}: it was recorded with no observations, so env_states stands in.")
+            self.given["observations"] = "env_states"
+
+    def _lacks_observations(self) -> bool:
+        for recording, name in self.groups:
+            if name in recording.file.root:
+                return not paths.under(recording.file.root.group(name).leaves(), "obs")
+        return False
 
     def open(self, index: int) -> ArrayEpisode:
-        leaves = self.file.root.group(self.names[index]).leaves()
-        entry = self.entries.get(self.names[index], {})
+        recording, group = self.groups[index]
+        where, root = self.place(index), recording.file.root
+        if group not in root:
+            raise DataError(f"{where} is listed in the JSON, but the HDF5 file lacks it.")
+        leaves, entry = root.group(group).leaves(), recording.entries.get(group, {})
+        steps = len(leaves["actions"]) if "actions" in leaves and leaves["actions"].shape else None
+        if steps is not None and entry.get("elapsed_steps", steps) != steps:
+            raise DataError(
+                f"{where} has {steps:,} actions, but {entry['elapsed_steps']} steps in the JSON. "
+                "If that belongs to another recording, read the HDF5 file alone with "
+                + Setting("format", "arrays")
+                + "."
+            )
+        env = recording.description["env_info"]
         columns = _columns(entry)
+        if self.has_several_tasks and "env_id" in env:
+            columns["task"] = _stored(env["env_id"])
         for path in list(leaves):
             if not leaves[path].shape or path == _FIRST_STATE:
                 columns[path] = leaves.pop(path).load()
 
-        mode = str(entry.get("control_mode", self.control_mode)) if self.is_panda else ""
+        mode = _panda_mode(env, entry)
         mapping = with_own_names(_NAMES, leaves, self.given)
         arrays: dict[str, Field | Array] = {}
-        for stored, name in renamed(leaves, mapping, self.place(index)).items():
+        for stored, name in renamed(leaves, mapping, where).items():
             path = name if paths.root_of(name) in FLAT_ROOTS else f"infos/{name}"
             arrays[path] = described(field_of(leaves[stored]), stored, mode)
         if "timeouts" in arrays:
@@ -148,6 +180,14 @@ class _Trajectories(Episodes):
             arrays["timeouts"] = timeouts = np.array(arrays["timeouts"])
             timeouts[:-1] = 0
         return ArrayEpisode(arrays, columns)
+
+
+def _panda_mode(env: Json, entry: Json) -> str:
+    """Return an episode's control mode, or "" if its robot is no Panda."""
+    settings = _of_type(env.get("env_kwargs"), dict) or {}
+    if not is_panda(env.get("env_id"), settings.get("robot_uids", settings.get("robot"))):
+        return ""
+    return str(entry.get("control_mode", settings.get("control_mode")))
 
 
 def _columns(entry: Json) -> dict[str, Array]:

@@ -6,10 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import offlinekit
-from offlinekit.cli.main import cli
 from tests.support.data import flags
 from tests.support.saving import (
     assert_episodes,
@@ -133,7 +131,12 @@ def zero_padded(arrays, rows):
 TWO_ENVS = stacked([with_reset_rows(EVEN[:2]), with_reset_rows(EVEN[2:])], axis=1)
 CHUNKS = [transitions(EPISODES[:2]), transitions(EPISODES[2:])]
 NO_FLAGS = [without(each, "terminals", "timeouts") for each in EVEN]
-# The files, the right episodes, and for each message in turn, words from the advice that fits.
+RNG = np.random.default_rng(0)
+NOISY = [each | {"observations": RNG.random((7, 3))} for each in NO_FLAGS]
+ENDS = STEPS["terminals"] | STEPS["timeouts"]
+TIMED_OUT = [without(each, "terminals", "timeouts") for each in EPISODES]
+LONG = walks([100] * 3)
+# The files, the right episodes, and for each refusal in turn, words from the advice that fits.
 CASES = {
     "padded episodes": (
         {"a.npz": stacked([zero_padded(each, 8) for each in EPISODES])},
@@ -145,7 +148,12 @@ CASES = {
         EVEN,
         ["padded episodes", "several episodes"],
     ),
-    "episodes with no flags": ({"a.npz": stacked(NO_FLAGS)}, NO_FLAGS, ["4 episodes"]),
+    "episodes with no flags": ({"a.npz": stacked(NO_FLAGS)}, NO_FLAGS, []),
+    "episodes whose state shows nothing": (
+        {"a.npz": stacked([each | {"observations": each["observations"][:-1]} for each in NOISY])},
+        NOISY,
+        ["4 episodes"],
+    ),
     "a vector environment": ({"a.npz": TWO_ENVS}, EVEN, ["only resets"]),
     "a folder of its rollouts": (
         {
@@ -170,7 +178,7 @@ CASES = {
     "placeholders": (
         {"a.npz": joined([with_first_row(each) for each in EPISODES])},
         EPISODES,
-        ["is right"],
+        [],
     ),
     "files of several episodes": (
         {
@@ -178,12 +186,12 @@ CASES = {
             for i, chunk in enumerate([transitions(EPISODES[:3]), with_next(EPISODES[3])])
         },
         EPISODES,
-        ["several episodes"],
+        [],
     ),
     "files that end episodes at terminals": (
         {f"run/{i}.npz": without(chunk, "timeouts") for i, chunk in enumerate(CHUNKS)},
         EPISODES,
-        ["several episodes"],
+        [],
     ),
     "next observations of something else": (
         {"a.npz": joined(EPISODES) | {"next_observations": np.zeros((22, 5))}},
@@ -191,13 +199,18 @@ CASES = {
         ["Ignore"],
     ),
     "OGBench": (
-        {"a.npz": joined([as_ogbench(each) for each in EVEN])},
-        [without(each, "rewards", "terminals", "timeouts") for each in EVEN],
+        {"a.npz": joined([as_ogbench(each) for each in LONG])},
+        [without(each, "rewards", "terminals", "timeouts") for each in LONG],
         ["OGBench"],
     ),
     "terminals that are 0 at the ends": (
         {"a.npz": STEPS | {"terminals": 1.0 - STEPS["terminals"]}},
         EPISODES,
+        [],
+    ),
+    "the same, with no next observations": (
+        {"a.npz": without(STEPS, "next_observations") | {"terminals": ~ENDS, "timeouts": ENDS}},
+        TIMED_OUT,
         ["0 at the ends"],
     ),
     "masks alone": (
@@ -226,7 +239,11 @@ CASES = {
         [without(each, "terminals", "timeouts") for each in EPISODES],
         ["is right"],
     ),
-    "an axis of one": ({"a.npz": stacked([STEPS], axis=1)}, EPISODES, ["Drop the axis"]),
+    "files that each list episodes": (
+        {"run/0.pkl": EPISODES[:1], "run/1.pkl": EPISODES[1:]},
+        EPISODES,
+        [],
+    ),
     "a stray file among the episodes": (
         {f"run/{i}.npz": each for i, each in enumerate([*EPISODES, {"mean_state": np.ones(3)}])},
         EPISODES,
@@ -235,7 +252,7 @@ CASES = {
     "padding that no flag shows": (
         {"a.npz": stacked([zero_padded(each, 9) for each in NO_FLAGS]) | {"real": np.full(4, 6)}},
         NO_FLAGS,
-        ["4 episodes", "real steps"],
+        [],
     ),
     "steps of a vector environment of one": (
         {"a.pkl": [{k: v[row : row + 1] for k, v in STEPS.items()} for row in range(22)]},
@@ -245,7 +262,7 @@ CASES = {
     "next observations that are wrong": (
         {"a.npz": STEPS | {"next_observations": np.ones((22, 3))}},
         EPISODES,
-        ["what is wrong"],
+        ["ignore it"],
     ),
     "a bad episode": (
         {"a.pkl": [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]},
@@ -260,22 +277,29 @@ CASES = {
 }
 
 
+WITHOUT_FINALS = (
+    "next observations that are wrong",
+    "the same, with no next observations",
+    "episodes whose state shows nothing",
+)
+
+
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.warns("skipped-episodes")
 def test_the_options_that_a_message_names(run, case):
     files, episodes, hints = CASES[case]
     arguments = ["convert", write(files), "-o", "out.hdf5", "-q"]
     for hint in hints:
-        said = " ".join(CliRunner().invoke(cli, arguments).stderr.split())
+        said = " ".join(run(*arguments, status=1).stderr.split())
         arguments += OPTIONS.search(said, said.index(hint))[0].replace("NAME", "real").split()
     assert "Warning" not in run(*arguments).stderr or "--on-error" in arguments
-    known = case != "next observations that are wrong"
+    known = case not in WITHOUT_FINALS
     assert_episodes(offlinekit.open("out.hdf5"), episodes, known)
 
 
 @pytest.mark.parametrize(
     "files",
     [
-        {"run/0.pkl": EPISODES[:2], "run/1.pkl": EPISODES[2:]},
         {f"run/day{i // 2}/{i}.npz": each for i, each in enumerate(EPISODES)},
         {f"run/{'ab'[i // 2]}/{i}.npz": each for i, each in enumerate(EPISODES)},
         {f"run/ep{i}/data.pkl": each for i, each in enumerate(EPISODES)}
@@ -290,6 +314,7 @@ def test_the_inputs_that_a_message_names(run, files):
     assert_episodes(offlinekit.open(output), EPISODES)
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_many_episodes_with_one_fault_do_not_hide_another(run):
     bad = [EPISODES[0] | {"rewards": np.ones(20 + number)} for number in range(60)]
     path = write({"a.pkl": [*EPISODES * 20, *bad, without(EPISODES[0], "actions")]})
@@ -302,8 +327,8 @@ def test_many_episodes_with_one_fault_do_not_hide_another(run):
 @pytest.mark.parametrize(
     ("pattern", "first"), [("{k}_{i}", "my_state_0"), ("e{i}/{k}", "e0/my_state")]
 )
-def test_mapping_one_episode_of_many_is_warned_of(run, pattern, first):
+def test_mapping_one_episode_of_many_is_refused(run, pattern, first):
     path = write({"a.npz": numbered(pattern, APART)})
-    said = run("info", path, "--map", f"observations={first}").stderr
+    said = run("info", path, "--map", f"observations={first}", status=1).stderr
     assert "--map observations=my_state" in " ".join(said.split())
     assert offlinekit.open(path, map={"observations": "my_state"}).episodes == 4

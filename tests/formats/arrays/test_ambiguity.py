@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 import offlinekit
 from offlinekit import DataError
 from tests.support.data import counting, flags
-from tests.support.saving import warnings_in
 
 ROWS = np.arange(5.0)
 LATE = [0.0, 1, 2, 3, 4]
@@ -30,23 +29,18 @@ def save_episodes(request, save):
     return invoke
 
 
-@pytest.mark.parametrize(
-    "actions",
-    [
-        [[1.0, 2, 3, 4, 5], LATE, [1.0, 2, 3, 4, 5]],
-        [LATE, [1.0, 2, 3, 4, 5]],
-        [[0.0, 0, 2, 3, 4]] * 2,
-        [[0.0, 1, 2, 3, 0]] * 2,
-        [[0, 1, 2, 3, 4]] * 2,
-    ],
-)
-def test_zeros_that_may_be_chance_move_no_row(save_episodes, caplog, actions):
-    path = save_episodes([rlds(each) for each in actions])
-    assert_array_equal(offlinekit.open(path)["actions"][:].ravel(), np.ravel(actions))
-    assert "one row late" in warnings_in(caplog)
-    caplog.clear()
-    offlinekit.open(path, first_row="step")
-    assert "one row late" not in warnings_in(caplog)
+@pytest.mark.parametrize("actions", [[0.0, 0, 2, 3, 4], [0.0, 1, 2, 3, 0], [0, 1, 2, 3, 4]])
+def test_first_zeros_that_may_be_chance_are_refused(save_episodes, actions):
+    path = save_episodes([rlds(actions)] * 2)
+    with pytest.raises(DataError, match="one row late"):
+        offlinekit.open(path)
+    assert offlinekit.open(path, first_row="step")["actions"][:].ravel().tolist() == actions * 2
+
+
+def test_one_episode_that_starts_with_an_action_shows_that_none_has_a_placeholder(save_episodes):
+    actions = [LATE, [1.0, 2, 3, 4, 5], LATE]
+    dataset = offlinekit.open(save_episodes([rlds(each) for each in actions]))
+    assert_array_equal(dataset["actions"][:].ravel(), np.ravel(actions))
 
 
 def test_placeholders_leave_every_episode(save_episodes):
@@ -62,26 +56,29 @@ def test_an_episode_without_the_placeholders_of_the_others_is_named(save):
 
 @pytest.mark.parametrize("name", ["a.npz", "a.hdf5"])
 @pytest.mark.parametrize(
-    ("observed", "others", "lengths", "warning"),
+    ("observed", "others", "lengths", "axes"),
     [
-        (5, {}, [5, 5, 5], "3 episodes"),
-        (6, {}, [5, 5, 5], "3 episodes"),
-        (6, {"rewards": [1.0, 2, 3]}, [5, 5, 5], "3 episodes"),
-        (5, {"lengths": [5, 3, 2]}, [5, 3, 2], ""),
-        (5, {"lengths": [5, 3, 2], "rewards": [1.0, 2, 3]}, [5, 3, 2], ""),
-        (5, {"lengths": [5, 3, 2], "actions": np.zeros((3, 5), int)}, [5, 3, 2], ""),
-        (5, {"rewards": [1.0, 2, 3]}, [3], "3 steps"),
-        (5, {"actions": np.zeros((3, 5), int)}, [3], "3 steps"),
-        (5, {"episode_ends": [1, 3]}, [1, 2], ""),
-        (5, {"dones": flags(15, [14]).reshape(3, 5)}, [5, 5, 5], "5 environments"),
-        (5, {"dones": flags(15, [4, 9, 14]).reshape(3, 5)}, [5, 5, 5], ""),
+        (5, {}, [5, 5, 5], "episodes,steps"),
+        (6, {}, [5, 5, 5], None),
+        (6, {"rewards": [1.0, 2, 3]}, [5, 5, 5], None),
+        (5, {"lengths": [5, 3, 2]}, [5, 3, 2], None),
+        (5, {"lengths": [5, 3, 2], "rewards": [1.0, 2, 3]}, [5, 3, 2], None),
+        (5, {"lengths": [5, 3, 2], "actions": np.zeros((3, 5), int)}, [5, 3, 2], None),
+        (5, {"rewards": [1.0, 2, 3]}, [3], "steps"),
+        (5, {"actions": np.zeros((3, 5), int)}, [3], "steps"),
+        (5, {"episode_ends": [1, 3]}, [1, 2], None),
+        (5, {"dones": flags(15, [14]).reshape(3, 5)}, [5, 5, 5], "episodes,steps"),
+        (5, {"dones": flags(15, [4, 9, 14]).reshape(3, 5)}, [5, 5, 5], None),
     ],
 )
-def test_two_leading_axes(save, caplog, name, observed, others, lengths, warning):
+def test_two_leading_axes(save, name, observed, others, lengths, axes):
     rows = np.random.default_rng(0).random((3, observed, 4))
-    dataset = offlinekit.open(save({"obs": rows, "actions": rows[:, :5, :2]} | others, name))
+    path = save({"obs": rows, "actions": rows[:, :5, :2]} | others, name)
+    if axes:
+        with pytest.raises(DataError, match=f'axes="{axes}"'):
+            offlinekit.open(path)
+    dataset = offlinekit.open(path, axes=axes)
     assert dataset.lengths.tolist() == lengths
-    assert warning in warnings_in(caplog) if warning else "axes" not in warnings_in(caplog)
     if len(lengths) == 3:
         expected = np.concatenate([each[:n] for each, n in zip(rows, lengths, strict=True)])
         assert_array_equal(dataset["observations"][:], expected)
@@ -94,6 +91,7 @@ def test_ragged_lists_are_episodes_even_with_one_reward_each(save):
     assert (dataset.lengths.tolist(), dataset.columns["attrs/rewards"].tolist()) == ([5, 3], [7, 8])
 
 
+@pytest.mark.warns("left-out-extra")
 def test_every_episode_takes_a_field_from_the_same_array(save):
     save({"obs": ROWS, "state": -ROWS}, "run/0.npz")
     folder = save({"state": -ROWS}, "run/1.npz").parent
@@ -103,19 +101,21 @@ def test_every_episode_takes_a_field_from_the_same_array(save):
     assert dataset["observations"][:].tolist() == [*-ROWS] * 2
 
 
-def test_listed_chunks_are_not_merged_silently(save, caplog):
-    offlinekit.open(save([{"obs": ROWS, "rews": ROWS, "dones": flags(5, [1, 4])}] * 2, "a.pkl"))
-    assert "2 terminals inside episodes" in warnings_in(caplog)
-    chunk = {"obs": ROWS, "rews": ROWS, "episode_starts": flags(5, [0, 2])}
-    with pytest.raises(DataError, match="episode 0 holds several episodes"):
-        offlinekit.open(save([chunk] * 2, "b.pkl"))
+def test_listed_chunks_are_not_merged_silently(save):
+    path = save([{"obs": ROWS, "rews": ROWS, "dones": flags(5, [1, 4])}] * 2, "a.pkl")
+    with pytest.raises(DataError, match="2 terminals inside episodes"):
+        offlinekit.open(path)
+    assert offlinekit.open(path, boundaries="flags").lengths.tolist() == [2, 3, 2, 3]
+    assert offlinekit.open(path, boundaries="timeouts").lengths.tolist() == [5, 5]
 
 
 def test_masks_are_terminals_only_beside_dones_float(save):
     arrays = {"observations": ROWS, "masks": [1.0, 0, 1, 1, 1]}
     dataset = offlinekit.open(save(arrays | {"dones_float": [0.0, 1, 0, 1, 1]}))
     assert [np.flatnonzero(dataset[f]).tolist() for f in ("terminals", "timeouts")] == [[1], [3, 4]]
-    assert offlinekit.open(save(arrays)).paths("infos") == ["infos/masks"]
+    with pytest.raises(DataError, match="masks may be"):
+        offlinekit.open(save(arrays))
+    assert offlinekit.open(save(arrays), map={"not_dones": ""}).paths("infos") == ["infos/masks"]
 
 
 def test_diffusion_policy_episode_ends(tmp_path):

@@ -35,7 +35,7 @@ def test_one_step_episodes_are_not_taken_for_such_runs(flat, stored):
     assert offlinekit.open(flat(arrays)).lengths.tolist() == lengths
 
 
-def test_a_jump_that_the_timeouts_miss_can_be_the_cut(flat, caplog):
+def test_a_jump_that_the_timeouts_miss_can_be_the_cut(flat):
     arrays = counting(10, timeouts=[2])
     arrays["observations"] = np.arange(10)[:, None] * np.float32([0.1, 0.1])
     arrays["observations"][4:] += 20
@@ -43,19 +43,17 @@ def test_a_jump_that_the_timeouts_miss_can_be_the_cut(flat, caplog):
         dataset = offlinekit.open(flat(arrays), boundaries="jumps", **options)
         assert dataset.lengths.tolist() == [4, 6] and dataset.columns["end"].tolist() == [2, 1]
         assert set_rows(dataset["timeouts"]) == [3, 9]
-    assert "cleared 1 timeout" in caplog.text
 
 
-def test_irregular_timeouts_and_no_cut_by_the_step_limit(flat):
+def test_the_step_limit_cuts_between_timeouts(flat):
     dataset = offlinekit.open(flat(counting(9, timeouts=[2, 3, 8])), max_episode_steps=2)
-    assert dataset.lengths.tolist() == [3, 1, 5] and not dataset["terminals"][:].any()
+    assert dataset.lengths.tolist() == [2, 1, 1, 2, 2, 1] and not dataset["terminals"][:].any()
 
 
-def test_a_flag_inside_a_continuous_demo_is_warned_of(flat, caplog):
+def test_a_flag_inside_a_continuous_demo_is_believed(flat):
     arrays = rollouts([300], [False], next_observations=False)
     path = flat(arrays | {"timeouts": flags(300, [199, 299])})
     assert offlinekit.open(path).lengths.tolist() == [200, 100]
-    assert "the state continues across the flag at row 199" in caplog.text
     assert offlinekit.open(path, boundaries="jumps").lengths.tolist() == [300]
 
 
@@ -120,6 +118,8 @@ def test_real_flat_files(real, run, name, steps, ends):
     assert written["episodes/length"].sum() == steps
     assert np.bincount(written["episodes/end"]).tolist() == ends
     loaded = offlinekit.load("out.hdf5")
+    if name == "fetch-push.hdf5":  # Fetch has only a time limit.
+        source["timeouts"] = source.pop("terminals")
     for key in source.keys() - {"episode_terminals", "version", "discrete_action"}:
         np.testing.assert_array_equal(loaded[key], source[key])
     if length := {"soccer.hdf5": 1000, "fetch-push.hdf5": 50}.get(name):
@@ -151,46 +151,43 @@ def test_short_games_whose_resets_look_like_steps(flat):
     assert offlinekit.open(flat(arrays)).lengths.tolist() == lengths
 
 
-def test_runs_of_terminals_with_no_sign_either_way_are_warned_of(flat, caplog):
-    arrays = counting(12, [3, 4, 5], [11], observations=np.zeros((12, 8, 8, 3), np.uint8))
-    assert offlinekit.open(flat(arrays)).episodes == 1 and 'boundaries="flags"' in caplog.text
+def test_runs_of_terminals_with_no_sign_either_way_are_refused(flat):
+    path = flat(counting(12, [3, 4, 5], [11], observations=np.zeros((12, 8, 8, 3), np.uint8)))
+    with pytest.raises(offlinekit.DataError, match="terminals come in runs"):
+        offlinekit.open(path)
+    assert offlinekit.open(path, boundaries="timeouts").episodes == 1
+    assert offlinekit.open(path, boundaries="flags").episodes == 4
 
 
-def test_ends_that_other_arrays_state(flat, caplog):
-    assert offlinekit.open(flat(counting(5, **{"meta/episode_ends": [2, 5]}))).lengths.tolist() == [
-        2,
-        3,
-    ]
-    offlinekit.open(flat(counting(8, episode_id=[0, 1] * 4)))
-    assert "episode_id keeps coming back" in caplog.text
+def test_flags_that_miss_the_resets_are_refused(flat):
+    arrays = rollouts([100] * 4, [False] * 4, next_observations=False)
+    path = flat(arrays | {"timeouts": flags(400, [90, 190, 290, 399])})
+    with pytest.raises(offlinekit.DataError, match="jumps after row 99"):
+        offlinekit.open(path)
+    assert offlinekit.open(path, boundaries="jumps", jump_distance=1).episodes == 4
+    assert offlinekit.open(path, boundaries="flags").lengths.tolist() == [91, 100, 100, 109]
 
 
-@pytest.mark.parametrize("name", ["dones", "Done", "is_done", "d", "is_last", "dones_float"])
-def test_unused_end_flags_are_warned_of(flat, caplog, name):
-    path = flat(counting(4, **{name: [0, 1, 0, 1]}))
-    assert offlinekit.open(path).episodes == 1
-    assert f'row 1. If it ends episodes, use map={{"episode_terminals": "{name}"}}' in caplog.text
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        *((name, [0, 1, 0, 1]) for name in ("dones", "Done", "d", "is_last", "dones_float")),
+        ("not_done", [1, 0, 1, 0]),
+    ],
+)
+def test_unused_flags_that_know_of_more_ends_are_refused(flat, name, values):
+    path = flat(counting(4, **{name: values}))
+    with pytest.raises(offlinekit.DataError, match=f'"episode_terminals": "{name}"'):
+        offlinekit.open(path)
     assert offlinekit.open(path, map=f"episode_terminals={name}").lengths.tolist() == [2, 2]
-
-
-def test_unused_end_codes_are_warned_of(flat, caplog):
-    offlinekit.open(flat(counting(4, dones=[0, 2, 0, 1])))
-    assert "dones is set inside an episode, first at row 1" in caplog.text
-
-
-def test_unused_inverted_end_flags_are_warned_of(flat, caplog):
-    offlinekit.open(flat(counting(4, not_done=[1, 0, 1, 0])))
-    assert "not_done is 0 inside an episode, first at row 1" in caplog.text
-    mended = counting(4, not_done=[1, 0, 1, 0], episode_terminals=[0, 1, 0, 1])
-    assert offlinekit.open(flat(mended)).lengths.tolist() == [2, 2]
+    assert offlinekit.open(path, boundaries="flags").lengths.tolist() == [4]
 
 
 @pytest.mark.parametrize(
     "extra", [{"d": [0.5, 1, 0, 2]}, {"is_last": [0, 0, 0, 1]}, {"not_done": [1, 1, 1, 0]}]
 )
-def test_arrays_that_know_of_no_more_ends_are_not_warned_of(flat, caplog, extra):
+def test_arrays_that_know_of_no_more_ends_change_nothing(flat, extra):
     assert offlinekit.open(flat(counting(4, **extra))).episodes == 1
-    assert "inside an episode" not in caplog.text
 
 
 def test_a_mapped_observation_does_not_keep_the_old_ones_successors(flat):

@@ -76,17 +76,16 @@ def test_a_position_that_the_next_observations_bear_out(save):
 def test_a_size_of_something_else_cuts_nothing(save, caplog):
     assert_episodes(offlinekit.open(save(STEPS | {"index": 3, "count": 4})), EPISODES)
     assert not warnings_in(caplog)
-    assert_episodes(offlinekit.open(path := save(STEPS | {"size": 5})), EPISODES)
-    assert "size or position of 5" in warnings_in(caplog)
-    caplog.clear()
+    assert_episodes(offlinekit.open(save(STEPS | {"size": 4})), EPISODES)
+    with pytest.raises(DataError, match="size or position of 5"):
+        offlinekit.open(path := save(STEPS | {"size": 5}))
     assert_episodes(offlinekit.open(path, oldest_row=0), EPISODES)
-    assert not warnings_in(caplog)
 
 
-def test_options_say_what_is_not_stored(save, caplog):
-    path = save(ring(30), "a.hdf5")
-    assert offlinekit.open(path).steps == 30
-    assert "filled_rows=22" in warnings_in(caplog)
+def test_options_say_what_is_not_stored(save):
+    with pytest.raises(DataError, match=r"(?s)filled_rows=22.*filled_rows=30"):
+        offlinekit.open(path := save(ring(30), "a.hdf5"))
+    assert offlinekit.open(path, filled_rows=30).steps == 30
     assert_episodes(offlinekit.open(path, filled_rows=22), EPISODES)
     assert_episodes(offlinekit.open(save(ring(15)), oldest_row=7), newest(15))
     for options in ({"filled_rows": 31}, {"oldest_row": 30}):
@@ -194,7 +193,26 @@ def test_real_imitation_trajectories(real, caplog):
     assert (dataset.episodes, dataset.lengths[0]) == (56, 200)
     names = {"observations": "obs", "actions": "acts", "rewards": "rews"}
     assert_episodes(dataset, [{k: each[v] for k, v in names.items()} for each in saved(path)])
-    assert not warnings_in(caplog)
+    assert not dataset["terminals"][:].any()  # Pendulum has only a time limit.
+    assert not offlinekit.open(path, limit=1)["terminals"][:].any()
+    assert offlinekit.open(path, map={"terminals": "terminal"})["terminals"][:].sum() == 56
+
+
+@pytest.mark.parametrize(
+    ("bound", "stored", "taken"),
+    [
+        (2, [-1, 0.5], [-2, 1]),
+        (0.5, [-1, 0.5], [-0.5, 0.25]),
+        (2, [-2, 1], [-2, 1]),
+        (0.5, [-0.5, 0.25], [-0.5, 0.25]),
+    ],
+)
+def test_actions_of_stable_baselines_are_read_as_they_were_taken(save, bound, stored, taken):
+    arrays = {"observations": np.ones((3, 1, 2)), "dones": np.zeros((3, 1))}
+    arrays["actions"] = np.float32([*stored, 0]).reshape(3, 1, 1)
+    space = Buffer(low=np.float32([-bound]), high=np.float32([bound]))
+    buffer = Buffer(**arrays, buffer_size=3, n_envs=1, pos=2, full=False, action_space=space)
+    assert offlinekit.open(save(buffer, "a.pkl"))["actions"][:, 0].tolist() == taken
 
 
 def test_real_pairs(real):

@@ -81,14 +81,12 @@ def rlds(episode):
     return {k: rows[v] for k, v in names.items()} | marks | {"is_terminal": rows["terminals"]}
 
 
-def test_rlds_is_named_and_read_on_request(save_episodes, caplog):
+def test_rlds_is_named_and_read_on_request(save_episodes):
     path = save_episodes([rlds(each) for each in EPISODES])
-    assert offlinekit.open(path).steps == 18
-    assert 'last_row="final"' in warnings_in(caplog)
-    caplog.clear()
+    with pytest.raises(DataError, match='last_row="final"'):
+        offlinekit.open(path)
     assert_episodes(offlinekit.open(path, last_row="final"), EPISODES)
     assert offlinekit.open(path, last_row="step").steps == 18
-    assert "final" not in warnings_in(caplog)
 
 
 def time_steps(episode, end, value=0):
@@ -124,6 +122,7 @@ def test_step_type_without_placeholders_is_not_guessed_at(save_episodes):
     assert_episodes(offlinekit.open(path, last_row="final"), EPISODES)
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_an_episode_of_one_row_has_no_steps(save):
     dicts = [time_steps(each, "first") for each in EPISODES[:2]]
     only_reset = {name: np.asarray(values)[:1] for name, values in dicts[0].items()}

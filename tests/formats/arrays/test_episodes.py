@@ -66,6 +66,7 @@ def test_a_file_per_episode_and_field(save, tmp_path, pattern):
     assert_is_episodes(tmp_path / "run")
 
 
+@pytest.mark.warns("ignored-files")
 def test_episodes_with_one_number_stay_apart_and_stray_files_are_named(save, tmp_path, caplog):
     for prefix, arrays in zip(["test1", "train1", "train2"], episodes(), strict=True):
         for name, values in arrays.items():
@@ -173,6 +174,7 @@ def test_values_of_a_whole_episode_become_columns(save):
     assert [dataset.columns[name].dtype for name in ("success", "seed")] == [bool, np.uint64]
 
 
+@pytest.mark.warns("left-out-extra")
 def test_dict_observations_and_infos_step_by_step(save, caplog):
     steps = [{"arm": {"q": np.float32([t])}, "a/b": t} for t in range(3)]
     infos = [{"x": 1}, {"x": 2, "only_last": 0}]
@@ -199,6 +201,7 @@ def test_placeholder_first_rows_are_not_paired_with_observations(run, save, sour
     assert offlinekit.open(source, map={"actions": "action"}).steps == 3
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_bad_episodes_stop_the_run_or_are_listed(run, save, tmp_path):
     for number, arrays in enumerate(episodes()):
         save(arrays, f"run/{number}.npz")
@@ -210,17 +213,6 @@ def test_bad_episodes_stop_the_run_or_are_listed(run, save, tmp_path):
     skipped = manifest_of("out.hdf5")["sources"][0]["skipped"]
     assert [entry["episode"] for entry in skipped] == ["3.npz", "4.npz"]
     assert str(tmp_path) not in str(skipped)
-
-
-def test_files_of_several_episodes_are_not_merged_silently(run, save):
-    save(episode(0, 4, timeouts=flags(4, [1, 3])), "timed/0.npz")
-    save(episodes(), "listed/0.pkl")
-    save(episode(0, 4, episode_lengths=[1, 3]), "counted/0.npz")
-    save(episode(0, 4, episode_starts=flags(4, [0, 2])), "started/0.npz")
-    for folder in ("timed", "listed", "counted", "started"):
-        assert "holds several episodes" in run("info", folder, status=1).stderr
-    save(episode(0, 4, dones=flags(4, [1, 3])), "ended/0.npz")
-    assert "1 terminal inside episodes" in run("info", "ended").stderr
 
 
 def test_many_files_give_the_same_bytes_with_any_number_of_jobs(run, save, tmp_path):
@@ -238,6 +230,14 @@ def test_an_episode_file_cannot_be_the_output(run, save):
     assert "is an input" in run("convert", "run", "-o", path, status=1).stderr
 
 
-def test_flat_options_are_refused(run, save):
-    result = run("info", save(episodes(), "a.pkl"), "--max-episode-steps", 2, status=1)
-    assert "--max-episode-steps does not apply" in result.stderr
+def test_the_step_limit_cuts_episodes_that_are_kept_apart(save):
+    dataset = offlinekit.open(save(episodes(), "a.pkl"), max_episode_steps=3)
+    assert dataset.lengths.tolist() == [2, 1, 3, 1]
+    assert dataset.columns["initial"].tolist() == [True, True, True, False]
+    assert dataset.final("observations").values[:, 0].tolist() == [2, 11, 23, 24]
+    assert np.flatnonzero(dataset["timeouts"]).tolist() == [2, 5]
+
+
+def test_the_options_of_a_buffer_are_refused(run, save):
+    result = run("info", save(episodes(), "a.pkl"), "--filled-rows", 2, status=1)
+    assert "--filled-rows does not apply" in result.stderr

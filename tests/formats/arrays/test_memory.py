@@ -67,7 +67,7 @@ def test_open_files_are_mappings_too(save):
 def test_lengths_and_reading_options():
     unflagged = [{name: each[name] for name in ("observations", "actions")} for each in EPISODES]
     assert_episodes(offlinekit.from_arrays(joined(unflagged), [5, 1, 4]), unflagged)
-    arrays = {"x": np.arange(10.0), "u": np.ones(10), "goal": [7, 8, 9]}
+    arrays = {"x": np.arange(10.0), "v": np.ones(10), "goal": [7, 8, 9]}
     dataset = offlinekit.from_arrays(
         arrays, [5, 1, 4], map={"observations": "x"}, drop="infos", limit=2
     )
@@ -140,6 +140,7 @@ def test_episodes_from_a_generator(form):
     assert dataset.columns["seed"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.warns("left-out-extra")
 def test_an_endless_generator_that_reuses_its_arrays():
     def episodes():
         rows = np.zeros(3)
@@ -175,6 +176,7 @@ def test_episodes_are_kept_in_a_file_that_goes_with_the_dataset(tmp_path, monkey
     assert not [*folder.iterdir()]
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_bad_episodes():
     episodes = [*EPISODES, EPISODES[0] | {"rewards": np.ones(2)}]
     with pytest.raises(DataError, match="episode 3 has 2 rows of rewards for 5 steps"):

@@ -10,7 +10,7 @@ from PIL import Image
 import offlinekit
 from offlinekit import DataError
 from tests.support.data import flags
-from tests.support.saving import assert_episodes, joined, transitions, walks, warnings_in
+from tests.support.saving import assert_episodes, transitions, walks, warnings_in
 
 EPISODES = walks([5, 7, 4])
 STEPS = transitions(EPISODES)
@@ -103,6 +103,7 @@ def test_numbered_columns_are_not(run, save, others):
 
 
 @pytest.mark.parametrize("file", ["data.npz", "traj.h5", "steps.pkl", "episode.npy"])
+@pytest.mark.warns("ignored-files")
 def test_a_folder_per_episode_that_holds_one_file(save, tmp_path, caplog, file):
     for number, episode in zip([2, 10, 100], EPISODES, strict=True):
         save(episode, f"run/ep_{number}/{file}")
@@ -130,8 +131,22 @@ def test_pictures_saved_as_bytes(save, name, codec):
     assert_array_equal(loaded["next_observations"], expected[1:])
 
 
-def test_paths_of_frames_are_named_as_such(save, caplog):
-    offlinekit.open(save({"obs": ["go left", "go right"]}))
-    assert not warnings_in(caplog)
-    offlinekit.open(save(joined([{"obs": [f"frames/{i}.png" for i in range(3)]}])))
-    assert "the paths of files" in warnings_in(caplog)
+def test_paths_of_frames_are_refused(save):
+    assert offlinekit.open(save({"obs": ["go left", "go right"]})).steps == 2
+    path = save({"obs/cam": [f"frames/{i}.png" for i in range(5)], "obs/x": ROWS})
+    with pytest.raises(DataError, match="the paths of files"):
+        offlinekit.open(path)
+    assert offlinekit.open(path, drop="observations/cam").steps == 5
+
+
+@pytest.mark.parametrize(
+    ("names", "members"),
+    [
+        (("observation.state", "observation.images.top"), ("state", "images/top")),
+        (("qpos", "qvel"), ("qpos", "qvel")),
+    ],
+)
+def test_the_names_of_robots_make_a_group(save, names, members):
+    loaded = offlinekit.load(save({names[0]: ROWS, names[1]: -ROWS, "action": ROWS}))
+    assert_array_equal(loaded[f"observations/{members[0]}"], ROWS)
+    assert_array_equal(loaded[f"observations/{members[1]}"], -ROWS)

@@ -118,9 +118,11 @@ def test_other_ways_to_mark_episodes(save, name, marks):
     assert dataset.columns["attrs/returns"].tolist() == [1, 9]
 
 
-def test_marks_that_do_not_fit_are_reported(save, caplog):
-    assert offlinekit.open(save({"obs": ROWS, "episode_lengths": [2, 2]})).episodes == 1
-    assert "ignored episode_lengths" in caplog.text
+def test_marks_that_do_not_fit_are_refused_unless_flags_show_the_ends(save):
+    arrays = {"obs": ROWS, "episode_lengths": [2, 2]}
+    with pytest.raises(DataError, match="episode_lengths does not fit"):
+        offlinekit.open(save(arrays))
+    assert offlinekit.open(save(arrays | {"dones": flags(5, [1, 3])})).lengths.tolist() == [2, 2, 1]
 
 
 @pytest.mark.parametrize("name", ["a.npz", "a.hdf5"])
@@ -176,6 +178,7 @@ def test_bad_arrays(run, save, value, message):
     assert message in run("info", save(value, "a.pkl"), status=1).stderr
 
 
+@pytest.mark.warns("left-out-extra")
 def test_a_member_that_needs_code_is_left_out(save, caplog):
     path = save({"obs": ROWS, "infos": np.array([{"x": Fraction(1)}] * 5)})
     assert offlinekit.open(path, drop="infos").steps == 5 and not caplog.text
@@ -223,7 +226,8 @@ def test_real_imitation_rollouts(real, tmp_path):
     assert (len(arrays["episodes/length"]), len(arrays["actions"])) == (57, 26_964)
     assert_array_equal(arrays["observations"], np.concatenate([e[:-1] for e in episodes]))
     assert_array_equal(arrays["episodes/final/observations"], [e[-1] for e in episodes])
-    assert arrays["terminals"].sum() == 57
+    is_at_limit = arrays["episodes/length"] == 500
+    assert_array_equal(arrays["terminals"][arrays["episodes/length"].cumsum() - 1], ~is_at_limit)
 
 
 @pytest.mark.parametrize("mapping", [{}, {"observations": "obs_old"}])

@@ -151,24 +151,27 @@ def test_a_rollout_saved_in_several_files_is_joined(save, tmp_path, mode, ending
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_mode_is_never_guessed(save, caplog, mode):
+def test_the_mode_is_never_guessed(save, mode):
     rows, *_ = rollout(mode)
     with pytest.raises(DataError, match=f"(?s)reset themselves.*{mode}"):
         offlinekit.open(save(arrays_of(rows)))
     one = {name: values[:, 0] for name, values in arrays_of(rows).items()}
-    assert offlinekit.open(save(one)).steps == len(rows)
-    assert mode in warnings_in(caplog)
-    caplog.clear()
+    with pytest.raises(DataError, match=mode):
+        offlinekit.open(save(one))
+    assert offlinekit.open(save(one), autoreset="disabled").steps == len(rows)
     del one["next_obs"]
-    offlinekit.open(save(one))
-    assert ("next-step" in warnings_in(caplog)) == (mode == "next-step")
+    if mode == "next-step":
+        with pytest.raises(DataError, match=mode):
+            offlinekit.open(save(one))
+    else:
+        assert offlinekit.open(save(one)).steps == len(rows)
 
 
-def test_the_wrong_mode_does_not_drop_steps_in_silence(save, caplog):
+def test_the_wrong_mode_does_not_drop_steps_in_silence(save):
     with pytest.raises(DataError, match=r"row 3 follows a flag.* it is a real step"):
         offlinekit.open(save(transitions(walks([3, 4]))), autoreset="next-step")
-    offlinekit.open(save(arrays_of(rollout("same-step")[0])), autoreset="next-step")
-    assert "it has a reward" in warnings_in(caplog)
+    with pytest.raises(DataError, match="it has a reward"):
+        offlinekit.open(save(arrays_of(rollout("same-step")[0])), autoreset="next-step")
     with pytest.raises(UsageError, match="already says"):
         offlinekit.open(save({"obs": [1.0]}), autoreset="next-step", last_row="final")
 

@@ -21,6 +21,7 @@ def without_rewards(path, names):
     return path
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_an_episode_that_lacks_what_most_have_is_bad(tmp_path):
     path = without_rewards(tmp_path / "in.hdf5", ["demo_1"])
     with pytest.raises(offlinekit.DataError, match="has no rewards, which other episodes have"):
@@ -28,10 +29,11 @@ def test_an_episode_that_lacks_what_most_have_is_bad(tmp_path):
     assert offlinekit.open(path, on_error="skip").lengths.tolist() == [2, 4, 5]
 
 
-def test_a_field_that_most_lack_goes_and_the_episodes_stay(tmp_path, caplog):
+def test_a_field_that_most_lack_goes_only_on_request(tmp_path):
     path = without_rewards(tmp_path / "in.hdf5", ["demo_0", "demo_1", "demo_2"])
-    dataset = offlinekit.open(path, on_error="skip")
-    assert dataset.episodes == 4 and "rewards" not in dataset and "left out rewards" in caplog.text
+    with pytest.raises(offlinekit.DataError, match=r'drop=\["rewards"\]'):
+        offlinekit.open(path, on_error="skip")
+    assert offlinekit.open(path, drop=["rewards"]).episodes == 4
 
 
 def test_infos_of_both_lengths_are_read_after_each_step(tmp_path, caplog):
@@ -105,7 +107,7 @@ def test_fields_keep_their_descriptions_and_infos_with_a_reset_row_are_from_befo
     assert dataset["infos/t"].description.timing == "before"
 
 
-@pytest.mark.parametrize("odd", [{}, {"observations__cam": camera(0)}, {"infos__cam": camera(2)}])
+@pytest.mark.parametrize("odd", [{}, {"observations__cam": camera(0)}])
 def test_an_episode_without_a_camera_does_not_cost_the_others_theirs(odd):
     episodes = [episode(observations__cam=camera(3)) for _ in range(3)]
     episodes[1] = episode(**odd)
@@ -123,12 +125,13 @@ def test_a_camera_of_another_size_makes_its_episode_bad():
     assert assembled(*episodes, on_error="skip")["infos/cam"].shape == (4, 8, 8, 3)
 
 
-def test_cameras_go_if_keeping_them_would_cost_most_episodes(caplog):
+def test_cameras_that_would_cost_most_episodes_go_only_on_request():
     names = [f"observations__{name}" for name in "abc"]
     episodes = [episode(**{n: camera(3) for n in names if n != lacking}) for lacking in names]
-    dataset = assembled(*episodes, on_error="skip")
+    with pytest.raises(offlinekit.DataError, match="run1 has none"):
+        assembled(*episodes, on_error="skip")
+    dataset = assembled(*episodes, drop=["observations/[abc]"])
     assert dataset.episodes == 3 and dataset.paths("observations") == ["observations/x"]
-    assert "run1 has none" in caplog.text
 
 
 def test_an_empty_array_is_an_absent_field(caplog):
