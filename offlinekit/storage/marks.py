@@ -16,8 +16,9 @@ from offlinekit.storage.inputs import digest_of_file, digest_of_lines, stamp_of
 _ATTRIBUTE = "user.offlinekit"
 # A small output can be changed within one tick of the disk's clock, so its bytes are hashed.
 _MOST_HASHED_BYTES = 1 << 20
+RESUME_NOTES = ".resume.json"
 # Hidden files that are part of an output. Any other, such as `.git`, is the user's.
-_OWN_HIDDEN_NAMES = (".offlinekit", ".resume.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
+_OWN_HIDDEN_NAMES = (".offlinekit", RESUME_NOTES, ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 
 
 def is_users(name: str) -> bool:

@@ -507,6 +507,8 @@ def _is_unchanged(output: _Output) -> bool:
     new, old = marks.files_of(output.temporary), marks.files_of(output.place)
     if new.keys() != old.keys():
         return False
+    # These notes hold the times of files, and are no part of the data.
+    new.pop(marks.RESUME_NOTES, None)
     return all(filecmp.cmp(new[name], old[name], shallow=False) for name in new)
 
 

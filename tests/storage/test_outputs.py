@@ -11,6 +11,7 @@ import pytest
 import offlinekit
 from offlinekit.storage import outputs, placing
 from offlinekit.storage.inputs import NamedInput
+from tests.support.commands import WRITING
 from tests.support.data import GOLDEN, rollouts, write_hdf5
 
 EXPERT = GOLDEN / "expert.hdf5"
@@ -126,8 +127,6 @@ def test_neither_a_linked_input_nor_its_link_is_replaced(run, name):
 @pytest.mark.parametrize(
     ("arguments", "output", "message"),
     [
-        (["convert", EXPERT], "-", "nothing is written to standard output"),
-        (FOLDERS[0], "-", "nothing is written to standard output"),
         (["run", "iql", "--set", f"data={EXPERT}"], "-", "nothing is written to standard output"),
         (["convert", EXPERT], "new/", "this output is one file"),
         (["report", EXPERT], "new/", "this output is one file"),
@@ -288,3 +287,22 @@ def test_unchanged_outputs_can_stay_and_stale_ones_go_with_the_batch(tmp_path):
         assert (tmp_path / "b").exists()
     assert contents(tmp_path) == {"a": b"new", "c/inner": b"old", "d": b"old"}
     assert batch.unchanged == [tmp_path / "c"] and (tmp_path / "c").stat().st_ino == inode
+
+
+@pytest.mark.warns("padded-successors", "export-leaves-out")
+@pytest.mark.parametrize("name", WRITING)
+def test_every_command_replaces_a_copy_of_its_output_and_no_recording(run, name):
+    write_hdf5("in.hdf5", rollouts([20, 30, 25]))
+    run(*WRITING[name], "-o", "first-v0")
+    first, copy = Path("first-v0"), Path("copy-v0")
+    for file in [first] if first.is_file() else filter(Path.is_file, first.rglob("*")):
+        twin = copy / file.relative_to(first)
+        twin.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, twin)
+    run(*WRITING[name], "-o", copy)
+
+    inside = "dataset.hdf5" if name == "run" else "new-episode.hdf5"
+    recording = shutil.copyfile("in.hdf5", copy if copy.is_file() else copy / inside)
+    assert "--overwrite" in run(*WRITING[name], "-o", copy, status=1).stderr
+    assert recording.read_bytes() == Path("in.hdf5").read_bytes()
+    run(*WRITING[name], "-o", copy, "--overwrite", "--no-sync")

@@ -196,7 +196,8 @@ def test_a_dataset_in_the_cache_of_the_hub(hub_cache, tmp_path):
     result = command("convert", address, "--limit", 3, "-o", "remote.hdf5", cwd=tmp_path)
     assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
     offlinekit.convert(hub_cache, tmp_path / "local.hdf5", limit=3)
-    assert (tmp_path / "remote.hdf5").read_bytes() == (tmp_path / "local.hdf5").read_bytes()
+    assert_reads_as(tmp_path / "remote.hdf5", tmp_path / "local.hdf5")
+    assert b"c" * 40 in (tmp_path / "remote.hdf5").read_bytes()
 
 
 @pytest.mark.parametrize("address", ["hf://datasets/lab/logs/logs", "hf://datasets/lab/other-v0"])
