@@ -76,6 +76,7 @@ def test_a_flipped_byte_anywhere_in_a_member_is_caught_on_any_read(
         open_arrays(path)["x"][:1]
 
 
+@pytest.mark.warns("array-left-out")
 def test_text_records_single_values_and_pickled_members(tmp_path, caplog):
     np.savez(
         tmp_path / "a.npz",
@@ -105,6 +106,7 @@ def test_text_records_single_values_and_pickled_members(tmp_path, caplog):
         assert f"left out {fault}" in caplog.text
 
 
+@pytest.mark.warns("array-left-out")
 def test_object_arrays_go_through_the_restricted_unpickler(tmp_path, caplog):
     np.save(tmp_path / "a.npy", np.array([Fraction(1)]))
     np.savez(tmp_path / "a.npz", infos=np.array([Fraction(1)]))
@@ -185,6 +187,7 @@ def test_a_torch_file_needs_a_safe_torch(real, monkeypatch, name, torch, message
         open_arrays(real / "torch" / name)
 
 
+@pytest.mark.warns("array-left-out")
 def test_containers_that_hold_themselves(tmp_path, caplog):
     loop, rows = {}, []
     loop["again"] = loop

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -289,7 +290,6 @@ def test_unchanged_outputs_can_stay_and_stale_ones_go_with_the_batch(tmp_path):
     assert batch.unchanged == [tmp_path / "c"] and (tmp_path / "c").stat().st_ino == inode
 
 
-@pytest.mark.warns("padded-successors", "export-leaves-out")
 @pytest.mark.parametrize("name", WRITING)
 def test_every_command_replaces_a_copy_of_its_output_and_no_recording(run, name):
     write_hdf5("in.hdf5", rollouts([20, 30, 25]))

@@ -152,7 +152,8 @@ class Settings(NamedTuple):
     decoder: str
     extradata: bytes | None
     size: Size
-    pix_fmt: str
+    # None where only the first frame tells it, as in H.264.
+    pix_fmt: str | None
     matrix: int
     colour_range: int
 

@@ -18,11 +18,10 @@ import numpy as np
 from offlinekit.base.messages import OfflinekitError
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import views
-from offlinekit.fields.field import ArrayField, Field, origins
+from offlinekit.fields.field import ArrayField, Field
 from offlinekit.storage.media import clips
 from offlinekit.storage.media.clips import Clip, Converter, Size, pyav
 from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.media.video import ClipFrames
 
 # Each works on one thread, so that its output does not depend on the machine's cores. With its
 # AVX-512 code, x264 would even give other bytes from one run to the next.
@@ -158,10 +157,6 @@ class Packets:
         return clips.encoding_of(self.clip.index.settings.decoder)
 
     @property
-    def pix_fmt(self) -> str:
-        return self.clip.index.settings.pix_fmt
-
-    @property
     def size(self) -> Size:
         return self.clip.index.settings.size
 
@@ -172,41 +167,14 @@ class Packets:
 
 
 def packets_of(
-    field: Field,
-    start: int,
-    stop: int,
-    fps: float,
-    encoding: str | None = None,
-    crf: int | None = None,
+    field: Field, start: int, stop: int, fps: float, encoding: str, crf: int | None = None
 ) -> Packets:
-    """Return rows `start:stop` of an RGB field as video, with exactly those frames.
-
-    Args:
-        encoding: `h264`, `hevc` or `av1`. By default the source's own packets are taken where they
-            give just these frames, and else the frames are encoded as AV1, with LeRobot's settings.
-    """
-    if encoding is None:
-        own = _own_packets(field, np.arange(start, stop))
-        if own:
-            return own
+    """Encode rows `start:stop` of an image field as `h264`, `hevc` or `av1`, as LeRobot does."""
     frames = views.take(field, np.arange(start, stop))
-    file = encode_clip(frames, Codec(encoding or "av1", crf), fps, group=2)
+    file = encode_clip(frames, Codec(encoding, crf), fps, group=2)
     data = ArrayField(np.frombuffer(file, np.uint8))
     clip = Clip(data, 0, len(file), len(frames), key=None, where="a new video")
     return Packets(clip, range(len(frames)), is_copy=False)
-
-
-def _own_packets(field: Field, rows: IndexArray) -> Packets | None:
-    _, origin, frames = next(origins(field, rows))
-    if not isinstance(origin, ClipFrames) or not origin.encoding:
-        return None
-    first = int(frames[0])
-    if not np.array_equal(frames, np.arange(first, first + len(rows))):
-        return None
-    if origin.checked_index().settings.size != origin.size:
-        return None
-    packets = Packets.around(origin.clip, first, first + len(rows))
-    return packets if packets and packets.frames == len(rows) else None
 
 
 def write_mp4(target: Path | IO[bytes], parts: Sequence[Packets], fps: float | None = None) -> None:

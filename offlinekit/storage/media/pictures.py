@@ -32,7 +32,6 @@ PICTURE_ENCODINGS = tuple(_SIGNATURES)
 _MOST_EMPTY_ROWS = 16
 # Where a PNG file states its bit depth and its channels.
 _PNG_MODE = slice(24, 26)
-_PNG_RGB = 2
 
 BYTES = Meaning(kind="bytes")
 # No JPEG or PNG file is shorter than this.
@@ -48,23 +47,13 @@ class PictureFrames(Field):
         files: A field of `bytes`, with one file in each row.
         encoding: `jpeg` or `png`.
         where: How messages refer to the field.
-        drops_alpha: Whether an RGBA file stands for its RGB frame. It does where a source declares
-            three channels and stores files as they were given, as TFDS does.
     """
 
     encoding: str
 
     def __init__(
-        self,
-        files: Field,
-        encoding: str,
-        row_shape: Shape,
-        dtype: np.dtype[Any],
-        where: str,
-        *,
-        drops_alpha: bool = False,
+        self, files: Field, encoding: str, row_shape: Shape, dtype: np.dtype[Any], where: str
     ) -> None:
-        self._drops_alpha = drops_alpha and row_shape[2:] == (3,)
         self.files, self.encoding, self.where = files, encoding, where
         self.shape, self.dtype = (len(files), *row_shape), dtype
         self._fitting_modes: set[bytes] = set()
@@ -100,8 +89,6 @@ class PictureFrames(Field):
             except (RuntimeError, ValueError) as error:
                 raise _damaged(where, 0, "is cut short or damaged") from error
             found, dtype = frame.shape, frame.dtype
-        if encoding == "png" and stated == (*sides, 3) and found[2:] in ((3,), (4,)):
-            return cls(files, encoding, stated, dtype, where, drops_alpha=True)
         shape = fitting_shape(found, stated)
         return cls(files, encoding, shape if shape[:2] == sides else found, dtype, where)
 
@@ -132,14 +119,11 @@ class PictureFrames(Field):
             if self.encoding == "png" and file[_PNG_MODE] not in self._fitting_modes:
                 self._decoded([file], np.array([row]))
                 self._fitting_modes.add(file[_PNG_MODE])
-        if self._drops_alpha and self.encoding == "png":
-            return list(map(_without_alpha, files))
         return files
 
     def _decoded(self, files: Array | list[bytes], rows: IndexArray) -> Array:
         frames = self.empty(len(rows))
-        decode_png = partial(_decode_png, drops_alpha=self._drops_alpha)
-        decode = _decode_jpeg if self.encoding == "jpeg" else decode_png
+        decode = _decode_jpeg if self.encoding == "jpeg" else _decode_png
         for frame, row, file in zip(frames, rows.tolist(), files, strict=True):
             try:
                 decode(file, frame)
@@ -239,19 +223,10 @@ def _decode_jpeg(file: bytes, out: Array) -> None:
         raise ValueError("it is of another size")
 
 
-def _without_alpha(file: bytes) -> bytes:
-    """Return a PNG file that gives three channels to any reader."""
-    if file[_PNG_MODE][1] == _PNG_RGB and b"tRNS" not in file:
-        return file
-    return encode_png(_imagecodecs().png_decode(file)[..., :3])
-
-
-def _decode_png(file: bytes, out: Array, *, drops_alpha: bool) -> None:
+def _decode_png(file: bytes, out: Array) -> None:
     if _sides("png", file) != out.shape[:2]:
         raise ValueError("it is of another size")
     frame = _imagecodecs().png_decode(file)
-    if drops_alpha and frame.shape[2:] == (4,):
-        frame = frame[..., :3]
     if (frame.dtype, frame.size) != (out.dtype, out.size):
         channels = counted(np.atleast_3d(frame).shape[2], "channel")
         raise _OtherModeError(f"has {channels} of {frame.dtype}")

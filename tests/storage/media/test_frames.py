@@ -10,8 +10,7 @@ from PIL import Image
 
 from offlinekit.base.messages import DataError
 from offlinekit.storage.hdf5.tree import Hdf5File
-from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.media.pictures import encode_png, files_of, recognised
+from offlinekit.storage.media.pictures import recognised
 
 RAGGED = h5py.vlen_dtype(np.uint8)
 
@@ -128,13 +127,3 @@ def test_other_bytes_stay_bytes(tmp_path, layout):
 )
 def test_text_and_numbers_are_left_alone(values):
     assert recognised(values, "x") is None
-
-
-def test_rgba_files_are_the_rgb_frames_that_a_source_declares():
-    rgba = np.random.default_rng(0).integers(0, 256, (3, 8, 12, 4), np.uint8)
-    files = [encode_png(frame) for frame in (rgba[0], rgba[1, ..., :3], rgba[2])]
-    frames = recognised(files, "camera", (8, 12, 3))
-    copies = files_of(frames, np.arange(3), Codec("png"))
-    np.testing.assert_array_equal(frames[:], rgba[..., :3])
-    np.testing.assert_array_equal(recognised(copies, "copies")[:], rgba[..., :3])
-    assert copies[1] == files[1]

@@ -195,7 +195,8 @@ def times_of(path):
 def test_copied_packets_give_the_same_frames_at_exact_times(path, tmp_path, fps):
     frames, expected = frames_of(path), decoded(path)
     spans = [(start, stop) for start in range(0, 36, 7) for stop in (start + 3, FRAMES)]
-    copies = [(s, p) for s in spans if (p := mp4._own_packets(frames, np.arange(*s))) is not None]
+    around = {span: mp4.Packets.around(frames.clip, *span) for span in spans}
+    copies = [(span, p) for span, p in around.items() if p and p.frames == span[1] - span[0]]
     assert bool(copies) == frames.clip.index.can_be_cut
     if copies:
         mp4.write_mp4(tmp_path / "b.mp4", [packets for _, packets in copies], float(fps))
@@ -206,21 +207,20 @@ def test_copied_packets_give_the_same_frames_at_exact_times(path, tmp_path, fps)
 
 def test_frames_that_cannot_be_copied_are_encoded(tmp_path):
     frames = frames_of(write_video(tmp_path / "a.mp4", FRAMES, g=10, sc_threshold=0))
-    parts = [mp4.packets_of(frames, start, stop, 30) for start, stop in [(3, 9), (11, 20)]]
+    parts = [mp4.packets_of(frames, *span, 30, "av1") for span in [(3, 9), (11, 20)]]
     assert [(p.is_copy, p.encoding, p.frames) for p in parts] == [
         (False, "av1", 6),
         (False, "av1", 9),
     ]
     assert parts[0].settings == parts[1].settings
-    assert mp4.packets_of(frames, 10, 20, 30).is_copy
     mp4.write_mp4(tmp_path / "b.mp4", parts, 30)
     assert list(frame_numbers(decoded(tmp_path / "b.mp4"))) == [*range(3, 9), *range(11, 20)]
 
 
 def test_a_real_av1_video_is_cut_without_loss(real, tmp_path):
     frames = frames_of(next((real / "lerobot/v21-g1/videos").rglob("episode_000029.mp4")))
-    packets = mp4.packets_of(frames, 100, 105, 30)
-    assert (packets.is_copy, packets.pix_fmt, packets.size) == (True, "yuv420p", (640, 480))
+    packets = mp4.Packets.around(frames.clip, 100, 105)
+    assert (packets.is_copy, packets.frames, packets.size) == (True, 5, (640, 480))
     mp4.write_mp4(tmp_path / "b.mp4", [packets], 30)
     np.testing.assert_array_equal(decoded(tmp_path / "b.mp4"), frames[100:105])
 
