@@ -10,7 +10,7 @@ from offlinekit.cli.command import flags_of, json_option, reading_flags, subcomm
 from offlinekit.cli.terminal import plain, print_json
 
 
-@subcommand("diff", options=flags_of(offlinekit.diff), reading=reading_flags())
+@subcommand("diff", trouble=2, options=flags_of(offlinekit.diff), reading=reading_flags())
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
 @json_option
@@ -21,7 +21,7 @@ def command(
 
     Numbers agree when |a - b| <= atol + rtol * |b|, whatever their types. A dice export is compared
     with the other file array by array. --keep and --drop choose what to compare. The exit status is
-    1 if anything differs.
+    0 if they agree, 1 if anything differs, and 2 if they cannot be compared.
 
     Examples:
         offlinekit diff hopper_medium-v2.hdf5 hopper.hdf5

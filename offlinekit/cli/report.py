@@ -9,7 +9,7 @@ from offlinekit.base.messages import log
 from offlinekit.cli.command import output_option, reading_flags, subcommand
 
 
-@subcommand("report", reading=reading_flags())
+@subcommand("report", writes=True, reading=reading_flags())
 @click.argument("sources", nargs=-1, required=True, metavar="IN...")
 @output_option
 @click.option(

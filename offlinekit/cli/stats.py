@@ -7,9 +7,11 @@ import click
 import numpy as np
 
 import offlinekit
-from offlinekit.base.messages import counted, log
+from offlinekit import io
+from offlinekit.base.messages import Setting, UsageError, counted, log
+from offlinekit.base.options import parameters_of
 from offlinekit.base.types import Json
-from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand
+from offlinekit.cli.command import flags_of, json_option, reading_flags, subcommand, tag_flag
 from offlinekit.cli.tables import heading, number, print_table
 from offlinekit.cli.terminal import print_json
 from offlinekit.fields.meaning import Meaning
@@ -22,8 +24,10 @@ _MOST_COLUMNS = 128
 @subcommand(
     "stats",
     cluster=True,
+    writes=True,
     options=flags_of(offlinekit.stats).without(["output"]),
     reading=reading_flags(),
+    saving=tag_flag(),
 )
 @click.argument("sources", nargs=-1, required=True, metavar="IN...")
 @click.option(
@@ -36,18 +40,24 @@ def command(
     as_json: bool,
     options: dict[str, Any],
     reading: dict[str, Any],
+    saving: dict[str, Any],
 ) -> None:
     """Compute each column's mean, std, range and quantiles.
 
-    Several inputs are pooled. Sums are in float64, std has ddof 0, and NaN and infinity are counted
-    and left out.
+    Several inputs are pooled, each with its training side. Sums are in float64, std has ddof 0, and
+    NaN and infinity are counted and left out.
 
     Examples:
         offlinekit stats mixed.hdf5 --mask train -o stats.json
         offlinekit stats a.hdf5 b.hdf5 --json | offlinekit normalize a.hdf5 --stats - -o out.hdf5
     """
     file = None if output == "-" else output
-    datasets = [offlinekit.open(path, **reading) for path in sources]
+    tags = parameters_of(io.save).bind(saving).given.get("tags", {})
+    if tags and options.get("layout", "offlinekit") != "offlinekit":
+        raise UsageError(
+            f"The {options['layout']} layout has no place for " + Setting("tags") + "."
+        )
+    datasets = [io.tagged(offlinekit.open(path, **reading), tags) for path in sources]
     figures = offlinekit.stats(datasets, output=file, **options)
     if file:
         log.info(f"Wrote {file}.")

@@ -4,10 +4,11 @@ To the findings of `checks`, it adds what it asks of a canonical file beyond ope
 the layout, and the digests.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,25 +16,24 @@ from h5py import h5d, h5l
 
 from offlinekit import io
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError
+from offlinekit.base.messages import DataError, Message, Setting
 from offlinekit.base.options import Option, checked
-from offlinekit.base.types import TEXT, Array, Json, PathLike
+from offlinekit.base.types import TEXT, Json, PathLike
 from offlinekit.checks import findings_in
 from offlinekit.checks.finding import Code, Finding, attempt, verdict
 from offlinekit.checks.values import bad_values_in_export
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
-from offlinekit.fields.field import Field
-from offlinekit.formats import canonical, dice
+from offlinekit.formats import canonical, dice, seal
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.reader import StoredFile, manifest_change, manifest_faults
+from offlinekit.formats.canonical.digests import ChangedError, changed
+from offlinekit.formats.canonical.holders import HolderPlace
+from offlinekit.formats.canonical.reader import StoredFile, manifest_faults
 from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.inspection.inputs import Input, Side, as_field, is_canonical
-from offlinekit.storage.blocks import Span, pieces_of
-from offlinekit.storage.hdf5.fields import field_of
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
-from offlinekit.storage.inputs import Digest, digest_of_array, reading
+from offlinekit.storage.inputs import reading
 
 
 @io.takes_reading_options
@@ -64,11 +64,15 @@ def check(
     options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
     source = Input(dataset, options)
     try:
+        if source.probe and not source.is_ours and not options.get("accept_edits"):
+            found = list(_changes_to_export(source.probe))
+            if found:
+                return verdict(found)
         arrays = source.stored_arrays() if source.is_export else None
         if arrays:
             export = Side("", arrays).only(keep, drop)
             return verdict(_in_export(export), strict=strict, ignore=ignore)
-        opened = io.open(dataset, **options)
+        opened = io.open(source.data, **options)
     except DataError as error:
         if source.probe is None or not source.probe.path.exists():
             raise
@@ -78,7 +82,25 @@ def check(
     # The other searches rely on what the manifest says.
     if any(finding.field == "manifest" for finding in found):
         return verdict(found)
+    if any(finding.code == "digest-mismatch" for finding in found):
+        # No row that fails its digest can be read as it was opened.
+        if source.probe is None:
+            return verdict(found)
+        options["accept_edits"] = True
+        opened = io.open(source.data, **options)
     return verdict([*found, *findings_in(opened, ignore)], opened, strict=strict, ignore=ignore)
+
+
+def _changes_to_export(probe: Probe) -> Iterator[Finding]:
+    for fault in seal.faults(probe.path):
+        message = Message(
+            "{name}: {fault}. Copy or export it again. If you changed it on purpose, check the "
+            "rest with {accept}.",
+            name=probe.name,
+            fault=fault,
+            accept=Setting("accept_edits", True),
+        )
+        yield Finding("digest-mismatch", message)
 
 
 def _in_export(export: Side) -> Iterator[Finding]:
@@ -95,8 +117,14 @@ def _in_files(stored: Sequence[Hdf5File]) -> list[Finding]:
 
 def _canonical_inputs(dataset: Dataset) -> list[Hdf5File]:
     """Return the canonical files, shards included, from which a dataset reads."""
-    hdf5 = {file.path: file for file in dataset.inputs if isinstance(file, Hdf5File)}
-    return [file for path, file in hdf5.items() if is_canonical(Probe(path, ReadOptions()))]
+    files: dict[Path, Hdf5File] = {}
+    for source in dataset.inputs:
+        if isinstance(source, Hdf5File):
+            files[source.path] = source
+        elif isinstance(source, HolderPlace):
+            for path in source.files:
+                files.setdefault(path, Hdf5File(path, name=os.path.relpath(path)))
+    return [file for path, file in files.items() if is_canonical(Probe(path, ReadOptions()))]
 
 
 def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
@@ -106,9 +134,14 @@ def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
         # If it opens with no options, then one of those was at fault, and not the file.
         canonical.read(probe)
     except DataError as fault:
-        found = [Finding.of_error("broken-format", fault)]
-        with suppress(DataError):
-            found = _in_files(canonical.files_of(probe)) + found
+        files = [Hdf5File(probe.path, name=probe.name)]
+        if probe.path.is_dir():
+            shards = sorted(probe.path.glob("shard-*.hdf5"))
+            files = [Hdf5File(path, name=str(Path(probe.name, path.name))) for path in shards]
+        found = _in_files(files)
+        if not any(finding.message == fault.message for finding in found):
+            code: Code = "digest-mismatch" if isinstance(fault, ChangedError) else "broken-format"
+            found.append(Finding.of_error(code, fault))
         return found
     raise error
 
@@ -135,13 +168,13 @@ def _findings(file: Hdf5File) -> Iterator[Finding]:
     root = file.root
     for path in _links(root):
         yield _broken(root, path, "is a link")
-    stored = StoredFile(root)
-    message = manifest_change(root)
-    if message:
-        yield Finding("digest-mismatch", message, "manifest")
-    yield from _changes(stored)
+    stored = StoredFile(root, accepts_edits=True)
+    if stored.is_manifest_changed:
+        yield Finding.of_error("digest-mismatch", changed(root.where, "the manifest"), "manifest")
+    for path, error in stored.changes():
+        yield Finding.of_error("digest-mismatch", error, path)
     with reading(root.where):
-        faults = [*_layout_faults(stored), *manifest_faults(stored.manifest, stored.forms)]
+        faults = [*_layout_faults(stored), *manifest_faults(stored.manifest, stored.arrays)]
     for path, fault in faults:
         yield _broken(root, path, fault)
     faulty = {path for path, _ in faults}
@@ -173,8 +206,8 @@ def _links(root: Group) -> list[str]:
 
 def _layout_faults(stored: StoredFile) -> Iterator[tuple[str, str]]:
     # A thin or encoded field is stored as a group, but is one field.
-    for path, form in stored.forms.items():
-        if paths.root_of(path) in ("rewards", "absorbing") and ("/" in path or form.dtype == TEXT):
+    for path, array in stored.arrays.items():
+        if paths.root_of(path) in ("rewards", "absorbing") and ("/" in path or array.dtype == TEXT):
             yield path, "is not one number per step"
     leaves = stored.leaves
     for path, leaf in leaves.items():
@@ -191,54 +224,3 @@ def _layout_faults(stored: StoredFile) -> Iterator[tuple[str, str]]:
                 yield path, f"needs {column} beside it"
         if path in ("episodes/first_step", "episodes/source_episode") and (leaf.load() < 0).any():
             yield path, "is negative"
-
-
-def _changes(stored: StoredFile) -> Iterator[Finding]:
-    recorded = stored.digests
-    found = _digests(stored)
-    # A member that has changed is reported by itself, so here the attributes are what is checked.
-    found |= {path: group.digest(path, recorded) for path, group in stored.groups.items()}
-    for path, digest in found.items():
-        if isinstance(digest, Finding):
-            yield digest
-        elif digest != recorded[path]:
-            message = (
-                f"{stored.root.where}: {path} no longer matches its digest: it was edited or "
-                "damaged after it was written. Copy the file again, or make it again from its "
-                "source."
-            )
-            yield Finding("digest-mismatch", message, path)
-
-
-def _digests(stored: StoredFile) -> dict[str, str | Finding]:
-    """Return the digest of each array that the manifest lists, or why it could not be read."""
-    leaves = {path: stored.leaves[path] for path in stored.digests if path in stored.leaves}
-    results: dict[str, str | Finding] = {}
-    fields: dict[str, Field] = {}
-    for path, leaf in leaves.items():
-        try:
-            if path.startswith(layout.METADATA):
-                with reading(leaf.where):
-                    results[path] = digest_of_array(leaf.load())
-            else:
-                fields[path] = stored.own_field(path) if path in stored.forms else field_of(leaf)
-        except DataError as error:
-            results[path] = Finding.of_error("digest-mismatch", error, path)
-    digests = {path: Digest(field) for path, field in fields.items()}
-    for piece in runner.in_threads(partial(_read, fields), pieces_of(fields), "Checking digests"):
-        for path, block in piece:
-            if isinstance(block, Finding):
-                results.setdefault(path, block)
-            else:
-                digests[path].update(block)
-    return {path: results[path] if path in results else digests[path].hex() for path in leaves}
-
-
-def _read(fields: Mapping[str, Field], piece: list[Span]) -> list[tuple[str, Array | Finding]]:
-    blocks: list[tuple[str, Array | Finding]] = []
-    for path, start, stop in piece:
-        try:
-            blocks.append((path, fields[path].read(start, stop)))
-        except DataError as error:
-            blocks.append((path, Finding.of_error("digest-mismatch", error, path)))
-    return blocks

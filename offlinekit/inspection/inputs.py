@@ -38,6 +38,8 @@ class Input:
         if len(given) != 1:
             raise UsageError("Give one input. To join several, open them with offlinekit.open.")
         (data,) = given
+        if io.is_recipe(data):
+            data = io.open(data, imports=options.get("imports", ()))
         self.data, self.options = data, options
         links = ReadOptions(allow_links=options.get("allow_links", ()))
         self.probe = None if isinstance(data, Dataset) else Probe(data, links)
@@ -83,7 +85,8 @@ def is_canonical(probe: Probe) -> bool:
 
 def _hdf5_arrays(root: Group) -> Arrays:
     arrays: Arrays = {}
-    for path, leaf in root.leaves().items():
+    leaves = layout.leaves_of(root) if layout.is_canonical(root) else root.leaves()
+    for path, leaf in leaves.items():
         byte_rows = _as_bytes(leaf)
         if byte_rows is not None:
             arrays[path] = byte_rows

@@ -8,13 +8,16 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, Setting, UsageError
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
 from offlinekit.base.options import Option, checked
 from offlinekit.base.types import BoolArray, Json, PathLike
+from offlinekit.dataset import splits
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import combine
 from offlinekit.fields import paths
 from offlinekit.fields.columns import Columns, check_columns, chosen_columns
+from offlinekit.fields.field import walk
+from offlinekit.formats import provenance
 from offlinekit.measure import files
 from offlinekit.measure.columns import statistics
 from offlinekit.stages.deltas import relative_step
@@ -36,13 +39,14 @@ def stats(
     relative: Annotated[Mapping[str, str], Option("NAME=STATE")] = {},
     name: Annotated[Sequence[str], Option("NAME")] = (),
     leave: Annotated[Columns | None, Option("COLUMNS", check=check_columns)] = None,
+    frames: bool = False,
     output: PathLike | None = None,
 ) -> Json:
     """Return each column's mean, std, range and quantiles, as a statistics file holds them.
 
     Args:
         dataset: A dataset, a path or an id. Several are pooled.
-        mask: Cover only this mask.
+        mask: Cover only this mask, or all. Default: the training side, where there is a split.
         layout: Our own, or as that trainer loads them.
         action_method: For robomimic: how actions are scaled.
         horizon: For openpi: the number of actions in a chunk.
@@ -51,10 +55,11 @@ def stats(
         name: For OpenVLA: the name of each input's entry. Default: that of its file.
         leave: For OpenVLA: the columns of the actions that it does not normalize, or none.
             Default: those whose names have gripper in them, or else the last.
+        frames: Also decode JPEG, PNG and video frames, for the figures of their channels.
         output: Also write them here, as JSON.
     """
     parts = [io.open(each) for each in io.as_list(dataset)]
-    figures = pooled(parts, mask, layout, action_method, horizon, relative, name, leave)
+    figures = pooled(parts, mask, layout, action_method, horizon, relative, name, leave, frames)
     if output is not None:
         files.write_json(figures, output, chain.from_iterable(part.inputs for part in parts))
     return figures
@@ -69,6 +74,7 @@ def pooled(
     relative: Mapping[str, str],
     name: Sequence[str],
     leave: Columns | None,
+    frames: bool,
     only: Sequence[str] = (),
 ) -> Json:
     """As `stats`. `only` limits the fields to those that some patterns match, for a recipe."""
@@ -78,13 +84,16 @@ def pooled(
         ("relative", bool(relative), "openpi"),
         ("name", bool(name), "openvla"),
         ("leave", leave is not None, "openvla"),
+        ("frames", frames, "offlinekit"),
     ):
         if is_given and layout != its_layout:
             raise UsageError(Setting(option) + " goes with " + Setting("layout", its_layout) + ".")
     if layout == "openpi":
         return _for_openpi(parts, mask, horizon, relative)
-    # Each input is masked apart, so that one which lacks the mask is an error.
-    masked = [select(part, mask=mask) if mask else part for part in parts]
+    masked = []
+    for part in parts:
+        episodes, step_masks = _chosen_episodes(part, mask)
+        masked.append(select(episodes, mask=step_masks) if step_masks else episodes)
     if layout == "openvla":
         return {
             key: files.openvla(part, _normalized_columns(part, leave))
@@ -101,7 +110,41 @@ def pooled(
         from offlinekit.formats.lerobot import statistics as lerobot
 
         return lerobot.statistics_of(dataset)
-    return statistics(dataset, [path for path in dataset.fields if paths.is_kept(path, only, ())])
+    figures = statistics(dataset, _measured_fields(dataset, only, frames=frames))
+    return provenance.with_record(figures, parts, _given(mask=list(mask), frames=frames))
+
+
+def _given(**options: object) -> Json:
+    return {name: value for name, value in options.items() if value}
+
+
+def _chosen_episodes(part: Dataset, masks: Sequence[str]) -> tuple[Dataset, list[str]]:
+    """Return the episodes that are in all the episode masks, and the names of the step masks.
+
+    Each input is asked apart, so that one which lacks a mask is an error.
+    """
+    step_masks = [name for name in masks if name in part.step_masks]
+    named = [name for name in masks if name not in step_masks]
+    episodes = splits.on_side(part, named[0] if named else None, "Taking figures from")
+    others = [name for name in named[1:] if name != splits.ALL]
+    return (select(episodes, mask=others) if others else episodes), step_masks
+
+
+def _measured_fields(dataset: Dataset, only: Sequence[str], *, frames: bool) -> list[str]:
+    """Decoding takes far longer than all the rest, so it is done for frames that are asked for."""
+    measured, left_out = [], []
+    for path, field in dataset.fields.items():
+        if not paths.is_kept(path, only, ()):
+            continue
+        is_encoded = field.kind == "image" and any(each.encoding for each in walk(field))
+        if is_encoded and not (frames or path in only):
+            left_out.append(path)
+        else:
+            measured.append(path)
+    if left_out and not only:
+        fact = f"The frames of {listing(left_out)} are not decoded. For their figures, use "
+        log.info(fact + Setting("frames", True) + ".")
+    return measured
 
 
 def _for_openpi(
@@ -110,12 +153,10 @@ def _for_openpi(
     """A step mask says where chunks start, and they read on past it, so it removes no rows."""
     chosen, allowed = [], []
     for part in parts:
-        of_episodes = [mask for mask in masks if mask not in part.step_masks]
-        episodes = select(part, mask=of_episodes) if of_episodes else part
+        episodes, step_masks = _chosen_episodes(part, masks)
         may_start = np.ones(episodes.steps, bool)
-        for mask in masks:
-            if mask in episodes.step_masks:
-                may_start &= episodes.step_masks[mask][:]
+        for mask in step_masks:
+            may_start &= episodes.step_masks[mask][:]
         chosen.append(episodes)
         allowed.append(may_start)
     dataset, starts = combine(chosen), np.flatnonzero(np.concatenate(allowed))

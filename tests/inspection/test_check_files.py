@@ -66,7 +66,7 @@ def test_one_flipped_byte_in_any_array_is_caught(original, tmp_path, compression
     path = tmp_path / "damaged.hdf5"
     offlinekit.save(original, path, compression=compression)
     assert errors(path) == []
-    names = list(read_hdf5(path))
+    names = [name for name in read_hdf5(path) if not name.startswith("digests/")]
     assert {"episodes/missing/label", "masks/steps/early", "episodes/final/observations"} < {*names}
     for name in names:
         place = stored_byte(path, name)
@@ -212,9 +212,19 @@ def test_nan_in_an_export_with_no_episodes(flat, tmp_path, name, to, array):
     offlinekit.export(flat(arrays), tmp_path / name, to=to)
     assert errors(tmp_path / name) == []
     arrays["rewards"][11] = np.nan
-    offlinekit.export(flat(arrays), tmp_path / name, to=to)
+    offlinekit.export(flat(arrays), tmp_path / name, to=to, allow_nan=True)
     assert errors(tmp_path / name) == [("not-finite", array)]
     assert "nan in row 11" in offlinekit.check(tmp_path / name)["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("to", ["d4rl", "robomimic"])
+def test_an_export_that_was_changed_is_found(flat, tmp_path, to):
+    offlinekit.export(flat(rollouts([9, 14])), tmp_path / "out.hdf5", to=to)
+    assert errors(tmp_path / "out.hdf5") == []
+    with h5py.File(tmp_path / "out.hdf5", "r+") as file:
+        file["rewards" if to == "d4rl" else "data/demo_1/rewards"][3] = 7
+    assert errors(tmp_path / "out.hdf5") == [("digest-mismatch", None)]
+    assert offlinekit.check(tmp_path / "out.hdf5", accept_edits=True)["ok"]
 
 
 def test_dice_arrays_of_unequal_length():
@@ -225,9 +235,9 @@ def test_dice_arrays_of_unequal_length():
 def test_a_ted_file_that_is_cut_short_or_missing(flat, tmp_path):
     offlinekit.export(flat(rollouts([9, 14])), tmp_path / "out", to="ted")
     (tmp_path / "out/action.memmap").write_bytes(bytes(8))
-    assert errors(tmp_path / "out") == [("unreadable", None)]
+    assert errors(tmp_path / "out") == [("digest-mismatch", None)]
     (tmp_path / "out/action.memmap").unlink()
-    assert errors(tmp_path / "out") == [("unreadable", None)]
+    assert errors(tmp_path / "out") == [("digest-mismatch", None)]
 
 
 def test_a_thin_file_whose_rewards_are_in_its_holder_is_sound(tmp_path):

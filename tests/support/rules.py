@@ -17,6 +17,7 @@ PER_STEP = ("observations", "actions", "rewards", "terminals", "timeouts", "abso
 PER_STEP += ("returns_to_go", "sample_weights", "timesteps", "next_actions")
 ORIGINS = {"initial": "bool", "end": "uint8", "length": "int64", "source": "int64"}
 ORIGINS |= {"source_episode": "int64", "first_step": "int64"}
+BLOCK_BYTES = 128 << 10
 
 
 def manifest_of(path):
@@ -80,8 +81,23 @@ def _played(clip):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
+def _table_of(path, name):
+    """Return the short digests of an array's blocks of rows, or of its stored chunks."""
+    _, kind, array = name.split("/", 2)
+    with h5py.File(path) as file:
+        stored = file[array]
+        if kind == "chunks":
+            corners = [(row, *[0] * (stored.ndim - 1)) for row in range(len(stored))]
+            return [xxhash.xxh3_64_intdigest(stored.id.read_direct_chunk(at)[1]) for at in corners]
+        values = stored[:]
+    rows = 256 if values.dtype.kind == "O" else max(1, BLOCK_BYTES // values[:1].nbytes)
+    return [int(digest_of(values[i : i + rows])[:16], 16) for i in range(0, len(values), rows)]
+
+
 def _arrays_and_digests(path, manifest):
     arrays = read_hdf5(path)
+    for name in [name for name in arrays if name.startswith("digests/")]:
+        assert arrays.pop(name).tolist() == _table_of(path, name)
     recorded = {entry["path"]: entry["digest"] for entry in manifest["fields"]} | manifest["arrays"]
     digests = {}
     with h5py.File(path) as file:

@@ -22,7 +22,7 @@ from offlinekit.fields.field import ArrayField, Field, Route, origins
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.layout import FieldGroup, runs_of
 from offlinekit.storage.cache import LruCache
-from offlinekit.storage.hdf5.fields import Hdf5Field, field_of
+from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.media import mp4, pictures
 from offlinekit.storage.media.clips import Clip
 from offlinekit.storage.media.codecs import Codec
@@ -34,10 +34,13 @@ from offlinekit.storage.scratch import ByteSpool
 _OPEN_CLIPS = 8
 
 
-def encoded_field(group: FieldGroup, data_digest: str | None, where: str) -> Field:
-    """Return the frames that a group holds. Raises ValueError if it is not sound."""
-    data = field_of(group.member("data", np.uint8))
-    data.recorded_digest = data_digest
+def encoded_field(group: FieldGroup, data: Field, file: InputFile, where: str) -> Field:
+    """Return the frames that a group holds. Raises ValueError if it is not sound.
+
+    Args:
+        data: Its member of that name.
+        file: The file that it is in.
+    """
     offsets = group.member("offsets", np.int64).load()
     if offsets[:1].tolist() != [0] or offsets[-1] != len(data) or (np.diff(offsets) <= 0).any():
         raise ValueError("needs offsets that rise from 0 to the length of its data")
@@ -51,7 +54,7 @@ def encoded_field(group: FieldGroup, data_digest: str | None, where: str) -> Fie
         return PictureFrames(files, group.encoding, row_shape, group.dtype, where)
     if row_shape[2:] != (3,) or group.dtype != np.uint8:
         raise ValueError("is video, so it must be uint8 with 3 channels")
-    return PackedVideo(files, group.runs(len(files)), group, where)
+    return PackedVideo(files, group, file, where)
 
 
 class PackedFiles(Field):
@@ -59,7 +62,7 @@ class PackedFiles(Field):
 
     description = BYTES
 
-    def __init__(self, data: Hdf5Field, offsets: IndexArray) -> None:
+    def __init__(self, data: Field, offsets: IndexArray) -> None:
         self.data, self.offsets = data, offsets
         self.shape, self.dtype = (len(offsets) - 1,), TEXT
 
@@ -78,10 +81,12 @@ class PackedFiles(Field):
 class PackedVideo(Field):
     """Rows that are frames of clips. `runs` has (clip, first frame, count) for consecutive rows."""
 
-    def __init__(self, files: PackedFiles, runs: IndexArray, group: FieldGroup, where: str) -> None:
+    def __init__(self, files: PackedFiles, group: FieldGroup, file: InputFile, where: str) -> None:
         self.files, self.where = files, where
+        # By its digest, the data of a field is known to be that of its final frames too.
+        self._key = file.path, file.stamp, files.data.recorded_digest or where
         self.shape, self.dtype, self.encoding = group.shape, group.dtype, group.encoding
-        clips, first_frames, counts = runs.T
+        clips, first_frames, counts = group.runs(len(files)).T
         self._clips, self._first_frames = clips.copy(), first_frames.copy()
         self._run_offsets = views.offsets_of(counts)
         self._frames_used = np.zeros(len(files), np.int64)
@@ -94,12 +99,9 @@ class PackedVideo(Field):
         return self._clips[runs], self._first_frames[runs] + rows - self._run_offsets[runs]
 
     def clip(self, number: int) -> Clip:
-        data, (start, stop) = self.files.data, self.files.offsets[number : number + 2].tolist()
-        # By its digest, the data of a field is known to be that of its final frames too.
-        key = data.file.path, data.file.stamp, data.recorded_digest or data.path, start
-        return Clip(
-            data, start, stop, int(self._frames_used[number]), key, f"{self.where}: clip {number:,}"
-        )
+        start, stop = self.files.offsets[number : number + 2].tolist()
+        frames, where = int(self._frames_used[number]), f"{self.where}: clip {number:,}"
+        return Clip(self.files.data, start, stop, frames, (self._key, start), where)
 
     def _frames(self, number: int) -> ClipFrames:
         count, size = int(self._frames_used[number]), (self.shape[2], self.shape[1])
@@ -142,9 +144,6 @@ class _Stretches(Field):
         self._arrays, self._numbers, self._starts = arrays, numbers[is_first], starts[is_first]
         self._offsets = views.offsets_of(sizes)[np.append(is_first, True)]
         self.shape, self.dtype = (int(self._offsets[-1]),), np.dtype(np.uint8)
-        first = arrays[self._numbers[0]]
-        if len(self._numbers) == 1 and len(first) == len(self):
-            self.recorded_digest = first.recorded_digest
 
     def read(self, start: int, stop: int) -> Array:
         parts = []
@@ -203,17 +202,22 @@ def _mixed_encodings(codec: Codec) -> DataError:
     )
 
 
-def video_groups(dataset: Dataset, path: str, codec: Codec, spool: ByteSpool) -> list[FieldGroup]:
+def video_groups(
+    dataset: Dataset, path: str, codec: Codec, spool: ByteSpool, *, cuts_clips: bool
+) -> list[FieldGroup]:
     """Return a field as clips, and then its final frames, if it has any, in the very same clips.
 
     An episode's clips are copied if they hold all its frames, and else it is encoded as one clip.
+
+    Args:
+        cuts_clips: Whether to cut our own clips to the frames in use too, as foreign videos are.
     """
     parts = list(layout.with_finals(dataset, path).values())
     whole = views.Concatenated(parts)
     steps, all_episodes = np.arange(dataset.steps), np.arange(dataset.episodes)
     episode_of_row = np.append(dataset.episode_of(steps), all_episodes)[: len(whole)]
     found = _ClipFinder(whole, codec)
-    found.cut_shared_videos(pieces.origins(dataset)[episode_of_row], spool)
+    found.cut_shared_videos(pieces.origins(dataset)[episode_of_row], spool, all_clips=cuts_clips)
 
     def rows_of(episode: int) -> IndexArray:
         rows = np.arange(*dataset.offsets[episode : episode + 2])
@@ -282,13 +286,15 @@ class _ClipFinder:
                 self.numbers[places], self.frames[places] = self.number_of(origin.clip), rows
                 self._foreign.add(self.number_of(origin.clip))
 
-    def cut_shared_videos(self, episodes: IndexArray, spool: ByteSpool) -> None:
+    def cut_shared_videos(self, episodes: IndexArray, spool: ByteSpool, *, all_clips: bool) -> None:
         """Give each source episode a clip of its own, where a video holds much more than it.
 
         Args:
             episodes: For each row, a number that stands for its source episode.
+            all_clips: Whether to look at all clips, and not only at foreign videos.
         """
-        candidates = np.flatnonzero(np.isin(self.numbers, list(self._foreign)))
+        numbers = range(len(self.clips)) if all_clips else self._foreign
+        candidates = np.flatnonzero(np.isin(self.numbers, list(numbers)))
         pairs = self.numbers[candidates] * (episodes.max() + 1) + episodes[candidates]
         for _, places in views.grouped(pairs):
             rows = candidates[places]

@@ -30,12 +30,36 @@ MISSING = "episodes/missing/"
 EPISODE_MASKS = "masks/episodes/"
 STEP_MASKS = "masks/steps/"
 METADATA = "metadata/"
+# Beside a larger array, the digests of its blocks of rows or of its gzip chunks: see `digests`.
+DIGESTS = "digests"
+BLOCK_DIGESTS = "digests/blocks/"
+CHUNK_DIGESTS = "digests/chunks/"
+
+# HDF5 takes more than this for each array or group.
+_LEAST_OBJECT_BYTES = 64
 
 
 def broken(where: str, fault: str) -> DataError:
     return DataError(
         f"{where}: not a valid canonical file: {fault}. Make it again from its source."
     )
+
+
+def is_canonical(root: Group) -> bool:
+    """Whether a file says that it is ours. One attribute is enough, should another be damaged."""
+    attrs = root.attrs(lambda name: name in ("format", "manifest_digest"))
+    if str(attrs.get("format")) == FORMAT:
+        return True
+    return "manifest_digest" in attrs and "episodes" in root
+
+
+def leaves_of(root: Group) -> dict[str, Leaf]:
+    """Return a file's arrays, but for the tables of digests.
+
+    A mixture has the metadata of all its sources, so it may have more arrays than any input can.
+    """
+    most = max(limits.MAX_FIELDS, root.file.size // _LEAST_OBJECT_BYTES)
+    return root.leaves(lambda path: path == DIGESTS, most)
 
 
 def bulk_arrays(dataset: Dataset) -> dict[str, Field]:

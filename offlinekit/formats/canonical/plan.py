@@ -14,7 +14,7 @@ from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import FORMAT_VERSION
 from offlinekit.fields import paths
-from offlinekit.fields.field import Field, walk
+from offlinekit.fields.field import Field, Location, walk
 from offlinekit.formats.canonical import layout, thin
 from offlinekit.formats.canonical.holders import reads_holders
 from offlinekit.storage.media.codecs import Codec
@@ -32,27 +32,27 @@ class Plan:
         compression: Of the fields that are stored as arrays.
         codecs: By field, for those that are stored as encoded frames, with their final frames.
         thin: The paths in the file of the fields and final values that stay in their holders.
-        holders: The relative path and the digest of each holder, by where it now is.
-        rehashes: Whether to inflate gzip frames for fresh digests, though they are only copied.
+        holders: The relative path of each array's holder.
+        cuts_clips: Whether to cut clips of video to the frames in use, as others have the rest.
     """
 
     compression: str = "auto"
     codecs: Mapping[str, Codec] = field(default_factory=dict)
     thin: tuple[str, ...] = ()
-    holders: Mapping[Path, tuple[str, str]] = field(default_factory=dict, repr=False)
-    rehashes: bool = False
+    holders: Mapping[Location, str] = field(default_factory=dict, repr=False)
+    cuts_clips: bool = False
 
     def index_entries(self) -> Json:
         """Return what the index of a folder of shards says of this."""
         entries: Json = {"format_version": FORMAT_VERSION}
         if self.holders:
-            listed = self.holders.values()
-            entries["holders"] = [{"path": path, "digest": digest} for path, digest in listed]
+            entries["holders"] = [{"path": path} for path in dict.fromkeys(self.holders.values())]
         return entries
 
     def __str__(self) -> str:
         """For `--resume`, which may keep a shard only if it would be written in the same way."""
-        return f"{self!r} {self.index_entries()}"
+        held = [(relative, each.array, each.digest) for each, relative in self.holders.items()]
+        return f"{self!r} {held}"
 
 
 def planned(
@@ -74,7 +74,7 @@ def planned(
     held = _held_arrays(dataset, changed) if is_thin else {}
     holders = {}
     for location, _ in chain(*held.values()):
-        holders[location.path] = thin.relative_path(location.path, folder), location.digest
+        holders[location] = thin.relative_path(location.path, folder)
     codecs = {path: codec for path, codec in codecs.items() if path not in held}
     if asked.name == "copy":
         _note_decoding(dataset, [path for path in images if path not in (*codecs, *held)])
@@ -84,7 +84,7 @@ def planned(
         noted = {path: dataset.variable(path).described(lossy=str(asked)) for path in lossy}
         dataset = dataset.with_variables(noted)
         dataset = dataset.recording("encode", image_codec=str(asked), fields=lossy)
-    return dataset, Plan(compression, codecs, tuple(held), holders, rehashes=asked == _PIXELS)
+    return dataset, Plan(compression, codecs, tuple(held), holders)
 
 
 def _codecs(images: Mapping[str, list[Field]], asked: Codec, name: str) -> dict[str, Codec]:
@@ -153,7 +153,7 @@ def _held_arrays(dataset: Dataset, changed: list[str]) -> dict[str, list[thin.He
         if steps.kind != "image" or len(found) == len(parts):
             held |= found
     if not held and not reads_holders(dataset):
-        fact = " can leave rows only in a canonical file or folder, so this output is whole."
+        fact = " can leave rows only in a local canonical file or folder, so this output is whole."
         log.info(f"{dataset.name}: " + Setting("thin", True) + fact)
     return held
 

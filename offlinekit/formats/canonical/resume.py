@@ -27,16 +27,15 @@ from offlinekit.base.types import TEXT, Array, IndexArray, strict_json
 from offlinekit.base.version import __version__
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import source_metadata
-from offlinekit.dataset.take import part_of
 from offlinekit.fields import views
 from offlinekit.fields.field import Field, origins
 from offlinekit.formats.canonical import layout
-from offlinekit.formats.canonical.holders import open_holder
-from offlinekit.formats.canonical.reader import read_file
-from offlinekit.formats.canonical.shards import Shard
+from offlinekit.formats.canonical.holders import Opener
+from offlinekit.formats.canonical.shards import Shard, Slices
+from offlinekit.formats.canonical.writer import Written
 from offlinekit.storage.blocks import pieces_of
 from offlinekit.storage.hdf5.tree import Hdf5File
-from offlinekit.storage.inputs import digest_of_array, digest_of_file, digest_of_lines, stamp_of
+from offlinekit.storage.inputs import digest_of_array, digest_of_file, digest_of_lines
 
 # Rows this large are stamped like frames, whatever their kind.
 _WIDE_ROW_BYTES = 4 << 10
@@ -52,7 +51,7 @@ class Record:
 
     Attributes:
         path: Where the shard now is.
-        file_stamp: Its size and time, to notice that it was changed.
+        digests: Those of its fields and final values, by path.
         settings: See `settings_of`.
         start: The number of its first episode, in the dataset for which it was written or kept.
         first_episode: What identifies that episode wherever it comes.
@@ -62,7 +61,7 @@ class Record:
 
     path: Path
     shard: Shard
-    file_stamp: str
+    digests: dict[str, str]
     settings: str
     start: int
     first_episode: str
@@ -74,12 +73,12 @@ class Record:
         return self.start + self.shard.episodes
 
 
-def record_of(part: Dataset, start: int, path: Path, settings: str) -> Record:
+def record_of(part: Dataset, start: int, path: Path, settings: str, written: Written) -> Record:
     """Describe the shard at `path`, which holds `part`."""
-    status = path.stat()
-    shard = Shard(path.name, part.episodes, part.steps, status.st_size, digest_of_file(path))
-    first = _episode_ids(part)[0]
-    return Record(path, shard, stamp_of(status), settings, start, first, _stamps(part))
+    size, digest = path.stat().st_size, digest_of_file(path)
+    shard = Shard(path.name, part.episodes, part.steps, size, digest, written.manifest_digest)
+    digests = {array: written.digests[array] for array in layout.bulk_arrays(part)}
+    return Record(path, shard, digests, settings, start, _episode_ids(part)[0], _stamps(part))
 
 
 def settings_of(dataset: Dataset, *options: object) -> str:
@@ -109,7 +108,7 @@ def still_good(dataset: Dataset, records: Sequence[Record]) -> list[Record]:
             start = found[min(bisect_left(found, record.start), len(found) - 1)]
             if start + record.shard.episodes <= dataset.episodes:
                 candidates.append(replace(record, start=start))
-    verify = partial(_verified, dataset)
+    verify = partial(_verified, Slices(dataset))
     good = runner.anywhere(verify, candidates, "Comparing shards", holds_gil=True)
     kept: list[Record] = []
     for record in sorted(filter(None, good), key=lambda each: (each.start, each.is_outdated)):
@@ -130,13 +129,13 @@ def _episode_ids(dataset: Dataset) -> list[str]:
     ]
 
 
-def _verified(dataset: Dataset, record: Record) -> Record | None:
+def _verified(slices: Slices, record: Record) -> Record | None:
     """Return the record, brought up to date, if its shard holds the episodes at its start."""
-    part = part_of(dataset, np.arange(record.start, record.stop))
+    part = slices.shard(record.start, record.stop)
     if part.steps != record.shard.steps or not _is_intact(record):
         return None
     try:
-        stored = read_file(Hdf5File(record.path).root, open_holder)
+        stored = Opener().file(Hdf5File(record.path).root)
     except DataError:
         return None
     with stored:
@@ -149,9 +148,9 @@ def _verified(dataset: Dataset, record: Record) -> Record | None:
 
 
 def _is_intact(record: Record) -> bool:
+    """A crash or a bad disk can spoil a file and leave its size and time, so it is hashed."""
     try:
-        is_untouched = stamp_of(record.path.stat()) == record.file_stamp
-        return is_untouched or digest_of_file(record.path) == record.shard.digest
+        return digest_of_file(record.path) == record.shard.digest
     except OSError:
         return False
 

@@ -20,8 +20,8 @@ from offlinekit.base import runner
 from offlinekit.base.messages import DataError, Setting, UsageError, counted, log
 from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.take import part_of
 from offlinekit.formats.canonical import layout
+from offlinekit.formats.canonical.holders import is_unchanged
 from offlinekit.formats.canonical.plan import Plan
 from offlinekit.formats.canonical.resume import Record, record_of, settings_of, still_good
 from offlinekit.formats.canonical.shards import (
@@ -29,14 +29,16 @@ from offlinekit.formats.canonical.shards import (
     INDEX,
     INDEX_FORMAT,
     Shard,
-    is_shard_folder,
+    Slices,
+    holds_only_shards,
+    index_digest,
     shard_name,
 )
-from offlinekit.formats.canonical.writer import write_file
+from offlinekit.formats.canonical.writer import require_readable, write_file
 from offlinekit.formats.export import first_episodes
 from offlinekit.storage import inputs, outputs
 from offlinekit.storage.hdf5.writer import hdf5_output
-from offlinekit.storage.inputs import digest_of_file
+from offlinekit.storage.inputs import digest_of_file, digest_of_lines
 from offlinekit.storage.temporary import SUFFIX, lock
 
 DEFAULT_SIZE = "512MB"
@@ -56,10 +58,13 @@ def write_shards(
     dataset: Dataset, output: PathLike, plan: Plan, size: str, *, resume: bool
 ) -> None:
     """`size` is that of a shard before compression, such as `512MB`, or else `10000steps`."""
+    require_readable(dataset)
     steps = _steps_per_shard(dataset, size)
+    # `--resume` is how a damaged folder is mended, so it may replace one that has changed.
+    is_ours = holds_only_shards if resume else is_unchanged
     settings = settings_of(dataset, plan, size)
     with outputs.output_errors(output), outputs.together() as batch:
-        place = outputs.checked_folder(output, dataset.inputs, _KIND, _holds_only_shards)
+        place = outputs.checked_folder(output, dataset.inputs, _KIND, is_ours)
         outputs.require_not_input(_workspace_of(place), dataset.inputs)
         workspace = batch.cleanup.enter_context(_locked_workspace(place, resume=resume))
         sound = _sound_episodes(dataset)
@@ -73,11 +78,11 @@ def write_shards(
         if resume:
             total = counted(len(kept) + len(tasks), "shard")
             log.info(f"{output}: keeping {len(kept):,} of {total}.")
-        write = partial(_write_shard, dataset, workspace, plan, settings)
+        write = partial(_write_shard, Slices(dataset), workspace, plan, settings)
         written = runner.anywhere(write, tasks, "Writing shards", holds_gil=True)
         records = sorted([*kept, *written], key=lambda record: record.start)
 
-        with outputs.atomic_folder(output, (), _KIND, _holds_only_shards) as folder:
+        with outputs.atomic_folder(output, (), _KIND, holds_only_shards) as folder:
             records = [_linked(each, folder / shard_name(n)) for n, each in enumerate(records)]
             _write_notes(folder / _NOTES, records, sound)
             _write_index(dataset, plan, records, folder)
@@ -137,31 +142,34 @@ def _spans_around(dataset: Dataset, kept: list[Record], steps: int) -> list[tupl
 
 
 def _write_shard(
-    dataset: Dataset, workspace: Path, plan: Plan, settings: str, task: tuple[str, int, int]
+    slices: Slices, workspace: Path, plan: Plan, settings: str, task: tuple[str, int, int]
 ) -> Record:
     name, start, stop = task
-    part, path = part_of(dataset, np.arange(start, stop)), workspace / f"{name}.hdf5"
+    part, path = slices.shard(start, stop), workspace / f"{name}.hdf5"
+    # The pieces of one episode share a clip of video, and may lie in several shards.
+    cuts_clips = _parts_pieces(slices.dataset, start) or _parts_pieces(slices.dataset, stop)
     with outputs.working_file(path) as temporary:
-        write_file(part, temporary, plan)
-    record = record_of(part, start, path, settings)
+        written = write_file(part, temporary, replace(plan, cuts_clips=cuts_clips))
+    record = record_of(part, start, path, settings, written)
     _write_notes(path.with_suffix(".json"), [record])
     return record
+
+
+def _parts_pieces(dataset: Dataset, cut: int) -> bool:
+    """Whether the episodes on both sides of a cut come from one episode of a source."""
+    if cut in (0, dataset.episodes):
+        return False
+    columns = (dataset.columns[name] for name in ("source", "source_episode"))
+    return all(column[cut - 1] == column[cut] for column in columns)
 
 
 # The finished folder
 
 
-def _holds_only_shards(folder: Path) -> bool:
-    visible = (name for name in os.listdir(folder) if not name.startswith("."))
-    return is_shard_folder(folder) and all(
-        name in (INDEX, EPISODE_INDEX) or re.fullmatch(r"shard-\d+\.hdf5", name) for name in visible
-    )
-
-
 def _linked(record: Record, path: Path) -> Record:
     outputs.link_or_copy(record.path.resolve(), path)
     shard = replace(record.shard, name=path.name)
-    return replace(record, path=path, shard=shard, file_stamp=inputs.stamp_of(path.stat()))
+    return replace(record, path=path, shard=shard)
 
 
 def _write_index(dataset: Dataset, plan: Plan, records: list[Record], folder: Path) -> None:
@@ -171,7 +179,11 @@ def _write_index(dataset: Dataset, plan: Plan, records: list[Record], folder: Pa
         out.write_fields({p: field for p, field in arrays.items() if not p.startswith(in_shards)})
         for key in sorted(dataset.metadata):
             out.write_array(layout.METADATA + key, dataset.metadata[key])
-    is_required = any(record.is_outdated for record in records)
+    # Shards number their own sources, so only `index.h5` can tell which of several is meant.
+    is_required = len(dataset.manifest.sources) > 1 or any(each.is_outdated for each in records)
+    whole_arrays = {}
+    for path in layout.bulk_arrays(dataset):
+        whole_arrays[path] = digest_of_lines(record.digests[path] for record in records)
     index = {
         "format": INDEX_FORMAT,
         **plan.index_entries(),
@@ -180,7 +192,9 @@ def _write_index(dataset: Dataset, plan: Plan, records: list[Record], folder: Pa
         "index_h5": {"digest": digest_of_file(folder / EPISODE_INDEX), "required": is_required},
         "shards": [asdict(record.shard) for record in records],
         "manifest": dataset.to_json(),
+        "whole_arrays": whole_arrays,
     }
+    index["index_digest"] = index_digest(index)
     (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True, allow_nan=False) + "\n")
 
 

@@ -2,22 +2,21 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, IndexArray, strict_json
+from offlinekit.base.types import TEXT, Array, IndexArray, strict_json
 from offlinekit.dataset.dataset import Input
 from offlinekit.edits.affine import Affine
 from offlinekit.edits.log import parse_transform
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field, Location, Route, origins
-from offlinekit.formats.canonical.layout import THIN, FieldGroup, runs_of
+from offlinekit.formats.canonical.layout import THIN, FieldGroup, broken, runs_of
 from offlinekit.storage.inputs import InputFile
 
 # Rows are followed to their holders this many at a time.
@@ -78,12 +77,12 @@ def _arithmetic_of(view: Field) -> Affine | None:
     return step if isinstance(step, Affine) and function == step.apply else None
 
 
-def thin_group(field: Field, relative_paths: Mapping[Path, str]) -> FieldGroup:
+def thin_group(field: Field, relative_paths: Mapping[Location, str]) -> FieldGroup:
     """Return what is stored of a field for which `held_runs` finds holders."""
     found = held_runs(field)
     assert found is not None
     arrays, runs = found
-    holders = [(relative_paths[path], digest, array) for (path, digest, array), _ in arrays]
+    holders = [(relative_paths[place], place.digest, place.array) for place, _ in arrays]
     members = {"holders": ArrayField(np.array(holders, TEXT)), "runs": ArrayField(runs)}
     if any(each.transforms != "[]" for each in arrays):
         members["transforms"] = ArrayField(np.array([each.transforms for each in arrays], TEXT))
@@ -95,51 +94,86 @@ def relative_path(holder: Path, folder: Path) -> str:
     return os.path.relpath(Path(os.path.realpath(holder.parent), holder.name), folder)
 
 
-@dataclass(frozen=True, eq=False)
-class Holder:
-    """An open file or folder of shards: the arrays that it holds itself, and what they read."""
+class HeldArray(NamedTuple):
+    """One row of a thin field's `holders`."""
 
-    arrays: Mapping[str, Field]
-    inputs: tuple[Input, ...]
-
-
-# Given a thin file, and the relative path and the digest of a holder that it names. It is handed to
-# the readers, as a holder is itself a canonical file or a folder of them.
-HolderOpener: TypeAlias = Callable[[InputFile, str, str], Holder]
+    # The path of a file or folder, from the folder of the thin file.
+    holder: str
+    digest: str
+    array: str
 
 
-class Thin(views.Described):
-    """The rows of a thin field. It keeps its holders in use, for other shards to share."""
+class Opener(Protocol):
+    """What the readers are handed to open holders, which are themselves canonical."""
 
-    def __init__(self, rows: Field, holders: list[Holder]) -> None:
-        super().__init__(rows, rows.description)
-        self._holders = holders
+    @property
+    def accepts_edits(self) -> bool: ...
+
+    def inputs_for(self, thin: InputFile, relative: str) -> list[Input]:
+        """Return the places where a holder may be, without opening any."""
+
+    def held(self, thin: InputFile, wanted: HeldArray) -> tuple[Field, object]:
+        """Return an array, and its open holder. Refuses one that is missing or has changed."""
 
 
-def holders_named(group: FieldGroup) -> Iterator[tuple[str, str, str]]:
-    """Yield the relative path, the digest and the array's path of each holder of a thin field."""
-    yield from map(tuple, group.member("holders", TEXT, (3,)).load().tolist())
+class Thin(Field):
+    """The rows of a thin field. Its holders are opened only when those are asked for.
 
+    Raises ValueError if the group is not sound.
+    """
 
-def thin_field(group: FieldGroup, arrays: list[Field], holders: list[Holder]) -> Field:
-    """Return a thin field, given the array of each holder. Raises ValueError if it is not sound."""
-    numbers, first_rows, counts = group.runs(len(arrays)).T
-    if "transforms" in group.members:
-        stored = group.member("transforms", TEXT).load().tolist()
-        if len(stored) != len(arrays):
+    def __init__(self, group: FieldGroup, file: InputFile, path: str, opener: Opener) -> None:
+        self.shape, self.dtype, self.encoding = group.shape, group.dtype, group.held_encoding
+        self._file, self._path, self._opener = file, path, opener
+        self._wanted = [HeldArray(*row) for row in group.member("holders", TEXT, (3,)).load()]
+        self._runs = group.runs(len(self._wanted))
+        self._transforms = ["[]"] * len(self._wanted)
+        if "transforms" in group.members:
+            self._transforms = group.member("transforms", TEXT).load().tolist()
+        if len(self._transforms) != len(self._wanted):
             raise ValueError("needs transforms for each of its holders")
-        arrays = list(map(_rescaled, arrays, stored))
-    if any((each.row_shape, each.dtype) != (group.shape[1:], group.dtype) for each in arrays):
-        raise ValueError("differs in shape or type from what its holder has")
-    lengths = np.array([len(each) for each in arrays])
-    if (first_rows + counts > lengths[numbers]).any():
-        raise ValueError("names rows that its holder does not have")
-    joined = arrays[0] if len(arrays) == 1 else views.Concatenated(arrays)
-    rows = views.take(joined, views.Runs(views.offsets_of(lengths)[numbers] + first_rows, counts))
-    field = Thin(rows, holders)
-    if field.encoding != group.held_encoding:
-        field.encoding = None  # Other shards of its folder have frames in other encodings.
-    return field
+        # They are kept in use, for the other shards of a folder to share.
+        self._holders: list[object] = []
+
+    @property
+    def inputs(self) -> Iterator[Input]:
+        for wanted in self._wanted:
+            yield from self._opener.inputs_for(self._file, wanted.holder)
+
+    @cached_property
+    def below(self) -> tuple[Field, ...]:  # type: ignore[override]
+        arrays = []
+        try:
+            for wanted, transforms in zip(self._wanted, self._transforms, strict=True):
+                array, holder = self._opener.held(self._file, wanted)
+                self._holders.append(holder)
+                arrays.append(_rescaled(array, transforms))
+            return (self._rows_of(arrays),)
+        except ValueError as error:
+            raise broken(self._file.name, f"{self._path} {error}") from error
+
+    def _rows_of(self, arrays: list[Field]) -> Field:
+        if any((each.row_shape, each.dtype) != (self.row_shape, self.dtype) for each in arrays):
+            raise ValueError("differs in shape or type from what its holder has")
+        numbers, first_rows, counts = self._runs.T
+        lengths = np.array([len(each) for each in arrays])
+        if (first_rows + counts > lengths[numbers]).any():
+            raise ValueError("names rows that its holder does not have")
+        joined = arrays[0] if len(arrays) == 1 else views.Concatenated(arrays)
+        starts = views.offsets_of(lengths)[numbers] + first_rows
+        return views.take(joined, views.Runs(starts, counts))
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.below[0].read(start, stop)
+
+    def take(self, rows: IndexArray) -> Array:
+        return self.below[0].take(rows)
+
+    def route(self, rows: IndexArray) -> list[Route]:
+        return [Route(np.arange(len(rows)), self.below[0], rows)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_holders": []}
 
 
 def _rescaled(array: Field, stored: str) -> Field:
@@ -152,10 +186,3 @@ def _rescaled(array: Field, stored: str) -> Field:
             raise ValueError("has a transform that does not fit it")
         array = views.Mapped(step.apply, array)
     return array
-
-
-def holder_fault(thin: str, holder: str, fault: str) -> DataError:
-    return DataError(
-        f"{thin} is thin, and {holder}, which holds some of its rows, {fault}. Put back the one "
-        f"that it was made from, or make {thin} again."
-    )

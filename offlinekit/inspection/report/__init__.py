@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,8 @@ def report(
     options |= {"format": format, "keep": keep, "drop": drop, "limit": limit}
     options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
     parts = [io.open(each, **options) for each in io.as_list(dataset)]
-    with atomic_file(output, list(chain(*(part.inputs for part in parts)))) as path:
+    inputs = list(chain.from_iterable(part.inputs for part in parts))
+    with atomic_file(output, inputs, "a report", _is_report) as path:
         parts = [replace(part, name=_without_folders(part.name)) for part in parts]
         try:
             parts = [io.open(parts)]
@@ -69,11 +71,16 @@ def report(
         path.write_bytes(_page(checked, shown).encode())
 
 
+def _is_report(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return _POLICY.encode() in file.read(512)
+
+
 def _verdict_on(dataset: Dataset) -> Json:
-    """Return what `check` says. All of a page rests on the manifest, so that must be sound."""
+    """Return what `check` says. No page is made of a file that is not what was written."""
     verdict = check(dataset)
     for finding in verdict["findings"]:
-        if finding["field"] == "manifest":
+        if finding["field"] == "manifest" or finding["code"] == "digest-mismatch":
             raise DataError(finding["message"])
     return verdict
 

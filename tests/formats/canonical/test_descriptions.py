@@ -63,7 +63,9 @@ def test_unknown_manifest_keys_survive_a_rewrite(dataset, tmp_path):
     with h5py.File(tmp_path / "a.hdf5", "r+") as file:
         file.attrs["manifest"] = json.dumps(manifest)
         del file.attrs["manifest_digest"]
-    ok.save(ok.select(tmp_path / "a.hdf5", first=2), tmp_path / "b.hdf5")
+    ok.save(
+        ok.select(ok.open(tmp_path / "a.hdf5", accept_edits=True), first=2), tmp_path / "b.hdf5"
+    )
     after = manifest_of(tmp_path / "b.hdf5")
     assert after["licence"] == {"id": "CC0"}
     assert after["sources"] == manifest["sources"]

@@ -8,7 +8,7 @@ import pytest
 import offlinekit
 from offlinekit.storage import blocks
 from offlinekit.storage.hdf5 import writer as compressing
-from tests.support.data import GOLDEN, counting, read_hdf5
+from tests.support.data import GOLDEN, counting
 from tests.support.processes import command
 from tests.support.rules import assert_canonical, manifest_of
 
@@ -44,7 +44,7 @@ def test_compression_changes_neither_values_nor_digests(
     monkeypatch.setattr(blocks, "PIECE_BYTES", 1000)
     monkeypatch.setattr(compressing, "_CHUNK_BYTES", 8)
     run("convert", pictures, "-o", "other.hdf5", "--compression", compression)
-    np.testing.assert_equal(assert_canonical("other.hdf5"), read_hdf5("plain.hdf5"))
+    np.testing.assert_equal(assert_canonical("other.hdf5"), assert_canonical("plain.hdf5"))
     assert manifest_of("other.hdf5") == manifest_of("plain.hdf5")
     with h5py.File("other.hdf5", libver=("earliest", "v110")) as file:
         arrays = file["observations"], file["infos/camera"]
@@ -85,13 +85,6 @@ def test_the_manifest(run):
     assert first["digest"] != second["digest"] and str(GOLDEN) not in str(manifest)
 
 
-def test_copying_a_changed_field_does_not_hide_the_change(pictures, run):
-    run("convert", pictures, "-o", "a.hdf5")
-    with h5py.File("a.hdf5", "r+") as file:
-        file["actions"][0] = 9
-    assert "actions no longer matches its digest" in run("convert", "a.hdf5", "-o", "b.hdf5").stderr
-
-
 @pytest.mark.parametrize(
     ("path", "values", "message"),
     [
@@ -128,7 +121,7 @@ def test_a_changed_manifest_is_noticed(pictures, run):
     run("normalize", pictures, "-o", "a.hdf5")
     data = Path("a.hdf5").read_bytes()
     Path("a.hdf5").write_bytes(data.replace(b'"offset": [4.0]', b'"offset": [5.0]'))
-    assert "the manifest no longer matches its digest" in run("info", "a.hdf5").stderr
+    assert "the manifest no longer matches its digest" in run("info", "a.hdf5", status=1).stderr
     assert "digest-mismatch" in run("check", "a.hdf5", status=1).stdout
     Path("a.hdf5").write_bytes(data.replace(b'"offset": [4.0]', b'"offset": [4,0]'))
-    assert "does not fit the file" in run("info", "a.hdf5", status=1).stderr
+    assert "does not fit the file" in run("info", "a.hdf5", "--accept-edits", status=1).stderr

@@ -99,16 +99,6 @@ def test_gzip_frames_are_not_inflated_and_keep_their_digest(cameras, no_decoding
     assert_array_equal(assert_canonical("a.hdf5")[RGB], cameras[RGB])
 
 
-def test_an_edit_of_gzip_frames_is_never_hidden_by_a_copy(cameras, caplog):
-    with h5py.File("pixels.hdf5", "r+") as file:
-        file[RGB][3] = 0
-    ok.convert("pixels.hdf5", "copy.hdf5")
-    assert "digest-mismatch" in str(ok.check("copy.hdf5"))
-    ok.convert("copy.hdf5", "accepted.hdf5", image_codec="pixels")
-    assert "no longer matches its digest" in caplog.text
-    assert_canonical("accepted.hdf5")
-
-
 def test_only_the_clips_in_use_are_kept_and_final_frames_share_them(cameras):
     ok.convert("pixels.hdf5", "a.hdf5", image_codec="h264")
     clips = files_in("a.hdf5")
@@ -258,18 +248,18 @@ def test_a_broken_group_is_refused_and_found(cameras, words):
     with h5py.File("a.hdf5", "r+") as file:
         DAMAGE[words](file[RGB])
     with pytest.raises(ok.DataError, match=f"a.hdf5.*{RGB}.*{words}"):
-        ok.open("a.hdf5")[RGB][0]
+        ok.open("a.hdf5", accept_edits=True)[RGB][0]
     assert not ok.check("a.hdf5")["ok"]
 
 
 @pytest.mark.parametrize("codec", ["jpeg", "av1"])
-def test_a_changed_byte_is_found_and_not_hidden_by_a_copy(cameras, codec, caplog):
+def test_a_changed_byte_is_found_and_not_hidden_by_a_copy(cameras, codec):
     ok.convert("pixels.hdf5", "a.hdf5", image_codec=codec)
     with h5py.File("a.hdf5", "r+") as file:
         file[f"{RGB}/data"][700] ^= 1
     assert f"{RGB}/data no longer matches" in str(ok.check("a.hdf5"))
-    ok.convert("a.hdf5", "b.hdf5")
-    assert f"{RGB}/data no longer matches" in caplog.text
+    with pytest.raises(ok.DataError, match=f"{RGB}/data no longer matches"):
+        ok.convert("a.hdf5", "b.hdf5")
 
 
 @pytest.mark.parametrize("codec", ["webp", "png:3", "jpeg:0", "jpeg:", "av1:64", "h264:x"])

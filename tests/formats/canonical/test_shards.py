@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import time
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.formats.canonical import shards
 from offlinekit.storage.inputs import Descriptor
 from offlinekit.training import Windows
 from tests.support.data import GOLDEN, counting, rollouts, write_hdf5
@@ -60,25 +60,24 @@ def edit_a_value(path):
         file["rewards"][0] += 1
 
 
-@pytest.mark.parametrize("hashed_bytes", [0, 1 << 30])
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (Path.unlink, "is missing"),
-        (edit_a_value, "has changed"),
-        (lambda path: path.write_bytes(path.with_stem("shard-00000").read_bytes()), "has changed"),
-    ],
-)
-def test_a_missing_or_changed_shard_is_refused_by_name_and_redone(
-    run, monkeypatch, spoil, message, hashed_bytes
-):
-    monkeypatch.setattr(shards, "_HASHED_BYTES", hashed_bytes)
+def swap_for_the_first(path):
+    path.write_bytes(path.with_stem("shard-00000").read_bytes())
+
+
+def edit_a_value_unseen(path):
+    """As a bad disk does, which changes neither the size nor the time."""
+    before = path.stat()
+    edit_a_value(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, swap_for_the_first, edit_a_value_unseen])
+def test_a_missing_or_changed_shard_is_refused_by_name_and_redone(run, spoil):
     arguments = ["convert", EXPERT, "-o", "shards", "--shard-size", "150steps"]
     run(*arguments)
     spoil(Path("shards/shard-00001.hdf5"))
-    assert (
-        f"shards/shard-00001.hdf5: this shard {message}" in run("info", "shards", status=1).stderr
-    )
+    assert "shards/shard-00001.hdf5: " in run("info", "shards", status=1).stderr
+    assert "shards/shard-00001.hdf5: " in run("check", "shards", status=1).stdout
     assert "keeping 1 of 2 shards" in run(*arguments, "--resume").stderr
     np.testing.assert_equal(
         offlinekit.load("shards")["rewards"], offlinekit.load(EXPERT)["rewards"]
@@ -151,8 +150,8 @@ def many_shards(run):
     write_hdf5("in.hdf5", rollouts([3] * 40) | {"metadata/robot": "arm"})
     run("mask", "in.hdf5", "--name", "odd", "--episodes", "1::2", "-o", "masked.hdf5")
     run("convert", "masked.hdf5", "-o", "shards", "--shard-size", "6steps")
-    # As if the index had been written a while after the last shard.
-    os.utime("shards/index.json", (time.time() + 60,) * 2)
+    # A copy that is made in the order of the names has shards that are newer than its index.
+    os.utime("shards/index.json", (time.time() - 60,) * 2)
     return offlinekit.open("masked.hdf5")
 
 
@@ -169,6 +168,49 @@ def test_a_large_folder_opens_only_the_shards_that_are_read(many_shards, monkeyp
     )
 
 
+def test_two_shards_of_one_size_are_not_taken_for_each_other(many_shards):
+    first, second = Path("shards/shard-00007.hdf5"), Path("shards/shard-00009.hdf5")
+    assert first.stat().st_size == second.stat().st_size
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(offlinekit.DataError, match=r"00009\.hdf5: this shard has changed"):
+        offlinekit.load("shards")
+
+
+def test_a_changed_shard_of_an_old_folder_is_refused(tmp_path):
+    folder = shutil.copytree(GOLDEN.parent / "fixtures/v1/shards", tmp_path / "old")
+    edit_a_value(folder / "shard-00001.hdf5")
+    with pytest.raises(offlinekit.DataError, match="this shard has changed"):
+        offlinekit.load(folder)
+
+
+@pytest.mark.parametrize("shard_size", ["6steps", "9steps"])
+def test_a_shard_holds_only_its_own_sources(tmp_path, shard_size):
+    logs = [rollouts([3, 3], seed=run) | {"metadata/run": run} for run in range(5)]
+    whole = offlinekit.mix(*map(offlinekit.from_arrays, logs), balance=True)
+    offlinekit.save(whole, tmp_path / "shards", shard_size=shard_size)
+    last = offlinekit.open(max((tmp_path / "shards").glob("shard-*")))
+    assert (len(last.manifest.sources), last.metadata) == (1, {"run": 4})
+    for name, dataset in (("direct", whole), ("joined", tmp_path / "shards")):
+        offlinekit.save(dataset, tmp_path / name)
+    assert (tmp_path / "joined").read_bytes() == (tmp_path / "direct").read_bytes()
+
+
+def test_a_shard_holds_only_its_own_stretch_of_video(tmp_path):
+    scene = np.random.default_rng(0).integers(255, size=(32, 272, 3), dtype=np.uint8)
+    frames = np.stack([scene[:, step : step + 32] for step in range(240)])
+    episode = offlinekit.from_episodes([{"observations/camera": frames}])
+    offlinekit.save(episode, tmp_path / "video", image_codec="h264")
+    pieces = offlinekit.select(tmp_path / "video", where_step="step % 40 < 35")
+    offlinekit.save(pieces, tmp_path / "shards", shard_size="35steps")
+    shards = sorted((tmp_path / "shards").glob("shard-*"))
+    sizes = []
+    for path in (tmp_path / "video", *shards):
+        with h5py.File(path) as file:
+            sizes.append(len(file["observations/camera/data"]))
+    assert len(shards) == 6 and sum(sizes[1:]) < 2 * sizes[0]
+    np.testing.assert_equal(offlinekit.load(tmp_path / "shards"), offlinekit.load(pieces))
+
+
 def test_a_folder_without_the_episode_index_opens_from_its_shards(many_shards):
     Path("shards/index.h5").unlink()
     offlinekit.save("shards", "joined.hdf5")
@@ -178,7 +220,7 @@ def test_a_folder_without_the_episode_index_opens_from_its_shards(many_shards):
 def test_a_shard_that_changed_unseen_is_refused_when_it_is_read(many_shards):
     edit_a_value("shards/shard-00019.hdf5")
     dataset = offlinekit.open("shards")
-    with pytest.raises(offlinekit.DataError, match=r"shard-00019\.hdf5: this shard has changed"):
+    with pytest.raises(offlinekit.DataError, match=r"shard-00019\.hdf5: rewards no longer"):
         dataset["rewards"][:]
 
 

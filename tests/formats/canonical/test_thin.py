@@ -114,22 +114,45 @@ def test_frames_that_get_another_encoding_are_stored(thin):
     [
         (os.remove, "is missing"),
         (lambda path: ok.convert("pixels.hdf5", path, image_codec="jpeg:50"), "has changed"),
-        (lambda path: shutil.copy("raw.hdf5", path), "has changed"),
+        (lambda path: shutil.copy("raw.hdf5", path), "cannot be opened"),
         (lambda path: shutil.copy("out/thin.hdf5", path), "has changed"),
         (lambda path: os.truncate(path, 3000), "cannot be opened"),
     ],
 )
 def test_a_holder_that_is_missing_or_changed_is_refused_by_name(thin, run, spoil, words):
     spoil("holder.hdf5")
-    message = run("info", thin, status=1).stderr
+    message = run("convert", thin, "-o", "whole.hdf5", status=1).stderr
     assert f"{thin} is thin, and holder.hdf5, which holds some of its rows, {words}" in message
     assert "holder.hdf5" in run("check", thin, status=1).output
 
 
-def test_a_holder_that_is_made_again_alike_is_taken(thin):
+@pytest.mark.parametrize("shard_size", [None, "6steps"])
+def test_a_holder_that_is_made_again_with_the_same_arrays_serves(cameras, shard_size):
+    ok.convert("pixels.hdf5", "holder", shard_size=shard_size)
+    ok.convert("holder", "thin.hdf5", thin=True)
+    other = ok.derive("pixels.hdf5", returns_to_go=True)
+    ok.save(other, "holder", shard_size=shard_size, compression="lzf", tags={"commit": "b"})
+    np.testing.assert_equal(ok.load("thin.hdf5"), cameras)
+
+
+@pytest.mark.parametrize("shard_size", [None, "6steps"])
+def test_holders_are_opened_only_for_the_fields_that_are_asked_for(cameras, run, shard_size):
+    ok.convert("pixels.hdf5", "thin", thin=True, shard_size=shard_size)
+    os.remove("pixels.hdf5")
+    run("info", "thin")
+    run("convert", "thin", "--drop", RGB, "-o", "rest.hdf5")
+    for loaded in (ok.load("rest.hdf5"), ok.load("thin", fields=["actions"])):
+        assert_array_equal(loaded["actions"], cameras["actions"])
+
+
+def test_a_moved_holder_can_be_named_anew(thin, run):
     before = ok.load(thin)
-    ok.convert("pixels.hdf5", "holder.hdf5", image_codec="jpeg")
-    np.testing.assert_equal(ok.load(thin), before)
+    os.renames("holder.hdf5", "archive/frames.hdf5")
+    assert "--holder" in run("convert", thin, "-o", "a.hdf5", status=1).stderr
+    places = ["--holder", "pixels.hdf5", "--holder", "archive/frames.hdf5"]
+    run("convert", thin, *places, "--thin", "-o", "a.hdf5")
+    assert holders_of("a.hdf5") == [("archive/frames.hdf5", RGB)]
+    np.testing.assert_equal(ok.load("a.hdf5"), before)
 
 
 def test_check_reads_the_holder(thin):
@@ -140,7 +163,7 @@ def test_check_reads_the_holder(thin):
 
 def test_a_holder_is_never_overwritten(thin):
     with pytest.raises(ok.DataError, match="is an input"):
-        ok.convert(thin, "holder.hdf5")
+        ok.convert(thin, "holder.hdf5", drop=RGB)
 
 
 def test_links_to_the_folder_or_the_file_lead_to_the_holder(thin):
@@ -209,5 +232,5 @@ def test_normalized_rows_stay_in_their_holder(tmp_path, monkeypatch, shards):
 
     with h5py.File("thin0/shard-00000.hdf5" if shards else "thin0", "r+") as damaged:
         damaged["observations/transforms"][0] = '[{"type": "absorb", "style": "dac"}]'
-    with pytest.raises(ok.DataError, match=r"does not fit it|digest|changed"):
-        ok.load("thin0")
+    with pytest.raises(ok.DataError, match="does not fit it"):
+        ok.load("thin0", accept_edits=True)
