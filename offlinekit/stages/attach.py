@@ -1,13 +1,14 @@
 """Puts a user's own values in a dataset: an array, or what an expression gives."""
 
 import os
+import re
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offlinekit.base.messages import DataError, Setting, UsageError
+from offlinekit.base.messages import DataError, Setting, UsageError, log
 from offlinekit.base.types import Array, BoolArray, PathLike
 from offlinekit.dataset.change import assign, assign_column
 from offlinekit.dataset.dataset import Dataset, Final, Variable
@@ -24,6 +25,9 @@ COLUMN = "episodes/"
 _NUMBER_COLUMNS = {"expert": bool, "success": bool, "source_weight": float}
 _TEXT_COLUMNS = ("label", "task", "language")
 _FLOAT_FIELDS = ("rewards", "returns_to_go", "sample_weights")
+# The fields in which LeRobot, GR00T, RLDS and DROID keep the instruction of each step.
+_INSTRUCTION = re.compile(r"/(language|(natural_)?language_instruction(_\d)?|task_description)$")
+_EMBEDDED_INSTRUCTION = re.compile(r"(language|lang|instruction)_emb(edding)?(_\d)?$")
 _COMPUTE = Setting("compute")
 
 
@@ -201,7 +205,45 @@ def with_column(
         raise DataError(
             f"{origin} is {field.dtype} {field.shape}, but {name} is one text per episode."
         )
-    return assign_column(dataset, name, values, lacking)
+    result = assign_column(dataset, name, values, lacking)
+    return _with_instruction(dataset, result, name) if name in ("language", "task") else result
+
+
+def _with_instruction(before: Dataset, after: Dataset, column: str) -> Dataset:
+    """Put the instructions that are new in every field that trainers read one from."""
+    if column == "task" and "language" in after.columns:
+        return after  # A task only stands in for an instruction where there is none.
+    texts = after.columns[column]
+    is_new = ~after.missing.get(column, np.zeros(after.episodes, bool))
+    if column in before.columns:
+        is_new &= texts != before.columns[column]
+    if not is_new.any():
+        return after
+    rows = np.flatnonzero(np.repeat(is_new, after.lengths))
+    for path, variable in after.variables.items():
+        if _EMBEDDED_INSTRUCTION.search(path):
+            raise DataError(
+                "{name}: {path} is made of the old instructions, and a trainer may read it in "
+                "place of the new. First leave it out with {drop}, and attach it anew afterwards "
+                "if it is needed.",
+                name=after.name,
+                path=path,
+                drop=Setting("drop", path, stage="edit"),
+            )
+        if variable.rows.kind != "text" or not _INSTRUCTION.search(path):
+            continue
+        shaped = np.broadcast_to(texts, (*variable.rows.row_shape[::-1], len(texts))).T
+        new = views.take(views.per_step(shaped, after.offsets), rows)
+        final = variable.final
+        if final:
+            episodes = np.flatnonzero(is_new)
+            values = views.Patched(final.values, episodes, ArrayField(shaped[episodes]))
+            final = Final(values, final.known)
+        after = assign(
+            after, path, Variable(views.Patched(variable.rows, rows, new), final), edits=()
+        )
+        log.info(f"Put the new instructions in {path} too.")
+    return after
 
 
 def _fitted(field: Field, path: str, origin: str) -> Field:

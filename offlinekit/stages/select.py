@@ -19,12 +19,13 @@ from offlinekit.fields import views
 from offlinekit.fields.choices import Indices, Size, indices, parse_indices
 from offlinekit.measure.syntax import Expression
 from offlinekit.measure.variables import OF_REWARDS, Variables, classes_of
-from offlinekit.stages import steps
+from offlinekit.stages import idle, steps
 from offlinekit.stages.stage import stage
 
 _EPISODE_CRITERIA = ("episodes", "where", "top", "ranks", "sample")
 _STEP_CRITERIA = (
     "stop_at_success",
+    "trim_idle",
     "drop_idle",
     "where_step",
     "first",
@@ -57,12 +58,13 @@ class Criteria(TypedDict, total=False):
         per: Apply `top`, `ranks` and `sample` to each value of this expression by itself, such as
             each task. A size is then the most that each gives.
         stop_at_success: Steps up to each episode's first success.
+        trim_idle: Steps from each episode's first motion to its last. It stays one episode.
         drop_idle: Steps at which the robot is not idle: by DROID's movement_enabled (the default),
             by motion of the observations, or by the rule of openpi or of openvla.
-        idle_field: What that rule looks at, in place of its own choice: a field, group or glob, or
-            an expression such as observations/state[0:7].
-        idle_threshold: A smaller change, or for openvla a smaller action, is idle. Default: 0.001,
-            and 0.0001 for openvla.
+        idle_field: What to watch for those, in place of the rule's own choice: a field, group or
+            glob, or an expression such as observations/state[0:7].
+        idle_threshold: A smaller change, or for openvla a smaller action, is idle. Default: for
+            motion, by each column's own noise; 0.001 for openpi; 0.0001 for openvla.
         idle_steps: By motion and by openpi's rule, a pause of fewer steps stays.
         where_step: Steps for which this expression holds. With several, all of them.
         first: This many steps from the start of each episode.
@@ -89,11 +91,12 @@ class Criteria(TypedDict, total=False):
         str | None, Option("EXPR", check=Expression.parse, needs=("top", "ranks", "sample"))
     ]
     stop_at_success: bool
-    drop_idle: Annotated[steps.IdleRule | bool | None, Option(bare="movement")]
-    idle_field: Annotated[str | None, Option("FIELD", needs=("drop_idle",))]
-    idle_threshold: Annotated[float | None, Option("X", least=0, needs=("drop_idle",))]
-    idle_steps: Annotated[int, Option("K", least=1, default=steps.SHORTEST_PAUSE)]
-    where_step: Condition
+    trim_idle: bool
+    drop_idle: Annotated[idle.IdleRule | bool | None, Option(bare="movement")]
+    idle_field: Annotated[str | None, Option("FIELD", needs=("trim_idle", "drop_idle"))]
+    idle_threshold: Annotated[float | None, Option("X", least=0, needs=("trim_idle", "drop_idle"))]
+    idle_steps: Annotated[int, Option("K", least=1, default=idle.SHORTEST_PAUSE)]
+    where_step: Expressed
     first: Steps
     last: Steps
     stride: Steps
@@ -114,6 +117,8 @@ class Chosen:
 
     flags: BoolArray
     by_step: bool
+    # With `trim_idle`: the steps that it alone would keep.
+    untrimmed: BoolArray | None = None
 
     @property
     def noun(self) -> str:
@@ -128,14 +133,16 @@ def check_criteria(given: Mapping[str, Any], *, need_some: bool = True) -> None:
             discount=Setting("discount"),
             by=Setting("by", "discounted_return"),
         )
-    if "idle_steps" in given and given.get("drop_idle") not in ("motion", "openpi"):
+    rule = "motion" if "trim_idle" in given else given.get("drop_idle")
+    if "idle_steps" in given and rule not in ("motion", "openpi"):
         raise UsageError(
-            "{option} goes with {motion} or {openpi}.",
+            "{option} goes with {trim}, {motion} or {openpi}.",
+            trim=Setting("trim_idle", True),
             option=Setting("idle_steps"),
             motion=Setting("drop_idle", "motion"),
             openpi=Setting("drop_idle", "openpi"),
         )
-    if "idle_threshold" in given and given["drop_idle"] == "movement":
+    if "idle_threshold" in given and rule == "movement":
         raise UsageError(
             "{option} goes with a rule that measures, as {motion}.",
             option=Setting("idle_threshold"),
@@ -166,7 +173,10 @@ def select(dataset: Dataset, /, **criteria: Unpack[Criteria]) -> Dataset:
     """
     chosen = choose(dataset, criteria)
     if chosen.by_step:
-        result = take(dataset, *steps.runs_of(chosen.flags, dataset.offsets))
+        starts, stops = steps.runs_of(chosen.flags, dataset.offsets)
+        result = take(dataset, starts, stops)
+        if chosen.untrimmed is not None and not criteria["invert"]:
+            result = idle.with_ends_of(dataset, result, stops, chosen.untrimmed)
     else:
         result = take_episodes(dataset, np.flatnonzero(chosen.flags))
     _point_to_other_stages(criteria)
@@ -206,16 +216,17 @@ def choose(dataset: Dataset, criteria: Criteria) -> Chosen:
     flags = np.zeros(dataset.episodes, bool)
     flags[_episodes(dataset, np.flatnonzero(within), criteria)] = True
     by_step = step_mask is not None or _has_any(criteria, *_STEP_CRITERIA)
+    untrimmed = idle.trimmed(dataset, _watch(criteria)) if criteria["trim_idle"] else None
     if by_step:
         within = np.repeat(within, dataset.lengths)
         if step_mask is not None:
             within &= step_mask
-        flags = _steps(dataset, np.repeat(flags, dataset.lengths) & within, criteria)
+        flags = _steps(dataset, np.repeat(flags, dataset.lengths) & within, criteria, untrimmed)
     if criteria["invert"]:
         # With nothing but a mask to go by, it is the mask that is inverted.
         is_narrowed = _has_any(criteria, *_EPISODE_CRITERIA, *_STEP_CRITERIA)
         flags = within & ~flags if is_narrowed else ~flags
-    chosen = Chosen(flags, by_step)
+    chosen = Chosen(flags, by_step, untrimmed)
     if not flags.any():
         in_mask = f" ({within.sum():,} in the mask)" if criteria["mask"] else ""
         raise DataError(
@@ -417,7 +428,13 @@ def _sides(dataset: Dataset) -> IndexArray:
     return sides
 
 
-def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
+def _watch(criteria: Criteria) -> idle.Watch:
+    return idle.Watch(criteria["idle_field"], criteria["idle_threshold"], criteria["idle_steps"])
+
+
+def _steps(
+    dataset: Dataset, kept: BoolArray, criteria: Criteria, untrimmed: BoolArray | None
+) -> BoolArray:
     """Narrow down the steps `kept`.
 
     A self-loop is no step, so no rule counts or tests it: it stays if the step that enters it does,
@@ -430,9 +447,10 @@ def _steps(dataset: Dataset, kept: BoolArray, criteria: Criteria) -> BoolArray:
     kept[loops] = False
     if criteria["stop_at_success"]:
         kept = steps.until_success(kept, dataset)
+    if untrimmed is not None:
+        kept &= untrimmed
     if criteria["drop_idle"] is not None:
-        settings = criteria["idle_field"], criteria["idle_threshold"], criteria["idle_steps"]
-        kept &= steps.active(dataset, str(criteria["drop_idle"]), *settings)
+        kept &= idle.active(dataset, str(criteria["drop_idle"]), _watch(criteria))
     if criteria["where_step"] is not None:
         text, option = criteria["where_step"], Setting("where_step")
         variables = Variables(dataset, criteria["discount"])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -256,3 +258,21 @@ def test_an_export_says_how_to_carry_costs_that_have_a_row_for_the_reset(caplog)
     after = offlinekit.export(dataset, to="dice", field={"costs": "after_infos/costs"})
     assert "after_infos/costs" in caplog.text
     assert (before["costs"].tolist(), after["costs"].tolist()) == ([0, 1], [1, 2])
+
+
+def test_a_new_instruction_reaches_the_fields_that_hold_the_old(episodes):
+    texts = np.array(["reach", "grsap", "push", "pull"], object)
+    arrays = {
+        "infos/language": texts,
+        "infos/annotation/task_description": texts,
+        "infos/note": texts,
+    }
+    dataset = episodes([2, 2], **arrays)
+    dataset = replace(dataset, columns={**dataset.columns, "language": texts[::2]})
+    fix = "episodes/language=where(episode == 0, 'grasp', language)"
+    fixed = derive(dataset, compute=fix)
+    for path in ("infos/language", "infos/annotation/task_description"):
+        assert fixed[path][:].tolist() == ["grasp", "grasp", "push", "pull"]
+    assert fixed["infos/note"] is dataset["infos/note"]
+    with pytest.raises(DataError, match="infos/language_embedding is made of the old"):
+        derive(derive(dataset, compute="language_embedding=actions"), compute=fix)

@@ -318,10 +318,49 @@ def test_idle_steps_by_motion_of_any_field(episodes):
     def kept(**options):
         return set_rows(mask(dataset, name="m", drop_idle="motion", **options).step_masks["m"])
 
-    assert kept() == list(range(24))
+    assert kept() == list(range(8, 15))  # The torque is nothing but noise.
+    assert kept(idle_threshold=0.5) == list(range(24))
     assert kept(idle_field="*/joints") == list(range(8, 15))
     assert kept(idle_field="observations/joints", idle_steps=3) == [8, 9, 10, 14]
     assert kept(idle_threshold=1.5, idle_field="[observations/joints * 2, 0]") == list(range(8, 15))
+
+
+def reaching(seed, rest, steps=60):
+    """Noisy joints that rest, move, pause for 20 steps, move again and rest."""
+    speeds = np.concatenate(
+        [np.zeros(rest), np.ones(steps), np.zeros(20), -np.ones(steps), np.zeros(rest)]
+    )
+    noise = np.random.default_rng(seed).normal(0, 0.02, (len(speeds), 2))
+    return np.cumsum(speeds)[:, None] * [1, -2] + noise
+
+
+@pytest.mark.parametrize("unit", [1e-5, 1, 1e3])
+def test_trimming_leaves_an_episode_whole_in_any_unit(episodes, unit):
+    states = [reaching(0, 15) * unit, reaching(1, 30) * unit]
+    arrays = {"observations": np.concatenate(states), "next_observations": None, "rewards": None}
+    dataset = episodes([len(each) for each in states], [0], **arrays)
+    trimmed = select(dataset, trim_idle=True)
+    assert trimmed.lengths.tolist() == [140, 140] and trimmed.columns["first_step"].tolist() == [
+        14,
+        29,
+    ]
+    assert (set_rows(trimmed["terminals"]), set_rows(trimmed["timeouts"])) == ([139], [279])
+    assert select(dataset, drop_idle="motion").lengths.tolist() == [60] * 4
+    shortened = select(dataset, trim_idle=True, first=100)
+    assert not shortened["terminals"][:].any()
+
+
+def test_trimming_waits_for_a_reward_that_comes_at_rest(episodes):
+    state = reaching(0, 30)
+    arrays = {"observations": state, "next_observations": None, "rewards": np.arange(200) >= 180}
+    trimmed = select(episodes([200], **arrays), trim_idle=True)
+    assert trimmed.returns.tolist() == [1] and trimmed["rewards"][-1] == 1
+    assert offlinekit.derive(trimmed, returns_to_go=True)["returns_to_go"][0] == 1
+
+
+def test_a_real_robot_rests_at_its_start(real):
+    droid = offlinekit.open(real / "droid", cameras="none")
+    assert 8 <= select(droid, trim_idle=True).columns["first_step"][0] <= 20
 
 
 @given(
