@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,10 +92,16 @@ def values(peers: Peers) -> Iterator[Finding]:
 def _restless(peers: Peers, field: Field) -> IndexArray:
     """Return the columns that hardly ever rest, as a sensor with any noise does not."""
     shares_at_rest = []
-    for _, moves in peers.samples(field):
-        if len(moves) >= _LEAST_OF_ONE:
-            # The last span may be too short to tell.
-            shares_at_rest.append(_rests(moves == 0)[:-1].mean(axis=0))
+    for samples in peers.samples(field):
+        repeats = samples.moves == 0
+        for start, stop in pairwise(samples.move_offsets.tolist()):
+            if stop - start >= _LEAST_OF_ONE:
+                # The last span may be too short to tell.
+                spans = (stop - start - 1) // _LEAST_STEPS
+                rests = repeats[start : start + spans * _LEAST_STEPS].reshape(
+                    spans, _LEAST_STEPS, -1
+                )
+                shares_at_rest.append(rests.all(axis=1).sum(axis=0) / spans)
     if len(shares_at_rest) < 3:
         return np.empty(0, np.int64)
     return np.flatnonzero(usual(np.array(shares_at_rest), 0.9) == 0)

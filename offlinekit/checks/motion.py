@@ -1,5 +1,6 @@
 """Faults in how an episode moves on: spikes, gaps in time, and actions that are out of step."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -75,11 +76,12 @@ def spikes(peers: Peers) -> Iterator[Finding]:
 def _spike_limits(peers: Peers, field: Field) -> FloatArray:
     """Return the least move of each column that counts. It is infinite where most never move."""
     moves, lows, highs = [], [], []
-    for rows, changes in peers.samples(field):
-        moves.append(np.abs(changes).max(axis=0))
-        lows.append(rows.min(axis=0))
-        highs.append(rows.max(axis=0))
-    largest, extent = usual(np.array(moves)), usual(np.array(highs)) + usual(-np.array(lows))
+    for samples in peers.samples(field):
+        moves.append(np.maximum.reduceat(np.abs(samples.moves), samples.move_offsets[:-1]))
+        lows.append(np.minimum.reduceat(samples.rows, samples.offsets[:-1]))
+        highs.append(np.maximum.reduceat(samples.rows, samples.offsets[:-1]))
+    largest = usual(np.concatenate(moves))
+    extent = usual(np.concatenate(highs)) + usual(-np.concatenate(lows))
     return np.where(largest > 0, np.maximum(_SPIKE * largest, _LEAST_RANGE * extent), np.inf)
 
 
@@ -212,8 +214,8 @@ def lags(peers: Peers) -> Iterator[Finding]:
     A linear model, fitted on many episodes, predicts each action from the state and how that moves
     next. It learns whatever delay they share, and whether actions are targets or velocities.
     """
-    state = state_of(peers.numbers("observations").values())
-    actions = state_of(peers.numbers("actions").values())
+    state = _first_columns(peers.numbers("observations"))
+    actions = _first_columns(peers.numbers("actions"))
     sampled = peers.spread_out(_LEAST_LAG_STEPS)
     if state is None or actions is None or len(sampled) < 3:
         return
@@ -243,6 +245,16 @@ def lags(peers: Peers) -> Iterator[Finding]:
         first = f"they are {counted(abs(shift), 'step')} {direction}, starting"
         fault = "The actions are out of step with the state"
         yield peers.finding("action-lag", "actions", peers.offsets[episodes[odd]], fault, first)
+
+
+def _first_columns(fields: Mapping[str, Field]) -> Field | None:
+    """Return, as one vector, as many of the fields as it takes to have `_MOST_COLUMNS`."""
+    chosen, columns = [], 0
+    for field in fields.values():
+        if columns < _MOST_COLUMNS:
+            chosen.append(field)
+            columns += math.prod(field.row_shape)
+    return state_of(chosen)
 
 
 def _odd_shifts(fits: FloatArray, values: IndexArray) -> IndexArray:

@@ -46,6 +46,15 @@ class Stretches(NamedTuple):
     lengths: IndexArray
 
 
+class Samples(NamedTuple):
+    """The first rows of some episodes, as `as_finite` gives them, and the moves between those."""
+
+    rows: FloatArray
+    offsets: IndexArray
+    moves: FloatArray
+    move_offsets: IndexArray
+
+
 class Peers:
     """Some episodes of a dataset, end to end and without their self-loops."""
 
@@ -111,12 +120,27 @@ class Peers:
             runs.append(views.Runs(self.offsets[moving], lengths))
         return runs
 
-    def samples(self, field: Field) -> Iterator[tuple[FloatArray, FloatArray]]:
-        """Yield those rows as `as_finite` gives them, with the moves from each to its next."""
-        for runs in self.sampled_runs:
-            rows = as_finite(views.take(field, runs)[:])
-            is_inner = np.diff(self.episode_of(runs.between(0, len(runs)))) == 0
-            yield rows, np.diff(rows, axis=0)[is_inner]
+    @cached_property
+    def _sampled_rows(self) -> tuple[views.Runs, IndexArray, IndexArray]:
+        """All those rows; the place at which each sample starts; and the places that move on."""
+        rows = [runs.between(0, len(runs)) for runs in self.sampled_runs]
+        offsets = views.offsets_of([len(each) for each in rows])
+        together = np.concatenate(rows)
+        inner = np.flatnonzero(np.diff(self.episode_of(together)) == 0)
+        return views.Runs.of_rows(together), offsets, inner
+
+    def samples(self, field: Field) -> Iterator[Samples]:
+        """Yield the sampled rows of a field, as many episodes at a time as make about a block."""
+        if not self.sampled_runs:
+            return
+        runs, offsets, inner = self._sampled_rows
+        sampled, at_once = views.take(field, runs), max(1, field.block_rows // SAMPLED_ROWS)
+        for first in range(0, len(offsets) - 1, at_once):
+            edges = offsets[first : first + at_once + 1]
+            rows = as_finite(sampled.read(edges[0], edges[-1]))
+            move_edges = inner.searchsorted(edges)
+            moves = np.diff(rows, axis=0)[inner[move_edges[0] : move_edges[-1]] - edges[0]]
+            yield Samples(rows, edges - edges[0], moves, move_edges - move_edges[0])
 
     def column_text(self, path: str, column: int, value: float | None = None) -> str:
         """Return `column 6 (gripper)` for a place in a flat row; and `is 0.3 m` for a value."""

@@ -284,6 +284,38 @@ def figures_of(field: Field, *, quantiles: bool = True, real: Field | None = Non
     return next(_figures([Variable(field, real=real)], quantiles=quantiles))
 
 
+def repeated_figures(values: Array, repeats: IndexArray) -> Figures:
+    """As `figures_of` would give for a column in which `values[i]` stands `repeats[i]` times."""
+    is_finite = np.isfinite(values)
+    nans = repeats[np.isnan(values)].sum()
+    faults = {"nan": nans, "inf": repeats[~is_finite].sum() - nans}
+    counts = is_finite & (repeats > 0)
+    values, repeats = values[counts].astype(np.float64), repeats[counts]
+    count = repeats.sum()
+    if count == 0:
+        undefined = dict.fromkeys(("mean", "std", "min", "max", "q01", "q99"), np.array(np.nan))
+        return {"count": count, **undefined, **faults}
+    low, high = values.min(), values.max()
+    mean = ((values * repeats).sum() / count).clip(low, high)
+    std = np.sqrt((np.square(values - mean) * repeats).sum() / count)
+    figures = {"count": count, "mean": mean, "std": std, "min": low, "max": high, **faults}
+    return figures | {"q01": _low_tail(values, repeats), "q99": 0 - _low_tail(-values, repeats)}
+
+
+def _low_tail(values: FloatArray, repeats: IndexArray) -> FloatArray:
+    """Return the 1% quantile of repeated values. Only as many are sorted as it takes."""
+    below, above, weight = _neighbours(repeats.sum(), TAIL)
+    size = tail_size(len(values))
+    while True:
+        size = min(2 * size, len(values))
+        smallest = np.argpartition(values, size - 1)[:size]
+        if repeats[smallest].sum() > above:
+            break
+    order = smallest[np.argsort(values[smallest])]
+    low, high = values[order[repeats[order].cumsum().searchsorted([below, above], "right")]]
+    return np.asarray(low + (high - low) * weight)
+
+
 def is_all_padding(figures: Figures) -> BoolArray:
     """Per column: whether it has no real value at all, not even NaN."""
     return np.asarray(figures["count"] + figures["nan"] + figures["inf"] == 0)

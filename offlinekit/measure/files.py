@@ -29,11 +29,11 @@ from offlinekit.edits.log import parse_transform
 from offlinekit.fields import views
 from offlinekit.fields.field import Field, joined_description
 from offlinekit.fields.meaning import UNSTATED, Form, Meaning, column_count, conflict
-from offlinekit.fields.paths import REAL
-from offlinekit.measure.chunks import chunk_rows
+from offlinekit.measure.chunks import chunk_figures
 from offlinekit.measure.columns import (
     FORMAT,
     FORMAT_VERSION,
+    Figures,
     broadcastable,
     figure_shape,
     figures_of,
@@ -172,13 +172,11 @@ def openpi(
     dataset: Dataset, starts: IndexArray, horizon: int, relative: Sequence[Relative]
 ) -> Json:
     """Return `norm_stats.json`: of the state at each start, and of every row of every chunk."""
-    chunks = []
+    parts = []
     for path in _action_paths(dataset):
         own = [step for step in relative if step.field == path]
-        rows = chunk_rows(dataset, path, starts, range(horizon), own)
-        is_padded = REAL + path in dataset
-        real = chunk_rows(dataset, REAL + path, starts, range(horizon)) if is_padded else None
-        chunks.append(Variable(rows, real=real))
+        parts.append(chunk_figures(dataset, path, starts, range(horizon), own))
+        warn_of_bad_values(dataset.name, path, dataset[path], parts[-1])
     names = {name: name for name in ("mean", "std", "q01", "q99")}
     figures = {}
     state = _state(dataset)
@@ -186,7 +184,10 @@ def openpi(
         real = None if state.real is None else views.take(state.real, starts)
         at_starts = Variable(views.take(state.rows, starts), real=real)
         figures["state"] = _figures(dataset, "state", at_starts, names)
-    figures["actions"] = _figures(dataset, "actions", _vector(chunks), names)
+    joined = {}
+    for name in (*names, "count", "nan", "inf"):
+        joined[name] = np.concatenate([part[name] for part in parts], axis=None)
+    figures["actions"] = _renamed(joined, names)
     return {"norm_stats": figures}
 
 
@@ -257,9 +258,13 @@ def _vector(parts: list[Variable]) -> Variable:
 
 
 def _figures(dataset: Dataset, label: str, vector: Variable, names: Mapping[str, str]) -> Json:
-    """`names` maps the trainer's name for each figure to ours."""
     figures = figures_of(vector.rows, real=vector.real)
     warn_of_bad_values(dataset.name, label, vector.rows, figures)
+    return _renamed(figures, names)
+
+
+def _renamed(figures: Figures, names: Mapping[str, str]) -> Json:
+    """`names` maps the trainer's name for each figure to ours."""
     # Trainers need a number for every column, and take 0 for those that they pad themselves.
     is_padding = is_all_padding(figures)
     filled = {theirs: np.where(is_padding, 0.0, figures[ours]) for theirs, ours in names.items()}

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -28,6 +28,8 @@ from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.scratch import Spool
 
 EpisodeFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
+# Stands for frames that have not been decoded.
+_UNREAD = object()
 
 
 def _require_function(function: object, option: str) -> None:
@@ -58,12 +60,13 @@ def apply(
         "observations": (T+1, ...)  the last row is the value after the last step
         "score": 0.7                a single value is an episode column, as is "episodes/NAME"
 
-    It is called once for each episode, in order, before the stage returns.
+    It is called once for each episode, in order, before the stage returns. A camera is decoded
+    only if the function looks at it.
 
     Args:
         dataset: A dataset, a path or an id.
         function: The function, or its module and name. The module may lie in the working folder.
-        fields: Read only these fields for it, as to leave out cameras. The others stay as they are.
+        fields: Give it only these fields. The others stay as they are.
 
     Examples:
         offlinekit apply hopper.hdf5 -o relabelled.hdf5 --function my_rewards:relabel
@@ -81,7 +84,7 @@ def apply(
     results = _Results(dataset, given, getattr(call, "__name__", "the function"))
     with progress("Applying", dataset.episodes, "episode") as advance:
         for index in range(dataset.episodes):
-            results.add(index, _called(call, _episode(dataset, given, index), results.place(index)))
+            results.add(index, _called(call, _Given(dataset, given, index), results.place(index)))
             advance(1)
     return results.dataset()
 
@@ -105,23 +108,75 @@ def _imported(text: str) -> EpisodeFunction:
     return function
 
 
-def _episode(dataset: Dataset, given: Mapping[str, Field], index: int) -> dict[str, Any]:
-    start, stop = dataset.offsets[index : index + 2].tolist()
-    episode = {path: np.array(field.read(start, stop)) for path, field in given.items()}
-    for name, column in dataset.columns.items():
-        is_missing = name in dataset.missing and dataset.missing[name][index]
-        if not is_missing:
-            episode[COLUMN + name] = np.array(column[index : index + 1])[0]
-    return episode
+class _Given:
+    """One episode as the function is given it, with a copy of each array that it has had."""
+
+    def __init__(self, dataset: Dataset, fields: Mapping[str, Field], index: int) -> None:
+        self._fields, self._span = fields, dataset.offsets[index : index + 2].tolist()
+        self.objects: dict[str, Any] = {}
+        # It may write into its arrays and return them, so they are compared with copies.
+        self.before: dict[str, Array] = {}
+        values = {
+            path: _UNREAD if field.kind == "image" else self.read(path)
+            for path, field in fields.items()
+        }
+        for name, column in dataset.columns.items():
+            is_missing = name in dataset.missing and dataset.missing[name][index]
+            if not is_missing:
+                value = np.array(column[index : index + 1])[0]
+                values[COLUMN + name] = self.objects[COLUMN + name] = value
+                self.before[COLUMN + name] = _copy_of(value)
+        has_frames = len(self.objects) < len(values)
+        self.episode = _LazyEpisode(values, self.read) if has_frames else values
+
+    def read(self, path: str) -> Array:
+        if path not in self.objects:
+            self.before[path] = self._fields[path].read(*self._span)
+            self.objects[path] = np.array(self.before[path])
+        rows: Array = self.objects[path]
+        return rows
 
 
-def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> dict[str, Array]:
+class _LazyEpisode(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+    """A dict whose frames are decoded when they are first looked at.
+
+    `MutableMapping` comes first, so that `get`, `items` and the like go through `__getitem__`.
+    """
+
+    def __init__(self, values: dict[str, Any], read: Callable[[str], Array]) -> None:
+        dict.__init__(self, values)
+        self._read = read
+
+    def __getitem__(self, name: str) -> Any:
+        value = dict.__getitem__(self, name)
+        return self._read(name) if value is _UNREAD else value
+
+    def __iter__(self) -> Iterator[str]:
+        # Defining this also keeps `dict(episode)` and `**episode` from copying the stand-ins.
+        return dict.__iter__(self)
+
+    def __or__(self, other: Any) -> Any:
+        return _LazyEpisode(dict(dict.items(self)) | other, self._read)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def copy(self) -> Any:
+        return self | {}
+
+    def changeable(self, seen: Mapping[str, Any]) -> dict[str, Any]:
+        """Return all but the frames that were never looked at, and so cannot have changed."""
+        return {n: self[n] for n, value in dict.items(self) if value is not _UNREAD or n in seen}
+
+    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__  # type: ignore[assignment]
+    __len__, __contains__ = dict.__len__, dict.__contains__  # type: ignore[assignment]
+
+
+def _called(function: EpisodeFunction, given: _Given, place: str) -> dict[str, Array]:
     """Return the function's results by name. Those that it hands back unchanged are left out."""
-    # It may write into its arrays and return them, so they are compared with copies.
-    before = {name: _copy_of(value) for name, value in episode.items()}
-    objects = dict(episode)
+    before, objects = given.before, given.objects
     try:
-        returned = function(episode)
+        returned = function(given.episode)
     except MemoryError:
         raise
     except (Exception, SystemExit) as error:
@@ -136,6 +191,8 @@ def _called(function: EpisodeFunction, episode: dict[str, Any], place: str) -> d
             f"{place} returned {type(returned).__name__}. "
             'Return a dict, such as {"rewards": rewards}.'
         )
+    if isinstance(returned, _LazyEpisode):
+        returned = returned.changeable(objects)
     values, results = _flattened(returned), {}
     for name, value in values.items():
         try:

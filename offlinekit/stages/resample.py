@@ -1,8 +1,7 @@
 """Lower the rate of steps, and keep episodes whole.
 
 Each column is merged by a rule that follows from its `Form`, so that the new steps move a robot as
-far as the old ones did. `edges` is always the old row at which each new step starts, and then the
-number of old rows.
+far as the old ones did.
 """
 
 from collections.abc import Mapping
@@ -23,14 +22,13 @@ from offlinekit.dataset.dataset import Dataset, End, Variable
 from offlinekit.dataset.manifest import Source
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.reduce import source_steps
-from offlinekit.dataset.take import with_steps
 from offlinekit.dataset.weights import with_shares_kept
 from offlinekit.edits.columns import Relative
 from offlinekit.edits.edit import Unrecorded
 from offlinekit.edits.log import Restated
 from offlinekit.fields import paths, spaces, views
 from offlinekit.fields.columns import some_columns, split_columns
-from offlinekit.fields.field import Field
+from offlinekit.fields.field import Field, Route
 from offlinekit.fields.meaning import CHANGED, Form, Meaning, column_count
 from offlinekit.measure.columns import edited_differences
 from offlinekit.stages.stage import stage
@@ -41,6 +39,8 @@ _OPERATIONS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maxim
 # Keeps 3 * (10 / 3) from being rounded down to 9.
 _SLACK = 1e-9
 _RULE = Setting("rule")
+# Row numbers take more memory than narrow rows do, so only this many are worked out at a time.
+_ROWS_AT_ONCE = 1 << 16
 
 
 def _check(given: Mapping[str, Any]) -> None:
@@ -84,23 +84,19 @@ def resample(
         used = np.unique(dataset.columns["source"])
         ratios[used] = [_ratio(sources[number], fps, dataset.name) for number in used]
     of_episodes = ratios[dataset.columns["source"]]
-    lengths = _steps_of(dataset.lengths, of_episodes)
-    # The row at which each new step starts, and then the number of rows.
-    places = np.arange(lengths.sum()) - np.repeat(views.offsets_of(lengths)[:-1], lengths)
-    starts = (places * np.repeat(of_episodes, lengths) + _SLACK).astype(np.int64)
-    edges = np.append(np.repeat(dataset.first_rows, lengths) + starts, dataset.steps)
-
-    result = with_steps(dataset, views.Runs.of_rows(edges[:-1]), lengths)
+    steps = _NewSteps(dataset, of_episodes)
     result = replace(
-        result,
-        columns=_columns(dataset, lengths, of_episodes),
-        manifest=replace(result.manifest, sources=tuple(map(_slower, sources, ratios.tolist()))),
+        dataset,
+        lengths=steps.lengths,
+        step_masks={name: _Picked(mask, steps) for name, mask in dataset.step_masks.items()},
+        columns=_columns(dataset, steps.lengths, of_episodes),
+        manifest=replace(dataset.manifest, sources=tuple(map(_slower, sources, ratios.tolist()))),
     )
     given, merged, rules = _given_rules(dataset, rule), {}, {}
     for path in dataset.variables:
         rebased = _rebased_differences(dataset, path, given.get(path, {}))
         rules[path] = _rules(dataset, path, given.get(path, {}), rebased)
-        merged[path] = _merged(dataset, path, result.variables[path], rules[path], rebased, edges)
+        merged[path] = _merged(dataset, path, rules[path], rebased, steps)
     result = result.with_variables(merged)
     if rules.get("rewards", ["sum"]) != ["sum"]:
         result = _with_other_returns(result)
@@ -136,6 +132,52 @@ def _ratio(source: Source, fps: float, where: str) -> float:
 def _steps_of(old_steps: Array, ratios: FloatArray) -> IndexArray:
     """Return how many new steps it takes to cover some old ones."""
     return np.asarray(np.ceil(old_steps / ratios - _SLACK / ratios), np.int64)
+
+
+class _NewSteps:
+    """Which old rows each new step covers. That is worked out when asked, to take no memory."""
+
+    def __init__(self, dataset: Dataset, ratios: FloatArray) -> None:
+        self._old, self._ratios = dataset.offsets, ratios
+        self.lengths = _steps_of(dataset.lengths, ratios)
+        self._new = views.offsets_of(self.lengths)
+        # No new step covers more old ones than this.
+        self.most = int(np.minimum(np.ceil(ratios - _SLACK), dataset.lengths).max())
+
+    def __len__(self) -> int:
+        return int(self._new[-1])
+
+    def starts(self, steps: IndexArray) -> IndexArray:
+        """Return each new step's first old row. The step after the last starts at the end."""
+        episodes = views.spread(
+            np.arange(len(self.lengths)), self._new, steps.clip(max=len(self) - 1)
+        )
+        skipped = ((steps - self._new[episodes]) * self._ratios[episodes] + _SLACK).astype(np.int64)
+        return np.minimum(self._old[episodes] + skipped, self._old[episodes + 1])
+
+
+class _Picked(Field):
+    """The first old row of each new step, or the last. Frames stay encoded."""
+
+    def __init__(self, base: Field, steps: _NewSteps, *, last: bool = False) -> None:
+        self.below, self.steps, self.shift = (base,), steps, int(last)
+        self.shape, self.dtype = (len(steps), *base.row_shape), base.dtype
+        self.description, self.encoding = base.description, base.encoding
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.take(np.arange(start, stop))
+
+    def take(self, rows: IndexArray) -> Array:
+        if len(rows) <= _ROWS_AT_ONCE:
+            return self.below[0].take(self._old_rows(rows))
+        parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
+        return np.concatenate([self.take(part) for part in parts])
+
+    def route(self, rows: IndexArray) -> list[Route]:
+        return [Route(np.arange(len(rows)), self.below[0], self._old_rows(rows))]
+
+    def _old_rows(self, rows: IndexArray) -> IndexArray:
+        return self.steps.starts(rows + self.shift) - self.shift
 
 
 def _slower(source: Source, ratio: float) -> Source:
@@ -292,15 +334,15 @@ def _require_summable(dataset: Dataset, path: str, is_summed: Array) -> None:
 def _merged(
     dataset: Dataset,
     path: str,
-    firsts: Variable,
     rules: list[str],
     rebased: list[Relative],
-    edges: IndexArray,
+    steps: _NewSteps,
 ) -> Variable:
-    """Return a field at the new rate. `firsts` has the first old row of each new step."""
-    field, final = dataset[path], firsts.final
+    """Return a field at the new rate."""
+    old = dataset.variables[path]
+    field, final = old.rows, old.final
     if rules == ["first"]:
-        rows = firsts.rows
+        rows: Field = _Picked(field, steps)
     else:
         if paths.is_under(path, "infos") and final:
             # Merge what the steps led to, which leaves out the row of the reset.
@@ -308,20 +350,21 @@ def _merged(
         if not paths.is_under(path, "observations"):
             final = None
         rows = (
-            views.take(field, edges[1:] - 1) if rules == ["last"] else _Merged(field, edges, rules)
+            _Picked(field, steps, last=True) if rules == ["last"] else _Merged(field, steps, rules)
         )
     for edit in rebased:
         state = dataset[edit.state]
-        ends = views.take(state, edges[1:] - 1), views.take(state, edges[:-1])
+        ends = _Picked(state, steps, last=True), _Picked(state, steps)
         rows = views.Mapped(partial(_rebased, edit), rows, *ends, description=rows.description)
     meaning = _with_true_rates(rows.description, np.resize(rules, column_count(rows.row_shape)))
     if "sum" in rules or "mean" in rules:
-        meaning = replace(meaning, space=_space(field, rules, int(np.diff(edges).max())))
+        meaning = replace(meaning, space=_space(field, rules, steps.most))
     if rebased or "sum" in rules or "mean" in rules:
         meaning = replace(meaning, origin=CHANGED)
     if final:
         final = replace(final, values=views.cast(final.values, rows.dtype))
-    return Variable(views.with_description(rows, meaning), final, firsts.real)
+    real = None if old.real is None else _Picked(old.real, steps)
+    return Variable(views.with_description(rows, meaning), final, real)
 
 
 def _rebased(edit: Relative, differences: Array, old_state: Array, new_state: Array) -> Array:
@@ -351,23 +394,23 @@ def _space(field: Field, rules: list[str], most: int) -> Json | None:
 
 
 class _Merged(Field):
-    """Row i is made of the rows `edges[i]:edges[i + 1]` of a field, by a rule for each column."""
+    """Each row is made of the old rows that its step covers, by a rule for each column."""
 
-    def __init__(self, base: Field, edges: IndexArray, rules: list[str]) -> None:
-        self.below, self.edges, self.rules = (base,), edges, rules
-        self.shape, self.dtype = (len(edges) - 1, *base.row_shape), base.dtype
+    def __init__(self, base: Field, steps: _NewSteps, rules: list[str]) -> None:
+        self.below, self.steps, self.rules = (base,), steps, rules
+        self.shape, self.dtype = (len(steps), *base.row_shape), base.dtype
         if base.dtype.kind != "f" and ("sum" in rules or "mean" in rules):
             self.dtype = np.dtype(np.float64 if "mean" in rules else np.int64)
         self.description = base.description
         if self.dtype != base.dtype:
             self.description = replace(base.description, kind=None)
         # So many rows are made of about one block of the field.
-        self._rows_at_once = max(1, base.block_rows // int(np.diff(edges).max()))
+        self._rows_at_once = max(1, min(base.block_rows // steps.most, _ROWS_AT_ONCE))
 
     def read(self, start: int, stop: int) -> Array:
         result = self.empty(stop - start)
         for low, high in pairwise([*range(start, stop, self._rows_at_once), stop]):
-            edges = self.edges[low : high + 1]
+            edges = self.steps.starts(np.arange(low, high + 1))
             rows = self.below[0].read(int(edges[0]), int(edges[-1]))
             for rule in set(self.rules):
                 is_chosen = np.array([each == rule for each in self.rules])

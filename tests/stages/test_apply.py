@@ -1,3 +1,4 @@
+import copy
 import pickle
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
 from offlinekit.storage import cache
 from tests.support.data import counting, write_hdf5
 from tests.support.rules import manifest_of
@@ -180,3 +183,25 @@ def test_its_module_is_an_input_and_its_exit_an_error(episodes, run):
     run("apply", "in.hdf5", "--function", "quits:now", "-o", "out.hdf5", status=1)
     run("apply", "in.hdf5", "--function", "quits:never", "-o", "quits.py", status=1)
     assert Path("quits.py").read_text() == code
+
+
+@pytest.mark.parametrize(
+    ("function", "decodes", "brightness"),
+    [
+        (lambda e: {"rewards": 2 * e["rewards"]}, False, 9),
+        (lambda e: e | {"rewards": 2 * e["rewards"]}, False, 9),
+        (lambda e: e.update(rewards=2 * e["rewards"]) or e, False, 9),
+        (lambda e: {**e, "rewards": 2 * e["rewards"]}, True, 9),
+        (lambda e: dict(copy.deepcopy(e).items()) | {"rewards": 2 * e["rewards"]}, True, 9),
+        (lambda e: e.get("infos/camera").fill(1) or e | {"rewards": 2 * e["rewards"]}, True, 1),
+    ],
+)
+def test_frames_are_read_only_if_the_function_looks_at_them(
+    episodes, function, decodes, brightness
+):
+    sizes = []
+    frames = ArrayField(np.full((3, 8, 8, 3), 9, np.uint8))
+    camera = views.Mapped(lambda rows: sizes.append(len(rows)) or rows, frames)
+    result = offlinekit.apply(episodes([3]).with_rows({"infos/camera": camera}), function)
+    assert any(sizes) == decodes and result["rewards"][:].tolist() == [0, 2, 4]
+    assert (result["infos/camera"][:] == brightness).all()

@@ -105,3 +105,14 @@ def test_lerobots_are_those_of_the_export(arm, tmp_path):
 def test_refusals(arm, options, error, message):
     with pytest.raises(error, match=message):
         stats(arm, **options)
+
+
+@pytest.mark.parametrize("horizon", [1, 4, 60])
+def test_counting_the_rows_of_chunks_gives_what_repeating_them_does(arm, horizon):
+    starts = np.arange(0, 68, 3)
+    ends = np.repeat(np.cumsum(LENGTHS), LENGTHS)[starts, None]
+    rows = np.minimum(starts[:, None] + np.arange(horizon), ends - 1)
+    numbered = offlinekit.derive(arm, attach={"row": np.arange(68)})
+    masked = offlinekit.mask(numbered, name="starts", where_step="infos/row % 3 == 0")
+    found = stats(masked, layout="openpi", horizon=horizon, mask="starts")["norm_stats"]["actions"]
+    assert_figures(found, ACTIONS[rows.ravel()], ["mean", "std", "q01", "q99"])
