@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offlinekit.base.types import TEXT, Array, BoolArray
+from offlinekit.measure.resets import scrambled
 
 # Inside an expression text has NumPy's string type, so that objects are always Python integers.
 _STRINGS = np.dtypes.StringDType()
@@ -167,6 +168,34 @@ def summed(function: Callable[..., Array], value: Value) -> Value:
     else:
         total = function(rows.astype(np.float64), axis=1).astype(_float_type(rows))
     return _result(total, value)._replace(names=None)
+
+
+def normal(mean: Value, std: Value, keys: Value) -> Value:
+    """Draw a number for each column of each row. `keys` has a uint64 per row, which decides it."""
+    # By the method of Box and Muller.
+    radii = np.sqrt(-2 * np.log1p(-_fractions(keys, 0, mean, std)))
+    draws = radii * np.cos(2 * np.pi * _fractions(keys, 1, mean, std))
+    return arithmetic(np.add, mean, arithmetic(np.multiply, std, Value(draws, is_untyped=True)))
+
+
+def uniform(low: Value, high: Value, keys: Value) -> Value:
+    """As `normal`, evenly between two bounds."""
+    draws = Value(_fractions(keys, 0, low, high), is_untyped=True)
+    width = arithmetic(np.subtract, high, low)
+    return arithmetic(np.add, low, arithmetic(np.multiply, width, draws))
+
+
+def _fractions(keys: Value, stream: int, *shaped: Value) -> Array:
+    """Return numbers from 0 up to 1, in rows as wide as those of the `shaped` values.
+
+    Each is a hash of its row's key and its column, so no block depends on the ones before it.
+    """
+    _require_numbers(*shaped)
+    lined_up = _by_rows(*(each.values for each in shaped))
+    row_shape = np.broadcast_shapes(*(each.shape[1:] for each in lined_up))
+    columns = scrambled(2 * np.arange(math.prod(row_shape), dtype=np.uint64) + np.uint64(stream))
+    bits = scrambled(keys.values[:, None] ^ columns)
+    return np.asarray((bits >> np.uint64(11)) / 2**53).reshape(len(bits), *row_shape)
 
 
 def _result(values: Array, *operands: Value) -> Value:

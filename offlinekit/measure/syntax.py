@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,8 @@ _ROW_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": partial(operands.each, np.floor),
     "clip": operands.clip,
     "where": operands.where,
+    "normal": operands.normal,
+    "uniform": operands.uniform,
     "norm": partial(operands.summed, np.linalg.norm),
     "sum": partial(operands.summed, np.sum),
     "mean": partial(operands.summed, np.mean),
@@ -64,8 +66,10 @@ _ROW_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "any": partial(operands.over_columns, np.any),
     "all": partial(operands.over_columns, np.all),
 }
+# Those of them that draw at random. Each gets one more argument, which has a key for each row.
+_DRAWS = ("normal", "uniform")
 # Functions that need a whole episode, or all episodes. Whoever has the dataset works them out.
-ACROSS_EPISODES = ("overall_min", "overall_max", "count_equal")
+ACROSS_EPISODES = ("overall_min", "overall_max", "overall_std", "count_equal")
 _EPISODE_FUNCTIONS = (
     *("total", "discounted", "average", "lowest", "highest"),
     *("first", "last", "ever", "always", "steps_until", *ACROSS_EPISODES),
@@ -75,6 +79,8 @@ _FUNCTIONS = (*_ROW_FUNCTIONS, *_EPISODE_FUNCTIONS)
 _PARAMETERS = {
     "clip": ("x", "low", "high"),
     "where": ("condition", "a", "b"),
+    "normal": ("mean", "std"),
+    "uniform": ("low", "high"),
     "discounted": ("x", "discount"),
 }
 _ALLOWED: tuple[type, ...] = (
@@ -96,7 +102,7 @@ class EpisodeCall:
 
 @dataclass(frozen=True)
 class Expression:
-    """A parsed expression. `evaluate` needs a value for each of its `variables` and `calls`."""
+    """A parsed expression. `evaluate` needs a value for its `variables`, `calls` and `draws`."""
 
     text: str
     # The option that it was given to, for messages.
@@ -105,6 +111,8 @@ class Expression:
     variables: Sequence[str] = ()
     # Each call of an episode function, by the name that stands for it in the tree.
     calls: Mapping[str, EpisodeCall] = field(default_factory=dict)
+    # The names that stand for the keys of its random draws. No two in a text are alike.
+    draws: Sequence[str] = ()
 
     @classmethod
     def parse(cls, text: str, option: str, known: Collection[str] = ()) -> "Expression":
@@ -120,7 +128,7 @@ class Expression:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(source, mode="eval").body
             _require_allowed(tree, 0)
-            return _Builder(text, option, translator.names).build(tree)
+            return _Builder(text, option, translator.names, count()).build(tree)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise UsageError(
                 option + f": cannot read {text!r}: {getattr(error, 'msg', error)}. "
@@ -218,16 +226,19 @@ def _require_allowed(node: ast.AST, depth: int) -> None:
 class _Builder(ast.NodeTransformer):
     """Puts the real names back in a tree, and takes the calls of episode functions out of it."""
 
-    def __init__(self, text: str, option: str, names: Mapping[str, str]) -> None:
-        self.text, self.option, self.names = text, option, names
+    def __init__(
+        self, text: str, option: str, names: Mapping[str, str], numbers: Iterator[int]
+    ) -> None:
+        self.text, self.option, self.names, self.numbers = text, option, names, numbers
         self.variables: list[str] = []
         self.calls: dict[str, EpisodeCall] = {}
+        self.draws: list[str] = []
         self.is_in_index = False
 
     def build(self, tree: ast.expr) -> Expression:
         tree = self.visit(tree)
         variables = tuple(dict.fromkeys(self.variables))
-        return Expression(self.text, self.option, tree, variables, self.calls)
+        return Expression(self.text, self.option, tree, variables, self.calls, tuple(self.draws))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         name = self.names.get(node.id, node.id)
@@ -247,8 +258,13 @@ class _Builder(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         function = ast.unparse(node.func)
         if function in _ROW_FUNCTIONS:
-            return ast.Call(node.func, [self.visit(argument) for argument in node.args], [])
-        argument = _Builder(self.text, self.option, self.names).build(node.args[0])
+            arguments = [self.visit(argument) for argument in node.args]
+            if function in _DRAWS:
+                # No variable has such a name.
+                self.draws.append(f"{function}({next(self.numbers)})")
+                arguments.append(ast.Name(self.draws[-1]))
+            return ast.Call(node.func, arguments, [])
+        argument = _Builder(self.text, self.option, self.names, self.numbers).build(node.args[0])
         # No variable has such a name, and the dots tell one call from another.
         name = f"{function}(...{'.' * len(self.calls)})"
         self.calls[name] = EpisodeCall(function, argument, *map(_discount, node.args[1:]))

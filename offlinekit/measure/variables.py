@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, suggestion
-from offlinekit.base.types import Array, BoolArray, IndexArray
+from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset import timing
 from offlinekit.dataset.dataset import Dataset, End, Final
@@ -22,7 +22,9 @@ from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.reduce import reduce_episodes
+from offlinekit.measure.columns import broadcastable, figures_of
 from offlinekit.measure.operands import Value, narrowed
+from offlinekit.measure.resets import row_hashes, scrambled
 from offlinekit.measure.syntax import ACROSS_EPISODES, EpisodeCall, Expression
 
 Inputs: TypeAlias = Mapping[str, Value]
@@ -117,10 +119,19 @@ class Variables:
         discount: That of `discounted_return`.
         rounds_sums: Whether a sum of float32 values is float32, so that it meets a threshold as
             its terms would. Ranks are better served by all the digits.
+        seed: What decides the random draws, such as a user's seed and the field that is made.
     """
 
-    def __init__(self, dataset: Dataset, discount: float = 0.99, *, rounds_sums: bool = True):
+    def __init__(
+        self,
+        dataset: Dataset,
+        discount: float = 0.99,
+        *,
+        rounds_sums: bool = True,
+        seed: object = 0,
+    ):
         self.dataset, self.discount, self.rounds_sums = dataset, discount, rounds_sums
+        self.seed = seed
         self._has_noted_cuts = False
 
     def per_episode(self, text: str, option: str, *, single: bool = True) -> Value:
@@ -138,6 +149,9 @@ class Variables:
                 x=names[0],
             )
         inputs = self._episode_inputs(expression)
+        for name in expression.draws:
+            keys = self._keys(name, "episodes", self.dataset.episodes)
+            inputs[name] = Value(keys[:])
         return expression.evaluate(inputs, self.dataset.episodes, single=single)
 
     def episodes_where(self, text: str, option: str) -> BoolArray:
@@ -187,6 +201,8 @@ class Variables:
         }
         for name in names:
             inputs[name] = Value(dataset.finals[name].values, names=dataset[name].description.names)
+        for name in expression.draws:
+            inputs[name] = Value(self._keys(name, "final values", dataset.episodes))
         values = lazy_value(expression, inputs, dataset.episodes).values
         return Final(values, dataset.has_final(names))
 
@@ -315,7 +331,14 @@ class Variables:
             else:
                 field = self._of_steps[name]()
             inputs[name] = Value(field, names=field.description.names)
+        for name in expression.draws:
+            inputs[name] = Value(self._keys(name, "steps", self.dataset.steps))
         return inputs
+
+    def _keys(self, draw: str, of: str, rows: int) -> Field:
+        """Return a key for each row. It depends on nothing but the seed, the draw and the row."""
+        salt = row_hashes(np.array([repr((self.seed, draw, of))], TEXT))
+        return views.Mapped(partial(_salted, salt), views.RowNumbers(rows))
 
     def _read_after_step(self, name: str, beside: Collection[str]) -> bool:
         """Whether a name stands for what its step led to, in a reward, a flag or a total.
@@ -348,6 +371,8 @@ class Variables:
     def _called(self, call: EpisodeCall) -> Value:
         """Work out a function over each episode, such as `total(infos/costs)`."""
         argument, function = call.argument, call.function
+        if function == "overall_std":
+            return self._overall_std(argument)
         if function in ACROSS_EPISODES:
             return self._across_episodes(function, argument)
         if function not in ("first", "last"):
@@ -381,6 +406,23 @@ class Variables:
         extreme = known[:1] if function == "overall_min" else known[-1:]
         return Value(extreme.repeat(self.dataset.episodes), is_untyped=value.is_untyped)
 
+    def _overall_std(self, argument: Expression) -> Value:
+        """Return the std of each column over the training side's steps, as every episode's."""
+        dataset, steps = self.dataset, self._lazy(argument)
+        if not steps.values.is_numeric:
+            raise UsageError(
+                argument.option + f": overall_std() in {argument.text!r} needs numbers."
+            )
+        counts = per_episode.counts_in_figures(dataset)
+        runs = views.Runs(dataset.first_rows[counts], per_episode.real_lengths(dataset)[counts])
+        real = None
+        if steps.missing is not False:
+            real = views.take(views.Mapped(np.logical_not, steps.missing), runs)
+        field = views.take(steps.values, runs)
+        std = broadcastable(figures_of(field, quantiles=False, real=real)["std"], field)
+        std = std.astype(np.result_type(field.dtype, np.float32))
+        return Value(np.broadcast_to(std, (dataset.episodes, *field.row_shape)), names=steps.names)
+
     def _over_wholes(self, function: str, field: Field, discount: float = 1.0) -> Value:
         """Reduce a field over each whole episode, and give every piece of it the result."""
         wholes = self._wholes
@@ -402,6 +444,10 @@ class Variables:
         if not self._has_noted_cuts:
             self._wholes.note_cuts(lacking, figure)
             self._has_noted_cuts = bool(lacking.any())
+
+
+def _salted(salt: Array, rows: IndexArray) -> Array:
+    return scrambled(scrambled(rows.astype(np.uint64)) ^ salt)
 
 
 def classes_of(key: Value) -> IndexArray:

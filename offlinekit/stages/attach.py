@@ -126,17 +126,21 @@ def check_computed(name: str, text: str) -> None:
     if not text.strip():
         example = Setting("compute", {name: "step"})
         raise UsageError(_COMPUTE + f" needs an expression for {name}, as in " + example)
-    if is_next_observation(name):
-        raise UsageError(
-            _COMPUTE + f" cannot set {name}, which are the next rows. "
-            f"Compute {name.removeprefix('next_')}, and they follow."
-        )
     attached_path(name)
 
 
-def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Dataset:
-    """Add what an expression gives as a field, a flag or an episode column."""
-    variables, path = Variables(dataset, discount), attached_path(name)
+def with_computed(
+    dataset: Dataset, name: str, text: str, discount: float, seed: int, *, sets_next: bool = True
+) -> Dataset:
+    """Add what an expression gives as a field, a flag or an episode column.
+
+    Args:
+        sets_next: Whether an observation's next values are computed with it. If not, they stay.
+    """
+    path = attached_path(name)
+    variables = Variables(dataset, discount, seed=(seed, path))
+    if is_next_observation(name):
+        return _with_computed_next(dataset, name.removeprefix("next_"), variables, text)
     origin = f"{dataset.name}: the computed {name}"
     if path in paths.FLAGS:
         return with_flag(dataset, path, variables.steps_where(text, _COMPUTE, of_outcome=True))
@@ -166,9 +170,29 @@ def with_computed(dataset: Dataset, name: str, text: str, discount: float) -> Da
     if is_of_infos and len(timings) == 1:
         field = views.described(field, timing=timings.pop())
     final = variables.final(text, _COMPUTE) if is_of_infos or is_observation else None
+    if not sets_next:
+        final = dataset.finals.get(path)
     if final is not None:
         final = Final(views.cast(final.values, field.dtype), final.known)
     return assign(dataset, path, Variable(field, final))
+
+
+def _with_computed_next(dataset: Dataset, path: str, variables: Variables, text: str) -> Dataset:
+    """Only independent transitions have next observations that are not also the next rows."""
+    if not dataset.is_independent or dataset.steps != dataset.episodes:
+        raise DataError(
+            f"{dataset.name}: next_{path} are the next rows of {path}, and cannot be set by "
+            f"themselves. Compute {path}, and they follow."
+        )
+    variable, values = dataset.variable(path), variables.per_step(text, _COMPUTE)
+    if values.shape != variable.rows.shape or values.is_numeric != variable.rows.is_numeric:
+        raise DataError(
+            f"{dataset.name}: the computed next_{path} is {values.dtype} {values.shape}, but "
+            f"{path} is {variable.rows.dtype} {variable.rows.shape}. Compute the two alike."
+        )
+    where = f"{dataset.name}: the computed next_{path}"
+    values = views.Mapped(partial(cast_checked, dtype=variable.rows.dtype, where=where), values)
+    return assign(dataset, path, replace(variable, final=Final(values, dataset.has_final([path]))))
 
 
 def with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:

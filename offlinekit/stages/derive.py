@@ -77,6 +77,7 @@ def derive(
     time_limit: Annotated[int | None, Option("N", least=1)] = None,
     success_reward: bool = False,
     compute: Annotated[Mapping[str, str], Option("NAME=EXPR")] = {},
+    seed: Annotated[int, Option("N", least=0, needs=("compute",))] = 0,
     delay_rewards: bool = False,
     returns_to_go: bool = False,
     to_go: Annotated[Sequence[str], Option("FIELD", parse=_field_paths)] = (),
@@ -104,6 +105,7 @@ def derive(
         success_reward: rewards: 1 on the last step of a success, else 0.
         compute: A field, terminals, timeouts or episodes/NAME, from an expression. Each sees the
             ones before it.
+        seed: The seed of normal() and uniform() in `compute`.
         delay_rewards: rewards: the whole return on the last step.
         returns_to_go: returns_to_go[t] = rewards[t] + G * returns_to_go[t+1].
         to_go: The same sums of another field: infos/costs gives infos/costs_to_go.
@@ -147,7 +149,9 @@ def derive(
     if success_reward:
         result = _with_success_reward(result, after_cut)
     for name, text in compute.items():
-        result = with_computed(result, name, text, discount)
+        result = with_computed(
+            result, name, text, discount, seed, sets_next=f"next_{name}" not in compute
+        )
     if delay_rewards:
         result = _with_delayed_rewards(result)
     for path in dict.fromkeys(["rewards", *to_go] if returns_to_go else to_go):

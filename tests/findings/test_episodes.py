@@ -282,5 +282,6 @@ def test_in_stated_episodes_only_a_jump_back_to_the_start_is_found_and_none_is_r
     assert offlinekit.clean(dataset, ignore=["spike"]).episode_masks["clean"].all()
 
 
+@pytest.mark.warns("wrong-total")
 def test_good_demonstrations_are_clean(real):
     assert offlinekit.clean(real / "isaaclab/stack.hdf5").episode_masks["clean"].all()

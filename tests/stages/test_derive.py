@@ -181,7 +181,7 @@ def test_a_column_is_missing_where_what_it_is_computed_from_is(episodes):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"compute": text} for text in ("x", "x=1 +", "absorbing=1", "next_observations=1")),
+        *({"compute": text} for text in ("x", "x=1 +", "absorbing=1")),
         {"compute": "x=1", "discount": 0.9},
         {"to_go": "terminals"},
         {"timesteps": True, "segment_rule": "robomimic"},
@@ -276,3 +276,34 @@ def test_a_new_instruction_reaches_the_fields_that_hold_the_old(episodes):
     assert fixed["infos/note"] is dataset["infos/note"]
     with pytest.raises(DataError, match="infos/language_embedding is made of the old"):
         derive(derive(dataset, compute="language_embedding=actions"), compute=fix)
+
+
+def test_noise_has_the_stated_distribution_in_each_column(episodes):
+    dataset = episodes([20_000], actions=np.tile(np.float32([[0, 10], [2, 50]]), (10_000, 1)))
+    compute = {
+        "gaussian": "normal(actions, [1, 3]) - actions",
+        "even": "uniform(-overall_std(actions), overall_std(actions))",
+        "both": "[uniform(0, 1), uniform(0, 1)]",
+        "other": "uniform(0, 1)",
+    }
+    result = derive(dataset, compute=compute)
+    gaussian, even, both, other = (result[f"infos/{name}"][:] for name in compute)
+    assert gaussian.dtype == even.dtype == other.dtype == np.float32
+    np.testing.assert_allclose(gaussian.std(0), [1, 3], rtol=0.03)
+    assert (np.abs(gaussian[:, 0]) < 1).mean() == pytest.approx(0.6827, abs=0.01)
+    np.testing.assert_allclose([even.min(0), even.max(0)], [[-1, -20], [1, 20]], rtol=0.01)
+    columns = np.column_stack([gaussian, even, both, other, np.roll(other, 1)])
+    assert np.abs(np.corrcoef(columns.T) - np.eye(8)).max() < 0.03
+
+
+def test_noise_depends_on_the_seed_and_on_nothing_else(episodes, tmp_path):
+    dataset, compute = episodes([30, 20]), "observations=normal(observations, 0.1)"
+    noisy = derive(dataset, compute=compute)
+    rows = noisy["observations"][:]
+    assert np.array_equal(noisy["observations"][[40, 3]], rows[[40, 3]]) and noisy.has_final().all()
+    with offlinekit.workers(jobs=2):
+        offlinekit.save(derive(dataset, compute=compute), tmp_path / "out", shard_size="30steps")
+    assert np.array_equal(offlinekit.load(tmp_path / "out")["observations"], rows)
+    assert (derive(dataset, compute=compute, seed=1)["observations"][:] != rows).all()
+    with pytest.raises(DataError, match="cannot be set by themselves"):
+        derive(dataset, compute="next_observations=1")

@@ -45,6 +45,7 @@ def test_absorbing_keeps_what_the_last_step_led_to():
     assert exported["costs"].tolist() == [1, 2, 4, 8, 0, 0]
 
 
+@pytest.mark.warns("per-source-figures")
 def test_rewards_that_each_source_normalized_are_known_to_be_shifted(caplog):
     parts = [logged([3], [1, 1, 1, 1, 1]), logged([1, 1, 1, 1, 1], [3])]
     parts[1] = ok.edit(parts[1], scale={"rewards": 10})
@@ -201,3 +202,13 @@ def test_what_needs_no_episodes_serves_independent_transitions(shuffled):
     moved = ok.derive(chosen, compute="rewards=reward + next_observations[0]")
     assert ok.normalize(moved, field="rewards")["rewards"][:].tolist() == [-1, 1]
     assert ok.stats(shuffled)["returns"] is None
+
+
+def test_independent_observations_change_apart_from_the_next_ones(shuffled):
+    def loaded(**compute):
+        arrays = ok.load(ok.derive(shuffled, compute=compute))
+        return arrays["observations"][0, 0], arrays["next_observations"][0, 0]
+
+    assert loaded(observations="observations + 5") == (5, 6)
+    assert loaded(observations="observations + 5", next_observations="next_observations") == (5, 1)
+    assert loaded(next_observations="next_observations + 5") == (0, 6)
