@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, UsageError, suggestion
+from offlinekit.base.messages import DataError, Setting, UsageError, suggestion
 from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray
 from offlinekit.dataset import reduce as per_episode
 from offlinekit.dataset import timing
@@ -120,6 +120,7 @@ class Variables:
         rounds_sums: Whether a sum of float32 values is float32, so that it meets a threshold as
             its terms would. Ranks are better served by all the digits.
         seed: What decides the random draws, such as a user's seed and the field that is made.
+            Without one they are refused.
     """
 
     def __init__(
@@ -128,7 +129,7 @@ class Variables:
         discount: float = 0.99,
         *,
         rounds_sums: bool = True,
-        seed: object = 0,
+        seed: object = None,
     ):
         self.dataset, self.discount, self.rounds_sums = dataset, discount, rounds_sums
         self.seed = seed
@@ -337,6 +338,13 @@ class Variables:
 
     def _keys(self, draw: str, of: str, rows: int) -> Field:
         """Return a key for each row. It depends on nothing but the seed, the draw and the row."""
+        if self.seed is None:
+            raise UsageError(
+                "normal() and uniform() are for {compute}. Make a field of them there, or choose at "
+                "random with {sample}.",
+                compute=Setting("compute", stage="derive"),
+                sample=Setting("sample_steps", stage="select"),
+            )
         salt = row_hashes(np.array([repr((self.seed, draw, of))], TEXT))
         return views.Mapped(partial(_salted, salt), views.RowNumbers(rows))
 

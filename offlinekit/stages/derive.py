@@ -1,5 +1,6 @@
 """Add fields that are computed within each episode."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -33,6 +34,8 @@ from offlinekit.stages.attach import (
 from offlinekit.stages.stage import stage
 from offlinekit.stages.steps import read_flags, runs_of
 
+_DRAW = re.compile(r"\b(normal|uniform)\s*\(")
+
 
 def _check(given: Mapping[str, Any]) -> None:
     if not given:
@@ -60,6 +63,10 @@ def _check(given: Mapping[str, Any]) -> None:
             to_go=Setting("to_go"),
             compute=Setting("compute"),
         )
+    if "seed" in given and not any(_DRAW.search(text) for text in computed.values()):
+        raise UsageError(
+            Setting("seed") + " goes with normal() or uniform() in " + Setting("compute") + "."
+        )
     if given.get("temperature", 1) <= 0:
         raise UsageError(Setting("temperature") + " must be above 0.")
 
@@ -77,7 +84,7 @@ def derive(
     time_limit: Annotated[int | None, Option("N", least=1)] = None,
     success_reward: bool = False,
     compute: Annotated[Mapping[str, str], Option("NAME=EXPR")] = {},
-    seed: Annotated[int, Option("N", least=0, needs=("compute",))] = 0,
+    seed: Annotated[int, Option("N", least=0)] = 0,
     delay_rewards: bool = False,
     returns_to_go: bool = False,
     to_go: Annotated[Sequence[str], Option("FIELD", parse=_field_paths)] = (),

@@ -23,8 +23,8 @@ from offlinekit.fields.field import ArrayField
 from offlinekit.measure.operands import Value
 from offlinekit.measure.resets import episode_hashes, first_copies, row_hashes, scrambled
 from offlinekit.measure.syntax import Expression
-from offlinekit.measure.variables import classes_of
-from offlinekit.stages.select import Chosen, Criteria, check_criteria, choose, variables_for
+from offlinekit.measure.variables import Variables, classes_of
+from offlinekit.stages.select import Chosen, Criteria, check_criteria, choose
 from offlinekit.stages.stage import stage
 
 # Lets thirds, written as 0.333333333333, add up to 1.
@@ -215,7 +215,7 @@ def mask(
     if chosen.by_step:
         raise UsageError(_SPLIT + " divides whole episodes. Choose the steps with `select` first.")
 
-    variables = variables_for(dataset, criteria, "split")
+    variables = Variables(dataset, criteria["discount"])
     keys, key = [pieces.origins(dataset)], None
     if not part_duplicates:
         keys.append(first_copies(dataset))

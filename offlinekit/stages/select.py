@@ -96,7 +96,7 @@ class Criteria(TypedDict, total=False):
     idle_field: Annotated[str | None, Option("FIELD", needs=("trim_idle", "drop_idle"))]
     idle_threshold: Annotated[float | None, Option("X", least=0, needs=("trim_idle", "drop_idle"))]
     idle_steps: Annotated[int, Option("K", least=1, default=idle.SHORTEST_PAUSE)]
-    where_step: Expressed
+    where_step: Condition
     first: Steps
     last: Steps
     stride: Steps
@@ -202,12 +202,6 @@ def _point_to_other_stages(criteria: Criteria) -> None:
         )
 
 
-def variables_for(dataset: Dataset, criteria: Criteria, option: str) -> Variables:
-    """Each option has random draws of its own. Ranks go by all the digits of a sum."""
-    seed = (criteria["seed"], option)
-    return Variables(dataset, criteria["discount"], rounds_sums=option != "by", seed=seed)
-
-
 def _has_any(criteria: Mapping[str, Any], *names: str) -> bool:
     values = map(criteria.get, names)
     return any(value is not None and value is not False for value in values)
@@ -289,7 +283,7 @@ def _episodes(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexAr
     if criteria["episodes"] is not None:
         left = _by_position(dataset, left, criteria["episodes"])
     if criteria["where"] is not None:
-        variables = variables_for(dataset, criteria, "where")
+        variables = Variables(dataset, criteria["discount"])
         left = left[variables.episodes_where(criteria["where"], Setting("where"))[left]]
     if _has_any(criteria, "top", "ranks"):
         left = _by_rank(dataset, left, criteria)
@@ -327,7 +321,7 @@ def _by_rank(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArr
     expression = Variables(dataset).parse(text, option)
     uses_rewards = not expression.all_variables.isdisjoint({"reward", "rewards", *OF_REWARDS})
     plain = _with_plain_rewards(dataset) if uses_rewards else dataset
-    variables = variables_for(plain, criteria, "by")
+    variables = Variables(plain, criteria["discount"], rounds_sums=False)
     score = variables.per_episode(text, option)
     if score.values.dtype == TEXT:
         raise UsageError(option + f" needs a number per episode, and {text} is text.")
@@ -394,7 +388,7 @@ def _front(
     firsts = candidates.firsts[order]
     classes = np.zeros(len(order), np.int64)
     if criteria["per"] is not None:
-        variables = variables_for(dataset, criteria, "per")
+        variables = Variables(dataset, criteria["discount"])
         key = variables.per_episode(criteria["per"], Setting("per"), single=False)
         classes = classes_of(key).clip(min=-1)[firsts] + 1
         size = size and replace(size, is_ceiling=True)
@@ -459,7 +453,7 @@ def _steps(
         kept &= idle.active(dataset, str(criteria["drop_idle"]), _watch(criteria))
     if criteria["where_step"] is not None:
         text, option = criteria["where_step"], Setting("where_step")
-        variables = variables_for(dataset, criteria, "where_step")
+        variables = Variables(dataset, criteria["discount"])
         test = variables.steps_where(text, option)
         kept = steps.where(kept, test, offsets)
         if "absorbing" in variables.parse(text, option).variables:
