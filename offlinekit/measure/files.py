@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,14 @@ _BESIDE_FIGURES = ("describes", "history", "tags", "digest")
 
 
 def write_json(content: Json, output: PathLike, inputs: Iterable[Input] = ()) -> None:
-    with atomic_file(output, inputs) as path:
+    with atomic_file(output, inputs, "a statistics file", _is_statistics) as path:
         path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def _is_statistics(path: Path) -> bool:
+    """Whether a file starts as statistics in our own layout do."""
+    with open(path, "rb") as file:
+        return f'"format": "{FORMAT}"'.encode() in file.read(100)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,9 +129,10 @@ class StoredStatistics:
         """Return one figure of a field, shaped to broadcast against its rows."""
         fields = self.content["fields"]
         if path not in fields:
-            raise DataError(
-                f"{self.name}: there are no figures for {path}. {suggestion(path, fields)}"
-            )
+            advice = suggestion(path, fields)
+            if field.encoding:
+                advice = "Take them with " + Setting("frames", True, stage="stats") + "."
+            raise DataError(f"{self.name}: there are no figures for {path}. " + advice)
         values, shape = self._numbers(fields[path], name, path), figure_shape(field)
         if values.shape != shape:
             raise DataError(

@@ -276,6 +276,7 @@ class Variables:
         lacks_success = "success" not in known or "success" in dataset.missing
         if lacks_success and timing.success_path(dataset):
             known["success"] = self._success
+        known.setdefault("failed", self._failed)
         return known
 
     def _column(self, name: str) -> Value:
@@ -299,6 +300,13 @@ class Variables:
         self._note_cuts(in_doubt, "success")
         stored = dataset.columns.get("success", False)
         return Value(np.where(lacks_column, reached[wholes.of_episode], stored))
+
+    def _failed(self) -> Value:
+        """Unlike `not success`, this is false where nothing says how an episode went."""
+        if "success" not in self._of_episodes:
+            return Value(np.zeros(self.dataset.episodes, bool))
+        success = self._of_episodes["success"]()
+        return Value(~success.truth() & np.logical_not(success.missing))
 
     def _step_inputs(self, expression: Expression) -> list[str]:
         """Return the names in an expression that have a value per step."""
@@ -340,8 +348,8 @@ class Variables:
         """Return a key for each row. It depends on nothing but the seed, the draw and the row."""
         if self.seed is None:
             raise UsageError(
-                "normal() and uniform() are for {compute}. Make a field of them there, or choose at "
-                "random with {sample}.",
+                "normal() and uniform() are for {compute}. Make a field of them there, or choose "
+                "at random with {sample}.",
                 compute=Setting("compute", stage="derive"),
                 sample=Setting("sample_steps", stage="select"),
             )

@@ -132,3 +132,10 @@ def test_whole_numbers_that_do_not_fit_their_field_are_refused(episodes):
     with pytest.raises(DataError, match=r"but also nan.*Multiply it by 1.0"):
         of_steps(episodes([3]), "4 % step")
     np.testing.assert_equal(of_steps(episodes([3]), "4 % step * 1.0"), [np.nan, 0, 0])
+
+
+def test_only_an_episode_that_is_known_to_fail_has_failed(episodes):
+    judged = offlinekit.derive(episodes([1, 1]), attach={"episodes/success": [True, False]})
+    unknown = episodes([2])
+    assert of_episodes(offlinekit.mix(judged, unknown), "failed").tolist() == [False, True, False]
+    assert of_episodes(unknown, "failed").tolist() == [False]
