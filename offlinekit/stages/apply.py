@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, ItemsView, Iterator, Mapping, Sequence, ValuesView
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -137,26 +137,23 @@ class _Given:
         return rows
 
 
-class _LazyEpisode(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
-    """A dict whose frames are decoded when they are first looked at.
-
-    `MutableMapping` comes first, so that `get`, `items` and the like go through `__getitem__`.
-    """
+class _LazyEpisode(dict[str, Any]):
+    """A dict whose frames are decoded when they are first looked at."""
 
     def __init__(self, values: dict[str, Any], read: Callable[[str], Array]) -> None:
-        dict.__init__(self, values)
+        super().__init__(values)
         self._read = read
 
     def __getitem__(self, name: str) -> Any:
-        value = dict.__getitem__(self, name)
+        value = super().__getitem__(name)
         return self._read(name) if value is _UNREAD else value
 
     def __iter__(self) -> Iterator[str]:
-        # Defining this also keeps `dict(episode)` and `**episode` from copying the stand-ins.
-        return dict.__iter__(self)
+        # Defining this keeps `dict(episode)` and `**episode` from copying the stand-ins.
+        return super().__iter__()
 
     def __or__(self, other: Any) -> Any:
-        return _LazyEpisode(dict(dict.items(self)) | other, self._read)
+        return _LazyEpisode(dict(super().items()) | other, self._read)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -164,12 +161,27 @@ class _LazyEpisode(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[mi
     def copy(self) -> Any:
         return self | {}
 
-    def changeable(self, seen: Mapping[str, Any]) -> dict[str, Any]:
-        """Return all but the frames that were never looked at, and so cannot have changed."""
-        return {n: self[n] for n, value in dict.items(self) if value is not _UNREAD or n in seen}
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
-    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__  # type: ignore[assignment]
-    __len__, __contains__ = dict.__len__, dict.__contains__  # type: ignore[assignment]
+    def items(self) -> Any:
+        return ItemsView(self)
+
+    def values(self) -> Any:
+        return ValuesView(self)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        value = super().pop(name, *default)
+        return self._read(name) if value is _UNREAD else value
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        super().setdefault(name, default)
+        return self[name]
+
+    def changeable(self, seen: Container[str]) -> dict[str, Any]:
+        """Return all but the frames that were never looked at, and so cannot have changed."""
+        names = [name for name, value in super().items() if value is not _UNREAD or name in seen]
+        return {name: self[name] for name in names}
 
 
 def _called(function: EpisodeFunction, given: _Given, place: str) -> dict[str, Array]:

@@ -153,7 +153,7 @@ class _NewSteps:
             np.arange(len(self.lengths)), self._new, steps.clip(max=len(self) - 1)
         )
         skipped = ((steps - self._new[episodes]) * self._ratios[episodes] + _SLACK).astype(np.int64)
-        return np.minimum(self._old[episodes] + skipped, self._old[episodes + 1])
+        return np.asarray(np.minimum(self._old[episodes] + skipped, self._old[episodes + 1]))
 
 
 class _Picked(Field):
