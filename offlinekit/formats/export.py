@@ -27,7 +27,7 @@ from offlinekit.base.messages import (
 from offlinekit.base.options import Option
 from offlinekit.base.types import Array, PathLike
 from offlinekit.dataset import splits
-from offlinekit.dataset.dataset import Dataset
+from offlinekit.dataset.dataset import Dataset, Final, Variable
 from offlinekit.dataset.take import part_of, take_episodes
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
@@ -274,7 +274,22 @@ def _report_lost(name: str, holds: Holds, dataset: Dataset, lost: LeftOut) -> No
 def paths_of(dataset: Dataset, arrays: Mapping[str, Field]) -> dict[str, str]:
     """Return the path of each array that is one of the dataset's own fields, by its name."""
     path_of = {id(field): path for path, field in dataset.fields.items() if path not in paths.FLAGS}
-    return {name: path_of[id(field)] for name, field in arrays.items() if id(field) in path_of}
+    found = {}
+    for name, field in arrays.items():
+        own = field.below[0] if isinstance(field, _Column) else field
+        if id(own) in path_of:
+            found[name] = path_of[id(own)]
+    return found
+
+
+def with_column(field: Field) -> Field:
+    """Give a scalar per step the shape (T, 1), as many trainers need. Others stay as they are."""
+    return field if field.row_shape else _Column(field)
+
+
+class _Column(views.Mapped):
+    def __init__(self, scalars: Field) -> None:
+        super().__init__(partial(np.expand_dims, axis=1), scalars, description=scalars.description)
 
 
 def unwritten(dataset: Dataset, written: Iterable[Field]) -> list[str]:
@@ -393,8 +408,8 @@ def robot_arrays(dataset: Dataset, carried: Collection[str] = ("action",)) -> di
     parts = [path for path in dataset.paths("actions") if dataset[path].is_numeric]
     if "action" not in carried:
         require_one(dataset, "action", parts)
-    if len(parts) == 1 and len(dataset[parts[0]].row_shape) == 1:
-        arrays["action"] = dataset[parts[0]]
+    if len(parts) == 1 and len(dataset[parts[0]].row_shape) <= 1:
+        arrays["action"] = with_column(dataset[parts[0]])
     elif parts:
         arrays["action"] = views.Mapped(side_by_side, *(dataset[path] for path in parts))
     if "rewards" in dataset:
@@ -413,6 +428,20 @@ def used_sources(dataset: Dataset) -> list[int]:
     """Return the numbers of the sources that still have an episode in the dataset."""
     used: list[int] = np.unique(dataset.columns["source"]).tolist()
     return used
+
+
+def with_unknown_successors(dataset: Dataset) -> Dataset:
+    """Obey the array that `has_next` made, in an export that is read without its record."""
+    path = f"infos/{HAS_NEXT}"
+    if path not in dataset or dataset[path].dtype != bool or dataset[path].row_shape:
+        return dataset
+    known = dataset[path].take(dataset.last_rows)
+    variables = {}
+    for observed in paths.under(dataset.finals, "observations"):
+        final = dataset.finals[observed]
+        variables[observed] = Variable(dataset[observed], Final(final.values, final.known & known))
+    result = dataset.with_variables(variables)
+    return result.with_fields(each for each in result.variables if each != path)
 
 
 def report_padded(rows: int, mark: str = "") -> None:

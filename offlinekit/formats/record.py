@@ -104,7 +104,9 @@ def of(dataset: Dataset, written: Written, lost: LeftOut, mask_arrays: Collectio
     columns |= {
         name: packed(dataset.columns[name]) for name in essential if name in dataset.columns
     }
-    marks = {name: dataset[name] for name in paths.FLAGS}
+    # Without these, self-loops and padding would be taken for data.
+    marks = [path for path in dataset.fields if path == "absorbing" or path.startswith(paths.REAL)]
+    unwritten = [path for path in marks if path not in written.paths.values()]
     return {
         "dataset": dataset.to_json(),
         "lengths": packed(dataset.lengths),
@@ -114,7 +116,8 @@ def of(dataset: Dataset, written: Written, lost: LeftOut, mask_arrays: Collectio
         },
         "derived": list(written.derived),
         "mask_arrays": list(mask_arrays),
-        "flags": {name: packed(views.true_rows(flags)) for name, flags in marks.items()},
+        "flags": {name: packed(views.true_rows(dataset[name])) for name in paths.FLAGS},
+        "marks": {path: _packed_bits(dataset[path]) for path in unwritten},
         "columns": columns,
         "missing": _all_packed(dataset.missing),
         "episode_masks": _all_packed(dataset.episode_masks),
@@ -146,7 +149,11 @@ def _entry(dataset: Dataset, path: str, *, is_final_lost: bool) -> Json:
 
 
 def _packed_bits(mask: Field) -> Json:
-    return packed(np.packbits(mask.read(0, len(mask))))
+    return packed(np.packbits(mask.read(0, len(mask)), axis=0))
+
+
+def _unpacked_bits(stored: Json, steps: int) -> Field:
+    return ArrayField(np.unpackbits(unpacked(stored), axis=0, count=steps).astype(bool))
 
 
 # Reading
@@ -292,9 +299,7 @@ def _episodes(record: Json, name: str) -> Dataset:
     lengths = lengths_of(record)
     steps = int(lengths.sum())
     stand_in = views.Constant((steps,), 0, np.uint8)
-    step_masks: dict[str, Field] = {}
-    for mask, bits in record["step_masks"].items():
-        step_masks[mask] = ArrayField(np.unpackbits(unpacked(bits), count=steps).astype(bool))
+    step_masks = {mask: _unpacked_bits(bits, steps) for mask, bits in record["step_masks"].items()}
     return Dataset(
         name,
         variables_of({"observations": stand_in, **_flags(record, steps)}),
@@ -311,6 +316,9 @@ def _restored(rows: Dataset, episodes: Dataset, record: Json) -> Dataset:
     """Put together the rows that a reader found, and what the record says of their episodes."""
     variables, others = _variables(rows, record)
     variables |= {flag: episodes.variables[flag] for flag in paths.FLAGS}
+    for path, bits in record["marks"].items():
+        if path == "absorbing" or path.removeprefix(paths.REAL) in variables:
+            variables[path] = Variable(_unpacked_bits(bits, rows.steps))
     # What was done to the dataset's fields says nothing of arrays that the export made of them.
     manifest = episodes.manifest.about(variables)
     manifest = manifest.with_edits(*(Unrecorded(path, "its export") for path in others))

@@ -14,7 +14,8 @@ from offlinekit.formats import registry, seal
 from offlinekit.training import Normalizer, Transitions
 
 FORMATS = registry.writable()
-OF_ONE_SIDE = [name for name in FORMATS if registry.formats()[name].holds.splits is not True]
+FOLDERS = [name for name in FORMATS if name not in ("dice", "d4rl", "robomimic")]
+OF_ONE_SIDE = [name for name in FORMATS if name not in ("robomimic", "rlds")]
 
 
 def recording(seed=0, count=6):
@@ -89,14 +90,29 @@ def test_an_export_normalizes_live_values_as_its_dataset_does(tmp_path, to):
     np.testing.assert_allclose(live, dataset["observations"][0], atol=1e-6)
 
 
-@pytest.mark.parametrize("to", FORMATS)
-def test_no_export_invents_a_transition(tmp_path, to):
+def without_last_states():
     arrays = offlinekit.load(recording())
     del arrays["next_observations"], arrays["has_next"]
-    dataset = offlinekit.from_arrays(arrays, fps=10)
-    assert (
-        len(Transitions(export(dataset, tmp_path, to))) == len(Transitions(dataset)) < dataset.steps
-    )
+    return offlinekit.from_arrays(arrays, fps=10)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_no_export_invents_a_transition(tmp_path, to):
+    dataset = without_last_states()
+    back = export(dataset, tmp_path, to)
+    assert len(Transitions(back)) == len(Transitions(dataset)) < dataset.steps
+
+
+@pytest.mark.parametrize("to", ["d4rl", "robomimic", "ted", "minari"])
+def test_made_up_successors_are_marked_in_the_format_itself(tmp_path, to):
+    dataset = offlinekit.mix(without_last_states(), recording(1))
+    path = export(dataset, tmp_path, to)
+    if path.is_dir():
+        (path / seal.NAME).unlink()
+    else:
+        with h5py.File(path, "r+") as file:
+            del file.attrs[seal.ATTRIBUTE]
+    assert len(Transitions(path)) == len(Transitions(dataset)) < dataset.steps
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -280,3 +296,84 @@ def test_short_episodes_with_no_next_observations_stay_apart(tmp_path):
     hands = np.random.default_rng(0).integers(12, 22, (steps, 3))
     dataset = offlinekit.from_arrays({"observations": hands, "terminals": terminals}, lengths)
     assert offlinekit.open(export(dataset, tmp_path, "d4rl")).lengths.tolist() == lengths
+
+
+@pytest.mark.parametrize("to", FOLDERS)
+def test_git_is_kept_when_an_export_is_replaced(tmp_path, to):
+    path = export(recording(), tmp_path, to)
+    (path / ".git").mkdir()
+    (path / ".git/HEAD").write_text("main")
+    assert offlinekit.open(export(recording(count=2), tmp_path, to)).episodes == 2
+    assert (path / ".git/HEAD").read_text() == "main"
+
+
+@pytest.mark.parametrize("to", FOLDERS)
+def test_a_folder_with_no_record_is_not_replaced(tmp_path, to):
+    path = export(recording(), tmp_path, to)
+    (path / seal.NAME).unlink()
+    before = files_of(path)
+    with pytest.raises(offlinekit.DataError):
+        export(recording(count=2), tmp_path, to)
+    assert files_of(path) == before
+
+
+def absorbed():
+    return offlinekit.absorb(recording(), style="dac")
+
+
+def mixture():
+    narrow = offlinekit.edit(recording(1, 2), slice={"observations": [0, 1]})
+    return offlinekit.mix(expert=narrow, offline=recording(2, 3), pad=True, balance=True)
+
+
+def independent():
+    rows = np.random.default_rng(0).normal(size=(9, 2, 3)).astype(np.float32)
+    steps = ({"observations": each, "actions": each[:1], "rewards": each[:1, 0]} for each in rows)
+    dataset = offlinekit.from_episodes(steps, fps=10)
+    sources = (replace(dataset.manifest.sources[0], independent=True),)
+    columns = {**dataset.columns, "initial": np.zeros(dataset.episodes, bool)}
+    return replace(dataset, columns=columns, manifest=replace(dataset.manifest, sources=sources))
+
+
+def discrete():
+    episodes = [
+        {
+            "observations": np.arange(steps + 1),
+            "actions": np.arange(steps) % 2,
+            "rewards": np.ones(steps, "f4"),
+        }
+        for steps in (1, 3, 1)
+    ]
+    return offlinekit.from_episodes(episodes, fps=10)
+
+
+def with_camera():
+    def episode(steps):
+        frames = np.random.default_rng(steps).integers(0, 255, (steps, 32, 32, 3), np.uint8)
+        observed = {"state": np.ones((steps, 2), np.float32), "images": {"top": frames}}
+        return {"observations": observed, "actions": np.ones((steps, 2), np.float32)}
+
+    return offlinekit.from_episodes(map(episode, (3, 2)), fps=10)
+
+
+@pytest.mark.parametrize("make", [absorbed, mixture, independent, discrete, with_camera])
+@pytest.mark.parametrize("to", FORMATS)
+def test_other_kinds_of_dataset_read_back_too(tmp_path, to, make):
+    if (to, make) in (("dice", with_camera), ("aloha", discrete)):
+        with pytest.raises(offlinekit.DataError):
+            export(make(), tmp_path, to)
+        return
+    dataset = make()
+    exact = {"image_codec": "png"} if to.startswith("lerobot") else {}
+    back = offlinekit.open(export(dataset, tmp_path, to, **exact))
+    assert set(dataset.paths("observations") + dataset.paths("actions")) <= back.fields.keys()
+    np.testing.assert_equal(
+        offlinekit.load(back), offlinekit.load(dataset, fields=list(back.fields))
+    )
+    np.testing.assert_equal(dict(back.columns), dict(dataset.columns))
+    np.testing.assert_array_equal(back.ends_in_loop, dataset.ends_in_loop)
+    assert back.is_independent == dataset.is_independent
+    assert back.manifest.shares == dataset.manifest.shares
+    for path, variable in back.variables.items():
+        if dataset.variables[path].real is not None:
+            np.testing.assert_array_equal(variable.real[:], dataset.variables[path].real[:])

@@ -34,8 +34,6 @@ def read(probe: Probe) -> Dataset:
     following = views.take(arrays["next_observations"], rows.at(last_rows))
     final = Final(following, np.ones(len(lengths), bool))
     variables["observations"] = Variable(variables["observations"].rows, final)
-    if notes["is_absorbing"]:
-        variables["absorbing"] = Variable(views.flags_at(last_rows[loops], len(rows)))
     return record.as_stored(probe, variables, inputs=(file,))
 
 

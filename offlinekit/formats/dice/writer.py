@@ -151,12 +151,9 @@ class Export:
             path = self.carried[chosen[0]] + name.removeprefix(chosen[0]) if chosen else name
             if path in dataset and path not in paths.END_MARKS:
                 own_paths[read_back[name]] = path
-        if "absorbing" in dataset:
-            own_paths["absorbing"] = "absorbing"
         notes = {
             "paths": read_back,
             "loops": record.packed(dataset.ends_in_loop),
-            "is_absorbing": "absorbing" in dataset,
             "is_whole": not any(name in self.carried for name in _ESSENTIAL),
         }
         accounted_for = (*own_paths.values(), *self.carried, *paths.END_MARKS)

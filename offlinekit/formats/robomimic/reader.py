@@ -13,7 +13,7 @@ from offlinekit.dataset.join import combine
 from offlinekit.dataset.manifest import Manifest, Source
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
-from offlinekit.formats import record
+from offlinekit.formats import export, record
 from offlinekit.formats.arrays import aliases
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.format import Probe
@@ -72,6 +72,7 @@ def _read(probe: Probe[DemoOptions], prefix: str = "") -> Dataset:
     details = source.details | _layout_details(demos, int(kept[0]))
     manifest = replace(dataset.manifest, sources=(replace(source, details=details),))
     dataset = simulators.described(replace(dataset, manifest=manifest), demos.layout)
+    dataset = export.with_unknown_successors(dataset)
     return record.without_itself(_with_shared_instruction(dataset))
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -17,6 +16,7 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import RECORDED
 from offlinekit.formats import export, seal
+from offlinekit.formats.export import with_column
 from offlinekit.formats.format import LeftOut, Written
 from offlinekit.formats.groups import Member, write_episodes
 from offlinekit.formats.robomimic import attributes, simulators
@@ -44,8 +44,8 @@ def write_file(
     elif "actions" not in carried:
         export.require_one(dataset, "actions", parts)
     members = _with_carried(_members(dataset, exclude_next_obs), dataset, carried)
-    observed = [member for member in members if member.after]
-    has_next = export.has_next(dataset, _followed(dataset, observed))
+    followed = {member.after: member.field for member in members if member.after}
+    has_next = export.has_next(dataset, export.paths_of(dataset, followed).values())
     if has_next is not None and export.HAS_NEXT not in (*_names_of(members), *carried):
         members.append(Member(has_next, export.HAS_NEXT))
     names = _demo_names(dataset)
@@ -85,17 +85,6 @@ def write_file(
     return Written(own_paths, derived, LeftOut(finals=lost_finals, columns=lost_columns))
 
 
-def _own_field(dataset: Dataset, member: Member) -> str | None:
-    """Return the path of the field that a member is, with or without an axis added."""
-    field = member.field.below[0] if isinstance(member.field, _Column) else member.field
-    return export.paths_of(dataset, {"": field}).get("")
-
-
-def _followed(dataset: Dataset, members: list[Member]) -> list[str]:
-    found = (_own_field(dataset, member) for member in members)
-    return [path for path in found if path]
-
-
 def _paths_read_back(
     dataset: Dataset, members: list[Member], carried: Mapping[str, str]
 ) -> tuple[dict[str, str], list[str]]:
@@ -109,7 +98,7 @@ def _paths_read_back(
             stored = "observations" if is_flat else name.replace("obs", "observations", 1)
         else:
             stored = name if name in ("actions", "rewards") else f"infos/{name}"
-        path = _own_field(dataset, member)
+        path = export.paths_of(dataset, {name: member.field}).get(name)
         is_chosen = any(paths.is_under(name, each) for each in carried)
         if path and (is_chosen or path not in own_paths.values()):
             own_paths[stored] = path
@@ -170,7 +159,7 @@ def observation_keys(dataset: Dataset) -> dict[str, str]:
 
 def action_arrays(fields: Mapping[str, Field]) -> dict[str, Field]:
     """Return `actions`, and for a group of actions also each one in `action_dict`."""
-    actions = {path: _with_column(fields[path]) for path in paths.under(fields, "actions")}
+    actions = {path: with_column(fields[path]) for path in paths.under(fields, "actions")}
     arrays = {path.replace("actions/", "action_dict/", 1): field for path, field in actions.items()}
     numeric = [field for field in actions.values() if field.is_numeric]
     if numeric and "actions" not in arrays:
@@ -246,7 +235,7 @@ def _with_carried(own: list[Member], dataset: Dataset, carried: Mapping[str, str
             key = name.removeprefix("obs/")
             members[name] = _observation(field, finals.get(id(field)), key, has_next=has_next)
         else:
-            members[name] = _plain(_with_column(field) if name == "actions" else field, name)
+            members[name] = _plain(with_column(field) if name == "actions" else field, name)
     return [members[name] for name in kept]
 
 
@@ -255,9 +244,9 @@ def _plain(field: Field, name: str) -> Member:
 
 
 def _observation(field: Field, final: Final | None, key: str, *, has_next: bool) -> Member:
-    as_column = final and Final(_with_column(final.values), final.known)
+    as_column = final and Final(with_column(final.values), final.known)
     after = f"next_obs/{key}" if has_next else None
-    return Member(_with_column(field), f"obs/{key}", after, final=as_column)
+    return Member(with_column(field), f"obs/{key}", after, final=as_column)
 
 
 def _observations(dataset: Dataset, exclude_next_obs: bool) -> list[Member]:
@@ -296,17 +285,6 @@ def _claim(name: str, taken: list[str]) -> str:
         name = name.replace("/", "_", 1) if "/" in name else f"{name}_"
     taken.append(name)
     return name
-
-
-def _with_column(field: Field) -> Field:
-    return field if field.row_shape else _Column(field)
-
-
-class _Column(views.Mapped):
-    """robomimic needs a scalar per step to have the shape (T, 1)."""
-
-    def __init__(self, scalars: Field) -> None:
-        super().__init__(partial(np.expand_dims, axis=1), scalars, description=scalars.description)
 
 
 def _write_columns(

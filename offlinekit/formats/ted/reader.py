@@ -16,7 +16,7 @@ from offlinekit.dataset.dataset import Dataset, Final, Variable
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
-from offlinekit.formats import record
+from offlinekit.formats import export, record
 from offlinekit.formats.arrays.names import name_flattened
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.reader import read_tree
@@ -61,9 +61,10 @@ def read(probe: Probe[FlatOptions]) -> Dataset:
             ends = np.union1d(ends, np.flatnonzero(np.diff(arrays[name][:].reshape(-1))))
     named = name_flattened({**_by_our_names(arrays)}, {}, probe.options, probe.name)
     source = Source(probe.base_name, "ted", size=sum(file.size for file in inputs))
-    return read_tree(
+    dataset = read_tree(
         named, name=probe.name, source=source, options=probe.options, inputs=inputs, ends=ends
     )
+    return export.with_unknown_successors(dataset)
 
 
 def tensors(folder: Path, batch: Shape = ()) -> dict[str, StoredRows]:

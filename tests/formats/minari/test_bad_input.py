@@ -133,6 +133,7 @@ def test_every_file_cut_short(recorded, storage):
         file.write_bytes(whole)
 
 
+@pytest.mark.warns("inner-timeouts")
 def test_damaged_structure_is_an_error_or_leaves_the_steps_in_place(recorded, storage):
     folder = recorded(f"0.5.3/{storage}-v0")
     file = next(folder.glob("data/main_data.hdf5" if storage == "hdf5" else "data/0/part-0.*"))

@@ -188,14 +188,13 @@ def test_a_tail_batch_stored_first_is_put_back(create, caplog):
     assert "may have shuffled the steps of episode 0" in caplog.text
 
 
-def test_any_way_of_naming_it_gives_the_same_bytes(create, tmp_path, root):
+def test_any_way_of_naming_it_gives_the_same_dataset(create, root):
     folder = create({}, {})
     names = [folder, folder / "data", folder / "data/main_data.hdf5", "test/made-v0", root]
-    outputs = set()
-    for name in names:
-        offlinekit.convert(name, tmp_path / "out.hdf5")
-        outputs.add((tmp_path / "out.hdf5").read_bytes())
-    assert len(outputs) == 1
+    first, *others = map(offlinekit.open, names)
+    for other in others:
+        np.testing.assert_equal(offlinekit.load(other), offlinekit.load(first))
+        assert other.manifest.sources[0].name == first.manifest.sources[0].name
 
 
 def test_a_lone_file_is_read_without_its_spaces(recorded, tmp_path):

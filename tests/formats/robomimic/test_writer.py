@@ -123,7 +123,8 @@ def test_droid_gets_flat_names_and_columns(tmp_path, export, caplog):
 def test_names_that_would_clash_are_kept_apart(flat, export):
     arrays = counting(2, [1], **{"infos/dones": [7, 7], "infos/obs/x": [8, 8]})
     del arrays["observations"]
-    after = export(flat(arrays | {"observations/a/b": [1, 1], "observations/a_b": [2, 2]}))
+    source = flat(arrays | {"observations/a/b": [1, 1], "observations/a_b": [2, 2]})
+    after = export(offlinekit.open(source, boundaries="flags"))
     demo = {key.removeprefix("data/demo_0/"): np.ravel(value)[0] for key, value in after.items()}
     assert {demo["obs/a_b"], demo["obs/a_b_"]} == {1, 2}
     assert (demo["dones"], demo["infos/dones"], demo["infos/obs/x"]) == (0, 7, 8)
