@@ -83,9 +83,12 @@ def doubtful_resets(dataset: Dataset) -> Iterator[Finding]:
         # Stored next observations show every reset, and the reader has cut there. They show
         # nothing if they are only the observations shifted by a row, so that all ends run on.
         is_shifted = 2 * runs_on[episodes].sum() > (is_followed & has_final)[episodes].sum()
-        has_stored_next = "largest_next_difference" in source.details or (
-            not is_flat(source) and dataset.has_final()[episodes].all()
-        )
+        is_known = dataset.has_final()[episodes]
+        if "largest_next_difference" in source.details:
+            # Where environments reset within a step, the reader has found no final values.
+            has_stored_next = is_known.mean() > 0.5
+        else:
+            has_stored_next = is_known.all() and not is_flat(source)
         if has_stored_next and not is_shifted:
             continue
         rows = views.Runs(offsets[episodes], lengths[episodes])

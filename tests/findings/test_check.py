@@ -153,7 +153,9 @@ def test_stored_next_observations_prove_that_a_jump_is_no_reset_unless_only_shif
     assert findings(flat(arrays), "state-jump") == []
     assert findings(offlinekit.normalize(flat(arrays)), "state-jump") == []
     arrays["next_observations"] = np.roll(arrays["observations"], -1, axis=0)
-    assert [place[1] for place in places(flat(arrays), "state-jump")] == [3]
+    for mode in ("same-step", "disabled"):
+        shifted = offlinekit.open(flat(arrays), autoreset=mode)
+        assert [place[1] for place in places(shifted, "state-jump")] == [3]
 
 
 def test_a_wrapping_angle_is_no_jump_once_normalized(flat):
@@ -267,7 +269,7 @@ def test_pieces_of_one_episode_on_both_sides_of_a_split(flat):
     [
         ("flat/d3rlpy-cartpole.h5", []),
         ("flat/empty.hdf5", ["unreadable"]),
-        ("flat/fetch-push.hdf5", ["constant-column", "time-limit-terminal"]),
+        ("flat/fetch-push.hdf5", ["constant-column"]),
         ("flat/maze2d.hdf5", ["no-reset", "unflagged-tail"]),
         ("flat/soccer.hdf5", ["time-limit-terminal", "unflagged-tail"]),
         ("minari/D4RL/door/human-v2", []),

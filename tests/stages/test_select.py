@@ -190,7 +190,10 @@ def test_masks_and_columns_follow_their_rows(five):
 def test_every_kth_by_rank_is_dwbcs_expert_set(episodes, every):
     returns = np.random.default_rng(0).normal(size=400)
     best = np.argsort(-returns)[: len(returns) // 20]
-    dataset, criteria = episodes([1] * 400, rewards=returns), {"top": "5%", "ranks": f"1::{every}"}
+    dataset, criteria = (
+        episodes([2] * 400, rewards=returns.repeat(2)),
+        {"top": "5%", "ranks": f"1::{every}"},
+    )
     assert select(dataset, **criteria).columns["source_episode"].tolist() == sorted(best[1::every])
     assert select(dataset, **criteria, invert=True).episodes == 400 - len(best[1::every])
 

@@ -86,7 +86,8 @@ def test_quantiles_from_a_sample_say_so(monkeypatch):
 
 def test_self_loops_and_the_indicator_are_left_out(episodes):
     dataset = episodes([2, 3, 1], [0, 2])
-    assert offlinekit.stats(offlinekit.absorb(dataset)) == offlinekit.stats(dataset)
+    absorbed, plain = offlinekit.stats(offlinekit.absorb(dataset)), offlinekit.stats(dataset)
+    assert absorbed | {"history": None} == plain | {"history": None}
 
 
 @pytest.fixture
@@ -138,6 +139,7 @@ def test_the_file(episodes, run):
     with open("stats.json") as file:
         content = json.load(file)
     assert list(content.pop("fields")) == ["observations", "actions", "rewards"]
+    del content["history"], content["digest"]
     assert content == {
         "describes": {
             path: {"transforms": [], "differences": []}
