@@ -25,6 +25,8 @@ _GLANCE_ROWS = 1 << 16
 _SAMPLED_ROWS = 100
 # What holds after fewer flags than this may be chance.
 _FEWEST_FLAGS = 3
+# Where environments reset themselves, it shows at this share of the flags. A user may reset too.
+_HABIT = 0.9
 # In a small world, a few episodes may end where the next ones start.
 _FEWEST_UNENDING = 10
 # Shorter episodes of one length may well be games of so many moves.
@@ -229,16 +231,19 @@ def time_limit(lengths: IndexArray, is_terminal: BoolArray, name: str, where: st
     longest = int(lengths.max(initial=0))
     is_longest = lengths == longest
     count = int(is_longest.sum())
-    if count < _FEWEST_FLAGS or longest < _SHORTEST_TIME_LIMIT or not is_terminal[is_longest].all():
+    if count < 2 or longest < _SHORTEST_TIME_LIMIT or not is_terminal[is_longest].all():
         return None
     meaning = aliases.undecorated(name)
     is_for_every_end = meaning in (*aliases.DONE, *aliases.NOT_DONE, "terminal")
-    if is_longest.all():
+    is_round = longest % 10 == 0
+    if count < _FEWEST_FLAGS:
+        is_limit = is_for_every_end and is_round and is_longest.all()
+    elif is_longest.all():
         # Before D4RL had `timeouts`, its `terminals` were done flags.
         is_limit = is_for_every_end or meaning == "terminals"
     else:
         neighbours = [(lengths == longest - gap).sum() for gap in (1, 2, 3)]
-        is_likely = longest % 10 == 0 or 2 * count >= len(lengths)
+        is_likely = is_round or 2 * count >= len(lengths)
         is_limit = is_for_every_end and is_likely and count > 2 * max(neighbours)
     if not is_limit:
         return None
@@ -272,17 +277,19 @@ def _check_by_successors(
     steps: FlatSteps, flagged: IndexArray, continuing: IndexArray, last_rows: IndexArray
 ) -> None:
     """`continuing` are the flagged rows whose next observation is the row after them."""
-    if not len(continuing):
+    # In a small world, an episode may end where the next one starts, but not every time. Some
+    # loggers put in the final observation at one kind of end alone.
+    kinds = [flagged[among(flagged, rows)] for rows in (steps.terminals, steps.flagged("timeouts"))]
+    groups = [flagged, *(rows for rows in kinds if len(rows) >= _FEWEST_FLAGS)]
+    if not len(continuing) or all(among(rows, continuing).mean() < _HABIT for rows in groups):
         return
     rows = steps.glance(continuing)
     earn_nothing, is_telling = _zero_rewards(steps, rows + 1)
     within = move_after(steps.fields, rows, last_rows)
     after = move_after(steps.fields, rows + 1, last_rows)
     is_seen = within is Move.JUMPS or (earn_nothing and after is Move.JUMPS)
-    # In a small world, an episode may end where the next one starts, but not every time.
-    is_habit = len(continuing) == len(flagged)
-    is_hidden = within is Move.UNKNOWN and len(flagged) >= _FEWEST_FLAGS
-    if is_seen or (is_habit and (is_hidden or is_telling or steps.recordings.is_vector_env)):
+    may_be_hidden = within is not Move.CONTINUES and len(continuing) >= _FEWEST_FLAGS
+    if is_seen or may_be_hidden or is_telling or steps.recordings.is_vector_env:
         modes = [_NEXT_STEP, _SAME_STEP] if earn_nothing else [_SAME_STEP]
         fact = (
             f"at the flag of row {rows[0]:,}, the next observation is that of the following row, "
@@ -330,7 +337,9 @@ def _zero_rewards(steps: FlatSteps, rows: IndexArray) -> tuple[bool, bool]:
     # The very first row is a step. If its reward is zero too, episodes just begin that way.
     first = rewards.read(0, min(steps.count, _GLANCE_ROWS))
     zeros = first.size - np.count_nonzero(first)
-    return True, bool(len(rows) >= _FEWEST_FLAGS and first[0].any() and zeros <= 2 * len(rows))
+    is_rare = zeros <= 2 * len(rows)
+    is_no_chance = len(rows) >= _FEWEST_FLAGS or zeros * _SHORTEST_TIME_LIMIT <= first.size
+    return True, bool(first[0].any() and is_rare and is_no_chance)
 
 
 def check_unused_flags(steps: FlatSteps, last_rows: IndexArray) -> None:
@@ -358,7 +367,7 @@ def _ends_marked_by(name: str, flags: Field) -> IndexArray:
         return views.true_rows(views.Mapped(np.logical_not, flags))
     if name not in aliases.ALIASES["episode_terminals"]:
         return NO_ROWS
-    # A name this short may as well be a distance.
-    if name == "d" and not all(np.isin(block, (0, 1)).all() for block in flags.blocks()):
+    # Other numbers are codes, or a distance `d`, and say nothing sure of the ends.
+    if not all(np.isin(block, (0, 1)).all() for block in flags.blocks()):
         return NO_ROWS
     return views.true_rows(flags)
