@@ -27,6 +27,8 @@ from offlinekit.measure.resets import Motion, jumps_over
 _SAMPLED_ROWS = 100
 # So many unflagged episodes of one step are no episodes, if they are this share of the breaks.
 _FEWEST_LONE_ROWS, _LONE_SHARE = 10, 0.02
+# Where no row at all leads to another, this many will do.
+_FEWEST_IF_ALL = 3
 
 
 class Rule(NamedTuple):
@@ -90,19 +92,17 @@ def _first_episodes(steps: FlatSteps, rule: Rule, count: int) -> FlatSteps:
 def _are_independent(steps: FlatSteps, breaks: IndexArray) -> bool:
     """Whether the rows are shuffled, synthetic or corrupted transitions, rather than episodes.
 
-    Those have rows that neither follow the one before nor lead to the one after, and yet are no
-    terminals. A time limit that has no flag makes breaks too, but never two in a row.
+    Those have rows that neither follow the one before nor lead to the one after, and yet have no
+    flag. A time limit that has no flag makes breaks too, but never two in a row.
     """
     if not steps.has_successors:
         return False
     ends = union(breaks, steps.dead_ends)
     lone = ends[(np.diff(ends, prepend=-1) == 1) & among(ends, breaks)]
-    lone = lone[~among(lone, steps.terminals)]
-    if len(union(ends, steps.flagged("flags"))) == steps.count:
-        # No row leads to another. A few may be short episodes, if flags or marks say so.
-        is_stated = steps.episode_terminals is not None or len(steps.flagged("timeouts")) > 0
-        return len(lone) >= (_FEWEST_LONE_ROWS if is_stated else 3)
-    lone = lone[~among(lone, union(steps.flagged("timeouts"), steps.flagged("episode_terminals")))]
+    flagged = union(steps.flagged("flags"), steps.flagged("episode_terminals"))
+    lone = lone[~among(lone, flagged)]
+    if len(union(ends, flagged)) == steps.count:
+        return len(lone) >= _FEWEST_IF_ALL
     return len(lone) >= max(_FEWEST_LONE_ROWS, _LONE_SHARE * len(breaks))
 
 

@@ -3,7 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import as_array, held
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import UNSTATED
+from offlinekit.formats.arrays.alike import AlikeEpisodes
 from offlinekit.formats.arrays.episodes import EpisodeTrees, as_dict
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.arrays.reader import read_tree
@@ -103,7 +104,16 @@ def from_episodes(
             f"from_episodes takes an iterable of episodes, not a {type(episodes).__name__}. "
             "For a mapping of arrays, use from_arrays."
         )
-    spooled = _SpooledEpisodes(islice(episodes, options.limit), name)
+    wanted, alike = islice(episodes, options.limit), AlikeEpisodes()
+    unlike = []
+    for episode in wanted:
+        if not alike.add(episode):
+            unlike = [episode]
+            break
+    dataset = None if unlike else alike.dataset(options, name)
+    if dataset is not None:
+        return dataset
+    spooled = _SpooledEpisodes(chain(alike.one_by_one(), unlike, wanted), name)
     return read_tree(spooled, name=name, source=Source(name, "arrays"), options=options)
 
 

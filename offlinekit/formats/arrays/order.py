@@ -95,8 +95,12 @@ def _stops(name: str, values: Array, named: NamedArrays) -> Array | None:
     """Return the row after each episode's last, by what an array of this name holds."""
     steps, mark = named.steps, spelling(name)
     if mark in aliases.EPISODE_IDS:
-        is_per_step = len(values) == steps
-        return np.append(_changes(values) + 1, steps) if is_per_step else None
+        changes = _changes(values)
+        # The ids of shuffled rows say where each came from, and nothing of these episodes.
+        are_shuffled = 2 * len(changes) > steps and len(changes) >= 2 * len(np.unique(values))
+        if len(values) != steps or (are_shuffled and named.has_successors):
+            return None
+        return np.append(changes + 1, steps)
     if values.dtype.kind not in "biuf":
         return None
     if mark == "indices":

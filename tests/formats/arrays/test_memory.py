@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 import tracemalloc
+from collections import OrderedDict
 
 import h5py
 import numpy as np
@@ -25,6 +26,7 @@ from tests.support.saving import (
     walks,
     warnings_in,
     with_next,
+    without,
 )
 
 EPISODES = walks([5, 1, 4])
@@ -211,3 +213,28 @@ def posed(arrays):
 )
 def test_a_stated_meaning_survives_every_layout(read):
     assert read()["observations"].description == POSE
+
+
+@given(
+    lengths=st.lists(st.integers(1, 4), min_size=32, max_size=40),
+    form=st.sampled_from([dict, with_next]),
+    lacking=st.sampled_from([(), ("timeouts",), ("terminals", "timeouts"), ("rewards",)]),
+    odd=st.sampled_from([None, "unflagged", "inner terminal", "another type"]),
+)
+def test_short_episodes_are_read_alike_at_once_and_one_by_one(lengths, form, lacking, odd):
+    episodes = [
+        form(each) | {"cost": -each["rewards"], "seed": number, "task": f"task {number}"}
+        for number, each in enumerate(walks(lengths))
+    ]
+    last = episodes[-1]
+    if odd == "unflagged":
+        last["terminals"] = last["timeouts"] = flags(lengths[-1], [])
+    elif odd == "inner terminal":
+        last["terminals"] = flags(lengths[-1], range(lengths[-1]))
+    elif odd == "another type":
+        last["actions"] = last["actions"].astype(float)
+    episodes = [without(each, *lacking) for each in episodes]
+    at_once = offlinekit.from_episodes(episodes)
+    one_by_one = offlinekit.from_episodes(map(OrderedDict, episodes))
+    assert_same(at_once, one_by_one)
+    np.testing.assert_equal(at_once.columns, one_by_one.columns)
