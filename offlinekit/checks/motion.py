@@ -168,7 +168,8 @@ def _first_leaps(rows: FloatArray) -> BoolArray:
     least = np.maximum(_SPIKE * largest, _LEAST_RANGE * np.ptp(rows[1:], axis=0))
     # A column that is set once, as a goal or a flag is, hardly moves afterwards.
     keeps_moving = (moves[1:] > 0).mean(axis=0) > 0.5
-    return np.asarray((moves[0] > least) & keeps_moving & ~wraps(rows[0], rows[1], largest))
+    leaps: BoolArray = (moves[0] > least) & keeps_moving
+    return leaps & ~wraps(rows[0], rows[1], largest) if leaps.any() else leaps
 
 
 def time_gaps(peers: Peers) -> Iterator[Finding]:
