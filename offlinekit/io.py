@@ -33,6 +33,7 @@ from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, wr
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.export import Compression, export_arrays, where_present, write_export
 from offlinekit.formats.format import ReadOptions
+from offlinekit.formats.record import READ_AS
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
 from offlinekit.storage.inputs import decode_text, parse_json
@@ -424,7 +425,9 @@ def _own_format(dataset: Dataset) -> str:
     formats = set()
     for source in dataset.manifest.sources:
         is_older = str(source.details.get("codebase_version")).startswith("v2")
-        formats.add("lerobot-v2" if source.format == "lerobot" and is_older else source.format)
+        recorded = "lerobot-v2" if source.format == "lerobot" and is_older else source.format
+        # An export of ours has the sources of what it was made of.
+        formats.add(source.details.get(READ_AS, recorded))
     own = min(formats)
     if len(formats) > 1 or own not in registry.writable():
         raise UsageError(

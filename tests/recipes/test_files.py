@@ -200,8 +200,7 @@ def test_no_output_of_a_replaced_run_stays(run):
 def test_an_earlier_output_stays_if_it_is_an_input_and_is_refused_if_it_changed(run):
     data = GOLDEN / "expert.hdf5"
     offlinekit.run("smodice", "out", {"expert": data, "offline": data, "expert_episodes": 2})
-    arguments = ["run", "iql-antmaze", "--set", "data=out/demonstration.hdf5", "-o", "out"]
-    arguments += ["--set", "edit.shift="]
+    arguments = ["run", "rlpd", "--set", "data=out/demonstration.hdf5", "-o", "out"]
     Path("out/stats.json").write_text("{}")
     assert "stats.json" in run(*arguments, status=1).stderr
     run(*arguments, "--overwrite")
