@@ -27,7 +27,8 @@ from offlinekit.base.types import Array, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import join
 from offlinekit.fields.field import Field
-from offlinekit.formats import provenance, registry
+from offlinekit.formats import provenance, registry, seal
+from offlinekit.formats.canonical import holders
 from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
@@ -291,8 +292,13 @@ def save(
     if as_shards:
         write_shards(dataset, output, plan, shard_size or DEFAULT_SIZE, resume=resume)
     else:
-        with atomic_file(output, dataset.inputs) as path:
+        with atomic_file(output, dataset.inputs, is_ours=is_unchanged) as path:
             write_file(dataset, path, plan)
+
+
+def is_unchanged(path: Path) -> bool:
+    """Whether a canonical file or an export is just as offlinekit wrote it. All of it is read."""
+    return seal.is_unchanged(path) or holders.is_unchanged(path)
 
 
 def require_fitting_name(output: PathLike, format: str, dataset: Dataset | None = None) -> None:

@@ -192,7 +192,9 @@ def _read_place(name: str, arguments: Arguments) -> Dataset:
     read_rows = partial(format.read, **_own(format.read, arguments))
     exported = record.read(format, probe, arguments.given, read_rows)
     dataset = exported or read_rows(probe)
-    origin = None if format.name == "offlinekit" else _origin(name, probe)
+    # A canonical file goes on with its history, unless that no longer tells all that was done.
+    goes_on = format.name == "offlinekit" and "accept_edits" not in arguments.given
+    origin = None if goes_on else _origin(name, probe)
     if origin and not exported and format.name not in _WITH_MANIFEST:
         _report_skipped(dataset)
         # A folder may grow between the shards that are made of it, so only a file has one digest.
@@ -290,7 +292,7 @@ def _finished(dataset: Dataset, arguments: Arguments, origin: Json | None) -> Da
     """Do what all readers leave to be done.
 
     Args:
-        origin: What the history is to say was read. A canonical file simply goes on with its own.
+        origin: What the history is to say was read, if anything.
     """
     stamp = " ".join(each.stamp for each in dataset.inputs) if dataset.inputs else None
     sources = tuple(replace(each, stamp=stamp) for each in dataset.manifest.sources)

@@ -26,7 +26,6 @@ from offlinekit.base.messages import (
 from offlinekit.base.options import Option, checked
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset, Input
-from offlinekit.formats import seal
 from offlinekit.formats.canonical.holders import as_if_at, reads_holders
 from offlinekit.formats.canonical.shard_writer import resuming
 from offlinekit.formats.format import InapplicableOptionError
@@ -148,7 +147,7 @@ def _replace_earlier_run(folder: Path, written: dict[str, Step], inputs: list[In
             stale += [folder / name for name in earlier["outputs"] if name not in names]
     stale = [path for path in stale if path.exists() and _may_go(path, folder, names, inputs)]
     for path in stale:
-        outputs.remove_with_batch(path, None, seal.is_unchanged)
+        outputs.remove_with_batch(path, None, io.is_unchanged)
     runs.append({"outputs": names, "datasets": datasets})
     with outputs.atomic_file(folder / RUNS_FILE, (), "a list of outputs", lambda _: True) as path:
         path.write_text(json.dumps(sorted(runs, key=lambda run: run["outputs"]), indent=1) + "\n")

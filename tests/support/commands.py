@@ -23,11 +23,10 @@ WRITING = {
             "minari",
             "robomimic",
             "ted",
-            "lerobot",
-            "lerobot-v2",
             "rlds",
             "zarr",
             "aloha",
         )
     },
+    **{to: ["export", "in.hdf5", "--to", to, "--fps", "30"] for to in ("lerobot", "lerobot-v2")},
 }
