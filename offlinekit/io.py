@@ -428,7 +428,7 @@ def format_of_name(output: PathLike | None) -> str | None:
 
 def _own_format(dataset: Dataset) -> str:
     """Return the format that all of a dataset's sources have, if it can be written."""
-    formats = set()
+    formats: set[str] = set()
     for source in dataset.manifest.sources:
         is_older = str(source.details.get("codebase_version")).startswith("v2")
         recorded = "lerobot-v2" if source.format == "lerobot" and is_older else source.format

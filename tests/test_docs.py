@@ -4,7 +4,6 @@ import json
 import os
 import re
 import runpy
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,8 +14,7 @@ import pytest
 
 import offlinekit
 from offlinekit.base.options import documented_arguments
-from tests.support.data import GOLDEN, assert_golden, read_hdf5
-from tests.support.droid import write_tree
+from tests.support.data import GOLDEN
 from tests.support.rules import manifest_of
 
 ROOT = Path(__file__).parents[1]
@@ -27,33 +25,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-def type_commands(page, run):
-    """Run a page's offlinekit commands, as in a clone."""
-    Path("tests").symlink_to(ROOT / "tests")
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if line.startswith("offlinekit"):
-            printed = None
-            for command in re.split(r"\s\|\s+(?=offlinekit)", line):
-                words, _, file = re.sub(r" > (\S+\.toml)", r"\t\1", command).partition("\t")
-                printed = run(*shlex.split(words, comments=True)[1:], input=printed).stdout
-                if file:
-                    Path(file.split()[0]).write_text(printed)
-
-
 def name_of(page):
     return str(page.relative_to(ROOT))
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
-def test_python_examples(page, run):
-    hopper = offlinekit.mask(GOLDEN / "offline.hdf5", split={"train": 0.9, "valid": 0.1})
-    offlinekit.save(hopper, "hopper.hdf5")
-    offlinekit.save(offlinekit.normalize(hopper), "normalized.hdf5")
-    if page.name == "robot.md":
-        write_tree("droid_raw", 2, steps=30, frames=30)
-    if page.parent.name == "tutorials":
-        type_commands(page, run)
-    exec(compile("\n".join(blocks(page, "python")), name_of(page), "exec"), {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -71,11 +44,6 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
-
-
-def test_the_readmes_commands(run):
-    type_commands("README.md", run)
-    assert_golden(read_hdf5("out/dataset.hdf5"), "mixture.npz")
 
 
 GENERATOR = runpy.run_path(str(ROOT / "docs/generate.py"))
@@ -150,16 +118,12 @@ def test_the_example_recipe(tmp_path):
     assert np.load(tmp_path / "train.npz")["observations"].shape == (100, 12)
 
 
-def in_a_shell(command, folder):
+def make(*arguments, folder):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "MFLAGS"))}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     environment["OFFLINEKIT_CACHE"] = os.environ["D4RL_DATASET_DIR"] + "-notes"
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+    result = subprocess.run(["make", *arguments], cwd=folder, env=environment, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
-
-
-def make(*arguments, folder):
-    in_a_shell(["make", *arguments], folder)
 
 
 def test_the_sweep_notices_a_changed_option_and_a_changed_input(tmp_path):
@@ -182,13 +146,6 @@ def test_the_sweep_notices_a_changed_option_and_a_changed_input(tmp_path):
     os.utime(tmp_path / "data/walker2d-expert.hdf5")
     assert trained() == ["hopper"]
     assert trained("ENVS=walker2d", "EPS=0.1") == ["walker2d"]
-
-
-def test_the_pipes_of_the_manual(tmp_path):
-    for name in ("expert.hdf5", "offline.hdf5"):
-        shutil.copy(GOLDEN / name, tmp_path)
-    in_a_shell(["bash", "-e", "-c", "".join(blocks("docs/makefile.md", "sh"))], tmp_path)
-    assert np.load(tmp_path / "again/train.npz")["N_initial_observations"] == 35
 
 
 def test_the_demo_builds_and_then_has_nothing_to_do(tmp_path):

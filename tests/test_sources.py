@@ -211,3 +211,11 @@ def test_limit_counts_the_pieces_of_an_episode_as_one(episodes):
     for source in (pieces, path):
         rows = offlinekit.load(source, limit=2)["observations"]
         assert rows.ravel().tolist() == [0, 1, 3, 4, 5, 6, 8, 9]
+
+
+def test_episodes_of_any_format_are_cut_further(episodes, tmp_path):
+    dataset = episodes([7, 3])
+    offlinekit.save(dataset, tmp_path / "canonical.hdf5")
+    offlinekit.export(dataset, tmp_path / "minari-v0", to="minari")
+    for source in (dataset, tmp_path / "canonical.hdf5", tmp_path / "minari-v0"):
+        assert offlinekit.open(source, max_episode_steps=4).lengths.tolist() == [4, 3, 3]

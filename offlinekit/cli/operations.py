@@ -27,7 +27,7 @@ from offlinekit.formats.provenance import is_stream
 from offlinekit.formats.registry import formats_that_write_with
 from offlinekit.stages import registry as stages
 from offlinekit.storage.inputs import NamedInput
-from offlinekit.storage.outputs import atomic_file
+from offlinekit.storage.outputs import atomic_file, together
 
 _output_or_recipe = click.option(
     "-o",
@@ -121,8 +121,11 @@ def _export() -> click.Command:
         if to and not os.path.exists(output):  # One that exists may be an input, which is worse.
             io.require_fitting_name(output, to)
         dataset = io.open(source, **reading)
-        io.export(dataset, output, **options, **saving)
-        log.info(f"Wrote {output}.")
+        with together() as batch:
+            io.export(dataset, output, **options, **saving)
+        # There is one for each side, if the name has {split} in it.
+        for name in [each.name for each in batch.ready] if "{split}" in output else [output]:
+            log.info(f"Wrote {name}.")
         if as_json:
             print_json({"output": output, "steps": dataset.steps, "episodes": dataset.episodes})
 

@@ -40,7 +40,7 @@ def run_if_changed(
         watch_all(_own_modules())
         written = [os.fspath(each.place) for each in batch.ready]
     # Shards that are resumed are written where they lie.
-    if not written or "resume" in json.dumps(typed):
+    if any("resume" in group for group in typed.values() if isinstance(group, dict)):
         written.append(output)
     stamps = read | {path: stamp(path) for path in written}
     # With no note, the next run does the work again.

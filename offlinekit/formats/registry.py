@@ -39,6 +39,10 @@ from offlinekit.storage.remote import is_address, open_remote
 _WITH_MANIFEST = ("offlinekit", "dice")
 # In a folder that `run` wrote: see `runs_in`.
 RUNS_FILE = ".offlinekit-runs.json"
+# These say where episodes end. Readers of arrays take them; any other dataset is cut afterwards.
+_CUTTING = ("boundaries", "jump_distance", "max_episode_steps")
+# The reading options that change a dataset which is open already.
+_NARROWING = ("keep", "drop", "limit", "fps", "qlearning_if_d4rl", *_CUTTING)
 _MOST_LISTED, _MOST_ALIKE = 50, 5
 _ENDINGS_OF_PARTS = (".npz", ".npy", ".pkl", ".pt", ".hdf5", ".h5", ".csv", ".parquet")
 
@@ -150,7 +154,7 @@ def export_parameters() -> Parameters:
 
 def formats_that_read_with(option: str) -> list[str]:
     """Return the formats that have a reading option of their own. None, if all have it."""
-    if option in parameters_of(ReadOptions) or option == "imports":
+    if option in parameters_of(ReadOptions) or option in ("imports", *_CUTTING):
         return []
     names = []
     for name, format in formats().items():
@@ -176,6 +180,7 @@ def read(source: PathLike, arguments: Arguments) -> Dataset:
         else:
             format, dataset = _read_id(name, arguments)
             _report_skipped(dataset)
+            dataset = _cut(dataset, format, arguments)
             dataset = _finished(dataset, _applicable(arguments, format, name), {"id": name})
     for each in dataset.inputs:
         provenance.watch_all(each.files)  # Those of an id, and those that the input refers to.
@@ -192,6 +197,7 @@ def _read_place(name: str, arguments: Arguments) -> Dataset:
     read_rows = partial(format.read, **_own(format.read, arguments))
     exported = record.read(format, probe, arguments.given, read_rows)
     dataset = exported or read_rows(probe)
+    dataset = _cut(dataset, format, arguments)
     # A canonical file goes on with its history, unless that no longer tells all that was done.
     goes_on = format.name == "offlinekit" and "accept_edits" not in arguments.given
     origin = None if goes_on else _origin(name, probe)
@@ -309,13 +315,25 @@ def narrowed(dataset: Dataset, arguments: Arguments) -> Dataset:
     if not _is_narrowed(arguments):
         return dataset
     options = ReadOptions(**_own(ReadOptions, arguments))
-    return _converted(dataset.choosing(options.keep, options.drop), arguments)
+    dataset = _cut(dataset.choosing(options.keep, options.drop), formats()["offlinekit"], arguments)
+    return _converted(dataset, arguments)
+
+
+def _cut(dataset: Dataset, format: Format, arguments: Arguments) -> Dataset:
+    """Cut episodes further, by the options that the format's own reader did not take."""
+    taken = _options_of([format.options])
+    given = arguments.chosen
+    options = {name: given[name] for name in _CUTTING if name in given and name not in taken}
+    if not options:
+        return dataset
+    from offlinekit.formats.arrays.options import FlatOptions
+    from offlinekit.formats.arrays.recut import recut
+
+    return recut(dataset, FlatOptions(**options))
 
 
 def _is_narrowed(arguments: Arguments) -> bool:
-    return any(
-        name in arguments.given for name in ("keep", "drop", "limit", "fps", "qlearning_if_d4rl")
-    )
+    return any(name in arguments.given for name in _NARROWING)
 
 
 def _converted(dataset: Dataset, arguments: Arguments, origin: Json | None = None) -> Dataset:
@@ -385,7 +403,7 @@ def _applicable(arguments: Arguments, format: Format, where: str) -> Arguments:
     fetchers = [each.open_id for each in formats().values()]
     known = _options_of([format.options, format.read, *fetchers])
     for name in sorted(arguments.given):
-        if name in known:
+        if name in known or name in _CUTTING:
             continue
         option = f"{where}: " + Setting(name)
         reason = reading_parameters()[name].option.needless_elsewhere

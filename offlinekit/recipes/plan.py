@@ -259,8 +259,13 @@ class _Planner:
 
     def _holds(self, when: Any) -> bool:
         conditions = when if isinstance(when, list) and when else [when]
-        filled = [self._filled("when", each) for each in conditions]
-        return all(map(_is_on, filled))
+        results = []
+        for each in conditions:
+            # Only the recipe's own `not` counts, and none that a parameter brings.
+            is_negated = isinstance(each, str) and each.startswith("not ")
+            value = self._filled("when", each.removeprefix("not ") if is_negated else each)
+            results.append(_is_on(value) != is_negated)
+        return all(results)
 
     def _inputs(self, operation: Operation, keys: dict[str, Any]) -> dict[str, list[Source]]:
         """Take out of `keys` those that name inputs, and return the inputs by role."""

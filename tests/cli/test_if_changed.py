@@ -101,3 +101,13 @@ def test_all_that_a_command_reads_is_watched(works, command):
         assert works(*arguments) and times("out") != earlier
         assert not works(*arguments)
         earlier = times("out")
+
+
+def test_an_output_for_each_side(run, works):
+    run("mask", "in.hdf5", "--split", "train=0.5", "--split", "valid=0.5", "-o", "split.hdf5")
+    command = ["export", "split.hdf5", "-o", "{split}.npz"]
+    assert [works(*command), works(*command)] == [True, False]
+    os.remove("valid.npz")
+    assert works(*command)
+    assert "Wrote valid.npz" in run(*command).stderr
+    run("verify", "valid.npz")

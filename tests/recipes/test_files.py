@@ -218,3 +218,13 @@ def test_help_shows_a_recipes_parameters(run):
     shown = " ".join(run("run", "smodice", "--help").stdout.split())
     assert "--set expert_episodes=" in shown and "Default: 200." in shown and "--dry-run" in shown
     assert "Did you mean smodice" in run("run", "smodise", "--help", status=2).stderr
+
+
+@pytest.mark.parametrize(("value", "episodes"), [("", 1), ("false", 1), ("not failed", 8)])
+def test_not_turns_a_condition_round(run, value, episodes):
+    Path("mine.toml").write_text(
+        f'[parameters]\nall = ""\n[steps.select]\ninput = "{GOLDEN}/expert.hdf5"\ntop = 1\n'
+        'when = "not {all}"\n[steps.convert]\noutput = "dataset.hdf5"'
+    )
+    run("run", "mine.toml", "--set", f"all={value}", "-o", "out")
+    assert offlinekit.open("out").episodes == episodes
