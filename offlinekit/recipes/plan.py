@@ -295,8 +295,8 @@ class _Planner:
                 raise UsageError(f'{key}: {each} is a step, not a file. Write "@{each}".')
             filled = self._filled(key, each)
             for source in filled if isinstance(filled, list | tuple) else [filled]:
-                is_from_python = isinstance(source, Dataset | Mapping) and isinstance(each, str)
-                if is_from_python:
+                is_parameter = isinstance(each, str)
+                if isinstance(source, Dataset) or (isinstance(source, Mapping) and is_parameter):
                     sources.append(source)
                 elif not _is_blank(source):
                     sources.append(os.path.expanduser(text_of(source, key)))
