@@ -99,6 +99,8 @@ def _print_csv(rows: list[dict[str, Any]]) -> None:
 
 def _print(name: str, summary: dict[str, Any]) -> None:
     size = f"{counted(summary['steps'], 'step')} in {counted(summary['episodes'], 'episode')}"
+    if summary["independent"]:
+        size = counted(summary["steps"], "step") + ", with independent transitions"
     success = summary["success"]
     if success:
         size += f"; {success['episodes']:,} of {success['known']:,} succeed"
@@ -109,7 +111,8 @@ def _print(name: str, summary: dict[str, Any]) -> None:
         tasks.append(("", f"and {others:,} more"))
     print_table("Tasks", tasks, right=[0])
     _print_fields(summary["fields"])
-    _print_episodes(summary)
+    if not summary["independent"]:
+        _print_episodes(summary)
     _print_rest(summary)
 
 

@@ -10,13 +10,16 @@ from offlinekit.base.messages import DataError, Setting, UsageError, counted, li
 from offlinekit.base.options import Option, checked
 from offlinekit.base.types import TEXT, Json, PathLike
 from offlinekit.checks.finding import column_name, noted, type_name
+from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
 from offlinekit.fields.field import Field, disagreement
 from offlinekit.fields.meaning import column_count, conflicting_column
-from offlinekit.formats import robomimic, ted
+from offlinekit.formats import seal
 from offlinekit.inspection.info import origin_text
 from offlinekit.inspection.inputs import Input, Side, Values, aliases, as_field
 from offlinekit.inspection.mismatches import Mismatch, Tally, Tolerance, tallies
+
+_LONGEST_TEXT = 60
 
 
 @io.takes_reading_options
@@ -45,14 +48,16 @@ def diff(
         second: Likewise.
         atol: The absolute tolerance.
         rtol: The tolerance relative to the second.
-        arrays: Compare the stored arrays, and find no episodes. So it is for dice and ted exports.
+        arrays: Compare the stored arrays, and find no episodes. So it is for a dice export.
         keep: Compare only these.
         drop: Do not compare these.
     """
     options |= {"format": format, "limit": limit}
     options = io.given_reading(on_error=on_error, allow_links=allow_links, **options)
     inputs = [Input(each, options) for each in (first, second)]
-    as_stored = arrays or any(each.is_export for each in inputs)
+    # A ted export has names and shapes of its own, so as it is stored it is only like another.
+    is_one_ted = sum(each.is_ted for each in inputs) == 1
+    as_stored = arrays or (any(each.is_export for each in inputs) and not is_one_ted)
     a, b = _stored_sides(inputs, options, arrays=arrays) if as_stored else _read_sides(inputs)
     result = _differences(a, b, Tolerance(atol, rtol), keep, drop)
     if result["same"] and not as_stored and all(each.is_foreign_file for each in inputs):
@@ -67,14 +72,6 @@ def diff(
 
 def _stored_sides(inputs: list[Input], options: dict[str, Any], *, arrays: bool) -> list[Side]:
     """Take each input as its stored arrays or, if it is no plain file, as its transitions."""
-    tensors = [each.probe.name for each in inputs if each.probe and ted.is_export(each.probe)]
-    if len(tensors) == 1:
-        raise DataError(
-            "{name}: a ted export has names and shapes of its own, so it compares only with "
-            "another. Export the other input with {ted}, and compare the two.",
-            name=tensors[0],
-            ted=Setting("to", "ted", stage="export"),
-        )
     sides, is_any_read = [], False
     for each in inputs:
         stored = each.stored_arrays() if arrays or each.is_export or not each.is_ours else None
@@ -98,16 +95,16 @@ def _read_sides(inputs: list[Input]) -> list[Side]:
         options = {} if each.is_ours and is_any_foreign else each.options
         dataset = io.open(each.data, **options)
         opened.append(dataset)
-        formats.append(None if each.is_ours else dataset.manifest.sources[0].format)
-    sides = [Side.of_dataset(dataset, whole=formats[0] == formats[1]) for dataset in opened]
-    if formats.count("robomimic") == 1:
-        export = formats.index("robomimic")
-        names = robomimic.paths_read_back(opened[1 - export])
-        sides[export] = sides[export].named_like(sides[1 - export], names)
-    return sides
+        formats.append(_foreign_format(each, dataset))
+    return [Side.of_dataset(dataset, whole=formats[0] == formats[1]) for dataset in opened]
 
 
-_LONGEST_TEXT = 60
+def _foreign_format(given: Input, dataset: Dataset) -> str | None:
+    """An export reads back with the sources that it was made from, but may hold less than they."""
+    if given.is_ours:
+        return None
+    is_export = given.probe is not None and seal.record_of(given.probe.path) is not None
+    return "export" if is_export else dataset.manifest.sources[0].format
 
 
 def _differences(

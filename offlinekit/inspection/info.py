@@ -53,8 +53,8 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
     lengths = real_lengths(dataset)
     successes, texts = _successes(dataset), _instructions(dataset)
     returns = np.full(dataset.episodes, None)
-    if "rewards" in dataset:
-        known = has_rewards(dataset)
+    known = has_return(dataset)
+    if known.any():
         returns[known] = dataset.returns[known]
     rows: list[Json] = strict_json(
         [
@@ -71,6 +71,13 @@ def episode_table(dataset: Dataset, findings: Iterable[Json], episodes: IndexArr
         ]
     )
     return rows
+
+
+def has_return(dataset: Dataset) -> BoolArray:
+    """Per episode: whether its rewards add up to a return. Independent transitions have none."""
+    if "rewards" not in dataset or dataset.is_independent:
+        return np.zeros(dataset.episodes, bool)
+    return has_rewards(dataset)
 
 
 def meaning_text(meaning: Meaning) -> str:
@@ -129,13 +136,14 @@ def _instructions(dataset: Dataset) -> list[str | None]:
 
 def _summary(dataset: Dataset) -> Json:
     """Describe a dataset, reading nothing per step but its rewards, flags and masks."""
-    rewarded = has_rewards(dataset) if "rewards" in dataset else np.zeros(dataset.episodes, bool)
+    rewarded = has_return(dataset)
     returns = dataset.returns[rewarded] if rewarded.any() else None
     known = [success for success in _successes(dataset) if success is not None]
     result: Json = strict_json(
         {
             "steps": dataset.steps,
             "episodes": dataset.episodes,
+            "independent": dataset.is_independent,
             "success": {"episodes": sum(known), "known": len(known)} if known else None,
             "tasks": dict(Counter(filter(None, _instructions(dataset))).most_common()),
             "fields": {path: _field(dataset, path) for path in dataset.fields},

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from offlinekit import io
-from offlinekit.base.messages import DataError, UsageError, log
+from offlinekit.base.messages import DataError, UsageError
 from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.checks.finding import Place
 from offlinekit.dataset.dataset import Dataset
@@ -55,6 +55,10 @@ class Input:
             return dice.is_export(self.probe) or ted.is_export(self.probe)
 
     @property
+    def is_ted(self) -> bool:
+        return self.probe is not None and self.is_export and ted.is_export(self.probe)
+
+    @property
     def is_foreign_file(self) -> bool:
         return self.probe is not None and not self.is_ours and self.probe.path.is_file()
 
@@ -93,7 +97,7 @@ def _hdf5_arrays(root: Group) -> Arrays:
         elif leaf.is_plain:
             arrays[path] = field_of(leaf) if leaf.shape else held(leaf.load())
         else:
-            log.warning(f"{root.where}: left out {path}, of type {leaf.stored_dtype}.")
+            arrays[path] = leaf  # It refuses to be compared, unless it is dropped.
     return arrays
 
 
@@ -166,29 +170,6 @@ class Side:
 
     def __getitem__(self, path: str) -> Values:
         return self.arrays[path] if path in self.arrays else self.extras[path]
-
-    def named_like(self, source: "Side", names: Mapping[str, str]) -> Self:
-        """Give an export's arrays the paths and shapes that they have in its source.
-
-        Args:
-            source: What it may have been exported from.
-            names: For each path of the source, the path under which the export reads it back.
-        """
-        arrays, extras = dict(self.arrays), dict(self.extras)
-        finals = {layout.FINAL + path: layout.FINAL + own for path, own in names.items()}
-        for path, own in {**names, **finals}.items():
-            if path not in source.arrays or not (path in arrays or own in arrays):
-                continue
-            values = arrays.pop(path if path in arrays else own)
-            # The export gives a single number per step a last axis.
-            was_scalar = len(source.arrays[path].shape) == 1
-            if isinstance(values, Field) and values.row_shape == (1,) and was_scalar:
-                values = views.reshape_rows(values, ())
-            arrays[path] = values
-        # It also has a group of actions joined into one array, which the source lacks.
-        if "actions" in arrays and len(paths.under(arrays, "actions")) > 1:
-            extras["actions"] = arrays.pop("actions")
-        return replace(self, arrays=arrays, extras=extras)
 
     def only(self, keep: Sequence[str], drop: Sequence[str]) -> Self:
         """Return this side with the arrays that `--keep` and `--drop` leave."""

@@ -2,16 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128
 
 from offlinekit.base import runner
-from offlinekit.base.types import TEXT, Array, BoolArray, FloatArray
-from offlinekit.fields.field import Field
+from offlinekit.base.types import TEXT, Array, BoolArray, FloatArray, IndexArray
+from offlinekit.fields import views
+from offlinekit.fields.field import Field, origins
 from offlinekit.storage.blocks import Span, pieces_of
+from offlinekit.storage.media.mp4 import Packets
+from offlinekit.storage.media.pictures import PictureFrames
+from offlinekit.storage.media.video import ClipFrames
+
+# The stored form of this many frames is compared at once.
+_MARKED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -53,16 +61,72 @@ class Tally:
             max(self.tolerated, later.tolerated),
         )
 
+    def among(self, rows: IndexArray) -> "Tally":
+        """Given that it is a tally of these rows only, number them as the whole array does."""
+
+        def placed(found: Mismatch | None) -> Mismatch | None:
+            return found and replace(found, index=(int(rows[found.index[0]]), *found.index[1:]))
+
+        return replace(self, first=placed(self.first), largest=placed(self.largest))
+
 
 def tallies(pairs: Mapping[str, tuple[Field, Field]], tolerance: Tolerance) -> dict[str, Tally]:
     """Compare the rows that both arrays of each pair have. Their rows are of one size."""
-    shorter = {path: min(pair, key=len) for path, pair in pairs.items()}
+    # Frames that are stored alike are the same, and only the others are decoded.
+    unlike = {}
+    for path, (a, b) in pairs.items():
+        if a.encoding and a.encoding == b.encoding:
+            unlike[path] = _rows_stored_unlike(a, b)
+    compared = dict(pairs)
+    for path, rows in unlike.items():
+        compared[path] = views.take(pairs[path][0], rows), views.take(pairs[path][1], rows)
+
+    shorter = {path: min(pair, key=len) for path, pair in compared.items()}
     totals = dict.fromkeys(pairs, Tally())
-    work = partial(_tally_piece, pairs, tolerance)
+    work = partial(_tally_piece, compared, tolerance)
     for piece in runner.anywhere(work, pieces_of(shorter), "Comparing"):
         for path, tally in piece:
             totals[path] = totals[path].then(tally)
+    for path, rows in unlike.items():
+        totals[path] = totals[path].among(rows)
     return totals
+
+
+def _rows_stored_unlike(a: Field, b: Field) -> IndexArray:
+    def unlike_from(start: int) -> IndexArray:
+        rows = np.arange(start, min(start + _MARKED_ROWS, len(a), len(b)))
+        marks = _marks(a, rows)
+        return rows.compress((marks != _marks(b, rows)) | (marks == ""))
+
+    found = runner.in_threads(unlike_from, range(0, min(len(a), len(b)), _MARKED_ROWS))
+    return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def _marks(field: Field, rows: IndexArray) -> Array:
+    """Return a digest of all that each frame is decoded from, or "" where that is not known."""
+    marks = np.full(len(rows), "", object)
+    for places, origin, its_rows in origins(field, rows):
+        if isinstance(origin, PictureFrames):
+            marks[places] = [xxh3_128(file).hexdigest() for file in origin.files.take(its_rows)]
+        elif isinstance(origin, ClipFrames) and origin.encoding:
+            marks[places] = _marks_in_video(origin, its_rows)
+    return marks
+
+
+def _marks_in_video(video: ClipFrames, frames: IndexArray) -> list[str]:
+    """A frame is made of the packets from its key frame to its own, whichever file they are in."""
+    index = video.checked_index()
+    packets = Packets.around(video.clip, int(frames.min()), int(frames.max()) + 1)
+    if packets is None:
+        return [""] * len(frames)
+    by_stamp, so_far = {}, xxh3_128()
+    for number in packets.numbers:
+        if index.is_key[number]:
+            so_far = xxh3_128(repr(index.settings).encode())
+        offset, size, stamp = index.packets[number].tolist()
+        so_far.update(video.clip.read(offset, size).data)
+        by_stamp[stamp] = so_far.hexdigest()
+    return [by_stamp[stamp] for stamp in index.stamps[frames].tolist()]
 
 
 def _tally_piece(

@@ -1,6 +1,7 @@
 """`stats`: each column's figures, in our own layout or in that of a trainer."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import PurePath
 from typing import Annotated, Literal, TypeAlias
@@ -93,7 +94,7 @@ def pooled(
     masked = []
     for part in parts:
         episodes, step_masks = _chosen_episodes(part, mask)
-        masked.append(select(episodes, mask=step_masks) if step_masks else episodes)
+        masked.append(_unmasked(select(episodes, mask=step_masks) if step_masks else episodes))
     if layout == "openvla":
         return {
             key: files.openvla(part, _normalized_columns(part, leave))
@@ -130,6 +131,11 @@ def _chosen_episodes(part: Dataset, masks: Sequence[str]) -> tuple[Dataset, list
     return (select(episodes, mask=others) if others else episodes), step_masks
 
 
+def _unmasked(part: Dataset) -> Dataset:
+    """The masks have done their work, and inputs that differ in them can still be pooled."""
+    return replace(part, episode_masks={}, step_masks={})
+
+
 def _measured_fields(dataset: Dataset, only: Sequence[str], *, frames: bool) -> list[str]:
     """Decoding takes far longer than all the rest, so it is done for frames that are asked for."""
     measured, left_out = [], []
@@ -157,7 +163,7 @@ def _for_openpi(
         may_start = np.ones(episodes.steps, bool)
         for mask in step_masks:
             may_start &= episodes.step_masks[mask][:]
-        chosen.append(episodes)
+        chosen.append(_unmasked(episodes))
         allowed.append(may_start)
     dataset, starts = combine(chosen), np.flatnonzero(np.concatenate(allowed))
     if len(starts) == 0:

@@ -190,6 +190,7 @@ def test_a_wrong_option_is_not_a_fault_of_the_file(path):
     ],
 )
 @pytest.mark.parametrize("reading", [[], ["--qlearning"]], ids=["plain", "qlearning"])
+@pytest.mark.warns("join-lacks-final-values")
 def test_what_the_tool_writes_is_clean(run, command, reading):
     inputs = ["--expert", GOLDEN / "expert.hdf5", "--offline", GOLDEN / "offline.hdf5"]
     run("mix", *inputs, *reading, "-o", "mixture.hdf5")

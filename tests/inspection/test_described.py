@@ -94,7 +94,7 @@ def test_diff_notes_other_forms_and_rules(arm):
 def test_padding_counts_in_no_figure(tmp_path):
     rng = np.random.default_rng(0)
     wide = {"observations": 7 + rng.random((8, 4)), "rewards": np.full(8, 5.0)}
-    narrow = {"observations": 7 + rng.random((8, 3)), "rewards": np.zeros(8)}
+    narrow = {"observations": 7 + rng.random((8, 3)), "rewards": np.full(8, -3.0)}
     parts = (offlinekit.from_arrays(arrays, lengths=[4, 4]) for arrays in (wide, narrow))
     mixture = offlinekit.mix(*parts, pad=True)
     rewards = Variable(mixture["rewards"], real=ArrayField(np.arange(16) < 8))
@@ -110,7 +110,7 @@ def test_padding_counts_in_no_figure(tmp_path):
     offlinekit.report(mixture, tmp_path / "page.html", episodes=[3])
     page = (tmp_path / "page.html").read_text("utf-8")
     assert "always 20" in page and "always 5" in page and "16 states" in page
-    assert "always 0" not in page and "<span>0</span>" not in page
+    assert "always 0" not in page and "always -3" not in page and "<span>0</span>" not in page
 
 
 def test_a_dataset_without_rewards_has_no_returns(arm, tmp_path):
@@ -119,6 +119,18 @@ def test_a_dataset_without_rewards_has_no_returns(arm, tmp_path):
     assert [row["return"] for row in offlinekit.info(bare, episodes=True)] == [None, None]
     offlinekit.report(bare, tmp_path / "page.html")
     assert "<h2>Lengths</h2>" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_independent_transitions_have_no_returns(run):
+    dataset = offlinekit.from_arrays(rollouts([1] * 12))
+    sources = (replace(dataset.manifest.sources[0], independent=True),)
+    offlinekit.save(replace(dataset, manifest=replace(dataset.manifest, sources=sources)), "a.hdf5")
+    summary = offlinekit.info("a.hdf5")
+    assert summary["independent"] and summary["returns"] is None
+    assert "independent transitions" in run("info", "a.hdf5").stdout
+    assert {row["return"] for row in offlinekit.info("a.hdf5", episodes=True)} == {None}
+    for command in (["check"], ["stats"], ["diff", "a.hdf5"], ["report", "-o", "page.html"]):
+        run(*command, "a.hdf5")
 
 
 def test_check_names_the_column_and_the_time_in_the_recording(arm):

@@ -129,7 +129,7 @@ def test_reading_options_go_to_the_foreign_input(run):
     run("convert", source, "--qlearning", "-o", "kept.hdf5")
     assert "agree" in run("diff", source, "kept.hdf5", "--qlearning").stdout
     assert "episodes/length: 6 of 30" in run("diff", source, "kept.hdf5", status=1).stdout
-    refused = run("diff", "kept.hdf5", "kept.hdf5", "--boundaries", "flags", status=1)
+    refused = run("diff", "kept.hdf5", "kept.hdf5", "--boundaries", "flags", status=2)
     assert "does not apply" in refused.stderr
 
 
@@ -173,7 +173,7 @@ def test_lone_arrays_are_compared_whatever_their_files_are_called(run):
 
 def test_bad_usage(run, flat):
     path = flat(counting(4, [3]))
-    assert "Did you mean rewards?" in run("diff", path, path, "--drop", "reward", status=1).stderr
+    assert "Did you mean rewards?" in run("diff", path, path, "--drop", "reward", status=2).stderr
     assert "nothing to compare" in run("diff", path, path, "--drop", "*", status=1).stderr
     assert "--atol" in run("diff", path, path, "--atol", "nan", status=2).stderr
     run("diff", path, path, "--arrays", "--qlearning", status=2)
@@ -203,15 +203,16 @@ def test_two_ted_exports(flat, tmp_path):
     assert kinds(tmp_path / "a", tmp_path / "b") == {("next/reward", "values")}
 
 
-def test_a_ted_export_compares_only_with_another(run, flat):
+def test_a_ted_export_agrees_with_its_source(run, flat):
     run("export", path := flat(counting(4, [3])), "--to", "ted", "-o", "a")
-    assert "export --to ted" in run("diff", path, "a", status=1).stderr
+    run("diff", path, "a")
+    run("diff", flat(counting(4, [1, 3])), "a", status=1)
 
 
 def test_a_robomimic_export_is_compared_under_the_names_of_its_source(tmp_path):
     def dataset(grip):
         rows = np.arange(8.0).reshape(4, 2)
-        arrays = {"obs/arm/q": rows, "obs/grip": grip, "acts/move": rows, "acts/grip": grip}
+        arrays = {"obs/arm/q": rows, "obs/grip": grip, "acts": rows}
         np.savez(tmp_path / "a.npz", rewards=np.ones(4), **arrays)
         offlinekit.convert(tmp_path / "a.npz", tmp_path / "a.hdf5")
         return tmp_path / "a.hdf5"
@@ -219,7 +220,21 @@ def test_a_robomimic_export_is_compared_under_the_names_of_its_source(tmp_path):
     offlinekit.export(same := dataset(np.ones(4)), export := tmp_path / "b.hdf5", to="robomimic")
     assert kinds(same, export) == kinds(export, same) == set()
     found = kinds(dataset(np.array([0.0, 1, 1, 1])), export)
-    assert found == {("observations/grip", "values"), ("actions/grip", "values")}
+    assert found == {("observations/grip", "values")}
+
+
+def test_the_exit_status_tells_a_difference_from_trouble(flat, run):
+    first, second = flat(rollouts([3, 4])), flat(rollouts([3, 4], seed=1))
+    run("diff", first, first, status=0)
+    run("diff", first, second, status=1)
+    run("diff", first, "absent.hdf5", status=2)
+
+
+def test_an_array_that_cannot_be_compared_is_not_passed_over(flat):
+    first, second = (flat({"x": np.ones(3), "z": np.full(3, 1j * n)}) for n in (1, 2))
+    with pytest.raises(offlinekit.DataError, match="z has type complex"):
+        offlinekit.diff(first, second, arrays=True)
+    assert offlinekit.diff(first, second, arrays=True, drop="z")["same"]
 
 
 def test_the_id_of_a_minari_export_is_no_difference(flat, tmp_path):

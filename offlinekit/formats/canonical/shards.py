@@ -32,6 +32,7 @@ from offlinekit.fields import views
 from offlinekit.fields.field import Field, Route
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.digests import Checked, changed
+from offlinekit.formats.canonical.mapped import MappedParts
 from offlinekit.formats.canonical.reader import StoredFile, read_file, require_version
 from offlinekit.formats.canonical.thin import Opener
 from offlinekit.formats.canonical.upgrade import upgraded
@@ -290,7 +291,7 @@ def _from_index(shards: Folder, episode_index: Hdf5File) -> Dataset:
         find: Callable[[str, Dataset], Field], path: str, offsets: IndexArray = steps
     ) -> Field:
         if len(shards.files) > _FEW_SHARDS:
-            return _Sharded(shards, partial(find, path), offsets)
+            return Sharded(shards, partial(find, path), offsets)
         return views.concatenate([find(path, shards.open(n)) for n in range(len(shards.files))])
 
     with closing(episode_index), reading(episode_index.name):
@@ -331,7 +332,7 @@ def _step_mask(name: str, shard: Dataset) -> Field:
     return shard.step_masks[name]
 
 
-class _Sharded(Field):
+class Sharded(Field):
     """One array of every shard, end to end. It opens only the shards whose rows are wanted."""
 
     def __init__(
@@ -380,3 +381,7 @@ class _Sharded(Field):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_parts": {}}
+
+    def memory_mapped(self) -> Field:
+        """Return the same rows for random access: mapped, if the shards have plain arrays."""
+        return self if self._path is None else MappedParts(self, self._offsets, self.part)

@@ -51,6 +51,13 @@ _DERIVED_ONCE = {
     "timesteps": "timesteps",
     "next_actions": "next_actions",
 }
+# DROID's reader stated no forms, but these units, which stay with a column wherever it is moved.
+_DROID_MOTIONS = {
+    "m": "absolute",
+    "rad": "absolute",
+    "fraction closed": "absolute",
+    "rad/s": "per-second",
+}
 
 
 class HasRows(Protocol):
@@ -333,6 +340,7 @@ class _Effects:
 
     def __init__(self, edits: Iterable[Edit], sources: Sequence[Json]) -> None:
         self.sources = sources
+        self.is_droid = all(source["format"] == "droid" for source in sources)
         self.is_unknown = False
         self.of_field: defaultdict[str, _Effect] = defaultdict(_Effect)
         for edit in edits:
@@ -439,10 +447,16 @@ def _forms_of(entry: Json, width: int, logs: Sequence[_Effects]) -> list[str]:
     units = entry.get("units") or ""
     if not units and not any(effect.forms for effect in effects):
         return []
+    names = entry.get("names")
+    is_droid = all(each.is_droid for each in logs)
     forms = []
     for column in range(width):
         unit = units if isinstance(units, str) else units[column]
         form = Form(motion="per-step" if unit.endswith("/step") else "")
+        if is_droid and unit in _DROID_MOTIONS:
+            form = Form(motion=_DROID_MOTIONS[unit])
+            if unit == "rad" and names and names[column].endswith(("roll", "pitch", "yaw")):
+                form = Form("euler", "absolute", "xyz")
         made = [effect.form_of(column) for effect in effects]
         agreed = _unanimous(each for each in made if each is not None)
         forms.append(str(form.updated(agreed) if agreed else form))

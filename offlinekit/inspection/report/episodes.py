@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, OfflinekitError, counted, log
+from offlinekit.base.messages import DataError, OfflinekitError, counted, warn
 from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.checks.finding import Place, episodes_text, noted, spoils_episodes
 from offlinekit.dataset.dataset import Dataset
@@ -206,7 +206,10 @@ def _video(dataset: Dataset, path: str, episode: int, rows: IndexArray) -> Html:
         clip = encode_clip(ArrayField(np.array(frames)), Codec("h264", 26), fps / stride)
     except OfflinekitError as error:
         if not isinstance(error, DataError):
-            log.warning(f"{path} is shown as frames, and not as a video. " + error.message)
+            warn(
+                "report-without-video",
+                f"{path} is shown as frames, and not as a video. " + error.message,
+            )
         return tag("figure", tag("figcaption", path), strip(dataset, path, episode))
     source = f"data:video/mp4;base64,{base64.b64encode(clip).decode()}"
     return tag("figure", tag("figcaption", path), tag("video", src=source, controls="", muted=""))

@@ -9,8 +9,8 @@ from offlinekit.base.messages import counted
 from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.checks.finding import columns_text, noted, type_name
 from offlinekit.dataset.dataset import Dataset
-from offlinekit.dataset.reduce import has_rewards, real_lengths, terminated
-from offlinekit.inspection.info import meaning_text, true_count
+from offlinekit.dataset.reduce import real_lengths, terminated
+from offlinekit.inspection.info import has_return, meaning_text, true_count
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.charts import Html, figure, joined, section, table, tag
 from offlinekit.inspection.report.distributions import Group
@@ -26,7 +26,7 @@ def totals(dataset: Dataset, verdict: Json) -> Html:
     errors, warnings = verdict["errors"], verdict["warnings"]
     tiles = [
         _tile(counted(int(lengths.sum()), "step")),
-        _tile(counted(dataset.episodes, "episode")),
+        _tile(counted(dataset.episodes, "transition" if dataset.is_independent else "episode")),
         *([] if duration is None else [_tile(duration)]),
         _tile(f"{ended:,} terminated"),
         _tile(f"{dataset.episodes - ended:,} timed out"),
@@ -65,10 +65,9 @@ def findings_section(verdict: Json) -> Html:
 def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequence[Group]) -> Html:
     lengths = real_lengths(dataset)
     measures: dict[str, Array] = {"length": lengths}
-    is_known = {"length": np.ones(dataset.episodes, bool)}
-    if "rewards" in dataset:
+    is_known = {"length": np.ones(dataset.episodes, bool), "return": has_return(dataset)}
+    if is_known["return"].any():
         measures = {"return": dataset.returns, **measures}
-        is_known["return"] = has_rewards(dataset)
 
     def measured(name: str, group: Group) -> Array:
         episodes = group.episodes[is_known[name][group.episodes]]
@@ -101,12 +100,12 @@ def episodes_section(dataset: Dataset, groups: Sequence[Group], compared: Sequen
     for name in measures:
         header += [f"{name}, mean ± std", "range", ""]
     notes = []
-    if "rewards" in dataset and not dataset.manifest.rewards_are_original:
+    if "return" in measures and not dataset.manifest.rewards_are_original:
         notes.append("Returns are sums of normalized or replaced rewards.")
     if len(groups) > _MOST_GROUPS:
         notes.append(f"The first {_MOST_GROUPS} of {len(groups):,} groups.")
     return section(
-        "Returns and lengths" if "rewards" in dataset else "Lengths",
+        "Returns and lengths" if "return" in measures else "Lengths",
         " ".join(notes),
         charts.legend([group.name for group in compared]),
         tag("div.pair", *plots),

@@ -222,6 +222,35 @@ def test_samplers_and_exports_read_encoded_frames(cameras, codec):
         np.testing.assert_equal(first[index], second[index])
 
 
+@pytest.mark.parametrize("codec", ["jpeg", "h264"])
+def test_stats_and_diff_decode_only_what_they_must(cameras, codec, no_decoding):
+    ok.convert("pixels.hdf5", "a.hdf5", image_codec=codec)
+    ok.convert("a.hdf5", "shards", shard_size="6steps")
+    with no_decoding():
+        assert RGB not in ok.stats("a.hdf5")["fields"]
+        assert ok.diff("a.hdf5", "shards")["same"]
+    means = ok.stats("a.hdf5", frames=True)["fields"][RGB]["mean"]
+    assert means == pytest.approx(ok.open("a.hdf5")[RGB][:].mean(axis=(0, 1, 2)))
+
+    dataset, rows = ok.open("a.hdf5"), np.arange(20)
+    rows[[9, 12]] = 10, 6
+    other = dataset.with_rows({RGB: views.take(dataset[RGB], rows)})
+    ok.save(other, "decoded.hdf5", image_codec="pixels")
+    (entry,) = ok.diff(dataset, other)["differences"]
+    assert (entry["first"]["index"][0], entry["largest"]["index"][0]) == (9, 12)
+    assert [entry] == ok.diff(dataset, "decoded.hdf5")["differences"]
+
+
+def test_a_video_agrees_with_the_clips_cut_from_it_undecoded(cameras, no_decoding):
+    path = write_video(Path("all.mp4"), 40, sc_threshold=0, g=6, bf=3)
+    whole = video.Frames(video.read_header(path, "all"), 40)
+    dataset, shifted = (with_fields(camera=views.take(whole, np.arange(20) + n)) for n in (13, 14))
+    ok.save(dataset, "a.hdf5")
+    with no_decoding():
+        assert ok.diff(dataset, "a.hdf5", keep="infos")["same"]
+    assert not ok.diff(shifted, "a.hdf5", keep="infos")["same"]
+
+
 def replace_member(name, change):
     def damage(group):
         values = change(group[name][:])

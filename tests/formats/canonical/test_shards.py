@@ -168,6 +168,24 @@ def test_a_large_folder_opens_only_the_shards_that_are_read(many_shards, monkeyp
     )
 
 
+@pytest.mark.parametrize("path", ["observations", "rewards", "terminals"])
+def test_many_shards_are_mapped_with_few_files_open(many_shards, path):
+    before = len(os.listdir("/dev/fd"))
+    mapped = offlinekit.open("shards")[path].memory_mapped()
+    for field in (mapped, mapped, pickle.loads(pickle.dumps(mapped))):
+        for rows in np.random.default_rng(0).integers(120, size=(5, 40)):
+            np.testing.assert_array_equal(field.take(rows), many_shards[path][rows], strict=True)
+    assert len(os.listdir("/dev/fd")) <= before + 16
+
+
+def test_mapped_shards_are_checked(many_shards):
+    edit_a_value("shards/shard-00019.hdf5")
+    mapped = offlinekit.open("shards")["rewards"].memory_mapped()
+    mapped.take(np.arange(114))
+    with pytest.raises(offlinekit.DataError, match="no longer matches"):
+        mapped.take(np.array([3, 119]))
+
+
 def test_two_shards_of_one_size_are_not_taken_for_each_other(many_shards):
     first, second = Path("shards/shard-00007.hdf5"), Path("shards/shard-00009.hdf5")
     assert first.stat().st_size == second.stat().st_size

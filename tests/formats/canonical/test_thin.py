@@ -41,6 +41,7 @@ def thin(cameras):
         ("h264", "6steps", "9steps"),
     ],
 )
+@pytest.mark.warns("mostly-single-steps")
 def test_a_thin_chain_equals_the_whole_chain_after_a_move(
     cameras, no_decoding, codec, holder_shards, shards
 ):
