@@ -172,7 +172,7 @@ def read(source: PathLike, arguments: Arguments) -> Dataset:
     """Open a path, a URL or a dataset id. `arguments` are bound by `reading_parameters`."""
     name = os.fspath(source)
     if os.path.isdir(name) and "format" not in arguments.given:
-        name = _dataset_of_run(name)
+        name = dataset_of_run(name)
     provenance.watch(name)
     with reading(name), outputs.at_once():
         if os.path.exists(name) or is_address(name):
@@ -216,7 +216,7 @@ def _with_details(dataset: Dataset, **details: str | None) -> Dataset:
     return replace(dataset, manifest=replace(dataset.manifest, sources=tuple(sources)))
 
 
-def _dataset_of_run(folder: str) -> str:
+def dataset_of_run(folder: str) -> str:
     """Return the dataset in a folder that `run` wrote. Any other folder is a dataset itself."""
     names = []
     for run in runs_in(folder):
@@ -370,8 +370,6 @@ def has_manifest(path: PathLike) -> bool:
 def manifest_of(path: PathLike) -> Json | None:
     """Return the manifest of a canonical file or an export, or None if it has none."""
     name = os.fspath(path)
-    if os.path.isdir(name):
-        name = _dataset_of_run(name)
     with reading(name):
         stored = seal.record_of(name)
         if stored:

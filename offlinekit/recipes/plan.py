@@ -365,9 +365,15 @@ def _named_modules(call: Call) -> Iterator[tuple[str, str, str | None]]:
                     yield name, text.partition(":")[0], None
     for role, group in call.inputs.items():
         for source in group:
-            # Gymnasium imports the module of gym:MODULE:ENV_ID.
-            if isinstance(source, str) and source.startswith("gym:") and source.count(":") > 1:
-                yield role, source.split(":")[1], source
+            module = gym_module(source) if isinstance(source, str) else None
+            if module:
+                yield role, module, source
+
+
+def gym_module(source: str) -> str | None:
+    """Return the module that Gymnasium imports for the input `gym:MODULE:ENV_ID`."""
+    scheme, *rest = source.split(":")
+    return rest[0] if scheme == "gym" and len(rest) > 1 else None
 
 
 def _as_input(source: Source, is_dataset: bool) -> Source:

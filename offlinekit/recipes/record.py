@@ -17,7 +17,7 @@ from offlinekit.dataset.history import History
 from offlinekit.formats import registry
 from offlinekit.formats.provenance import fingerprint
 from offlinekit.inspection.diff import diff
-from offlinekit.recipes.plan import key_of, operation_named
+from offlinekit.recipes.plan import gym_module, key_of, operation_named
 from offlinekit.recipes.run import run
 from offlinekit.recipes.text import Raw, RecipeText
 from offlinekit.storage import outputs
@@ -34,7 +34,7 @@ def recipe(output: io.Data) -> str:
     Args:
         output: A canonical file, an export, a statistics file, or a dataset.
     """
-    return str(_Retraced(output).text)
+    return str(_Retraced(output if isinstance(output, Dataset) else _named(output)).text)
 
 
 @checked
@@ -55,13 +55,16 @@ def verify(
         imports: Let its recipe name functions and environments of these modules.
         download: Let it download the dataset ids that are not on this machine.
     """
+    output = _named(output)
     retraced = _Retraced(output)
     if retraced.gaps:
-        raise DataError(f"{output} cannot be made again: {'; '.join(retraced.gaps)}.")
+        raise DataError(
+            f"{output} cannot be made again: {'; '.join(dict.fromkeys(retraced.gaps))}."
+        )
     parameters = {}
     for name, wanted in retraced.inputs.items():
         if "id" in wanted:
-            parameters[name] = _allowed_id(wanted["id"], download)
+            parameters[name] = _allowed_id(str(wanted["id"]), download, imports)
         else:
             parameters[name] = _found(wanted, inputs)
             log.info(f"Found {wanted['name']} at {parameters[name]}.")
@@ -75,7 +78,15 @@ def verify(
                 raise DataError(f"{output} cannot be made again: " + error.message) from error
         if retraced.is_statistics:
             return _diff_of_statistics(read_json(output), read_json(made))
-        return diff(output, made)
+        try:
+            return diff(output, made)
+        except DataError:
+            # If it was changed since, the answer is where, and not that it fails its digests.
+            return diff(output, made, accept_edits=True)
+
+
+def _named(output: PathLike) -> PathLike:
+    return registry.dataset_of_run(os.fspath(output)) if os.path.isdir(output) else output
 
 
 class _Retraced:
@@ -103,7 +114,7 @@ class _Retraced:
         is_file = not isinstance(output, Dataset) and not io.is_recipe(output)
         name = os.path.basename(os.path.abspath(where)) if is_file else "dataset.hdf5"
         self.text.extend(last, output=name)
-        self.text.comments = [f"Cannot be repeated: {gap}." for gap in self.gaps]
+        self.text.comments = [f"Cannot be repeated: {gap}." for gap in dict.fromkeys(self.gaps)]
 
     def _result(self, entries: History) -> str:
         """Add the steps of a history, and return what stands for its result."""
@@ -186,7 +197,10 @@ class _Retraced:
         return stand_in
 
     def _unknown_input(self) -> Raw:
-        described = {"name": "an input", "from": "a file whose history does not name it"}
+        described = {
+            "name": "an input",
+            "from": "a file that does not name it, as in version 0.1",
+        }
         return self._parameter("input", described)
 
 
@@ -209,7 +223,14 @@ def _record_of(output: io.Data) -> Json:
     return record
 
 
-def _allowed_id(id: str, download: bool) -> str:
+def _allowed_id(id: str, download: bool, imports: Sequence[str]) -> str:
+    """The id comes from the record, which anyone may have written."""
+    if io.is_recipe(id) or os.path.exists(id):
+        raise DataError(f"The input {id} is recorded as a dataset id, and here it is none.")
+    module = gym_module(id)
+    if module and module not in imports:
+        allow = Setting("imports", module)
+        raise DataError(f"The input {id} imports a module. If you trust it, add " + allow)
     is_local = any(entry["id"] == id for entry in io.list_datasets(local=True))
     if not (is_local or download):
         raise DataError(
@@ -221,8 +242,11 @@ def _allowed_id(id: str, download: bool) -> str:
 def _found(wanted: Json, folders: Sequence[PathLike]) -> str:
     """Return the file or folder of this fingerprint. A file is found under any name."""
     namesakes = []
-    for path in _candidates(wanted, folders):
-        if fingerprint(path)["digest"] == wanted["digest"]:
+    candidates = _candidates(wanted, folders)
+    # Its own name comes first, since a reader may know a published dataset by that.
+    for path in sorted(candidates, key=lambda each: os.path.basename(each) != wanted["name"]):
+        # A recipe would be run, and may name anything.
+        if not io.is_recipe(path) and fingerprint(path)["digest"] == wanted["digest"]:
             return os.path.abspath(path)
         if os.path.basename(path) == wanted["name"]:
             namesakes.append(path)

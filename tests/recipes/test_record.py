@@ -5,6 +5,7 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -142,3 +143,24 @@ def test_a_file_with_no_record(run):
     assert "no record" in run("recipe", "data/e.hdf5", status=1).stderr
     run("verify", "data/e.hdf5", status=2)
     run("verify", "absent.hdf5", status=2)
+
+
+def test_it_imports_no_environment_unasked(run):
+    dataset = offlinekit.open("data/e.hdf5")
+    dataset.manifest.history[0].update(input={"id": "gym:their_envs:Maze-v0"})
+    offlinekit.save(dataset, "out.hdf5")
+    assert "--import their_envs" in run("verify", "out.hdf5", "--download", status=2).stderr
+
+
+@pytest.mark.parametrize("to", [None, "dice", "d4rl"])
+def test_an_output_that_was_changed_since_differs(run, to):
+    run(*(["export", "--to", to] if to else ["absorb"]), "data/e.hdf5", "-o", "out.hdf5")
+    with h5py.File("out.hdf5", "r+") as file:
+        file["rewards"][7] += 1
+    assert "rewards: " in run("verify", "out.hdf5", status=1).stdout
+
+
+def test_the_folder_of_a_run_stands_for_its_dataset(run):
+    run("run", "td3-bc", "--set", "data=data/e.hdf5", "-o", "out")
+    assert offlinekit.recipe("out") == offlinekit.recipe("out/dataset.hdf5")
+    run("verify", "out")
