@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import threading
 import time
 import warnings
@@ -12,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from offlinekit.base import runner
@@ -117,15 +119,7 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
     with ExitStack() as stack:
         where: dict[str, Any] = {"address": address}
         if address == "local":
-            cluster = distributed.LocalCluster(
-                n_workers=jobs or runner.available_cores(),
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                silence_logs=logging.CRITICAL,
-            )
-            where = {"address": stack.enter_context(cluster)}
+            where = {"address": stack.enter_context(_local_cluster(distributed, jobs))}
         elif os.path.isfile(address) or address.lower().endswith(".json"):
             _wait_for_scheduler_file(address)
             where = {"scheduler_file": address}
@@ -144,6 +138,38 @@ def connected(address: str, jobs: int | None) -> Iterator[DaskCluster]:
             log.info(f"{address} has no workers yet. Waiting for one.")
             client.wait_for_workers(1)
         yield DaskCluster(client)
+
+
+@contextmanager
+def _local_cluster(distributed: ModuleType, jobs: int | None) -> Iterator[Any]:
+    with (
+        temporary.private("dask", is_folder=True) as folder,
+        import_module("dask").config.set({"temporary-directory": str(folder)}),
+        distributed.LocalCluster(
+            n_workers=jobs or runner.available_cores(),
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        stop = partial(_kill_workers, cluster)
+        temporary.before_discarding.append(stop)
+        try:
+            yield cluster
+        finally:
+            temporary.before_discarding.remove(stop)
+
+
+def _kill_workers(cluster: Any) -> None:
+    """They would die a moment after this process, in mid-task, and leave what they had begun."""
+    for nanny in list(cluster.workers.values()):
+        process = nanny.pid
+        if process:
+            with suppress(OSError):
+                os.kill(process, signal.SIGKILL)
+                os.waitpid(process, 0)
 
 
 def _wait_for_scheduler_file(path: str) -> None:

@@ -75,7 +75,7 @@ class ScratchFile:
 
     def _move_to_named_file(self) -> Path:
         """Another process can open only a file that has a name."""
-        path = self._cleanup.enter_context(temporary.private_file("scratch"))
+        path = self._cleanup.enter_context(temporary.private("scratch"))
         with open(path, "r+b") as file:
             for block in StoredRows(self, 0, (self.size,), np.dtype(np.uint8)).blocks():
                 file.write(block.data)

@@ -9,7 +9,7 @@ import atexit
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,10 @@ os.register_at_fork(after_in_child=_ours.clear)
 # For each folder that is `lent`: a file that exists for as long as the folder is wanted.
 loans: dict[Path, Path] = {}
 
+# These stop other processes that write into our folders, before `discard_all` removes those.
+before_discarding: list[Callable[[], None]] = []
+os.register_at_fork(after_in_child=before_discarding.clear)
+
 _until_exit = ExitStack()
 atexit.register(_until_exit.close)
 
@@ -32,15 +36,15 @@ def name_beside(place: Path) -> Path:
 
 
 @contextmanager
-def beside(place: Path, *, is_folder: bool = False, file_mode: int = 0o666) -> Iterator[Path]:
+def beside(place: Path, *, is_folder: bool = False, is_private: bool = False) -> Iterator[Path]:
     """Yield an empty file or folder beside `place`. To keep it, rename it inside the block."""
     while True:
         path = name_beside(place)
         with _removed_afterwards(path):
             if is_folder:
-                path.mkdir()
+                path.mkdir(0o700 if is_private else 0o777)
             else:
-                path.touch(file_mode, exist_ok=False)
+                path.touch(0o600 if is_private else 0o666, exist_ok=False)
             # Another run's sweep can take a new file in the instant before it is locked.
             with _locked(path) as is_locked:
                 if is_locked:
@@ -49,19 +53,19 @@ def beside(place: Path, *, is_folder: bool = False, file_mode: int = 0o666) -> I
 
 
 @contextmanager
-def private_file(name: str) -> Iterator[Path]:
-    """Yield an empty file under `TMPDIR`, which only this user can read."""
+def private(name: str, *, is_folder: bool = False) -> Iterator[Path]:
+    """Yield an empty file or folder under `TMPDIR`, which only this user can read."""
     from tempfile import gettempdir
 
     folder = Path(gettempdir())
     sweep(folder)
-    with beside(folder / name, file_mode=0o600) as path:
+    with beside(folder / name, is_folder=is_folder, is_private=True) as path:
         yield path
 
 
 def until_exit(name: str) -> Path:
-    """Return a `private_file` that lives as long as this process."""
-    return _until_exit.enter_context(private_file(name))
+    """Return a `private` file that lives as long as this process."""
+    return _until_exit.enter_context(private(name))
 
 
 @contextmanager
@@ -151,6 +155,8 @@ def sweep(folder: Path) -> None:
 
 def discard_all() -> None:
     """Remove all that this process has. For a signal handler that is about to exit."""
+    for stop in before_discarding:
+        stop()
     for path in [*loans.values(), *_ours]:
         if path in _ours:
             _remove(path)

@@ -272,3 +272,20 @@ def test_an_export_by_a_worker_is_held_back_with_the_others(cluster, run):
             offlinekit.export(GOLDEN / "expert.hdf5", "ted", to="ted")
             assert not Path("ted").exists()
     assert os.listdir() == ["ted"] and Path("ted/meta.json").exists()
+
+
+def test_a_signal_ends_local_workers_first_and_removes_their_scratch(long_job, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    environment = gated_environment() | {"TMPDIR": str(scratch)}
+    with shards_held_up(tmp_path) as held:
+        client = start(
+            *long_job, "--scheduler", "local", "--jobs", 1, cwd=tmp_path, env=environment
+        )
+        wait_until(held)
+        (worker,) = held()
+        client.terminate()
+        assert client.wait() < 0
+        with pytest.raises(ProcessLookupError):
+            os.kill(worker, 0)
+    finish(client)
+    assert os.listdir(scratch) == []

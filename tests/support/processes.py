@@ -45,7 +45,8 @@ def wait_until(condition, seconds=120):
 
 def gated_environment():
     """Return the environment of a process that `shards_held_up` can hold."""
-    return os.environ | {"PYTHONPATH": str(Path(__file__).with_name("gate"))}
+    folders = [str(Path(__file__).with_name("gate")), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 @contextmanager
