@@ -32,6 +32,7 @@ from offlinekit.dataset.take import part_of, take_episodes
 from offlinekit.edits.edit import side_by_side
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
+from offlinekit.formats import record, seal
 from offlinekit.formats.format import Format, Holds, LeftOut, Written
 from offlinekit.storage import outputs
 
@@ -69,6 +70,7 @@ def write_export(
 
     `options` are the writer's own, and the `SharedOptions`.
     """
+    record.verify_inputs(dataset)
     name = os.fspath(target)
     with outputs.together():
         if _SPLIT not in name:
@@ -86,6 +88,7 @@ def export_arrays(
 ) -> Mapping[str, Any]:
     """Return the arrays that an export would hold, some of them as fields that are still unread."""
     assert format.arrays is not None
+    record.verify_inputs(dataset)
     datasets, own = _prepared(format, dataset, options)
     return format.arrays(*datasets, **own)
 
@@ -187,8 +190,6 @@ def _require_no_nan(where: str, rows: Array) -> Array:
 def _write_side(
     format: Format, whole: Dataset, target: PathLike, options: Mapping[str, Any]
 ) -> None:
-    from offlinekit.formats import record, seal
-
     assert format.write is not None
     (dataset, *training), own = _prepared(format, whole, options)
     with outputs.together() as batch:

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from offlinekit.formats.format import Format, LeftOut, Probe, ReadOptions, Writt
 _SMALL_BYTES = 64 << 10
 # Nothing larger is recorded, but for what tells the episodes apart.
 _LARGEST_BYTES = 16 << 20
-# Opening an export checks this much of it against its digests. `check` reads all of it.
+# Opening an export checks this much of it against its digests. `verify_inputs` checks all of it.
 _CHECKED_BYTES = 256 << 20
 # Among a source's `details`: the format of the export through which it was last read.
 READ_AS = "read_as"
@@ -191,7 +192,9 @@ def as_stored(probe: Probe[Any], variables: Mapping[str, Variable], **others: An
     lengths = lengths_of(probe.record)
     for path, variable in variables.items():
         if len(variable.rows) != lengths.sum():
-            raise _damaged(probe, f"{path} no longer has the {lengths.sum():,} rows that it had")
+            raise _damaged(
+                probe.name, f"{path} no longer has the {lengths.sum():,} rows that it had"
+            )
     flags = variables_of(_flags(probe.record, int(lengths.sum())))
     columns = origin_columns(np.zeros(len(lengths)))
     manifest = Manifest((Source(probe.base_name, probe.format),))
@@ -248,8 +251,33 @@ def read(
         return None
 
     dataset = _restored(rows, part_of(whole, np.arange(rows.episodes)), record)
+    if found.size > _CHECKED_BYTES and not options.accept_edits:
+        dataset = replace(dataset, inputs=(*dataset.inputs, _Unchecked(found.path, probe.name)))
     drop = [each for each in options.drop if not _matches_only(each, unread.values(), dataset)]
     return dataset.choosing(options.keep, drop) if options.keep or drop else dataset
+
+
+class _Unchecked:
+    """Among a dataset's inputs: an export that was too large to be checked whole when opened."""
+
+    files: tuple[Path, ...] = ()
+    stamp = ""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name, self.is_sound = path, name, False
+
+    def close(self) -> None:
+        """Nothing is opened."""
+
+
+def verify_inputs(dataset: Dataset) -> None:
+    """Check the rest of any large export that a dataset reads, before an output is made of it."""
+    for source in dataset.inputs:
+        if isinstance(source, _Unchecked) and not source.is_sound:
+            faults = seal.faults(source.path)
+            if faults:
+                raise _damaged(source.name, listing(faults, 3))
+            source.is_sound = True
 
 
 def _matches_only(pattern: str, unread: Collection[str], dataset: Dataset) -> bool:
@@ -265,21 +293,19 @@ def _is_as_written(found: seal.Seal, probe: Probe[Any]) -> bool:
     if not changed:
         changed = found.altered(_CHECKED_BYTES)
         if changed and not (probe.options.accept_edits or found.added()):
-            raise _damaged(probe, f"{listing(changed, 3)} has changed since it was exported")
+            raise _damaged(probe.name, f"{listing(changed, 3)} has changed since it was exported")
     if changed:
         _note_plain_reading(probe, changed)
     return not changed
 
 
-def _damaged(probe: Probe[Any], fault: str) -> DataError:
-    # A dice export cannot be told apart into episodes without its record.
-    needs_record = probe.format == "dice"
+def _damaged(name: str, fault: str) -> DataError:
     return DataError(
         "{name}: {fault}. If it is damaged, copy or export it again. If it was edited on purpose, "
         "read it as it now is with {plain}.",
-        name=probe.name,
+        name=name,
         fault=fault,
-        plain=Setting("format", "arrays") if needs_record else Setting("accept_edits", True),
+        plain=Setting("accept_edits", True),
     )
 
 

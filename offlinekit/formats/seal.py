@@ -131,6 +131,13 @@ class Seal:
         """The size and digest that each file of a folder had."""
         return dict(self.record.get("files", {}))
 
+    @property
+    def size(self) -> int:
+        """The bytes that were written."""
+        if self.path.is_dir():
+            return sum(size for size, _ in self.files.values())
+        return self.path.stat().st_size
+
     def added(self) -> list[str]:
         """Return the files that were put into a folder since."""
         written = self.files

@@ -10,8 +10,9 @@ import pytest
 
 import offlinekit
 from offlinekit.base import limits
-from offlinekit.formats import registry, seal
+from offlinekit.formats import record, registry, seal
 from offlinekit.training import Normalizer, Transitions
+from tests.support import robomimic
 
 FORMATS = registry.writable()
 FOLDERS = [name for name in FORMATS if name not in ("dice", "d4rl", "robomimic")]
@@ -57,6 +58,20 @@ def output(folder, to, name="out"):
 def export(dataset, folder, to, name="out", **options):
     offlinekit.export(dataset, output(folder, to, name), to=to, **options)
     return output(folder, to, name)
+
+
+def exact(to):
+    """The options by which frames lose nothing."""
+    return {"image_codec": "png"} if to.startswith("lerobot") else {}
+
+
+def remove_record(path):
+    """Leave what any other tool could have written."""
+    if path.is_dir():
+        (path / seal.NAME).unlink()
+    else:
+        with h5py.File(path, "r+") as file:
+            del file.attrs[seal.ATTRIBUTE]
 
 
 def files_of(path):
@@ -107,11 +122,7 @@ def test_no_export_invents_a_transition(tmp_path, to):
 def test_made_up_successors_are_marked_in_the_format_itself(tmp_path, to):
     dataset = offlinekit.mix(without_last_states(), recording(1))
     path = export(dataset, tmp_path, to)
-    if path.is_dir():
-        (path / seal.NAME).unlink()
-    else:
-        with h5py.File(path, "r+") as file:
-            del file.attrs[seal.ATTRIBUTE]
+    remove_record(path)
     assert len(Transitions(path)) == len(Transitions(dataset)) < dataset.steps
 
 
@@ -161,6 +172,18 @@ def test_a_changed_export_is_found_and_is_neither_read_nor_replaced(tmp_path, to
     assert files_of(path) == changed
 
 
+@pytest.mark.parametrize("to", ["d4rl", "ted"])
+def test_damage_in_a_large_export_reaches_no_output(tmp_path, monkeypatch, to):
+    monkeypatch.setattr(record, "_CHECKED_BYTES", 100)
+    path = export(recording(), tmp_path, to)
+    change_a_reward(path, recording())
+    dataset = offlinekit.normalize(path)
+    with pytest.raises(offlinekit.DataError, match="has changed since it was exported"):
+        export(dataset, tmp_path, "d4rl", "next")
+    with pytest.raises(offlinekit.DataError, match="has changed since it was exported"):
+        offlinekit.save(dataset, tmp_path / "next")
+
+
 def test_an_export_that_was_edited_on_purpose_is_read_as_it_now_is(tmp_path):
     path = export(recording(), tmp_path, "d4rl")
     with h5py.File(path, "r+"):
@@ -191,9 +214,9 @@ def test_a_file_that_was_added_is_kept_and_changes_no_reading(tmp_path, to):
 
 def test_a_record_cannot_name_a_file_elsewhere(tmp_path):
     path = export(recording(), tmp_path, "minari")
-    record = json.loads((path / seal.NAME).read_text())
-    record["files"]["../other"] = [1, "0"]
-    (path / seal.NAME).write_text(json.dumps(record))
+    stored = json.loads((path / seal.NAME).read_text())
+    stored["files"]["../other"] = [1, "0"]
+    (path / seal.NAME).write_text(json.dumps(stored))
     with pytest.raises(offlinekit.DataError, match="outside it"):
         offlinekit.open(path)
 
@@ -350,7 +373,7 @@ def discrete():
 def with_camera():
     def episode(steps):
         frames = np.random.default_rng(steps).integers(0, 255, (steps, 32, 32, 3), np.uint8)
-        observed = {"state": np.ones((steps, 2), np.float32), "images": {"top": frames}}
+        observed = {"images": {"top": frames}, "state": np.ones((steps, 2), np.float32)}
         return {"observations": observed, "actions": np.ones((steps, 2), np.float32)}
 
     return offlinekit.from_episodes(map(episode, (3, 2)), fps=10)
@@ -364,8 +387,7 @@ def test_other_kinds_of_dataset_read_back_too(tmp_path, to, make):
             export(make(), tmp_path, to)
         return
     dataset = make()
-    exact = {"image_codec": "png"} if to.startswith("lerobot") else {}
-    back = offlinekit.open(export(dataset, tmp_path, to, **exact))
+    back = offlinekit.open(export(dataset, tmp_path, to, **exact(to)))
     assert set(dataset.paths("observations") + dataset.paths("actions")) <= back.fields.keys()
     np.testing.assert_equal(
         offlinekit.load(back), offlinekit.load(dataset, fields=list(back.fields))
@@ -377,3 +399,27 @@ def test_other_kinds_of_dataset_read_back_too(tmp_path, to, make):
     for path, variable in back.variables.items():
         if dataset.variables[path].real is not None:
             np.testing.assert_array_equal(variable.real[:], dataset.variables[path].real[:])
+
+
+def contents_of(path):
+    """Return the bytes of each file, but for HDF5 the arrays and attributes, and no record."""
+    found = {}
+    for name, content in files_of(path).items():
+        if h5py.is_hdf5(path.parent / name):
+            found[name] = robomimic.contents(path.parent / name)
+        elif name.name != seal.NAME:
+            found[name] = content
+    return found
+
+
+@pytest.mark.parametrize("has_record", [False, True])
+@pytest.mark.parametrize("make", [recording, with_camera])
+@pytest.mark.parametrize("to", [name for name in FORMATS if name != "dice"])
+def test_from_a_format_to_itself_nothing_changes(tmp_path, to, make, has_record):
+    # Without a record, the last row of an info is not known to be there.
+    dataset = make() if make is with_camera else offlinekit.edit(make(), drop="infos")
+    first = export(dataset, tmp_path / "first", to, **exact(to))
+    if not has_record:
+        remove_record(first)
+    second = export(first, tmp_path / "second", to)
+    np.testing.assert_equal(contents_of(second), contents_of(first))

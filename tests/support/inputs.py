@@ -16,7 +16,9 @@ EPISODES = [rollouts([5], seed=seed) for seed in range(3)]
 
 
 def exported(to):
-    return lambda path: offlinekit.export(write_hdf5("raw", ARRAYS), path, to=to)
+    return lambda path: offlinekit.export(
+        offlinekit.open(write_hdf5("raw", ARRAYS), fps=10), path, to=to
+    )
 
 
 def npz(save):
