@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 import offlinekit
 from offlinekit.base import runner
+from offlinekit.base.messages import Setting, warn
 from offlinekit.storage import outputs, temporary
 from tests.support.data import GOLDEN, assert_golden, read_hdf5, rollouts, write_hdf5
 from tests.support.droid import write_tree
@@ -140,17 +142,19 @@ def test_the_client_reads_no_frame(cluster, run, monkeypatch):
     assert offlinekit.open("shards")["observations/images/wrist"][0].any()
 
 
-def test_a_workers_errors_and_warnings_reach_the_user(cluster, run):
+def test_a_workers_errors_reach_the_user(cluster, run):
     write_tree("tree", 2)
     next(Path("tree").glob("**/trajectory.h5")).write_bytes(b"broken")
     said = run("convert", "tree", "-o", "shards", "--scheduler", cluster.address, status=1).stderr
     assert "trajectory.h5" in said and "--on-error skip" in said
-    offlinekit.save(offlinekit.mask(GOLDEN / "expert.hdf5", name="best", top=1), "in.hdf5")
-    Path("mine.toml").write_text('[steps.export]\ninput = "in.hdf5"\nto = "d4rl"\noutput = "out"')
-    assert (
-        "the masks best"
-        in run("run", "mine.toml", "-o", "out", "--scheduler", cluster.address).stderr
-    )
+
+
+@pytest.mark.warns("array-left-out")
+def test_a_workers_warning_keeps_its_name_and_its_options(cluster, caplog):
+    with offlinekit.workers(scheduler=cluster.address):
+        list(runner.anywhere(partial(warn, "array-left-out"), ["Use " + Setting("drop", "x")]))
+    (record,) = caplog.records
+    assert (record.concern, record.for_shell) == ("array-left-out", "Use --drop x")
 
 
 def test_a_worker_is_killed_in_mid_run(cluster, long_job, tmp_path):
