@@ -27,14 +27,14 @@ from offlinekit.base.types import Array, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import join
 from offlinekit.fields.field import Field
-from offlinekit.formats import provenance, registry, seal
+from offlinekit.formats import provenance, record, registry, seal
 from offlinekit.formats.canonical import holders
 from offlinekit.formats.canonical.plan import planned
 from offlinekit.formats.canonical.shard_writer import DEFAULT_SIZE, resuming, write_shards
 from offlinekit.formats.canonical.writer import write_file
 from offlinekit.formats.export import Compression, export_arrays, where_present, write_export
 from offlinekit.formats.format import ReadOptions
-from offlinekit.formats.record import READ_AS
+from offlinekit.formats.provenance import is_recipe as is_recipe
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.cluster import connected
 from offlinekit.storage.inputs import decode_text, parse_json
@@ -115,13 +115,6 @@ def _read_inputs(call: Call) -> Dataset:
         else:
             parts.append(registry.read(source, call.options))
     return join(parts)
-
-
-def is_recipe(source: object) -> bool:
-    """Whether an input is a recipe: a pipe, or a file named `.toml`. Nothing is opened."""
-    if not isinstance(source, str | os.PathLike):
-        return False
-    return provenance.is_stream(source) or os.fspath(source).lower().endswith(".toml")
 
 
 def open_statistics(source: Any) -> "StoredStatistics":
@@ -285,6 +278,7 @@ def save(
     """
     dataset = tagged(open(dataset), tags)
     require_fitting_name(output, "offlinekit", dataset)
+    record.verify_inputs(dataset)
     as_shards = bool(shard_size or resume or runner.current().cluster)
     place = Path(os.path.realpath(output))
     folder = place if as_shards else place.parent
@@ -433,7 +427,7 @@ def _own_format(dataset: Dataset) -> str:
         is_older = str(source.details.get("codebase_version")).startswith("v2")
         recorded = "lerobot-v2" if source.format == "lerobot" and is_older else source.format
         # An export of ours has the sources of what it was made of.
-        formats.add(source.details.get(READ_AS, recorded))
+        formats.add(source.details.get(record.READ_AS, recorded))
     own = min(formats)
     if len(formats) > 1 or own not in registry.writable():
         raise UsageError(

@@ -261,7 +261,7 @@ class Parameter:
             return {key: _described(item) for key, item in pairs.items()}
         items = self.each(converted)
         if not self._scalar_type:
-            items = [_described(item) for item in items]
+            items = [_described(_as_positions(item)) for item in items]
         return items if self.form == "list" else items[0]
 
     @cached_property
@@ -550,6 +550,15 @@ def text_of(value: Any, option: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | Real | os.PathLike | np.dtype):
         raise UsageError(option + f" takes text or a number, not {value!r}.")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _as_positions(value: Any) -> Any:
+    """A boolean for each episode or column chooses what their positions do, which can be typed."""
+    if isinstance(value, np.ndarray):
+        is_mask = value.ndim == 1 and value.dtype == bool
+    else:
+        is_mask = isinstance(value, list | tuple) and {*map(type, value)} <= {bool, np.bool_}
+    return np.flatnonzero(value) if is_mask else value
 
 
 def _described(value: Any) -> str:

@@ -187,6 +187,13 @@ def is_stream(source: object) -> bool:
     return source in ("-", "/dev/stdin") or source.startswith(("/dev/fd/", "/proc/self/fd/"))
 
 
+def is_recipe(source: object) -> bool:
+    """Whether an input is a recipe: a pipe, or a file named `.toml`. Nothing is opened."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return is_stream(source) or os.fspath(source).lower().endswith(".toml")
+
+
 def name_of_stream(source: str) -> str:
     return "standard input" if source == "-" else source
 

@@ -360,6 +360,8 @@ def _converted(dataset: Dataset, arguments: Arguments, origin: Json | None = Non
 
 def has_manifest(path: PathLike) -> bool:
     """Whether a file or folder says what was done to it, as a canonical file does."""
+    if provenance.is_recipe(path):
+        return True
     name = os.fspath(path)
     with reading(name):
         probe, _ = _probe(name, reading_parameters().bind({}))

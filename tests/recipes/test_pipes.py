@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.training import UniformSampler
+from offlinekit.training import Normalizer, UniformSampler
 from tests.support.data import GOLDEN
 
 
@@ -131,6 +131,9 @@ def test_a_saved_pipe_is_an_input_anywhere(run):
         run("run", "td3-bc", "--set", f"data={name}", "-o", f"{name}.run")
     assert_same("best.toml.mixed", "best.hdf5.mixed")
     assert_same("best.toml.run/dataset.hdf5", "best.hdf5.run/dataset.hdf5")
+    run("normalize", "best.toml", "-o", "scaled.toml")
+    raw, scaled = (offlinekit.load(name)["observations"] for name in ("best.toml", "scaled.toml"))
+    np.testing.assert_equal(Normalizer.from_file("scaled.toml").observation(raw), scaled)
     run("run", "best.toml", "-o", "out")
     assert_same("out", "best.hdf5")
 

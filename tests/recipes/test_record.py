@@ -118,6 +118,7 @@ def test_what_cannot_be_repeated_is_named(run, named):
 
 def test_values_as_python_gives_them_are_repeated(run):
     dataset = offlinekit.select("data/e.hdf5", episodes=np.array([5, 1, 2]))
+    dataset = offlinekit.select(dataset, episodes=dataset.returns > dataset.returns.min())
     dataset = offlinekit.edit(
         dataset, clip={"actions": (None, 0.5)}, slice={"observations": slice(2, 8)}
     )
