@@ -129,7 +129,7 @@ def test_reading_options_go_to_the_foreign_input(run):
     run("convert", source, "--qlearning", "-o", "kept.hdf5")
     assert "agree" in run("diff", source, "kept.hdf5", "--qlearning").stdout
     assert "episodes/length: 6 of 30" in run("diff", source, "kept.hdf5", status=1).stdout
-    refused = run("diff", "kept.hdf5", "kept.hdf5", "--boundaries", "flags", status=2)
+    refused = run("diff", "kept.hdf5", "kept.hdf5", "--cameras", "wrist", status=2)
     assert "does not apply" in refused.stderr
 
 
@@ -174,10 +174,10 @@ def test_lone_arrays_are_compared_whatever_their_files_are_called(run):
 def test_bad_usage(run, flat):
     path = flat(counting(4, [3]))
     assert "Did you mean rewards?" in run("diff", path, path, "--drop", "reward", status=2).stderr
-    assert "nothing to compare" in run("diff", path, path, "--drop", "*", status=1).stderr
+    assert "nothing to compare" in run("diff", path, path, "--drop", "*", status=2).stderr
     assert "--atol" in run("diff", path, path, "--atol", "nan", status=2).stderr
     run("diff", path, path, "--arrays", "--qlearning", status=2)
-    assert "no such file" in run("diff", path, "absent.npz", status=1).stderr
+    assert "no such file" in run("diff", path, "absent.npz", status=2).stderr
 
 
 def test_text_from_the_data_stays_text(run, flat):

@@ -90,8 +90,11 @@ def _table_of(path, name):
             corners = [(row, *[0] * (stored.ndim - 1)) for row in range(len(stored))]
             return [xxhash.xxh3_64_intdigest(stored.id.read_direct_chunk(at)[1]) for at in corners]
         values = stored[:]
-    rows = 256 if values.dtype.kind == "O" else max(1, BLOCK_BYTES // values[:1].nbytes)
-    return [int(digest_of(values[i : i + rows])[:16], 16) for i in range(0, len(values), rows)]
+    if values.dtype.kind == "O":
+        return [int(digest_of(values[i : i + 256])[:16], 16) for i in range(0, len(values), 256)]
+    rows, seed = max(1, BLOCK_BYTES // values[:1].nbytes), int(digest_of(values[:0])[:16], 16)
+    blocks = (values[i : i + rows].tobytes() for i in range(0, len(values), rows))
+    return [xxhash.xxh3_64_intdigest(block, seed) for block in blocks]
 
 
 def _arrays_and_digests(path, manifest):

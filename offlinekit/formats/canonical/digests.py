@@ -27,7 +27,7 @@ from offlinekit.storage.blocks import Span
 from offlinekit.storage.cache import Lock
 from offlinekit.storage.hdf5.fields import GzipField
 from offlinekit.storage.hdf5.tree import Hdf5File
-from offlinekit.storage.inputs import Digest, digest_of, digest_of_array
+from offlinekit.storage.inputs import Digest, digest_of, digest_of_array, raw_bytes
 
 _BLOCK_BYTES = 128 << 10
 _BLOCK_TEXTS = 256
@@ -112,26 +112,45 @@ def chunk_digests(chunks: Sequence[bytes | bytearray]) -> list[int]:
     return [xxhash.xxh3_64_intdigest(chunk) for chunk in chunks]
 
 
+def block_digests(field: Field, rows: Array) -> list[int]:
+    """Return the entries of the table for some of a field's rows, from the start of a block on."""
+    size, table = rows_per_block(field), []
+    if field.dtype == TEXT:
+        for start in range(0, len(rows), size):
+            digest = Digest(field)
+            digest.update(rows[start : start + size])
+            table.append(_short(digest))
+        return table
+    # The seed stands for the dtype and the shape, which the bytes do not show.
+    seed, data = _short(Digest(field)), raw_bytes(rows)
+    step = size * field.row_bytes
+    return [
+        xxhash.xxh3_64_intdigest(data[at : at + step], seed) for at in range(0, len(data), step)
+    ]
+
+
 class BlockDigests:
     """Makes the table of an array from its rows, which come in order, in pieces of any size."""
 
     def __init__(self, field: Field) -> None:
         self._field, self._size = field, rows_per_block(field)
-        self._finished: list[int] = []
-        self._current, self._filled = Digest(field), 0
+        self._table: list[int] = []
+        # The rows of a block that is not yet full.
+        self._waiting = field.empty(0)
 
     def update(self, rows: Array) -> None:
-        while len(rows):
-            count = min(len(rows), self._size - self._filled)
-            self._current.update(rows[:count])
-            self._filled += count
-            rows = rows[count:]
-            if self._filled == self._size:
-                self._finished.append(_short(self._current))
-                self._current, self._filled = Digest(self._field), 0
+        if len(self._waiting):
+            lacking = self._size - len(self._waiting)
+            self._waiting, rows = np.concatenate([self._waiting, rows[:lacking]]), rows[lacking:]
+            if len(self._waiting) < self._size:
+                return
+            self._table += block_digests(self._field, self._waiting)
+        full = len(rows) - len(rows) % self._size
+        self._table += block_digests(self._field, rows[:full])
+        self._waiting = rows[full:].copy()
 
     def table(self) -> list[int]:
-        return [*self._finished, _short(self._current)] if self._filled else self._finished
+        return self._table + block_digests(self._field, self._waiting)
 
 
 class Checked(Field):
@@ -243,9 +262,7 @@ class _Checker:
             found = chunk_digests(chunks)
         else:
             values = self.stored.read(low, high)
-            digests = BlockDigests(self.stored)
-            digests.update(values)
-            found = digests.table()
+            found = block_digests(self.stored, values)
         if found != self._table[first:last]:
             self._require_whole()
             return None

@@ -182,7 +182,7 @@ class _Hashes:
         for path, field in arrays.items():
             if _is_gzip_image(field, compression):
                 self._by_chunk[path] = []
-            elif len(field) > rows_per_block(field):
+            elif len(field) > rows_per_block(field) and 0 not in field.shape:
                 self.by_block[path] = BlockDigests(field)
 
     def add_rows(self, path: str, start: int, rows: Array) -> None:

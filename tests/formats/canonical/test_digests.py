@@ -139,6 +139,22 @@ def test_reading_a_hundredth_checks_about_a_hundredth(large, monkeypatch):
     assert_canonical("large.hdf5")
 
 
+@pytest.mark.parametrize("piece_bytes", [1000, 300_000])
+def test_the_tables_do_not_depend_on_how_the_rows_arrive(tmp_path, monkeypatch, piece_bytes):
+    monkeypatch.setattr("offlinekit.storage.blocks.PIECE_BYTES", piece_bytes)
+    notes = np.array([f"step {row}" for row in range(700)], object)
+    ok.save(rollouts([300, 400], width=200) | {"infos/note": notes}, tmp_path / "a.hdf5")
+    assert_canonical(tmp_path / "a.hdf5")
+    with h5py.File(tmp_path / "a.hdf5") as file:
+        tables = file["digests/blocks"]
+        assert (len(tables["observations"]), len(tables["infos/note"])) == (5, 3)
+    # With no way to hash an array whole, the tables alone must do.
+    monkeypatch.delattr(digests._Checker, "_require_whole")
+    dataset = ok.open(tmp_path / "a.hdf5")
+    assert dataset["infos/note"][690] == "step 690"
+    assert dataset["observations"][100:].shape == (600, 200)
+
+
 def test_only_the_damaged_block_is_refused(large):
     with h5py.File("large.hdf5", "r+") as file:
         file["observations"][30_000] = 0
