@@ -389,7 +389,9 @@ def _variables(rows: Dataset, record: Json) -> tuple[dict[str, Variable], dict[s
             continue
         entry = record["arrays"].get(stored)
         variable = Variable(field, rows.finals.get(stored))
-        if entry and entry["path"] not in own and _fits(field, entry):
+        if entry and entry["path"] in own:
+            continue  # `--field` wrote it a second time, under another name.
+        if entry and _fits(field, entry):
             own[entry["path"]] = _as_it_was(variable, entry, meanings[entry["path"]], rows)
             stored_as[entry["path"]] = stored
         else:

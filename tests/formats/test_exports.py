@@ -423,3 +423,11 @@ def test_from_a_format_to_itself_nothing_changes(tmp_path, to, make, has_record)
         remove_record(first)
     second = export(first, tmp_path / "second", to)
     np.testing.assert_equal(contents_of(second), contents_of(first))
+
+
+def test_a_field_that_was_written_twice_is_read_once(tmp_path):
+    dataset = offlinekit.edit(
+        recording(), rename={"actions": "actions/move", "infos/cost": "actions/grip"}
+    )
+    path = export(dataset, tmp_path, "robomimic", field={"actions": "actions/move"})
+    assert offlinekit.open(path).fields.keys() == dataset.fields.keys()

@@ -50,23 +50,6 @@ def read(probe: Probe[DemoOptions]) -> Dataset:
     return reader.read_file(probe)
 
 
-def exported_keys(dataset: Dataset) -> dict[str, str]:
-    """Return the key by which a robomimic config names each observation and action of an export."""
-    from offlinekit.formats.robomimic.writer import observation_keys
-
-    actions = {p: p.replace("actions/", "action_dict/", 1) for p in dataset.paths("actions")}
-    return observation_keys(dataset) | actions
-
-
-def paths_read_back(dataset: Dataset) -> dict[str, str]:
-    """Return the path that each observation and action has once it is exported and read again."""
-    observations = dataset.paths("observations")
-    read_back = {}
-    for path, key in exported_keys(dataset).items():
-        read_back[path] = f"observations/{key}" if path in observations else f"infos/{key}"
-    return read_back
-
-
 def write(
     dataset: Dataset,
     target: PathLike,
