@@ -306,7 +306,9 @@ def _check_by_state(
         return
     earn_nothing, is_telling = _zero_rewards(steps, rows + 1)
     if earn_nothing:
-        is_seen = move_after(steps.fields, rows + 1, last_rows) is Move.JUMPS
+        # In a log with no rewards at all, one large step is all the evidence, and too little.
+        is_enough = len(rows) >= _FEWEST_FLAGS or _has_rewards(steps)
+        is_seen = is_enough and move_after(steps.fields, rows + 1, last_rows) is Move.JUMPS
         if is_seen or is_telling or steps.recordings.is_vector_env:
             fact = "no episode seems to start right after a flag, and no such row has a reward"
             raise DoubtError(steps.where, fact, _NEXT_STEP, _NO_RESET_ROWS)
@@ -325,6 +327,11 @@ def _check_by_state(
             Reading("episodes end at the jumps", boundaries="jumps"),
             Reading("the flags are right", boundaries="flags"),
         )
+
+
+def _has_rewards(steps: FlatSteps) -> bool:
+    rewards = steps.fields.get("rewards")
+    return rewards is not None and bool(rewards.read(0, min(steps.count, _GLANCE_ROWS)).any())
 
 
 def _zero_rewards(steps: FlatSteps, rows: IndexArray) -> tuple[bool, bool]:

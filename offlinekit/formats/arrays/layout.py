@@ -346,6 +346,8 @@ def _layout_of_rows(
         mid_episode = union(recordings.mid_episode, order.after_gaps(named))
         recordings = replace(recordings, mid_episode=mid_episode)
     hints = known.hints
+    if known.lengths is not None and not named.has_successors:
+        hints = replace(hints, continuous=True)  # The caller has counted the steps.
     if "has_next" in named.fields and named.has_successors:
         has_ends = "episode_terminals" in named.fields
         hints = replace(hints, continuous=True) if has_ends else _AS_LOADED

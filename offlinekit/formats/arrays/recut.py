@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from offlinekit.base.messages import counted, log
+from offlinekit.base.messages import DataError, counted, log
 from offlinekit.dataset.dataset import Dataset, End, Final
+from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.take import take
-from offlinekit.fields import views
+from offlinekit.fields import paths, views
 from offlinekit.formats.arrays.boundaries import jumps_in, limit_cuts
 from offlinekit.formats.arrays.options import BoundaryHints, FlatOptions
 from offlinekit.formats.assemble.breaks import NO_ROWS, among, union
@@ -30,6 +31,7 @@ def recut(dataset: Dataset, options: FlatOptions) -> Dataset:
     last_rows = union(cuts, limit_cuts(cuts, options.max_episode_steps))
     if len(last_rows) == dataset.episodes:
         return dataset
+    _require_as_recorded(dataset)
     added = len(last_rows) - dataset.episodes
     log.info(f"{dataset.name}: cut at {counted(added, 'more end')}, as asked.")
 
@@ -56,3 +58,15 @@ def recut(dataset: Dataset, options: FlatOptions) -> Dataset:
         "first_step": np.zeros(len(last_rows), np.int64),
     }
     return replace(pieces, variables=variables, columns=columns, manifest=dataset.manifest)
+
+
+def _require_as_recorded(dataset: Dataset) -> None:
+    """What stages made of the old episodes would not hold for the new ones."""
+    made = [path for path in dataset.fields if paths.root_of(path) in (*paths.DERIVED, "absorbing")]
+    made += [path for path, each in dataset.variables.items() if each.meaning.origin.is_derived]
+    if made or Wholes(dataset).lack_steps.any():
+        fact = f"has {made[0]}" if made else "has lost some steps"
+        raise DataError(
+            f"{dataset.name} {fact}, which depends on where its episodes end. Cut the data that it "
+            "was made from, and run the later stages again."
+        )

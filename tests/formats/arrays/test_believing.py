@@ -278,3 +278,10 @@ def test_files_that_are_named_as_held_out_stay_so(save, tmp_path):
         "train": [True, True, True, False],
         "valid": [False, False, False, True],
     }
+
+
+@given(st.integers(0, 999))
+def test_a_short_noisy_log_with_no_rewards_is_believed(seed):
+    arrays = {"obs": np.random.default_rng(seed).random((8, 3)), "rewards": np.zeros(8)}
+    assert offlinekit.from_arrays(arrays, [4, 4]).lengths.tolist() == [4, 4]
+    assert offlinekit.from_arrays(arrays | {"dones": flags(8, [3, 7])}).lengths.tolist() == [4, 4]
