@@ -40,7 +40,8 @@ class Rule(NamedTuple):
 
 def infer_cuts(steps: FlatSteps, options: FlatOptions, hints: BoundaryHints) -> tuple[Cuts, Rule]:
     """Find the episodes. With `limit`, the rows after the first ones may be left out."""
-    if not (hints.rule or options.qlearning):
+    is_from_dataset = hints.continuous and steps.has_successors
+    if not (hints.rule or is_from_dataset or options.qlearning):
         steps = flags.with_true_terminals(steps, options)
     rule = _choose_rule(steps, options, hints)
     if options.limit and not options.qlearning:

@@ -34,12 +34,11 @@ from offlinekit.formats.arrays.evidence import Move, move_after
 from offlinekit.formats.arrays.names import NamedArrays, name_arrays
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes
-from offlinekit.formats.assemble.breaks import among, leads_to, union
+from offlinekit.formats.assemble.breaks import among, union
 from offlinekit.storage.inputs import reading
 from offlinekit.storage.numpy.trees import items_of, stacked, unwrapped
 
 _SAMPLED_EPISODES = 4
-_COMPARED_ROWS = 4096
 _LARGEST_COLUMN_BYTES = 64 << 10
 
 
@@ -58,6 +57,8 @@ class EpisodeTrees(ABC):
     has_used_lengths = False
     # Whether the caller said that each is one episode, which only a reset in it disproves.
     are_stated = False
+    # Whether a part is known to hold several episodes, or only a stretch of one.
+    are_recordings = False
 
     def __init__(
         self, where: str, names: Sequence[str], shared: Mapping[str, Any] | None = None
@@ -165,8 +166,6 @@ def infer_conventions(
         with suppress(DataError), reading(where):
             _settle_episode(named, index, options)
             episodes.append(named)
-            if _has_breaks(named, options):
-                raise SeveralEpisodesError(str(index))
     if not episodes:
         return Conventions(options)
 
@@ -274,18 +273,6 @@ def _drop_padding(named: NamedArrays, options: FlatOptions) -> None:
             named.take(views.Runs(np.array([0]), np.array([count + 1])), padded + 1)
 
 
-def _has_breaks(named: NamedArrays, options: FlatOptions) -> bool:
-    """Whether an episode's next observations show that it is none."""
-    wanted = {path: values for path, values in named.fields.items() if options.wants(path)}
-    successors = [wanted[path] for path in paths.under(wanted, "next_observations")]
-    if not successors or not _is_sound(named):
-        return False
-    if any(len(values) != len(named.observations) for values in successors):
-        return False
-    compared = np.arange(min(named.steps - 1, _COMPARED_ROWS))
-    return not leads_to(wanted, compared, compared + 1).all()
-
-
 class ConventionalEpisodes(Episodes):
     """Trees as the episodes that `assemble` takes, each read by the source's conventions."""
 
@@ -319,6 +306,9 @@ class ConventionalEpisodes(Episodes):
             for path in paths.under(arrays, "next_observations"):
                 del arrays[path]
         return ArrayEpisode(arrays, found.others, count)
+
+    def at_break(self, index: int) -> None:
+        raise SeveralEpisodesError(str(index))
 
     def _named(self, index: int) -> NamedArrays:
         try:

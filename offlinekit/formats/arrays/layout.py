@@ -173,7 +173,7 @@ def _check_no_other_episodes(named: NamedArrays, options: FlatOptions) -> None:
 
 def _layout_of_parts(parts: EpisodeTrees, options: FlatOptions, known: Known) -> Layout:
     """Each part is an episode, a batch of episodes, or a stretch of a longer run."""
-    has_several = False
+    has_several = parts.are_recordings
     if known.several_in is not None:
         unbatched = trees.unbatched(parts, known.several_in, options)
         has_several = unbatched is None

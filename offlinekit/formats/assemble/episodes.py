@@ -140,5 +140,8 @@ class Episodes(ABC):
         """
         return ()
 
+    def at_break(self, index: int) -> None:  # noqa: B027  For most sources, it is simply bad.
+        """Hear that an episode's next observations do not follow it. It then counts as bad."""
+
     def close(self) -> None:  # noqa: B027  Most sources keep nothing open.
         """Let go of whatever is kept open. A later `open` must still work."""

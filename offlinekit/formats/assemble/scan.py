@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -191,7 +192,9 @@ class Scanner:
             if is_known and spec.is_image:
                 continue
             if spec.final_in and spec.final_in != path:
-                difference = _next_difference(arrays[path], arrays[spec.final_in], path, where)
+                at_break = partial(self.episodes.at_break, scanned.index)
+                following = arrays[spec.final_in]
+                difference = _next_difference(arrays[path], following, path, where, at_break)
                 scanned.next_difference = max(scanned.next_difference, difference)
             elif self.options.on_error == "skip" and path not in scanned.rows and not is_known:
                 # Damage must show now, while the episode can still be left out.
@@ -232,7 +235,9 @@ def _spec(path: str, arrays: dict[str, Field], length: int) -> Spec:
     return Spec(array.row_shape, dtype, final_in, description, encoding)
 
 
-def _next_difference(observations: Field, following: Field, path: str, where: str) -> float:
+def _next_difference(
+    observations: Field, following: Field, path: str, where: str, at_break: Callable[[], None]
+) -> float:
     """Require that each next observation is the following row. Return the largest rounding."""
     fix = _DROP_NEXT_OBSERVATIONS
     if observations.shape != following.shape:
@@ -245,6 +250,7 @@ def _next_difference(observations: Field, following: Field, path: str, where: st
             continue
         rows, difference = differing_rows(stored, after)
         if len(rows):
+            at_break()
             raise DataError(
                 f"{where}: next_{path} at step {start + rows[0]} is not {path} at the step after. "
                 + fix

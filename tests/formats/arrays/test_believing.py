@@ -285,3 +285,11 @@ def test_a_short_noisy_log_with_no_rewards_is_believed(seed):
     arrays = {"obs": np.random.default_rng(seed).random((8, 3)), "rewards": np.zeros(8)}
     assert offlinekit.from_arrays(arrays, [4, 4]).lengths.tolist() == [4, 4]
     assert offlinekit.from_arrays(arrays | {"dones": flags(8, [3, 7])}).lengths.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_next_observations_show_a_reset_in_any_item(save, place):
+    episodes = [without(each, "terminals", "timeouts") for each in walks([3, 4] * 5)]
+    items = [with_next(each) for each in episodes]
+    items[place : place + 2] = [transitions(episodes[place : place + 2])]
+    assert_episodes(offlinekit.open(save(items, "a.pkl")), episodes)
