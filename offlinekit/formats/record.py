@@ -193,7 +193,9 @@ def as_stored(probe: Probe[Any], variables: Mapping[str, Variable], **others: An
     for path, variable in variables.items():
         if len(variable.rows) != lengths.sum():
             raise _damaged(
-                probe.name, f"{path} no longer has the {lengths.sum():,} rows that it had"
+                probe.name,
+                probe.format,
+                f"{path} no longer has the {lengths.sum():,} rows that it had",
             )
     flags = variables_of(_flags(probe.record, int(lengths.sum())))
     columns = origin_columns(np.zeros(len(lengths)))
@@ -252,7 +254,9 @@ def read(
 
     dataset = _restored(rows, part_of(whole, np.arange(rows.episodes)), record)
     if found.size > _CHECKED_BYTES and not options.accept_edits:
-        dataset = replace(dataset, inputs=(*dataset.inputs, _Unchecked(found.path, probe.name)))
+        dataset = replace(
+            dataset, inputs=(*dataset.inputs, _Unchecked(found.path, probe.name, format.name))
+        )
     drop = [each for each in options.drop if not _matches_only(each, unread.values(), dataset)]
     return dataset.choosing(options.keep, drop) if options.keep or drop else dataset
 
@@ -263,8 +267,9 @@ class _Unchecked:
     files: tuple[Path, ...] = ()
     stamp = ""
 
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name, self.is_sound = path, name, False
+    def __init__(self, path: Path, name: str, format: str) -> None:
+        self.path, self.name, self.format = path, name, format
+        self.is_sound = False
 
     def close(self) -> None:
         """Nothing is opened."""
@@ -276,7 +281,7 @@ def verify_inputs(dataset: Dataset) -> None:
         if isinstance(source, _Unchecked) and not source.is_sound:
             faults = seal.faults(source.path)
             if faults:
-                raise _damaged(source.name, listing(faults, 3))
+                raise _damaged(source.name, source.format, listing(faults, 3))
             source.is_sound = True
 
 
@@ -293,19 +298,22 @@ def _is_as_written(found: seal.Seal, probe: Probe[Any]) -> bool:
     if not changed:
         changed = found.altered(_CHECKED_BYTES)
         if changed and not (probe.options.accept_edits or found.added()):
-            raise _damaged(probe.name, f"{listing(changed, 3)} has changed since it was exported")
+            what = listing(changed, 3) if found.path.is_dir() else "it"
+            raise _damaged(probe.name, probe.format, f"{what} has changed since it was exported")
     if changed:
         _note_plain_reading(probe, changed)
     return not changed
 
 
-def _damaged(name: str, fault: str) -> DataError:
+def _damaged(name: str, format: str, fault: str) -> DataError:
+    # Without its record, a dice export has no episodes, and is only rows.
+    plain = Setting("format", "arrays") if format == "dice" else Setting("accept_edits", True)
     return DataError(
         "{name}: {fault}. If it is damaged, copy or export it again. If it was edited on purpose, "
         "read it as it now is with {plain}.",
         name=name,
         fault=fault,
-        plain=Setting("accept_edits", True),
+        plain=plain,
     )
 
 

@@ -59,7 +59,8 @@ def test_a_round_trip_loads_as_the_original(tmp_path):
 def test_the_real_droid_episode_loads_from_the_cache(tmp_path, real):
     path, gripper = tmp_path / "out.hdf5", "robot_state_gripper_position"
     dataset = offlinekit.open(real / "droid", keep=["observations", "actions/*_velocity"])
-    offlinekit.export(dataset, path, to="robomimic")
+    joined = offlinekit.edit(dataset, join={"actions": ",".join(dataset.paths("actions"))})
+    offlinekit.export(joined, path, to="robomimic")
     found = samples(path, [gripper], keys=["actions"], hdf5_cache_mode="all")
     # robomimic casts to float32.
     expected = dataset["observations/robot_state/gripper_position"][:].astype(np.float32)

@@ -64,7 +64,7 @@ def test_split_trajs_is_what_torchrl_makes_of_the_flat_export(exported):
 
 
 def test_groups_odd_keys_and_every_dtype(exported):
-    dtypes = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
+    dtypes = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "bool"]
     members = {f"{dtype} é:%x": np.arange(6).reshape(3, 2).astype(dtype) for dtype in dtypes}
     arrays = {f"observations/a b/{name}": values for name, values in members.items()}
     loaded = exported(arrays | {"infos/device": np.arange(3), "terminals": [0, 0, 1]})
