@@ -1,6 +1,8 @@
 """Small robot datasets, in memory and as LeRobot records them. Frames show their own numbers."""
 
+import io
 import json
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -70,19 +72,33 @@ def depth_millimetres(frames):
     return np.rint(3510 * (13.5 / 3.51) ** ((100 + 150 * np.asarray(frames)) / 4095) - 3500)
 
 
-def write_depth_video(path, frames):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as file:
-        settings = "lossless=1:keyint=2:open-gop=0:log-level=none:pools=none:frame-threads=1"
-        stream = file.add_stream("libx265", 10, {"x265-params": settings, "preset": "ultrafast"})
+def depth_clip(numbers):
+    with av.open(clip := io.BytesIO(), "w", format="mp4") as file:
+        settings = "lossless=1:keyint=2:log-level=none:pools=none:frame-threads=1"
+        stream = file.add_stream("libx265", 10, {"x265-params": settings})
         context = stream.codec_context
         context.width, context.height, context.pix_fmt = 64, 48, "gray12le"
-        for number in range(frames):
+        for number in numbers:
             frame = av.VideoFrame(64, 48, "gray12le")
             codes = np.full(frame.planes[0].buffer_size // 2, 100 + 150 * number, "<u2")
             frame.planes[0].update(codes.tobytes())
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    return av.open(io.BytesIO(clip.getvalue()))
+
+
+def write_depth_video(path, starts):
+    """As LeRobot does, encode each episode with open groups of frames, and lay them end to end."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as file, depth_clip([0]) as template:
+        stream = file.add_stream_from_template(template.streams.video[0])
+        for start, stop in pairwise(starts.tolist()):
+            with depth_clip(range(start, stop)) as clip:
+                for packet in filter(bytes, clip.demux(video=0)):
+                    packet.pts += start * packet.duration
+                    packet.dts += start * packet.duration
+                    packet.stream = stream
+                    file.mux(packet)
 
 
 def write_recording(folder, lengths=(6, 4, 8), *, frames_per_row=1, depth=False):
@@ -114,7 +130,7 @@ def write_recording(folder, lengths=(6, 4, 8), *, frames_per_row=1, depth=False)
     write_video(video, steps * frames_per_row, rate=rate, g=2, bf=0, sc_threshold=0)
     if depth:
         features[DEPTH] = camera | {"shape": [48, 64, 1], "info": facts | DEPTH_FACTS}
-        write_depth_video(folder / f"videos/{DEPTH}/chunk-000/file-000.mp4", steps)
+        write_depth_video(folder / f"videos/{DEPTH}/chunk-000/file-000.mp4", starts)
     for key in list(table)[2:]:
         features[key] = {"dtype": table[key].dtype.name, "shape": [1], "names": None}
 

@@ -1,8 +1,8 @@
 """How an export stores each camera: as video in one codec, or as a picture file in each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from offlinekit.storage.inputs import reading
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.clips import Clip, Decoder
 from offlinekit.storage.media.codecs import Codec
-from offlinekit.storage.media.mp4 import Packets, packets_of
+from offlinekit.storage.media.mp4 import Packets, decoding_delay, packets_of
 from offlinekit.storage.media.video import ClipFrames
 
 # What frames can be encoded as: a codec, and a pixel format.
@@ -57,6 +57,7 @@ class Video:
     Attributes:
         rate: Its frames per second.
         scale: For depth, what the codes stand for.
+        delay: The source's `decoding_delay`, if it is known.
         keeps_times: Whether each episode has the source's packets and its rows the source's times,
             even though that does not give row i frame i.
     """
@@ -65,6 +66,7 @@ class Video:
     pix_fmt: str
     rate: float
     scale: depth.Scale | None = None
+    delay: int | None = None
     keeps_times: bool = False
 
     @property
@@ -100,6 +102,14 @@ class Video:
         if may_overrun:
             shown = shown.clip(max=stored.packets.frames - 1)
         return np.array_equal(shown, stored.frames)
+
+    def timed_like(self, frames: Field) -> Self:
+        """Return this video with the delay of the source's, so that LeRobot can join the two."""
+        values = self._values(episode_of(frames, 0, 1))
+        _, origin, _ = next(origins(values, np.arange(1)))
+        if isinstance(origin, ClipFrames) and origin.encoding == self.codec.name:
+            return replace(self, delay=decoding_delay(origin.clip))
+        return self
 
     def facts(self, frames: Field) -> Json:
         """Return what info.json says of the files."""
@@ -199,7 +209,7 @@ class Chooser:
             return None
 
         facts = source.facts if source else {}
-        first = _stored(episode_of(frames, 0, 1))
+        first = _stored(episode_of(frames, 0, int(self.offsets[1])))
         encoding, pix_fmt = _format_of(first) if first else (str(facts.get("video.codec")), _COLOUR)
         crf = facts.get("video.crf") if facts.get("video.codec") == encoding else None
         if type(crf) is not int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
+from offlinekit.base.messages import DataError, Setting, UsageError
 from offlinekit.base.types import TEXT, Array
 from offlinekit.dataset import timing
 from offlinekit.dataset.dataset import Dataset
@@ -42,7 +42,6 @@ class Column:
 
     Attributes:
         path: The dataset's field that this is, if it is one.
-        parts: The keys of the features that this is made of, if it joins some.
         is_derived: Whether it only repeats what the others say, so that reading leaves it out.
         is_shifted: Whether its rows are those of `path` from after each step, and not from before.
         camera: How its frames are stored, unless it is plain values in the tables.
@@ -51,7 +50,6 @@ class Column:
 
     values: Field
     path: str | None = None
-    parts: tuple[str, ...] = ()
     is_derived: bool = False
     is_shifted: bool = False
     camera: Pictures | Video | None = None
@@ -119,7 +117,7 @@ def features_of(
             features.columns[key] = column
         else:
             features.lost.append(column.path or key)
-    _add_joined(features, carried)
+    _add_inputs(features, dataset, carried)
     task_numbers = _number_texts(features, task_column.values)
     _add_positions(features, dataset)
     features.columns["task_index"] = Column(task_numbers, task_column.path)
@@ -231,6 +229,8 @@ def _as_camera(key: str, column: Column, chooser: Chooser, source: Feature | Non
     if frames.channel_axis == 0 and frames.dtype == np.uint8:
         frames = views.described(views.Mapped(_channels_last, frames), kind="image")
     camera = chooser.storage(f"{key} {column.path}", frames, source)
+    if isinstance(camera, Video):
+        camera = camera.timed_like(frames)
     return Column(frames, column.path, camera=camera) if camera else column
 
 
@@ -238,27 +238,24 @@ def _channels_last(frames: Array) -> Array:
     return np.moveaxis(frames, 1, -1)
 
 
-def _add_joined(features: Features, carried: Mapping[str, str]) -> None:
-    """LeRobot's policies read one state and one action, so groups are also given side by side."""
-    columns, recorded = features.columns, features.recorded
+def _add_inputs(features: Features, dataset: Dataset, carried: Mapping[str, str]) -> None:
+    """LeRobot's policies read one state and one action. A lone observation or action is that."""
+    columns, entries = features.columns, features.recorded.entries
     for key, prefix, bare in ((STATE, "observation.", "state"), (ACTION, "action.", "actions")):
-        parts = {
-            name: column.values
-            for name, column in features.plain.items()
-            if name.startswith(prefix) and column.values.kind in ("float", "integer", "bool")
-        }
-        if not parts or key in columns or bare in columns or key in carried:
+        if key in columns or bare in columns or key in carried:
             continue
-        if all(name in recorded.entries for name in parts) and key not in recorded.entries:
-            continue  # It goes back as it came.
-        values = [*parts.values()]
-        joined = views.Mapped(side_by_side, *values, description=joined_description(values))
-        columns[key] = Column(joined, parts=tuple(parts), is_derived=True)
-        log.info(
-            f"{key} is {listing(parts, len(parts))}, side by side. Choose another with "
-            + Setting("field", {key: "FIELD"})
-            + "."
+        candidates = {}
+        for name, column in features.plain.items():
+            if name.startswith(prefix) and column.values.kind in ("float", "integer", "bool"):
+                candidates[name] = column
+        if all(name in entries for name in candidates) and not (candidates and key in entries):
+            continue  # There is none, or it goes back as it came.
+        exporting.require_one(
+            dataset, key, [each.path or name for name, each in candidates.items()]
         )
+        (only,) = (column.values for column in candidates.values())
+        vector = views.Mapped(side_by_side, only, description=joined_description([only]))
+        columns[key] = Column(vector, is_derived=True)
 
 
 def _number_texts(features: Features, task: Field) -> Field:

@@ -5,13 +5,15 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from offlinekit.base.types import Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.affine import Affine, Undo
-from offlinekit.edits.columns import Cast, Relative
+from offlinekit.edits.columns import Cast, Join, Relative
+from offlinekit.edits.edit import Edit
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.meaning import RECORDED, Form, column_count
 from offlinekit.formats.lerobot.features import Features
@@ -87,7 +89,7 @@ def modality_of(dataset: Dataset, features: Features) -> Json:
     for section, key in _USUAL_KEYS.items():
         groups = list(groups_in(stated, section))
         if not groups or not all(_has_its_columns(dataset, features, each) for each in groups):
-            groups = list(_groups_of_parts(features, section, key))
+            groups = _joined_groups(dataset, features, section, key)
         modality[section] = {group.name: _entry(features, group) for group in groups}
     modality["video"] = _videos(as_object(stated.get("video")), features)
     modality["annotation"] = _annotations(as_object(stated.get("annotation")), features)
@@ -102,23 +104,32 @@ def _has_its_columns(dataset: Dataset, features: Features, group: Group) -> bool
     source = features.recorded.feature(group.key, column.path)
     if source is None or source.key != group.key:
         return False
-    for edits in dataset.manifest.logs:
-        own = [edit for edit in edits if edit.concerns([column.path])]
-        if not all(isinstance(edit, Affine | Undo | Cast | Relative) for edit in own):
-            return False
-    return True
+    return not any(_moves(edits, column.path) for edits in dataset.manifest.logs)
 
 
-def _groups_of_parts(features: Features, section: str, key: str) -> Iterator[Group]:
-    """Yield a group for each feature that the state or the action was joined of."""
-    if key not in features.columns:
-        return
-    start = 0
-    for part in features.columns[key].parts or (key,):
-        end = start + math.prod(features.columns[part].values.row_shape)
-        name = part.split(".", 1)[-1].replace(".", "_")
-        yield Group(section, name, key, range(start, end), {"start": start, "end": end})
-        start = end
+def _joined_groups(dataset: Dataset, features: Features, section: str, key: str) -> list[Group]:
+    """Return a group for each field that an edit joined the feature of, or else one for it all."""
+    column = features.columns.get(key)
+    if column is None:
+        return []
+    names, starts = [section], [0, math.prod(column.values.row_shape)]
+    moves = [_moves(edits, column.path or "") for edits in dataset.manifest.logs]
+    last = moves[0][-1] if moves[0] else None
+    if isinstance(last, Join) and all(each[-1:] == [last] for each in moves):
+        own = [part.rpartition("/")[2] for part in last.parts]
+        if len(set(own)) < len(own):
+            own = [part.replace("/", "_") for part in last.parts]
+        names, starts = own, last.starts
+    groups = []
+    for name, (start, end) in zip(names, pairwise(starts), strict=True):
+        groups.append(Group(section, name, key, range(start, end), {"start": start, "end": end}))
+    return groups
+
+
+def _moves(edits: Sequence[Edit], path: str) -> list[Edit]:
+    """Return the edits of a field that may have moved its columns."""
+    own = [edit for edit in edits if edit.concerns([path])]
+    return [edit for edit in own if not isinstance(edit, Affine | Undo | Cast | Relative)]
 
 
 def _entry(features: Features, group: Group) -> Json:

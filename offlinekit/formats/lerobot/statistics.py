@@ -5,6 +5,7 @@ from the rows themselves.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +15,7 @@ import numpy as np
 
 from offlinekit.base.types import Array, IndexArray, Json, Shape
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import views
 from offlinekit.fields.field import BLOCK_BYTES, Field
 from offlinekit.formats.export import Part, first_episodes, write_parts
 from offlinekit.formats.lerobot.features import Column, Features, features_of
@@ -31,6 +33,9 @@ _MOST_SAMPLED_PIXELS = 1 << 21
 _TABLE_FILE_BYTES = 100 << 20
 # LeRobot finds a frame by a float32 time, which is too coarse from 1,024 s into a video.
 _VIDEO_SECONDS = 500
+
+# By name, such as `mean`.
+Figures = dict[str, Array]
 
 
 @dataclass(eq=False)
@@ -58,33 +63,78 @@ def part_steps(dataset: Dataset, features: Features) -> int:
 
 
 class Measurer:
-    """Measures episodes one after another, and keeps the summary of them all."""
+    """Measures episodes a few at a time, and keeps the summary of them all."""
 
     def __init__(self, features: Features) -> None:
+        self._has_quantiles = features.is_v3
         self._columns = {k: c for k, c in features.columns.items() if c.values.is_numeric}
         tables = (each.values for each in self._columns.values() if not _is_camera(each))
         self._stride = math.ceil(sum(len(each) * each.row_bytes for each in tables) / _SAMPLE_BYTES)
         self.summaries: dict[str, Summary] = {}
 
-    def measure(self, start: int, stop: int, arrays: Mapping[str, Array]) -> dict[str, Summary]:
-        """Return the summaries of one episode. `arrays` has its rows of the tables' features."""
-        episode = {}
+    def measure(self, offsets: IndexArray, arrays: Mapping[str, Array]) -> dict[str, Figures]:
+        """Return each feature's figures for some episodes, which have a row for each.
+
+        Args:
+            offsets: The row at which each starts, and then their end.
+            arrays: Their rows of the tables' features.
+        """
+        result = {}
         for key, column in self._columns.items():
             if _is_camera(column):
-                values, weight = _pixels(column.values, start, stop), stop - start
-                share = max(1, _MOST_SAMPLED_PIXELS * weight // len(column.values))
-                sample = values[:, :: math.ceil(values.shape[1] / share)]
-                # Each episode counts by its steps, however many of its pixels were looked at.
-                moments = Moments.of(values)
-                squares = moments.squares * weight / np.maximum(moments.count, 1)
-                moments = replace(moments, count=np.full(len(values), weight), squares=squares)
+                episodes = [self._camera(key, *rows) for rows in pairwise(offsets.tolist())]
+                found = {name: np.array([each[name] for each in episodes]) for name in episodes[0]}
             else:
-                values = arrays[key].reshape(stop - start, -1).T
-                moments = Moments.of(values)
-                sample = values[:, -start % self._stride :: self._stride]
-            episode[key] = Summary(moments, [values])
-            _add(self.summaries, key, Summary(moments, [sample.copy()]))
-        return episode
+                rows = arrays[key].reshape(len(arrays[key]), -1)
+                sample = rows[-offsets[0] % self._stride :: self._stride].T.copy()
+                _add(
+                    self.summaries, key, Summary(Moments.of(np.ascontiguousarray(rows.T)), [sample])
+                )
+                found = _by_episode(rows, offsets - offsets[0], quantiles=self._has_quantiles)
+            result[key] = _shaped(found, column) | {"count": np.diff(offsets)[:, None]}
+        return result
+
+    def _camera(self, key: str, start: int, stop: int) -> Figures:
+        frames, weight = self._columns[key].values, stop - start
+        values = _pixels(frames, start, stop)
+        share = max(1, _MOST_SAMPLED_PIXELS * weight // len(frames))
+        sample = values[:, :: math.ceil(values.shape[1] / share)].copy()
+        # Each episode counts by its steps, however many of its pixels were looked at.
+        moments = Moments.of(values)
+        squares = moments.squares * weight / np.maximum(moments.count, 1)
+        weighted = replace(moments, count=np.full(len(values), weight), squares=squares)
+        _add(self.summaries, key, Summary(weighted, [sample]))
+        return _figures(moments, values if self._has_quantiles else None)
+
+
+def _by_episode(rows: Array, offsets: IndexArray, *, quantiles: bool) -> Figures:
+    """Return figures of the shape (episodes, columns). Episodes of one length are done together."""
+    lengths, width = np.diff(offsets), rows.shape[1]
+    result: Figures = defaultdict(lambda: np.empty((len(lengths), width)))
+    for length, episodes in views.grouped(lengths):
+        steps = offsets[episodes, None] + np.arange(length)
+        columns = rows[steps].transpose(0, 2, 1).reshape(-1, length)
+        for name, values in _figures(Moments.of(columns), columns if quantiles else None).items():
+            result[name][episodes] = values.reshape(-1, width)
+    return result
+
+
+def _figures(moments: Moments, sample: Array | None) -> Figures:
+    """Return a number per column for each figure. Quantiles are taken if there is a `sample`."""
+    found = moments.figures()
+    result = {name: found[name] for name in ("min", "max", "mean", "std")}
+    if sample is not None:
+        result |= zip(QUANTILES, _quantiles(sample), strict=True)
+    return result
+
+
+def _shaped(found: Figures, column: Column) -> Figures:
+    """Give the last axis of figures LeRobot's shape. Colours run from 0 to 1."""
+    shape: Shape = (-1, 1, 1) if _is_camera(column) else column.values.row_shape or (1,)
+    unit = 255 if _is_camera(column) and column.values.dtype == np.uint8 else 1
+    return {
+        name: (values / unit).reshape(*values.shape[:-1], *shape) for name, values in found.items()
+    }
 
 
 def _is_camera(column: Column) -> bool:
@@ -118,21 +168,17 @@ def merged(parts: Iterable[Mapping[str, Summary]]) -> dict[str, Summary]:
     return summaries
 
 
-def figures(summaries: Mapping[str, Summary], features: Features, *, quantiles: bool) -> Json:
-    """Return the statistics by feature, in LeRobot's shapes. Colours run from 0 to 1."""
+def figures(summaries: Mapping[str, Summary], features: Features) -> Json:
+    """Return the statistics by feature, as stats.json has them."""
     result = {}
     for key, summary in summaries.items():
-        column, found = features.columns[key], summary.moments.figures()
-        values = {name: found[name] for name in ("min", "max", "mean", "std")}
-        if quantiles:
-            values |= zip(QUANTILES, _quantiles(np.hstack(summary.samples)), strict=True)
-        shape: Shape = (-1, 1, 1) if _is_camera(column) else column.values.row_shape or (1,)
-        unit = 255 if _is_camera(column) and column.values.dtype == np.uint8 else 1
-        entry = {name: (value / unit).reshape(shape).tolist() for name, value in values.items()}
-        rows = found["count"]
+        column, moments = features.columns[key], summary.moments
+        found = _shaped(_figures(moments, np.hstack(summary.samples)), column)
+        rows = moments.count
         if not _is_camera(column):
-            rows = rows + found["nan"] + found["inf"]
-        result[key] = entry | {"count": [int(rows[0])]}
+            rows = rows + moments.nans + moments.infinities
+        result[key] = {name: values.tolist() for name, values in found.items()}
+        result[key]["count"] = [int(rows[0])]
     return result
 
 
@@ -162,22 +208,13 @@ def stretches(part: Part, features: Features) -> Iterator[tuple[IndexArray, dict
         yield offsets, {key: values.read(start, stop) for key, values in tables.items()}
 
 
-def episodes_in(
-    offsets: IndexArray, arrays: Mapping[str, Array]
-) -> Iterator[tuple[int, int, dict[str, Array]]]:
-    """Yield the first row, the end and the tables of each episode of a stretch."""
-    first = int(offsets[0])
-    for start, stop in pairwise(offsets.tolist()):
-        yield start, stop, {key: rows[start - first : stop - first] for key, rows in arrays.items()}
-
-
 def statistics_of(dataset: Dataset) -> Json:
     """Return what an export of this dataset has in meta/stats.json."""
     fps = rate_of(dataset)
     features = features_of(dataset, fps or 1, is_v3=True, image_codec=None, carried={})
     if fps is None:
         del features.columns["timestamp"]
-    return figures(summaries_of(dataset, features), features, quantiles=True)
+    return figures(summaries_of(dataset, features), features)
 
 
 def summaries_of(dataset: Dataset, features: Features) -> dict[str, Summary]:
@@ -187,7 +224,6 @@ def summaries_of(dataset: Dataset, features: Features) -> dict[str, Summary]:
 
 def _measure_part(features: Features, part: Part) -> dict[str, Summary]:
     measurer = Measurer(features)
-    for stretch in stretches(part, features):
-        for episode in episodes_in(*stretch):
-            measurer.measure(*episode)
+    for offsets, arrays in stretches(part, features):
+        measurer.measure(offsets, arrays)
     return measurer.summaries

@@ -6,9 +6,10 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +48,14 @@ class _PartFiles:
     videos: dict[str, list[Path]] = field(default_factory=dict)
     encoded: dict[str, int] = field(default_factory=dict)
 
-    def take_records(self) -> Iterator[Json]:
-        with self.records.open(encoding="utf-8") as lines:
-            yield from map(json.loads, lines)
+    def take_records(self) -> Any:
+        """Return them as an Arrow table: version 3's list, but for the numbers of the files."""
+        import pyarrow as pa
+
+        with pa.OSFile(str(self.records)) as file:
+            table = pa.ipc.open_stream(file).read_all()
         self.records.unlink()
+        return table
 
 
 class Version(ABC):
@@ -91,23 +96,37 @@ class Version2(Version):
             (self.folder / "meta/episodes.jsonl").open("w") as listed,
             (self.folder / "meta/episodes_stats.jsonl").open("w") as measured,
         ):
-            for record in chain.from_iterable(part.take_records() for part in parts):
-                number = record["episode_index"]
-                # This client refuses figures under such a key unless they are of three channels.
-                stats = {
-                    key: figures
-                    for key, figures in record["stats"].items()
-                    if "image" not in key or np.shape(figures["mean"]) == (3, 1, 1)
-                }
-                own = {key: record[key] for key in ("episode_index", "tasks", "length")}
-                others = {name: column[number].as_py() for name, column in columns.items()}
-                listed.write(_line(own | {k: v for k, v in others.items() if v is not None}))
-                measured.write(_line({"episode_index": number, "stats": stats}))
+            for part in parts:
+                for record in _as_dicts(part.take_records()):
+                    number = record["episode_index"]
+                    own = {key: record[key] for key in ("episode_index", "tasks", "length")}
+                    others = {name: column[number].as_py() for name, column in columns.items()}
+                    listed.write(_line(own | {k: v for k, v in others.items() if v is not None}))
+                    measured.write(_line({"episode_index": number, "stats": _stats_in(record)}))
         episodes = parts[-1].episodes.stop
         return {
             "total_videos": episodes * len(self.features.videos),
             "total_chunks": -(-episodes // layout.CHUNK_SIZE),
         }
+
+
+def _as_dicts(table: Any) -> Iterator[Json]:
+    for batch in table.to_batches(max_chunksize=256):
+        yield from batch.to_pylist()
+
+
+def _stats_in(record: Json) -> Json:
+    stats: Json = {}
+    for column, values in record.items():
+        if column.startswith("stats/"):
+            _, key, name = column.split("/")
+            stats.setdefault(key, {})[name] = values
+    # The client refuses figures under such a key unless they are of three channels.
+    return {
+        key: figures
+        for key, figures in stats.items()
+        if "image" not in key or np.shape(figures["mean"]) == (3, 1, 1)
+    }
 
 
 class Version3(Version):
@@ -119,36 +138,25 @@ class Version3(Version):
 
         videos = dict.fromkeys(self.features.videos, 0)
         for number, part in enumerate(parts):
-            rows = [self._row(record, number, videos) for record in part.take_records()]
-            table = pa.Table.from_pylist(rows)
+            records = part.take_records()
+            listed = {name: records[name] for name in records.column_names}
+            own_file = np.full(len(records), number)
+            files = {"data": own_file, "meta/episodes": own_file}
+            for key, earlier in videos.items():
+                files[f"videos/{key}"] = earlier + listed.pop(f"videos/{key}").to_numpy()
+            for prefix, numbers in files.items():
+                chunks, places = np.divmod(numbers, layout.CHUNK_SIZE)
+                listed |= {f"{prefix}/chunk_index": chunks, f"{prefix}/file_index": places}
             for name, column in columns.items():
-                table = table.append_column(name, column[part.episodes.start : part.episodes.stop])
-            pq.write_table(table, self.file(layout.V3_EPISODES, number))
-            for key, files in part.videos.items():
-                for file in files:
+                listed[name] = column[part.episodes.start : part.episodes.stop]
+            pq.write_table(pa.table(listed), self.file(layout.V3_EPISODES, number), **_PARQUET)
+            for key, waiting in part.videos.items():
+                for file in waiting:
                     file.rename(self.file(self.video_path, videos[key], key))
                     videos[key] += 1
 
         _write_texts(self.folder, "task", self.features.tasks)
         return {"data_files_size_in_mb": 100, "video_files_size_in_mb": _VIDEO_FILE_BYTES >> 20}
-
-    def _row(self, record: Json, part: int, earlier_videos: Mapping[str, int]) -> Json:
-        """Return an episode's row of the list. Its videos are numbered after the earlier parts'."""
-
-        def place(prefix: str, number: int) -> Json:
-            chunk, file = divmod(number, layout.CHUNK_SIZE)
-            return {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": file}
-
-        row = {key: record[key] for key in ("episode_index", "tasks", "length")}
-        row |= place("data", part)
-        row["dataset_from_index"] = record["first_row"]
-        row["dataset_to_index"] = record["first_row"] + record["length"]
-        for key, (video, start, stop) in record["videos"].items():
-            row |= place(f"videos/{key}", earlier_videos[key] + video)
-            row[f"videos/{key}/from_timestamp"], row[f"videos/{key}/to_timestamp"] = start, stop
-        for key, figures in record["stats"].items():
-            row |= {f"stats/{key}/{name}": value for name, value in figures.items()}
-        return row | place("meta/episodes", part)
 
 
 def _write_texts(folder: Path, name: str, texts: list[str]) -> None:
@@ -243,7 +251,7 @@ def _as_read(
 
 def _statistics(features: Features, summaries: Mapping[str, statistics.Summary]) -> Json:
     known = {key: summary for key, summary in summaries.items() if key in features.columns}
-    figures = statistics.figures(known, features, quantiles=True)
+    figures = statistics.figures(known, features)
     if not features.is_v3:
         # Only GR00T reads this file in version 2.1, and it takes some columns of every figure.
         for of_feature in figures.values():
@@ -252,45 +260,61 @@ def _statistics(features: Features, summaries: Mapping[str, statistics.Summary])
 
 
 def _write_part(version: Version, part: Part) -> _PartFiles:
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     features, measurer = version.features, statistics.Measurer(version.features)
     episodes = range(part.first_episode, part.first_episode + part.dataset.episodes)
     written = _PartFiles(episodes, version.folder / f"meta/.part-{part.number}")
     videos = [_Videos(version, key, part, written) for key in features.videos]
-    numbers, shared = iter(episodes), None
-    with written.records.open("w", encoding="utf-8") as records:
+    shared = listed = None
+    with ExitStack() as files:
         for offsets, arrays in statistics.stretches(part, features):
-            table = _table(features, offsets, arrays)
-            if version.shares_files:
+            table, starts = _table(features, offsets, arrays), offsets - offsets[0]
+            if not version.shares_files:
+                for start, stop in pairwise(starts.tolist()):
+                    file = version.file(version.data_path, int(arrays["episode_index"][start]))
+                    pq.write_table(table[start:stop], file, **_PARQUET)
+            else:
                 file = version.file(version.data_path, part.number)
-                shared = shared or pq.ParquetWriter(file, table.schema, **_PARQUET)
+                shared = shared or files.enter_context(
+                    pq.ParquetWriter(file, table.schema, **_PARQUET)
+                )
                 shared.write_table(table)
-            for start, stop, rows in statistics.episodes_in(offsets, arrays):
-                number = next(numbers)
-                if not version.shares_files:
-                    own = table.slice(start - int(offsets[0]), stop - start)
-                    pq.write_table(own, version.file(version.data_path, number), **_PARQUET)
-                summaries = measurer.measure(start, stop, rows)
-                record = {
-                    "episode_index": number,
-                    "tasks": [
-                        features.tasks[n] for n in dict.fromkeys(rows["task_index"].tolist())
-                    ],
-                    "length": stop - start,
-                    "first_row": start,
-                    "videos": {each.key: each.add(number, start, stop) for each in videos},
-                    "stats": statistics.figures(
-                        summaries, features, quantiles=version.shares_files
-                    ),
-                }
-                records.write(_line(record))
-    if shared:
-        shared.close()
+            records = pa.table(_records(features, offsets, arrays, videos, measurer))
+            listed = listed or files.enter_context(
+                pa.ipc.new_stream(str(written.records), records.schema)
+            )
+            listed.write_table(records)
     for video in videos:
         video.flush()
     written.summaries = measurer.summaries
     return written
+
+
+def _records(
+    features: Features,
+    offsets: IndexArray,
+    arrays: Mapping[str, Array],
+    videos: Sequence["_Videos"],
+    measurer: statistics.Measurer,
+) -> dict[str, Any]:
+    """Add some episodes to the videos, and return the columns of their records."""
+    starts = offsets - offsets[0]
+    numbers = arrays["episode_index"][starts[:-1]]
+    tasks = []
+    for start, stop in pairwise(starts.tolist()):
+        used = dict.fromkeys(arrays["task_index"][start:stop].tolist())
+        tasks.append([features.tasks[number] for number in used])
+    records = {"episode_index": numbers, "tasks": tasks, "length": np.diff(offsets)}
+    records |= {"dataset_from_index": offsets[:-1], "dataset_to_index": offsets[1:]}
+    for video in videos:
+        places = map(video.add, numbers.tolist(), offsets[:-1].tolist(), offsets[1:].tolist())
+        names = (f"videos/{video.key}{end}" for end in ("", "/from_timestamp", "/to_timestamp"))
+        records |= zip(names, zip(*places, strict=True), strict=True)
+    for key, figures in measurer.measure(offsets, arrays).items():
+        records |= {f"stats/{key}/{name}": _nested(values) for name, values in figures.items()}
+    return records
 
 
 class _Videos:
@@ -313,7 +337,7 @@ class _Videos:
         self._written.encoded[self.key] += not packets.is_copy
         if not version.shares_files:
             write_mp4(version.file(version.video_path, episode, self.key), [packets], rate)
-            return episode, 0, packets.frames / rate
+            return episode, 0.0, packets.frames / rate
         is_full = self._waiting_bytes + packets.nbytes > _VIDEO_FILE_BYTES
         if self._waiting and (is_full or packets.settings != self._waiting[0].settings):
             self.flush()
@@ -328,7 +352,7 @@ class _Videos:
             # It gets its number once the earlier parts' videos can be counted.
             name = f"meta/.part-{self._part.number}-{len(self._files)}-{self.key}"
             self._files.append(self._version.folder / name)
-            write_mp4(self._files[-1], self._waiting, self._video.rate)
+            write_mp4(self._files[-1], self._waiting, self._video.rate, self._video.delay)
             self._waiting, self._waiting_bytes, self._waiting_frames = [], 0, 0
 
 
@@ -355,14 +379,23 @@ def _arrow(values: Array, missing: Array | None = None) -> Any:
     column = pa.array(values.ravel(), pa.string() if values.dtype == TEXT else None)
     if values.shape[1:] in ((), (1,)) and missing is None:
         return column
-    for size in reversed(values.shape[1:]):
-        if values.ndim == 2:
-            column = pa.FixedSizeListArray.from_arrays(column, size)
-        else:
-            column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
+    if values.ndim == 2:
+        column = pa.FixedSizeListArray.from_arrays(column, values.shape[1])
+    else:
+        column = _nested(values)
     if missing is None:
         return column
     return column.take(pa.array(np.arange(len(values)), mask=missing))
+
+
+def _nested(values: Array) -> Any:
+    """Return each row as lists within lists."""
+    import pyarrow as pa
+
+    column = pa.array(values.ravel(), pa.string() if values.dtype == TEXT else None)
+    for size in reversed(values.shape[1:]):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
+    return column
 
 
 def _image_column(frames: Field, pictures: cameras.Pictures, rows: IndexArray) -> Any:

@@ -31,6 +31,8 @@ _ENCODERS = {
     "h264": ("libx264", {"threads": "1", "x264-params": "cpu-independent=1"}),
     "av1": ("libsvtav1", {"preset": "12", "svtav1-params": "lp=1"}),
 }
+# The types of HEVC's IDR pictures.
+_RESETTING_PICTURES = (19, 20)
 
 
 def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> bytes:
@@ -132,7 +134,7 @@ class Packets:
         """Return the fewest packets that give frames `start:stop`. None if it cannot be cut."""
         index = clip.index
         if not index.can_be_cut:
-            return None
+            return cls(clip, range(start, stop)) if _stands_alone(clip, start, stop) else None
         stamps = index.packets[:, 2]
         first = int(index.first_packets[start])
         # Frames are not decoded in the order shown, but never before their key frame.
@@ -166,6 +168,23 @@ class Packets:
         return self.clip.index.settings
 
 
+def _stands_alone(clip: Clip, start: int, stop: int) -> bool:
+    """Whether some frames of an HEVC video with open groups were encoded as a video of their own.
+
+    So are the episodes of LeRobot's depth. Each starts with a picture that resets the decoder.
+    """
+    index = clip.index
+    if index.settings.decoder != "hevc" or len(index.stamps) != len(index.packets):
+        return False
+    if not np.array_equal(np.sort(index.packets[start:stop, 2]), index.stamps[start:stop]):
+        return False
+    # A packet is a row of units, each after four bytes of its length. Types from 32 are no picture.
+    data, at = bytes(clip.packet(start)), 0
+    while at + 4 < len(data) and data[at + 4] >> 1 >= 32:
+        at += 4 + int.from_bytes(data[at : at + 4], "big")
+    return at + 4 < len(data) and data[at + 4] >> 1 in _RESETTING_PICTURES
+
+
 def packets_of(
     field: Field, start: int, stop: int, fps: float, encoding: str, crf: int | None = None
 ) -> Packets:
@@ -177,31 +196,53 @@ def packets_of(
     return Packets(clip, range(len(frames)), is_copy=False)
 
 
-def write_mp4(target: Path | IO[bytes], parts: Sequence[Packets], fps: float | None = None) -> None:
+def write_mp4(
+    target: Path | IO[bytes],
+    parts: Sequence[Packets],
+    fps: float | None = None,
+    delay: int | None = None,
+) -> None:
     """Write packets of equal `settings` end to end, so that frame i is shown at exactly i / fps.
 
     Args:
         fps: Default: that of the first part's clip.
+        delay: See `decoding_delay`. Default: that of the first part's clip.
     """
     with parts[0].clip.open() as source:
         template = source.streams.video[0]
         tick = 1 / Fraction(fps or template.average_rate or 30).limit_denominator(1001)
+        delay = _delay_in(source) if delay is None else delay
         file = os.fspath(target) if isinstance(target, Path) else target
         with pyav().open(file, "w", format="mp4") as container:
             # Unless it is opaque, PyAV looks for an encoder with the name of the decoder.
             stream = container.add_stream_from_template(template, opaque=True)
             stream.time_base = tick
-            for packet in _retimed(parts):
+            for packet in _retimed(parts, delay):
                 packet.stream, packet.time_base = stream, tick
                 container.mux(packet)
 
 
-def _retimed(parts: Sequence[Packets]) -> Iterable[Any]:
+def decoding_delay(clip: Clip) -> int:
+    """Return how many frames before it shows its first a clip starts to decode.
+
+    FFmpeg joins two videos, as LeRobot's merge has it do, only if they agree in this.
+    """
+    with clip.open() as container:
+        return _delay_in(container)
+
+
+def _delay_in(container: Any) -> int:
+    first = next(container.demux(container.streams.video[0]))
+    return round((first.pts - first.dts) / first.duration) if first.duration else 0
+
+
+def _retimed(parts: Sequence[Packets], least_delay: int) -> Iterable[Any]:
     """Yield the packets, with the number of its frame as the time of each."""
     # For each part: the rank of each packet's time stamp, which is the number of its frame.
     shown = [part._table[:, 2].argsort().argsort() for part in parts]
     # No frame may be decoded after it is shown, so decoding starts this many frames early.
     delay = max(int((np.arange(len(order)) - order).max()) for order in shown)
+    delay = max(delay, least_delay)
     first_frames = views.offsets_of([part.frames for part in parts]).tolist()
     for part, order, first in zip(parts, shown, first_frames, strict=False):
         for place, number in enumerate(part.numbers):

@@ -63,12 +63,23 @@ def formats_of(folder, key=TOP):
     return found
 
 
+def delays_of(folder, key):
+    """LeRobot's merge fails unless all the videos of a camera start to decode equally early."""
+    found = set()
+    for path in folder.glob(f"videos/{key}/*/*.mp4"):
+        with av.open(str(path)) as file:
+            first = next(file.demux(video=0))
+            found.add((first.pts - first.dts) * first.time_base)
+    return found
+
+
 def test_an_unedited_export_has_the_same_entries_rows_and_packets(recording, export):
     folder = export(recording)
     assert list(info_of(folder)["features"].items()) == list(info_of(recording)["features"].items())
     assert rows_of(folder) == rows_of(recording) and info_of(folder)["robot_type"] == "so101"
     for key in (TOP, DEPTH):
         assert packets_in(folder, key) == packets_in(recording, key)
+        assert delays_of(folder, key) == delays_of(recording, key)
 
 
 @pytest.mark.parametrize("through_a_file", [False, True])
@@ -79,6 +90,7 @@ def test_trimming_keeps_the_features_and_one_codec(recording, export, tmp_path, 
     folder, kept = export(trimmed), [*range(6), 7, 8, 9, *range(12, 18)]
     assert info_of(folder)["features"] == info_of(recording)["features"]
     assert formats_of(folder) == {("h264", "yuv420p")}
+    assert all(delays_of(folder, key) == delays_of(recording, key) for key in (TOP, DEPTH))
     assert packets_in(folder)[:6] == packets_in(recording)[:6]
     assert_allclose(rows_of(folder)["timestamp"][5:10], [0.5, 0, 0.1, 0.2, 0], atol=1e-7)
     back = offlinekit.open(folder)

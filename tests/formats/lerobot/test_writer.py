@@ -87,6 +87,23 @@ def test_statistics_are_those_of_all_the_rows(export, monkeypatch):
             assert_allclose(found[key][name], np.quantile(values, level, axis=0), strict=True)
 
 
+def test_each_episode_has_its_own_statistics(tmp_path):
+    dataset = robot_dataset((3, 5, 3, 1))
+    for to in ("lerobot", "lerobot-v2"):
+        offlinekit.export(dataset, tmp_path / to, to=to, image_codec="png")
+    listed = pq.read_table(tmp_path / "lerobot/meta/episodes").to_pylist()
+    lines = (tmp_path / "lerobot-v2/meta/episodes_stats.jsonl").read_text().splitlines()
+    for steps, record, line in zip(dataset.iter_episodes(), listed, lines, strict=True):
+        pixels = steps[CAMERA].reshape(-1, 3, 1, 1) / 255
+        for key, values in {"action": steps["actions"], "observation.images.top": pixels}.items():
+            figures = json.loads(line)["stats"][key]
+            assert figures["count"] == record[f"stats/{key}/count"] == [len(steps["actions"])]
+            assert_allclose(record[f"stats/{key}/q90"], np.quantile(values, 0.9, axis=0))
+            for name in ("min", "max", "mean", "std"):
+                assert figures[name] == record[f"stats/{key}/{name}"]
+                assert_allclose(figures[name], getattr(values, name)(axis=0), strict=True)
+
+
 def test_a_large_camera_is_measured_by_a_sample(monkeypatch):
     dataset = robot_dataset((40, 1))
     exact = statistics.statistics_of(dataset)["observation.images.top"]
@@ -106,17 +123,28 @@ def test_the_parts_do_not_depend_on_the_cores(export, monkeypatch):
     assert frame_numbers(offlinekit.open(outputs[1])[CAMERA][:]) == list(range(18))
 
 
-def test_groups_are_also_written_side_by_side(export, tmp_path):
+def test_the_policys_inputs_are_never_guessed(export, tmp_path):
     keep = ["observations/*/*_position", "actions/*_velocity"]
     dataset = offlinekit.open(droid.write_episode(tmp_path / "droid", 3), keep=keep)
-    folder = export(dataset)
+    with pytest.raises(DataError, match=r"observation\.state could be made of any of"):
+        export(dataset)
+    chosen = {"observation.state": "observations/robot_state/cartesian_position"}
+    with pytest.raises(DataError, match="action could be made of any of"):
+        export(dataset, field=chosen)
+
+    joined = offlinekit.edit(
+        dataset, join={"actions": "actions/joint_velocity,actions/gripper_velocity"}
+    )
+    folder = export(joined, field=chosen)
     table = pq.read_table(next(folder.glob("data/*/*")))
-    joined = np.column_stack([dataset[path][:] for path in dataset.paths("actions")])
-    assert table["action"].to_pylist() == joined.tolist()
+    assert table["action"].to_pylist() == joined["actions"][:].tolist()
     assert info_of(folder)["features"]["observation.state"]["names"][:2] == ["x", "y"]
     back = offlinekit.open(folder)
-    assert back.fields.keys() == dataset.fields.keys()
-    assert all(back[path].description == dataset[path].description for path in back.fields)
+    assert back.fields.keys() == joined.fields.keys()
+    assert all(back[path].description == joined[path].description for path in back.fields)
+    if (folder / "meta/modality.json").exists():
+        groups = json.loads((folder / "meta/modality.json").read_text())["action"]
+        assert groups["gripper_velocity"] == {"start": 7, "end": 8, "absolute": False}
 
 
 def test_field_names_and_chooses(export):
