@@ -42,7 +42,7 @@ def write(
     carried: Mapping[str, str],
     jpeg_quality: int | None,
 ) -> Written:
-    own = _own_arrays(dataset, is_lossy=jpeg_quality is not None)
+    own = _own_arrays(dataset, carried, is_lossy=jpeg_quality is not None)
     arrays = exporting.with_moved(own, dataset, carried, reserved=[JPEG_LENGTHS])
     _require_writable(dataset, arrays, is_lossy=jpeg_quality is not None)
     columns, too_large = [], []
@@ -117,9 +117,11 @@ def _observation_name(path: str, field: Field, *, is_lossy: bool) -> str:
     return f"observations/{inner or 'state'}"
 
 
-def _own_arrays(dataset: Dataset, *, is_lossy: bool) -> dict[str, Field]:
+def _own_arrays(
+    dataset: Dataset, carried: Mapping[str, str], *, is_lossy: bool
+) -> dict[str, Field]:
     """Return the arrays of each file, unless `--field` says otherwise."""
-    arrays, positions = exporting.robot_arrays(dataset), _positions(dataset)
+    arrays, positions = exporting.robot_arrays(dataset, carried), _positions(dataset)
     for path in dataset.paths("observations"):
         field = dataset[path]
         name = QPOS if path == positions else _observation_name(path, field, is_lossy=is_lossy)

@@ -11,6 +11,8 @@ from offlinekit.formats.format import ReadOptions
 INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
 # The metadata that holds a source's features.json, as text.
 SOURCE_FEATURES = "rlds/features.json"
+# DROID's published sets, and no others, have this feature.
+DROID_KEY = "steps/action_dict/cartesian_velocity"
 _VERSION_GLOB = "[0-9]*.[0-9]*.[0-9]*"
 # A folder with more members than this is no dataset's, so no time is spent looking into each.
 _MOST_CONFIGS = 100

@@ -23,12 +23,20 @@ from offlinekit.formats import record as export_record
 from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.names import renamed, with_own_names
 from offlinekit.formats.assemble import Episode, Episodes, assemble
+from offlinekit.formats.droid import names as droid_names
 from offlinekit.formats.format import Probe
 from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import STEPS, Feature
 from offlinekit.formats.rlds.folder import Folder, Shard
 from offlinekit.formats.rlds.index import LANGUAGE_KEYS, Record, index_shard
-from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, SOURCE_FEATURES, RldsOptions
+from offlinekit.formats.rlds.layout import (
+    DROID_KEY,
+    FEATURES,
+    INFO,
+    METADATA,
+    SOURCE_FEATURES,
+    RldsOptions,
+)
 from offlinekit.storage.inputs import InputFile, reading
 from offlinekit.storage.media.pictures import BYTES, PictureFrames, recognised
 from offlinekit.storage.numpy.trees import path_of
@@ -77,11 +85,33 @@ def read(probe: Probe[RldsOptions]) -> Dataset:
     if episodes.last_row == "step" and not is_stated:
         _refuse_if_last_rows_may_be_final(dataset, folder.name)
 
+    if any(feature.key == DROID_KEY for feature in folder.features):
+        dataset = _as_droid(dataset)
+
     splits = np.array([episodes.entries[i].shard.split for i in dataset.columns["source_episode"]])
     masks = {paths.escape(name): splits == name for name in dict.fromkeys(splits.tolist())}
     return replace(
         dataset, episode_masks=masks, metadata={SOURCE_FEATURES: held(json.dumps(folder.tree))}
     )
+
+
+def _as_droid(dataset: Dataset) -> Dataset:
+    """DROID's sets hold the arrays of its raw logs, and tell success only by each log's path."""
+    described = {}
+    for path, field in dataset.fields.items():
+        meaning = droid_names.meaning_of(
+            path.replace("infos/action_dict/", "actions/"), field.row_shape
+        )
+        if meaning.forms and not meaning.misfit(field.row_shape, field.dtype):
+            described[path] = views.with_description(field, meaning)
+    columns = dict(dataset.columns)
+    files = [str(file) for file in columns.get("attrs/file_path", ())]
+    if files and all("/success/" in file or "/failure/" in file for file in files):
+        columns.setdefault("success", np.array(["/success/" in file for file in files]))
+    (source,) = dataset.manifest.sources
+    source = replace(source, fps=source.fps or droid_names.CONTROL_RATE)
+    manifest = replace(dataset.manifest, sources=(source,))
+    return replace(dataset.with_rows(described), columns=columns, manifest=manifest)
 
 
 def _refuse_if_last_rows_may_be_final(dataset: Dataset, name: str) -> None:

@@ -26,7 +26,7 @@ from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import STEPS, Feature, features_in, tree_of
 from offlinekit.formats.rlds.folder import OUR_KEY, TEMPLATE, shard_name
 from offlinekit.formats.rlds.index import LANGUAGE_KEYS
-from offlinekit.formats.rlds.layout import FEATURES, INFO, METADATA, SOURCE_FEATURES
+from offlinekit.formats.rlds.layout import DROID_KEY, FEATURES, INFO, METADATA, SOURCE_FEATURES
 from offlinekit.formats.rlds.reader import field_numbers
 from offlinekit.storage.media import pictures
 from offlinekit.storage.media.codecs import Codec
@@ -78,6 +78,10 @@ class _Native:
             if not feature.is_per_step and name == column.removeprefix("attrs/"):
                 return key
         return None
+
+    def only_implies(self, column: str) -> bool:
+        """DROID states success by the path of each episode, which is written back."""
+        return column == "success" and DROID_KEY in self.features and not self.column_key(column)
 
     def in_place_of(self, ours: Feature, *, is_changed: bool) -> Feature:
         """Return the source's own feature, with its class and its notes, if that holds the same."""
@@ -247,7 +251,7 @@ def _own_steps(dataset: Dataset, native: _Native) -> dict[str, Field]:
     elif "language" in dataset.columns or "task" in dataset.columns:
         texts = dataset.columns.get("language", dataset.columns.get("task"))
         steps[key] = views.per_step(np.asarray(texts), dataset.offsets)
-    elif native.language:
+    elif native.language or not native.features:  # OpenVLA's loader needs the key.
         steps[key] = views.Constant((dataset.steps,), "", TEXT)
     return steps
 
@@ -291,7 +295,7 @@ def _plan(stored: Dataset, name: str, asked: Codec, final_row: bool, native: _Na
             Feature(f"{STEPS}/{flag}", (), np.dtype(bool), "none"), is_changed=False
         )
     for column in exporting.own_columns(stored):
-        if column != "language":
+        if column != "language" and not native.only_implies(column):
             values, key = stored.columns[column], column.removeprefix("attrs/")
             key = (
                 native.column_key(column)

@@ -34,7 +34,7 @@ Files = dict[str, bytes]
 def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Written:
     zarr_library()
     native = _native_keys(dataset)
-    own = _own_arrays(dataset, native)
+    own = _own_arrays(dataset, native, carried)
     data = {_key(name): field for name, field in _data(dataset, own, carried).items()}
     arrays = {f"data/{key}": field for key, field in data.items()}
     lost_metadata = []
@@ -114,10 +114,12 @@ def _key(path: str) -> str:
     return path.replace("/", "_").replace("\\", "_")
 
 
-def _own_arrays(dataset: Dataset, native: Mapping[str, str]) -> dict[str, Field]:
+def _own_arrays(
+    dataset: Dataset, native: Mapping[str, str], carried: Mapping[str, str]
+) -> dict[str, Field]:
     """Return what goes under `data` unless `--field` says otherwise."""
     arrays = {key: dataset[path] for path, key in native.items() if dataset[path].is_numeric}
-    for key, field in exporting.robot_arrays(dataset).items():
+    for key, field in exporting.robot_arrays(dataset, carried).items():
         if path_of(key) not in native:
             arrays[key] = field
     for path in dataset.paths("observations"):
