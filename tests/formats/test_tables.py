@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -59,7 +60,16 @@ def with_cell(cell):
         CSV,
         CSV.replace("\n", "\r\n").encode("utf-8-sig"),
         CSV.replace(",", "\t").encode("utf-16"),
-        CSV.replace(",", ";").replace(".", ",").encode("cp1252"),
+        CSV.replace(",", ";").replace(".", ","),
+        CSV.replace(",", "\t").replace(".", ",").replace("1234", "1.234"),
+        CSV.replace("1234.5", '"1,234.5"').replace("-", "\N{MINUS SIGN}"),
+        CSV.replace(",0,café", ",no,café").replace(",1,b", ",Yes,b"),
+        CSV.replace("note\n", "note\nm,m/s,,,,\n"),
+        CSV.replace(",0.5,0,", ",50%,0,"),
+        CSV + "Total,,,7,,\n# Exported by the logger\n",
+        CSV.rstrip(),
+        CSV.replace("-2.25", "(2.25)"),
+        CSV.replace("note\n", "note\n-,-,-,-,,\n"),
         CSV.replace(",", ", "),
         CSV.replace("\n", ",\n") + ",,,,,,\n\n",
         "".join('"' + line.replace(",", '","') + '"\n' for line in CSV.splitlines()),
@@ -86,6 +96,7 @@ def test_json_lines_and_parquet_read_as_the_csv_does():
     assert read(saved(json.dumps(STEPS, indent=2), "log.json")) == EXPECTED
 
 
+@pytest.mark.warns("empty-cells")
 def test_json_numbers_in_quotes_or_missing(caplog):
     text = '{"obs": ["1.5", 2], "r": "1", "id": "07"}\n{"obs": [null, 3], "r": "2", "id": "08"}'
     loaded = read(saved(text, "log.jsonl"))
@@ -182,13 +193,11 @@ def test_an_episode_column_gives_the_ends():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("1234.5", '"1,234.5"', "line 3: obs_0 holds '1,234.5', which is no number"),
-        ("-2.25", "(2.25)", r"line 3: obs_1 holds '\(2.25\)'"),
+        ("-2.25", "about 2", "line 3: obs_1 holds 'about 2'"),
         ("-2.25", "#DIV/0!", "line 3: obs_1 holds '#DIV/0!'"),
-        ("note\n", "note\nm,m,,,,\n", "line 2: obs_0 holds 'm'"),
         (",1,b", ",,b", "line 3: done is empty"),
         ("1234.5", "1,234.5", "line 3 has 7 cells, but line 1 has 6"),
-        (",2.5,0,d e\n", ",2.", "line 5 has 4 cells"),
+        (",2.5,0,d e\n", ",2.", "line 5, the last, is cut short"),
         ("note", "reward", "names two columns reward"),
         (BODY, "", "has no rows of data"),
         (",b\n", ',"b\n', "line 3 opens a quote"),
@@ -204,8 +213,10 @@ def test_a_bad_cell_is_named_with_its_line(old, new, message):
     [
         ("a.csv", "obs;reward\n1,5;0\n1.234;0\n", "line 3: obs holds '1.234'"),
         ("a.csv", "obs,r\n[1 2],0\n[1 2 3],0\n", "line 3: obs .* another length"),
+        ("a.csv", "obs,1,2,3\naction,4,5,6\nreward,1,1,1\n", "a row for each field"),
+        ("a.json", '{"type": "SampleBatch", "obs": "BCJN"}\n{"obs": "BC"}\n', "RLlib"),
         ("a.csv", "obs,r\n[1 ... 3],0\n", "line 2: obs .* NumPy cut short"),
-        ("a.jsonl", '{"obs": 1}\n\n{"obs": 2', "line 3, column 10 is not valid JSON"),
+        ("a.jsonl", '{"obs": 1}\n\n{"obs": 2', "line 3, the last, is cut short"),
         ("a.jsonl", '{"obs": 1}\n{"obs": "x"}', "line 2: obs holds 'x'"),
         ("a.jsonl", '{"obs": [1, 2]}\n{"obs": [3, "x"]}', "line 2: obs holds 'x'"),
         ("a.jsonl", '# notes\n{"obs": 1}', "line 1, column 1 is not valid JSON"),
@@ -217,6 +228,7 @@ def test_other_cells_that_would_be_misread(name, text, message):
         offlinekit.open(saved(text, name))
 
 
+@pytest.mark.warns("empty-cells")
 def test_an_empty_cell_is_nan_and_is_named_only_where_it_matters(caplog):
     loaded = read(saved("obs,reward,score\n0,1,\n1,n/a,5\n"))
     assert_equal([loaded["rewards"], loaded["infos/score"]], [[1, np.nan], [np.nan, 5]])
@@ -226,13 +238,14 @@ def test_an_empty_cell_is_nan_and_is_named_only_where_it_matters(caplog):
 
 def test_a_last_row_with_only_the_final_observation(caplog):
     text = "episode,obs,action,reward,done\n0,1,1,0.5,1\n0,2,,,\n1,3,0,1.5,0\n1,4,,,\n"
-    loaded = offlinekit.load(saved(text), last_row="final")
+    loaded = offlinekit.load(saved(text))
     names = ("observations", "next_observations", "actions", "terminals")
     assert [loaded[name].tolist() for name in names] == [[1, 3], [2, 4], [1, 0], [1, 0]]
     assert "is empty" not in caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["logs/ep_{}.csv", "logs/ep_{}/steps.csv"])
+@pytest.mark.warns("skipped-episodes")
 def test_a_file_per_episode_keeps_its_name_and_a_bad_one_can_be_skipped(pattern):
     for number in (10, 2, 3):
         saved(f"episode,obs,action\n0,{number},0\n0,{number}.5,1\n", pattern.format(number))
@@ -292,3 +305,157 @@ def test_a_log_past_the_limit_is_not_written_over(run):
     run("convert", "logs", "--limit", "1", "-o", "logs/e2.csv", status=1)
     assert Path("logs/e2.csv").read_text() == "obs,action\n1,2\n3,4\n"
     assert offlinekit.open("logs").manifest.sources[0].size == 3 * 19
+
+
+@pytest.mark.parametrize(("encoding", "note"), [("cp1252", "café"), ("gbk", "拿起杯子")])
+def test_text_is_utf_8_unless_its_encoding_is_named(encoding, note):
+    path = saved(f"obs,note\n0.5,{note}\n".encode(encoding))
+    with pytest.raises(DataError, match=r"line 2 is not in the encoding utf-8.*encoding="):
+        offlinekit.open(path)
+    assert read(path, encoding=encoding)["infos/note"] == [note]
+
+
+@pytest.mark.parametrize(
+    ("text", "point", "comma"),
+    [
+        ("obs;r\n1.200;1\n950;1\n", [1.2, 950], [1200, 950]),
+        ("obs;r\n1,200;1\n950;1\n", [1200, 950], [1.2, 950]),
+    ],
+)
+def test_a_mark_that_may_be_of_thousands_is_refused_until_it_is_settled(text, point, comma):
+    with pytest.raises(DataError, match=r"line 2: obs holds .*decimal="):
+        offlinekit.open(saved(text))
+    for mark, other, values in (("point", "0.5", point), ("comma", "0,5", comma)):
+        assert read(saved(text), decimal=mark)["observations"] == values
+        assert read(saved(text.replace(";1\n", f";{other}\n")))["observations"] == values
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ["007", "007", "07", "07"],
+        ["1.1", "1.1", "1.10", "1.10"],
+        ["0", "", "1", ""],
+        ["yes", "yes", "true", "true"],
+        ["1e3", "1e3", "1000", "1000"],
+        [f"{10**20}"] * 2 + [f"{10**20 + 1}"] * 2,
+    ],
+)
+def test_ids_are_text_and_merged_ones_reach_down(ids):
+    rows = "".join(f"{name},{row}.5\n" for row, name in enumerate(ids))
+    assert offlinekit.open(saved(f"episode,obs\n{rows}")).lengths.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "lengths"),
+    [
+        ("note", "aaaa", [2, 2]),
+        ("episode", "0000", [2, 2]),
+        ("episode", "0111", [1, 3]),
+        ("step", "0101", [2, 2]),
+        ("step", "0123", [4]),
+    ],
+)
+def test_a_header_that_comes_again_ends_an_episode_unless_that_goes_on(name, values, lengths):
+    rows = [f"{row}.5,{value}\n" for row, value in enumerate(values)]
+    text = "".join([f"obs,{name}\n", *rows[:2], f"\ufeffobs,{name}\n", *rows[2:]])
+    assert offlinekit.open(saved(text)).lengths.tolist() == lengths
+    saved(text, "logs/a.csv")
+    assert offlinekit.open("logs").lengths.tolist() == lengths
+
+
+@pytest.mark.parametrize("tasks", [["sum", "sum", "b", "b"], ["sum", "", "b", ""]])
+def test_a_task_for_each_episode_is_an_episode_column(tasks):
+    rows = "".join(f"{task},{row // 2},{row}.5\n" for row, task in enumerate(tasks))
+    path = saved(f"task,episode,obs\n{rows}")
+    assert offlinekit.open(path).columns["attrs/task"].tolist() == ["sum", "b"]
+    assert offlinekit.select(path, where="language == 'b'")["observations"][:].tolist() == [
+        2.5,
+        3.5,
+    ]
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])
+@pytest.mark.warns("skipped-episodes")
+def test_a_file_that_was_cut_short_keeps_its_whole_episodes(name):
+    text = CSV if name == "log.csv" else "\n".join(map(json.dumps, STEPS))
+    dataset = offlinekit.open(saved(text[:-9], name), on_error="skip")
+    assert dataset["observations"][:].tolist() == EXPECTED["observations"][:2]
+    assert len(dataset.manifest.sources[0].skipped) == 1
+
+
+def test_rows_with_no_action_that_are_not_every_episodes_last_are_refused():
+    path = saved("episode,obs,action\n0,1,1\n0,2,0\n1,3,0\n1,4,\n")
+    with pytest.raises(DataError, match=r'last_row="final".*last_row="step"'):
+        offlinekit.open(path)
+    assert read(path, last_row="final")["observations"] == [1, 3]
+
+
+def test_first_rows_with_no_action_are_only_observations():
+    loaded = offlinekit.load(saved("episode,obs,action,r\n0,1,,\n0,2,7,1\n1,3,,\n1,4,8,2\n"))
+    names = ("observations", "next_observations", "actions")
+    assert [loaded[name].tolist() for name in names] == [[1, 3], [2, 4], [7, 8]]
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def test_a_workbook_reads_as_its_csv_does():
+    rows = [[*obs, *rest[:3], rest[-1]] for obs, *rest in zip(*EXPECTED.values(), strict=True)]
+    header, notes = HEADER.split(","), [["Recorded on", "Monday"]]
+    book = workbook(notes=notes, log=[["Run 7"], [], header, *rows, ["Total", None, None, 7]])
+    book["log"].merge_cells("A1:F1")
+    book.save("log.xlsx")
+    assert read("log.xlsx") == EXPECTED
+    workbook(first=[header, *rows[:2]], second=[header, *rows[2:]]).save("two.xlsx")
+    assert read("two.xlsx") == EXPECTED
+    workbook(log=[header, *rows], summary=[["episode", "reward"], [0, 2]]).save("both.xlsx")
+    with pytest.raises(DataError, match='sheet="log"'):
+        offlinekit.open("both.xlsx")
+    assert read("both.xlsx", sheet="log") == EXPECTED
+    with pytest.raises(DataError, match="cannot be read"):
+        offlinekit.open(saved(Path("log.xlsx").read_bytes()[:900], "cut.xlsx"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_plain_and_quoted_numbers_are_the_same_to_the_last_bit(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(20, 2)) * 10.0 ** rng.integers(-20, 20, (20, 2))
+    for quote in ("", '"'):
+        rows = "".join(f"{quote}{x!r}{quote},{y!r},{seed}\n" for x, y in values.tolist())
+        dataset = offlinekit.open(saved(f"obs_0,obs_1,action\n{rows}"))
+        assert_array_equal(dataset["observations"][:], values, strict=True)
+        assert dataset["actions"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("title", "time", "rate"),
+    [
+        ("timestamp", lambda step: f"{step / 30:.3f}", 30),
+        ("time", lambda step: step / 29.97, 29.97),
+        ("time (ms)", lambda step: 50 * step, 20),
+        ("timestamp", lambda step: 1_700_000_000_000_000_000 + step * 10**8, 10),
+        ("Timestamp", lambda step: f"2024-05-01T10:00:{step / 5:04.1f}Z", 5),
+        ("time", lambda step: 50 * step, None),
+        ("time", lambda step: 1.5**step / 1e9, None),
+    ],
+)
+def test_times_give_the_rate_if_they_are_even_and_their_unit_is_known(title, time, rate):
+    rows = "".join(f"{row // 40},{time(row % 40)},{row}.5\n" for row in range(80))
+    path = saved(f"episode,{title},obs\n{rows}")
+    assert offlinekit.open(path).manifest.sources[0].fps == rate
+    assert offlinekit.open(path, fps=7).manifest.sources[0].fps == 7
+
+
+def test_times_in_a_fields_own_file_are_no_part_of_the_field():
+    saved("time,x,y\n0.0,1,2\n0.5,3,4\n", "logs/observations.csv")
+    saved("time,u\n0.0,5\n0.5,6\n", "logs/actions.csv")
+    dataset = offlinekit.open("logs")
+    assert dataset.paths("observations") == ["observations/x", "observations/y"]
+    assert (dataset["actions"][:].tolist(), dataset.manifest.sources[0].fps) == ([5, 6], 2)

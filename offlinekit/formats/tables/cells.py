@@ -3,19 +3,30 @@
 import ast
 import json
 import re
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from offlinekit.base.messages import Setting
 from offlinekit.base.types import TEXT, Array
 
 STRINGS = np.dtypes.StringDType()
 
 # How pandas, R, Python and spreadsheets write that there is no value, in lower case.
-_EMPTY = ("", "na", "n/a", "#n/a", "<na>", "null", "none")
+_EMPTY = ("", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "\N{EN DASH}", "\N{EM DASH}")
+# Spreadsheets write these in the user's language.
+_TRUE = ("1", "true", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar")
+_FALSE = ("0", "false", "no", "n", "falsch", "faux", "falso", "onwaar")
+_MARKS = {"point": ".", "comma": ","}
+# What may stand between thousands, besides the mark that is not the decimal one.
+_SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}"
+# 1.200 and 1,200 are each a thousand and two hundred in some countries, and 1.2 in others.
+DOUBTFUL = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_NUMBER = re.compile(r"\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)\s*", re.I)
 _MEANT_AS_NUMBERS = re.compile(r"[-+\N{MINUS SIGN}($€£]*[.,]?\d|[\[{]|\w+\(\[|true$|false$", re.I)
 # What `repr` puts around numbers, as in `array([1., 2.], dtype=float32)` or `[np.float64(1.0)]`.
 _WRAPPING = re.compile(r"[A-Za-z_][\w.]*\(|,\s*(?:dtype|device|requires_grad|grad_fn)=[^,)]+|\)")
@@ -34,22 +45,119 @@ class Column:
     spoilt: tuple[int, str] | None = None
 
 
-def parse_cells(cells: Array, *, decimal_comma: bool = False) -> Column:
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One file's columns."""
+
+    # How messages refer to the file.
+    name: str
+    columns: dict[str, Column]
+    rows: int
+    # In a text file or a workbook, the line on which each row is.
+    lines: Sequence[object] | None = None
+    # The rows before which the header comes again, as it does where files were joined.
+    restarts: Sequence[int] = ()
+    # Whether a last line that had been cut short was left out.
+    is_cut: bool = False
+
+    def place(self, row: int) -> str:
+        return f"row {row:,}" if self.lines is None else f"line {self.lines[row]}"
+
+
+class Marks(NamedTuple):
+    """Which of "point" and "comma" is the decimal mark of a table's numbers."""
+
+    # What the user stated.
+    stated: str | None = None
+    # What holds for a column whose own cells do not show it. None if nothing shows it.
+    usual: str | None = "point"
+    # Whether commas separate the cells, so that "1,5" in one of them may well be two numbers.
+    commas_separate: bool = True
+
+
+def marks_shown(cells: Sequence[str], *, commas_separate: bool) -> set[str]:
+    """Return the decimal marks that some cells prove: 0.5, 1.25 and 1,234.5 each prove a point."""
+    shown = set()
+    for cell in cells:
+        if DOUBTFUL.fullmatch(cell):
+            continue
+        if re.fullmatch(r"[-+\N{MINUS SIGN}]?\d*(,\d{3})*\.\d+(e[-+]?\d+)?%?", cell, re.I):
+            shown.add("point")
+        match = re.fullmatch(r"[-+\N{MINUS SIGN}]?\d*(\.\d{3})*,(\d+)(e[-+]?\d+)?%?", cell, re.I)
+        # The second number of a pair such as "3,4" is short, and has no zero before it.
+        if match and (not commas_separate or match[1] or re.match(r"0\d|\d{3}", match[2])):
+            shown.add("comma")
+    return shown
+
+
+def parse_cells(cells: Array, marks: Marks | None = None) -> Column:
     """Return the column that text cells spell. `cells` has the dtype `STRINGS`."""
-    cells = np.strings.strip(cells)
-    numerals = _with_decimal_point(cells) if decimal_comma else cells
-    if (numbers := _numbers(numerals)) is not None:
+    marks, cells = marks or Marks(), np.strings.strip(cells)
+    is_plain = (marks.stated or marks.usual) == "point" or (np.strings.find(cells, ".") < 0).all()
+    numbers = _numbers(cells) if is_plain else None
+    if numbers is not None:
         return Column(numbers)
     is_filled = ~np.isin(np.strings.lower(cells), np.array(_EMPTY, STRINGS))
-    filled = numerals[is_filled]
-    if len(filled) and filled[0].startswith("{") and (dicts := _dicts(cells, is_filled)):
-        return Column(dicts)
-    numbers = _numbers(filled)
+    filled = cells[is_filled]
+    if len(filled) and filled[0].startswith("{"):
+        dicts = _dicts(cells, is_filled)
+        if dicts:
+            return Column(dicts)
+    numerals = cells.copy()
+    numerals[is_filled] = _as_numerals(filled.tolist(), marks)
+    numbers = _numbers(numerals[is_filled])
     if numbers is None:
         numbers = _vectors(filled)
     if numbers is not None:
         return _with_gaps(numbers, is_filled)
     return Column(cells.astype(TEXT), spoilt=_first_fault(cells, numerals, is_filled))
+
+
+def parse_ids(cells: Array) -> Column:
+    """Return names of episodes. They are numbers only if that keeps them apart, as 7 and 07 are."""
+    cells = np.strings.strip(cells)
+    numbers = _numbers(cells)
+    if numbers is not None and numbers.dtype.kind != "b" and (numbers == numbers.round()).all():
+        has_zeros = any(re.match(r"0\d", cell) for cell in set(cells.tolist()))
+        if not has_zeros and len(np.unique(numbers)) == len(set(cells.tolist())):
+            return Column(numbers)
+    return Column(cells.astype(TEXT))
+
+
+def _as_numerals(cells: list[str], marks: Marks) -> list[str]:
+    """Rewrite numbers as Python writes them: `1.234,5` as `1234.5`, and `50%` as `50e-2`.
+
+    A cell that could be either of two numbers gets a `?`, so that it is none.
+    """
+    own = marks_shown(cells, commas_separate=marks.commas_separate)
+    mark = marks.stated or (own.pop() if len(own) == 1 else marks.usual)
+    decimal = _MARKS[mark or "point"]
+    thousands = "," if decimal == "." else "."
+    grouped = re.compile(
+        rf"[-+]?[1-9]\d{{0,2}}([{thousands}{_SPACES}]\d{{3}})+(?P<rest>\{decimal}\d+)?"
+    )
+    # Beside 1,5 and nothing like 1.234,5, the cell 1.234 may be a slip of the hand.
+    has_fractions = any(decimal in cell for cell in cells)
+    has_both = any(decimal in cell and thousands in cell for cell in cells)
+    trusts_thousands = marks.stated or has_both or not has_fractions
+
+    numerals = []
+    for cell in cells:
+        text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+        # Accountants write (2.5) or 2.5- for -2.5. With a comma in it, (2,5) may be a pair.
+        negative = re.fullmatch(r"\(([\d.]+)\)|([\d.,]+)-", text)
+        if negative:
+            text = "-" + (negative[1] or negative[2])
+        if text.endswith("%"):
+            text = text[:-1].rstrip() + "e-2"
+        if DOUBTFUL.fullmatch(text) and (not mark or (thousands in text and not trusts_thousands)):
+            text += "?"
+        elif grouped.fullmatch(text):
+            text = re.sub(f"[{thousands}{_SPACES}]", "", text)
+        elif decimal == "," and "." in text:
+            text += "?"
+        numerals.append(text.replace(",", ".") if decimal == "," else text)
+    return numerals
 
 
 def from_values(values: Sequence[Any]) -> Column:
@@ -98,7 +206,7 @@ def as_numbers(column: Column) -> Column:
 
 
 def is_number(cell: str) -> bool:
-    return _numbers(np.array([cell.strip()], STRINGS)) is not None
+    return bool(_NUMBER.fullmatch(cell)) or cell.strip().lower() in ("true", "false")
 
 
 def _with_gaps(numbers: Array, is_filled: Array) -> Column:
@@ -107,13 +215,6 @@ def _with_gaps(numbers: Array, is_filled: Array) -> Column:
     values = np.full((len(is_filled), *numbers.shape[1:]), np.nan)
     values[is_filled] = numbers
     return Column(values, first_empty=int(is_filled.argmin()))
-
-
-def _with_decimal_point(cells: Array) -> Array:
-    """Swap commas and points in numbers, so that 1.234 fails where 1,5 means one and a half."""
-    is_list = np.strings.find(cells, "[") >= 0
-    swapped = np.strings.replace(np.strings.replace(cells, ".", "'"), ",", ".")
-    return np.where(is_list, cells, swapped)
 
 
 def _numbers(cells: Array) -> Array | None:
@@ -132,8 +233,8 @@ def _numbers(cells: Array) -> Array | None:
         return cells.astype(np.float64)
     except ValueError:
         words = np.strings.lower(cells)
-    is_true: Array = (words == "true") | (words == "1")
-    return is_true if (is_true | (words == "false") | (words == "0")).all() else None
+    is_true: Array = np.isin(words, np.array(_TRUE, STRINGS))
+    return is_true if (is_true | np.isin(words, np.array(_FALSE, STRINGS))).all() else None
 
 
 def _vectors(cells: Array) -> Array | None:
@@ -180,16 +281,20 @@ def _first_fault(cells: Array, numerals: Array, is_filled: Array) -> tuple[int, 
         return None
 
     def are_sound(count: int) -> bool:
-        first = numerals[rows[:count]]
-        return _numbers(first) is not None or _vectors(first) is not None
+        first = rows[:count]
+        return _numbers(numerals[first]) is not None or _vectors(cells[first]) is not None
 
     counts = range(1, len(rows) + 1)
     row = int(rows[bisect_left(counts, True, key=lambda count: not are_sound(count))])
     cell = str(cells[row])
     if "..." in cell:
         fault = "which NumPy cut short as it printed it. Log array.tolist() in its place"
-    elif _vectors(numerals[row : row + 1]) is not None:
+    elif re.fullmatch(r"[-+]?\d+[.,]\d+", cell):
+        point, comma = Setting("decimal", "point"), Setting("decimal", "comma")
+        fault = "and the other numbers do not settle what its mark means. Say what the decimal "
+        fault += "mark is, with " + point + " or " + comma
+    elif _vectors(cells[row : row + 1]) is not None:
         fault = _OTHER_LENGTH
     else:
         fault = "which is no number. Write it plainly, as in -1234.5, or leave the cell empty"
-    return row, f"holds {cell[:60]!r}, {fault}"
+    return row, f"holds {cell[:60]!r}, " + fault
