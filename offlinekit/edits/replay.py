@@ -50,7 +50,10 @@ class Replay:
 
     def forward(self, given: Any, root: str = "observations") -> Arrays:
         """Run the steps on what an environment gave as its `root`, or on a dict of a whole step."""
-        arrays = {path: member(self.name, given, root, path) for path in self.inputs}
+        return self.run({path: member(self.name, given, root, path) for path in self.inputs})
+
+    def run(self, arrays: Arrays) -> Arrays:
+        """Run the steps on an array for each of `inputs`."""
         leading = [leading_axes(self.name, p, arrays[p], shape) for p, shape in self.inputs.items()]
         try:
             for step in self.steps:

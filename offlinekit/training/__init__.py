@@ -3,9 +3,11 @@
 It needs NumPy only, and works as it is in a PyTorch `DataLoader`. See docs/training.md.
 """
 
+from offlinekit.training.buffer import ReplayBuffer
 from offlinekit.training.goals import Goal
 from offlinekit.training.mixed import MixedSampler
 from offlinekit.training.normalizer import Normalizer, normalized_score
+from offlinekit.training.pairs import Pairs
 from offlinekit.training.samplers import (
     DiceSampler,
     PrioritizedSampler,
@@ -21,7 +23,9 @@ __all__ = [
     "Goal",
     "MixedSampler",
     "Normalizer",
+    "Pairs",
     "PrioritizedSampler",
+    "ReplayBuffer",
     "SumTree",
     "Transitions",
     "UniformSampler",

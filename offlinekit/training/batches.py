@@ -67,3 +67,12 @@ def as_observation(values: Array, row_shape: Shape, scaled: bool) -> Array:
     if scaled:
         return np.divide(values, 255, dtype=np.float32)
     return values if row_shape else values[..., None]
+
+
+def with_floats_as(dtype: str | None, batch: Any) -> Any:
+    """Return a batch with all its floats in one dtype, or as it is for None."""
+
+    def cast(values: Array) -> Array:
+        return values.astype(dtype, copy=False) if values.dtype.kind == "f" else values
+
+    return batch if dtype is None else map_arrays(cast, batch)

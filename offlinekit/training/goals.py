@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import isclose
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from offlinekit.base.messages import UsageError, listing, suggestion
 from offlinekit.base.options import Option, with_options_of
 from offlinekit.base.types import IndexArray
+from offlinekit.fields import paths
+from offlinekit.fields.nesting import nest
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import Items, Target
 
@@ -19,7 +21,7 @@ Chance: TypeAlias = Annotated[float, Option(least=0, most=1)]
 _TAKEN_NAMES = (
     *("observations", "actions", "rewards", "next_observations", "initial_observations"),
     *("has_next", "discounts", "masks", "valid", "pad_mask", "pad_masks", "label_id"),
-    *("episode", "step", "indices", "importance_weights", "experts", "part"),
+    *("episode", "step", "indices", "importance_weights", "experts", "part", "goal_steps"),
 )
 
 
@@ -35,6 +37,9 @@ class Goal:
         min(t + steps, f)                       with `steps`
         uniform from t + 1 to f, rounded        otherwise
 
+    A batch's `goal_steps` says how many steps after t each goal is, or -1 if it is not ahead in t's
+    episode.
+
     Args:
         current: The chance that the goal is step t.
         future: The chance that it is a future step. Default: what the other two leave.
@@ -43,6 +48,8 @@ class Goal:
         steps: Take the future step that is this many steps on.
         toward: The name of an earlier goal. A future step stops at that one, unless that one was
             drawn at random. With `steps`, this is HIQL's subgoal.
+        field: What to give of the goal's step, in place of its observation: a field or group that
+            the items have, such as `infos/oracle_reps`.
         rewards: The reward of a step that is not the goal and of the one that is, such as
             `(-1, 0)`. These replace the batch's `rewards`, and `masks` is 0 at the goal and 1
             elsewhere. Steps are compared by number, not by value. One goal may have this.
@@ -54,6 +61,7 @@ class Goal:
     discount: Annotated[float | None, Option(least=0, most=1)] = None
     steps: Annotated[int | None, Option(least=1)] = None
     toward: str | None = None
+    field: str | None = None
     rewards: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
@@ -76,6 +84,7 @@ class Hindsight:
     def __init__(self, data: Items, goals: Mapping[str, Goal]) -> None:
         _require_valid(goals, taken={*_TAKEN_NAMES, *data[:0]})
         self._data, self._goals = data, dict(goals)
+        self._fields = {name: _fields_of(goal, data) for name, goal in goals.items()}
         if any(goal.current + goal.random < 1 for goal in goals.values()):
             data.require_episodes("A future goal")
         # Per episode: the last step that can be a goal. A self-loop cannot.
@@ -84,7 +93,7 @@ class Hindsight:
 
     def fetch(self, rows: IndexArray, episodes: IndexArray, rng: np.random.Generator) -> Batch:
         last_steps = self._last_steps[episodes]
-        observed, target = {}, None
+        observed, distances, target = {}, {}, None
         # By goal: how far a goal that goes toward it may lie.
         limits: dict[str | None, IndexArray] = {None: last_steps}
         for name, goal in self._goals.items():
@@ -97,14 +106,38 @@ class Hindsight:
                 limits[name] = np.where(is_random, last_steps, goal_rows)
                 goal_episodes = episodes.copy()
                 goal_rows[is_random], goal_episodes[is_random] = self._random(is_random.sum(), rng)
-            observed[name] = self._data.reader.observations_at(goal_rows, goal_episodes)
+            observed[name] = self._values(name, goal_rows, goal_episodes)
+            is_ahead = (goal_episodes == episodes) & (goal_rows >= rows)
+            distances[name] = np.where(is_ahead, goal_rows - rows, -1)
             if goal.rewards is not None:
                 target = Target(goal_rows, *goal.rewards)
-        return self._data.fetch(rows, episodes, target) | observed
+        return self._data.fetch(rows, episodes, target) | observed | {"goal_steps": distances}
+
+    def _values(self, name: str, rows: IndexArray, episodes: IndexArray) -> Any:
+        """Return what a goal holds: an array or, for a group, nested dicts."""
+        reader, fields = self._data.reader, self._fields[name]
+        if fields[0] in reader.observations:
+            values = nest(reader.observe(rows, episodes, fields))
+        else:
+            values = nest({path: reader.take(path, rows) for path in fields})
+        for key in (self._goals[name].field or "observations").split("/"):
+            values = values[paths.unescape(key)]
+        return values
 
     def _random(self, count: int, rng: np.random.Generator) -> tuple[IndexArray, IndexArray]:
         rows, episodes = self._data.index.locate(rng.integers(len(self._data), size=count))
         return np.minimum(rows, self._last_steps[episodes]), episodes
+
+
+def _fields_of(goal: Goal, data: Items) -> list[str]:
+    wanted = goal.field or "observations"
+    fields = paths.under([*data.reader.observations, *data.reader.others], wanted)
+    if not fields:
+        raise UsageError(
+            f"A goal is to be of {wanted}, which the items do not have. Name it among their "
+            f"observations or other fields, as in fields={['rewards', wanted]}."
+        )
+    return fields
 
 
 def _future(

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from offlinekit.base.messages import DataError, UsageError, counted, warn
-from offlinekit.base.types import TEXT, Array, IndexArray, Json
+from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.dataset.change import apply
 from offlinekit.dataset.dataset import Dataset, End
 from offlinekit.dataset.take import take
@@ -21,8 +21,8 @@ from offlinekit.fields.nesting import nest
 from offlinekit.measure.columns import statistics
 from offlinekit.measure.files import StoredStatistics
 from offlinekit.stages.normalize import normalize
-from offlinekit.training import batches
-from offlinekit.training.batches import Batch
+from offlinekit.training.batches import Batch, with_floats_as
+from offlinekit.training.collation import LazyItems
 from offlinekit.training.normalizer import Loaded, Normalizer
 from offlinekit.training.reader import RowReader
 from offlinekit.training.relative import Prepared, require_same_steps
@@ -75,6 +75,12 @@ class ItemIndex:
         runs = self._first_items.searchsorted(indices, "right") - 1
         return indices + self._shifts[runs], self._episodes[runs]
 
+    def number_of(self, rows: IndexArray) -> IndexArray:
+        """Return the item that starts at each row or, where none does, some other item."""
+        runs = (self.starts.searchsorted(rows, "right") - 1).clip(min=0)
+        numbers: IndexArray = (rows - self._shifts[runs]).clip(0, len(self) - 1)
+        return numbers
+
 
 def _allowed(rows: views.Runs, mask: Field) -> views.Runs:
     """Return those of the rows at which the mask is true, reading it a block at a time."""
@@ -103,7 +109,7 @@ def chosen_steps(dataset: Dataset) -> ItemIndex:
 class Items(ABC):
     """A sequence of items. `items[i]` is one, and `items[indices]` a batch.
 
-    The public attributes are `episodes`, `labels`, `stats` and `normalizer`. The others are what
+    The public members are `at`, `episodes`, `labels`, `stats` and `normalizer`. The others are what
     samplers draw by. A subclass sets those that are only declared here.
     """
 
@@ -231,7 +237,7 @@ class Items(ABC):
             chosen.observations,
             chosen.actions,
             chosen.scale_images,
-            loaded=Loaded(transforms, numbers, labels),
+            loaded=Loaded(transforms, numbers, labels, chosen.dtype),
         )
 
     def __len__(self) -> int:
@@ -240,12 +246,48 @@ class Items(ABC):
     def __getitem__(self, index: Any) -> Batch:
         """Return one item; or a batch, for a slice or an array of indices."""
         indices = views.RowNumbers(len(self))[list(index) if isinstance(index, tuple) else index]
-        return self.fetch(*self.index.locate(indices))
+        return self.cast(self.fetch(*self.index.locate(indices)))
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
-        """Gather a batch and hand it over item by item, as a PyTorch `DataLoader` asks."""
-        batch = batches.map_arrays(_collatable, self[indices])
-        return [batches.map_arrays(itemgetter(item), batch) for item in range(len(indices))]
+    def at(self, episode: ArrayLike, step: ArrayLike) -> Batch:
+        """Return the item at a step of an episode; or a batch, for arrays of them.
+
+        Args:
+            episode: Its number in the source, as `positions` gives it.
+            step: Its place in that episode.
+        """
+        return self[self.indices_at(episode, step)]
+
+    def indices_at(self, episode: ArrayLike, step: ArrayLike) -> IndexArray:
+        episodes, steps = np.broadcast_arrays(episode, step)
+        if episodes.dtype.kind not in "iu" or steps.dtype.kind not in "iu":
+            raise UsageError("An episode and a step are whole numbers, as `positions` gives them.")
+        numbers = self.selected.numbers
+        places = numbers.searchsorted(episodes).clip(max=len(numbers) - 1)
+        rows = self.dataset.offsets[places] + steps.astype(np.int64)
+        indices = self.index.number_of(rows)
+        found_rows, found_places = self.index.locate(indices)
+        is_found = (numbers[found_places] == episodes) & (found_rows == rows)
+        if not is_found.all():
+            raise DataError(
+                f"{self.dataset.name}: no item starts at step {steps[~is_found][0]} of episode "
+                f"{episodes[~is_found][0]}. Check that the episode is on the chosen side, and that "
+                "the step is one of its chosen steps."
+            )
+        return indices
+
+    def positions_of(self, indices: IndexArray) -> tuple[IndexArray, IndexArray]:
+        """Undo `indices_at`."""
+        rows, episodes = self.index.locate(indices)
+        return self.selected.numbers[episodes], rows - self.dataset.offsets[episodes]
+
+    def cast(self, batch: Batch) -> Batch:
+        """Give a finished batch the `dtype` that was asked for."""
+        result: Batch = with_floats_as(self.selection.dtype, batch)
+        return result
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Batch]:
+        """Gather a batch, and hand it over as the items that a PyTorch `DataLoader` asks for."""
+        return LazyItems(self[indices], len(indices))
 
     def __repr__(self) -> str:
         size = f"{len(self):,} in {counted(self.episodes, 'episode')}"
@@ -281,8 +323,3 @@ class Items(ABC):
             batch["episode"] = self.selected.numbers[episodes]
             batch["step"] = rows - self.dataset.offsets[episodes]
         return batch
-
-
-def _collatable(values: Array) -> Any:
-    """PyTorch collates lists of strings, but not arrays of them."""
-    return values.tolist() if values.dtype == TEXT else values

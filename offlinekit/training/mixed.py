@@ -14,18 +14,20 @@ from offlinekit.base.types import IndexArray
 from offlinekit.dataset.agree import TRAINED_ON, made_to_agree
 from offlinekit.fields import paths
 from offlinekit.training.batches import Batch, map_arrays
+from offlinekit.training.buffer import ReplayBuffer
 from offlinekit.training.items import Items
-from offlinekit.training.samplers import (
+from offlinekit.training.samplers import UniformSampler
+from offlinekit.training.selection import ADVICE, require_one_each
+from offlinekit.training.stream import (
     BatchCount,
     Draw,
     Rank,
     Sampler,
     Seed,
-    UniformSampler,
+    State,
     WorldSize,
     require_main_process,
 )
-from offlinekit.training.selection import ADVICE, require_one_each
 
 # Given a count, returns a batch of that many rows: the `sample` of a replay buffer, say.
 BatchFunction: TypeAlias = Callable[[int], Mapping[str, Any]]
@@ -46,8 +48,8 @@ class MixedSampler(Sampler):
 
     Args:
         parts: Each is a sampler, which draws by its own rule but with the size and seed given
-            here; `Windows`, `Transitions` or a source, to draw from uniformly; or a function that
-            returns a batch of as many rows as it is asked for, such as a replay buffer's `sample`.
+            here; a `ReplayBuffer`; `Windows`, `Transitions` or a source, to draw from uniformly; or
+            a function that returns a batch of as many rows as it is asked for.
         batch_size: The number of rows in a batch.
         shares: A number for each part, in proportion to which it has rows. They are rounded once,
             to `counts`. Default: equal shares.
@@ -62,7 +64,7 @@ class MixedSampler(Sampler):
 
     def __init__(
         self,
-        parts: Sequence[UniformSampler | Items | io.Data | BatchFunction],
+        parts: Sequence[Sampler | Items | io.Data | BatchFunction],
         batch_size: int = 256,
         *,
         shares: Annotated[Sequence[float] | None, Option(least=0)] = None,
@@ -137,6 +139,20 @@ class MixedSampler(Sampler):
                 joined[name] = _joined(name, arrays, counts, order)
         return joined
 
+    def contents(self) -> State:
+        states = [part.state_dict() for part in self.parts if isinstance(part, Sampler)]
+        return {"counts": list(self.counts), "parts": states}
+
+    def restore(self, contents: State) -> None:
+        if contents["counts"] != list(self.counts):
+            raise DataError(
+                f"This state is of a sampler whose counts are {contents['counts']}, not "
+                f"{list(self.counts)}. Make the sampler as it was made then."
+            )
+        samplers = [part for part in self.parts if isinstance(part, Sampler)]
+        for part, state in zip(samplers, contents["parts"], strict=True):
+            part.load_state_dict(state)
+
     def split(self, batch: Batch) -> list[Batch]:
         """Return each part's rows as a batch of its own: the expert and the union batch, say.
 
@@ -159,7 +175,7 @@ def _items_in(samplers: Sequence[object]) -> list[Items]:
     for sampler in samplers:
         if isinstance(sampler, MixedSampler):
             data += _items_in(sampler.parts)
-        elif isinstance(sampler, UniformSampler):
+        elif isinstance(sampler, UniformSampler | ReplayBuffer):
             data.append(sampler.data)
     return data
 

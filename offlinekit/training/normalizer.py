@@ -17,7 +17,8 @@ from offlinekit.base.messages import DataError, UsageError, listing, suggestion
 from offlinekit.base.types import IndexArray, Json, PathLike, Shape, strict_json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits import replay
-from offlinekit.edits.affine import PerSource
+from offlinekit.edits.affine import Affine, PerSource, Undo
+from offlinekit.edits.columns import Cast
 from offlinekit.edits.edit import Arrays, Edit, side_by_side, taken_apart
 from offlinekit.edits.log import parse_edit
 from offlinekit.fields import paths, spaces
@@ -64,6 +65,8 @@ class Loaded(NamedTuple):
     # Per episode: the loader's own names for its source. In a list, the number is the place in it.
     numbers: IndexArray
     labels: Sequence[str]
+    # What its batches have in place of every other dtype of floats.
+    dtype: str | None = None
 
 
 class Normalizer:
@@ -108,7 +111,8 @@ class Normalizer:
         self._transforms: Sequence[Edit] = (
             (PerSource(""),) if loaded.transforms is None else loaded.transforms
         )
-        self._robots = _robots(dataset, loaded)
+        self._robots, self._dtype = _robots(dataset, loaded), loaded.dtype
+        self._of_returns = _edits_of_returns(dataset)
         self._fill: float | None = None
         self._replays: dict[tuple[str, bool | None, str | None], replay.Replay] = {}
         if raw is None and self._is_per_source:
@@ -127,7 +131,7 @@ class Normalizer:
         """Read what was done to the data that a policy was trained on.
 
         Args:
-            source: A canonical file, a folder of shards, a `dice` export or a `Dataset`.
+            source: A canonical file, a folder of shards, an export or a `Dataset`.
             observations: The fields, groups or globs that the policy sees. Default: all but text.
             actions: The members of a group of actions that the policy gives, in the order in
                 which they were joined. Default: all but text.
@@ -197,7 +201,7 @@ class Normalizer:
                     f"{values.dtype}. Give them unscaled, as uint8."
                 )
             arrays[path] = batches.as_observation(values, row.shape, path in self._scaled)
-        return nest(arrays)["observations"]
+        return batches.with_floats_as(self._dtype, nest(arrays)["observations"])
 
     def action(
         self,
@@ -261,7 +265,54 @@ class Normalizer:
         if "rewards" not in self._rows:
             raise DataError(f"{self._name}: there are no rewards, so they have no scale.")
         made = self._replay("rewards", source).forward(reward, "rewards")
-        return _as_dtype(made["rewards"], self._rows["rewards"])[()]
+        values = _as_dtype(made["rewards"], self._rows["rewards"])
+        return batches.with_floats_as(self._dtype, values)[()]
+
+    def target_return(self, value: ArrayLike, *, source: int | str | None = None) -> Any:
+        """Return a sum of an environment's rewards on the scale of the data's `returns_to_go`.
+
+        Args:
+            value: The return that a policy is to aim for, or what is left of it.
+            source: The robot, where a mixture's sources differ.
+        """
+        scales = self._replay("rewards", source).steps
+        if self._of_returns is None or not all(map(_holds_for_sums, scales)):
+            raise DataError(
+                f"{self._name}: its returns_to_go are no multiple of the environment's returns, or "
+                "are not known to be: rewards were shifted or clipped, or were changed apart from "
+                "them. Only scale the rewards, and then derive returns_to_go."
+            )
+        result = np.asarray(value, np.float64)
+        for step in (*scales, *self._of_returns):
+            if isinstance(step, Affine | Undo):
+                result = step.apply(result)
+        return result.reshape(np.shape(value))[()]
+
+    def policy_action(
+        self, command: Any, observation: Any = None, *, source: int | str | None = None
+    ) -> Any:
+        """Undo `action`: return what an environment was sent as a batch's `actions` would have it.
+
+        Args:
+            command: One action in the environment's units, or a batch.
+            observation: For relative actions: the observation that it was chosen by.
+            source: The robot, where a mixture's sources differ.
+        """
+        rows, steps = self._action_rows(), self._replay("actions", source)
+        if "actions" not in steps.inputs and not isinstance(command, Mapping):
+            command = self.split_action(command)
+        step = {"observations": observation, "actions": command}
+        arrays = {}
+        for path in steps.inputs:
+            root = paths.root_of(path)
+            arrays[path] = replay.member(self._name, step.get(root, observation), root, path)
+        made = steps.run(arrays)
+        parts = [_as_dtype(made[path], row) for path, row in rows.items()]
+        result = parts[0]
+        if "actions" not in rows:
+            leading = parts[0].ndim - len(next(iter(rows.values())).shape)
+            result = side_by_side(*parts, leading=leading)
+        return batches.with_floats_as(self._dtype, result)[()]
 
     def save(self, path: PathLike) -> None:
         """Write it as one small JSON file, which `load` reads without the dataset.
@@ -305,6 +356,8 @@ class Normalizer:
                 "raw": self._raw,
                 "fields": fields,
                 "scaled_images": self._scaled,
+                "dtype": self._dtype,
+                "returns_to_go": self._of_returns,
                 "transforms": self._transforms,
                 "edits": [
                     {"sources": robot.names, "fps": robot.fps, "steps": robot.steps}
@@ -327,6 +380,9 @@ class Normalizer:
         for entry in stored["edits"]:
             steps = tuple(map(parse_edit, entry["steps"]))
             self._robots.append(_Robot(entry["sources"], steps, entry.get("fps")))
+        self._dtype, self._of_returns = stored.get("dtype"), None
+        if stored.get("returns_to_go") is not None:
+            self._of_returns = list(map(parse_edit, stored["returns_to_go"]))
         self._fill = math.nan if stored.get("fills_with_nan") else None
         self._replays = {}
 
@@ -437,6 +493,26 @@ def _columns_of(field: Field) -> Json:
         {"names": meaning.names, "units": units, "forms": forms, "low": low, "high": high}
     )
     return stored
+
+
+def _edits_of_returns(dataset: Dataset) -> Sequence[Edit] | None:
+    """Return what `returns_to_go` had done to it besides following the rewards, if known."""
+    if "returns_to_go" not in dataset:
+        return []
+    follows = dataset["returns_to_go"].description.origin.source == "rewards"
+    if not (follows or dataset.manifest.rewards_are_original):
+        return None
+    if dataset.manifest.is_per_source("returns_to_go"):
+        return None
+    return dataset.manifest.affines("returns_to_go")
+
+
+def _holds_for_sums(step: Edit) -> bool:
+    if isinstance(step, Undo):
+        step = step.undone
+    if isinstance(step, Affine):
+        return not step.offset.any() and step.clip is None
+    return isinstance(step, Cast)
 
 
 def _as_dtype(values: Any, row: _Row) -> Any:

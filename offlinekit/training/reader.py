@@ -12,11 +12,18 @@ from offlinekit.edits.edit import Arrays, side_by_side
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field, rebuilt, walk
 from offlinekit.fields.nesting import nest
+from offlinekit.formats.canonical.digests import sampling
+from offlinekit.formats.canonical.mapped import MappedParts
+from offlinekit.formats.canonical.shards import Sharded
 from offlinekit.storage.blocks import read_whole
 from offlinekit.storage.hdf5.fields import ContiguousField
 from offlinekit.training import batches
 from offlinekit.training.batches import Batch
 from offlinekit.training.selection import Cache, Selection
+
+_FEW_CHANNELS = 4
+# Few enough to stay in the processor's cache while all their channels are copied.
+_CACHED_PIXELS = 1 << 15
 
 
 class RowReader:
@@ -124,14 +131,27 @@ def _stacked(frames: Array, field: Field) -> Array:
     """Join frames that lie along the first axis: on an image's channels, or else the last axis."""
     if field.kind == "image" and len(field.row_shape) == 2:
         frames = frames[..., None]
-    return np.concatenate(frames, axis=-3 if field.channel_axis == 0 else -1)
+    if field.channel_axis == 0:
+        return np.concatenate(frames, axis=-3)
+    count, channels = len(frames), frames.shape[-1]
+    if field.kind != "image" or channels > _FEW_CHANNELS:
+        return np.concatenate(frames, axis=-1)
+    # NumPy is slow to copy a few bytes at a time, so this copies one channel of many pixels.
+    pixels = frames.reshape(count, -1, channels)
+    stacked = np.empty((pixels.shape[1], count, channels), frames.dtype)
+    for start in range(0, len(stacked), _CACHED_PIXELS):
+        block = slice(start, start + _CACHED_PIXELS)
+        for frame, channel in np.ndindex(count, channels):
+            stacked[block, frame, channel] = pixels[frame, block, channel]
+    return stacked.reshape(*frames.shape[1:-1], count * channels)
 
 
 def for_random_access(fields: Mapping[str, Field], cache: Cache) -> dict[str, Field]:
     """Load the fields that `cache` covers, and map the others where their layout allows."""
-    result, covered = {}, {}
+    result: dict[str, Field] = {}
+    covered = {}
     for name, field in fields.items():
-        result[name] = rebuilt(field, _memory_mapped)
+        result[name] = Sampled(rebuilt(field, _memory_mapped))
         if cache == "all" or (cache == "low_dim" and field.kind != "image"):
             covered[name] = field
     for name, values in read_whole(covered).items():
@@ -140,6 +160,8 @@ def for_random_access(fields: Mapping[str, Field], cache: Cache) -> dict[str, Fi
 
 
 def _memory_mapped(leaf: Field) -> Field:
+    if isinstance(leaf, Sharded):
+        return leaf.memory_mapped()
     return MemoryMapped(leaf) if isinstance(leaf, ContiguousField) else leaf
 
 
@@ -147,7 +169,8 @@ def _is_all_mapped(field: Field) -> bool:
     """Whether any row can be had with no decoding: every leaf is mapped, or needs no file."""
     leaves = (each for each in walk(field) if not each.below)
     return all(
-        isinstance(leaf, MemoryMapped | views.Constant | views.RowNumbers) for leaf in leaves
+        isinstance(leaf, MemoryMapped | MappedParts | views.Constant | views.RowNumbers)
+        for leaf in leaves
     )
 
 
@@ -163,6 +186,20 @@ class Cached(ArrayField):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (Cached, (self.values, None)) if self.mapped is None else (copy, (self.mapped,))
+
+
+class Sampled(Field):
+    """A field of which a few rows are read at a time, from all over its files."""
+
+    def __init__(self, base: Field) -> None:
+        self.below, self.shape, self.dtype = (base,), base.shape, base.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.take(np.arange(start, stop))
+
+    def take(self, rows: IndexArray) -> Array:
+        with sampling():
+            return self.below[0].take(rows)
 
 
 class MemoryMapped(Field):

@@ -1,18 +1,13 @@
 """Seeded random batches. A sampler says which items are drawn; the items say what is fetched."""
 
-import math
-import os
-import sys
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing
-from offlinekit.base.options import Option, scalar, with_options_of
+from offlinekit.base.options import Option, with_options_of
 from offlinekit.base.types import TEXT, Array, FloatArray, IndexArray
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import with_joint_sample_weights
@@ -23,146 +18,27 @@ from offlinekit.training.batches import Batch, map_arrays
 from offlinekit.training.goals import Goal, Hindsight
 from offlinekit.training.items import Items, chosen_steps
 from offlinekit.training.selection import CHOSEN, Sources, require_one_each
+from offlinekit.training.stream import (
+    BatchCount,
+    Draw,
+    Rank,
+    Sampler,
+    Seed,
+    State,
+    WorldSize,
+    as_bytes,
+    from_bytes,
+    require_main_process,
+)
 from offlinekit.training.sum_tree import SumTree, as_weights
 from offlinekit.training.transitions import TransitionOptions, Transitions
 
-Seed: TypeAlias = Annotated[int, Option(least=0)]
-BatchCount: TypeAlias = Annotated[int | None, Option(least=1)]
-Rank: TypeAlias = Annotated[int | None, Option(least=0)]
-WorldSize: TypeAlias = Annotated[int | None, Option(least=1)]
 Stored: TypeAlias = Literal["sample_weights", "source_weight"]
-# All that is random about one batch. Any process that fetches it gets the same arrays.
-Draw: TypeAlias = dict[str, Any]
 
 _MADE_BY = {
     "sample_weights": Setting("sample_weights", stage="derive"),
     "source_weight": Setting("weight", stage="mix"),
 }
-
-
-# The rank and the number of processes, as torchrun, Slurm's srun and Open MPI give them.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-)
-
-
-def _launched_as() -> tuple[int | None, int]:
-    """Return this process's rank, if it is known, and the number of processes of its job."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    for rank_name, size_name in _LAUNCHERS:
-        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
-        if size.isdecimal():
-            return int(rank) if rank.isdecimal() else None, int(size)
-    return None, 1
-
-
-def _place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if world_size == 1 and rank is None:
-        return 0, 1
-    launched_rank, launched_size = _launched_as()
-    rank = launched_rank if rank is None else rank
-    world_size = world_size or launched_size
-    if rank is None and world_size > 1:
-        raise UsageError(
-            f"This is one of {world_size} processes, and RANK does not say which. Give rank=, or "
-            "world_size=1 for all to draw the same batches."
-        )
-    if (rank or 0) >= world_size:
-        raise UsageError(f"rank must be below world_size, {world_size}, not {rank}. Give both.")
-    return rank or 0, world_size
-
-
-def loader_worker() -> Any:
-    """Return PyTorch's description of this `DataLoader` worker, or None outside of one."""
-    loading = sys.modules.get("torch.utils.data")
-    return loading and loading.get_worker_info()
-
-
-def require_main_process(changing: str) -> None:
-    if loader_worker():
-        raise UsageError(
-            f"A DataLoader's workers would never see {changing}. Draw in the main process: "
-            "DataLoader(sampler, sampler=sampler.draws, batch_size=None, ...)."
-        )
-
-
-class Sampler(ABC):
-    """A stream of batches, each made in two steps: a quick `draw`, then a `fetch` that reads."""
-
-    def __init__(
-        self,
-        items: int,
-        batch_size: int,
-        seed: int,
-        batches: int | None,
-        rank: int | None,
-        world_size: int | None,
-    ) -> None:
-        self.batch_size = scalar(batch_size, int, Setting("batch_size"))
-        if self.batch_size < 1:
-            raise UsageError(f"batch_size must be at least 1, not {batch_size}.")
-        self.item_count, self._batches = items, batches
-        self.rank, self.world_size = _place_in_job(rank, world_size)
-        self._seed, self._drawn = seed, 0
-        self._rng = np.random.default_rng(seed)
-        self._worker_seed: int | None = None
-
-    @abstractmethod
-    def draw(self, rng: np.random.Generator, count: int) -> Draw:
-        """Decide what a batch of `count` items holds."""
-
-    @abstractmethod
-    def fetch(self, draw: Draw) -> Batch:
-        """Read the batch that was drawn."""
-
-    def next_draw(self) -> Draw:
-        # Each worker has a copy of the generator, and so would draw what the others do.
-        worker = loader_worker()
-        if self.world_size > 1:
-            # Seeded by the batch's number, so that one rank's saved state serves every rank.
-            place = self.rank, self._drawn, worker.seed if worker else 0
-            self._rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=place))
-        elif worker and worker.seed != self._worker_seed:
-            self._worker_seed = worker.seed
-            self._rng = np.random.default_rng([int(self._rng.integers(2**63)), worker.seed])
-        self._drawn += 1
-        return self.draw(self._rng, self.batch_size)
-
-    def sample(self) -> Batch:
-        """Return the next batch. Its `indices` say which items of `data` it holds."""
-        return self.fetch(self.next_draw())
-
-    @property
-    def draws(self) -> "Draws":
-        """For a `DataLoader`'s `sampler`: its workers then only read what is drawn here."""
-        return Draws(self)
-
-    def __len__(self) -> int:
-        return self._batches or math.ceil(self.item_count / (self.batch_size * self.world_size))
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self.fetch, self.draws)
-
-    def __getitem__(self, key: int | Draw) -> Batch:
-        """For a `DataLoader`. Any number gives a new batch, so that no epoch repeats another."""
-        return self.fetch(key) if isinstance(key, dict) else self.sample()
-
-
-@dataclass(frozen=True)
-class Draws:
-    """The draws of one pass over a sampler, made anew for each pass."""
-
-    sampler: Sampler
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Draw]:
-        return (self.sampler.next_draw() for _ in range(len(self)))
 
 
 class SamplerOptions(TransitionOptions, total=False):
@@ -226,9 +102,9 @@ class UniformSampler(Sampler):
         chosen = dict(draw)
         rows, episodes = self.data.index.locate(chosen["indices"])
         if self._hindsight is None:
-            return self.data.fetch(rows, episodes) | chosen
+            return self.data.cast(self.data.fetch(rows, episodes) | chosen)
         rng = np.random.default_rng(chosen.pop("goal_seed"))
-        return self._hindsight.fetch(rows, episodes, rng) | chosen
+        return self.data.cast(self._hindsight.fetch(rows, episodes, rng) | chosen)
 
 
 @with_options_of(UniformSampler)
@@ -265,6 +141,12 @@ class PrioritizedSampler(UniformSampler):
         """
         values: FloatArray = as_weights(priorities, "priorities")
         self._tree.update(indices, np.where(values > 0, values**self._alpha, 0.0))
+
+    def contents(self) -> State:
+        return {"priorities": as_bytes(self._tree[np.arange(len(self._tree))]), "beta": self.beta}
+
+    def restore(self, contents: State) -> None:
+        self._tree, self.beta = SumTree(from_bytes(contents["priorities"])), contents["beta"]
 
     def choose(self, rng: np.random.Generator, count: int) -> Draw:
         require_main_process("updated priorities")
@@ -308,7 +190,7 @@ class DiceSampler(UniformSampler):
         floats["initial_observations"] = data.reader.observations_at(
             data.dataset.first_rows[initial], initial
         )
-        return batch | {name: map_arrays(_as_float32, values) for name, values in floats.items()}
+        return batch | data.cast(map_arrays(_as_float32, floats))
 
 
 def _initial_episodes(data: Items) -> IndexArray:

@@ -24,6 +24,7 @@ from offlinekit.training.batches import Keys, action_paths, as_list, chosen_path
 
 Sources: TypeAlias = io.Data | Sequence[io.Data] | Mapping[str, Array]
 Method: TypeAlias = Literal["standard", "min-max", "quantile", "return-range", "none"]
+FloatType: TypeAlias = Literal["float16", "float32", "float64"]
 Cache: TypeAlias = Literal["all", "low_dim", "none"]
 
 _USUAL_FIELDS = ("rewards", *paths.END_MARKS)
@@ -107,6 +108,7 @@ class SelectionOptions(TypedDict, total=False):
     per_source: bool
     pad: bool
     scale_images: bool
+    dtype: FloatType | None
     cache: Cache
 
 
@@ -137,6 +139,7 @@ class Selection:
         pad: Fill observations, actions and rewards that a dataset lacks, or has fewer columns of,
             with zeros. A batch's `infos/real` then says what is real.
         scale_images: Give uint8 images as float32 from 0 to 1.
+        dtype: The dtype of all the floats in a batch. Default: each keeps its own.
         cache: What is held in memory: everything, all but images (`low_dim`), or nothing.
     """
 
@@ -158,6 +161,7 @@ class Selection:
     per_source: bool = False
     pad: bool = False
     scale_images: bool = False
+    dtype: FloatType | None = None
     cache: Cache = "low_dim"
 
     def __post_init__(self) -> None:
@@ -194,7 +198,7 @@ class Selection:
         """Return the episode columns to give, under their paths in a batch."""
         chosen = {}
         for name in as_list(self.columns or [], "columns"):
-            # A source's own columns are under `attrs/`, and expressions too know them without it.
+            # A source's own columns are under `attrs/`.
             path = name if name in dataset.columns else f"attrs/{name}"
             if path not in dataset.columns:
                 raise DataError(

@@ -64,6 +64,8 @@ class Transitions(Items):
         self._n_step, self._action_chunks = n_step or 1, action_chunks
         self._is_discounted = n_step is not None or discount is not None
         rate = _DEFAULT_DISCOUNT if discount is None else discount
+        self.is_plain = self._n_step == 1 and frame_stack == 1 and not action_chunks
+        self.discount = rate if self._is_discounted else None
         self._powers = rate ** np.arange(self._n_step + 1)
 
         selection = Selection(**options)

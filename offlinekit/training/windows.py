@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Annotated, Literal, NamedTuple, TypeAlias, Unpack
 
@@ -10,14 +10,15 @@ import numpy as np
 
 from offlinekit.base.messages import DataError, UsageError, counted, listing, warn
 from offlinekit.base.options import Option, with_options_of
-from offlinekit.base.types import Array, BoolArray, IndexArray, Json
+from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.edits.columns import Relative
 from offlinekit.edits.edit import Arrays
 from offlinekit.fields import paths, views
+from offlinekit.fields.field import Field
 from offlinekit.training.batches import Batch
 from offlinekit.training.items import ItemIndex, Items, Target
-from offlinekit.training.reader import RowReader
+from offlinekit.training.reader import RowReader, for_random_access
 from offlinekit.training.relative import RelativeChunks, relative_steps, with_chunk_figures
 from offlinekit.training.selection import CHOSEN, Selection, SelectionOptions, Sources
 
@@ -221,7 +222,20 @@ class Windows(Items):
         batch = self.reader.as_batch(self._read(self.reader.paths, steps, is_real, first, episode))
         if self._pad_mask:
             batch["pad_mask"] = is_real[..., None]
-        return batch | self._of_episodes(first, episode)
+        return self.cast(batch | self._of_episodes(first, episode))
+
+    def returns_of(self, indices: IndexArray) -> FloatArray:
+        """Return the sum of the rewards of these windows' real steps, before `normalize`."""
+        rows, episodes = self.index.locate(indices)
+        steps, is_real = self._steps(rows, episodes, self._span_of("rewards").offsets.ravel())
+        rewards = self._rewards.take(steps.ravel()).reshape(steps.shape)
+        returns: FloatArray = rewards.sum(axis=-1, where=is_real, dtype=np.float64)
+        return returns
+
+    @cached_property
+    def _rewards(self) -> Field:
+        rewards = {"rewards": self.selected.dataset.rewards}
+        return for_random_access(rewards, self.selection.cache)["rewards"]
 
     def fetch(self, rows: IndexArray, episodes: IndexArray, target: Target | None = None) -> Batch:
         arrays: Arrays = {}

@@ -122,3 +122,38 @@ def test_a_replay_buffer_is_asked_only_in_the_main_process(path):
     assert_equal(first["rewards"][1::2], buffer[:4]["rewards"])
     with pytest.raises(offlinekit.UsageError, match="would never see the rows"):
         list(loader(sampler, batch_size=None, **FORK))
+
+
+def test_a_whole_batch_is_what_collating_its_items_gives(path):
+    import torch
+    from torch.utils.data import default_collate
+
+    notes = np.array([f"step {row}" for row in range(100)], object)
+    dataset = offlinekit.derive(path, attach={"infos/note": notes})
+    windows = Windows(dataset, seq_length=2, fields=["rewards", "infos/note"], positions=True)
+
+    def described(batch):
+        return map_arrays(lambda x: (x.dtype, x.tolist()) if torch.is_tensor(x) else x, batch)
+
+    def without_first_rewards(items):
+        items[0]["rewards"] = items[0]["rewards"] * 0
+        return default_collate(items)
+
+    whole = next(iter(loader(windows, batch_size=8)))
+    by_item = next(iter(loader(windows, batch_size=8, collate_fn=lambda x: default_collate([*x]))))
+    assert described(whole) == described(by_item)
+    assert whole["infos"]["note"][1][0] == "step 1"
+    changed = next(iter(loader(windows, batch_size=8, collate_fn=without_first_rewards)))
+    assert changed["rewards"].tolist() == [[0, 0], *whole["rewards"][1:].tolist()]
+
+
+def test_a_run_resumes_from_a_checkpoint_though_the_loader_drew_ahead(path, tmp_path):
+    import torch
+
+    whole, stopped, resumed = (PrioritizedSampler(path, 8, batches=9) for _ in range(3))
+    batches = iter(loader(stopped, sampler=stopped.draws, batch_size=None, **FORK))
+    next(batches), next(batches)
+    torch.save({"sampler": stopped.state_dict(after=2)}, tmp_path / "checkpoint.pt")
+    resumed.load_state_dict(torch.load(tmp_path / "checkpoint.pt")["sampler"])
+    rest = arrays_of(loader(resumed, sampler=resumed.draws, batch_size=None, **FORK))
+    assert_equal(rest, list(whole)[2:])

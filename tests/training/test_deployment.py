@@ -107,6 +107,7 @@ def test_random_chains_are_replayed_and_undone(tmp_path, seed):
         assert_same(normalizer.observation(live), wanted["observations"])
         assert_same(normalizer.reward(live["rewards"]), wanted["rewards"])
         assert_same(normalizer.action(wanted["actions"], live), live["actions"])
+        assert_same(normalizer.policy_action(live["actions"], live), wanted["actions"])
 
 
 def any_chain(rng):

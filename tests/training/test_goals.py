@@ -156,3 +156,20 @@ def test_every_rule_for_drawing_takes_everything_that_can_be_fetched(make, sampl
 def test_bad_goals_are_refused(make, build, message):
     with pytest.raises(UsageError, match=message):
         UniformSampler(make([2]), goals=build())
+
+
+def test_a_goal_may_be_of_another_field_and_says_how_far_it_is(make):
+    path = make([5, 4], arrays={"infos/place/x": 10 * np.arange(9.0)})
+    goals = {
+        "any": Goal(current=0.2, random=0.4, field="infos/place/x"),
+        "near": Goal(steps=2, toward="any", field="infos"),
+        "seen": Goal(steps=2, toward="any"),
+    }
+    batch = UniformSampler(path, 500, fields="infos", goals=goals).sample()
+    rows, goal_rows = batch["indices"], batch["any"] / 10
+    is_ahead = (goal_rows >= rows) & ((goal_rows < 5) == (rows < 5))
+    assert batch["goal_steps"]["any"].tolist() == np.where(is_ahead, goal_rows - rows, -1).tolist()
+    assert batch["seen"][:, 0].tolist() == (rows + batch["goal_steps"]["near"]).tolist()
+    assert batch["near"]["place"]["x"].tolist() == (10 * batch["seen"][:, 0]).tolist()
+    with pytest.raises(UsageError, match="fields="):
+        UniformSampler(path, goals=goals)

@@ -114,10 +114,16 @@ def test_a_dice_export_records_what_was_done(prepared, tmp_path, name):
     assert_equal(replayed, offlinekit.load(prepared)["observations"])
 
 
-def test_another_export_does_not_pass_as_raw_data(prepared, tmp_path):
-    offlinekit.export(prepared, tmp_path / "a.h5", to="d4rl")
+def test_a_file_with_no_record_does_not_pass_as_raw_data(flat):
     with pytest.raises(DataError, match="give the file that it was made from"):
-        Normalizer.from_file(tmp_path / "a.h5")
+        Normalizer.from_file(flat(RAW))
+
+
+def test_an_export_replays_what_was_done_before_it(flat, tmp_path):
+    ready = offlinekit.normalize(flat(RAW))
+    offlinekit.export(ready, tmp_path / "a.h5", to="d4rl")
+    replayed = Normalizer.from_file(tmp_path / "a.h5").observation(RAW["observations"])
+    assert_equal(replayed, ready["observations"][:])
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(0, 1), (0.3, -0.7), (-10, 5)])
@@ -157,3 +163,15 @@ def test_absent_or_conflicting_references_are_refused(make):
         normalized_score(path, 1.0)
     with pytest.raises(DataError, match="different reference scores"):
         normalized_score(offlinekit.mix(scored(path, 0.0, 1.0), scored(path, 0.0, 2.0)), 1.0)
+
+
+def test_a_target_return_gets_the_scale_of_the_returns_to_go(episodes):
+    data = offlinekit.edit(episodes([3, 4]), scale="rewards=2")
+    data = offlinekit.edit(offlinekit.derive(data, returns_to_go=True), scale="returns_to_go=0.001")
+    methods = {"rewards": "return-range"}
+    offline = Transitions(data, fields=["rewards", "returns_to_go"], normalize=methods)
+    normalizer = pickle.loads(pickle.dumps(offline.normalizer))
+    assert_allclose(normalizer.target_return([3, 18]), offline[[0, 3]]["returns_to_go"], 1e-6)
+    for options in ({"shift": "rewards=1"}, {"scale": ["rewards=2", "returns_to_go=3"]}):
+        with pytest.raises(DataError, match="no multiple"):
+            Normalizer.from_file(offlinekit.edit(data, **options)).target_return(3)

@@ -107,3 +107,13 @@ def test_strided_steps_give_a_warning_whose_advice_works(make, caplog):
 def test_bad_options_are_refused(make, options, message):
     with pytest.raises(UsageError, match=message):
         Transitions(make([2]), **options)
+
+
+@pytest.mark.parametrize("shape", [(96, 96, 3), (64, 64), (32, 32, 6)])
+def test_many_stacked_pictures_are_their_frames_joined(episodes, shape):
+    frames = np.random.default_rng(0).integers(256, size=(9, *shape), dtype=np.uint8)
+    data = Transitions(episodes([9], terminated=[0], observations=frames), frame_stack=3)
+    rows = np.maximum(np.arange(9)[:, None] + [-2, -1, 0], 0)
+    expected = np.array([np.dstack(frames[each]) for each in rows])
+    np.testing.assert_array_equal(data[:]["observations"], expected, strict=True)
+    np.testing.assert_array_equal(data[4]["observations"], expected[4], strict=True)

@@ -148,7 +148,7 @@ def test_every_way_of_indexing_agrees(robot):
     batch = windows[[5, 0, 5]]
     for place, index in enumerate([-1, 0, np.int64(5)]):
         assert_equal(windows[index], map_arrays(lambda values, at=place: values[at], batch))
-    assert_equal(windows.__getitems__([5, 0]), [windows[5], windows[0]])
+    assert_equal(list(windows.__getitems__([5, 0])), [windows[5], windows[0]])
     assert_equal(windows[(5, 0, 5)], batch)
     assert len(list(windows)) == len(windows) == 6
     assert windows[[]]["actions"].shape == (0, 2, 3)
