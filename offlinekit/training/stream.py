@@ -138,7 +138,8 @@ class Sampler(ABC):
         return self._batches or math.ceil(self.item_count / (self.batch_size * self.world_size))
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self.sample() for _ in self.new_pass())
+        for _ in self.new_pass():
+            yield self.sample()
 
     def new_pass(self) -> range:
         """Start a pass, or go on with the one in which a state was saved. Returns its batches."""
@@ -222,7 +223,9 @@ class Draws:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Draw]:
-        return (self.sampler.remembered_draw() for _ in self.sampler.new_pass())
+        # A pass starts only with its first draw: a `DataLoader` makes iterators that it never uses.
+        for _ in self.sampler.new_pass():
+            yield self.sampler.remembered_draw()
 
 
 def as_bytes(values: Array) -> bytes:
