@@ -48,6 +48,8 @@ class Goal:
         steps: Take the future step that is this many steps on.
         toward: The name of an earlier goal. A future step stops at that one, unless that one was
             drawn at random. With `steps`, this is HIQL's subgoal.
+        stops_at_random: With `toward`: stop at a random goal too, if that lies ahead in the
+            episode, as SHARSA does.
         field: What to give of the goal's step, in place of its observation: a field or group that
             the items have, such as `infos/oracle_reps`.
         rewards: The reward of a step that is not the goal and of the one that is, such as
@@ -61,6 +63,7 @@ class Goal:
     discount: Annotated[float | None, Option(least=0, most=1)] = None
     steps: Annotated[int | None, Option(least=1)] = None
     toward: str | None = None
+    stops_at_random: Annotated[bool, Option(needs=("toward",))] = False
     field: str | None = None
     rewards: tuple[float, float] | None = None
 
@@ -93,11 +96,15 @@ class Hindsight:
 
     def fetch(self, rows: IndexArray, episodes: IndexArray, rng: np.random.Generator) -> Batch:
         last_steps = self._last_steps[episodes]
-        observed, distances, target = {}, {}, None
+        observed, target = {}, None
+        distances: dict[str, IndexArray] = {}
         # By goal: how far a goal that goes toward it may lie.
         limits: dict[str | None, IndexArray] = {None: last_steps}
         for name, goal in self._goals.items():
             goal_rows = np.minimum(_future(goal, rows, last_steps, rng), limits[goal.toward])
+            if goal.toward is not None and goal.stops_at_random:
+                ahead = distances[goal.toward]
+                goal_rows = np.where(ahead >= 0, np.minimum(goal_rows, rows + ahead), goal_rows)
             limits[name], goal_episodes = goal_rows, episodes
             if goal.current or goal.random:
                 choice = rng.random(len(rows))

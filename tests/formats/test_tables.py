@@ -273,6 +273,7 @@ def test_files_that_are_not_one_episode_each_are_joined(header, files, lengths):
     assert offlinekit.open("logs").lengths.tolist() == lengths
 
 
+@pytest.mark.warns("skipped-episodes")
 def test_joined_files_need_the_same_columns():
     for name in "ac":
         saved(CSV, f"logs/{name}.csv")

@@ -173,3 +173,11 @@ def test_a_goal_may_be_of_another_field_and_says_how_far_it_is(make):
     assert batch["near"]["place"]["x"].tolist() == (10 * batch["seen"][:, 0]).tolist()
     with pytest.raises(UsageError, match="fields="):
         UniformSampler(path, goals=goals)
+
+
+def test_a_subgoal_may_stop_at_a_random_goal_that_lies_ahead(make):
+    goals = {"far": Goal(random=1), "near": Goal(steps=3, toward="far", stops_at_random=True)}
+    batch = UniformSampler(make([6, 4]), 500, goals=goals).sample()
+    for t, far, near in zip(batch["indices"], batch["far"], batch["near"], strict=True):
+        last = 5 if t < 6 else 9
+        assert near == min(t + 3, far if t <= far <= last else last)
