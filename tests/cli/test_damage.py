@@ -4,11 +4,13 @@ import gc
 import shutil
 from pathlib import Path
 
+import av
 import h5py
 import numpy as np
 import pytest
 
 import offlinekit
+from offlinekit.formats import seal
 from tests.support.inputs import INPUTS
 from tests.support.rules import assert_canonical
 
@@ -17,6 +19,9 @@ from tests.support.rules import assert_canonical
 def trial(request, run):
     """Damage one file of the input, convert it, and return the arrays or None."""
     INPUTS[request.param](source := Path("copy-v0"))
+    # Some inputs are our own exports. Without the record they are like any recording.
+    for record in source.rglob(seal.NAME):
+        record.unlink()
     files = [path for path in (source, *sorted(source.rglob("[!.]*"))) if path.is_file()]
 
     def convert(damage, rng):
@@ -31,7 +36,12 @@ def trial(request, run):
             return None
         finally:
             sound.replace(file)
-        return assert_canonical("out")
+        try:
+            return assert_canonical("out")
+        except av.InvalidDataError:
+            # A video has no checksum, and is copied without being decoded. So `check` must tell.
+            assert "unreadable" in [each["code"] for each in offlinekit.check("out")["findings"]]
+            return None
 
     gc.freeze()  # So that each collection in `restructure` need not search all of pytest.
     yield convert
@@ -93,6 +103,7 @@ def test_a_truncated_input_is_refused_or_read_right(trial):
         np.testing.assert_equal(steps_of(result), steps_of(whole))
 
 
+@pytest.mark.warns("left-out-extra")
 @pytest.mark.parametrize("damage", [restructure, scribble])
 def test_a_damaged_structure_is_refused_or_gives_a_valid_file(trial, damage):
     rng = np.random.default_rng(0)
