@@ -22,7 +22,7 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import differing_rows, held, promoted
 from offlinekit.fields.field import Field
 from offlinekit.fields.meaning import UNSTATED, Meaning, possible_kinds
-from offlinekit.stages.attach import COLUMN, attached_path, with_attached, with_column
+from offlinekit.stages.attach import COLUMN, attached_path, with_attached, with_some_of_column
 from offlinekit.stages.stage import stage
 from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.scratch import Spool
@@ -338,8 +338,9 @@ class _Results:
             result = self._with_field(result, path, new)
         counts = [1] * result.episodes
         columns, missing = join_columns(self.columns, counts, result.name)
-        for name, values in columns.items():
-            result = _with_column(result, name, values, missing.get(name))
+        for path, values in columns.items():
+            name, origin = path.removeprefix(COLUMN), f"The array for {path}"
+            result = with_some_of_column(result, name, values, origin, missing.get(path))
         if not self.fields and not columns:
             warn(
                 "nothing-changed", f"{result.name}: {self.function} changed nothing in any episode."
@@ -415,13 +416,3 @@ def _description(path: str, old: Field | None, new: Field, has_finals: bool) -> 
 def _patched(old: Field, rows: Array, new: Field, where: str) -> Field:
     dtype = np.result_type(old.dtype, new.dtype)
     return views.Patched(promoted(old, dtype, where), rows, promoted(new, dtype, where))
-
-
-def _with_column(dataset: Dataset, path: str, values: Array, lacking: Array | None) -> Dataset:
-    """Episodes that were given no value keep their old one, or else lack it."""
-    name = path.removeprefix(COLUMN)
-    old = dataset.columns.get(name)
-    if lacking is not None and old is not None and old.shape == values.shape:
-        values = np.where(lacking.reshape(-1, *[1] * (values.ndim - 1)), old, values)
-        lacking = lacking & dataset.missing.get(name, False)
-    return with_column(dataset, name, values, f"The array for {path}", lacking)

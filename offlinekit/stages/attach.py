@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offlinekit.base.messages import DataError, Setting, UsageError, log
-from offlinekit.base.types import Array, BoolArray, PathLike
+from offlinekit.base.types import TEXT, Array, BoolArray, PathLike
 from offlinekit.dataset.change import assign, assign_column
 from offlinekit.dataset.dataset import Dataset, Final, Variable
 from offlinekit.fields import paths, views
@@ -17,6 +17,7 @@ from offlinekit.fields.dtypes import as_flags, blank, cast_checked, differing_ro
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import CHANGED
 from offlinekit.measure.variables import Variables
+from offlinekit.stages import lists
 from offlinekit.storage.inputs import InputFile
 from offlinekit.storage.numpy.files import open_arrays
 
@@ -55,6 +56,8 @@ def is_next_observation(name: str) -> bool:
 
 def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Field) -> Dataset:
     """Add an array, or the one in a file, as a field, a flag, a column or next observations."""
+    if isinstance(given, str | os.PathLike) and lists.is_table(given):
+        return _with_labels(dataset, name, given)
     if isinstance(given, str | os.PathLike):
         source = InputFile(given)
         field, origin = _only_array(source), source.name
@@ -77,6 +80,22 @@ def with_attached(dataset: Dataset, name: str, given: PathLike | ArrayLike | Fie
     if is_column:
         return with_column(dataset, path.removeprefix(COLUMN), field[:], origin)
     return assign(dataset, path, Variable(_fitted(field, path, origin)))
+
+
+def _with_labels(dataset: Dataset, name: str, file: PathLike) -> Dataset:
+    """Add a table's column as an episode column. An empty cell changes nothing."""
+    if paths.root_of(name) in paths.ROOTS:
+        raise DataError(
+            f"{file}: a table gives a value for each episode, and {name} has one for each step. "
+            "Save those with numpy.save, or name a column such as episodes/quality."
+        )
+    column = attached_path(COLUMN + name.removeprefix(COLUMN)).removeprefix(COLUMN)
+    title = column.removeprefix("attrs/")
+    values, is_empty = lists.labels(dataset, file, title, as_text=column in _TEXT_COLUMNS)
+    if is_empty.all():
+        raise DataError(f"{file}: its column {title} is empty. Fill it in, and save the file.")
+    dataset = replace(dataset, inputs=(*dataset.inputs, InputFile(file)))
+    return with_some_of_column(dataset, column, values, f"{file}: {title}", is_empty)
 
 
 def _own_copy(values: ArrayLike, origin: str) -> Field:
@@ -209,6 +228,19 @@ def with_flag(dataset: Dataset, name: str, flags: Field) -> Dataset:
     unflagged = dataset.last_rows[~dataset["terminals"].take(dataset.last_rows)]
     rows = views.flags_at(np.union1d(timeouts, unflagged), dataset.steps)
     return assign(dataset, "timeouts", Variable(rows))
+
+
+def with_some_of_column(
+    dataset: Dataset, name: str, values: Array, origin: str, lacking: BoolArray | None
+) -> Dataset:
+    """As `with_column`, where the episodes `lacking` keep any value that they have."""
+    old = dataset.columns.get(name)
+    if lacking is None or old is None:
+        return with_column(dataset, name, values, origin, lacking)
+    if old.shape == values.shape and (old.dtype == TEXT) == (values.dtype == TEXT):
+        values = np.where(lacking, old.T, values.T).T
+        lacking = lacking & dataset.missing.get(name, False)
+    return with_column(dataset, name, values, origin, lacking)
 
 
 def with_column(

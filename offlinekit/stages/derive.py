@@ -1,5 +1,6 @@
 """Add fields that are computed within each episode."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -45,10 +46,11 @@ def _check(given: Mapping[str, Any]) -> None:
             steps=Setting("timesteps", True),
         )
     for name, values in given.get("attach", {}).items():
-        attached_path(name)
         if isinstance(values, str) and not values:
-            example = Setting("attach", {name: "values.npy"})
-            raise UsageError(Setting("attach") + f" needs a file for {name}, as in " + example)
+            is_file = os.path.isfile(name)
+            example = Setting("attach", {"NAME": name} if is_file else {name: "values.npy"})
+            raise UsageError(Setting("attach") + " takes a name and a file, as in " + example)
+        attached_path(name)
     computed = given.get("compute", {})
     for name, text in computed.items():
         check_computed(name, text)
@@ -80,7 +82,7 @@ def derive(
     dataset: Dataset,
     /,
     *,
-    attach: Annotated[Mapping[str, PathLike | ArrayLike], Option("NAME=FILE.npy")] = {},
+    attach: Annotated[Mapping[str, PathLike | ArrayLike], Option("NAME=FILE")] = {},
     time_limit: Annotated[int | None, Option("N", least=1)] = None,
     success_reward: bool = False,
     compute: Annotated[Mapping[str, str], Option("NAME=EXPR")] = {},
@@ -106,8 +108,9 @@ def derive(
 
     Args:
         dataset: A dataset, a path or an id.
-        attach: Your own values, as a file or from Python an array: a field with a row per step, or
-            episodes/NAME with one per episode.
+        attach: Your own values, as a .npy file or from Python an array: a field with a row per
+            step, or episodes/NAME with one per episode. Or the column NAME of a table of episodes,
+            such as `info --episodes --csv` prints.
         time_limit: An episode that reaches this many steps ends in a timeout, not a terminal.
         success_reward: rewards: 1 on the last step of a success, else 0.
         compute: A field, terminals, timeouts or episodes/NAME, from an expression. Each sees the

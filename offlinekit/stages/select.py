@@ -1,14 +1,16 @@
 """Keep some episodes, or some steps, by the criteria that `select` and `mask` share."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, TypeAlias, TypedDict, Unpack
+from typing import Annotated, Any, TypeAlias, TypedDict, TypeGuard, Unpack
 
 import numpy as np
 
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, counted, listing, log
 from offlinekit.base.options import Option
-from offlinekit.base.types import TEXT, BoolArray, IndexArray
+from offlinekit.base.types import TEXT, BoolArray, IndexArray, PathLike
 from offlinekit.dataset import splits
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.pieces import Wholes
@@ -19,7 +21,7 @@ from offlinekit.fields import views
 from offlinekit.fields.choices import Indices, Size, indices, parse_indices
 from offlinekit.measure.syntax import Expression
 from offlinekit.measure.variables import OF_REWARDS, Variables, classes_of
-from offlinekit.stages import idle, steps
+from offlinekit.stages import idle, lists, steps
 from offlinekit.stages.stage import stage
 
 _EPISODE_CRITERIA = ("episodes", "where", "top", "ranks", "sample")
@@ -42,13 +44,31 @@ Sized: TypeAlias = Annotated[str | int | float | None, Option("SIZE", check=Size
 Steps: TypeAlias = Annotated[int | None, Option("K", least=1)]
 
 
+def _is_file(episodes: object) -> TypeGuard[PathLike]:
+    """Text that could be positions is taken for those, even if a file has that name."""
+    if isinstance(episodes, str):
+        return not re.fullmatch(r"[-\d\s:,]*", episodes)
+    return isinstance(episodes, os.PathLike)
+
+
+def _check_episodes(episodes: Any, option: Setting) -> None:
+    if not _is_file(episodes):
+        parse_indices(episodes, option)
+    elif not os.path.isfile(episodes):
+        raise UsageError(
+            option + f": {os.fspath(episodes)[:200]!r} is neither a file nor a list of positions "
+            "such as 0:3,6 or -1."
+        )
+
+
 class Criteria(TypedDict, total=False):
     """Each acts within what the ones before it left. A stage gets them all, set or not.
 
     Args:
         mask: Start from this mask. With several, from what they share.
-        episodes: Episodes by position, as in 0:200 or 3,7,-1. From Python also a slice, a range, a
-            list of positions, or a boolean for each episode.
+        episodes: Episodes by position, as in 0:200 or 3,7,-1; or a file of their numbers or names,
+            as `info --episodes` lists them. From Python also a slice, a range, a list of positions,
+            or a boolean for each episode.
         where: Episodes for which this expression holds. With several, all of them.
         top: The best episodes: 25, 10%, all, or a budget of steps: 5000steps, 10%steps.
         ranks: Episodes by rank, the best being 0: 1::5 is every fifth from the second best.
@@ -78,7 +98,7 @@ class Criteria(TypedDict, total=False):
     """
 
     mask: Annotated[Sequence[str], Option("NAME")]
-    episodes: Positions
+    episodes: Annotated[Indices | PathLike | None, Option("A:B|FILE", check=_check_episodes)]
     where: Condition
     top: Sized
     ranks: Positions
@@ -280,8 +300,11 @@ class _Candidates:
 
 def _episodes(dataset: Dataset, left: IndexArray, criteria: Criteria) -> IndexArray:
     """Narrow down the episodes `left`, which stay in file order."""
-    if criteria["episodes"] is not None:
-        left = _by_position(dataset, left, criteria["episodes"])
+    episodes: Any = criteria["episodes"]
+    if _is_file(episodes):
+        left = np.intersect1d(left, lists.listed_episodes(dataset, episodes))
+    elif episodes is not None:
+        left = _by_position(dataset, left, episodes)
     if criteria["where"] is not None:
         variables = Variables(dataset, criteria["discount"])
         left = left[variables.episodes_where(criteria["where"], Setting("where"))[left]]

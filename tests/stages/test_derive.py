@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -307,3 +308,22 @@ def test_noise_depends_on_the_seed_and_on_nothing_else(episodes, tmp_path):
     assert (derive(dataset, compute=compute, seed=1)["observations"][:] != rows).all()
     with pytest.raises(DataError, match="cannot be set by themselves"):
         derive(dataset, compute="next_observations=1")
+
+
+def test_labels_from_the_table_that_info_prints(episodes, run):
+    dataset = derive(episodes([1, 2, 3]), attach={"episodes/language": ["=a", "b", "c"]})
+    offlinekit.save(dataset, "in.h5")
+    header, *rows = run("info", "in.h5", "--episodes", "--csv").stdout.splitlines()
+    rows[1] = rows[1].replace(",b,", ',"lift, then turn",')
+    lines = [f"{header},Quality,good", f"{rows[2]},,no", f"{rows[0]},4.5,yes", f"{rows[1]},2,TRUE"]
+    Path("labels.csv").write_text("\r\n".join(lines), "utf-8-sig")
+    names = ("quality", "episodes/good", "episodes/language")
+    result = derive("in.h5", attach=dict.fromkeys(names, "labels.csv"))
+    assert result.columns["attrs/quality"][:2].tolist() == [4.5, 2]
+    assert result.missing["attrs/quality"].tolist() == [False, False, True]
+    assert result.columns["attrs/good"].tolist() == [True, True, False]
+    assert result.columns["language"].tolist() == ["=a", "lift, then turn", "c"]
+    with pytest.raises(DataError, match="Did you mean quality"):
+        derive("in.h5", attach={"qualty": "labels.csv"})
+    with pytest.raises(DataError, match="another name or length"):
+        derive(offlinekit.mix(episodes([3]), "in.h5"), attach={"quality": "labels.csv"})

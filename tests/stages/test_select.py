@@ -381,3 +381,50 @@ def test_openvlas_no_op_rule(episodes, steps):
             previous = action if expected[-1] else previous
     dataset = episodes([len(each) for each in actions], actions=np.concatenate(actions))
     assert mask(dataset, name="m", drop_idle="openvla").step_masks["m"][:].tolist() == expected
+
+
+@pytest.fixture
+def named(episodes):
+    dataset = episodes([1, 2, 3, 4, 5])
+    names = np.array([f"day1/demo_{number}.h5" for number in (0, 1, 10, 11, 2)], object)
+    return replace(dataset, columns={**dataset.columns, "name": names})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1\r\n2\r\n\r\n4\r\n",
+        "4, 1, 2,",
+        "1 2 -1",
+        "# good ones, by eye\n1-2  # both fine\n4",
+        "keep\n1.0\n2.0\n4.0",
+        "1:3;4",
+        "day1/demo_1.h5\nday1\\demo_10.h5\nday1/demo_2",
+        "Checked in May\n\nEpisode;length;return\n4;5;0,5\n1;2;1,5\n2;3;2\nTotal;10;4",
+        "file,note\nday1/demo_1.h5,\nday1/demo_10.h5,ok\nday1/demo_2.h5,3",
+    ],
+    ids=ascii,
+)
+def test_episodes_from_a_file(named, tmp_path, text, encoding):
+    (file := tmp_path / "keep.txt").write_bytes(text.encode(encoding))
+    assert select(named, episodes=file).columns["source_episode"].tolist() == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1\n5", "no episode '5'. Its numbers run from 0 to 4"),
+        ("day1/demo_3.h5", "Did you mean day1/demo_"),
+        ("# none", "lists no episodes"),
+        ("1\n1,002", "one episode or two"),
+        ("episode,length\n1,3", "another name or length"),
+        ("episode,file\n2,day1/demo_2.h5", "another name or length"),
+        ("1 # caf\xe9", "not in UTF-8"),
+    ],
+    ids=ascii,
+)
+def test_a_list_that_does_not_fit(named, tmp_path, text, message):
+    (file := tmp_path / "keep.txt").write_bytes(text.encode("cp1252"))
+    with pytest.raises(DataError, match=message):
+        select(named, episodes=file)
