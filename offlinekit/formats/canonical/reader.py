@@ -140,10 +140,6 @@ class StoredFile:
         """Whether a thin file can find the rows of this field, or these final values, here."""
         return self._is_bulk(path) and path in self.arrays and not self.is_thin(path)
 
-    def plain_field(self, path: str) -> Field:
-        """Return an array of numbers with no description, without looking at any other."""
-        return self._checked(field_of(self.root.leaf(path)), path)
-
     def own_field(self, path: str) -> Field:
         """Return an array whose rows are in this very file."""
         stored = self.arrays[path]

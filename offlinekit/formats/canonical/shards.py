@@ -37,7 +37,7 @@ from offlinekit.formats.canonical.reader import StoredFile, read_file, require_v
 from offlinekit.formats.canonical.thin import Opener
 from offlinekit.formats.canonical.upgrade import upgraded
 from offlinekit.storage import cache
-from offlinekit.storage.hdf5.fields import ContiguousField
+from offlinekit.storage.hdf5.fields import ContiguousField, field_of
 from offlinekit.storage.hdf5.tree import Hdf5File, load_all
 from offlinekit.storage.inputs import InputFile, digest_of_file, digest_of_lines, read_json, reading
 
@@ -150,6 +150,7 @@ class Folder:
         self.files = [self._file(shard) for shard in self.shards]
         self._is_small = sum(shard.size for shard in self.shards) <= _HASHED_BYTES
         self._hashed: set[int] = set()
+        self._digests: dict[int, Mapping[str, str]] = {}
         self._opened: dict[int, Dataset] = {}
         self._lock = cache.Lock()
 
@@ -214,7 +215,7 @@ class Folder:
                 raise changed(self._name, EPISODE_INDEX)
         return Hdf5File(path, name=where)
 
-    def stored(self, number: int) -> StoredFile:
+    def _stored(self, number: int) -> StoredFile:
         """Return a shard's arrays, having made sure that it is the one that the index lists."""
         file, shard = self.files[number], self.shards[number]
         if self._opener.accepts_edits:
@@ -225,6 +226,16 @@ class Folder:
         if shard.manifest_digest not in (None, stored.manifest_digest):
             raise _other_shard(file)
         return stored
+
+    def plain_field(self, number: int, path: str) -> Field:
+        """Return one array of numbers of a shard, undescribed, without looking at any other."""
+        file = self.files[number]
+        if self._opener.accepts_edits:
+            return field_of(file.root.leaf(path))
+        if number not in self._digests:
+            self._digests[number] = self._stored(number).digests
+        field, digest = field_of(file.unchecked_root.leaf(path)), self._digests[number].get(path)
+        return field if digest is None else Checked(field, digest, file, path)
 
     def _require_same_bytes(self, number: int) -> None:
         file = self.files[number]
@@ -248,7 +259,7 @@ class Folder:
     def open(self, number: int) -> Dataset:
         with self._lock:
             if number not in self._opened:
-                shard, part = self.shards[number], read_file(self.stored(number), self._opener)
+                shard, part = self.shards[number], read_file(self._stored(number), self._opener)
                 self.files[number].close()
                 if (part.episodes, part.steps) != (shard.episodes, shard.steps):
                     raise _other_shard(self.files[number])
@@ -256,7 +267,7 @@ class Folder:
             return self._opened[number]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": {}, "_index": {}}
+        return {**vars(self), "_opened": {}, "_digests": {}, "_index": {}}
 
 
 def _other_shard(file: Hdf5File) -> DataError:
@@ -358,7 +369,7 @@ class Sharded(Field):
         if self._path is None:
             field = self._find(self._shards.open(number))
         else:
-            field = self._shards.stored(number).plain_field(self._path)
+            field = self._shards.plain_field(number, self._path)
         rows = self._offsets[number + 1] - self._offsets[number]
         if (field.shape, field.dtype) != ((rows, *self.row_shape), self.dtype):
             raise DataError(

@@ -13,6 +13,7 @@ import offlinekit as ok
 from offlinekit.fields.meaning import CHANGED, Origin
 from offlinekit.training import Normalizer
 from tests.fixtures.v2.facts import make as chains
+from tests.support.data import read_hdf5
 from tests.support.rules import assert_canonical, manifest_of
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -41,17 +42,21 @@ def test_nothing_is_lost_in_reading_and_writing_again(tmp_path, stored):
     ok.convert(stored, tmp_path / "again.hdf5")
     again = assert_canonical(tmp_path / "again.hdf5")
     parts = [assert_canonical(file) for file in files_of(stored)]
-    assert again.keys() == set().union(*parts)
+    # What is not per step is right in `index.h5`, where there is one.
+    whole = read_hdf5(stored / "index.h5") if (stored / "index.h5").exists() else parts[0]
+    in_parts = {path for part in parts for path in part if not path.startswith("metadata/")}
+    assert again.keys() == in_parts | whole.keys()
     for path, values in again.items():
-        if path.startswith("metadata/"):
-            np.testing.assert_array_equal(values, parts[0][path], strict=True)
+        if path.startswith("metadata/") or (path in whole and whole is not parts[0]):
+            np.testing.assert_array_equal(values, whole[path], strict=True)
         elif not path.startswith("episodes/missing/"):
             np.testing.assert_equal(list(values), [row for part in parts for row in part[path]])
             assert values.dtype == parts[0][path].dtype
 
     old, new = manifest_of(files_of(stored)[0]), manifest_of(tmp_path / "again.hdf5")
+    listed = json.loads((stored / "index.json").read_text())["manifest"] if stored.is_dir() else old
     for key in ("history", "tags", "spaces"):
-        assert new[key] == old[key]
+        assert new[key] == listed[key]
     assert sorted(new["transforms"], key=str) == sorted(old["transforms"], key=str)
     entries = {entry["path"]: entry for entry in new["fields"]}
     for before in old["fields"]:
@@ -158,6 +163,21 @@ def test_a_thin_field_with_transforms():
     with h5py.File(V2 / "scaled.hdf5") as file:
         assert f"{camera}/transforms" in file
     assert (ok.load(V2 / "scaled.hdf5")[camera] == (EXPECTED[camera] / 2).clip(10, 100)).all()
+
+
+# Version 3
+
+
+@pytest.mark.parametrize("name", ["mixture.hdf5", "shards", "thin.hdf5", "thin-of-shards.hdf5"])
+def test_the_facts_that_version_3_stores(name):
+    dataset = ok.open(FIXTURES / "v3" / name)
+    assert forms_of(dataset, "actions") == ["per-step", ""]
+    assert forms_of(dataset, "observations") == ["", *["quat-wxyz xyz"] * 4]
+    assert dataset["returns_to_go"].description.origin == Origin("to-go", "rewards", 0.9)
+    assert dataset["infos/camera"].description.lossy == ("jpeg:80" if "shards" in name else None)
+    assert dataset.manifest.shares.groups == ((0, 1, 2),)
+    assert dataset.columns["source"].tolist() == [0, 0, 1, 1]
+    assert dataset.metadata == {"sources/0/seed": 0, "sources/1/seed": 1}
 
 
 # The facts that version 2 had only in its history
