@@ -51,7 +51,7 @@ class ArrayFiles(Field):
         return np.asarray(tree[self.name])
 
 
-class _FileContents(Field):
+class FileContents(Field):
     """Each row is the bytes of a file."""
 
     description = Meaning(kind="bytes")
@@ -74,7 +74,7 @@ def frames_in(files: Sequence[Path]) -> Field | None:
         return None
     ending = files[0].suffix.lower()
     if ending in _PICTURES:
-        return PictureFrames.like_first(_FileContents(files), str(files[0].parent))
+        return PictureFrames.like_first(FileContents(files), str(files[0].parent))
     if ending == ".npy" and isinstance(open_tree(InputFile(files[0])), Field | np.ndarray):
         return ArrayFiles(files)
     return None
