@@ -100,7 +100,7 @@ def command(
 
 def _require_effect(recipe: str, steps: list[Step], seed: int, saving: dict[str, Any]) -> None:
     """Refuse an option that would change nothing. A sweep would give one set under many names."""
-    if seed and not any(step.draws for step in steps):
+    if seed and not any(step.call.written.get("seed") == seed for step in steps):
         raise UsageError(
             f"{recipe}: no step draws at random, so --seed has no effect. Leave it out."
         )

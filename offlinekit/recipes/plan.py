@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import PurePath
@@ -73,11 +74,6 @@ class Step:
     def stores_tags(self) -> bool:
         """The statistics of a trainer have no place for them."""
         return not (self.operation.name == "stats" and "layout" in self.call.written)
-
-    @property
-    def draws(self) -> bool:
-        parameters = self.operation.parameters
-        return "seed" in parameters and parameters.is_used("seed", self.call.options.given)
 
 
 @cache
@@ -240,12 +236,18 @@ class _Planner:
 
         saving = {key: keys.pop(key) for key in saving_keys if key in keys}
         saving = parameters_of(io.save).bind(saving).given
-        if "seed" in operation.parameters:
-            keys.setdefault("seed", self.seed)
         _require_inputs(operation, inputs)
-        call = operation.bind(inputs.get(INPUT, ()), keys | operation.as_options(inputs))
+        call = self._bound(operation, inputs.get(INPUT, ()), keys | operation.as_options(inputs))
         self._require_allowed(call, is_import_typed="imports" in overrides)
         self._append(Step(name, call, output, saving, optional))
+
+    def _bound(self, operation: Operation, inputs: Sequence[Source], keys: dict[str, Any]) -> Call:
+        """Give the run's seed to a step that names none, unless it refuses one as of no use."""
+        call = operation.bind(inputs, keys)
+        if self.seed and "seed" in operation.parameters and "seed" not in keys:
+            with suppress(UsageError):
+                return operation.bind(inputs, keys | {"seed": self.seed})
+        return call
 
     def _append(self, step: Step) -> None:
         for earlier in self.steps:

@@ -228,3 +228,13 @@ def test_not_turns_a_condition_round(run, value, episodes):
     )
     run("run", "mine.toml", "--set", f"all={value}", "-o", "out")
     assert offlinekit.open("out").episodes == episodes
+
+
+def test_the_runs_seed_goes_only_to_the_steps_that_draw(run):
+    steps = f'[steps.derive]\ninput = "{GOLDEN}/expert.hdf5"\ntimesteps = true\n[steps.select]\n'
+    Path("drawn.toml").write_text(f'{steps}sample = 3\noutput = "dataset.hdf5"')
+    Path("fixed.toml").write_text(f'{steps}top = 3\noutput = "dataset.hdf5"')
+    run("run", "drawn.toml", "--seed", 5, "-o", "out")
+    expected = offlinekit.select(GOLDEN / "expert.hdf5", sample=3, seed=5)
+    assert offlinekit.open("out").lengths.tolist() == expected.lengths.tolist()
+    run("run", "fixed.toml", "--seed", 5, "-o", "out", status=2)
