@@ -63,9 +63,9 @@ def private(name: str, *, is_folder: bool = False) -> Iterator[Path]:
         yield path
 
 
-def until_exit(name: str) -> Path:
-    """Return a `private` file that lives as long as this process."""
-    return _until_exit.enter_context(private(name))
+def until_exit(name: str, folder: Path | None = None) -> Path:
+    """Return an empty file that lives as long as this process: in `folder`, or else `private`."""
+    return _until_exit.enter_context(beside(folder / name) if folder else private(name))
 
 
 @contextmanager

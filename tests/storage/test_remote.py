@@ -160,8 +160,14 @@ def test_the_copies_used_longest_ago_make_room_but_none_that_is_in_use(
     in_use = offlinekit.open(f"{server.bases['http']}/a")
     for name in "bcd":
         assert command("info", f"{server.bases['http']}/{name}").returncode == 0
-    assert sorted(path.name[0] for path in (tmp_path / "cache").iterdir()) == ["a", "c", "d"]
+    assert sorted(path.name[0] for path in tmp_path.glob("cache/[!.]*")) == ["a", "c", "d"]
     assert len(in_use["rewards"][:]) == in_use.steps
+
+
+def test_many_addresses_need_no_more_open_files_than_one(server):
+    addresses = [f"{server.bases['http']}/expert.hdf5?copy={number}" for number in range(70)]
+    result = command("convert", *addresses, "-o", server.folder / "all.hdf5", limits={"NOFILE": 64})
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_web_page_is_not_taken_for_data(server):

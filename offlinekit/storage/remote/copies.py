@@ -6,8 +6,9 @@ Each address has a folder there:
     .listing.json   the server's files when it was last asked, for when it cannot be reached
     .copied/KEY     for each file of the copy, its name and the version that it is of
     .partial/KEY    a download that has not finished, which the next run goes on with
-    .in-use         locked by each run that reads the copy. Its time is that of the last use
+    .in-use/RUN     for each run that has read the copy. The folder's time is that of the last
 
+RUN is the name of a file in the cache's own folder, which is there for as long as the run lives.
 Before a download, the folders that were used longest ago go until it fits the cache's limit.
 """
 
@@ -30,9 +31,11 @@ _IN_USE = ".in-use"
 _LIMIT_VARIABLE = "OFFLINEKIT_CACHE_GB"
 _DEFAULT_LIMIT_GB = "50"
 
-# The locks on the folders that this process has read from. A dataset opens its files again and
-# again, and goes to other processes, so they are held until this one ends.
-_held: dict[Path, int] = {}
+# By cache: the file that stands for this run. A dataset opens its files again and again, and goes
+# to other processes, so a copy counts as in use until this one ends.
+_runs: dict[Path, Path] = {}
+# The size of each address's folder. A list of many addresses must not measure all for each.
+_sizes: dict[Path, int] = {}
 
 
 def cache_folder() -> Path:
@@ -40,29 +43,52 @@ def cache_folder() -> Path:
     return Path(os.environ.get("OFFLINEKIT_CACHE") or Path(caches, "offlinekit")).expanduser()
 
 
-def make_room(size: int) -> None:
-    """Remove copies that no run is using, the stalest first, until `size` more bytes fit."""
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    with open(folder / ".lock", "w") as lock:
+        with suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _mark_in_use(home: Path) -> None:
+    cache = home.parent
+    cache.mkdir(parents=True, exist_ok=True)
+    if cache not in _runs or not _runs[cache].exists():
+        _runs[cache] = temporary.until_exit("run", cache)
+    with _taking_turns(cache):
+        (home / _IN_USE).mkdir(parents=True, exist_ok=True)
+        for run in os.listdir(home / _IN_USE):
+            if not (cache / run).exists():
+                (home / _IN_USE / run).unlink()
+        (home / _IN_USE / _runs[cache].name).touch()
+
+
+def _make_room(cache: Path) -> None:
+    """Remove copies that no run is using, the stalest first, until the cache fits its limit."""
     limit = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
     if not re.fullmatch(r"\d*\.?\d+", limit):
         raise UsageError(f"{_LIMIT_VARIABLE} is a number of gigabytes, such as 200, not {limit!r}.")
-    homes = [lock.parent for lock in cache_folder().absolute().glob("*/.lock")]
-    sizes = {home: _bytes_under(home) for home in homes}
-    excess = sum(sizes.values()) + size - float(limit) * 1e9
+    # The user may have named a folder that holds other things too.
+    homes = [cache / name for name in os.listdir(cache) if re.fullmatch(r".+-[0-9a-f]{16}", name)]
+    excess = sum(map(_size_of, homes)) - float(limit) * 1e9
+    if excess <= 0:
+        return
+    temporary.sweep(cache)  # This takes the files of runs that were killed.
     for home in sorted(homes, key=_last_use):
-        if excess <= 0:
-            break
-        if _remove_if_unused(home):
-            excess -= sizes[home]
+        if excess > 0 and _remove_if_unused(home):
+            excess -= _sizes.pop(home)
             log.info(f"Removed {home}, to keep the cache within {_LIMIT_VARIABLE}={limit}.")
 
 
-def _bytes_under(folder: Path) -> int:
-    size = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):  # Another run may be changing this copy.
-                size += os.lstat(os.path.join(parent, name)).st_size
-    return size
+def _size_of(home: Path) -> int:
+    if home not in _sizes:
+        _sizes[home] = 0
+        for parent, _, names in os.walk(home):
+            for name in names:
+                with suppress(FileNotFoundError):  # Another run may be changing this copy.
+                    _sizes[home] += os.lstat(os.path.join(parent, name)).st_size
+    return _sizes[home]
 
 
 def _last_use(home: Path) -> float:
@@ -72,33 +98,15 @@ def _last_use(home: Path) -> float:
 
 
 def _remove_if_unused(home: Path) -> bool:
-    if home in _held:
-        return False
-    with suppress(OSError):
-        os.close(os.open(home / _IN_USE, os.O_CREAT, 0o666))  # Release 0.1 made none.
-        descriptor = temporary.lock(home / _IN_USE, if_unsupported=False)
-        if descriptor is not None:
-            # Renamed first, so that no run ever finds half a copy.
-            try:
-                aside = home.rename(temporary.name_beside(home))
-            finally:
-                os.close(descriptor)
-            shutil.rmtree(aside, ignore_errors=True)
-            return True
-    return False
-
-
-def _mark_in_use(home: Path) -> None:
-    while True:
-        home.mkdir(parents=True, exist_ok=True)
-        (home / _IN_USE).touch()
-        # This fails only in the instant in which another run removes the folder.
-        descriptor = temporary.lock(home / _IN_USE, shared=True)
-        if descriptor is not None:
-            break
-    if home in _held:
-        os.close(_held[home])
-    _held[home] = descriptor
+    with _taking_turns(home.parent):
+        if not (home / ".copied").is_dir():
+            return False
+        if any((home.parent / run.name).exists() for run in home.glob(f"{_IN_USE}/*")):
+            return False
+        # Renamed first, so that no run ever finds half a copy.
+        aside = home.rename(temporary.name_beside(home))
+    shutil.rmtree(aside, ignore_errors=True)
+    return True
 
 
 class Version(NamedTuple):
@@ -129,15 +137,19 @@ class Copy:
             _mark_in_use(self._home)
             for folder in (".copied", ".partial"):
                 (self._home / folder).mkdir(parents=True, exist_ok=True)
-            with open(self._home / ".lock", "w") as lock:
-                with suppress(OSError):  # Some file systems have no locks.
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+            with _taking_turns(self._home):
                 yield
         except OSError as error:
             raise DataError(
                 f"{self._where}: cannot be copied to {self._home}: {error.strerror or error}. "
                 "Make room there, or name another folder in OFFLINEKIT_CACHE."
             ) from error
+
+    def make_room(self, size: int) -> None:
+        """Make room in the cache for `size` more bytes of this copy."""
+        _sizes.pop(self._home, None)
+        _sizes[self._home] = _size_of(self._home) + size
+        _make_room(self._home.parent)
 
     def note_listing(self, names: Iterable[str]) -> None:
         with working_file(self._listing) as path:

@@ -15,7 +15,7 @@ from offlinekit.base.messages import Advance, DataError, counted, import_extra, 
 from offlinekit.storage import download
 from offlinekit.storage.download import Reply, ServerError, asking_server
 from offlinekit.storage.remote.base import Remote, for_each, is_safe
-from offlinekit.storage.remote.copies import Copy, Version, make_room
+from offlinekit.storage.remote.copies import Copy, Version
 
 # An object store is asked for this much at a time. A web server sends a file in one stream.
 _RANGE_BYTES = 16 << 20
@@ -155,7 +155,7 @@ class StoredFiles(Remote):
 
     def _download_all(self, names: list[str]) -> None:
         size = sum(version.size or 0 for version in for_each(self._version, names))
-        make_room(size)
+        self._copy.make_room(size)
         files = counted(len(names), "file")
         log.info(f"{self.where}: downloading {files}, {size / 1e6:,.1f} MB, to {self._copy.root}.")
         try:
