@@ -86,7 +86,8 @@ def test_octo_has_other_names_for_the_quantiles(arm):
 
 
 def test_lerobots_are_those_of_the_export(arm, tmp_path):
-    arm = offlinekit.open(arm.name, fps=10)
+    joins = {"observations/state": "observations/a,observations/b", "actions": "actions"}
+    arm = offlinekit.edit(offlinekit.open(arm.name, fps=10), join=joins)
     offlinekit.export(arm, tmp_path / "set", to="lerobot", image_codec="png")
     found = stats(arm, layout="lerobot")
     assert found["action"] == json.loads((tmp_path / "set/meta/stats.json").read_text())["action"]
