@@ -215,6 +215,8 @@ def test_a_bad_cell_is_named_with_its_line(old, new, message):
         ("a.csv", "obs,r\n[1 2],0\n[1 2 3],0\n", "line 3: obs .* another length"),
         ("a.csv", "obs,1,2,3\naction,4,5,6\nreward,1,1,1\n", "a row for each field"),
         ("a.json", '{"type": "SampleBatch", "obs": "BCJN"}\n{"obs": "BC"}\n', "RLlib"),
+        ("a.csv", "episode,obs\n0,1\n0,2\n,3\n1,4\n", "line 4: episode is empty"),
+        ("a.csv", "episode,obs\nn/a,1\n0,2\n", "line 2: episode is empty"),
         ("a.csv", "obs,r\n[1 ... 3],0\n", "line 2: obs .* NumPy cut short"),
         ("a.jsonl", '{"obs": 1}\n\n{"obs": 2', "line 3, the last, is cut short"),
         ("a.jsonl", '{"obs": 1}\n{"obs": "x"}', "line 2: obs holds 'x'"),

@@ -116,12 +116,30 @@ def parse_cells(cells: Array, marks: Marks | None = None) -> Column:
 def parse_ids(cells: Array) -> Column:
     """Return names of episodes. They are numbers only if that keeps them apart, as 7 and 07 are."""
     cells = np.strings.strip(cells)
+    is_empty = np.isin(np.strings.lower(cells), np.array(["", "nan", "n/a", "#n/a"], STRINGS))
+    if is_empty.any():
+        cells[is_empty] = ""
+        above, below = filled_down(cells), filled_down(cells[::-1])[::-1]
+        # A merged cell has its text in its first row alone. If ids repeat, none is merged.
+        repeats = ((cells[1:] == cells[:-1]) & ~is_empty[1:]).any()
+        is_lost = is_empty & ((above == "") | (repeats & (above != below)))
+        if is_lost.any() and not is_empty.all():
+            fault = "is empty, so the row's episode is not known. Fill it in"
+            return Column(cells.astype(TEXT), spoilt=(int(is_lost.argmax()), fault))
+        cells = above
     numbers = _numbers(cells)
     if numbers is not None and numbers.dtype.kind != "b" and (numbers == numbers.round()).all():
         has_zeros = any(re.match(r"0\d", cell) for cell in set(cells.tolist()))
         if not has_zeros and len(np.unique(numbers)) == len(set(cells.tolist())):
             return Column(numbers)
     return Column(cells.astype(TEXT))
+
+
+def filled_down(texts: Array) -> Array:
+    """Give each empty cell the text of the last one above it that has any."""
+    rows = np.where(texts != "", np.arange(len(texts)), 0)
+    filled: Array = texts[np.maximum.accumulate(rows)]
+    return filled
 
 
 def _as_numerals(cells: list[str], marks: Marks) -> list[str]:

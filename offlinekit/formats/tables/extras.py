@@ -11,7 +11,7 @@ from offlinekit.base.types import TEXT, Array, FloatArray
 from offlinekit.dataset.change import assign_column
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import views
-from offlinekit.formats.tables.sheets import filled_down
+from offlinekit.formats.tables.cells import filled_down
 
 _INSTRUCTIONS = ("language", "instruction", "language_instruction", "task")
 _TASKS = ("task", "task_name", "task_id")

@@ -148,6 +148,7 @@ def _ids_and_step_numbers(table: Table) -> tuple[Array | None, Array | None]:
     ids = numbers = None
     for title, column in table.columns.items():
         if is_id(title):
+            _require_sound(table, title, column)
             ids = np.asarray(column.values)
         elif aliases.spelling(title) in aliases.STEP_NUMBERS and _is_one_number(column):
             numbers = np.asarray(column.values)
@@ -244,10 +245,14 @@ def _is_one_number(column: Column) -> bool:
 
 def _as_numbers(table: Table, title: str) -> Column:
     column = as_numbers(table.columns[title])
+    _require_sound(table, title, column)
+    return column
+
+
+def _require_sound(table: Table, title: str, column: Column) -> None:
     if column.spoilt:
         row, fault = column.spoilt
         raise DataError(f"{table.name}: {table.place(row)}: {title} " + fault + ".")
-    return column
 
 
 def _require_flags(table: Table, title: str, is_empty: BoolArray) -> None:

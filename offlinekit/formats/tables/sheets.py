@@ -89,11 +89,15 @@ def read_rows(path: Path, encoding: str | None = None) -> list[list[str]]:
             records: Iterable[Record] = next(iter(_sheets_of(path, name).values()), [])
         else:
             text = text_of(path, name, encoding)
-            start = "".join(islice(lines_of(text), _MOST_LINES_ABOVE))
-            # A comma may be a decimal mark, so any other delimiter goes first.
-            delimiter = next((each for each in "\t;" if each in start), ",")
-            records = _records(text, delimiter, name)
+            records = _records(text, _commonest_delimiter(text), name)
         return [[cell.strip() for cell in cells] for _, cells in records]
+
+
+def _commonest_delimiter(text: str) -> str:
+    """Return the one that most lines have. A comma may be a decimal mark, so it loses a tie."""
+    start = "".join(islice(lines_of(text), _MOST_LINES_ABOVE))
+    lines = re.sub(r'"[^"]*"', "", start).splitlines()
+    return max("\t;,", key=lambda delimiter: sum(delimiter in line for line in lines))
 
 
 def read_delimited(text: str, name: str, is_known: IsKnown, options: TableOptions) -> Table:
@@ -418,15 +422,7 @@ def _columns_of(
         if is_parsed:
             columns[title] = Column(np.ascontiguousarray(cells))
         elif is_id(title):
-            # A merged cell has its text in its first row alone.
-            columns[title] = parse_ids(filled_down(np.strings.strip(cells.astype(STRINGS))))
+            columns[title] = parse_ids(cells.astype(STRINGS))
         else:
             columns[title] = parse_cells(cells.astype(STRINGS), marks)
     return columns
-
-
-def filled_down(texts: Array) -> Array:
-    """Give each empty cell the text of the last one above it that has any."""
-    rows = np.where(texts != "", np.arange(len(texts)), 0)
-    filled: Array = texts[np.maximum.accumulate(rows)]
-    return filled
