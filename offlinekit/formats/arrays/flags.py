@@ -306,8 +306,9 @@ def _check_by_state(
         return
     earn_nothing, is_telling = _zero_rewards(steps, rows + 1)
     if earn_nothing:
-        # In a log with no rewards at all, one large step is all the evidence, and too little.
-        is_enough = len(rows) >= _FEWEST_FLAGS or _has_rewards(steps)
+        # In a log with no rewards at all, large steps are all the evidence: there must be several.
+        is_only_flagged = steps.episode_terminals is None
+        is_enough = _has_rewards(steps) or (is_only_flagged and len(rows) >= _FEWEST_FLAGS)
         is_seen = is_enough and move_after(steps.fields, rows + 1, last_rows) is Move.JUMPS
         if is_seen or is_telling or steps.recordings.is_vector_env:
             fact = "no episode seems to start right after a flag, and no such row has a reward"
@@ -316,10 +317,12 @@ def _check_by_state(
     state = state_in(steps.fields)
     if state is None or across is not Move.CONTINUES or options.boundaries != "auto":
         return
+    if steps.episode_terminals is not None:
+        return  # Ids or lengths state the episodes.
     jumps = Motion.of(state, last_rows).jumps()
     unflagged = jumps[~among(jumps, last_rows)]
-    # Flags that are off by some rows leave about as many resets unflagged.
-    if 2 * len(unflagged) >= len(last_rows):
+    # Flags that are off by some rows leave about as many resets unflagged. One may be a glitch.
+    if len(unflagged) > 1 and 2 * len(unflagged) >= len(last_rows):
         raise DoubtError(
             steps.where,
             f"the state goes on across the flag at row {rows[0]:,}, and jumps after row "

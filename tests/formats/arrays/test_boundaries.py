@@ -166,6 +166,8 @@ def test_flags_that_miss_the_resets_are_refused(flat):
         offlinekit.open(path)
     assert offlinekit.open(path, boundaries="jumps", jump_distance=1).episodes == 4
     assert offlinekit.open(path, boundaries="flags").lengths.tolist() == [91, 100, 100, 109]
+    stated = flat(arrays | {"timeouts": flags(400, []), "episode_ends": [91, 191, 291, 400]})
+    assert offlinekit.open(stated).lengths.tolist() == [91, 100, 100, 109]
 
 
 @pytest.mark.parametrize(
