@@ -18,7 +18,7 @@ from offlinekit.cli.command import json_option, reading_flags, subcommand
 from offlinekit.cli.tables import console, heading, number, print_table
 from offlinekit.cli.terminal import plain, print_json
 from offlinekit.fields.meaning import Meaning
-from offlinekit.inspection.info import meaning_text
+from offlinekit.inspection.info import STREAM_HEADINGS, meaning_text, stream_rows
 
 _CAUSES = {
     "unflagged": "at an unflagged tail",
@@ -191,6 +191,7 @@ def _print_rest(summary: dict[str, Any]) -> None:
         for source in summary["sources"]
     ]
     print_table("Sources", sources, ("name", "format", "env", "episodes", "skipped"), right=[3, 4])
+    print_table("Streams", stream_rows(summary["sources"]), STREAM_HEADINGS, right=range(3, 9))
     print_table("History", _history(summary["history"], ""))
 
 

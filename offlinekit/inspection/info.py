@@ -22,6 +22,10 @@ from offlinekit.measure.columns import spread
 from offlinekit.measure.variables import Variables
 
 _MOST_BINS = 10
+STREAM_HEADINGS = (
+    *("source", "stream", "field", "rate", "mean age", "largest age"),
+    *("dropped", "repeated", "too old"),
+)
 
 
 @overload
@@ -78,6 +82,18 @@ def has_return(dataset: Dataset) -> BoolArray:
     if "rewards" not in dataset or dataset.is_independent:
         return np.zeros(dataset.episodes, bool)
     return has_rewards(dataset)
+
+
+def stream_rows(sources: Iterable[Json]) -> list[tuple[str, ...]]:
+    """Return a row under `STREAM_HEADINGS` for each stream that these sources were aligned from."""
+    rows = []
+    for source in sources:
+        for each in source["details"].get("streams", ()):
+            ages = (f"{1000 * each[key]:,.1f} ms" for key in ("mean_age", "largest_age"))
+            counts = (f"{each[key]:,}" for key in ("dropped", "repeated", "too_old"))
+            names = source["name"], each["stream"], each["field"]
+            rows.append((*names, f"{each['rate']:g} Hz", *ages, *counts))
+    return rows
 
 
 def meaning_text(meaning: Meaning) -> str:

@@ -133,6 +133,17 @@ def test_independent_transitions_have_no_returns(run):
         run(*command, "a.hdf5")
 
 
+def test_info_and_report_show_how_streams_were_aligned(arm, run):
+    stream = {"stream": "/<joints>", "field": "observations", "rate": 99.5, "messages": 300}
+    stream |= {"mean_age": 0.004, "largest_age": 0.25, "dropped": 7, "repeated": 8, "too_old": 9}
+    sources = (replace(arm.manifest.sources[0], details={"streams": [stream]}),)
+    offlinekit.save(replace(arm, manifest=replace(arm.manifest, sources=sources)), "a.hdf5")
+    printed = " ".join(run("info", "a.hdf5").stdout.split())
+    assert "/<joints> observations 99.5 Hz 4.0 ms 250.0 ms 7 8 9" in printed
+    run("report", "a.hdf5", "-o", "page.html")
+    assert "<td>/&lt;joints&gt;</td>" in Path("page.html").read_text("utf-8")
+
+
 def test_check_names_the_column_and_the_time_in_the_recording(arm):
     cut = offlinekit.select(with_nan(arm), last=18)
     messages = {each["code"]: each["message"] for each in offlinekit.check(cut)["findings"]}

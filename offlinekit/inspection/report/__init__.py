@@ -134,5 +134,6 @@ def _article(dataset: Dataset, verdict: Json, shown: IndexArray) -> Html:
         frames_section(dataset, sides),
         value_sections(dataset, sides),
         overview.contents_section(dataset),
+        overview.streams_section(dataset),
         overview.history_section(dataset),
     )

@@ -10,7 +10,13 @@ from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.checks.finding import columns_text, noted, type_name
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.reduce import real_lengths, terminated
-from offlinekit.inspection.info import has_return, meaning_text, true_count
+from offlinekit.inspection.info import (
+    STREAM_HEADINGS,
+    has_return,
+    meaning_text,
+    stream_rows,
+    true_count,
+)
 from offlinekit.inspection.report import charts
 from offlinekit.inspection.report.charts import Html, figure, joined, section, table, tag
 from offlinekit.inspection.report.distributions import Group
@@ -138,6 +144,14 @@ def contents_section(dataset: Dataset) -> Html:
     ]
     header = ("path", "row shape", "type", "final values", "columns", "meaning")
     return section("Fields", "", table(header, rows, right=[3], optional=[4, 5]))
+
+
+def streams_section(dataset: Dataset) -> Html:
+    rows = stream_rows(source.to_json() for source in dataset.manifest.sources[:_MOST_GROUPS])
+    if not rows:
+        return Html()
+    note = "A message's age is the time from it to the step that uses it."
+    return section("Streams", note, table(STREAM_HEADINGS, rows, right=range(3, 9)))
 
 
 def history_section(dataset: Dataset) -> Html:
