@@ -7,11 +7,11 @@ from offlinekit.base.options import Option
 from offlinekit.base.types import PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats.export import Carried, Compression
-from offlinekit.formats.format import Format, Holds, Probe, ReadOptions, Written
-from offlinekit.formats.minari.layout import detect
+from offlinekit.formats.format import Format, Holds, Probe, Written
+from offlinekit.formats.minari.layout import MinariOptions, detect
 
 
-def read(probe: Probe) -> Dataset:
+def read(probe: Probe[MinariOptions]) -> Dataset:
     from offlinekit.formats.minari import reader
 
     return reader.read(probe)
@@ -19,7 +19,7 @@ def read(probe: Probe) -> Dataset:
 
 def open_id(
     text: str,
-    options: ReadOptions,
+    options: MinariOptions,
     *,
     refresh: Annotated[bool, Option(recorded=False)] = False,
 ) -> Dataset | None:
@@ -57,6 +57,7 @@ FORMAT = Format(
     detect,
     read,
     write,
+    options=MinariOptions,
     open_id=open_id,
     list_ids=list_ids,
     tried=20,

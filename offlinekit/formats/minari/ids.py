@@ -19,7 +19,7 @@ from offlinekit.base import limits
 from offlinekit.base.messages import DataError, Setting, log, suggestion, warn
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.formats import record
-from offlinekit.formats.format import Format, Probe, ReadOptions
+from offlinekit.formats.format import Format, Probe
 from offlinekit.formats.minari import layout
 from offlinekit.formats.minari.reader import read
 from offlinekit.storage.inputs import read_json
@@ -30,7 +30,7 @@ _ADDRESS = re.compile(rf"(?:((?:hf|gcp)://[-.\w]+)/)?({layout.DATASET_ID.pattern
 _CHECK = "Check the connection, and the id with `offlinekit list --remote`."
 
 
-def open_id(text: str, options: ReadOptions, refresh: bool) -> Dataset | None:
+def open_id(text: str, options: layout.MinariOptions, refresh: bool) -> Dataset | None:
     match = _ADDRESS.fullmatch(text)
     if not match:
         return None

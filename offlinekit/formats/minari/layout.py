@@ -3,11 +3,12 @@
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError
-from offlinekit.formats.format import Probe
+from offlinekit.formats.format import Probe, ReadOptions
 from offlinekit.storage.hdf5.tree import Group
 from offlinekit.storage.inputs import read_json
 
@@ -40,6 +41,17 @@ ABSENT = "offlinekit_absent"
 DESCRIBED = "offlinekit_described"
 # An attribute of an episode: the observations whose last row only repeats the one before.
 PADDED = "offlinekit_padded"
+
+
+@dataclass(frozen=True)
+class MinariOptions(ReadOptions):
+    """The options of every format, and one more.
+
+    Args:
+        trust_order: Minari: take the blocks of a very long Arrow or Parquet episode as they lie.
+    """
+
+    trust_order: bool = False
 
 
 def root_folder() -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from offlinekit.base.messages import DataError, listing, log, warn
+from offlinekit.base.messages import DataError, Setting, listing, log, warn
 from offlinekit.base.types import TEXT, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths, views
@@ -22,7 +22,7 @@ from offlinekit.storage.hdf5.tree import Hdf5File
 from offlinekit.storage.inputs import InputFile, read_json
 
 
-def read(probe: Probe) -> Dataset:
+def read(probe: Probe[layout.MinariOptions]) -> Dataset:
     options = probe.options
     folder, main_file = _locate(probe)
     # A file under another name is not the one that a metadata.json beside it describes.
@@ -48,7 +48,9 @@ def read(probe: Probe) -> Dataset:
     base_name = as_text(home.name) if is_whole and home != folder.absolute() else probe.base_name
     source = description.source(base_name, sum(file.size for file in shared), storage)
     dataset = replace(assemble(episodes, source, options, tuple(shared)), name=probe.name)
-    _report(dataset, description, storage)
+    if storage in layout.TABLE_STORAGES and not options.trust_order:
+        _require_known_order(dataset)
+    _report(dataset, description)
     fields = {path: _described(dataset, path, description) for path in dataset.fields}
     for path, space in _true_spaces(dataset, episodes.declared).items():
         fields[path] = views.described(fields[path], space=space)
@@ -118,17 +120,24 @@ def _main_file(
     return Hdf5File(path, (home, layout.root_folder(), *options.allow_links))
 
 
-def _report(dataset: Dataset, description: Description, storage: str) -> None:
+def _report(dataset: Dataset, description: Description) -> None:
     for group, key in (("observations", "flatten_observation"), ("actions", "flatten_action")):
         if description.values.get(key) is True:
             log.info(f"{dataset.name}: Minari 0.3 flattened the {group}; they stay one vector.")
+
+
+def _require_known_order(dataset: Dataset) -> None:
+    """Nothing in the files tells two whole blocks of an episode apart."""
     long = dataset.columns["source_episode"][dataset.lengths + 1 >= 2 * BATCH_ROWS]
-    if storage in layout.TABLE_STORAGES and len(long):
-        warn(
-            "minari-block-order",
-            f"{dataset.name}: Minari may have shuffled the steps of episode {listing(long, 6)} "
-            f"when it wrote them, in blocks of {BATCH_ROWS:,}. Look for jumps with "
-            "`offlinekit check`, and record episodes this long as HDF5.",
+    if len(long):
+        raise DataError(
+            "{name}: Minari may have stored episode {long} out of order, in blocks of {rows:,} "
+            "steps. To take them as they lie, use {trust}, and look for jumps with `offlinekit "
+            "check`. Record episodes this long as HDF5.",
+            name=dataset.name,
+            long=listing(long, 6),
+            rows=BATCH_ROWS,
+            trust=Setting("trust_order", True),
         )
 
 

@@ -175,8 +175,7 @@ def test_long_episodes_are_read_whole(create, storage):
     assert dataset["rewards"][39_998:].tolist() == [39_999, 40_000, 1, 2, 3]
 
 
-@pytest.mark.warns("minari-block-order")
-def test_a_tail_batch_stored_first_is_put_back(create, caplog):
+def test_a_tail_batch_stored_first_is_put_back(create):
     folder = create({"steps": 70_000}, data_format="arrow")
     path = folder / "data/0/part-0.arrow"
     reader = pa.ipc.open_file(path.read_bytes())
@@ -184,8 +183,10 @@ def test_a_tail_batch_stored_first_is_put_back(create, caplog):
     with pa.ipc.new_file(path, reader.schema) as writer:
         for index in (2, 0, 1):
             writer.write_batch(batches[index])
-    assert offlinekit.open(folder)["observations"][:, 0].tolist() == list(range(70_000))
-    assert "may have shuffled the steps of episode 0" in caplog.text
+    with pytest.raises(offlinekit.DataError, match="episode 0 out of order"):
+        offlinekit.open(folder)
+    observations = offlinekit.open(folder, trust_order=True)["observations"]
+    assert observations[:, 0].tolist() == list(range(70_000))
 
 
 def test_any_way_of_naming_it_gives_the_same_dataset(create, root):
