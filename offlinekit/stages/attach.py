@@ -201,7 +201,9 @@ def _with_computed_next(dataset: Dataset, path: str, variables: Variables, text:
     if not dataset.is_independent or dataset.steps != dataset.episodes:
         raise DataError(
             f"{dataset.name}: next_{path} are the next rows of {path}, and cannot be set by "
-            f"themselves. Compute {path}, and they follow."
+            f"themselves. Compute {path}, and they follow. To part the two, use "
+            + Setting("independent", True)
+            + "."
         )
     variable, values = dataset.variable(path), variables.per_step(text, _COMPUTE)
     if values.shape != variable.rows.shape or values.is_numeric != variable.rows.is_numeric:

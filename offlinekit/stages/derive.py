@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from offlinekit.dataset.change import assign
 from offlinekit.dataset.dataset import Dataset, End, Variable
 from offlinekit.dataset.pieces import Wholes
 from offlinekit.dataset.reduce import source_steps, terminated, whole_returns
+from offlinekit.dataset.take import take
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import Origin
@@ -82,6 +84,7 @@ def derive(
     dataset: Dataset,
     /,
     *,
+    independent: bool = False,
     attach: Annotated[Mapping[str, PathLike | ArrayLike], Option("NAME=FILE")] = {},
     time_limit: Annotated[int | None, Option("N", least=1)] = None,
     success_reward: bool = False,
@@ -108,6 +111,8 @@ def derive(
 
     Args:
         dataset: A dataset, a path or an id.
+        independent: Make each step an independent transition, whose next observation can then be
+            changed by itself.
         attach: Your own values, as a .npy file or from Python an array: a field with a row per
             step, or episodes/NAME with one per episode. Or the column NAME of a table of episodes,
             such as `info --episodes --csv` prints.
@@ -139,6 +144,8 @@ def derive(
         offlinekit derive hopper.hdf5 -o out.hdf5 --attach rewards=learned.npy
     """
     refuse_if_absorbed(dataset, "derive fields")
+    if independent:
+        dataset = _as_independent(dataset)
     of_episodes = {
         "time_limit": time_limit,
         "success_reward": success_reward,
@@ -179,6 +186,14 @@ def derive(
         result = _with_segments(result, segment_rule, closed)
     _warn_of_lost_finals(dataset, result)
     return result
+
+
+def _as_independent(dataset: Dataset) -> Dataset:
+    """Each step becomes an episode, with the row that followed it as its final value."""
+    rows = np.arange(dataset.steps)
+    result = take(dataset, rows, rows + 1)
+    sources = tuple(replace(source, independent=True) for source in result.manifest.sources)
+    return replace(result, manifest=replace(result.manifest, sources=sources))
 
 
 def _timed_out_at(dataset: Dataset, limit: int) -> Dataset:

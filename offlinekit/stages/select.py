@@ -280,6 +280,7 @@ class _Candidates:
     """The episodes that are left, with those that are pieces of one counted as one candidate."""
 
     def __init__(self, dataset: Dataset, left: IndexArray, *, joins_pieces: bool = True) -> None:
+        joins_pieces = joins_pieces and not dataset.is_independent
         wholes = Wholes(dataset).of_episode[left] if joins_pieces else left
         is_first = np.diff(wholes, prepend=-1) > 0
         self._left, self._numbers = left, is_first.cumsum() - 1

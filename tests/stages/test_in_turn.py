@@ -1,7 +1,5 @@
 """What one stage recorded is still true after another."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -173,9 +171,7 @@ def test_different_arrays_in_memory_are_split_apart():
 
 @pytest.fixture
 def shuffled():
-    steps = logged([1], [2], [4])
-    sources = tuple(replace(each, independent=True) for each in steps.manifest.sources)
-    return replace(steps, manifest=replace(steps.manifest, sources=sources))
+    return ok.derive(logged([1], [2], [4]), independent=True)
 
 
 @pytest.mark.parametrize(
@@ -212,3 +208,12 @@ def test_independent_observations_change_apart_from_the_next_ones(shuffled):
     assert loaded(observations="observations + 5") == (5, 6)
     assert loaded(observations="observations + 5", next_observations="next_observations") == (5, 1)
     assert loaded(next_observations="next_observations + 5") == (0, 6)
+
+
+def test_steps_that_are_made_independent_are_the_same_transitions():
+    whole = logged([1, 2, 4], [8])
+    apart = ok.derive(whole, independent=True)
+    before, after = ok.load(whole), ok.load(apart)
+    for name in ("observations", "next_observations", "actions", "rewards", "terminals"):
+        assert np.array_equal(after[name], before[name])
+    assert ok.select(apart, sample=2).steps == 2
