@@ -95,7 +95,6 @@ def test_its_terminals_end_episodes_on_request(recording):
     assert dataset.has_final().sum() == 3 and dataset.columns["initial"].all()
 
 
-@pytest.mark.warns("inner-timeouts")
 def test_a_json_with_no_episodes_gets_advice_that_works(recording):
     edit_json(recording, lambda description: description.update(episodes=[7]))
     with pytest.raises(DataError, match=r"trajectory\.json: ManiSkill writes .*arrays"):

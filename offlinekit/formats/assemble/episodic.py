@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from offlinekit.base import runner
-from offlinekit.base.messages import DataError, Message, Setting, counted, listing, warn
+from offlinekit.base.messages import DataError, Message, Setting, counted, listing, log, warn
 from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Json, Shape
 from offlinekit.dataset.columns import join_columns
 from offlinekit.dataset.dataset import (
@@ -63,7 +63,7 @@ def assemble(
 
     store = EpisodeStore(episodes, scan)
     variables = _variables(batches, store)
-    flags, end = _flags(batches, store.offsets, where)
+    flags, end = _flags(batches, store)
     columns, missing = join_columns(
         [batch.columns for batch in batches],
         [len(batch) for batch in batches],
@@ -301,16 +301,14 @@ def _difference(path: str, batches: list[Batch], episodes: Episodes) -> str:
     return f"Of {path}, {listing((f'{name} has {has}' for has, name in examples.items()), 3)}."
 
 
-def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[str, Field], Array]:
+def _flags(batches: list[Batch], store: EpisodeStore) -> tuple[dict[str, Field], Array]:
     """Return `terminals` and `timeouts`, and the `end` column."""
     terminals = _flagged_rows("terminals", batches)
     timeouts = _flagged_rows("timeouts", batches)
-    last_rows, steps = offsets[1:] - 1, int(offsets[-1])
+    last_rows, steps = store.offsets[1:] - 1, int(store.offsets[-1])
     terminated, truncated = np.isin(last_rows, terminals), np.isin(last_rows, timeouts)
-    inner = len(timeouts) - int(truncated.sum())
-    if inner:
-        fact = f"{where}: cleared {counted(inner, 'timeout')} set before an episode's end."
-        warn("inner-timeouts", fact)
+    if len(timeouts) > truncated.sum():
+        _check_inner_timeouts(timeouts, batches, store)
 
     # An end with no flag is unusual only in a format that stores both flags.
     counts = [len(batch) for batch in batches]
@@ -321,6 +319,34 @@ def _flags(batches: list[Batch], offsets: IndexArray, where: str) -> tuple[dict[
         "timeouts": views.flags_at(last_rows[truncated | ~terminated], steps),
     }
     return flags, end
+
+
+def _check_inner_timeouts(timeouts: IndexArray, batches: list[Batch], store: EpisodeStore) -> None:
+    """Only an episode's last row keeps its timeout, so no other may be where a reset came.
+
+    None is if the flag simply stays set to the end, or if the episode has its final observation.
+    """
+    last_rows = store.offsets[1:] - 1
+    run_ends = timeouts[~np.isin(timeouts + 1, timeouts)]
+    rows = run_ends[~np.isin(run_ends, last_rows)]
+    episodes = last_rows.searchsorted(rows)
+    observed = paths.under(batches[0].specs, "observations")
+    is_doubtful = ~_has_final(observed[0], batches)[episodes] if observed else episodes < 0
+    if is_doubtful.any():
+        episode, row = episodes[is_doubtful][0], rows[is_doubtful][0]
+        raise DataError(
+            "{place} has a timeout at step {step:,}, before its end. If it is one episode, ignore "
+            "those flags with {ignore}. If it is several, save each of them apart.",
+            place=store.place(episode),
+            step=row - store.offsets[episode],
+            ignore=Setting("map", {"timeouts": ""}),
+        )
+    count = int((~np.isin(timeouts, last_rows)).sum())
+    if count:
+        where = store.episodes.where
+        log.info(
+            f"{where}: its episodes go on after {counted(count, 'timeout')}, which are cleared."
+        )
 
 
 def _flagged_rows(flag: str, batches: list[Batch]) -> IndexArray:

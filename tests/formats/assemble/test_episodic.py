@@ -95,6 +95,14 @@ def test_a_format_needs_only_open():
     assert dataset.columns["attrs/robot"].tolist() == ["left", "right"]
 
 
+def test_a_timeout_inside_an_episode_is_cleared_only_where_it_is_no_reset():
+    level = {"observations": np.zeros(4), "actions": np.zeros(4)}
+    for arrays in (level | {"timeouts": [0, 0, 1, 1]}, episode(4, timeouts=[0, 1, 0, 0])[0]):
+        assert assembled((arrays,))["timeouts"][:].tolist() == [0, 0, 0, 1]
+    with pytest.raises(offlinekit.DataError, match="run1 has a timeout at step 1"):
+        assembled((level,), (level | {"timeouts": [0, 1, 0, 1]},))
+
+
 def test_an_array_outside_the_known_names_is_refused():
     with pytest.raises(offlinekit.DataError, match="Call it infos/cost"):
         assembled(episode(cost=[1, 2]))
