@@ -56,7 +56,7 @@ $(VENV)/.demo: pyproject.toml
 
 # Without --no-deps, d4rl and robomimic pull in simulators, and then fail to import.
 $(VENV)/.test: $(VENV)/.demo requirements/test.txt
-	$(BIN)/pip install --quiet --editable '.[arrow,images,video,rlds,zarr,dask,hf,http,s3,gcs,demo]' -r requirements/test.txt
+	$(BIN)/pip install --quiet --editable '.[arrow,images,video,rlds,ros,zarr,dask,hf,http,s3,gcs,demo]' -r requirements/test.txt
 	$(BIN)/pip install --quiet --no-deps d4rl==1.1
 	touch $@
 
@@ -84,7 +84,7 @@ $(LEROBOT)/.installed: pyproject.toml requirements/lerobot.txt
 	test -d $(LEROBOT)/conda-meta || micromamba create --quiet --yes --prefix $(CURDIR)/$(LEROBOT) \
 		--channel conda-forge python=3.12 pip 'pytorch=2.10=cpu*' 'torchvision=*=cpu*' \
 		'torchcodec=0.10=cpu*' 'numpy<2.3'
-	$(LEROBOT)/bin/pip install --quiet --editable '.[arrow,images,video]' -r requirements/lerobot.txt
+	$(LEROBOT)/bin/pip install --quiet --editable '.[arrow,images,video,ros]' -r requirements/lerobot.txt
 	$(LEROBOT)/bin/pip install --quiet --no-deps lerobot==0.6.1
 	touch $@
 
