@@ -2,7 +2,10 @@
 
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -61,12 +64,12 @@ def verify(
         raise DataError(
             f"{output} cannot be made again: {'; '.join(dict.fromkeys(retraced.gaps))}."
         )
-    parameters = {}
+    parameters, folders = {}, _Folders(inputs)
     for name, wanted in retraced.inputs.items():
         if "id" in wanted:
             parameters[name] = _allowed_id(str(wanted["id"]), download, imports)
         else:
-            parameters[name] = _found(wanted, inputs)
+            parameters[name] = folders.find(wanted)
             log.info(f"Found {wanted['name']} at {parameters[name]}.")
     with tempfile.TemporaryDirectory(prefix="offlinekit-verify-") as folder:
         path = Path(folder, "recipe.toml")
@@ -239,41 +242,46 @@ def _allowed_id(id: str, download: bool, imports: Sequence[str]) -> str:
     return id
 
 
-def _found(wanted: Json, folders: Sequence[PathLike]) -> str:
-    """Return the file or folder of this fingerprint. A file is found under any name."""
-    namesakes = []
-    candidates = _candidates(wanted, folders)
-    # Its own name comes first, since a reader may know a published dataset by that.
-    for path in sorted(candidates, key=lambda each: os.path.basename(each) != wanted["name"]):
-        # A recipe would be run, and may name anything.
-        if not io.is_recipe(path) and fingerprint(path)["digest"] == wanted["digest"]:
-            return os.path.abspath(path)
-        if os.path.basename(path) == wanted["name"]:
-            namesakes.append(path)
-    others = f" {listing(namesakes)} has its name, but other content." if namesakes else ""
-    raise DataError(
-        "The input {name}, of {size:,} bytes, is not under {folders}.{others} Name its folder "
-        "with {option}.",
-        name=wanted["name"],
-        size=wanted["size"],
-        folders=listing(folders),
-        others=others,
-        option=Setting("inputs"),
-    )
+class _Folders:
+    """What lies under some folders. They are gone through once, for any number of inputs."""
 
+    def __init__(self, folders: Sequence[PathLike]) -> None:
+        self.folders = folders
+        self.by_name: dict[str, list[str]] = defaultdict(list)
+        self.by_size: dict[int, list[str]] = defaultdict(list)
+        for path in self._paths():
+            # A recipe would be run, and may name anything.
+            if os.path.exists(path) and not io.is_recipe(path):
+                self.by_name[os.path.basename(os.path.abspath(path))].append(path)
+                if os.path.isfile(path):
+                    self.by_size[os.path.getsize(path)].append(path)
+        self._digest_of = cache(lambda path: fingerprint(path)["digest"])
 
-def _candidates(wanted: Json, folders: Sequence[PathLike]) -> Iterator[str]:
-    for top in folders:
-        if not os.path.exists(top):
-            raise DataError(f"{top}: there is no such folder. Check the path.")
-        if os.path.basename(os.path.abspath(top)) == wanted["name"] or os.path.isfile(top):
+    def _paths(self) -> Iterator[str]:
+        for top in self.folders:
+            if not os.path.exists(top):
+                raise DataError(f"{top}: there is no such folder. Check the path.")
             yield os.fspath(top)
-        for folder, folders_in_it, files in os.walk(top):
-            for name in sorted([*folders_in_it, *files]):
-                path = os.path.join(folder, name)
-                has_its_size = os.path.isfile(path) and os.path.getsize(path) == wanted["size"]
-                if has_its_size or (name == wanted["name"] and os.path.exists(path)):
-                    yield path
+            for folder, folders_in_it, files in os.walk(top):
+                for name in sorted([*folders_in_it, *files]):
+                    yield os.path.join(folder, name)
+
+    def find(self, wanted: Json) -> str:
+        """Return the file or folder of this fingerprint. A file is found under any name."""
+        namesakes = self.by_name[wanted["name"]]
+        # Its own name comes first, since a reader may know a published dataset by that.
+        for path in chain(namesakes, self.by_size[wanted["size"]]):
+            if self._digest_of(path) == wanted["digest"]:
+                return os.path.abspath(path)
+        raise DataError(
+            "The input {name}, of {size:,} bytes, is not under {folders}.{others} Name its folder "
+            "with {option}.",
+            name=wanted["name"],
+            size=wanted["size"],
+            folders=listing(self.folders),
+            others=f" {listing(namesakes)} has its name, but other content." if namesakes else "",
+            option=Setting("inputs"),
+        )
 
 
 def _diff_of_statistics(theirs: Json, ours: Json) -> Json:

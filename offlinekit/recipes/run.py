@@ -33,7 +33,7 @@ from offlinekit.formats.provenance import keeping_streams
 from offlinekit.formats.registry import RUNS_FILE, runs_in
 from offlinekit.measure.files import write_json
 from offlinekit.recipes.file import Recipe, read_recipe
-from offlinekit.recipes.plan import Step, key_of, plan, plan_dataset
+from offlinekit.recipes.plan import PLACEHOLDER, Step, key_of, plan, plan_dataset
 from offlinekit.storage import outputs, temporary
 from offlinekit.storage.inputs import NamedInput
 from offlinekit.storage.media.codecs import ImageCodec
@@ -275,7 +275,7 @@ class _Running:
         except OfflinekitError as error:
             message = error.message
             if origin == "shipped":
-                message = _as_overrides(message, step)
+                message = _as_overrides(message, step) + _parameters_of(self.recipe, step)
             elif origin == "file":
                 message = spelled(message, "recipe")
             raise _kind_of(error)(where + message) from error
@@ -295,6 +295,16 @@ def _kind_of(error: OfflinekitError) -> type[OfflinekitError]:
         if isinstance(error, kind):
             return kind
     return OfflinekitError
+
+
+def _parameters_of(recipe: Recipe, step: Step) -> str:
+    """Return a line that names the parameters on which a step's options depend, if any."""
+    names: list[str] = []
+    for key, value in recipe.steps[step.name].items():
+        if key not in (INPUT, "when", "output"):
+            names += PLACEHOLDER.findall(str(value))
+    settings = [Setting("parameters", {name: "..."}) for name in dict.fromkeys(names)]
+    return "\nThis step takes " + Message(", ").join(settings) if settings else ""
 
 
 def _as_overrides(message: str, step: Step) -> str:

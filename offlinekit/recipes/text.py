@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,14 @@ class RecipeText:
     """A recipe that is being written, step by step."""
 
     def __init__(self) -> None:
-        self.parameters: dict[str, Json] = {}
-        self.steps: dict[str, Json] = {}
+        self.parameters = _Tables()
+        self.steps = _Tables()
         self.comments: list[str] = []
 
     def parameter(self, name: str, help: str, default: str | None = None) -> Raw:
         """Add a parameter, unless it has that very one, and return what stands for it."""
         table = {"help": help} if default is None else {"default": default, "help": help}
-        return Raw(f"{{{_add(self.parameters, name, table)}}}")
+        return Raw(f"{{{self.parameters.add(name, table)}}}")
 
     def step(
         self, command: str, inputs: Mapping[str, Sequence[str]], options: Mapping[str, Any]
@@ -44,7 +45,7 @@ class RecipeText:
                 table[key_of(role)] = sources[0] if len(sources) == 1 else sources
         for name, value in options.items():
             table[key_of(name)] = self._held(name, value)
-        return Raw(f"@{_add(self.steps, command, table)}")
+        return Raw(f"@{self.steps.add(command, table)}")
 
     def steps_of(self, step: Step) -> Raw:
         """Add a step of another recipe, after those that it needs. Its output is left out."""
@@ -115,17 +116,22 @@ def is_as_printed(path: Path) -> bool:
     return text == body + _last_line(body)
 
 
-def _add(tables: dict[str, Json], stem: str, table: Json) -> str:
-    """Return the name of `table` among `tables`. A new one gets `stem`, or `stem-2` and so on."""
-    for name, known in tables.items():
-        if known == table:
-            return name
-    name, number = stem, 1
-    while name in tables:
-        number += 1
-        name = f"{stem}-{number}"
-    tables[name] = table
-    return name
+class _Tables(dict[str, Json]):
+    """Steps or parameters by name. One that is added twice is there once."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+
+    def add(self, stem: str, table: Json) -> str:
+        """Return a table's name. A new one gets `stem`, or `stem-2` and so on."""
+        key = repr(table)
+        while key not in self._names:
+            self._counts[stem] += 1
+            name = stem if self._counts[stem] == 1 else f"{stem}-{self._counts[stem]}"
+            if name not in self:
+                self[name], self._names[key] = table, name
+        return self._names[key]
 
 
 def _as_path(source: str) -> str:

@@ -238,3 +238,8 @@ def test_the_runs_seed_goes_only_to_the_steps_that_draw(run):
     expected = offlinekit.select(GOLDEN / "expert.hdf5", sample=3, seed=5)
     assert offlinekit.open("out").lengths.tolist() == expected.lengths.tolist()
     run("run", "fixed.toml", "--seed", 5, "-o", "out", status=2)
+
+
+def test_a_shipped_recipes_refusal_names_the_parameters_of_its_step(run):
+    inputs = [f"--set={name}={GOLDEN}/expert.hdf5" for name in ("expert", "offline")]
+    assert "--set expert_episodes=" in run("run", "smodice", *inputs, "-o", "a", status=1).stderr
