@@ -400,7 +400,7 @@ def require_one(dataset: Dataset, name: str, candidates: Sequence[str]) -> None:
     )
 
 
-def robot_arrays(dataset: Dataset, carried: Collection[str] = ("action",)) -> dict[str, Field]:
+def robot_arrays(dataset: Dataset, carried: Collection[str]) -> dict[str, Field]:
     """Return `action` as one array, and `reward` and `terminal` if the dataset has any.
 
     Of several actions, `carried` must choose one. That then takes the place of all.

@@ -133,7 +133,6 @@ def test_every_file_cut_short(recorded, storage):
         file.write_bytes(whole)
 
 
-@pytest.mark.warns("inner-timeouts")
 def test_damaged_structure_is_an_error_or_leaves_the_steps_in_place(recorded, storage):
     folder = recorded(f"0.5.3/{storage}-v0")
     file = next(folder.glob("data/main_data.hdf5" if storage == "hdf5" else "data/0/part-0.*"))
@@ -183,7 +182,7 @@ def test_names_cannot_leave_their_group(create, tmp_path):
 
 def test_options_for_flat_files_are_refused(recorded):
     with pytest.raises(DataError, match="does not apply to the minari format"):
-        offlinekit.open(recorded("0.5.3/hdf5-v0"), boundaries="flags")
+        offlinekit.open(recorded("0.5.3/hdf5-v0"), axes="steps")
 
 
 @pytest.mark.parametrize("link", ["hard", "soft"])
