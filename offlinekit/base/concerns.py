@@ -13,13 +13,11 @@ CONCERNS = {
     "unfitting-space": "A Minari space does not fit the rows that it describes, and is left out.",
     "wrong-num-samples": "A demo's num_samples is not the length of its arrays.",
     "wrong-total": "A robomimic file's total is not the sum of its demos.",
-    "inner-timeouts": "A timeout lies inside an episode that the source states, and is cleared.",
     "zarr-unfinished-episode": "A replay buffer has rows past its last episode's end.",
     # The values are read as they are stored. Only the user knows whether they are what was meant.
     "droid-no-instruction": "The file of instructions has none for some episodes.",
     "droid-skewed-rotations": "DROID's own script made 6D rotations of angles in the wrong order.",
     "empty-cells": "A table has empty cells, which are NaN.",
-    "minari-block-order": "Minari may have stored the blocks of a very long episode out of order.",
     "not-finite-values": "Figures were taken of a field with NaN or infinity, and leave those out.",
     "outdated-sum": "A D4RL file that is known to have been replaced has another checksum.",
     # Something that is not trained on is left out, by name.
