@@ -1,28 +1,19 @@
 """What a table's other columns say of its episodes: their tasks, and their rate."""
 
-import re
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from offlinekit.base.messages import log
-from offlinekit.base.types import TEXT, Array, FloatArray
+from offlinekit.base.types import TEXT
 from offlinekit.dataset.change import assign_column
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import views
 from offlinekit.formats.tables.cells import filled_down
+from offlinekit.formats.tables.times import is_time, nanoseconds
 
 _INSTRUCTIONS = ("language", "instruction", "language_instruction", "task")
 _TASKS = ("task", "task_name", "task_id")
-_TIME = re.compile(
-    r"(time_?stamps?|time|stamp|elapsed|t(?=[ _(\[]))"
-    r"[ _(\[]*(?P<unit>s|sec|seconds|ms|us|ns)?[)\]]?",
-    re.IGNORECASE,
-)
-_SECONDS = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
-# The seconds from 1970 until 2001, and until 2096. A clock's readings lie between.
-_EARLIEST, _LATEST = 1e9, 4e9
 
 
 def with_tasks(dataset: Dataset) -> Dataset:
@@ -48,18 +39,16 @@ def with_tasks(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def is_time(title: str) -> bool:
-    return bool(_TIME.fullmatch(title))
-
-
 def with_rate(dataset: Dataset) -> Dataset:
     """Record the rate, if a column of times has a known unit and goes on evenly."""
     for path in dataset.paths("infos"):
-        match = _TIME.fullmatch(path.rpartition("/")[2])
-        if match is None or dataset[path].row_shape:
+        title = path.rpartition("/")[2]
+        if not is_time(title) or dataset[path].row_shape:
             continue
-        seconds = _in_seconds(dataset[path][:], (match["unit"] or "").lower())
-        gaps = np.delete(np.diff(seconds), dataset.last_rows[:-1]) if len(seconds) else seconds
+        times = nanoseconds(dataset[path][:], title)
+        if times is None:
+            continue
+        gaps = np.delete(np.diff(times), dataset.last_rows[:-1]) / 1e9
         usual = np.median(gaps) if len(gaps) else 0
         even = gaps[np.abs(gaps - usual) <= usual / 2]
         if not usual > 0 or len(even) < 0.9 * len(gaps):
@@ -71,23 +60,3 @@ def with_rate(dataset: Dataset) -> Dataset:
         log.info(f"{dataset.name}: {path} gives a rate of {rate:g} steps per second.")
         return replace(dataset, manifest=dataset.manifest.with_fps(float(rate), dataset.name))
     return dataset
-
-
-def _in_seconds(times: Array, unit: str) -> FloatArray:
-    """Return times in seconds, or none if neither their name nor their size shows the unit."""
-    if times.dtype == TEXT:
-        with suppress(ValueError):
-            # Only differences count, so the time zone does not.
-            local = [re.sub(r"(Z|[+-]\d\d:?\d\d)$", "", text) for text in times]
-            moments = np.array(local, "datetime64[ns]")
-            return np.asarray((moments - moments[0]) / np.timedelta64(1, "s"))
-        return np.empty(0)
-    numbers = times.astype(np.float64)
-    if unit:
-        return numbers * _SECONDS.get(unit, 1.0)
-    for factor in (1.0, *_SECONDS.values()):
-        if _EARLIEST < numbers[0] * factor < _LATEST:
-            return numbers * factor
-    # Steps less than 1 apart are in seconds. Any others may be a count, or milliseconds.
-    is_short = len(numbers) > 1 and np.median(np.abs(np.diff(numbers))) < 1
-    return numbers if is_short else np.empty(0)

@@ -21,11 +21,12 @@ from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.episodes import EpisodeTrees
 from offlinekit.formats.arrays.reader import read_tree
 from offlinekit.formats.format import Probe
-from offlinekit.formats.tables.extras import is_time, with_rate, with_tasks
+from offlinekit.formats.tables.extras import with_rate, with_tasks
 from offlinekit.formats.tables.files import Nested, read_table
 from offlinekit.formats.tables.listing import tables_in
 from offlinekit.formats.tables.names import Steps, is_known, steps_of
 from offlinekit.formats.tables.options import TableOptions
+from offlinekit.formats.tables.times import is_time
 from offlinekit.storage.inputs import InputFile
 
 
