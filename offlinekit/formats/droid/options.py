@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing, log, warn
+from offlinekit.base.messages import DataError, Setting, UsageError, listing, log
 from offlinekit.base.options import Option, text_of
 from offlinekit.base.types import PathLike
 from offlinekit.formats.droid.names import IMAGES, RIGHT
@@ -82,8 +82,8 @@ class CameraChoice:
     def choose(self, present: Sequence[Collection[str]], where: str) -> list[str]:
         """Return the pictures to read, given those that each episode has.
 
-        A camera that was not named is read if at least half the episodes have it. If the user asked
-        for pictures, episodes that have none at all are not counted.
+        A camera that was not named must be in at least half the episodes. If the user asked for
+        pictures, episodes that have none at all are not counted.
         """
         counts: Counter[str] = Counter()
         for names in present:
@@ -100,15 +100,13 @@ class CameraChoice:
             elif self._options.wants(IMAGES + name):
                 rare.append(name)
         if rare:
-            warn(
-                "droid-rare-camera",
-                Message(
-                    "{where}: left out the pictures of {rare}, which most episodes lack. Name them "
-                    "with {cameras} to read only the episodes that have them.",
-                    where=where,
-                    rare=listing(rare),
-                    cameras=Setting("cameras"),
-                ),
+            raise DataError(
+                "{where}: most of its episodes have no pictures of {rare}. To go on without those, "
+                "use {without}. To read only the episodes that have them, use {only}.",
+                where=where,
+                rare=listing(rare),
+                without=Setting("cameras", ",".join(chosen) or "none"),
+                only=Setting("cameras", ",".join([*chosen, *rare])),
             )
         return chosen
 

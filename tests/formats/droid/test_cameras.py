@@ -155,13 +155,13 @@ def test_timestamps_are_optional_but_must_not_contradict_the_pairing(tmp_path):
         offlinekit.open(tmp_path)
 
 
-@pytest.mark.warns("droid-rare-camera", "skipped-episodes")
-def test_pictures_that_most_episodes_lack_are_read_only_on_request(tmp_path, caplog):
+@pytest.mark.warns("skipped-episodes")
+def test_pictures_that_most_episodes_lack_are_read_only_on_request(tmp_path):
     for seed, frames in enumerate([None, 3, None]):
         droid.write_episode(droid.episode_folder(tmp_path, seed), 3, frames=frames)
-    dataset = offlinekit.open(tmp_path)
-    assert (dataset.episodes, dataset.paths(IMAGES)) == (3, [])
-    assert "which most episodes lack" in caplog.text
+    with pytest.raises(DataError, match=r'cameras="none".*cameras="wrist,ext1,ext2"'):
+        offlinekit.open(tmp_path)
+    assert offlinekit.open(tmp_path, cameras="none").episodes == 3
     for options in ({"cameras": "wrist"}, {"image_size": 16}):
         dataset = offlinekit.open(tmp_path, **options)
         assert dataset.columns["source_episode"].tolist() == [1]
