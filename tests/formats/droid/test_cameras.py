@@ -195,7 +195,7 @@ def test_what_cannot_be_given_is_refused(tmp_path, options, error, message):
 
 def test_pyav_is_needed_only_for_pictures(both, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(OfflinekitError, match=r"(?s)cameras.*none.*\[video\]"):
+    with pytest.raises(OfflinekitError, match=r"(?s)\[video\].*cameras.*none"):
         offlinekit.open(both, on_error="skip")
     assert offlinekit.open(both, cameras="none").steps == 5
 
@@ -237,7 +237,8 @@ def test_the_bytes_do_not_depend_on_the_jobs(tmp_path, run):
     assert (tmp_path / "1.hdf5").read_bytes() == (tmp_path / "4.hdf5").read_bytes()
 
 
-def test_a_size_without_pictures_is_only_a_warning(tmp_path, caplog):
+def test_a_size_without_pictures_is_not_refused(tmp_path, caplog):
+    caplog.set_level("INFO", "offlinekit")
     assert offlinekit.open(droid.write_episode(tmp_path, 2), image_size=128).steps == 2
     assert "resizes nothing" in caplog.text
     with pytest.raises(DataError, match="no episode has pictures of any camera"):
@@ -251,6 +252,7 @@ def test_videos_stay_encoded_unless_pixels_are_asked_for(tmp_path, run):
     run("mask", "copied.hdf5", "-o", "thin.hdf5", "--name", "early", "--first", "9", "--thin")
     pixels, thin = offlinekit.open("pixels.hdf5"), offlinekit.open("thin.hdf5")
     assert (pixels[f"{IMAGES}/wrist"].encoding, thin[f"{IMAGES}/wrist"].encoding) == (None, "h264")
-    for to, path in (("minari", f"{IMAGES}/wrist"), ("robomimic", "observations/images_wrist")):
-        offlinekit.export(thin, to, to=to)
-        np.testing.assert_array_equal(offlinekit.open(to)[path][:], pixels[f"{IMAGES}/wrist"][:])
+    path = f"{IMAGES}/wrist"
+    for to in ("minari", "robomimic"):
+        offlinekit.export(offlinekit.edit(thin, keep=[path, "actions/joint_position"]), to, to=to)
+        np.testing.assert_array_equal(offlinekit.open(to)[path][:], pixels[path][:])

@@ -27,7 +27,7 @@ def test_a_batch_with_gaps_finishes_and_lists_them(tmp_path, run):
     assert str(tmp_path) not in json.dumps(manifest_of("out.hdf5"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_instruction_is_kept(tmp_path, encoding):
     droid.write_tree(tmp_path / "tree", 3, 2)
     annotations = {

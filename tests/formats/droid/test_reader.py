@@ -169,7 +169,7 @@ def test_an_input_file_cannot_be_the_output(tmp_path):
 
 def test_options_of_flat_files_are_refused(tmp_path):
     with pytest.raises(DataError, match="does not apply to the droid format"):
-        offlinekit.open(droid.write_episode(tmp_path, 3), boundaries="flags")
+        offlinekit.open(droid.write_episode(tmp_path, 3), axes="steps")
 
 
 def test_damage_gives_a_message_or_a_result(tmp_path):
