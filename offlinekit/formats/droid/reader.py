@@ -17,6 +17,7 @@ from offlinekit.fields import views
 from offlinekit.fields.dtypes import as_text
 from offlinekit.fields.field import Field
 from offlinekit.fields.paths import natural_key
+from offlinekit.formats import droid_meanings
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.droid import names
 from offlinekit.formats.droid.episode import DroidEpisodes
@@ -48,7 +49,7 @@ def read(probe: Probe[DroidOptions]) -> Dataset:
         how = Setting("cameras", "all")
         log.info(f"{probe.name}: its trajectory_im files have pictures. " + how + " reads those.")
 
-    source = Source(probe.base_name, "droid", fps=names.CONTROL_RATE)
+    source = Source(probe.base_name, "droid", fps=droid_meanings.CONTROL_RATE)
     dataset = assemble(
         DroidEpisodes(probe.name, recordings, pictures, options, allowed), source, options
     )
@@ -118,7 +119,7 @@ def _surveyed(episodes: list[tuple[Recording, Folder]], surveyor: Surveyor) -> l
 def _described(path: str, field: Field) -> Field:
     if path.startswith(names.IMAGES):
         return field
-    meaning = names.meaning_of(path, field.row_shape)
+    meaning = droid_meanings.meaning_of(path, field.row_shape)
     if meaning.misfit(field.row_shape, field.dtype):  # Another robot's, with other columns.
         return field
     return views.with_description(field, meaning)

@@ -19,11 +19,11 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.dtypes import held
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.fields.meaning import Meaning
+from offlinekit.formats import droid_meanings
 from offlinekit.formats import record as export_record
 from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.names import renamed, with_own_names
 from offlinekit.formats.assemble import Episode, Episodes, assemble
-from offlinekit.formats.droid import names as droid_names
 from offlinekit.formats.format import Probe
 from offlinekit.formats.rlds import records
 from offlinekit.formats.rlds.features import STEPS, Feature
@@ -99,9 +99,8 @@ def _as_droid(dataset: Dataset) -> Dataset:
     """DROID's sets hold the arrays of its raw logs, and tell success only by each log's path."""
     described = {}
     for path, field in dataset.fields.items():
-        meaning = droid_names.meaning_of(
-            path.replace("infos/action_dict/", "actions/"), field.row_shape
-        )
+        raw_path = path.replace("infos/action_dict/", "actions/")
+        meaning = droid_meanings.meaning_of(raw_path, field.row_shape)
         if meaning.forms and not meaning.misfit(field.row_shape, field.dtype):
             described[path] = views.with_description(field, meaning)
     columns = dict(dataset.columns)
@@ -109,7 +108,7 @@ def _as_droid(dataset: Dataset) -> Dataset:
     if files and all("/success/" in file or "/failure/" in file for file in files):
         columns.setdefault("success", np.array(["/success/" in file for file in files]))
     (source,) = dataset.manifest.sources
-    source = replace(source, fps=source.fps or droid_names.CONTROL_RATE)
+    source = replace(source, fps=source.fps or droid_meanings.CONTROL_RATE)
     manifest = replace(dataset.manifest, sources=(source,))
     return replace(dataset.with_rows(described), columns=columns, manifest=manifest)
 
