@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import struct
 
 import numpy as np
@@ -84,7 +85,9 @@ def test_a_split_bag_is_one_episode_and_numbered_bags_are_several(tmp_path, kind
 
 def test_without_a_map_the_topics_are_listed_with_a_map_that_works(tmp_path):
     bag = write_bag(tmp_path / "bag", "sqlite", teleoperation())
-    with pytest.raises(DataError, match=r"/joint_states +sensor_msgs/JointState +200 +100 Hz") as e:
+    with pytest.raises(
+        DataError, match=r"/joint_states +sensor_msgs/JointState +200 +100.0 Hz"
+    ) as e:
         offlinekit.open(bag)
     assert e.value.suggested == MAP
 
@@ -239,3 +242,31 @@ def test_a_camera_that_is_dropped_need_not_be_there(tmp_path):
     dataset = opened(tmp_path, messages, MAP, drop="observations/images", fps=20)
     assert (dataset.steps, dataset.manifest.sources[0].fps) == (35, 20)
     assert json.dumps(dataset.manifest.to_json())
+
+
+def test_a_stall_of_the_clock_cuts_the_episode(tmp_path):
+    messages = [
+        each for each in teleoperation() if not ("image" in each[0] and at(1) < each[2] < at(1.5))
+    ]
+    assert opened(tmp_path, messages, MAP).lengths.tolist() == [7, 5]
+
+
+def test_messages_in_bursts_are_not_too_old(tmp_path):
+    times = [at(0.04 * burst + 1e-5 * index) for burst in range(50) for index in range(10)]
+    messages = [("/force", ARRAY, time, {"data": [1]}) for time in times]
+    fields = MAP | {"observations/force": "/force.data"}
+    assert opened(tmp_path, teleoperation() + messages, fields).lengths.tolist() == [17]
+
+
+def test_the_data_is_believed_and_not_its_metadata(tmp_path):
+    metadata = write_bag(tmp_path / "bag", "sqlite", teleoperation()) / "metadata.yaml"
+    text = re.sub(r"message_count: \d+", "message_count: 0", metadata.read_text())
+    metadata.write_text(text.replace("sensor_msgs/msg/JointState", "sensor_msgs/JointState"))
+    assert_teleoperation(offlinekit.open(tmp_path / "bag", map=MAP))
+
+
+def test_a_bag_that_lacks_one_of_its_files_is_refused(tmp_path):
+    bag = write_bag(tmp_path / "bag", "mcap", teleoperation())
+    (bag / "bag.mcap").rename(bag / "other.mcap")
+    with pytest.raises(DataError, match=r"lacks bag\.mcap"):
+        offlinekit.open(bag, map=MAP)

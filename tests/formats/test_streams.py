@@ -66,7 +66,7 @@ def test_times_of_no_known_unit_are_refused(tmp_path):
 def test_tables_of_other_names_need_a_map(tmp_path):
     write_table(tmp_path / "joints.csv", time=TENTHS, j1=TENTHS, j2=TENTHS, volts=TENTHS)
     write_table(tmp_path / "commands.csv", time=TENTHS, j1=-TENTHS, j2=-TENTHS)
-    with pytest.raises(DataError, match=r"joints +table +20 +10 Hz") as error:
+    with pytest.raises(DataError, match=r"joints +table +20 +10.0 Hz") as error:
         offlinekit.open(tmp_path)
     assert offlinekit.open(tmp_path, map=error.value.suggested)["actions"].shape == (20, 2)
     dataset = offlinekit.open(tmp_path, map={"observations": "joints.j*", "actions": "commands"})

@@ -21,7 +21,13 @@ from offlinekit.formats.format import Probe
 from offlinekit.formats.rosbag.cameras import CAMERAS, Camera
 from offlinekit.formats.rosbag.layout import METADATA, bags_in, series_in
 from offlinekit.formats.rosbag.members import Member, Numbers, members_of, outline, route_of
-from offlinekit.formats.rosbag.storage import Storage, Topic, UnfinishedError, decoder_of
+from offlinekit.formats.rosbag.storage import (
+    Storage,
+    Topic,
+    UnfinishedError,
+    decoder_of,
+    files_to_open,
+)
 from offlinekit.formats.streams.options import StreamOptions
 from offlinekit.formats.streams.recordings import Recording, read_recordings
 from offlinekit.formats.streams.stream import SECOND, Streams, Ticks
@@ -121,8 +127,9 @@ class _Bag(Recording):
 
     @property
     def parts(self) -> list[InputFile]:
-        """ROS 2's `metadata.yaml` stands for all the files that it lists."""
-        files = self.files[:1] if self.files[0].name == METADATA else self.files
+        files = self.files
+        if files[0].name == METADATA:
+            files = files_to_open(files[0], self.where)
         if len(files) == 1:
             return [InputFile(files[0], self.where)]
         return [InputFile(file, f"{self.where} ({file.name})") for file in files]
@@ -174,8 +181,8 @@ class _Bag(Recording):
                 for topic, logged, data in storage.messages(topics):
                     heard[topic].add(file, logged, data)
         for topic in topics:
-            if topic not in heard:
-                hint = suggestion(topic, sorted(available))
+            if topic not in heard or not heard[topic].logged:
+                hint = suggestion(topic, sorted(available - {topic}))
                 raise DataError(f"{self.where} has no messages of {topic}. {hint}")
         return heard, collectors
 
@@ -236,6 +243,8 @@ def _survey(bags: list[_Bag], where: str) -> DataError:
     for name, names in members.items():
         kind = topics[name].type.replace("/msg/", "/")
         entries.append(entry_of(name, kind, runs[name], names))
+    if len(bags) > _MOST_SURVEYED:
+        where += f" (the first {_MOST_SURVEYED} of {len(bags):,} bags)"
     return UnchosenError(where, entries, _suggested(topics, members))
 
 
@@ -268,4 +277,6 @@ def _suggested(topics: Mapping[str, Topic], members: Mapping[str, list[str]]) ->
             found.setdefault("observations/state", f"{name}.position")
         elif kind.endswith("/Odometry"):
             found.setdefault("observations/pose", f"{name}.pose.pose")
+        elif kind.endswith(("/Pose", "/PoseStamped")):
+            found.setdefault("observations/pose", name)
     return dict(sorted(found.items(), key=lambda item: paths.root_of(item[0]) == "actions"))

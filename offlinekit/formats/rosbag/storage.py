@@ -7,9 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offlinekit.base.messages import DataError, import_extra
+from offlinekit.base.messages import DataError, import_extra, listing
 from offlinekit.formats.rosbag.layout import METADATA, is_ros1
 from offlinekit.storage import cache
+from offlinekit.storage.inputs import read_text, reading
 
 _MCAP_MAGIC = b"\x89MCAP0\r\n"
 _IDL_RULE = "=" * 80 + "\n"
@@ -33,8 +34,7 @@ class Storage:
     def __init__(self, path: Path) -> None:
         self.lock = cache.Lock()
         self.topics: dict[str, Topic] = {}
-        for file in path.parent.glob("*.mcap") if path.name == METADATA else [path]:
-            _require_finished(file)
+        _require_finished(path)
         if _is_mcap_of_ros1(path):
             self._open_mcap_of_ros1(path)
         else:
@@ -48,9 +48,11 @@ class Storage:
         except module.ReaderError as error:
             if is_ros1(path) and "index" in str(error):
                 raise UnfinishedError(f"rosbag reindex {path.name}") from error
+            if "not ros2" in str(error) or "not supported" in str(error):
+                raise DataError(f"it holds no ROS messages that can be read ({error}).") from error
             raise
         weakref.finalize(self, _close, reader.close, os.getpid())
-        connections = [each for each in reader.connections if each.msgcount]
+        connections = list(reader.connections)
         for each in connections:
             self.topics[each.topic] = Topic(_full(each.msgtype), each.msgdef.data, is_ros1(path))
         self.span = (reader.start_time, reader.end_time)
@@ -70,8 +72,8 @@ class Storage:
         summary = reader.get_summary()
         if summary is None or summary.statistics is None:
             raise UnfinishedError(f"mcap recover {path.name} -o whole.mcap")
-        for number, channel in summary.channels.items():
-            if summary.statistics.channel_message_counts.get(number):
+        for channel in summary.channels.values():
+            if channel.message_encoding == "ros1":
                 schema = summary.schemas[channel.schema_id]
                 kind = _full(schema.name)
                 self.topics[channel.topic] = Topic(kind, schema.data.decode(), is_ros1=True)
@@ -89,6 +91,26 @@ class Storage:
     ) -> Iterator[tuple[str, int, bytes]]:
         """Yield the topic, the time of logging and the bytes of each, from `start` until `stop`."""
         return self._messages(topics, start, stop)
+
+
+def files_to_open(metadata: Path, where: str) -> list[Path]:
+    """Return the files that a ROS 2 bag lists, or its `metadata.yaml` if they are compressed.
+
+    Through that file, `rosbags` passes over each topic whose QoS it words otherwise than the data.
+    """
+    with reading(f"{where}: {METADATA}"):
+        text = read_text(metadata)
+        stated = _library("ruamel.yaml").YAML(typ="safe").load(text)["rosbag2_bagfile_information"]
+        files = [metadata.parent / Path(name).name for name in stated["relative_file_paths"]]
+    missing = [file.name for file in files if not file.is_file()]
+    if missing:
+        raise DataError(
+            f"{where} lacks {listing(missing, 4)}, which its {METADATA} lists. Copy the bag again, "
+            "or name the files that it has."
+        )
+    return (
+        [metadata] if stated.get("compression_mode", "").lower() in ("file", "message") else files
+    )
 
 
 def _full(kind: str) -> str:
@@ -134,11 +156,16 @@ def types_of(topic: Topic) -> Any:
             )
         return store
     store = typesys.get_typestore(typesys.Stores.EMPTY)
-    if topic.definition.startswith(_IDL_RULE + "IDL: "):
-        for section in topic.definition.split(_IDL_RULE)[1:]:
-            store.register(typesys.get_types_from_idl(section.partition("\n")[2]))
-    else:
-        store.register(typesys.get_types_from_msg(topic.definition, topic.type))
+    try:
+        if topic.definition.startswith(_IDL_RULE + "IDL: "):
+            for section in topic.definition.split(_IDL_RULE)[1:]:
+                store.register(typesys.get_types_from_idl(section.partition("\n")[2]))
+        else:
+            store.register(typesys.get_types_from_msg(topic.definition, topic.type))
+    except typesys.TypesysError as error:
+        raise DataError(
+            f"the definition of {topic.type} is not that of a ROS message. Choose another topic."
+        ) from error
     return store
 
 

@@ -42,12 +42,14 @@ class Aligned:
 
     Attributes:
         is_fresh: Per step: whether no observation is too old. The first and the last are fresh.
+        stalls: The steps after which the clock, being an observation, grew too old.
         rate: Steps per second, if that is known.
     """
 
     times: IndexArray
     fields: dict[str, Field]
     is_fresh: BoolArray
+    stalls: IndexArray
     rate: float | None
     uses: list[Use]
 
@@ -83,7 +85,8 @@ def align(streams: Streams, options: StreamOptions, where: str) -> Aligned:
     if streams.times:
         seconds = ArrayField((times - times[0]) / SECOND)
         fields["infos/timestamp"] = views.with_description(seconds, Meaning(units="s"))
-    return Aligned(times, fields, is_fresh, rate if streams.times else None, uses)
+    stalls = _stalls(times, [*is_too_old], options.max_age)
+    return Aligned(times, fields, is_fresh, stalls, rate if streams.times else None, uses)
 
 
 def _require_rules(streams: Streams, options: StreamOptions, where: str) -> None:
@@ -146,10 +149,23 @@ def _clock(streams: Streams, options: StreamOptions, lasting: list[Stream]) -> T
     return streams.fields[actions[0]][0] if actions else lasting[0]
 
 
+def _oldest(stream: Stream, max_age: float | None) -> float:
+    return float(np.rint(_MOST_PERIODS * stream.period if max_age is None else max_age * SECOND))
+
+
 def _too_old(stream: Stream, times: IndexArray, max_age: float | None) -> BoolArray:
-    limit = _MOST_PERIODS * stream.period if max_age is None else max_age * SECOND
     ages = times - stream.times[stream.times.searchsorted(times, "right") - 1]
-    return np.asarray(ages > np.rint(limit))
+    return np.asarray(ages > _oldest(stream, max_age))
+
+
+def _stalls(times: IndexArray, observed: list[Stream], max_age: float | None) -> IndexArray:
+    """While a camera that is the clock sends nothing, there are no steps to be too old."""
+    for stream in observed:
+        first = stream.times.searchsorted(times[0])
+        if np.array_equal(np.unique(stream.times[first:])[: len(times)], times):
+            longest = max(_oldest(stream, None), _oldest(stream, max_age))
+            return np.flatnonzero(np.diff(times) > longest)
+    return np.empty(0, np.int64)
 
 
 def _rows(sent: IndexArray, rule: str, times: IndexArray, ends: IndexArray) -> IndexArray:

@@ -101,9 +101,8 @@ def _ended(aligned: Aligned, where: str) -> Aligned:
                 )
             steps = min(steps, rows[0] + 1) if len(rows) else steps
     fields = {path: views.first_rows(field, steps) for path, field in fields.items()}
-    return replace(
-        aligned, fields=fields, times=aligned.times[:steps], is_fresh=aligned.is_fresh[:steps]
-    )
+    times, is_fresh, stalls = aligned.times[:steps], aligned.is_fresh[:steps], aligned.stalls
+    return Aligned(times, fields, is_fresh, stalls[stalls < steps], aligned.rate, aligned.uses)
 
 
 def _match_columns(results: list[_Steps | str], recordings: Sequence[Recording]) -> None:
@@ -214,14 +213,19 @@ def _without_stale_steps(dataset: Dataset, sound: list[_Steps], details: Json) -
             f"{dataset.name}: left out the steps at which an observation is too old: "
             f"{listing(counts)}. " + Setting("max_age") + " allows more."
         )
-    if all(each.aligned.is_fresh.all() for each in sound):
-        return dataset
-    edges = []
+    is_fresh = np.concatenate([each.aligned.is_fresh for each in sound])
+    is_last = ~np.append(is_fresh[1:], False)
+    is_last[dataset.last_rows] = True
     for each, first in zip(sound, dataset.first_rows, strict=True):
-        changes = np.diff(each.aligned.is_fresh, prepend=False, append=False)
-        edges.append(first + np.flatnonzero(changes))
-    starts, stops = np.concatenate(edges).reshape(-1, 2).T
-    pieces = take(dataset, starts, stops)
+        is_last[first + each.aligned.stalls] = True
+    stops = np.flatnonzero(is_fresh & is_last) + 1
+    if len(stops) == dataset.episodes and is_fresh.all():
+        return dataset
+    is_first = np.append(True, (is_last | ~is_fresh)[:-1])
+    starts = np.flatnonzero(is_fresh & is_first)
+    pieces = counted(len(starts), "piece")
+    log.info(f"{dataset.name}: gaps cut {counted(dataset.episodes, 'episode')} into {pieces}.")
+    cut = take(dataset, starts, stops)
     # The row after a piece is the stale one, so it is no final observation.
-    variables = {path: Variable(each.rows) for path, each in pieces.variables.items()}
-    return replace(pieces, variables=variables)
+    variables = {path: Variable(each.rows) for path, each in cut.variables.items()}
+    return replace(cut, variables=variables)

@@ -10,6 +10,8 @@ from offlinekit.fields import views
 from offlinekit.fields.field import Field
 
 SECOND = 10**9
+# Fewer long gaps than this are pauses, and not the stream's own rhythm.
+_LEAST_BURSTS = 20
 
 
 class Ticks:
@@ -20,8 +22,13 @@ class Ticks:
 
     @cached_property
     def _gaps(self) -> IndexArray:
+        """A network may hand messages over in bursts. Each burst then counts as one message."""
         gaps = np.diff(self.times)
-        return gaps[gaps > 0]
+        gaps = gaps[gaps > 0]
+        mean = gaps.mean() if len(gaps) else 0
+        if np.count_nonzero(gaps > mean) >= _LEAST_BURSTS and np.median(gaps) < mean / 10:
+            gaps = gaps[gaps > mean / 10]
+        return gaps
 
     @cached_property
     def period(self) -> float:

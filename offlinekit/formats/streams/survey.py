@@ -31,7 +31,7 @@ class UnchosenError(DataError):
     def table(self) -> list[str]:
         rows = [_HEADINGS]
         for each in self.streams:
-            rate = f"{each['rate']:.4g} Hz" if each["rate"] else ""
+            rate = f"{each['rate']:,.1f} Hz" if each["rate"] else ""
             gap = f"{each['longest_gap']:.3f} s" if each["rate"] else ""
             members = ", ".join(each["members"])
             rows.append((each["stream"], each["type"], f"{each['messages']:,}", rate, gap, members))
