@@ -44,7 +44,7 @@ def assert_teleoperation(dataset):
     assert dataset.manifest.sources[0].fps == 10
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "sqlite-zstd"])
+@pytest.mark.parametrize("kind", [*KINDS, "sqlite-file", "sqlite-message"])
 def test_each_kind_of_bag_converts(run, tmp_path, kind):
     write_bag(tmp_path / "bags/first", kind, teleoperation())
     # Its first message has the joints in another order.
@@ -270,3 +270,10 @@ def test_a_bag_that_lacks_one_of_its_files_is_refused(tmp_path):
     (bag / "bag.mcap").rename(bag / "other.mcap")
     with pytest.raises(DataError, match=r"lacks bag\.mcap"):
         offlinekit.open(bag, map=MAP)
+
+
+def test_a_simulators_clock_may_run_slowly(tmp_path):
+    stamped_ones = [each for each in teleoperation() if "header" in each[3]]
+    messages = [(t, k, at(0) + 5 * (time - at(0)), v) for t, k, time, v in stamped_ones]
+    dataset = opened(tmp_path, messages, MAP, drop="actions")
+    assert dataset.manifest.sources[0].fps == 10

@@ -96,8 +96,9 @@ def write_bag(stem, kind, messages):
         plugin = rosbag2.StoragePlugin.MCAP if kind == "mcap" else rosbag2.StoragePlugin.SQLITE3
         path, serialize = stem, store.serialize_cdr
         writer = rosbag2.Writer(path, version=9, storage_plugin=plugin)
-        if kind.endswith("zstd"):
-            writer.set_compression(rosbag2.CompressionMode.FILE, rosbag2.CompressionFormat.ZSTD)
+        if "-" in kind:  # As in sqlite-file.
+            mode = rosbag2.CompressionMode[kind.partition("-")[2].upper()]
+            writer.set_compression(mode, rosbag2.CompressionFormat.ZSTD)
     with writer:
         connections = {}
         for topic, name, logged, values in messages:

@@ -34,8 +34,8 @@ from offlinekit.formats.streams.stream import SECOND, Streams, Ticks
 from offlinekit.formats.streams.survey import UnchosenError, entry_of
 from offlinekit.storage.inputs import InputFile, reading
 
-# Stamps are on one clock if they all lag behind their times of logging alike, to within this.
-_MOST_LAG_SPREAD = SECOND
+# Messages that were logged together have stamps this close, if those are from one clock.
+_MOST_SKEW = SECOND
 # A recorder goes on in its next file at once. To stop one and start another takes longer.
 _MOST_SPLIT_GAP = SECOND // 4
 _MOST_SURVEYED = 8
@@ -210,16 +210,27 @@ def _times(heard: Mapping[str, _Heard]) -> tuple[str, dict[str, IndexArray]]:
     """Return what the times are, and those of each topic."""
     logged = {topic: np.array(each.logged) for topic, each in heard.items()}
     stamps = {topic: np.array(each.stamps) for topic, each in heard.items()}
-    lags = []
-    for topic, stamped in stamps.items():
+    if heard and _are_on_one_clock(stamps, logged):
+        return "header stamps", stamps
+    return "times of logging", logged
+
+
+def _are_on_one_clock(stamps: dict[str, IndexArray], logged: dict[str, IndexArray]) -> bool:
+    """That clock need not be the recorder's, nor run at its speed: a simulator's does not."""
+    for stamped in stamps.values():
         is_stuck = len(stamped) > 1 and np.ptp(stamped) == 0
         # A simulator's clock starts at zero. Anywhere else, zero is a stamp that nobody set.
         if len(stamped) == 0 or is_stuck or not stamped[1:].all():
-            return "times of logging", logged
-        lags += np.percentile(logged[topic] - stamped, [0, 50, 95]).tolist()
-    if lags and np.ptp(lags) > _MOST_LAG_SPREAD:
-        return "times of logging", logged
-    return "header stamps", stamps
+            return False
+        if (np.diff(stamped) < -_MOST_SKEW).any():  # The clock was set back.
+            return False
+    densest = max(logged, key=lambda topic: len(logged[topic]))
+    usual_lags = logged[densest] - stamps[densest]
+    for topic, times in logged.items():
+        skews = times - stamps[topic] - np.interp(times, logged[densest], usual_lags)
+        if np.median(np.abs(skews)) > _MOST_SKEW:
+            return False
+    return True
 
 
 def _survey(bags: list[_Bag], where: str) -> DataError:

@@ -1,15 +1,18 @@
-"""Opens one file or folder of a bag, and gives its messages and their definitions."""
+"""Opens one file of a bag, and gives its messages and their definitions."""
 
 import os
+import shutil
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from functools import lru_cache
+from contextlib import ExitStack
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from offlinekit.base.messages import DataError, import_extra, listing
 from offlinekit.formats.rosbag.layout import METADATA, is_ros1
-from offlinekit.storage import cache
+from offlinekit.storage import cache, temporary
 from offlinekit.storage.inputs import read_text, reading
 
 _MCAP_MAGIC = b"\x89MCAP0\r\n"
@@ -29,20 +32,30 @@ class UnfinishedError(Exception):
 
 
 class Storage:
-    """An open file of a bag, or the folder of a `metadata.yaml`. Hold `lock` to read it."""
+    """An open file of a bag. Hold `lock` to read it."""
 
     def __init__(self, path: Path) -> None:
         self.lock = cache.Lock()
         self.topics: dict[str, Topic] = {}
+        if path.suffix == ".zstd":
+            path = self._unpacked(path)
         _require_finished(path)
         if _is_mcap_of_ros1(path):
             self._open_mcap_of_ros1(path)
         else:
             self._open_bag(path)
 
+    def _unpacked(self, path: Path) -> Path:
+        cleanup = ExitStack()
+        folder = cleanup.enter_context(temporary.private("bag", is_folder=True))
+        weakref.finalize(self, _close, cleanup.close, os.getpid())
+        with _zstd().open(path) as packed, open(Path(folder, path.stem), "wb") as file:
+            shutil.copyfileobj(packed, file)
+        return Path(folder, path.stem)
+
     def _open_bag(self, path: Path) -> None:
         module = _library("rosbags.rosbag1" if is_ros1(path) else "rosbags.rosbag2")
-        reader = module.Reader(path.parent if path.name == METADATA else path)
+        reader = module.Reader(path)
         try:
             reader.open()
         except module.ReaderError as error:
@@ -94,9 +107,10 @@ class Storage:
 
 
 def files_to_open(metadata: Path, where: str) -> list[Path]:
-    """Return the files that a ROS 2 bag lists, or its `metadata.yaml` if they are compressed.
+    """Return the files that a ROS 2 bag lists.
 
-    Through that file, `rosbags` passes over each topic whose QoS it words otherwise than the data.
+    They are opened one by one. Given their folder, `rosbags` silently passes over each topic that
+    the metadata words otherwise than the data does.
     """
     with reading(f"{where}: {METADATA}"):
         text = read_text(metadata)
@@ -108,9 +122,7 @@ def files_to_open(metadata: Path, where: str) -> list[Path]:
             f"{where} lacks {listing(missing, 4)}, which its {METADATA} lists. Copy the bag again, "
             "or name the files that it has."
         )
-    return (
-        [metadata] if stated.get("compression_mode", "").lower() in ("file", "message") else files
-    )
+    return files
 
 
 def _full(kind: str) -> str:
@@ -120,6 +132,10 @@ def _full(kind: str) -> str:
 
 def _library(module: str) -> Any:
     return import_extra(module, "ros", "Reading a bag")
+
+
+def _zstd() -> Any:
+    return _library("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 def _close(close: Callable[[], None], process: int) -> None:
@@ -171,5 +187,11 @@ def types_of(topic: Topic) -> Any:
 
 def decoder_of(topic: Topic) -> Callable[[bytes], Any]:
     store = types_of(topic)
-    deserialize = store.deserialize_ros1 if topic.is_ros1 else store.deserialize_cdr
-    return lambda data: deserialize(data, topic.type)
+    if topic.is_ros1:
+        return partial(store.deserialize_ros1, typename=topic.type)
+
+    def decode(data: bytes) -> Any:
+        # ROS 2 may compress each message. One that it has not starts with a zero.
+        return store.deserialize_cdr(_zstd().decompress(data) if data[0] else data, topic.type)
+
+    return decode
