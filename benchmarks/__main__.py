@@ -1,18 +1,20 @@
 import argparse
 import logging
 
-from benchmarks import data, frames, rlds, storage
+from benchmarks import bags, data, frames, grid, rlds, storage
 from benchmarks.jobs import JOBS
 
 
 def main():
-    jobs = {job.__name__: job for job in (*JOBS, *frames.JOBS, *storage.JOBS, *rlds.JOBS)}
+    listed = (*JOBS, *storage.JOBS, *frames.JOBS, *rlds.JOBS, *bags.JOBS, grid.grid)
+    jobs = {job.__name__: job for job in listed}
     parser = argparse.ArgumentParser(description="Measure the figures of docs/performance.md.")
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)}; default: all")
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each command")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with robomimic")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - set(jobs):
+    unknown = set(options.jobs) - set(jobs)
+    if unknown:
         parser.error(f"no such job: {', '.join(unknown)}")
     logging.disable(logging.WARNING)
     data.FOLDER.mkdir(parents=True, exist_ok=True)

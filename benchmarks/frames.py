@@ -9,7 +9,6 @@ import os
 import shutil
 import subprocess
 import time
-from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -21,14 +20,13 @@ from pyarrow import parquet
 
 import offlinekit
 from benchmarks import data, timing
-from benchmarks.jobs import OFFLINEKIT, OUT, Row
+from benchmarks.jobs import OFFLINEKIT, OUT, Row, time_row
 from offlinekit.dataset.join import concatenate
-from offlinekit.storage.media import video
 from offlinekit.training import Windows
 from tests.support import droid
 
 CAMERA, SIDE = "observations/camera", 224
-LARGE_BYTES = 2_000_000_000
+LARGE_BYTES = 1_000_000_000
 LEROBOT = Path(".venv-lerobot/bin/python")
 
 
@@ -86,14 +84,13 @@ def frame_stages(options):
     split = ["--split", "train=0.9", "--split", "valid=0.1"]
     rounds = min(options.rounds, 3)
     for codec in ("pixels", "jpeg", "av1"):
-        source, label = large(codec), f"2 GB of `{codec}`"
+        source, label = large(codec), f"1 GB of `{codec}`"
         mask = [OFFLINEKIT, "mask", source, *split, "-o", OUT]
-        # The shell takes the place of `-o`, by which an earlier output is found and removed.
-        copy = ["/bin/sh", "-c", f'exec {shutil.which("cp")} "$0" "$2"', source, "-o", OUT]
+        # offlinekit puts its output on the disk, so the copy is put there too.
+        copy = timing.shell(f'cp {source} "$1" && sync "$1"', OUT)
         theirs, ours = timing.in_turn([copy, mask], rounds)
         assert offlinekit.open(OUT)[CAMERA].encoding == offlinekit.open(source)[CAMERA].encoding
-        ratio = ours.seconds / theirs.seconds
-        yield Row(f"`mask`, {label}", ours, "`cp`", theirs, f"{ratio:.1f}x", "2.5x", ratio <= 2.5)
+        yield time_row(f"`mask`, {label}", ours, "`cp` and `sync`", theirs, 2.5)
 
         for stage in (
             ["mask", source, *split],
@@ -162,15 +159,6 @@ def lerobot_dataset(path):
     run_lerobot("write", path, small("pixels"))
 
 
-@data.made_once
-def lerobots_video(path, folder):
-    """Our file, holding the very packets that LeRobot wrote."""
-    (file,) = folder.glob("videos/*/*/*.mp4")
-    dataset, header = offlinekit.open(small("pixels")), video.read_header(file, file.name)
-    fields = dataset.fields | {CAMERA: video.Frames(header, header.frames)}
-    offlinekit.save(replace(dataset, fields=fields), path)
-
-
 def frames_per_cpu_second(path, offsets=None):
     windows = Windows(path, offsets=offsets)
     rows = np.random.default_rng(0).permutation(len(windows)).tolist()
@@ -181,16 +169,14 @@ def frames_per_cpu_second(path, offsets=None):
     return len(rows) / (time.process_time() - start)
 
 
-def random_frames(options):
+def loaders(options):
+    """Both sides in PyTorch's DataLoader, in one process. Ours reads LeRobot's own folder too."""
     folder = lerobot_dataset("frames-lerobot")
-    ours = {"`jpeg`": small("jpeg"), "its video": lerobots_video("frames-copy.hdf5", folder)}
-    rounds = [
-        (float(run_lerobot("read", folder).split()[-1]), *map(frames_per_cpu_second, ours.values()))
-        for _ in range(min(options.rounds, 3))
-    ]
-    theirs, *rates = map(median, zip(*rounds, strict=True))
-    for source, rate, target in zip(ours, rates, (5, 1.5), strict=True):
-        job, ratio = f"`Windows`, random frames per CPU second, from {source}", rate / theirs
+    sources = {"LeRobot's own video": folder, "`jpeg`": small("jpeg")}
+    printed = run_lerobot("load", folder, *sources.values())
+    theirs, *rates = map(float, printed.splitlines()[-1].split())
+    for source, rate, target in zip(sources, rates, (2, 5), strict=True):
+        job, ratio = f"`DataLoader`, random frames per CPU second, from {source}", rate / theirs
         figures = f"{rate:,.0f}", "`LeRobotDataset`", f"{theirs:,.0f}"
         yield Row(job, *figures, f"{ratio:.1f}x", f"{target}x", ratio >= target)
 
@@ -199,7 +185,7 @@ def frames_with_actions(options):
     folder, frames = lerobot_dataset("frames-lerobot"), {CAMERA: [-1, 0]}
     rounds = [
         (
-            float(run_lerobot("read", folder, "chunks").split()[-1]),
+            float(run_lerobot("read", folder).split()[-1]),
             frames_per_cpu_second(small("jpeg"), frames),
             frames_per_cpu_second(small("jpeg"), frames | {"actions": range(16)}),
         )
@@ -212,5 +198,5 @@ def frames_with_actions(options):
     yield Row(*job, "`LeRobotDataset`", f"{theirs:,.0f}", f"{speed:.1f}x", "5x", speed >= 5)
 
 
-_ALL = [frame_sizes, frame_stages, frame_memory, random_frames, frames_with_actions, droid_estimate]
+_ALL = [frame_sizes, frame_stages, frame_memory, loaders, frames_with_actions, droid_estimate]
 JOBS = _ALL if os.environ.get("OFFLINEKIT_REAL_DATA") else []

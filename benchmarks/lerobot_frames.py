@@ -1,8 +1,10 @@
 """LeRobot's side of `frames.py`, run by a Python that has LeRobot.
 
 python benchmarks/lerobot_frames.py write FOLDER FILE    # From a canonical file, with its defaults.
-python benchmarks/lerobot_frames.py read FOLDER          # Prints random frames per CPU second.
-python benchmarks/lerobot_frames.py read FOLDER chunks   # The same, of 2 frames with 16 actions.
+python benchmarks/lerobot_frames.py read FOLDER          # Items of 2 frames and 16 actions.
+python benchmarks/lerobot_frames.py load FOLDER OURS...  # Frames through a DataLoader, each side's.
+
+The last two print how many they got per CPU second.
 """
 
 import sys
@@ -39,11 +41,12 @@ def write(folder, source):
     dataset.finalize()
 
 
-def read(folder, chunks=False):
+def read(folder):
     offsets = {"observation.images.camera": [-1, 0], "action": range(16)}
     seconds = {key: [step / 30 for step in steps] for key, steps in offsets.items()}
-    options = {"delta_timestamps": seconds} if chunks else {}
-    dataset = LeRobotDataset(NAME, root=folder, video_backend="torchcodec", **options)
+    dataset = LeRobotDataset(
+        NAME, root=folder, video_backend="torchcodec", delta_timestamps=seconds
+    )
     torch.set_num_threads(1)  # As in a DataLoader's worker. More would spend CPU time on waiting.
     rows = np.random.default_rng(0).permutation(len(dataset)).tolist()
     dataset[0]
@@ -53,5 +56,20 @@ def read(folder, chunks=False):
     print(len(rows) / (time.process_time() - start))
 
 
+def load(folder, *ours):
+    from offlinekit.training import Windows
+
+    torch.set_num_threads(1)
+    sides = [LeRobotDataset(NAME, root=folder, video_backend="torchcodec"), *map(Windows, ours)]
+    rates = [[] for _ in sides]
+    for _ in range(3):
+        for dataset, its_rates in zip(sides, rates, strict=True):
+            start = time.process_time()
+            for _ in torch.utils.data.DataLoader(dataset, batch_size=32, shuffle=True):
+                pass
+            its_rates.append(len(dataset) / (time.process_time() - start))
+    print(*map(np.median, rates))
+
+
 if __name__ == "__main__":
-    {"write": write, "read": read}[sys.argv[1]](*sys.argv[2:])
+    {"write": write, "read": read, "load": load}[sys.argv[1]](*sys.argv[2:])

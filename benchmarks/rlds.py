@@ -16,6 +16,7 @@ from benchmarks import data, frames, timing
 from benchmarks.jobs import OFFLINEKIT, OUT, Row
 
 TFDS = Path(".venv-tfds/bin/python")
+PEERS = Path(__file__).with_name("rlds_peers.py")
 
 
 @data.made_once
@@ -28,7 +29,7 @@ def shards(path, copies):
 def peer(python, *arguments):
     """Return the seconds that a peer took, and the rest of the line that it printed."""
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(data.FOLDER / "hf"), "NO_GCE_CHECK": "true"}
-    command = [python, Path(__file__).with_name("rlds_peers.py"), *arguments]
+    command = [python, *arguments]
     done = subprocess.run(command, check=True, capture_output=True, env=os.environ | offline)
     return list(map(float, done.stdout.splitlines()[-1].split()))
 
@@ -42,7 +43,7 @@ def row(job, ours, against, seconds, target):
 
 def rlds(options):
     folder, rounds = shards("rlds_50", 50), min(options.rounds, 3)
-    runs = [peer(TFDS, "iterate", folder / "1.0.0") for _ in range(rounds)]
+    runs = [peer(TFDS, PEERS, "iterate", folder / "1.0.0") for _ in range(rounds)]
     (ours,) = timing.in_turn([[OFFLINEKIT, "convert", folder, "-o", OUT]], rounds)
     with offlinekit.open(OUT) as dataset:
         found = dataset.steps, dataset["actions"][:].sum(dtype=np.float64)
@@ -62,9 +63,9 @@ def rlds_to_lerobot(options):
     (ours,) = timing.in_turn([command], min(options.rounds, 3))
     assert offlinekit.open(OUT).steps == offlinekit.open(frames.small("jpeg")).steps
     shutil.rmtree(written := data.FOLDER / "peer-lerobot", ignore_errors=True)
-    (seconds,) = peer(frames.LEROBOT, "lerobot", written, frames.small("pixels"))
+    (seconds,) = peer(frames.LEROBOT, PEERS, "lerobot", written, frames.small("pixels"))
     job = "`export --to lerobot`, RLDS, 614 JPEG frames"
     yield row(job, ours, "LeRobot's writer alone, given pixels", seconds, 3)
 
 
-JOBS = [rlds, rlds_to_lerobot]
+JOBS = [rlds, rlds_to_lerobot] if frames.JOBS else []

@@ -1,4 +1,4 @@
-"""Benchmarks of what files cost: inflating, a chain of commands, and a folder of many shards."""
+"""What files cost: inflating, checking and syncing, chains of commands, and many shards."""
 
 import shutil
 import sys
@@ -9,7 +9,18 @@ import numpy as np
 
 import offlinekit
 from benchmarks import data, timing
-from benchmarks.jobs import OFFLINEKIT, OUT, PEERS, RESULT, Row, assert_agree, speed_row
+from benchmarks.jobs import (
+    OFFLINEKIT,
+    OUT,
+    PEERS,
+    RESULT,
+    Row,
+    assert_agree,
+    canonical,
+    smodice_arguments,
+    speed_row,
+    time_row,
+)
 
 _MAKEFILE = """
 READ = --qlearning --keep observations --keep actions --keep rewards
@@ -53,9 +64,54 @@ def inflating(options):
     ours, theirs = timing.in_turn([[OFFLINEKIT, "convert", path, "-o", OUT], bare], options.rounds)
     # The script also writes the next observations, which a canonical file has no need of.
     assert raw.stat().st_size > OUT.stat().st_size
-    ratio = ours.seconds / theirs.seconds
     job, against = "`convert`, 1M-row gzip D4RL file", "only inflating and writing, in two threads"
-    yield Row(job, ours, against, theirs, f"{ratio:.2f}x the time", "1.4x", ratio <= 1.4)
+    yield time_row(job, ours, against, theirs, 1.4)
+
+
+def safety(options):
+    """What checking and syncing cost. A foreign input has no digests to check."""
+    file = canonical("canonical-1M.hdf5", 1)
+    for job, arguments, unsafe in (
+        ("convert", ["convert", data.offline()], ["--no-sync"]),
+        ("normalize", ["normalize", file], ["--no-sync", "--accept-edits"]),
+        ("run smodice", smodice_arguments(), ["--no-sync"]),
+    ):
+        command = [OFFLINEKIT, *arguments, "-o", OUT]
+        safe, bare = timing.in_turn([command, [*command, *unsafe]], options.rounds)
+        yield time_row(f"`{job}`, 1M rows", safe, f"with `{' '.join(unsafe)}`", bare, 1.15)
+
+
+def pipe(options):
+    """What `run smodice` does, as one pipe."""
+    reading = "--qlearning --keep observations --keep actions --keep rewards"
+    inputs = f"--expert {data.expert()} --expert-episodes 200 --offline {data.offline()}"
+    steps = [
+        f"mix {inputs} {reading} -o -",
+        "normalize - --field 'observations|rewards' --eps 1e-10 -o -",
+        "absorb - -o -",
+        'export - --to dice -o "$1"',
+    ]
+    piped = data.FOLDER / "piped.hdf5"
+    line = timing.shell(" | ".join(f"{OFFLINEKIT} {step}" for step in steps), piped)
+    recipe = [OFFLINEKIT, *smodice_arguments(), "-o", OUT]
+    ours, theirs = timing.in_turn([line, recipe], options.rounds)
+    with h5py.File(piped) as file, h5py.File(OUT / "dataset.hdf5") as expected:
+        assert_agree(file, {key: expected[key][()] for key in expected}, 1e-6)
+    yield time_row("the same as a pipe of four commands", ours, "`run smodice`", theirs, 1.4)
+
+
+def if_changed(options):
+    """With nothing to do, against the quickest command that opens a file."""
+    start = [OFFLINEKIT, "info", data.d4rl("tiny.hdf5", 1000, 200)]
+    for job, arguments in (
+        ("`convert --if-changed`, 1M rows", ["convert", data.offline()]),
+        ("`convert --if-changed`, 10M rows", ["convert", data.offline(10)]),
+        ("`run smodice --if-changed`", smodice_arguments()),
+    ):
+        timing.run([OFFLINEKIT, *arguments, "-o", OUT])
+        again = [OFFLINEKIT, *arguments, "-o", OUT, "--if-changed"]
+        ours, theirs = timing.in_turn([again, start], options.rounds)
+        yield time_row(f"{job}, with nothing to do", ours, "`info` of a tiny file", theirs, 1.3)
 
 
 @data.made_once
@@ -79,4 +135,4 @@ def shards(options):
         yield Row(f"`{name}`, 90,000 episodes in 6,000 shards", cost, "", "", "", "", True)
 
 
-JOBS = [makefile, inflating, shards]
+JOBS = [pipe, makefile, inflating, safety, if_changed, shards]

@@ -16,25 +16,40 @@ start = time.perf_counter()
 child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
 _, status, usage = os.wait4(child, 0)
 unit = 1 if sys.platform == "darwin" else 1024
-print(time.perf_counter() - start, usage.ru_maxrss * unit / 1e6)
+cpu = usage.ru_utime + usage.ru_stime
+print(time.perf_counter() - start, cpu, usage.ru_maxrss * unit / 1e6)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
 class Cost(NamedTuple):
     seconds: float
+    # Of all its processes and threads together.
+    cpu_seconds: float
     # The peak resident memory of the largest process.
     megabytes: float
 
     def __str__(self):
-        return f"{self.seconds:.3g} s, {self.megabytes:,.0f} MB"
+        return f"{self.seconds:.3g} s ({self.cpu_seconds:.3g} CPU), {self.megabytes:,.0f} MB"
+
+
+def shell(line, output):
+    """Return a command for `run`. The line knows its output as `"$1"`."""
+    return [shutil.which("bash"), "-c", f"set -o pipefail; {line}", "-o", output]
+
+
+def remove(path):
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def run(command):
+    """Time a command, having removed what it names with `-o`, unless it has `--if-changed`."""
     command = [str(word) for word in command]
-    if "-o" in command:
-        output = Path(command[command.index("-o") + 1])
-        shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
+    if "-o" in command and "--if-changed" not in command:
+        remove(Path(command[command.index("-o") + 1]))
     os.sync()
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     environment["D4RL_SUPPRESS_IMPORT_ERROR"] = "1"

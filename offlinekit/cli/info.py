@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -12,12 +13,13 @@ from typing import Any
 import click
 
 import offlinekit
-from offlinekit.base.messages import UsageError, counted, listing
+from offlinekit.base.messages import Setting, UsageError, counted, listing
 from offlinekit.checks.finding import columns_text, noted
 from offlinekit.cli.command import json_option, reading_flags, subcommand
 from offlinekit.cli.tables import console, heading, number, print_table
 from offlinekit.cli.terminal import plain, print_json
 from offlinekit.fields.meaning import Meaning
+from offlinekit.formats.streams.survey import UnchosenError
 from offlinekit.inspection.info import STREAM_HEADINGS, meaning_text, stream_rows
 
 _CAUSES = {
@@ -48,7 +50,13 @@ def command(
     """
     if as_csv and (as_json or not episodes):
         raise UsageError("--csv goes with --episodes, and in place of --json.")
-    dataset = offlinekit.open(source, **reading)
+    try:
+        dataset = offlinekit.open(source, **reading)
+    except UnchosenError as unchosen:
+        if episodes:
+            raise
+        _print_streams(source, unchosen, as_json=as_json)
+        return
     result = offlinekit.info(dataset, episodes=True) if episodes else offlinekit.info(dataset)
     if as_json:
         print_json(result)
@@ -58,6 +66,17 @@ def command(
         _print_csv(result)
     else:
         _print_rows(result)
+
+
+def _print_streams(source: str, unchosen: UnchosenError, *, as_json: bool) -> None:
+    """Streams make no dataset until fields are chosen of them, so this lists what there is."""
+    if as_json:
+        print_json({"streams": unchosen.streams, "map": unchosen.suggested})
+        return
+    for line in unchosen.table:
+        click.echo(plain(line))
+    mapping = Setting("map", unchosen.suggested or {"observations": "STREAM"})
+    click.echo(plain(f"Try: offlinekit convert {shlex.quote(source)} -o demos.hdf5 {mapping}"))
 
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:

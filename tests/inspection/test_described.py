@@ -1,6 +1,7 @@
 """Column names, units, rates, encodings and bytes, as `info`, `check`, `diff` and `report` show."""
 
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField
 from offlinekit.fields.meaning import Form
 from offlinekit.storage.media.pictures import ByteRows, PictureFrames, encode_jpeg
+from tests.support import bags
 from tests.support.data import rollouts
 
 FRAMES = np.random.default_rng(0).integers(256, size=(30, 16, 16, 3), dtype=np.uint8)
@@ -142,6 +144,15 @@ def test_info_and_report_show_how_streams_were_aligned(arm, run):
     assert "/<joints> observations 99.5 Hz 4.0 ms 250.0 ms 7 8 9" in printed
     run("report", "a.hdf5", "-o", "page.html")
     assert "<td>/&lt;joints&gt;</td>" in Path("page.html").read_text("utf-8")
+
+
+def test_info_lists_the_streams_of_a_bag_and_its_advice_works(run):
+    bags.write_bag(Path("my bags/demo"), "mcap", bags.teleoperation())
+    printed = run("info", "my bags").stdout
+    listed = json.loads(run("info", "my bags", "--json").stdout)
+    assert "/joint_states" in printed and len(listed["streams"]) == 3
+    run(*shlex.split(printed.partition("Try: offlinekit ")[2]))
+    assert set(listed["map"]) <= set(offlinekit.open("demos.hdf5").fields)
 
 
 def test_check_names_the_column_and_the_time_in_the_recording(arm):
