@@ -52,7 +52,9 @@ METHODS = {
     "LeftOut": (),
     "Windows": ("trajectory",),
     "Transitions": (),
-    **dict.fromkeys(("UniformSampler", "WeightedSampler", "DiceSampler"), ("sample",)),
+    "UniformSampler": ("sample", "state_dict", "load_state_dict"),
+    **dict.fromkeys(("WeightedSampler", "DiceSampler", "Pairs"), ("sample",)),
+    "ReplayBuffer": ("add", "sample"),
     "PrioritizedSampler": ("sample", "update"),
     "MixedSampler": ("sample", "split"),
 }

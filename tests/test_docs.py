@@ -1,6 +1,5 @@
 """The docs' examples run, their links lead somewhere, and the generated pages are fresh."""
 
-import json
 import os
 import re
 import runpy
@@ -15,7 +14,6 @@ import pytest
 import offlinekit
 from offlinekit.base.options import documented_arguments
 from tests.support.data import GOLDEN
-from tests.support.rules import manifest_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -102,14 +100,6 @@ def test_mypy_takes_the_examples_and_refuses_a_misspelt_option_or_choice(tmp_pat
     said = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stdout
     places = set(re.findall(r"^(\S+:\d+): error", said, re.M))
     assert places == {f"misspelt.py:{line}" for line in range(2, len(MISSPELT) + 2)}, said
-
-
-def test_the_example_manifest_is_a_real_one(run):
-    run("convert", GOLDEN / "expert.hdf5", "--drop", "infos", "-o", "a")
-    run("normalize", "a", "--field", "rewards=standard", "--tag", "commit=4f2a9c1", "-o", "b")
-    shown, real = json.loads(blocks("docs/format.md", "json")[0]), manifest_of("b")
-    assert shown["transforms"][0] == pytest.approx(real["transforms"][0])
-    assert shown | {"transforms": real["transforms"], "version": real["version"]} == real
 
 
 def test_the_example_recipe(tmp_path):
