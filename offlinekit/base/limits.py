@@ -1,4 +1,4 @@
-"""Limits on what an input may declare. Each is far above real data; see docs/checking.md."""
+"""Limits on what an input may declare. Each is far above real data; see docs/reference.md."""
 
 from collections.abc import Hashable
 
