@@ -45,7 +45,7 @@ class HubFiles(Remote):
         if not hasattr(_hub(), "get_cached_repo_tree"):
             raise OfflinekitError(
                 f"Reading from hf:// needs a newer huggingface_hub than {_hub().__version__}. "
-                'Install it from a clone of offlinekit with: pip install ".[hf]"'
+                "Upgrade it with: pip install --upgrade huggingface_hub"
             )
         revision = unquote(match[3] or "main")
         self._snapshot = self._snapshot_of(revision)
