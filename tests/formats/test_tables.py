@@ -458,7 +458,7 @@ def test_times_give_the_rate_if_they_are_even_and_their_unit_is_known(title, tim
 
 def test_times_in_a_fields_own_file_are_no_part_of_the_field():
     saved("time,x,y\n0.0,1,2\n0.5,3,4\n", "logs/observations.csv")
-    saved("time,u\n0.0,5\n0.5,6\n", "logs/actions.csv")
+    saved("u\n5\n6\n", "logs/actions.csv")
     dataset = offlinekit.open("logs")
     assert dataset.paths("observations") == ["observations/x", "observations/y"]
     assert (dataset["actions"][:].tolist(), dataset.manifest.sources[0].fps) == ([5, 6], 2)

@@ -9,6 +9,7 @@ from offlinekit.base.types import TEXT
 from offlinekit.dataset.change import assign_column
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import views
+from offlinekit.formats.rates import even_rate
 from offlinekit.formats.tables.cells import filled_down
 from offlinekit.formats.tables.times import is_time, nanoseconds
 
@@ -48,15 +49,9 @@ def with_rate(dataset: Dataset) -> Dataset:
         times = nanoseconds(dataset[path][:], title)
         if times is None:
             continue
-        gaps = np.delete(np.diff(times), dataset.last_rows[:-1]) / 1e9
-        usual = np.median(gaps) if len(gaps) else 0
-        even = gaps[np.abs(gaps - usual) <= usual / 2]
-        if not usual > 0 or len(even) < 0.9 * len(gaps):
+        rate = even_rate(np.delete(np.diff(times), dataset.last_rows[:-1]) / 1e9)
+        if rate is None:
             continue
-        rate = float(1 / even.mean())
-        # A clock jitters, and times are rounded. 29.97 is still not 30.
-        is_whole = abs(rate - round(rate)) <= rate * max(5e-4, even.std() * rate / len(even) ** 0.5)
-        rate = round(rate) if is_whole else float(f"{rate:.4g}")
         log.info(f"{dataset.name}: {path} gives a rate of {rate:g} steps per second.")
-        return replace(dataset, manifest=dataset.manifest.with_fps(float(rate), dataset.name))
+        return replace(dataset, manifest=dataset.manifest.with_fps(rate, dataset.name))
     return dataset
