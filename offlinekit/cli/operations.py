@@ -115,6 +115,8 @@ def _export() -> click.Command:
             offlinekit export mixture.hdf5 -o train.npz
             offlinekit export door.hdf5 -o ~/.minari/datasets/mine/door-v0 --to minari
         """
+        if output == "-":
+            raise UsageError("export ends a pipe, so give -o a name. For a file called -, give ./-")
         # A mistake in these must not wait for a long scan.
         to = options.get("to") or io.format_of_name(output)
         operation.bind([source], options | {"to": to})

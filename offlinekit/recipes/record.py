@@ -1,9 +1,10 @@
 """From an output back to its recipe: `recipe` prints it, and `verify` runs it and compares."""
 
+import logging
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -23,7 +24,7 @@ from offlinekit.inspection.diff import diff
 from offlinekit.recipes.plan import gym_module, key_of, operation_named
 from offlinekit.recipes.run import run
 from offlinekit.recipes.text import Raw, RecipeText
-from offlinekit.storage import outputs
+from offlinekit.storage import outputs, temporary
 from offlinekit.storage.inputs import read_json, reading
 from offlinekit.storage.remote import is_address
 
@@ -71,10 +72,10 @@ def verify(
         else:
             parameters[name] = folders.find(wanted)
             log.info(f"Found {wanted['name']} at {parameters[name]}.")
-    with tempfile.TemporaryDirectory(prefix="offlinekit-verify-") as folder:
+    with temporary.private("verify", is_folder=True) as folder:
         path = Path(folder, "recipe.toml")
         path.write_text(str(retraced.text), encoding="utf-8")
-        with outputs.writing(sync=False):
+        with outputs.writing(sync=False), _without_notes():
             try:
                 (made,) = run(path, Path(folder, "again"), parameters, imports=imports)
             except DataError as error:
@@ -86,6 +87,20 @@ def verify(
         except DataError:
             # If it was changed since, the answer is where, and not that it fails its digests.
             return diff(output, made, accept_edits=True)
+
+
+@contextmanager
+def _without_notes() -> Iterator[None]:
+    """The notes of the second making would tell of files that are about to go."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    log.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_warning)
 
 
 def _named(output: PathLike) -> PathLike:
@@ -119,8 +134,12 @@ class _Retraced:
         self.text.extend(last, output=name)
         self.text.comments = [f"Cannot be repeated: {gap}." for gap in dict.fromkeys(self.gaps)]
 
-    def _result(self, entries: History) -> str:
-        """Add the steps of a history, and return what stands for its result."""
+    def _result(self, entries: History, role: str = INPUT) -> str:
+        """Add the steps of a history, and return what stands for its result.
+
+        Args:
+            role: What it is given as, such as `expert`. Its inputs' parameters are named so.
+        """
         # What came before an input was read, such as the making of an export, is not needed.
         starts = [place for place, entry in enumerate(entries) if "input" in entry]
         start = max(starts, default=0)
@@ -128,13 +147,13 @@ class _Retraced:
         for place, entry in enumerate(entries[start:], start):
             inputs: dict[str, list[str]]
             if "input" in entry:
-                inputs = {INPUT: [self._parameter("input", entry["input"])]}
+                inputs = {INPUT: [self._parameter(key_of(role), entry["input"])]}
             elif "inputs" in entry:
                 inputs = self._joined_inputs(entry, latest)
             else:
                 inputs = {INPUT: [latest or self._unknown_input()]}
-            for role, described in entry.get("statistics", {}).items():
-                inputs[role] = [self._statistics(described, entries[:place])]
+            for option, described in entry.get("statistics", {}).items():
+                inputs[option] = [self._statistics(described, entries[:place])]
             latest = self._step(entry, inputs)
         return latest or self._unknown_input()
 
@@ -142,7 +161,7 @@ class _Retraced:
         inputs: dict[str, list[str]] = {}
         roles = entry.get("roles", [INPUT] * len(entry["inputs"]))
         for place, (role, earlier) in enumerate(zip(roles, entry["inputs"], strict=True)):
-            result = latest if place == entry.get("continues") else self._result(earlier)
+            result = latest if place == entry.get("continues") else self._result(earlier, role)
             inputs.setdefault(role, []).append(result)
         return inputs
 

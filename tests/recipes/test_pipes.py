@@ -116,6 +116,7 @@ def test_printing_a_recipe_opens_no_data_and_checks_the_options(run):
     assert steps["select"]["top"] == "10%"
     assert run("select", "e.hdf5", "--top", "lots", "-o", "-", status=2).stdout == ""
     run("select", "e.hdf5", "--top", "1", status=2)
+    run("export", "absent.hdf5", "--to", "d4rl", "-o", "-", status=2)
     for flag in ("--thin", "--compression=gzip", "--json", "--if-changed", "--overwrite"):
         assert run("convert", "e.hdf5", flag, "-o", "-", status=2).stdout == ""
 
