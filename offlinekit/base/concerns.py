@@ -27,7 +27,6 @@ CONCERNS = {
     "join-leaves-out-extras": "Not all the inputs that are joined have an info alike.",
     "left-out-extra": "An info or other extra makes no array, or is not in every episode.",
     "odd-filter-key": "An array among robomimic's filter keys is no list of demos.",
-    "droid-rare-camera": "Most episodes lack a camera that the user did not name.",
     # The user asked for this, and may not have seen what follows from it.
     "clip-not-undone": "An inverse cannot bring back what a clip cut off.",
     "discrete-actions-renumbered": "An edit makes other choices of discrete actions.",

@@ -43,11 +43,6 @@ def _without_indicator(mask: BoolArray) -> BoolArray:
     return mask[:, :-1]
 
 
-def returns(dataset: Dataset) -> FloatArray:
-    """Return the sum of each episode's rewards. A piece of an episode has its own."""
-    return dataset.returns
-
-
 def whole_returns(wholes: Wholes) -> FloatArray:
     """Return the sum of the rewards in all the pieces of each whole episode."""
     return wholes.totals(wholes.dataset.returns)
