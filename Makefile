@@ -56,7 +56,7 @@ $(VENV)/.demo: pyproject.toml
 
 # Without --no-deps, d4rl and robomimic pull in simulators, and then fail to import.
 $(VENV)/.test: $(VENV)/.demo requirements/test.txt
-	$(BIN)/pip install --quiet --editable '.[arrow,images,video,rlds,ros,zarr,dask,hf,http,s3,gcs,demo]' -r requirements/test.txt
+	$(BIN)/pip install --quiet --editable '.[arrow,excel,images,video,rlds,ros,zarr,dask,hf,http,s3,gcs,demo]' -r requirements/test.txt
 	$(BIN)/pip install --quiet --no-deps d4rl==1.1
 	touch $@
 

@@ -261,8 +261,21 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise OfflinekitError(
             f"{purpose} needs {module}, which does not import ({error}).\n"
-            f'Install it from a clone of offlinekit with: pip install ".[{extra}]"'
+            f"Install the extra [{extra}] with: pip install {_requirements(extra) or module}"
         ) from error
+
+
+def _requirements(extra: str) -> str:
+    """Return an extra's packages, which pip finds wherever offlinekit itself came from."""
+    from importlib import metadata
+
+    words = []
+    for distribution in metadata.distributions(name="offlinekit"):
+        for line in distribution.requires or ():
+            requirement, _, condition = line.partition(";")
+            if condition.replace('"', "'").endswith(f"extra == '{extra}'"):
+                words.append(f'"{requirement.strip()}"')
+    return " ".join(dict.fromkeys(words))
 
 
 # `log.info` says what was chosen; `warn` says what the user may want to act on.

@@ -304,10 +304,6 @@ class Dataset:
         shifted = views.Runs(np.array([1, self.steps - 1]), np.array([self.steps - 1, 1]))
         return views.Patched(views.take(rows, shifted), self.last_rows, after)
 
-    def recording(self, stage: str, **options: Any) -> Self:
-        """Return this dataset with one more stage in its history."""
-        return replace(self, manifest=self.manifest.recording(stage, **options))
-
     def with_fields(self, kept: Iterable[str]) -> Self:
         """Return this dataset with only these fields. Each keeps its mask of real values."""
         variables = {path: self.variable(path) for path in kept}

@@ -96,15 +96,6 @@ class Manifest:
     # Keys of a stored manifest that this release does not know, to be written back.
     extra: Json = field(default_factory=dict)
 
-    def recording(self, stage: str, **options: Any) -> Self:
-        """Return this manifest with one more stage in its history. Unset options are left out."""
-        given = {
-            name: value
-            for name, value in strict_json(options).items()
-            if value is not None and value is not False and value != [] and value != {}
-        }
-        return replace(self, history=(*self.history, {"stage": stage, "options": given}))
-
     def with_fps(self, fps: float, where: str) -> Self:
         """Return this manifest with a rate for each source that states none."""
         rates = [source.fps for source in self.sources]
