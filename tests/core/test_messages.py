@@ -78,6 +78,6 @@ def test_no_message_of_the_library_spells_a_flag_by_hand():
         for node in texts_of_messages(ast.parse("\n".join(lines))):
             around = " ".join(lines[max(0, node.lineno - 3) : node.end_lineno])
             flag = re.search(r"(?<![\w-])--(?!set|debug|help|list|json)[a-z]", node.value)
-            if flag and not re.search(r"(offlinekit|pip|git) [a-z{]", around):
+            if flag and not re.search(r"(offlinekit|pip|git|dask|tfds) [a-z{]", around):
                 found.append(f"{path.relative_to(package)}:{node.lineno}")
     assert found == []

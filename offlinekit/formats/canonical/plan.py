@@ -83,7 +83,9 @@ def planned(
     if lossy:
         noted = {path: dataset.variable(path).described(lossy=str(asked)) for path in lossy}
         dataset = dataset.with_variables(noted)
-        dataset = dataset.recording("encode", image_codec=str(asked), fields=lossy)
+        entry = {"stage": "encode", "options": {"image_codec": str(asked), "fields": lossy}}
+        history = (*dataset.manifest.history, entry)
+        dataset = replace(dataset, manifest=replace(dataset.manifest, history=history))
     return dataset, Plan(compression, codecs, tuple(held), holders)
 
 

@@ -145,7 +145,8 @@ def table_section(dataset: Dataset, verdict: Json) -> Html:
     header = ("episode", "file", "length", "return", "success", "instruction", "findings")
     note = "Those with findings come first." if is_flagged.any() else ""
     if len(shown) < dataset.episodes:
-        note += f" These are {len(shown)} of {dataset.episodes:,}; `info --episodes` lists all."
+        note += f" These are {len(shown)} of {dataset.episodes:,}."
+        note += " `offlinekit info --episodes` lists all."
     listed = table(header, rows, right=[0, 2, 3], optional=[3, 4, 5, 6])
     return section("Episodes", note.strip(), tag("div.tall", listed))
 
