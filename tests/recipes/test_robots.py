@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 import offlinekit
 from offlinekit.training import Normalizer, Windows
 from offlinekit.training.batches import map_arrays
-from tests.support.droid import eye_of, write_tree
+from tests.support.droid import episode_folder, eye_of, write_episode, write_tree
 
 COMMANDS = {
     "droid": "cartesian_position",
@@ -77,12 +77,12 @@ def test_openpi_droid(tree):
     assert exported.lengths.tolist() == [30, 30]
     assert_array_equal(exported["actions"][:], actions(tree, "joint_velocity"))
 
-    # Chunks start in all but the last 10 steps of each episode, and read on past those.
-    starts = np.r_[0:20, 30:50]
-    chunks = actions(tree, "joint_velocity")[starts[:, None] + np.arange(4)].reshape(-1, 8)
+    # openpi starts a chunk at every step, and repeats an episode's last action.
+    rows = np.minimum(np.arange(30)[:, None] + np.arange(4), 29)
+    chunks = actions(tree, "joint_velocity")[np.r_[rows, 30 + rows]].reshape(-1, 8)
     figures = json.loads(Path("out/norm_stats.json").read_text())["norm_stats"]
     assert_allclose(figures["actions"]["q99"], np.quantile(chunks, 0.99, axis=0))
-    assert_allclose(figures["state"]["mean"], state(tree, "joint_positions")[starts].mean(axis=0))
+    assert_allclose(figures["state"]["mean"], state(tree, "joint_positions").mean(axis=0))
 
 
 def test_openvla(tree):
@@ -105,7 +105,7 @@ def test_diffusion_policy(tree):
     expected = np.column_stack([sent[:, :3], rotations, sent[:, 6]])
     assert_allclose(exported["actions"][:], expected, atol=1e-6)
     assert exported["observations/state"].row_shape == (10,)
-    assert exported["observations/images_wrist"].row_shape == (24, 32, 3)
+    assert exported["observations/images/wrist"].row_shape == (24, 32, 3)
     figures = json.loads(Path("out/stats.json").read_text())["fields"]
     assert_allclose(figures["actions"]["min"], expected.min(axis=0), atol=1e-6)
 
@@ -125,12 +125,101 @@ def test_act(tree):
 @pytest.mark.parametrize("recipe", ["openvla", "diffusion-policy", "act"])
 def test_another_robots_data_keeps_its_state_and_actions(recipe, real, tmp_path):
     data = offlinekit.open(real / "zarr/pusht.zarr", limit=1)
-    sizes = {} if recipe == "openvla" else {"image_size": "32x32"}
+    sizes = {"image_size": "32x32"} if recipe == "act" else {}
     offlinekit.run(recipe, tmp_path, {"data": data} | sizes)
     ready = offlinekit.open(tmp_path / "dataset.hdf5")
     assert_array_equal(ready["actions"][:], data["actions"][:])
     vector = "observations/qpos" if recipe == "act" else "observations/state"
     assert_array_equal(ready[vector][:], data["observations/state"][:])
+    if recipe == "diffusion-policy":
+        assert_array_equal(ready["observations/img"][:5], data["observations/img"][:5], strict=True)
+
+
+def as_published(tree):
+    """Write a raw tree in the layout of DROID's RLDS, without the record of an export."""
+    raw, episodes = offlinekit.open(tree), []
+    cameras = {
+        "ext1": "exterior_image_1_left",
+        "ext2": "exterior_image_2_left",
+        "wrist": "wrist_image_left",
+    }
+    readings = {
+        "cartesian_position": "cartesian_position",
+        "gripper_position": "gripper_position",
+        "joint_positions": "joint_position",
+    }
+    for name, steps in zip(raw.columns["name"], raw.iter_episodes(), strict=True):
+        columns = {path: values.reshape(len(values), -1) for path, values in steps.items()}
+        episode = {
+            f"observations/{new}": steps[f"observations/images/{old}"]
+            for old, new in cameras.items()
+        }
+        for old, new in readings.items():
+            episode[f"observations/{new}"] = columns[f"observations/robot_state/{old}"]
+        for path in raw.paths("actions"):
+            episode[path.replace("actions", "infos/action_dict")] = columns[path]
+        episode["actions"] = np.hstack(
+            [columns["actions/cartesian_position"], columns["actions/gripper_position"]]
+        )
+        episodes.append(episode | {"file_path": f"gs://droid/{name}/trajectory.h5"})
+    offlinekit.export(offlinekit.from_episodes(episodes), "droid_100", to="rlds")
+    Path("droid_100/.offlinekit.json").unlink()
+    return "droid_100"
+
+
+@pytest.mark.parametrize("recipe", COMMANDS)
+def test_droid_as_published_gives_what_raw_droid_does_and_neither_a_failure(
+    recipe, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write_tree("tree", 2, steps=18, frames=18)
+    write_episode(episode_folder("tree", 5, "failure"), 3, success=False, frames=3)
+    sizes = {} if recipe == "openvla" else {"image_size": "32x24"}
+    for name, data in (("raw", "tree"), ("published", as_published("tree"))):
+        offlinekit.run(recipe, name, {"data": data} | sizes)
+    raw, published = (offlinekit.open(f"{name}/dataset.hdf5") for name in ("raw", "published"))
+    assert raw.lengths.tolist() == published.lengths.tolist() == [18, 18]
+    for path in ("actions", "observations/state", "observations/qpos"):
+        if path in raw:
+            assert_array_equal(published[path][:], raw[path][:])
+
+
+@pytest.mark.parametrize("recipe", ["openvla", "diffusion-policy", "act"])
+def test_mobile_alohas_base_action_is_kept(recipe, tmp_path):
+    rng = np.random.default_rng(0)
+    steps = {name: rng.random((5, 4), "f4") for name in ("observations/qpos", "actions")}
+    steps["observations/images/cam_high"] = np.zeros((5, 24, 32, 3), "u1")
+    steps["infos/base_action"] = rng.random((5, 2), "f4")
+    offlinekit.run(recipe, tmp_path, {"data": offlinekit.from_episodes([steps])})
+    if recipe == "act":
+        with h5py.File(tmp_path / "episodes/episode_0.hdf5") as file:
+            sent = np.hstack([file["action"], file["base_action"]])
+    else:
+        sent = offlinekit.open(tmp_path / "dataset.hdf5")["actions"][:]
+    assert_array_equal(sent, np.hstack([steps["actions"], steps["infos/base_action"]]))
+
+
+def test_the_state_of_a_simulators_objects_is_not_the_policys(tmp_path):
+    rng = np.random.default_rng(0)
+    widths = {"object": 10, "robot0_eef_pos": 3, "robot0_eef_quat": 4, "robot0_gripper_qpos": 2}
+    seen = {name: rng.random((5, width), "f4") for name, width in widths.items()}
+    data = offlinekit.from_episodes([{"observations": seen, "actions": rng.random((5, 7))}])
+    offlinekit.run("diffusion-policy", tmp_path, {"data": data})
+    ready = offlinekit.open(tmp_path / "dataset.hdf5")
+    assert_array_equal(ready["observations/state"][:], np.hstack(list(seen.values())[1:]))
+
+
+@pytest.mark.parametrize("recipe", ["openvla", "diffusion-policy", "act"])
+def test_a_layout_that_is_not_known_is_refused_until_its_fields_are_named(recipe, tmp_path):
+    parts = {"arm": np.ones((5, 3)), "hand": np.zeros((5, 1))}
+    seen = parts | {"goal": np.ones((5, 2)), "top": np.zeros((5, 24, 32, 3), "u1")}
+    given = {"data": offlinekit.from_episodes([{"observations": seen, "actions": parts}])}
+    for name, root in (("state", "observations"), ("actions", "actions")):
+        with pytest.raises(offlinekit.DataError, match=f"{root}/arm, .*{root}/hand"):
+            offlinekit.run(recipe, tmp_path, given)
+        given[name] = f"{root}/hand,{root}/arm"
+    offlinekit.run(recipe, tmp_path, given)
+    assert offlinekit.open(tmp_path / "dataset.hdf5")["actions"][0].tolist() == [0, 1, 1, 1]
 
 
 @pytest.mark.parametrize("recipe", ["droid", "openpi-droid"])
