@@ -107,6 +107,17 @@ def test_umi_frames_and_its_action_of_several_arrays(tmp_path, codec, name):
     assert_array_equal(dataset["actions"][:], DATA["state"][:, :4])
     assert len(dataset.paths("observations")) == 3
 
+    zipped = shutil.make_archive(path, "zip", path)
+    offlinekit.export(offlinekit.select(zipped, episodes="1:"), tmp_path / "out", to="zarr")
+    assert (tmp_path / "out/data/camera0_rgb/2.0.0.0").read_bytes() == (
+        folder / "6.0.0.0"
+    ).read_bytes()
+    assert_array_equal(zarr.open_array(tmp_path / "out/data/camera0_rgb")[:], expected[4:])
+    flipped = offlinekit.edit(path, flip={"observations/camera0_rgb": "vertical"})
+    offlinekit.export(flipped, tmp_path / "flipped", to="zarr")
+    written = zarr.open_array(tmp_path / "flipped/data/camera0_rgb")
+    assert_array_equal(written[:], np.flip(expected, axis=1))
+
 
 def test_mapped_observations_leave_the_rest_as_infos(tmp_path):
     dataset = offlinekit.open(write_buffer(tmp_path / "a"), map={"observations": "state"})
@@ -175,6 +186,7 @@ def test_a_buffer_goes_back_under_its_own_keys(tmp_path):
         assert sorted(written[group].array_keys()) == sorted(source[group].array_keys())
         for key, values in source[group].arrays():
             assert_array_equal(written[group][key][:], values[:], strict=True)
+    assert written["data/img"].compressors == source["data/img"].compressors
 
 
 @pytest.mark.warns("zarr-unfinished-episode")

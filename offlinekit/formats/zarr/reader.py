@@ -8,7 +8,7 @@ import numpy as np
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, Setting, counted, listing, warn
-from offlinekit.base.types import Array, IndexArray
+from offlinekit.base.types import Array, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
@@ -69,11 +69,15 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
         )
     seconds = _step_seconds(fields, ends)
     episodes = _Slices(where, fields, columns, ends, gaps, Cameras(probe.path, seconds, where))
-    keys = {
-        path: f.node.removeprefix("data/") for path, f in fields.items() if isinstance(f, ZarrField)
-    }
+    details: Json = {"keys": {}, "compressors": {}}
+    for path, field in fields.items():
+        if isinstance(field, ZarrField):
+            details["keys"][path] = field.node.removeprefix("data/")
+            described = store.description(field.node)
+            if "compressor" in described:  # As in version 2, which is what exports are.
+                details["compressors"][field.node] = described["compressor"]
     fps = float(f"{1 / seconds:.4g}") if seconds else None
-    source = Source(probe.base_name, "zarr", size=store.size, fps=fps, details={"keys": keys})
+    source = Source(probe.base_name, "zarr", size=store.size, fps=fps, details=details)
     dataset = assemble(episodes, source, options, (store,))
     return replace(dataset, metadata=metadata)
 

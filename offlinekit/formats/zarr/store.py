@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache as once
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ import xxhash
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, Setting, import_extra
-from offlinekit.base.types import Array
+from offlinekit.base.types import Array, Json
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import held, held_dtype
 from offlinekit.fields.field import Field
@@ -100,7 +101,7 @@ class Store:
     def arrays_in(self, group: str) -> list[str]:
         """Return the paths of the arrays at any depth in a group."""
         inside = sorted(node for node in self._described if node.startswith(f"{group}/"))
-        return [node for node in inside if "shape" in self._description(node)]
+        return [node for node in inside if "shape" in self.description(node)]
 
     def undescribed(self) -> str | None:
         """Return a folder under `data` that holds chunks, but no file that says what they are."""
@@ -112,15 +113,23 @@ class Store:
                 return folder
         return None
 
-    def _description(self, node: str) -> dict[str, Any]:
+    def description(self, node: str) -> dict[str, Any]:
         with reading(f"{self.where}: {node}"):
             return dict(json.loads(self._described[node]))
+
+    def content(self, name: str) -> bytes:
+        """Return one of its files as it is stored."""
+        with reading(f"{self.where}: {name}"):
+            if self.path.is_dir():
+                return (self.path / name).read_bytes()
+            archive = self._arrays.get("/", lambda: zipfile.ZipFile(self.path))
+            return bytes(archive.read(self._root + name))
 
     def array(self, node: str) -> Any:
         return self._arrays.get(node, lambda: self._open(node))
 
     def _open(self, node: str) -> Any:
-        zarr, described = zarr_library(), self._description(node)
+        zarr, described = zarr_library(), self.description(node)
         codecs = json.dumps([described.get(key) for key in ("compressor", "filters", "codecs")])
         if "pickle" in codecs.lower():
             raise DataError(
@@ -214,6 +223,20 @@ class ZarrField(Field):
 
     def stamp(self, start: int, stop: int) -> str:
         return f"{self.store.stamp} {self.node} {start} {stop}"
+
+    @cached_property
+    def picture_codec(self) -> Json | None:
+        """If each row is a picture file of its own, as UMI's frames are: what decodes them."""
+        described = self.store.description(self.node)
+        codec = described.get("compressor") or {}
+        is_plain = not described.get("filters") and described.get("order") == "C"
+        is_by_row = described.get("chunks") == [1, *self.row_shape]
+        return codec if is_plain and is_by_row and "imagecodecs" in codec.get("id", "") else None
+
+    def picture(self, row: int) -> bytes:
+        place = (row, *[0] * len(self.row_shape))
+        name = self.store.array(self.node).metadata.encode_chunk_key(place)
+        return self.store.content(f"{self.node}/{name}")
 
     def chunk_files(self, rows: int) -> Iterator[tuple[str, int, int]]:
         """Yield each file that the first `rows` rows lie in, with its first row and its last."""

@@ -1,29 +1,34 @@
 """Writes a replay buffer in version 2 of Zarr, which is what diffusion_policy and UMI read."""
 
+import json
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from offlinekit.base import runner
 from offlinekit.base.messages import DataError, Setting, UsageError
-from offlinekit.base.types import TEXT, PathLike
+from offlinekit.base.types import TEXT, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import paths
-from offlinekit.fields.field import ArrayField, Field
+from offlinekit.fields.field import ArrayField, Field, origins
 from offlinekit.formats import export as exporting
 from offlinekit.formats import seal
 from offlinekit.formats.format import LeftOut, Written
 from offlinekit.formats.zarr.layout import ENDS, path_of
-from offlinekit.formats.zarr.store import zarr_library
+from offlinekit.formats.zarr.store import ZarrField, zarr_library
 from offlinekit.storage.outputs import atomic_file, atomic_folder
 
 # As diffusion_policy's own buffers have them.
 _CHUNK_BYTES = 2_000_000
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
+_LOSSLESS = ("blosc", "zstd", "lz4", "zlib", "gzip")
 # Starting to read a video is slow, so each task reads on through several chunks.
 _CHUNKS_PER_TASK = 4
 
@@ -51,13 +56,16 @@ def write(dataset: Dataset, target: PathLike, carried: Mapping[str, str]) -> Wri
             arrays[f"meta/{_key(name.removeprefix('attrs/'))}"] = ArrayField(dataset.columns[name])
     arrays[ENDS] = ArrayField(dataset.offsets[1:])
 
+    compressors = dataset.manifest.sources[0].details.get("compressors", {}) if native else {}
+    stored = {
+        node: _Array.of(field, compressors.get(node, _COMPRESSOR)) for node, field in arrays.items()
+    }
     tasks = []
-    for node, field in arrays.items():
-        starts = range(0, len(field), _CHUNKS_PER_TASK * _chunk_rows(field))
-        tasks += [(node, start) for start in starts]
+    for node, array in stored.items():
+        tasks += [(node, start) for start in range(0, len(array.rows), array.rows_per_task)]
     with _output(dataset, target) as put:
         put(_groups())
-        for files in runner.in_threads(partial(_encoded, arrays), tasks, "Writing"):
+        for files in runner.in_threads(partial(_files_of, stored), tasks, "Writing"):
             put(files)
     lost_fields = exporting.unwritten(dataset, [*data.values(), *own.values()])
     return Written(
@@ -135,29 +143,73 @@ def _own_arrays(
     return arrays
 
 
-def _chunk_rows(field: Field) -> int:
-    return max(1, min(len(field), _CHUNK_BYTES // field.row_bytes))
+@dataclass(frozen=True)
+class _Array:
+    """How one array is stored.
+
+    Attributes:
+        copies: Whether each row is a chunk that is copied from the source, as a picture file.
+    """
+
+    rows: Field
+    compressor: Json | None
+    copies: bool = False
+
+    @classmethod
+    def of(cls, rows: Field, compressor: Json | None) -> "_Array":
+        """Keep a source's compressor, unless encoding with it would change the values."""
+        if compressor is None or compressor.get("id") in _LOSSLESS:
+            return cls(rows, compressor)
+        for _, origin, _ in origins(rows, np.arange(len(rows))):
+            if not isinstance(origin, ZarrField) or origin.picture_codec != compressor:
+                return cls(rows, _COMPRESSOR)
+        return cls(rows, compressor, copies=True)
+
+    @property
+    def rows_per_chunk(self) -> int:
+        return max(1, min(len(self.rows), _CHUNK_BYTES // self.rows.row_bytes))
+
+    @property
+    def rows_per_task(self) -> int:
+        return _CHUNKS_PER_TASK * self.rows_per_chunk
+
+    def files(self, start: int) -> Files:
+        """Return the chunks of one task. The first come with the array's description."""
+        zarr, written = zarr_library(), dict[str, Any]()
+        rows, stop = self.rows, min(start + self.rows_per_task, len(self.rows))
+        array = zarr.create_array(
+            zarr.storage.MemoryStore(written),
+            shape=rows.shape,
+            dtype=rows.dtype,
+            chunks=(
+                1 if self.copies else self.rows_per_chunk,
+                *(max(1, size) for size in rows.row_shape),
+            ),
+            compressors=None if self.copies else self.compressor,
+            zarr_format=2,
+            # A chunk that is left out could not be told from one that was lost.
+            config={"write_empty_chunks": True},
+        )
+        if start > 0:
+            written.clear()
+        if not self.copies:
+            array[start:stop] = rows.read(start, stop)
+            return _contents(written)
+
+        files = _contents(written)
+        if start == 0:
+            described = json.loads(files[".zarray"]) | {"compressor": self.compressor}
+            files[".zarray"] = json.dumps(described, indent=2).encode()
+        for places, origin, inner in origins(rows, np.arange(start, stop)):
+            assert isinstance(origin, ZarrField)
+            for place, row in zip(places.tolist(), inner.tolist(), strict=True):
+                files[str(start + place) + ".0" * len(rows.row_shape)] = origin.picture(row)
+        return files
 
 
-def _encoded(arrays: Mapping[str, Field], task: tuple[str, int]) -> Files:
-    """Have Zarr write some chunks of one array to memory. The first come with its description."""
-    (node, start), zarr = task, zarr_library()
-    field, written = arrays[node], dict[str, Any]()
-    array = zarr.create_array(
-        zarr.storage.MemoryStore(written),
-        shape=field.shape,
-        dtype=field.dtype,
-        chunks=(_chunk_rows(field), *(max(1, size) for size in field.row_shape)),
-        compressors=_COMPRESSOR,
-        zarr_format=2,
-        # A chunk that is left out could not be told from one that was lost.
-        config={"write_empty_chunks": True},
-    )
-    if start > 0:
-        written.clear()
-    stop = min(start + _CHUNKS_PER_TASK * _chunk_rows(field), len(field))
-    array[start:stop] = field.read(start, stop)
-    return {f"{node}/{name}": content for name, content in _contents(written).items()}
+def _files_of(arrays: Mapping[str, _Array], task: tuple[str, int]) -> Files:
+    node, start = task
+    return {f"{node}/{name}": content for name, content in arrays[node].files(start).items()}
 
 
 def _contents(written: Mapping[str, Any]) -> Files:

@@ -162,6 +162,22 @@ def test_forms_come_from_the_motors_names_and_from_modality(v2):
     assert [*map(str, dataset["actions"].description.forms)] == ["axis-angle per-step"] * 3
 
 
+def test_an_export_of_the_first_release_has_its_own_paths_and_masks(v2):
+    noted = {
+        "observation.state": {"path": "observations/arm", "units": "m"},
+        "timestamp": {"is_derived": True},
+    }
+    (v2 / "meta/offlinekit.json").write_text(
+        json.dumps({"features": noted, "is_fps_made_up": True})
+    )
+    listed = ({"episode_index": number, "masks/best": number == 1} for number in range(3))
+    (v2 / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, listed)))
+    dataset = offlinekit.open(v2)
+    assert dataset["observations/arm"].description.units == "m" and not dataset.paths("infos")
+    assert dataset.episode_masks["best"].tolist() == [False, True, False]
+    assert dataset.manifest.sources[0].fps is None
+
+
 def test_splits_become_masks(folder):
     change_info(folder, splits={"train": "0:2", "test": "2:3"})
     masks = offlinekit.open(folder).episode_masks
