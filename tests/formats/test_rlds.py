@@ -114,6 +114,10 @@ def test_empty_last_rows_need_the_option_and_both_readings_work():
     assert offlinekit.open("mine", last_row="step").lengths.tolist() == [5, 6]
     loaded = offlinekit.load("mine", last_row="final", drop="infos")
     assert_equal(loaded, offlinekit.load(dataset))
+    for final_row, lengths in ((None, [5, 6]), (False, [4, 5])):
+        source = offlinekit.open("mine", last_row="final")
+        offlinekit.export(source, "again", to="rlds", final_row=final_row)
+        assert offlinekit.open("again", last_row="step").lengths.tolist() == lengths
 
 
 def test_the_dummy_observation_of_tfds_d4rl_sets_is_no_final_value():

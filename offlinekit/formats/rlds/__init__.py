@@ -33,7 +33,7 @@ def write(
     *,
     field: Carried = {},
     image_codec: ImageCodec = None,
-    final_row: bool = False,
+    final_row: bool | None = None,
 ) -> Written:
     """Write a folder that TFDS loads, as `TARGET/1.0.0`.
 
@@ -41,7 +41,8 @@ def write(
         image_codec: How frames are encoded. rlds: jpeg[:QUALITY] or png. Default: JPEG and PNG
             frames are copied, and others become PNG.
         final_row: rlds: end each episode with a row for its final observation, as the RLDS
-            specification does. OpenVLA and Octo would take that row for a step.
+            specification does. OpenVLA and Octo would take that row for a step. Default: only if
+            the data was read from RLDS that has such rows.
     """
     from offlinekit.formats.rlds import writer
 

@@ -119,7 +119,7 @@ def write(
     target: PathLike,
     carried: Mapping[str, str],
     image_codec: str | None,
-    final_row: bool,
+    final_row: bool | None,
 ) -> Written:
     records.crc_library()
     codec = Codec.parse(image_codec or "copy")
@@ -133,6 +133,9 @@ def write(
     is_version = re.fullmatch(r"\d+\.\d+\.\d+", place.name) is not None
     name = _dataset_name(place.parent.name if is_version else place.name)
     native = _Native.of(dataset)
+    if final_row is None:
+        conventions = {source.details.get("last_row") for source in dataset.manifest.sources}
+        final_row = bool(native.features) and conventions == {"final"}
     own = _own_steps(dataset, native)
     stored = _as_stored(dataset, own, carried)
     plan = _plan(stored, name, codec, final_row, native)
