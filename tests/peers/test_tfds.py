@@ -145,6 +145,7 @@ def test_we_read_what_tfds_writes(tfds, tmp_path, caplog):
     config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=1)
     Made(data_dir=tmp_path).download_and_prepare(download_config=config)
 
+    caplog.set_level("INFO", "offlinekit")
     dataset = offlinekit.open(tmp_path / "made")
     keys = dataset.columns["attrs/id"]
     assert sorted(keys[dataset.episode_masks["train"]]) == [0, 1, 2, 3]

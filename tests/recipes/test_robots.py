@@ -240,3 +240,15 @@ def test_the_droid_recipe_keeps_an_episodes_pieces_in_one_split(tmp_path):
         ready.columns["source_episode"][ready.episode_masks[name]] for name in ("train", "valid")
     )
     assert (len(train), len(valid)) == (27, 3) and not {*train} & {*valid}
+
+
+def test_robomimics_own_file_is_split_and_not_normalized(tmp_path):
+    rng = np.random.default_rng(0)
+    episodes = [{"obs": rng.normal(size=(4, 3)), "actions": rng.random((4, 2))} for _ in range(10)]
+    offlinekit.run("robomimic", tmp_path, {"data": offlinekit.from_episodes(episodes)})
+    with h5py.File(tmp_path / "robomimic.hdf5") as file:
+        assert (len(file["mask/train"]), len(file["mask/valid"])) == (9, 1)
+        assert_array_equal(file["data/demo_3/actions"], episodes[3]["actions"])
+    assert_array_equal(
+        offlinekit.open(tmp_path / "dataset.hdf5")["observations"][:4], episodes[0]["obs"]
+    )
