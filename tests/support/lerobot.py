@@ -83,7 +83,10 @@ def depth_clip(numbers):
             codes = np.full(frame.planes[0].buffer_size // 2, 100 + 150 * number, "<u2")
             frame.planes[0].update(codes.tobytes())
             file.mux(stream.encode(frame))
-        file.mux(stream.encode())
+        for packet in stream.encode():
+            if len(numbers) <= 2:  # x265 leaves it unset.
+                packet.dts = packet.pts
+            file.mux(packet)
     return av.open(io.BytesIO(clip.getvalue()))
 
 

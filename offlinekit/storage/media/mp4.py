@@ -75,7 +75,11 @@ def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> byte
         to_frame = clips.frame_of_codes if holds_codes else partial(_colour_frame, Converter())
         for pixels in chain.from_iterable(frames.blocks()):
             container.mux(stream.encode(to_frame(pixels)))
-        container.mux(stream.encode())
+        for packet in stream.encode():
+            # x265 leaves the decoding times of so short a clip to whatever was in its memory.
+            if codec.name == "hevc" and len(frames) <= 2:
+                packet.dts = packet.pts
+            container.mux(packet)
     return file.getvalue()
 
 
