@@ -30,10 +30,8 @@ def read(probe: Probe[AlohaOptions]) -> Dataset:
         root = probe.require_hdf5()
         tree = hdf5_tree(root)
         _report_colours(tree, options, name)
-        source, tree = (
-            replace(source, size=root.file.size),
-            _with_language(_in_true_colours(tree, options)),
-        )
+        source = replace(source, size=root.file.size)
+        tree = _with_language(_in_true_colours(tree, options))
         return read_tree(tree, name=name, source=source, options=options, inputs=(root.file,))
 
     # ACT leaves its statistics and checkpoints in the same folder.

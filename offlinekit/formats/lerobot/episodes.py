@@ -228,6 +228,8 @@ class LeRobotEpisodes(Episodes):
             places = {"chunk_index": 0, "file_index": -1}
             start = left = 0
             if previous:
+                if any(previous.get(prefix + name) is None for name in (*places, "to_timestamp")):
+                    return None
                 places = {name: previous[prefix + name] for name in places}
                 start = round(previous[prefix + "to_timestamp"] * self.meta.fps)
                 file = self.meta.video_file(previous["episode_index"], camera.key)
@@ -402,9 +404,9 @@ class _Episode(Episode):
 def _stated_shape(feature: Feature) -> Shape | None:
     """A picture of one channel does not tell (H, W) from (H, W, 1)."""
     shape = feature.stated.get("shape")
-    return (
-        tuple(shape) if feature.is_depth and isinstance(shape, list) and not feature.noted else None
-    )
+    if feature.is_depth and isinstance(shape, list) and not feature.noted:
+        return tuple(shape)
+    return None
 
 
 def _column_value(value: Any) -> Array:

@@ -1,6 +1,6 @@
 """Opens a LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -51,7 +51,6 @@ def read(probe: Probe) -> Dataset:
     size = sum(file.size for file in inputs)
     source = Source(probe.base_name, "lerobot", size, fps=fps, details=details)
     episodes = LeRobotEpisodes(meta, places, features, wanted)
-    meta.tasks = episodes.tasks
     dataset = assemble(episodes, source, options, inputs)
 
     numbers = [places[index].number for index in dataset.columns["source_episode"]]
@@ -62,10 +61,11 @@ def read(probe: Probe) -> Dataset:
         log.info(f"{probe.name}: read {DONE} as terminals, though it may also mark time limits.")
     (source,) = dataset.manifest.sources
     source = replace(source, details=source.details | {"keys": keys})
+    described = {each.path: _described(dataset, each, meta, episodes.tasks) for each in features}
     dataset = replace(
-        dataset.with_rows({f.path: _described(dataset, f, meta) for f in features}),
+        dataset.with_rows(described),
         manifest=replace(dataset.manifest, sources=(source,)),
-        metadata=recorded.metadata_of(meta),
+        metadata=recorded.metadata_of(meta, episodes.tasks),
         inputs=(*dataset.inputs, Untouchable(meta.root / name for name in ("data", "videos"))),
     )
     is_own_field = probe.record is not None and STEP_LANGUAGE in probe.record["arrays"]
@@ -114,13 +114,13 @@ def _warn_of_lengths(dataset: Dataset, meta: Meta, numbers: Sequence[int]) -> No
         )
 
 
-def _described(dataset: Dataset, feature: Feature, meta: Meta) -> Field:
+def _described(dataset: Dataset, feature: Feature, meta: Meta, tasks: Mapping[int, str]) -> Field:
     """Return a field in the shape, and with the names, units and timing, that `meta` gives it."""
     field = dataset[feature.path]
     if feature.path in paths.FLAGS:
         return field
     if _numbers_tasks(feature, field):
-        return views.Mapped(partial(_texts_of, meta.tasks), field)
+        return views.Mapped(partial(_texts_of, tasks), field)
     if feature.key == "subtask_index" and meta.subtasks and _are_numbers(field):
         return views.Mapped(partial(_texts_of, meta.subtasks), field)
     if feature.noted.get("shape") == [1] and not field.row_shape:
@@ -157,7 +157,7 @@ def _are_numbers(field: Field) -> bool:
     return field.dtype.kind in "iu" and not field.row_shape
 
 
-def _texts_of(tasks: dict[int, str], numbers: Array) -> Array:
+def _texts_of(tasks: Mapping[int, str], numbers: Array) -> Array:
     return np.array([tasks.get(number, str(number)) for number in numbers.tolist()], TEXT)
 
 

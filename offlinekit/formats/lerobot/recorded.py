@@ -1,7 +1,7 @@
 """What a dataset that was read from LeRobot remembers, so that an export changes nothing else."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -18,11 +18,11 @@ _INFO, _MODALITY = "lerobot/info.json", "lerobot/modality.json"
 _LISTS = {"task": "lerobot/tasks", "subtask": "lerobot/subtasks"}
 
 
-def metadata_of(meta: Meta) -> dict[str, Array]:
+def metadata_of(meta: Meta, tasks: Mapping[int, str]) -> dict[str, Array]:
     metadata = {_INFO: held(json.dumps(meta.info))}
     if meta.modality:
         metadata[_MODALITY] = held(json.dumps(meta.modality))
-    for name, texts in (("task", meta.tasks), ("subtask", meta.subtasks)):
+    for name, texts in (("task", tasks), ("subtask", meta.subtasks)):
         if len(texts) > 1:
             metadata[_LISTS[name]] = np.array([texts[number] for number in sorted(texts)], TEXT)
     return metadata

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -184,19 +184,20 @@ def _as_read(
         path for read, path in fields.items() if plan.final_row and not read.startswith("infos/")
     ]
     masks = dataset.episode_masks
+    as_splits = [name for name in masks if _is_among(masks[name], splits.values())]
     left_out = LeftOut(
         finals=[path for path in dataset.finals if path not in held_finals],
-        episode_masks=[
-            name
-            for name in masks
-            if not any(np.array_equal(masks[name], each) for each in splits.values())
-        ],
+        episode_masks=[name for name in masks if name not in as_splits],
         metadata=[key for key in dataset.metadata if not key.endswith(SOURCE_FEATURES)],
     )
     derived = [
         path for path, field in found.items() if path not in fields and field in own.values()
     ]
     return Written(fields, derived, left_out)
+
+
+def _is_among(mask: BoolArray, masks: Iterable[BoolArray]) -> bool:
+    return any(np.array_equal(mask, each) for each in masks)
 
 
 def _split_entry(name: str, shards: list[tuple[int, int]]) -> Json:
@@ -290,20 +291,16 @@ def _plan(stored: Dataset, name: str, asked: Codec, final_row: bool, native: _Na
             features[path] = Feature(key, (*field.row_shape, 1)[:3], field.dtype, codec.name)
         else:
             features[path] = Feature.for_values(key, field.row_shape, field.dtype, field.kind)
-        features[path] = native.in_place_of(
-            features[path], is_changed=field.description.origin != RECORDED
-        )
+        is_changed = field.description.origin != RECORDED
+        features[path] = native.in_place_of(features[path], is_changed=is_changed)
     for flag in _FLAGS:
-        features[flag] = native.in_place_of(
-            Feature(f"{STEPS}/{flag}", (), np.dtype(bool), "none"), is_changed=False
-        )
+        ours = Feature(f"{STEPS}/{flag}", (), np.dtype(bool), "none")
+        features[flag] = native.in_place_of(ours, is_changed=False)
     for column in exporting.own_columns(stored):
         if column != "language" and not native.only_implies(column):
-            values, key = stored.columns[column], column.removeprefix("attrs/")
-            key = (
-                native.column_key(column)
-                or f"episode_metadata/{column if key in stored.columns else key}"
-            )
+            values, short = stored.columns[column], column.removeprefix("attrs/")
+            usual = f"episode_metadata/{column if short in stored.columns else short}"
+            key = native.column_key(column) or usual
             kind = "text" if values.dtype == TEXT else "float"
             ours = Feature.for_values(key, values.shape[1:], values.dtype, kind)
             features[column] = native.in_place_of(ours, is_changed=True)
@@ -321,11 +318,9 @@ def _splits(dataset: Dataset, native: _Native) -> dict[str, BoolArray]:
     left = np.ones(dataset.episodes, bool)
     for name in names:
         is_like_val = name in _LIKE_VAL and name not in native.splits
-        split = (
-            "val"
-            if is_like_val and "val" not in (*masks, *splits)
-            else re.sub(r"\W", "_", name, flags=re.ASCII)
-        )
+        split = re.sub(r"\W", "_", name, flags=re.ASCII)
+        if is_like_val and "val" not in (*masks, *splits):
+            split = "val"
         splits[split] = splits.get(split, False) | (masks[name] & left)
         left = left & ~masks[name]
     if sides.TRAIN not in splits:

@@ -47,16 +47,7 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
             "no episode. A recording that was interrupted leaves such rows.",
         )
 
-    columns: dict[str, Array] = {}
-    metadata: dict[str, Array] = {}
-    for node in store.arrays_in("meta"):
-        if node == ENDS:
-            continue
-        values, name = _loaded(store, node), node.removeprefix("meta/")
-        if values.shape[:1] == ends.shape:
-            columns[name] = values
-        else:
-            metadata[name] = values
+    columns, metadata = _columns_and_metadata(store, len(ends))
     gaps = _missing_chunks(store, fields, options, int(ends[: options.limit][-1]))
     if options.missing_chunks == "zeros":
         gaps = []
@@ -69,17 +60,37 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
         )
     seconds = _step_seconds(fields, ends)
     episodes = _Slices(where, fields, columns, ends, gaps, Cameras(probe.path, seconds, where))
-    details: Json = {"keys": {}, "compressors": {}}
-    for path, field in fields.items():
-        if isinstance(field, ZarrField):
-            details["keys"][path] = field.node.removeprefix("data/")
-            described = store.description(field.node)
-            if "compressor" in described:  # As in version 2, which is what exports are.
-                details["compressors"][field.node] = described["compressor"]
+    details = _details(store, fields)
     fps = float(f"{1 / seconds:.4g}") if seconds else None
     source = Source(probe.base_name, "zarr", size=store.size, fps=fps, details=details)
     dataset = assemble(episodes, source, options, (store,))
     return replace(dataset, metadata=metadata)
+
+
+def _columns_and_metadata(store: Store, episodes: int) -> tuple[dict[str, Array], dict[str, Array]]:
+    """An array under `meta` is a column if it has a row for each episode."""
+    columns, metadata = {}, {}
+    for node in store.arrays_in("meta"):
+        if node == ENDS:
+            continue
+        values, name = _loaded(store, node), node.removeprefix("meta/")
+        if values.shape[:1] == (episodes,):
+            columns[name] = values
+        else:
+            metadata[name] = values
+    return columns, metadata
+
+
+def _details(store: Store, fields: Mapping[str, Field]) -> Json:
+    """Return what an export needs to store each array as it was."""
+    keys, compressors = {}, {}
+    for path, field in fields.items():
+        if isinstance(field, ZarrField):
+            keys[path] = field.node.removeprefix("data/")
+            described = store.description(field.node)
+            if "compressor" in described:  # As in version 2, which is what exports are.
+                compressors[field.node] = described["compressor"]
+    return {"keys": keys, "compressors": compressors}
 
 
 def _step_seconds(fields: Mapping[str, Field], ends: IndexArray) -> float | None:
