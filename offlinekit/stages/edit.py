@@ -136,7 +136,7 @@ def edit(
             proportions. Add :nearest for labels, which must not be blended.
         swap_red_blue: Turn BGR frames into RGB, or the reverse.
         join: Put fields or groups side by side, in place of them. 'A,B or C' takes the first list
-            whose fields are all there.
+            whose fields are all there; 'only C' needs C to be a single field.
         rename: Rename a field or group.
         scale: Multiply by this. As for `shift` and `clip`, 'actions[-1]' means only that column.
         shift: Then add this.

@@ -130,8 +130,7 @@ def joined(
     Args:
         dropped: Patterns of the fields that may be lost by making room for `target`.
     """
-    possible = (each for each in choices if all(targets.has(dataset, name) for name in each))
-    patterns = list(next(possible, choices[-1]))
+    patterns = _chosen(dataset, target, choices)
     if target in dataset:
         is_flat = len(dataset[target].row_shape) == 1 and dataset[target].is_numeric
         if patterns == [f"{target}/*"] or (patterns == [target] and is_flat):
@@ -150,6 +149,25 @@ def joined(
     shapes = tuple(dataset[path].row_shape for path in parts)
     dtypes = tuple(dataset[path].dtype.name for path in parts)
     return apply(dataset, Join(target, tuple(parts), shapes, dtypes))
+
+
+def _chosen(dataset: Dataset, target: str, choices: Sequence[Sequence[str]]) -> list[str]:
+    """Return the first list whose fields are all there. `only NAME` must be a single field."""
+    for patterns in choices:
+        names = [pattern.removeprefix("only ") for pattern in patterns]
+        if not all(targets.has(dataset, name) for name in names):
+            continue
+        if names == list(patterns) or len(_parts(dataset, names)) == 1:
+            return names
+    if not choices[-1][0].startswith("only "):
+        return list(choices[-1])  # The name that is lacking gets its own message.
+    numeric = [
+        path for path in dataset.paths(paths.root_of(target)) if dataset[path].kind != "image"
+    ]
+    raise DataError(
+        f"{dataset.name}: it has none of the lists of fields that may make {target}. Name its own, "
+        f"from {listing(numeric, 40)}."
+    )
 
 
 def _parts(dataset: Dataset, patterns: Sequence[str]) -> list[str]:

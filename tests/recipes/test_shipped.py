@@ -212,7 +212,7 @@ def test_robomimic(prepare):
         for i in range(20)
         for k, v in (("obs/state", states), ("actions", actions))
     }
-    outputs = prepare("robomimic", data=write_hdf5("demos.hdf5", arrays))
+    outputs = prepare("robomimic", data=write_hdf5("demos.hdf5", arrays), normalize=True)
     train, valid = (outputs["dataset"][f"masks/episodes/{name}"] for name in ("train", "valid"))
     assert valid.sum() == 2 and (train ^ valid).all()
 
