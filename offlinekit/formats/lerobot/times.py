@@ -13,6 +13,7 @@ from offlinekit.dataset.pieces import Wholes
 from offlinekit.fields import views
 from offlinekit.fields.field import Field
 from offlinekit.formats.lerobot.cameras import Video, episode_of
+from offlinekit.formats.rates import even_rate
 
 # LeRobot refuses a row whose time is further than this from its frame's, in seconds.
 _TOLERANCE = 1e-4
@@ -33,19 +34,11 @@ def rate_of(dataset: Dataset) -> float | None:
 def _measured_rate(dataset: Dataset) -> float | None:
     """A clock with no unit may count milliseconds or steps, so only fractions pass for seconds."""
     clock = dataset.fields.get("infos/timestamp")
-    if (
-        clock is None
-        or not clock.is_numeric
-        or clock.row_shape
-        or dataset.steps == dataset.episodes
-    ):
+    if clock is None or not clock.is_numeric or clock.row_shape:
         return None
-    gaps = np.delete(np.diff(clock[:].astype(np.float64)), dataset.last_rows[:-1])
-    gap, unit = float(np.median(gaps)), clock.description.units
-    is_in_seconds = unit == "s" or (unit is None and gap < 1)
-    if not gap > 0 or not is_in_seconds or not np.allclose(gaps, gap, rtol=0.25, atol=0):
-        return None
-    return float(f"{1 / gaps.mean():.4g}")
+    rate = even_rate(np.delete(np.diff(clock[:].astype(np.float64)), dataset.last_rows[:-1]))
+    unit = clock.description.units
+    return rate if rate and (unit == "s" or (unit is None and rate > 1)) else None
 
 
 def require_rate(dataset: Dataset) -> float:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from offlinekit.base.messages import DataError, Setting
+from offlinekit.base.types import FloatArray
 from offlinekit.fields import paths, views
 from offlinekit.fields.field import Field
 from offlinekit.storage.media.video import Frames, read_header
@@ -14,15 +15,24 @@ from offlinekit.storage.media.video import Frames, read_header
 _EARLY, _MOST_REPEATS = 1e-5, 10
 
 
+def _spacing(times: FloatArray) -> float | None:
+    """Return the seconds between steps, unless one is off: its frames would then be another's."""
+    if len(times) < 2:
+        return None
+    seconds = round(float(times[-1] - times[0]) / (len(times) - 1), 7)
+    is_even = np.allclose(np.diff(times), seconds, rtol=0.01, atol=0)
+    return seconds if is_even and seconds > 0 else None
+
+
 class Cameras:
-    """Step t has the first frame from `t * seconds` on.
+    """Step t has the first frame from t times the spacing of the rows' `times` on.
 
     Attributes:
         names: The name of each camera's files, by the path of its field.
     """
 
-    def __init__(self, buffer: Path, seconds: float | None, where: str) -> None:
-        self._folder, self._seconds = buffer.absolute().parent / "videos", seconds
+    def __init__(self, buffer: Path, times: FloatArray, where: str) -> None:
+        self._folder, self._seconds = buffer.absolute().parent / "videos", _spacing(times)
         self._where = where
         self.names: dict[str, str] = {}
         if buffer.name == "replay_buffer.zarr":

@@ -8,7 +8,7 @@ import numpy as np
 
 from offlinekit.base import limits
 from offlinekit.base.messages import DataError, Setting, counted, listing, warn
-from offlinekit.base.types import Array, IndexArray, Json
+from offlinekit.base.types import Array, FloatArray, IndexArray, Json
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
@@ -19,6 +19,7 @@ from offlinekit.formats.arrays.doubts import DoubtError, Reading
 from offlinekit.formats.arrays.options import FlatOptions
 from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
 from offlinekit.formats.format import Probe, RemoteFolder
+from offlinekit.formats.rates import even_rate
 from offlinekit.formats.zarr.cameras import Cameras
 from offlinekit.formats.zarr.layout import ARRAY_FILES, ENDS, ZarrOptions, path_of
 from offlinekit.formats.zarr.store import Store, ZarrField
@@ -58,10 +59,10 @@ def read(probe: Probe[ZarrOptions]) -> Dataset:
             Reading("they were lost and cannot be copied again", on_error="skip"),
             Reading("Zarr left them out for being all zeros", missing_chunks="zeros"),
         )
-    seconds = _step_seconds(fields, ends)
-    episodes = _Slices(where, fields, columns, ends, gaps, Cameras(probe.path, seconds, where))
+    times = _first_times(fields, ends)
+    episodes = _Slices(where, fields, columns, ends, gaps, Cameras(probe.path, times, where))
     details = _details(store, fields)
-    fps = float(f"{1 / seconds:.4g}") if seconds else None
+    fps = even_rate(np.diff(times))
     source = Source(probe.base_name, "zarr", size=store.size, fps=fps, details=details)
     dataset = assemble(episodes, source, options, (store,))
     return replace(dataset, metadata=metadata)
@@ -93,15 +94,13 @@ def _details(store: Store, fields: Mapping[str, Field]) -> Json:
     return {"keys": keys, "compressors": compressors}
 
 
-def _step_seconds(fields: Mapping[str, Field], ends: IndexArray) -> float | None:
-    """diffusion_policy's recorder stamps its steps with Unix times that are evenly spaced."""
+def _first_times(fields: Mapping[str, Field], ends: IndexArray) -> FloatArray:
+    """Return the first episode's Unix times, as diffusion_policy's recorder stamps them."""
     clock = fields.get("infos/timestamp")
-    if clock is None or clock.row_shape or clock.dtype != np.float64 or ends[0] < 2:
-        return None
+    if clock is None or clock.row_shape or clock.dtype != np.float64:
+        return np.empty(0)
     times = clock[: int(ends[0])]
-    seconds = round(float(times[-1] - times[0]) / (len(times) - 1), 7)
-    is_even = np.allclose(np.diff(times), seconds, rtol=0.01, atol=0)
-    return seconds if is_even and seconds > 0 and 1e9 < times[0] < 1e10 else None
+    return times if ((times > 1e9) & (times < 1e10)).all() else np.empty(0)
 
 
 def files_needed(remote: RemoteFolder, options: ZarrOptions) -> Iterable[str]:

@@ -168,6 +168,12 @@ def test_a_rate_is_never_made_up(export, flat):
         export(offlinekit.from_arrays(steps | {"infos": {"timestamp": np.arange(6) * 50}}, [3, 3]))
 
 
+def test_a_dropped_frame_does_not_hide_the_rate(export):
+    times = np.delete(np.arange(41), 25) / 20
+    steps = {"observations": np.ones((40, 2)), "infos": {"timestamp": times}}
+    assert info_of(export(offlinekit.from_arrays(steps, [40])))["fps"] == 20
+
+
 def test_depth_is_marked_and_exact(export):
     rng = np.random.default_rng(0)
     others = {
