@@ -46,10 +46,11 @@ if TYPE_CHECKING:
 
 # A recipe is made of all that is built on this module, so it is found by name, as a plug-in is.
 _RECIPE_READER = "offlinekit.recipes.run:open_recipe"
-# The formats that a name with such an ending may have. "offlinekit" is the canonical one.
+# The formats that a name with such an ending may have, the usual one first. "offlinekit" is the
+# canonical one.
 _HDF5 = ("offlinekit", "dice", "d4rl", "robomimic")
 _PROMISED: dict[str, tuple[str, ...]] = {
-    ".npz": ("dice",),
+    ".npz": ("dice", "dppo"),
     ".zarr": ("zarr",),
     ".hdf5": _HDF5,
     ".h5": _HDF5,
@@ -306,8 +307,9 @@ def require_fitting_name(output: PathLike, format: str, dataset: Dataset | None 
         require_not_input(output, dataset.inputs)  # The graver mistake is the one to report.
     kind = "a canonical file" if format == "offlinekit" else f"the {format} format"
     fix: str = "Name it .hdf5" if format in _HDF5 else "Name it without that"
-    if len(promised) == 1:
-        fix = f"{fix}, or use " + Setting("to", promised[0], stage="export")
+    usual = format_of_name(output)
+    if usual:
+        fix = f"{fix}, or use " + Setting("to", usual, stage="export")
     raise UsageError(f"{output}: {ending} promises another format than {kind}. " + fix + ".")
 
 
@@ -415,9 +417,9 @@ def export(
 
 
 def format_of_name(output: PathLike | None) -> str | None:
-    """Return the format to export, if the output's name leaves no doubt."""
+    """Return the format to export, if the output's name says it."""
     promised = _PROMISED.get(_ending_of(output or ""), ())
-    return promised[0] if len(promised) == 1 else None
+    return promised[0] if promised and promised != _HDF5 else None
 
 
 def _own_format(dataset: Dataset) -> str:

@@ -111,6 +111,8 @@ class Flags:
 
 
 def _heading_of(formats: list[str]) -> str:
+    if formats == ["offlinekit"]:
+        return "Only for canonical files"
     return "For several formats" if len(formats) > 3 else f"Only for {', '.join(formats)}"
 
 
