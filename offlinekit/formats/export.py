@@ -134,6 +134,11 @@ def _prepared(
     dataset = _with_training_mask(dataset)
     mask = shared.mask or (splits.ALL if has_every_side else None)
     side = splits.on_side(dataset, mask, "Exporting")
+    if side is not dataset:
+        # An empty `train` stays, as it says that these episodes are held out.
+        masks = side.episode_masks.items()
+        kept = {name: each for name, each in masks if each.any() or not splits.is_held_out(name)}
+        side = replace(side, episode_masks=kept)
     datasets = [side if shared.allow_nan else _refusing_nan(side)]
     if holds.statistics:
         datasets.append(side if mask is None else _training_side(dataset, mask))

@@ -15,7 +15,7 @@ from offlinekit.training import Normalizer, Transitions
 from tests.support import robomimic
 
 FORMATS = registry.writable()
-FOLDERS = [name for name in FORMATS if name not in ("dice", "d4rl", "robomimic")]
+FOLDERS = [name for name in FORMATS if name not in ("dice", "dppo", "d4rl", "robomimic")]
 OF_ONE_SIDE = [name for name in FORMATS if name not in ("robomimic", "rlds")]
 
 
@@ -52,7 +52,7 @@ def split(dataset):
 
 
 def output(folder, to, name="out"):
-    return folder / (f"{name}.npz" if to == "dice" else name)
+    return folder / (f"{name}.npz" if to in ("dice", "dppo") else name)
 
 
 def export(dataset, folder, to, name="out", **options):
@@ -251,6 +251,12 @@ def test_split_in_the_name_writes_each_side(tmp_path, to):
         assert origins(back) == origins(offlinekit.select(dataset, mask=side))
 
 
+def test_a_side_keeps_no_mask_of_the_sides_that_it_lacks(tmp_path):
+    assert [*offlinekit.open(export(split(recording()), tmp_path, "d4rl")).episode_masks] == [
+        "train"
+    ]
+
+
 def test_a_training_side_that_has_no_mask_is_called_train(tmp_path):
     dataset = offlinekit.mask(recording(), name="val_unseen", episodes="0:2")
     export(dataset, tmp_path, "d4rl", "{split}")
@@ -414,7 +420,7 @@ def contents_of(path):
 
 @pytest.mark.parametrize("has_record", [False, True])
 @pytest.mark.parametrize("make", [recording, with_camera])
-@pytest.mark.parametrize("to", [name for name in FORMATS if name != "dice"])
+@pytest.mark.parametrize("to", [name for name in FORMATS if name not in ("dice", "dppo")])
 def test_from_a_format_to_itself_nothing_changes(tmp_path, to, make, has_record):
     # Without a record, the last row of an info is not known to be there.
     dataset = make() if make is with_camera else offlinekit.edit(make(), drop="infos")

@@ -174,6 +174,10 @@ class Export:
         if padded:
             log.info(f"After {counted(padded, 'terminal')}, the next observation is a stand-in.")
         late = int((dataset.columns["initial"] & (dataset.columns["first_step"] > 0)).sum())
+        if not dataset.columns["initial"].any() and "initial_observations" in self.fields:
+            log.info(
+                "No episode starts at a reset, so initial_observations, which DICE needs, is empty."
+            )
         if late and "initial_observations" in self.fields:
             log.info(
                 f"{late:,} of the initial_observations are no resets, only the first steps kept."
