@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import groupby, pairwise, takewhile
 from pathlib import Path
 
 import pytest
@@ -84,11 +84,19 @@ class Reader:
         return not os.path.exists(name) and (THEIRS.fullmatch(word) or name in self.unmade)
 
     def check_options(self, words, absent):
-        words = words[1 : min((words.index(each) for each in "|>" if each in words), default=None)]
-        # An id or a URL would be downloaded.
-        renamed = [re.sub(r"^(\w+=)?.*", r"\1absent.hdf5", w) if w in absent else w for w in words]
-        result = CliRunner().invoke(cli, renamed, catch_exceptions=False)
-        assert result.exit_code == 0 or "there is no such" in result.stderr, result.output
+        printed = None
+        for is_pipe, command in groupby(takewhile(">".__ne__, words), "|".__eq__):
+            if is_pipe:
+                continue
+            # An id or a URL would be downloaded.
+            renamed = [absent_for(word) if word in absent else word for word in command]
+            result = CliRunner().invoke(cli, renamed[1:], printed, catch_exceptions=False)
+            assert result.exit_code == 0 or "there is no such" in result.stderr, result.output
+            printed = result.stdout
+
+
+def absent_for(word):
+    return re.sub(r"^(\w+=)?.*", r"\1absent.hdf5", word)
 
 
 def in_bash(line):
