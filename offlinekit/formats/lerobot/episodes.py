@@ -29,6 +29,11 @@ from offlinekit.storage.media.video import Frames, read_header
 # An episode whose instruction changes has this column, for the reader to see.
 TASK_CHANGES = "attrs/task_changes"
 
+_UNFINISHED = (
+    "has no footer, so none of its episodes can be read. If it is a copy, copy it again. If the "
+    "recorder crashed, they are lost."
+)
+
 
 @dataclass(frozen=True)
 class Place:
@@ -90,14 +95,15 @@ def _rows_in_tables(meta: Meta, wanted: set[int] | None) -> dict[int, Place]:
             lost = [number for number in meta.records if meta.data_file(number) == file]
             # A recorder that was killed leaves a table that nothing lists.
             lost = lost or [max(found, default=-1) + 1]
-            found |= {number: Place(number, file, fault=error.message) for number in lost}
+            fault = f"{file} {_UNFINISHED}" if "magic bytes" in str(error) else error.message
+            found |= {number: Place(number, file, fault=fault) for number in lost}
             continue
         starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
         for start, stop in pairwise([*starts, len(numbers)]):
-            number, fault = int(numbers[start]), None
+            number, clash = int(numbers[start]), None
             if number in found and found[number].rows:
-                fault = f"it has rows both in {found[number].file} and further on, in {file}."
-            found[number] = Place(number, file, range(start, stop), fault)
+                clash = f"it has rows both in {found[number].file} and further on, in {file}."
+            found[number] = Place(number, file, range(start, stop), clash)
     return found
 
 

@@ -308,6 +308,13 @@ def test_every_whole_episode_is_kept_after_a_crash(tmp_path, monkeypatch, lost, 
     assert frame_numbers(kept[CAMERA][:]) == list(range(sum(lengths)))
 
 
+def test_a_table_that_was_never_closed_is_said_to_be_lost(tmp_path):
+    file = write_recording(tmp_path) / "data/chunk-000/file-000.parquet"
+    file.write_bytes(file.read_bytes()[:-8])
+    with pytest.raises(DataError, match="If the recorder crashed, they are lost"):
+        offlinekit.open(tmp_path)
+
+
 def test_a_damaged_page_of_an_export_fails_its_checksum(v2):
     file = v2 / "data/chunk-000/episode_000001.parquet"
     column = pq.read_metadata(file).row_group(0).column(0)
