@@ -55,7 +55,7 @@ class Bands:
         # What follows the rows in the box of each slab.
         self._slabs: list[Box] = [()]
         if len(shape) > 1:
-            width = shape[1]
+            width = max(1, shape[1])
             if self.is_large:
                 chunks = SLAB_BYTES * shape[1] // (self._bytes * chunk[1])
                 width = chunk[1] * max(1, chunks)

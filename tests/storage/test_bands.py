@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offlinekit
+from offlinekit.formats.zarr.store import ZarrField
 from offlinekit.storage import bands, cache
 from offlinekit.storage.hdf5 import fields
 from offlinekit.storage.hdf5.tree import Hdf5File
@@ -81,3 +82,28 @@ def test_bands_go_with_their_file_and_need_no_room_on_disk(tmp_path, monkeypatch
     del field
     gc.collect()
     assert bands._on_disk.keys() == []
+
+
+def test_nor_do_the_cameras_of_a_zarr_store(tmp_path, monkeypatch):
+    frames = np.arange(48 * 16 * 16 * 3).reshape(48, 16, 16, 3).astype("u1") // 16
+    root = pytest.importorskip("zarr").open_group(tmp_path / "log.zarr", mode="w")
+    for camera in ("camera_0", "camera_1"):
+        root.create_array(f"data/{camera}", shape=frames.shape, dtype="u1", chunks=(16, 8, 16, 3))
+        root[f"data/{camera}"][:] = frames + 1
+    root.create_array("data/action", shape=(48, 2), dtype="f4")[:] = 1 + np.arange(96).reshape(
+        48, 2
+    )
+    root.create_array("meta/episode_ends", shape=(1,), dtype="i8")[:] = 48
+    monkeypatch.setattr(cache, "recent", cache.LruCache(1))
+    monkeypatch.setattr("offlinekit.formats.zarr.store._BAND_BYTES", 1)
+    monkeypatch.setattr("offlinekit.storage.blocks.PIECE_BYTES", 4 * frames[0].nbytes)
+    decoded, decode = [], ZarrField._decoded
+
+    def counting(field, box):
+        decoded.extend([f"{field.node} {box}"] * ("camera" in field.node))
+        return decode(field, box)
+
+    monkeypatch.setattr(ZarrField, "_decoded", counting)
+    arrays = offlinekit.load(tmp_path / "log.zarr")
+    assert list(Counter(decoded).values()) == [1] * (2 * 3 * 2)
+    np.testing.assert_array_equal(arrays["observations/camera_1"], frames + 1)

@@ -22,6 +22,7 @@ from offlinekit.fields.dtypes import held, held_dtype
 from offlinekit.fields.field import Field
 from offlinekit.formats.zarr.layout import ARRAY_FILES, GROUP_FILES
 from offlinekit.storage import cache
+from offlinekit.storage.bands import Bands, Box
 from offlinekit.storage.inputs import reading, stamp_of
 
 # Chunks are decoded about this much at a time, as each call into the library is slow.
@@ -174,7 +175,7 @@ def _outermost_codec(described: dict[str, Any]) -> str:
 
 
 class ZarrField(Field):
-    """An array in a store. It is decoded in bands of whole chunks, and recent ones are kept."""
+    """An array in a store, read by `bands` so that each chunk is decoded once."""
 
     def __init__(self, store: Store, node: str) -> None:
         array, where = store.array(node), f"{store.where}: {node}"
@@ -193,33 +194,26 @@ class ZarrField(Field):
                 f"{where} has shape {array.shape} and chunks of {array.chunks}, past the limits of "
                 "256 MiB a row and 2 GiB a chunk. Save it in smaller ones."
             )
-        self.band_rows = array.chunks[0] * max(1, _BAND_BYTES // (array.chunks[0] * row_bytes))
-        # A band of chunks that each hold a few columns of very many rows would not fit in memory.
-        self.band_rows = min(self.band_rows, max(1, limits.MAX_ROW_BYTES // 8 // row_bytes))
-        self._key = object()
+        # Each call into zarr is slow, so small chunks are decoded several together.
+        rows = array.chunks[0] * max(1, _BAND_BYTES // (array.chunks[0] * row_bytes))
+        # The chunks of a slab may together be too large for memory, if they hold very many rows.
+        slab_row = math.prod([*array.chunks[1:2], *array.shape[2:], array.dtype.itemsize])
+        rows = min(rows, max(1, limits.MAX_ROW_BYTES // max(1, slab_row)))
+        self._bands = Bands(store, node, self.shape, dtype, (rows, *array.chunks[1:]))
 
     def read(self, start: int, stop: int) -> Array:
-        values = self.empty(stop - start)
-        for first in range(start - start % self.band_rows, stop, self.band_rows):
-            low, high = max(start, first), min(stop, first + self.band_rows)
-            try:
-                band = self._band(first)
-            except DataError:
-                # The damage may lie in other rows of the band.
-                values[low - start : high - start] = self._decoded(low, high)
-            else:
-                values[low - start : high - start] = band[low - first : high - first]
-        return values
+        if 0 in self.row_shape:
+            return self.empty(stop - start)
+        try:
+            return self._bands.read(start, stop, self._decoded)
+        except DataError:
+            # The damage may lie in other rows of a band.
+            return self._decoded((slice(start, stop),))
 
-    def _band(self, first: int) -> Array:
-        size = self.band_rows * math.prod(self.row_shape) * self.dtype.itemsize
-        stop = min(first + self.band_rows, len(self))
-        band: Array = cache.recent.get((self._key, first), lambda: self._decoded(first, stop), size)
-        return band
-
-    def _decoded(self, start: int, stop: int) -> Array:
-        with reading(f"{self.store.where}: {self.node}, rows {start:,} to {stop - 1:,}"):
-            return held(self.store.array(self.node)[start:stop])
+    def _decoded(self, box: Box) -> Array:
+        rows = f"rows {box[0].start:,} to {box[0].stop - 1:,}"
+        with reading(f"{self.store.where}: {self.node}, {rows}"):
+            return held(self.store.array(self.node)[box])
 
     def stamp(self, start: int, stop: int) -> str:
         return f"{self.store.stamp} {self.node} {start} {stop}"

@@ -348,6 +348,9 @@ def _gains_from_forks(targets: Iterable["_Target"]) -> bool:
     large = [each for each in targets if len(each.field) * each.field.row_bytes > BLOCK_BYTES]
     if not all(target.is_contiguous for target in large):
         return False
+    # Each fork would decode a camera's chunks for itself, where threads share them.
+    if any(target.field.kind == "image" for target in large):
+        return False
     return any(target.field.holds_gil for target in large)
 
 
