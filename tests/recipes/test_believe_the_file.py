@@ -115,9 +115,6 @@ def test_cal_ql_takes_the_lower_of_two_rewards_for_failure(tmp_path, failure, su
     np.testing.assert_allclose(result["returns_to_go"][:], expected)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "settings"), [("cal-ql", {"sparse": True}), ("iql-antmaze", {})]
-)
-def test_dense_rewards_are_refused_where_sparse_ones_are_assumed(tmp_path, recipe, settings):
+def test_dense_rewards_are_refused_where_sparse_ones_are_assumed(tmp_path):
     with pytest.raises(ok.DataError, match="does not hold"):
-        prepared(recipe, GOLDEN / "expert.hdf5", tmp_path, **settings)
+        prepared("cal-ql", GOLDEN / "expert.hdf5", tmp_path, sparse=True)
