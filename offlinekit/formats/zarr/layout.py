@@ -23,7 +23,6 @@ class ZarrOptions(ReadOptions):
 
     Args:
         missing_chunks: Zarr: whether a chunk that has no file was left out for being all zeros.
-            Default: it is lost.
     """
 
     map: NameMap = field(default_factory=dict)
