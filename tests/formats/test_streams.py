@@ -151,3 +151,11 @@ def test_logs_of_training_runs_stay_tables(tmp_path):
         write_table(tmp_path / f"{name}.csv", time=TENTHS, obs=TENTHS, action=TENTHS)
     write_pictures(tmp_path / "plots", range(3))
     assert offlinekit.open(tmp_path).manifest.sources[0].format == "tables"
+
+
+def test_a_title_and_the_order_of_columns_change_nothing(tmp_path):
+    write_table(tmp_path / "observations.csv", time=TENTHS, q0=TENTHS, q1=-TENTHS)
+    write_table(path := tmp_path / "actions.csv", a1=-1 - TENTHS, time=1 + TENTHS, a0=1 + TENTHS)
+    path.write_text("Commands of Tuesday\n\n" + path.read_text(), "utf-16")
+    dataset = offlinekit.open(tmp_path)
+    assert_allclose(dataset["actions"][:10], dataset["observations"][:10])

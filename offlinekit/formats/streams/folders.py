@@ -20,6 +20,7 @@ from offlinekit.formats.arrays.files import file_tree, hdf5_tree
 from offlinekit.formats.arrays.frames import FileContents
 from offlinekit.formats.format import Probe
 from offlinekit.formats.streams.layout import (
+    COMMANDED,
     Files,
     are_stamped,
     number_of,
@@ -30,7 +31,7 @@ from offlinekit.formats.streams.options import FolderOptions
 from offlinekit.formats.streams.recordings import Recording, read_recordings
 from offlinekit.formats.streams.stream import SECOND, Stream, Streams, Ticks
 from offlinekit.formats.streams.survey import UnchosenError, entry_of
-from offlinekit.formats.tables.cells import as_numbers
+from offlinekit.formats.tables.cells import Table, as_numbers
 from offlinekit.formats.tables.files import Nested, read_table
 from offlinekit.formats.tables.listing import is_table
 from offlinekit.formats.tables.names import is_known
@@ -84,7 +85,7 @@ class _File:
 
     def stream(self, titles: list[str]) -> Stream:
         assert self.times is not None
-        is_whole = titles == self.titles
+        is_whole = len(titles) == len(self.titles)
         name = self.name if is_whole else f"{self.name}.{_NUMBERING.sub('', titles[0])}"
         parts = [self.columns[title] for title in titles]
         if len(parts) == 1:
@@ -144,14 +145,7 @@ class _Folder(Recording):
             table = read_table(path, where, _is_looked_for, options)
             if isinstance(table, Nested):
                 raise DataError(f"{where} is no table. Give each line one object.")
-            for title, column in table.columns.items():
-                numbers = as_numbers(column)
-                is_numbers = numbers.spoilt is None
-                if column.spoilt and not is_time(title):
-                    row, fault = column.spoilt
-                    raise DataError(f"{where}: {table.place(row)}: {title} " + fault + ".")
-                if isinstance(column.values, np.ndarray):
-                    columns[title] = np.asarray(numbers.values) if is_numbers else column.values
+            columns = _arrays_of(table)
         elif is_hdf5(path):
             columns, _ = flatten(hdf5_tree(Hdf5File(path, self.options.allow_links).root), where)
         else:
@@ -302,6 +296,25 @@ class _Folder(Recording):
         )
 
 
+def _arrays_of(table: Table) -> dict[str, Field | Array]:
+    arrays: dict[str, Field | Array] = {}
+    for title, column in table.columns.items():
+        first = column.values[0]
+        is_dates = is_time(title) and isinstance(first, str) and ":" in first
+        column = column if is_dates else as_numbers(column)
+        if column.spoilt and not is_dates:
+            row, fault = column.spoilt
+            raise DataError(f"{table.name}: {table.place(row)}: {title} " + fault + ".")
+        if is_time(title) and column.first_empty is not None:
+            place = table.place(column.first_empty)
+            raise DataError(
+                f"{table.name}: {place}: {title} is empty. Fill it in, or delete the row."
+            )
+        if isinstance(column.values, np.ndarray):
+            arrays[title] = column.values
+    return arrays
+
+
 def _is_looked_for(title: str) -> bool:
     return is_time(title) or is_known((), title)
 
@@ -344,7 +357,7 @@ def _usual_fields(file: _File, titles: list[str]) -> dict[str, list[str]]:
     roles = _roles(stems)
     own = next(iter(_roles({file.name: []})), None)
     if own and titles and roles.keys() <= {own}:
-        return {own: titles}
+        return {own: [t for each in stems.values() for t in sorted(each, key=paths.natural_key)]}
     fields = {}
     for role, names in roles.items():
         fields[role] = [t for name in names for t in sorted(stems.pop(name), key=paths.natural_key)]
@@ -380,7 +393,7 @@ def _unchosen(where: str, files: list[_File], choice: _Choice) -> UnchosenError:
         kind = "camera" if file.is_camera else "table"
         entries.append(entry_of(file.name, kind, [Ticks(times)], members))
     tables = [file.name for file in files if file.titles and not file.is_camera]
-    commands = [name for name in tables if re.search("act|comm|cmd|target|leader", name)]
+    commands = [name for name in tables if COMMANDED.search(name)]
     others = [name for name in tables if name not in commands]
     suggested = {}
     if "observations" not in choice and others:

@@ -3,10 +3,11 @@
 import gzip
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from offlinekit.base.messages import import_extra
+from offlinekit.base.messages import DataError
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_text
 from offlinekit.formats.tables.listing import is_table
@@ -21,7 +22,10 @@ _NUMBER = re.compile(r"(\d+(\.\d+)?)(?=\D*$)")
 _STAMP_DIGITS = 10
 # What training runs leave beside their logs.
 _NO_CAMERA = re.compile(r"plot|fig|eval|rl-video|checkpoint", re.IGNORECASE)
-_HEADER_BYTES = 1 << 16
+_TEXTS = (".csv", ".tsv", ".jsonl", ".ndjson")
+_HEADER_BYTES, _MOST_LINES_ABOVE = 1 << 16, 20
+_OBSERVED = re.compile("obs|state|joint|follower", re.IGNORECASE)
+COMMANDED = re.compile("action|command|cmd|target|leader", re.IGNORECASE)
 
 
 class Files(NamedTuple):
@@ -38,19 +42,12 @@ def has_streams(folder: Path) -> bool:
         for camera in files.cameras.values():
             if has_table or not camera.is_dir() or are_stamped(pictures_in(camera)):
                 return True
-        headers = {_header(path) for path in files.tables.values() if is_table(path)}
-        timed = sum(any(map(is_time, header)) for header in headers)
-        # Tables with the same columns, such as train.csv and valid.csv, are episodes instead.
-        return timed > 1 or (timed == 1 and _has_timed_twins(files))
+        tables = {name: path for name, path in files.tables.items() if is_table(path)}
+        headers = [*filter(None, map(_timed_header, tables.values()))] if len(tables) > 1 else []
+        # Tables with the same columns, such as train.csv and valid.csv, are mostly episodes.
+        are_twins = all(any(map(role.search, tables)) for role in (_OBSERVED, COMMANDED))
+        return len(headers if are_twins else set(headers)) > 1
     return False
-
-
-def _has_timed_twins(files: Files) -> bool:
-    names = " ".join(files.tables).lower()
-    is_split = len({_header(path) for path in files.tables.values()}) == 1
-    return is_split and bool(
-        re.search("obs|state|follower", names) and re.search("act|comm|leader", names)
-    )
 
 
 def recordings_in(folder: Path) -> Iterator[tuple[str, Files]]:
@@ -137,11 +134,22 @@ def are_stamped(pictures: list[Path]) -> bool:
     return "." in number or len(number.lstrip("0")) >= _STAMP_DIGITS
 
 
-def _header(table: Path) -> tuple[str, ...]:
-    """Return the words of a table's first line, or else of the schema at its end."""
+def _timed_header(table: Path) -> tuple[str, ...]:
+    """Return the words of the line that names a column of times, or none if no early line does."""
+    if not table.name.lower().removesuffix(".gz").endswith(_TEXTS):
+        from offlinekit.formats.tables.files import Nested, read_table
+        from offlinekit.formats.tables.options import TableOptions
+
+        with suppress(DataError):  # Whichever format reads it will say what is wrong.
+            read = read_table(table, table.name, is_time, TableOptions())
+            if not isinstance(read, Nested) and any(map(is_time, read.columns)):
+                return tuple(read.columns)
+        return ()
     with gzip.open(table) if table.suffix == ".gz" else open(table, "rb") as file:
-        line = file.readline(_HEADER_BYTES)
-    if line.startswith(b"PAR1"):
-        parquet = import_extra("pyarrow.parquet", "arrow", f"{table}: reading Parquet")
-        return tuple(parquet.read_schema(table).names)
-    return tuple(re.findall(r"[A-Za-z]\w+", line.replace(b"\0", b"").decode("latin-1")))
+        # Only ASCII words are looked for, and UTF-16 differs from that by its zeros.
+        lines = file.read(_HEADER_BYTES).replace(b"\0", b"").decode("latin-1").splitlines()
+    for line in lines[:_MOST_LINES_ABOVE]:
+        words = tuple(re.findall(r"[A-Za-z]\w*", line))
+        if any(map(is_time, words)):
+            return words
+    return ()
