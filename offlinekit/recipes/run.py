@@ -299,6 +299,8 @@ def _kind_of(error: OfflinekitError) -> type[OfflinekitError]:
 
 def _parameters_of(recipe: Recipe, step: Step) -> str:
     """Return a line that names the parameters on which a step's options depend, if any."""
+    if step.operation.name == "convert":
+        return ""  # The fault is in the input.
     names: list[str] = []
     for key, value in recipe.steps[step.name].items():
         if key not in (INPUT, "when", "output"):
