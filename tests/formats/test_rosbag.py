@@ -277,3 +277,51 @@ def test_a_simulators_clock_may_run_slowly(tmp_path):
     messages = [(t, k, at(0) + 5 * (time - at(0)), v) for t, k, time, v in stamped_ones]
     dataset = opened(tmp_path, messages, MAP, drop="actions")
     assert dataset.manifest.sources[0].fps == 10
+
+
+def event(topic, seconds, value=True):
+    kind = "std_msgs/msg/Bool" if value is True else "std_msgs/msg/Float64"
+    return topic, kind, at(seconds), {"data": value}
+
+
+def test_an_event_in_a_gap_or_after_the_last_frame_counts_in_the_step_before(tmp_path):
+    def is_lost(message):
+        return message[0] == "/joint_states" and at(0.95) < message[2] < at(1.35)
+
+    messages = [each for each in teleoperation() if not is_lost(each)]
+    messages += [event("/reward", 1.2, 1.0), event("/reward", 2.5, 4.0), event("/done", 2.5)]
+    dataset = opened(tmp_path, messages, MAP | {"rewards": "/reward", "terminals": "/done"})
+    assert dataset["rewards"][dataset.last_rows].tolist() == dataset.returns.tolist() == [1, 4]
+    assert dataset["terminals"][dataset.last_rows].tolist() == [False, True]
+
+
+def test_a_bag_without_an_event_is_timed_as_one_with_it(tmp_path):
+    stamped_only = joints(["a"], [[n] for n in range(10)], lag=0.2)
+    write_bag(tmp_path / "failure", "mcap", stamped_only)
+    write_bag(tmp_path / "success", "mcap", [*stamped_only, event("/done", 0.75)])
+    fields = {"observations": "/joint_states.position", "terminals": "/done"}
+    dataset = offlinekit.open(tmp_path, map=fields)
+    assert dataset.lengths.tolist() == [10, 6]
+    assert dataset["terminals"][dataset.last_rows].tolist() == [False, True]
+    assert dataset.manifest.sources[0].details["times"] == "header stamps"
+    with pytest.raises(DataError, match="no messages of /dnoe"):
+        offlinekit.open(tmp_path, map=fields | {"terminals": "/dnoe"})
+
+
+def test_a_rate_that_the_clock_does_not_have_is_refused(tmp_path):
+    bag = write_bag(tmp_path / "bag", "mcap", teleoperation())
+    clock = MAP["observations/images/wrist"]
+    assert offlinekit.open(bag, map=MAP, clock=clock, fps=10.5).steps == 17
+    with pytest.raises(DataError, match="ticks 10 times a second"):
+        offlinekit.open(bag, map=MAP, clock=clock, fps=5)
+
+
+def test_late_frames_and_a_silent_commander_are_pointed_out(tmp_path, caplog):
+    messages = []
+    for topic, kind, logged, values in teleoperation():
+        if "commands" not in topic or logged < at(1):
+            messages.append((topic, kind, logged + 2 * 10**8 * ("image" in topic), values))
+    with caplog.at_level("INFO", "offlinekit"):
+        opened(tmp_path, messages, MAP)
+    assert "/wrist/image/compressed was logged 0.2 s after" in caplog.text
+    assert "/arm_controller/commands.data falls silent" in caplog.text

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offlinekit.base.messages import DataError, listing
+from offlinekit.base.messages import DataError, Setting, listing
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField
@@ -122,6 +122,11 @@ class Numbers:
         self._joints = _joint_names(topic, self._members[0]) if self._members else None
         is_several = len(self._members) > 1 and (self._joints or len(route) == 0 < len(arrays) - 1)
         if not self._members or is_several:
+            if not outline(topic):
+                example = Setting("map", {"language": name})
+                raise DataError(
+                    f"{name} holds no numbers. For an instruction, use " + example + "."
+                )
             problem = "holds several arrays" if self._members else "holds no numbers"
             raise DataError(f"{name} {problem}. Name one of: {listing(outline(topic), 30)}.")
         if self._joints and not arrays:

@@ -3,9 +3,9 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from offlinekit.formats.rosbag.storage import (
     decoder_of,
     files_to_open,
 )
+from offlinekit.formats.streams.align import EVENTS
 from offlinekit.formats.streams.options import StreamOptions
 from offlinekit.formats.streams.recordings import Recording, read_recordings
 from offlinekit.formats.streams.stream import SECOND, Streams, Ticks
@@ -39,6 +40,9 @@ _MOST_SKEW = SECOND
 # A recorder goes on in its next file at once. To stop one and start another takes longer.
 _MOST_SPLIT_GAP = SECOND // 4
 _MOST_SURVEYED = 8
+# A stamp that lies further before its time of logging is from another clock.
+_LONGEST_DELAY = 10 * SECOND
+_LOGGED = "times of logging"
 _TEXT_COLUMNS = ("language", "task")
 _COMMANDS = re.compile("command|cmd|action|target|leader|master|teleop|joint_trajectory")
 
@@ -52,6 +56,13 @@ def read(probe: Probe[StreamOptions]) -> Dataset:
         is_whole_input = not name or not probe.path.is_dir()
         where = probe.name if is_whole_input else f"{probe.name.rstrip('/')}/{name}"
         bags.append(_Bag(name or probe.base_name, where, files, probe.options))
+    for path in probe.options.map:
+        if path not in _TEXT_COLUMNS and paths.root_of(path) not in paths.ROOTS:
+            raise DataError(
+                f"{probe.name}: " + Setting("map") + f" names no field {path}. Call it "
+                f"observations/{path} if the policy sees it, actions if it gives it, or else "
+                f"infos/{path}."
+            )
     if not probe.options.map:
         raise _survey(bags, probe.name)
     return read_recordings(bags, Source(probe.base_name, "rosbag"), probe.options, probe.name)
@@ -143,9 +154,23 @@ class _Bag(Recording):
         clock = options.clock and chosen.get(options.clock, [options.clock])[0]
         wanted = list(dict.fromkeys(name for names in fields.values() for name in names))
         timed = [*wanted, clock] if clock else wanted
-        heard, collectors = self._listen(wanted, [*timed, *texts.values()])
+        heard, collectors, faults = self._listen(wanted, [*timed, *texts.values()])
 
-        kind, times = _times({_topic_of(name): heard[_topic_of(name)] for name in timed})
+        # A topic of events, such as of successes, has no messages where there were none.
+        silent = {}
+        for path in EVENTS:
+            topics = [_topic_of(name) for name in fields.get(path, ())]
+            if topics and all(topic in faults for topic in topics):
+                silent[path] = faults[topics[0]]
+                del fields[path]
+        lasting = [name for path in fields if path not in EVENTS for name in fields[path]]
+        lasting += [clock] if clock else []
+        timed = [*lasting, *chain.from_iterable(fields.values())]
+        for topic in map(_topic_of, (*timed, *texts.values())):
+            if topic in faults:
+                raise DataError(faults[topic])
+        used = {topic: heard[topic] for topic in map(_topic_of, timed)}
+        kind, times = _times(used, set(map(_topic_of, lasting)))
         streams = {}
         for name, collector in collectors.items():
             try:
@@ -160,12 +185,17 @@ class _Bag(Recording):
             Ticks(np.sort(times[_topic_of(clock)])) if clock else None,
             {column: self._text(heard[_topic_of(name)], name) for column, name in texts.items()},
             unread,
+            silent,
+            _delays(used) if kind == _LOGGED else {},
         )
 
     def _listen(
         self, wanted: Sequence[str], needed: Sequence[str]
-    ) -> tuple[dict[str, _Heard], dict[str, Numbers | Camera]]:
-        """Go once through the messages of the topics that are needed."""
+    ) -> tuple[dict[str, _Heard], dict[str, Numbers | Camera], dict[str, str]]:
+        """Go once through the messages of the topics that are needed.
+
+        The last result says, for each of those that has no messages, which there are instead.
+        """
         topics = dict.fromkeys(map(_topic_of, needed))
         heard: dict[str, _Heard] = {}
         collectors: dict[str, Numbers | Camera] = {}
@@ -180,11 +210,13 @@ class _Bag(Recording):
                             collectors[name] = self._collector(name, heard[topic])
                 for topic, logged, data in storage.messages(topics):
                     heard[topic].add(file, logged, data)
+        faults = {}
         for topic in topics:
             if topic not in heard or not heard[topic].logged:
                 hint = suggestion(topic, sorted(available - {topic}))
-                raise DataError(f"{self.where} has no messages of {topic}. {hint}")
-        return heard, collectors
+                faults[topic] = f"{self.where} has no messages of {topic}. {hint}"
+        collectors = {n: each for n, each in collectors.items() if _topic_of(n) not in faults}
+        return heard, collectors, faults
 
     def _collector(self, name: str, heard: _Heard) -> Numbers | Camera:
         topic, _, member = name.partition(".")
@@ -206,13 +238,39 @@ def _topic_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _times(heard: Mapping[str, _Heard]) -> tuple[str, dict[str, IndexArray]]:
-    """Return what the times are, and those of each topic."""
+def _times(
+    heard: Mapping[str, _Heard], lasting: Collection[str]
+) -> tuple[str, dict[str, IndexArray]]:
+    """Return what the times are, and those of each topic.
+
+    Only the `lasting` topics decide, or a bag with a success would be timed unlike one without.
+    """
     logged = {topic: np.array(each.logged) for topic, each in heard.items()}
     stamps = {topic: np.array(each.stamps) for topic, each in heard.items()}
     if heard and _are_on_one_clock(stamps, logged):
         return "header stamps", stamps
-    return "times of logging", logged
+    times = {topic: stamps[topic] for topic in heard if topic in lasting}
+    if not times or not _are_on_one_clock(times, {topic: logged[topic] for topic in times}):
+        return _LOGGED, logged
+    densest = max(times, key=lambda topic: len(logged[topic]))
+    lags = logged[densest] - stamps[densest]
+    for topic in heard:
+        if topic not in lasting:
+            # An event gets the stamp that a message which was logged just then would have.
+            nearby = logged[densest].searchsorted(logged[topic]).clip(max=len(lags) - 1)
+            times[topic] = logged[topic] - lags[nearby]
+    return "header stamps", times
+
+
+def _delays(heard: Mapping[str, _Heard]) -> dict[str, float]:
+    """Return the usual seconds from stamp to logging, of the topics stamped by the same clock."""
+    delays = {}
+    for topic, each in heard.items():
+        if each.has_stamps:
+            delay = float(np.median(np.subtract(each.logged, each.stamps)))
+            if 0 < delay < _LONGEST_DELAY:
+                delays[topic] = delay / SECOND
+    return delays
 
 
 def _are_on_one_clock(stamps: dict[str, IndexArray], logged: dict[str, IndexArray]) -> bool:
@@ -284,6 +342,8 @@ def _suggested(topics: Mapping[str, Topic], members: Mapping[str, list[str]]) ->
             found[f"observations/images/{camera}"] = name
         elif names and _COMMANDS.search(name):
             found.setdefault("actions", name if kind.endswith("Twist") else f"{name}.{names[0]}")
+        elif kind == "std_msgs/msg/String" and re.search("task|instruction|language", name):
+            found.setdefault("language", f"{name}.data")
         elif kind.endswith("/JointState"):
             found.setdefault("observations/state", f"{name}.position")
         elif kind.endswith("/Odometry"):

@@ -18,8 +18,10 @@ from offlinekit.formats.streams.stream import SECOND, Stream, Streams, Ticks
 _MOST_PERIODS = 3
 # Cameras whose rates are this close count as equally slow, so jitter does not pick among them.
 _SAME_RATE = 1.05
-# Each of these messages is an event, which counts once, in the step in which it came.
-_EVENTS = ("rewards", *paths.FLAGS)
+# Rates that differ by more than this share are not one rate.
+RATE_TOLERANCE = 0.1
+# Each of these messages is an event, which counts once, in the latest step that is kept.
+EVENTS = ("rewards", *paths.FLAGS)
 
 
 class Use(NamedTuple):
@@ -78,7 +80,7 @@ def align(streams: Streams, options: StreamOptions, where: str) -> Aligned:
         rule, columns = _rule(path, options), []
         for stream in parts:
             rows = _rows(stream.times, rule, times, ends)
-            columns.append(_values(stream, rule, rows, times, ends))
+            columns.append(_values(stream, rule, rows, times, is_fresh))
             too_old = int(np.sum(is_too_old.get(stream, 0)))
             uses.append(_use(path, stream, rows[is_fresh], times[is_fresh], too_old))
         fields[path] = _joined(columns, path, where)
@@ -104,7 +106,7 @@ def _rule(path: str, options: StreamOptions) -> str:
     stated = [rule for pattern, rule in options.align.items() if paths.is_kept(path, [pattern], ())]
     if stated:
         return stated[-1]
-    if path in _EVENTS:
+    if path in EVENTS:
         return "sum"
     return "command" if paths.root_of(path) == "actions" else "latest"
 
@@ -113,7 +115,7 @@ def _steps(
     streams: Streams, options: StreamOptions, where: str
 ) -> tuple[IndexArray, float, float | None]:
     """Return the time of each step, their period and their rate."""
-    lasting = [s for path, parts in streams.fields.items() if path not in _EVENTS for s in parts]
+    lasting = [s for path, parts in streams.fields.items() if path not in EVENTS for s in parts]
     if not lasting:
         raise DataError(f"{where}: no observation or action is chosen. Use " + Setting("map") + ".")
     latest = max(lasting, key=lambda stream: stream.times[0])
@@ -133,6 +135,16 @@ def _steps(
         raise DataError(
             f"{where}: {latest.name} begins {late:,.3f} s after the last step. Check that the "
             "streams ran together, and that their times are from one clock."
+        )
+    measured = clock.rate if streams.times else 0
+    if options.fps and measured and abs(measured / options.fps - 1) > RATE_TOLERANCE:
+        raise DataError(
+            "{where}: {clock} ticks {rate:.3g} times a second, which is not {fps}. Leave out the "
+            "first for even steps at that rate, or the second for a step at each tick.",
+            where=where,
+            clock=Setting("clock", options.clock),
+            rate=clock.rate,
+            fps=Setting("fps", options.fps),
         )
     period = clock.period if np.isfinite(clock.period) else 1
     return times, period, options.fps or clock.rate or None
@@ -181,7 +193,7 @@ def _rows(sent: IndexArray, rule: str, times: IndexArray, ends: IndexArray) -> I
 
 
 def _values(
-    stream: Stream, rule: str, rows: IndexArray, times: IndexArray, ends: IndexArray
+    stream: Stream, rule: str, rows: IndexArray, times: IndexArray, is_fresh: BoolArray
 ) -> Field:
     if stream.is_camera:
         return views.take(stream.values, rows)
@@ -189,10 +201,11 @@ def _values(
     if rule == "linear":
         values = interpolated(stream, rows, times)
     elif rule == "sum":
-        first, stop = stream.times.searchsorted([times[0], ends[-1]])
+        # An operator may mark a success after the last frame, or while a sensor is silent.
+        first, kept = int(stream.times.searchsorted(times[0])), np.flatnonzero(is_fresh)
+        steps = kept[times[kept].searchsorted(stream.times[first:], "right") - 1]
         values = np.zeros((len(times), *stream.values.row_shape))
-        steps = times.searchsorted(stream.times[first:stop], "right") - 1
-        np.add.at(values, steps, stream.values.read(first, stop))
+        np.add.at(values, steps, stream.values.read(first, len(stream.times)))
     else:
         values = stream.values.take(rows)
     return views.with_description(ArrayField(values), stream.values.description)
@@ -216,7 +229,7 @@ def _use(path: str, stream: Stream, rows: IndexArray, times: IndexArray, too_old
         rate=stream.rate,
         messages=len(stream.times),
         dropped=stream.dropped,
-        repeated=0 if path in _EVENTS else int(np.count_nonzero(rows[1:] == rows[:-1])),
+        repeated=0 if path in EVENTS else int(np.count_nonzero(rows[1:] == rows[:-1])),
         mean_age=float(ages.mean()),
         largest_age=float(ages.max()),
         too_old=too_old,

@@ -19,14 +19,14 @@ from offlinekit.fields import paths, views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats.assemble import assemble
 from offlinekit.formats.assemble.episodes import ArrayEpisode, Episode, Episodes
-from offlinekit.formats.streams.align import Aligned, Use, align
+from offlinekit.formats.streams.align import RATE_TOLERANCE, Aligned, Use, align
 from offlinekit.formats.streams.options import StreamOptions
 from offlinekit.formats.streams.stream import SECOND, Streams
 from offlinekit.formats.streams.survey import UnchosenError
 from offlinekit.storage.inputs import reading
 
-# Recordings whose rates differ by more than this share are not at one rate.
-_RATE_TOLERANCE = 0.1
+# An action that is held for this many of its stream's periods may be one of a dead publisher.
+_LONG_HELD = 10
 # What is not wanted is never asked for, but `keep` and `drop` must find its name.
 _UNREAD: Field = ArrayField(np.empty(0))
 
@@ -62,6 +62,7 @@ def read_recordings(
     results = list(
         runner.in_processes(partial(_steps_or_fault, options), chosen, "Reading streams")
     )
+    _fill_in_events(results)
     _match_columns(results, recordings)
     rate = _common_rate(results, recordings)
     dataset = assemble(_Episodes(where, recordings, results), replace(source, fps=rate), options)
@@ -72,6 +73,7 @@ def read_recordings(
     (source,) = dataset.manifest.sources
     sources = (replace(source, details=source.details | details),)
     dataset = replace(dataset, manifest=replace(dataset.manifest, sources=sources))
+    _note_timing(dataset.name, sound, details, rate)
     return _without_stale_steps(dataset, sound, details)
 
 
@@ -94,7 +96,7 @@ def _ended(aligned: Aligned, where: str) -> Aligned:
         if path in fields:
             flags = fields[path][:].reshape(len(aligned.times), -1).any(axis=1)
             fields[path], rows = ArrayField(flags), np.flatnonzero(flags)
-            if len(rows) and rows[-1] - rows[0] >= len(rows):
+            if len(rows) and aligned.is_fresh[rows[0] : rows[-1] + 1].sum() > len(rows):
                 raise DataError(
                     f"{where}: {path} is set at steps {listing(rows, 3)}, but a recording is one "
                     "episode. Record each on its own, or read the flag as an info."
@@ -103,6 +105,21 @@ def _ended(aligned: Aligned, where: str) -> Aligned:
     fields = {path: views.first_rows(field, steps) for path, field in fields.items()}
     times, is_fresh, stalls = aligned.times[:steps], aligned.is_fresh[:steps], aligned.stalls
     return Aligned(times, fields, is_fresh, stalls[stalls < steps], aligned.rate, aligned.uses)
+
+
+def _fill_in_events(results: list[_Steps | str]) -> None:
+    """An event that some recordings have, and others not, did not happen in those."""
+    sound = [each for each in results if isinstance(each, _Steps)]
+    examples: dict[str, Field] = {}
+    for each in sound:
+        examples |= each.aligned.fields
+    for each in sound:
+        for path, fault in each.streams.silent.items():
+            if path not in examples:
+                raise DataError(fault)
+            like = examples[path]
+            zeros = np.zeros((len(each.aligned.times), *like.row_shape), like.dtype)
+            each.aligned.fields[path] = views.with_description(ArrayField(zeros), like.description)
 
 
 def _match_columns(results: list[_Steps | str], recordings: Sequence[Recording]) -> None:
@@ -150,7 +167,7 @@ def _common_rate(results: list[_Steps | str], recordings: Sequence[Recording]) -
         return None
     usual = sorted(rates.values())[len(rates) // 2]
     for index, rate in rates.items():
-        if abs(rate - usual) > _RATE_TOLERANCE * usual:
+        if abs(rate - usual) > RATE_TOLERANCE * usual:
             results[index] = (
                 f"{recordings[index].where} has {rate:.3g} steps a second, where most have "
                 f"{usual:.3g}. Bring all to one rate with " + Setting("fps", round(usual, 1)) + "."
@@ -203,6 +220,30 @@ def _details(sound: list[_Steps]) -> Json:
             entry[count] = sum(getattr(use, count) for use in group)
         streams.append(entry)
     return {"times": " and ".join(times), "streams": streams}
+
+
+def _note_timing(name: str, sound: list[_Steps], details: Json, rate: float | None) -> None:
+    if not details:
+        return
+    log.info(f"{name}: lined the streams up by their {details['times']}.")
+    delays = defaultdict(list)
+    for each in sound:
+        for stream, delay in each.streams.delays.items():
+            delays[stream].append(delay)
+    for stream, of_recordings in delays.items():
+        delay = float(np.median(of_recordings))
+        if rate and delay * rate > 1:
+            log.info(
+                f"{name}: {stream} was logged {delay:.3g} s after its stamps, so its messages are "
+                "that much older than their steps. Stamps count only if every stream has them."
+            )
+    for entry in details["streams"]:
+        is_action = paths.root_of(entry["field"]) == "actions"
+        if is_action and entry["largest_age"] * entry["rate"] > _LONG_HELD:
+            log.info(
+                f"{name}: {entry['stream']} falls silent for up to {entry['largest_age']:.3g} s, "
+                "and its last command is the action meanwhile."
+            )
 
 
 def _without_stale_steps(dataset: Dataset, sound: list[_Steps], details: Json) -> Dataset:

@@ -86,6 +86,8 @@ class Streams:
         clock: The times of the stream that `clock` names, if that is no field.
         columns: Values that describe the whole recording.
         unread: The fields that `keep` and `drop` leave out.
+        silent: For each field of events of which none came: what to say if none does anywhere.
+        delays: By stream, how many seconds its messages are older than their times say.
     """
 
     fields: dict[str, list[Stream]]
@@ -93,3 +95,5 @@ class Streams:
     clock: Ticks | None = None
     columns: dict[str, str] = field(default_factory=dict)
     unread: tuple[str, ...] = ()
+    silent: dict[str, str] = field(default_factory=dict)
+    delays: dict[str, float] = field(default_factory=dict)
