@@ -79,6 +79,11 @@ def side(dataset: Dataset, mask: str | None, purpose: str, option: str = "mask")
         chosen, name = training_side(dataset, option), "the training side"
     elif mask in dataset.episode_masks:
         chosen, name = dataset.episode_masks[mask], f"the mask {mask}"
+        # A mask such as `clean` says nothing of sides, so it does not let held-out episodes in.
+        if is_split(dataset) and not (is_training(mask) or is_held_out(mask) or has_folds(dataset)):
+            trained = chosen & training_side(dataset)
+            if trained.any():
+                chosen, name = trained, f"{name}, on the training side,"
     elif mask == ALL:
         chosen, name = np.ones(dataset.episodes, bool), "every side"
     else:

@@ -59,7 +59,7 @@ def test_tables_are_paired_by_time(tmp_path, title, clock):
 def test_times_of_no_known_unit_are_refused(tmp_path):
     write_table(tmp_path / "observations.csv", time=[0, 33, 66], q=[1, 2, 3])
     write_table(tmp_path / "actions.csv", time=[0, 33, 66], a=[1, 2, 3])
-    with pytest.raises(DataError, match=r"actions\.csv: time .* timestamp_ms"):
+    with pytest.raises(DataError, match=r"actions: time .* timestamp_ms"):
         offlinekit.open(tmp_path)
 
 
@@ -159,3 +159,19 @@ def test_a_title_and_the_order_of_columns_change_nothing(tmp_path):
     path.write_text("Commands of Tuesday\n\n" + path.read_text(), "utf-16")
     dataset = offlinekit.open(tmp_path)
     assert_allclose(dataset["actions"][:10], dataset["observations"][:10])
+
+
+def test_a_table_beside_its_frames_keeps_its_episodes_and_next_observations(tmp_path):
+    steps = np.array([0, 1, 2, 10, 11])
+    write_table(
+        tmp_path / "log.csv", obs=steps, next_obs=steps + 1, action=steps, done=[0, 0, 1, 0, 1]
+    )
+    write_video(tmp_path / "top.mp4", 5, 25)
+    arrays = offlinekit.load(dataset := offlinekit.open(tmp_path), drop="observations/top")
+    assert dataset.lengths.tolist() == [3, 2]
+    assert arrays["terminals"].tolist() == [False, False, True, False, True]
+    assert dataset.finals["observations/state"].values[:].tolist() == [3, 12]
+    assert_allclose(reds(dataset, "observations/top", 4), range(5), atol=0.5)
+    assert dataset.manifest.sources[0].fps == 25
+    with pytest.raises(DataError, match="done shows that log holds several episodes"):
+        offlinekit.open(tmp_path, clock="top")

@@ -134,3 +134,10 @@ SAMPLERS = {
 def test_samplers(sampler, seed):
     clean, poisoned = (SAMPLERS[sampler](recording(seed, poison)) for poison in (1, 1e6))
     np.testing.assert_equal(poisoned, clean)
+
+
+def test_a_mask_that_is_no_side_lets_no_held_out_episode_in():
+    steps = {"observations": np.arange(4.0), "actions": np.zeros(4), "terminals": np.ones(4)}
+    dataset = ok.mask(ok.from_arrays(steps), name="valid", episodes=[3])
+    dataset = ok.mask(dataset, name="good", episodes=[1, 2, 3])
+    assert ok.stats(dataset, mask="good")["fields"]["observations"]["max"] == [2]

@@ -1,51 +1,36 @@
 """Reads a folder's tables, arrays, pictures and videos as streams."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
 from offlinekit.base.messages import DataError, Setting, listing, log, suggestion
-from offlinekit.base.types import Array, IndexArray
+from offlinekit.base.types import IndexArray
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.manifest import Source
 from offlinekit.fields import paths, views
-from offlinekit.fields.field import ArrayField, Field
-from offlinekit.fields.meaning import Form, Meaning
+from offlinekit.fields.field import Field
 from offlinekit.formats.arrays import aliases
-from offlinekit.formats.arrays.files import file_tree, hdf5_tree
-from offlinekit.formats.arrays.frames import FileContents
-from offlinekit.formats.format import Probe
+from offlinekit.formats.arrays.recut import recut
+from offlinekit.formats.format import InapplicableOptionError, Probe
+from offlinekit.formats.streams.files import File, open_camera, open_table, stem_of, with_times
 from offlinekit.formats.streams.layout import (
     COMMANDED,
     Files,
-    are_stamped,
-    number_of,
-    pictures_in,
     recordings_in,
 )
 from offlinekit.formats.streams.options import FolderOptions
 from offlinekit.formats.streams.recordings import Recording, read_recordings
-from offlinekit.formats.streams.stream import SECOND, Stream, Streams, Ticks
+from offlinekit.formats.streams.stream import SECOND, Streams, Ticks
 from offlinekit.formats.streams.survey import UnchosenError, entry_of
-from offlinekit.formats.tables.cells import Table, as_numbers
-from offlinekit.formats.tables.files import Nested, read_table
-from offlinekit.formats.tables.listing import is_table
-from offlinekit.formats.tables.names import is_known
-from offlinekit.formats.tables.options import TableOptions
-from offlinekit.formats.tables.times import is_time, nanoseconds
-from offlinekit.storage.hdf5.guards import is_hdf5
-from offlinekit.storage.hdf5.tree import Hdf5File
-from offlinekit.storage.inputs import InputFile
-from offlinekit.storage.media.pictures import PictureFrames
-from offlinekit.storage.numpy.trees import flatten
+from offlinekit.formats.tables import reader as tables_reader
+from offlinekit.formats.tables.listing import tables_in
+from offlinekit.formats.tables.times import is_time
 
-_NUMBERING = re.compile(r"[\s_.:\-/]?\[?\d+\]?$")
-# These columns count rows, and are no values.
-_COUNTERS = ("", "index", "frame", "frame_index", "frame_id", "seq", *aliases.STEP_NUMBERS)
 _ROLES = ("observations", "actions", "rewards", *paths.FLAGS)
 _TEXT_COLUMNS = ("language", "instruction", "task")
 
@@ -57,75 +42,94 @@ def read(probe: Probe[FolderOptions]) -> Dataset:
         recordings.append(_Folder(name or probe.base_name, where, files, probe.options))
     if not recordings:
         raise DataError(f"{probe.name}: it holds no tables or arrays. Check the path.")
-    return read_recordings(
-        recordings, Source(probe.base_name, "streams"), probe.options, probe.name
-    )
+    options, tables = probe.options, [path for each in recordings for path in each.tables]
+    if tables == tables_in(probe.path.absolute()):
+        first = _first_sound(recordings)
+        if first and first.goes_by_row:
+            return _read_by_row(probe, recordings, first)
+    for name in ("axes", "autoreset", "first_row", "last_row", "filled_rows", "oldest_row"):
+        if getattr(options, name):
+            fact = f"{probe.name}: " + Setting(name) + " does not apply to streams."
+            raise InapplicableOptionError(fact, name)
+    dataset = read_recordings(recordings, Source(probe.base_name, "streams"), options, probe.name)
+    return recut(dataset, options)
 
 
-@dataclass
-class _File:
-    """The rows of one table, file of arrays or camera. A camera has one column, with no title."""
-
-    name: str
-    columns: dict[str, Field]
-    rows: int
-    times: IndexArray | None = None
-    # Of a video: when each frame is shown.
-    shown: IndexArray | None = None
-
-    @property
-    def is_camera(self) -> bool:
-        return "" in self.columns
-
-    @property
-    def titles(self) -> list[str]:
-        """The columns that hold values."""
-        numeric = (title for title, column in self.columns.items() if column.is_numeric)
-        return [title for title in numeric if self.is_camera or title.lower() not in _COUNTERS]
-
-    def stream(self, titles: list[str]) -> Stream:
-        assert self.times is not None
-        is_whole = len(titles) == len(self.titles)
-        name = self.name if is_whole else f"{self.name}.{_NUMBERING.sub('', titles[0])}"
-        parts = [self.columns[title] for title in titles]
-        if len(parts) == 1:
-            return Stream(name, self.times, parts[0])
-        blocks = [part[:].reshape(self.rows, -1) for part in parts]
-        names = []
-        for title, block in zip(titles, blocks, strict=True):
-            width = block.shape[1]
-            names += [title] if width == 1 else [f"{title}[{index}]" for index in range(width)]
-        meaning = Meaning(names=tuple(names), forms=_forms(names))
-        return Stream(
-            name, self.times, views.with_description(ArrayField(np.hstack(blocks)), meaning)
-        )
+def _first_sound(recordings: list["_Folder"]) -> "_Folder | None":
+    for recording in recordings:
+        with suppress(DataError):  # Reading it will say what is wrong.
+            if recording.stems and recording.cameras:
+                return recording
+    return None
 
 
-def _forms(names: list[str]) -> tuple[Form, ...]:
-    """Four columns such as qx, qy, qz, qw say that they are a quaternion, and in which order."""
-    forms = [Form()] * len(names)
-    for first in range(len(names) - 3):
-        four = [name.lower() for name in names[first : first + 4]]
-        order = "".join(name[-1:] for name in four)
-        if order in ("xyzw", "wxyz") and len({name[:-1] for name in four}) == 1:
-            forms[first : first + 4] = [Form(rotation=f"quat-{order}")] * 4
-    return tuple(forms)
+def _read_by_row(
+    probe: Probe[FolderOptions], recordings: list["_Folder"], first: "_Folder"
+) -> Dataset:
+    """One table and a frame for each row need no lining up. It keeps its flags and episodes."""
+    options = probe.options
+    cameras = {name: f"observations/{name}" for name in first.found.cameras}
+    names = {field: name for name, field in cameras.items() if name not in options.map.values()}
+    # Beside cameras, observations are a group.
+    usual = aliases.with_aliases(first.stems, options.map)
+    for root in ("observations", "next_observations"):
+        if usual.get(root):
+            names[f"{root}/state"] = usual[root]
+    given = {field: name for field, name in options.map.items() if f"{field}/state" not in names}
+    by_table = {each.tables[0]: each for each in recordings}
+
+    def frames(table: Path) -> dict[str, Field]:
+        own = by_table[table]
+        opened = (open_camera(name, path, own.where) for name, path in own.found.cameras.items())
+        return {camera.name: camera.columns[""] for camera in opened}
+
+    probe.options = replace(options, map=names | given)
+    dataset = tables_reader.read(probe, frames)
+    shown = next((each.shown for each in first.cameras[0] if each.shown is not None), None)
+    if shown is None or options.fps or dataset.manifest.sources[0].fps:
+        return dataset
+    rate = round(Ticks(shown).rate, 2)
+    return replace(dataset, manifest=dataset.manifest.with_fps(rate, dataset.name))
 
 
 # For each field: the columns that it takes of each file.
-_Choice = dict[str, list[tuple[_File, list[str]]]]
+_Choice = dict[str, list[tuple[File, list[str]]]]
 
 
 class _Folder(Recording):
     def __init__(self, name: str, where: str, files: Files, options: FolderOptions) -> None:
         super().__init__(name, where, [*files.tables.values(), *files.cameras.values()])
         self.found, self.options = files, options
+        self.tables = list(files.tables.values())
+
+    @property
+    def goes_by_row(self) -> bool:
+        """Whether it is one table with a frame for each row, and no other steps are asked for."""
+        options = self.options
+        if len(self.tables) > 1 or options.clock or options.align or options.max_age is not None:
+            return False
+        (table, *others), cameras = self._files, self.cameras[0]
+        fit = (each.times is None and 0 <= each.rows - table.rows <= 1 for each in cameras)
+        return all(fit) and not others and not (options.fps and any(map(is_time, table.columns)))
+
+    @property
+    def stems(self) -> list[str]:
+        """What its columns are called: each alone, and numbered ones together."""
+        titles = [title for file in self._files for title in file.columns]
+        return list(dict.fromkeys([*map(stem_of, titles), *titles]))
+
+    @property
+    def _files(self) -> list[File]:
+        files = []
+        for name, path in self.found.tables.items():
+            files += open_table(name, path, self.where, self.options)
+        return files
 
     def streams(self) -> Streams:
-        tables = []
-        for name, path in self.found.tables.items():
-            tables += self._tables(name, path)
-        cameras, unread = self._cameras()
+        tables = [with_times(file, f"{self.where}: {file.name}") for file in self._files]
+        cameras, unread = self.cameras
+        for table in tables:
+            _require_one_episode(table, self.where)
         files = [*tables, *cameras]
         choice = self._choice(files, unread)
         used = {file.name: file for parts in choice.values() for file, _ in parts}
@@ -137,59 +141,19 @@ class _Folder(Recording):
         ticks = Ticks(np.sort(clock.times)) if clock and clock.times is not None else None
         return Streams(fields, times, ticks, _texts(tables), tuple(unread))
 
-    def _tables(self, name: str, path: Path) -> list[_File]:
-        where = f"{self.where}: {path.name}"
-        options = TableOptions(encoding=self.options.encoding, decimal=self.options.decimal)
-        columns: dict[str, Field | Array] = {}
-        if is_table(path):
-            table = read_table(path, where, _is_looked_for, options)
-            if isinstance(table, Nested):
-                raise DataError(f"{where} is no table. Give each line one object.")
-            columns = _arrays_of(table)
-        elif is_hdf5(path):
-            columns, _ = flatten(hdf5_tree(Hdf5File(path, self.options.allow_links).root), where)
-        else:
-            columns, _ = flatten(file_tree(InputFile(path, where), name, options), where)
-
-        # Arrays of other lengths, in one file, are other streams.
-        by_rows: dict[int, dict[str, Field]] = {}
-        for title, values in columns.items():
-            if values.shape and len(values):
-                field = values if isinstance(values, Field) else ArrayField(values)
-                by_rows.setdefault(len(field), {})[title or "index"] = field
-        return [_timed(_File(name, fields, rows), where) for rows, fields in by_rows.items()]
-
-    def _cameras(self) -> tuple[list[_File], list[str]]:
-        """Return the cameras that are wanted, and the fields of the others, which stay shut."""
+    @property
+    def cameras(self) -> tuple[list[File], list[str]]:
+        """The cameras that are wanted, and the fields of the others, which stay shut."""
         cameras, unread, given = [], [], self.options.map
         for name, path in self.found.cameras.items():
             field = next((ours for ours in given if given[ours] == name), f"observations/{name}")
             if self.options.wants(field) and given.get(field) != "":
-                cameras.append(self._camera(name, path))
+                cameras.append(open_camera(name, path, self.where))
             else:
                 unread.append(field)
         return cameras, unread
 
-    def _camera(self, name: str, path: Path) -> _File:
-        where = f"{self.where}: {path.name}"
-        if not path.is_dir():
-            from offlinekit.storage.media.video import Frames, read_header
-
-            video = read_header(path, where)
-            clip = Frames(video, video.frames)
-            shown = np.rint((clip.times - clip.times[0]) * SECOND).astype(np.int64)
-            return _File(name, {"": clip}, len(clip), shown=shown)
-        pictures = pictures_in(path)
-        frames = PictureFrames.like_first(FileContents(pictures), where)
-        if frames is None:
-            raise DataError(f"{where}: {pictures[0].name} is no JPEG or PNG file. Copy it again.")
-        camera = _File(name, {"": frames}, len(frames))
-        if are_stamped(pictures):
-            kind = float if "." in number_of(pictures[0]) else int
-            camera.times = nanoseconds(np.array([kind(number_of(each)) for each in pictures]))
-        return camera
-
-    def _choice(self, files: list[_File], unread: list[str]) -> _Choice:
+    def _choice(self, files: list[File], unread: list[str]) -> _Choice:
         """Take the fields that `map` names, and then those whose names are usual."""
         given, choice = self.options.map, {}
         for path, names in given.items():
@@ -228,7 +192,7 @@ class _Folder(Recording):
             }
         return choice
 
-    def _named(self, name: str, files: list[_File]) -> list[tuple[_File, list[str]]]:
+    def _named(self, name: str, files: list[File]) -> list[tuple[File, list[str]]]:
         """A name is a file's, a column's, or `FILE.COLUMN`. A column's may be a glob or a stem."""
         whole = [(file, file.titles) for file in files if file.name == name and file.titles]
         found = []
@@ -237,7 +201,7 @@ class _Folder(Recording):
             titles = [
                 title
                 for title in file.titles
-                if title == pattern or fnmatchcase(title, pattern) or _stem(title) == pattern
+                if title == pattern or fnmatchcase(title, pattern) or stem_of(title) == pattern
             ]
             found += [(file, titles)] if titles and not file.is_camera else []
         if len(whole or found) == 1:
@@ -249,13 +213,13 @@ class _Folder(Recording):
         known += [f"{file.name}.{title}" for file in files for title in file.titles if title]
         raise DataError(f"{self.where} has no stream {name}. {suggestion(name, known)}")
 
-    def _clock(self, files: list[_File], choice: _Choice) -> _File | None:
+    def _clock(self, files: list[File], choice: _Choice) -> File | None:
         name = self.options.clock
         if name is None:
             return None
         return choice[name][0][0] if name in choice else self._named(name, files)[0][0]
 
-    def _give_times(self, used: list[_File], files: list[_File]) -> str | None:
+    def _give_times(self, used: list[File], files: list[File]) -> str | None:
         """A file without times has those of another with as many rows, or else goes by row."""
         timed = [file for file in files if file.times is not None]
         untimed = [file for file in used if file.times is None]
@@ -274,7 +238,7 @@ class _Folder(Recording):
             file.rows, file.times = rows, np.arange(rows) if shown is None else shown[:rows]
         return None if shown is None or self.options.fps else "times of the video"
 
-    def _borrowed(self, file: _File, timed: list[_File]) -> IndexArray | None:
+    def _borrowed(self, file: File, timed: list[File]) -> IndexArray | None:
         alike = [other for other in timed if other.rows == file.rows]
         # As in wrist_timestamps.csv, beside wrist.mp4.
         alike = [other for other in alike if other.name.startswith(file.name)] or alike
@@ -286,7 +250,7 @@ class _Folder(Recording):
             return file.shown
         raise self._unpaired([file, *timed])
 
-    def _unpaired(self, files: list[_File]) -> DataError:
+    def _unpaired(self, files: list[File]) -> DataError:
         counts = listing(f"{file.name} has {file.rows:,}" for file in files)
         untimed = next(file for file in reversed(files) if file.times is None)
         return DataError(
@@ -296,64 +260,26 @@ class _Folder(Recording):
         )
 
 
-def _arrays_of(table: Table) -> dict[str, Field | Array]:
-    arrays: dict[str, Field | Array] = {}
-    for title, column in table.columns.items():
-        first = column.values[0]
-        is_dates = is_time(title) and isinstance(first, str) and ":" in first
-        column = column if is_dates else as_numbers(column)
-        if column.spoilt and not is_dates:
-            row, fault = column.spoilt
-            raise DataError(f"{table.name}: {table.place(row)}: {title} " + fault + ".")
-        if is_time(title) and column.first_empty is not None:
-            place = table.place(column.first_empty)
-            raise DataError(
-                f"{table.name}: {place}: {title} is empty. Fill it in, or delete the row."
-            )
-        if isinstance(column.values, np.ndarray):
-            arrays[title] = column.values
-    return arrays
-
-
-def _is_looked_for(title: str) -> bool:
-    return is_time(title) or is_known((), title)
-
-
-def _stem(title: str) -> str:
-    return _NUMBERING.sub("", title) or title
-
-
-def _timed(file: _File, where: str) -> _File:
-    """Take a file's times out of its columns."""
+def _require_one_episode(file: File, where: str) -> None:
     for title, column in file.columns.items():
-        if aliases.spelling(title) in aliases.EPISODE_IDS and len(set(column[:].flat)) > 1:
-            raise DataError(
-                f"{where}: {title} changes, but a recording is one episode. Give each a folder, or "
-                "read the table alone."
-            )
-    titles = [title for title in file.columns if is_time(title.rpartition("/")[2])]
-    if len(file.columns) == 1 and not titles and is_time(file.name.rpartition("_")[2]):
-        titles = list(file.columns)
-    if not titles:
-        return file
-    values = file.columns[titles[0]][:].reshape(file.rows, -1)[:, 0]
-    times = nanoseconds(values, titles[0].rpartition("/")[2])
-    if times is None:
-        raise DataError(
-            f"{where}: {titles[0]} has a cell that is no time, or does not show its unit. Fill in "
-            "every cell, and call it timestamp_s, timestamp_ms, timestamp_us or timestamp_ns."
-        )
-    columns = {title: column for title, column in file.columns.items() if title not in titles}
-    return replace(file, columns=columns, times=times)
+        name = aliases.spelling(title)
+        if name in (*aliases.EPISODE_IDS, *aliases.DONE):
+            values = column[:].reshape(file.rows, -1)[:, 0]
+            changes = np.count_nonzero(values[1:] != values[:-1])
+            if changes > (name in aliases.DONE):
+                raise DataError(
+                    f"{where}: {title} shows that {file.name} holds several episodes, but a "
+                    "recording is one. Give each a folder, or read the table alone."
+                )
 
 
-def _usual_fields(file: _File, titles: list[str]) -> dict[str, list[str]]:
+def _usual_fields(file: File, titles: list[str]) -> dict[str, list[str]]:
     """Return the columns of each field, by the names of the columns or else of the file."""
     if file.is_camera:
         return {f"observations/{file.name}": titles} if titles else {}
     stems: dict[str, list[str]] = {}
     for title in titles:
-        stems.setdefault(_stem(title), []).append(title)
+        stems.setdefault(stem_of(title), []).append(title)
     roles = _roles(stems)
     own = next(iter(_roles({file.name: []})), None)
     if own and titles and roles.keys() <= {own}:
@@ -370,14 +296,13 @@ def _roles(stems: Mapping[str, list[str]]) -> dict[str, list[str]]:
     found = aliases.with_aliases(stems, {})
     roles = {}
     for ours, theirs in found.items():
-        # A flag that is set at every end, or at none, does not say how this episode ended.
-        is_done = aliases.spelling(theirs) in (*aliases.DONE, *aliases.NOT_DONE)
-        if paths.root_of(ours) in _ROLES and not is_done:
+        is_inverted = aliases.spelling(theirs) in aliases.NOT_DONE
+        if paths.root_of(ours) in _ROLES and not is_inverted:
             roles[ours] = aliases.members(theirs, stems)
     return {role: names for role, names in roles.items() if names}
 
 
-def _texts(tables: list[_File]) -> dict[str, str]:
+def _texts(tables: list[File]) -> dict[str, str]:
     for table in tables:
         for title, column in table.columns.items():
             if title.lower() in _TEXT_COLUMNS and column.kind == "text":
@@ -385,11 +310,11 @@ def _texts(tables: list[_File]) -> dict[str, str]:
     return {}
 
 
-def _unchosen(where: str, files: list[_File], choice: _Choice) -> UnchosenError:
+def _unchosen(where: str, files: list[File], choice: _Choice) -> UnchosenError:
     entries = []
     for file in files:
         times = np.zeros(file.rows, np.int64) if file.times is None else np.sort(file.times)
-        members = [] if file.is_camera else list(dict.fromkeys(map(_stem, file.titles)))
+        members = [] if file.is_camera else list(dict.fromkeys(map(stem_of, file.titles)))
         kind = "camera" if file.is_camera else "table"
         entries.append(entry_of(file.name, kind, [Ticks(times)], members))
     tables = [file.name for file in files if file.titles and not file.is_camera]

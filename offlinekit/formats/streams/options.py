@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
 from offlinekit.base.messages import Setting, UsageError
 from offlinekit.base.options import Option
 from offlinekit.formats.arrays.options import NameMap
 from offlinekit.formats.format import ReadOptions
+from offlinekit.formats.tables.options import TableOptions
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,5 @@ class StreamOptions(ReadOptions):
 
 
 @dataclass(frozen=True)
-class FolderOptions(StreamOptions):
+class FolderOptions(StreamOptions, TableOptions):
     """With the options of the tables that a folder holds."""
-
-    encoding: Annotated[str | None, Option("NAME")] = None
-    decimal: Literal["point", "comma"] | None = None

@@ -29,11 +29,14 @@ from offlinekit.formats.tables.options import TableOptions
 from offlinekit.formats.tables.times import is_time
 from offlinekit.storage.inputs import InputFile
 
+# Gets a table's path, and returns more arrays that go with its rows.
+Beside = Callable[[Path], dict[str, Any]]
 
-def read(probe: Probe[TableOptions]) -> Dataset:
+
+def read(probe: Probe[TableOptions], beside: Beside | None = None) -> Dataset:
     where, options, source = probe.name, probe.options, Source(probe.base_name, "tables")
     if probe.path.is_dir():
-        folder = _Folder(probe.path, where, options)
+        folder = _Folder(probe.path, where, options, beside)
         tables, names = list(folder.tables.values()), list(folder.tables)
         assemble = partial(_read_folder, folder, source)
     else:
@@ -134,7 +137,9 @@ def _steps_or_fault(options: TableOptions, file: InputFile) -> Steps | str:
 class _Folder(EpisodeTrees):
     """The tables of a folder. Parsing costs too much to repeat, so all are kept in memory."""
 
-    def __init__(self, folder: Path, where: str, options: TableOptions) -> None:
+    def __init__(
+        self, folder: Path, where: str, options: TableOptions, beside: Beside | None
+    ) -> None:
         found = tables_in(folder)
         if not found:
             raise DataError(f"{where}: it holds no tables, such as CSV files.")
@@ -154,6 +159,8 @@ class _Folder(EpisodeTrees):
             if isinstance(steps, str):
                 self._parts[name] = file, DataError(steps)
                 continue
+            if beside:
+                steps = replace(steps, arrays=steps.arrays | beside(file.path))
             self.tables[name] = steps
             for number, arrays in enumerate(_recordings(steps), 1):
                 self._parts[name if number == 1 else f"{name} ({number})"] = file, arrays
