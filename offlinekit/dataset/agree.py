@@ -50,6 +50,9 @@ def made_to_agree(
     Args:
         per_source: Let each keep its own scales, rate and forms.
     """
+    names = [part.name for part in parts]
+    if len(set(names)) < len(names):  # A refusal must tell them apart.
+        parts = [replace(p, name=f"{p.name} (input {n})") for n, p in enumerate(parts, 1)]
     _require_same_style(parts)
     _require_same_masks(parts)
     shared = _shared_fields(parts, advice)
@@ -65,7 +68,10 @@ def made_to_agree(
         chains = [part.manifest.transforms_of(path) for part in parts]
         if any(chain != chains[0] for chain in chains):
             restated.append(Restated(path, _common_transforms(parts, path, per_source, advice)))
-    return [replace(part, manifest=part.manifest.with_edits(*restated)) for part in parts]
+    return [
+        replace(part, name=name, manifest=part.manifest.with_edits(*restated))
+        for part, name in zip(parts, names, strict=True)
+    ]
 
 
 def _shared_fields(parts: Sequence[Dataset], advice: Advice) -> list[str]:

@@ -110,3 +110,9 @@ def test_select_limit_and_where_agree(tmp_path, seed):
     np.testing.assert_equal(Transitions(path, **where)[:], Transitions(selected)[:])
     by_where, by_select = WeightedSampler(path, 200, **where), WeightedSampler(selected, 200)
     np.testing.assert_equal(by_where.sample(), by_select.sample())
+
+
+def test_a_refusal_tells_two_inputs_of_one_name_apart():
+    steps = {"observations": np.arange(4.0), "actions": np.zeros(4), "terminals": [0, 0, 0, 1]}
+    with pytest.raises(ok.DataError, match=r"\(input 2\) has 30 .* \(input 1\) has 10"):
+        ok.mix(ok.from_arrays(steps, fps=10), ok.from_arrays(steps, fps=30))
