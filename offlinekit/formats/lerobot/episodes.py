@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,12 @@ from offlinekit.formats.lerobot.meta import Feature, Meta, open_table
 from offlinekit.storage import cache
 from offlinekit.storage.inputs import InputFile, reading, regular_numbers
 from offlinekit.storage.media.pictures import recognised
-from offlinekit.storage.media.video import Frames, read_header
+from offlinekit.storage.media.video import Frames, Video, read_header
 
 # An episode whose instruction changes has this column, for the reader to see.
 TASK_CHANGES = "attrs/task_changes"
 
+_MOST_HEADERS, _MOST_PAIRED_ROWS = 20_000, 2_000_000
 _UNFINISHED = (
     "has no footer, so none of its episodes can be read. If it is a copy, copy it again. If the "
     "recorder crashed, they are lost."
@@ -185,6 +187,9 @@ class LeRobotEpisodes(Episodes):
         self._cameras = [self.features[path] for path in read if self.features[path].is_video]
         self._tables: cache.LruCache[Table] = cache.LruCache(2)
         self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
+        # Random batches come back to each video, and to each episode's frames of each camera.
+        self._headers: cache.LruCache[Video] = cache.LruCache(_MOST_HEADERS)
+        self.paired: cache.LruCache[IndexArray] = cache.LruCache(_MOST_PAIRED_ROWS)
         self.tasks = self._tasks()
         # For an episode whose frames another claims too: that one's number, by camera.
         self.rivals: dict[tuple[int, str], int] = {}
@@ -264,7 +269,8 @@ class LeRobotEpisodes(Episodes):
 
     def video(self, file: str) -> Frames:
         def opened() -> Frames:
-            header = read_header(self.meta.root / file, f"{self.where}: {file}")
+            path, where = self.meta.root / file, f"{self.where}: {file}"
+            header = self._headers.get(file, lambda: read_header(path, where))
             return Frames(header, header.frames)
 
         return self._videos.get(file, opened)
@@ -288,9 +294,16 @@ class _Episode(Episode):
     def __init__(self, source: LeRobotEpisodes, place: Place, where: str) -> None:
         self._source, self._meta = source, source.meta
         self._number, self._where = place.number, where
-        self._table = source.table(place.file)
-        self._rows = place.rows or range(int(self._table.offsets[-1]))
+        self._place = place
         self._record = source.meta.records.get(place.number, {})
+
+    @cached_property
+    def _table(self) -> Table:
+        return self._source.table(self._place.file)
+
+    @property
+    def _rows(self) -> range:
+        return self._place.rows or range(int(self._table.offsets[-1]))
 
     def length(self) -> int:
         return len(self._rows)
@@ -337,7 +350,11 @@ class _Episode(Episode):
         try:
             file = self._video_file(camera)
             frames = self._source.video(file)
-            paired = self._paired(camera, frames, file)
+            paired = self._source.paired.get(
+                (self._number, camera.key),
+                lambda: self._paired(camera, frames, file),
+                len(self._place.rows or frames),
+            )
             return views.take(self._as_distances(camera, frames), paired)
         except DataError as error:
             raise DataError(
