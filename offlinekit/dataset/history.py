@@ -31,11 +31,6 @@ def entries(history: History) -> Iterator[Json]:
         yield entry
 
 
-def options_of(history: History, stage: str) -> list[Json]:
-    """Return the options of each run of a stage, the latest first."""
-    return [entry["options"] for entry in entries(history) if entry["stage"] == stage][::-1]
-
-
 def joined(entry: Json, inputs: Sequence[History]) -> tuple[Json, ...]:
     """Return the history of a dataset that the stage `entry` made of these inputs."""
     depths = [_depth(history) for history in inputs]
