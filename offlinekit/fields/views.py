@@ -359,7 +359,9 @@ def per_step(values: Array, offsets: IndexArray) -> Field:
 
 
 def true_rows(flags: Field) -> IndexArray:
-    found = [start + np.flatnonzero(flags.read(start, stop)) for start, stop in flags.spans()]
+    # A whole block of flags has millions of rows, and a view takes 8 bytes a row to number them.
+    edges = [*range(0, len(flags), 1 << 18), len(flags)]
+    found = [start + np.flatnonzero(flags.read(start, stop)) for start, stop in pairwise(edges)]
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
