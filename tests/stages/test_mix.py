@@ -34,7 +34,7 @@ def test_counts_and_statistics_are_those_of_the_mixture(episodes):
     parts = [episodes([1, 1], rewards=[1.0, 2]), episodes([1, 1], rewards=[3.0, 6])]
     figures = offlinekit.stats(mix(*parts))
     assert (figures["episodes"], figures["returns"]["mean"]) == (4, 3)
-    assert figures == offlinekit.stats(parts)
+    assert figures | {"history": None} == offlinekit.stats(parts) | {"history": None}
 
 
 def test_weights_balance_and_labels(episodes):

@@ -77,7 +77,7 @@ def _transformed(rows, steps, dtype):
 
 
 def _played(clip):
-    with av.open(BytesIO(clip)) as container:
+    with av.open(BytesIO(clip), metadata_errors="ignore") as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 

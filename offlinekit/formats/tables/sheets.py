@@ -179,7 +179,8 @@ def _sheets_of(path: Path, name: str) -> dict[str, list[Record]]:
         with open(path, "rb") as file:
             book = calamine.CalamineWorkbook.from_filelike(file)
         for title in book.sheet_names:
-            rows = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+            sheet = book.get_sheet_by_name(title, load_merged_cells=False)
+            rows = sheet.to_python(skip_empty_area=False)
             for line, row in enumerate(rows, 1):
                 cells = [_as_typed(value) for value in row]
                 if any(map(str.strip, cells)):
