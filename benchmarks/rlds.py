@@ -59,7 +59,15 @@ def whole_episodes(path):
 
 def rlds_to_lerobot(options):
     """TFDS and LeRobot share no environment, so the peer is spared the reading and decoding."""
-    command = [OFFLINEKIT, "export", whole_episodes("rlds_1"), "--to", "lerobot", "-o", OUT]
+    command = [
+        OFFLINEKIT,
+        "export",
+        whole_episodes("rlds_1"),
+        "--to=lerobot",
+        "--fps=30",
+        "-o",
+        OUT,
+    ]
     (ours,) = timing.in_turn([command], min(options.rounds, 3))
     assert offlinekit.open(OUT).steps == offlinekit.open(frames.small("jpeg")).steps
     shutil.rmtree(written := data.FOLDER / "peer-lerobot", ignore_errors=True)
