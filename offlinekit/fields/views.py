@@ -114,6 +114,14 @@ class Runs:
         """Return the row numbers at these places in the list."""
         return places + spread(self._shifts, self.offsets, places)
 
+    def places_of(self, rows: IndexArray) -> IndexArray:
+        """Return the places in the list at which any of these increasing rows stands."""
+        firsts = rows.searchsorted(self.starts)
+        counts = rows.searchsorted(self.starts + np.diff(self.offsets)) - firsts
+        hits = Runs(firsts, counts)
+        places: IndexArray = rows[hits.between(0, len(hits))] - self._shifts.repeat(counts)
+        return places
+
     def between(self, start: int, stop: int) -> IndexArray:
         return self.at(np.arange(start, stop))
 
@@ -359,10 +367,29 @@ def per_step(values: Array, offsets: IndexArray) -> Field:
 
 
 def true_rows(flags: Field) -> IndexArray:
+    """Few flags are set, so they are followed through views, rather than read through them."""
+    if isinstance(flags, Constant):
+        return np.arange(len(flags) if flags.value else 0)
+    if isinstance(flags, Concatenated):
+        parts = zip(flags.offsets, flags.below, strict=False)
+        return np.concatenate([first + true_rows(part) for first, part in parts])
+    if isinstance(flags, Patched):
+        base, patches = map(true_rows, flags.below)
+        kept = base[~positions(flags.rows, base)[1]]
+        return np.sort(np.concatenate([kept, flags.rows[patches]]))
+    if isinstance(flags, Taken) and _is_made_of_constants(flags):
+        return flags.runs.places_of(true_rows(flags.below[0]))
     # A whole block of flags has millions of rows, and a view takes 8 bytes a row to number them.
     edges = [*range(0, len(flags), 1 << 18), len(flags)]
     found = [start + np.flatnonzero(flags.read(start, stop)) for start, stop in pairwise(edges)]
     return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def _is_made_of_constants(field: Field) -> bool:
+    """Then the rows that a view leaves out cost nothing to look at, and cannot be faulty."""
+    if isinstance(field, _Rearranged):
+        return all(map(_is_made_of_constants, field.below))
+    return isinstance(field, Constant)
 
 
 def cast(base: Field, dtype: DTypeLike) -> Field:

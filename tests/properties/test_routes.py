@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import offlinekit as ok
+from offlinekit.fields import views
+from offlinekit.fields.field import ArrayField
 from offlinekit.formats import registry
 from offlinekit.training import Normalizer, Transitions, WeightedSampler
 
@@ -116,3 +118,19 @@ def test_a_refusal_tells_two_inputs_of_one_name_apart():
     steps = {"observations": np.arange(4.0), "actions": np.zeros(4), "terminals": [0, 0, 0, 1]}
     with pytest.raises(ok.DataError, match=r"\(input 2\) has 30 .* \(input 1\) has 10"):
         ok.mix(ok.from_arrays(steps, fps=10), ok.from_arrays(steps, fps=30))
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_flags_that_are_followed_through_views_are_those_that_are_read(seed):
+    random = np.random.default_rng(seed)
+    flags = views.flags_at(np.flatnonzero(random.random(30) < random.choice([0, 0.2])), 30)
+    for _ in range(5):
+        some = np.flatnonzero(random.random(len(flags)) < 0.2)
+        starts = random.integers(0, len(flags), 8)
+        other = ArrayField(random.random(10) < 0.3)
+        flags = [
+            views.filled(flags, some, random.random() < 0.5),
+            views.take(flags, views.Runs(starts, random.integers(1, len(flags) - starts + 1))),
+            views.concatenate([other, flags]),
+        ][random.integers(3)]
+        assert views.true_rows(flags).tolist() == np.flatnonzero(flags[:]).tolist()
