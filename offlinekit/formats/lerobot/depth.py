@@ -1,5 +1,6 @@
 """Depth cameras, which LeRobot stores as 12-bit video or as a TIFF file in each row."""
 
+import io
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -107,7 +108,9 @@ def is_tiff(file: object) -> bool:
 
 def encode_tiff(frame: Array) -> bytes:
     """Encode a frame of one channel, without compression, as LeRobot does."""
-    return bytes(_imagecodecs().tiff_encode(np.ascontiguousarray(frame.reshape(frame.shape[:2]))))
+    pillow, file = import_extra("PIL.Image", "images", "Writing TIFF frames"), io.BytesIO()
+    pillow.fromarray(np.ascontiguousarray(frame.reshape(frame.shape[:2]))).save(file, "TIFF")
+    return file.getvalue()
 
 
 class TiffFrames(Field):
@@ -145,4 +148,4 @@ class TiffFrames(Field):
 
 
 def _imagecodecs() -> Any:
-    return import_extra("imagecodecs", "images", "Reading or writing TIFF frames")
+    return import_extra("imagecodecs", "images", "Reading TIFF frames")

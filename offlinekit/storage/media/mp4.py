@@ -59,6 +59,9 @@ def encode_clip(frames: Field, codec: Codec, fps: float, group: int = 3) -> byte
         options["x265-params"] += ":lossless=1"
     else:
         options["crf"] = str(codec.setting)
+    if codec.name == "hevc" and width < 64:
+        # On frames this narrow, that analysis of x265 writes outside its memory.
+        options["x265-params"] += ":cutree=0"
     file = io.BytesIO()
     with pyav().open(file, "w", format="mp4") as container:
         stream = container.add_stream(encoder, _rate(fps), options)
