@@ -77,7 +77,9 @@ def _transformed(rows, steps, dtype):
 
 
 def _played(clip):
-    with av.open(BytesIO(clip), metadata_errors="ignore") as container:
+    # Before PyAV 19, a damaged tag, which does no harm to the frames, would stop it.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    with av.open(BytesIO(clip), **lenient) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
