@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def read(probe: Probe[FolderOptions]) -> Dataset:
     options, tables = probe.options, [path for each in recordings for path in each.tables]
     if tables == tables_in(probe.path.absolute()):
         first = _first_sound(recordings)
-        if first and first.goes_by_row:
+        if first and first.goes_by_row(options):
             return _read_by_row(probe, recordings, first)
     for name in ("axes", "autoreset", "first_row", "last_row", "filled_rows", "oldest_row"):
         if getattr(options, name):
@@ -55,16 +56,41 @@ def read(probe: Probe[FolderOptions]) -> Dataset:
     return recut(dataset, options)
 
 
-def _first_sound(recordings: list["_Folder"]) -> "_Folder | None":
+class _Opened(NamedTuple):
+    """One recording, whose files are opened once to decide how all are read."""
+
+    found: Files
+    tables: list[File]
+    cameras: list[File]
+
+    def goes_by_row(self, options: FolderOptions) -> bool:
+        """Whether it is one table with a frame for each row, and no other steps are asked for."""
+        asks_for_steps = options.clock or options.align or options.max_age is not None
+        if len(self.found.tables) > 1 or asks_for_steps:
+            return False
+        table, *others = self.tables
+        fit = (each.times is None and 0 <= each.rows - table.rows <= 1 for each in self.cameras)
+        return all(fit) and not others and not (options.fps and any(map(is_time, table.columns)))
+
+    @property
+    def stems(self) -> list[str]:
+        """What its columns are called: each alone, and numbered ones together."""
+        titles = [title for file in self.tables for title in file.columns]
+        return list(dict.fromkeys([*map(stem_of, titles), *titles]))
+
+
+def _first_sound(recordings: list["_Folder"]) -> _Opened | None:
     for recording in recordings:
         with suppress(DataError):  # Reading it will say what is wrong.
-            if recording.stems and recording.cameras:
-                return recording
+            tables = recording.open_tables()
+            if tables:
+                cameras, _ = recording.open_cameras()
+                return _Opened(recording.found, tables, cameras)
     return None
 
 
 def _read_by_row(
-    probe: Probe[FolderOptions], recordings: list["_Folder"], first: "_Folder"
+    probe: Probe[FolderOptions], recordings: list["_Folder"], first: _Opened
 ) -> Dataset:
     """One table and a frame for each row need no lining up. It keeps its flags and episodes."""
     options = probe.options
@@ -85,7 +111,7 @@ def _read_by_row(
 
     probe.options = replace(options, map=names | given)
     dataset = tables_reader.read(probe, frames)
-    shown = next((each.shown for each in first.cameras[0] if each.shown is not None), None)
+    shown = next((each.shown for each in first.cameras if each.shown is not None), None)
     if shown is None or options.fps or dataset.manifest.sources[0].fps:
         return dataset
     rate = round(Ticks(shown).rate, 2)
@@ -102,32 +128,15 @@ class _Folder(Recording):
         self.found, self.options = files, options
         self.tables = list(files.tables.values())
 
-    @property
-    def goes_by_row(self) -> bool:
-        """Whether it is one table with a frame for each row, and no other steps are asked for."""
-        options = self.options
-        if len(self.tables) > 1 or options.clock or options.align or options.max_age is not None:
-            return False
-        (table, *others), cameras = self._files, self.cameras[0]
-        fit = (each.times is None and 0 <= each.rows - table.rows <= 1 for each in cameras)
-        return all(fit) and not others and not (options.fps and any(map(is_time, table.columns)))
-
-    @property
-    def stems(self) -> list[str]:
-        """What its columns are called: each alone, and numbered ones together."""
-        titles = [title for file in self._files for title in file.columns]
-        return list(dict.fromkeys([*map(stem_of, titles), *titles]))
-
-    @property
-    def _files(self) -> list[File]:
+    def open_tables(self) -> list[File]:
         files = []
         for name, path in self.found.tables.items():
             files += open_table(name, path, self.where, self.options)
         return files
 
     def streams(self) -> Streams:
-        tables = [with_times(file, f"{self.where}: {file.name}") for file in self._files]
-        cameras, unread = self.cameras
+        tables = [with_times(file, f"{self.where}: {file.name}") for file in self.open_tables()]
+        cameras, unread = self.open_cameras()
         for table in tables:
             _require_one_episode(table, self.where)
         files = [*tables, *cameras]
@@ -141,9 +150,8 @@ class _Folder(Recording):
         ticks = Ticks(np.sort(clock.times)) if clock and clock.times is not None else None
         return Streams(fields, times, ticks, _texts(tables), tuple(unread))
 
-    @property
-    def cameras(self) -> tuple[list[File], list[str]]:
-        """The cameras that are wanted, and the fields of the others, which stay shut."""
+    def open_cameras(self) -> tuple[list[File], list[str]]:
+        """Return the cameras that are wanted, and the fields of the others, which stay shut."""
         cameras, unread, given = [], [], self.options.map
         for name, path in self.found.cameras.items():
             field = next((ours for ours in given if given[ours] == name), f"observations/{name}")
