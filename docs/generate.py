@@ -12,8 +12,8 @@ import click
 import offlinekit
 import offlinekit.extend
 import offlinekit.training
+from offlinekit.base.docstrings import docstring_sections, documented_arguments
 from offlinekit.base.messages import flag_of
-from offlinekit.base.options import docstring_sections, documented_arguments
 from offlinekit.cli.main import cli
 
 COMMANDS = """\

@@ -14,15 +14,9 @@ from numpy.typing import ArrayLike
 
 from offlinekit.base import runner
 from offlinekit.base.call import INPUT, Call, Operation
+from offlinekit.base.docstrings import add_documented_arguments, documented_arguments
 from offlinekit.base.messages import Message, Setting, UsageError, listing, log
-from offlinekit.base.options import (
-    Arguments,
-    Option,
-    add_documented_arguments,
-    checked,
-    documented_arguments,
-    parameters_of,
-)
+from offlinekit.base.options import Arguments, Option, checked, parameters_of
 from offlinekit.base.types import Array, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.dataset.join import join

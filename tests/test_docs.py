@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import offlinekit
-from offlinekit.base.options import documented_arguments
+from offlinekit.base.docstrings import documented_arguments
 from tests.support.data import GOLDEN
 
 ROOT = Path(__file__).parents[1]

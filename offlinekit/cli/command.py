@@ -13,8 +13,9 @@ from typing import Any
 import click
 
 from offlinekit import io
+from offlinekit.base.docstrings import docstring_sections
 from offlinekit.base.messages import OfflinekitError, UsageError
-from offlinekit.base.options import REQUIRED, Parameter, docstring_sections, parameters_of
+from offlinekit.base.options import REQUIRED, Parameter, parameters_of
 from offlinekit.cli.process import after_imports
 from offlinekit.cli.terminal import print_json, say, talking
 from offlinekit.formats import registry
