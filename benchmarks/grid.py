@@ -151,8 +151,9 @@ def jobs_for(shape):
 
 
 def draw_transitions(source):
-    sampler = UniformSampler(source, 256)
-    for _ in range(offlinekit.open(source).steps // 256):
+    dataset = offlinekit.open(source)
+    sampler = UniformSampler(dataset, 256)
+    for _ in range(dataset.steps // 256):
         sampler.sample()
 
 

@@ -156,11 +156,13 @@ def formats_that_read_with(option: str) -> list[str]:
     """Return the formats that have a reading option of their own. None, if all have it."""
     if option in parameters_of(ReadOptions) or option in ("imports", *_CUTTING):
         return []
-    names = []
-    for name, format in formats().items():
-        if option in _options_of([format.options, format.read, format.open_id]):
-            names.append(name)
-    return sorted(names)
+    return sorted(name for name in formats() if option in _reading_options_of(name))
+
+
+@cache
+def _reading_options_of(name: str) -> dict[str, Parameter]:
+    format = formats()[name]
+    return _options_of([format.options, format.read, format.open_id])
 
 
 def formats_that_write_with(option: str) -> list[str]:

@@ -34,7 +34,17 @@ def _c_library() -> Any:
     if sys.platform == "linux":
         offset = ctypes.c_int64
         library.sync_file_range.argtypes = [ctypes.c_int, offset, offset, ctypes.c_uint]
+        library.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, offset, offset]
     return library
+
+
+def reserve_room(descriptor: int, offset: int, size: int) -> None:
+    """Have a part of a file allotted at once, where the system can: it is then quicker to write.
+
+    `os.posix_fallocate` would write to each of its blocks, on a file system that cannot.
+    """
+    if sys.platform == "linux":
+        _c_library().fallocate(descriptor, 0, offset, size)
 
 
 def start_write_back(descriptor: int) -> None:

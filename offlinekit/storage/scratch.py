@@ -1,7 +1,7 @@
 """Room on disk for what must be put in another order, is costly to make again, or comes only once.
 
-A `ScratchFile` has no name, so the system frees it however the process ends. A `Spool` and a
-`ByteSpool` collect rows and encoded frames in one.
+A `ScratchFile` has no name, so the system frees it however the process ends. A `Shelf`, a `Spool`
+and a `ByteSpool` collect arrays, rows and encoded frames in one.
 """
 
 import os
@@ -117,8 +117,32 @@ class ByteSpool(Field):
         return data
 
 
+class Shelf:
+    """Keeps arrays for later. Numbers that the memory budget cannot hold go to disk."""
+
+    def __init__(self) -> None:
+        self._file: ScratchFile | None = None
+
+    def put(self, rows: Array) -> Field:
+        in_memory = ArrayField(rows)
+        if rows.dtype == TEXT or rows.nbytes == 0:
+            return in_memory
+        if cache.reserve(in_memory, rows.nbytes):
+            return in_memory
+        if self._file is None:
+            self._file = ScratchFile()
+        offset = self._file.write(raw_bytes(rows))
+        return _ShelvedRows(self._file, offset, rows.shape, rows.dtype)
+
+
+class _ShelvedRows(StoredRows):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker on another machine cannot open the file, so it is sent the rows."""
+        return ArrayField, (self.read(0, len(self)),)
+
+
 class Spool:
-    """The rows of one field, as they come. What the memory budget cannot hold goes to disk.
+    """The rows of one field, as they come, in blocks on a `Shelf`.
 
     The rows must agree in shape, and be all text or all numbers.
     """
@@ -128,7 +152,7 @@ class Spool:
         self._blocks: list[Field] = []
         self._waiting: list[Array] = []
         self._waiting_bytes = 0
-        self._file: ScratchFile | None = None
+        self._shelf = Shelf()
 
     def append(self, rows: Array) -> None:
         if self._waiting and self._waiting[0].dtype != rows.dtype:
@@ -146,22 +170,5 @@ class Spool:
 
     def _end_block(self) -> None:
         if self._waiting:
-            self._blocks.append(self._stored(np.concatenate(self._waiting)))
+            self._blocks.append(self._shelf.put(np.concatenate(self._waiting)))
             self._waiting, self._waiting_bytes = [], 0
-
-    def _stored(self, rows: Array) -> Field:
-        in_memory = ArrayField(rows)
-        if rows.dtype == TEXT or rows.nbytes == 0:
-            return in_memory
-        if cache.reserve(in_memory, rows.nbytes):
-            return in_memory
-        if self._file is None:
-            self._file = ScratchFile()
-        offset = self._file.write(raw_bytes(rows))
-        return _SpooledRows(self._file, offset, rows.shape, rows.dtype)
-
-
-class _SpooledRows(StoredRows):
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker on another machine cannot open the file, so it is sent the rows."""
-        return ArrayField, (self.read(0, len(self)),)

@@ -9,7 +9,7 @@ import pytest
 
 import offlinekit
 from offlinekit.formats import registry
-from offlinekit.formats.assemble import scan
+from offlinekit.formats.assemble import episodic
 from offlinekit.storage import blocks
 from offlinekit.storage.hdf5 import writer
 from tests.support.data import rollouts, write_hdf5
@@ -34,7 +34,7 @@ def test_it_converts_to_a_valid_file_that_names_no_folder(source, run):
 def test_processes_and_threads_write_the_same_bytes(source, run, monkeypatch):
     monkeypatch.setattr(blocks, "PIECE_BYTES", 500)
     monkeypatch.setattr(writer, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
     for jobs in (1, 3):
         run("convert", source, "-o", jobs, "--jobs", jobs)
     assert Path("1").read_bytes() == Path("3").read_bytes()

@@ -114,7 +114,7 @@ def read_flat_hdf5(
     # D4RL's `virtual/` holds slices of the arrays that are read anyway.
     for path, leaf in root.leaves(skip=lambda path: path == "virtual").items():
         # Finding boundaries, statistics and final values each pass over these.
-        is_read_again = paths.root_of(path) in ("observations", "actions", "rewards")
+        is_read_again = paths.root_of(path) in ("observations", "actions", "rewards", *paths.FLAGS)
         array = files.array_of(leaf, cached=is_read_again)
         if array.dtype.kind == "V":
             faults[path] = f"it is of type {leaf.stored_dtype}"

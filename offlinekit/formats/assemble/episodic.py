@@ -28,11 +28,13 @@ from offlinekit.formats.assemble.episodes import Episodes
 from offlinekit.formats.assemble.rows import EpisodeRows, EpisodeStore, final_holders
 from offlinekit.formats.assemble.scan import Batch, Scan, Scanner
 from offlinekit.formats.format import ReadOptions
-from offlinekit.storage import cache
 from offlinekit.storage.inputs import sound_episodes
+from offlinekit.storage.scratch import Shelf
 
 # A run that a bad episode will stop still scans this many, to say how many others are bad.
 _SCANNED_BEFORE_STOPPING = 500
+# The scan keeps small arrays, so that each pass over them need not open every episode again.
+_KEPT_BYTES, _KEPT_EPISODE_BYTES = 1 << 30, 2 << 20
 _ESSENTIAL = ("observations", "actions", "rewards")
 
 
@@ -85,13 +87,15 @@ def assemble(
 def _scan(episodes: Episodes, options: ReadOptions, inputs: tuple[Input, ...]) -> Scan:
     indices = range(len(episodes.names))[: options.limit]
     size = episodes.batch_size
-    # Small arrays are kept from the scan, to spare opening them again. Half the room is left over.
-    allowance = 0 if runner.current().cluster else cache.room() // (2 * len(indices))
+    allowance = min(_KEPT_EPISODE_BYTES, _KEPT_BYTES // len(indices))
+    if runner.current().cluster:
+        allowance = 0  # What is kept here would have to be sent to every worker.
     tasks = [indices[first : first + size] for first in indices[::size]]
     shared_stamp = " ".join(each.stamp for each in inputs)
     scanner = Scanner(episodes, options, allowance, shared_stamp, sound_episodes.get())
-    scan = Scan()
+    scan, shelf = Scan(), Shelf()
     for part in runner.anywhere(scanner, tasks, "Scanning episodes", holds_gil=True):
+        part.batches = [batch.shelved(shelf) for batch in part.batches]
         scan.extend(part)
         will_stop = options.on_error == "stop" and scan.bad
         if will_stop and scan.batches and scan.count >= _SCANNED_BEFORE_STOPPING:
@@ -306,7 +310,7 @@ def _flags(batches: list[Batch], store: EpisodeStore) -> tuple[dict[str, Field],
     terminals = _flagged_rows("terminals", batches)
     timeouts = _flagged_rows("timeouts", batches)
     last_rows, steps = store.offsets[1:] - 1, int(store.offsets[-1])
-    terminated, truncated = np.isin(last_rows, terminals), np.isin(last_rows, timeouts)
+    terminated, truncated = (views.positions(rows, last_rows)[1] for rows in (terminals, timeouts))
     if len(timeouts) > truncated.sum():
         _check_inner_timeouts(timeouts, batches, store)
 

@@ -9,8 +9,8 @@ import numpy as np
 from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import views
-from offlinekit.fields.dtypes import promote
-from offlinekit.fields.field import ArrayField, Field, Route
+from offlinekit.fields.dtypes import promote, promoted
+from offlinekit.fields.field import Field, Route
 from offlinekit.fields.meaning import agreed
 from offlinekit.formats.assemble.episodes import Episode, Episodes
 from offlinekit.formats.assemble.scan import Batch, Scan
@@ -77,7 +77,7 @@ class EpisodeRows(Field):
         holders: Sequence[str] | Array,
         firsts: IndexArray,
         offsets: IndexArray,
-        kept: Sequence[Array | None],
+        kept: Sequence[Field | None],
     ) -> None:
         self._store, self._path = store, path
         self._holders, self._firsts, self._offsets = holders, firsts, offsets
@@ -92,10 +92,9 @@ class EpisodeRows(Field):
         self._passes_frames = len(dtypes) == 1 and specs[0].is_image
 
         parts = [part for part in kept if part is not None]
-        if len(parts) == len(kept) and cache.reserve(self, sum(part.nbytes for part in parts)):
+        if len(parts) == len(kept):
             where = f"{store.episodes.where}: {path}"
-            promoted = [ArrayField(promote(part, self.dtype, where)) for part in parts]
-            self.below = (views.concatenate(promoted),)
+            self.below = (views.concatenate([promoted(part, self.dtype, where) for part in parts]),)
 
     @classmethod
     def of_steps(cls, store: EpisodeStore, path: str, batches: Sequence[Batch]) -> Self:

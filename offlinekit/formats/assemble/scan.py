@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, groupby
@@ -17,14 +18,15 @@ from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Shape
 from offlinekit.dataset.columns import join_columns
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_flags, differing_rows, held
-from offlinekit.fields.field import BLOCK_BYTES, Field
+from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
 from offlinekit.fields.meaning import Meaning, default_kind
 from offlinekit.formats.assemble.episodes import Episodes, IncompleteError
 from offlinekit.formats.format import ReadOptions
 from offlinekit.storage.inputs import identity_of, noting_links, reading
+from offlinekit.storage.scratch import Shelf
 
-# Opening an array costs more than reading one this small, so the scan keeps its rows.
-_SMALL_BYTES = 8 << 10
+# Text that is kept must stay in memory, where there is less room than on disk.
+_TEXT_WEIGHT = 16
 _ROOTS = (*paths.ROOTS, "next_observations")
 _DROP_NEXT_OBSERVATIONS = "Leave them out with " + Setting("drop", "next_observations") + "."
 
@@ -75,8 +77,8 @@ class Batch:
     # Every path that some episode has, including those that `keep` and `drop` leave out.
     available: tuple[str, ...]
     # The small arrays, end to end, and the small final values.
-    rows: dict[str, Array]
-    finals: dict[str, Array]
+    rows: dict[str, Field]
+    finals: dict[str, Field]
     # The rows of the batch at which each stored flag is set.
     flags: dict[str, IndexArray]
     columns: dict[str, Array]
@@ -88,6 +90,16 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def shelved(self, shelf: Shelf) -> "Batch":
+        """Return it with its arrays on a shelf. With no room there, they are read when needed."""
+        rows, finals = {}, {}
+        with suppress(DataError):
+            rows = {path: shelf.put(each.read(0, len(each))) for path, each in self.rows.items()}
+            finals = {
+                path: shelf.put(each.read(0, len(each))) for path, each in self.finals.items()
+            }
+        return replace(self, rows=rows, finals=finals)
 
 
 @dataclass(eq=False)
@@ -161,7 +173,7 @@ class Scanner:
         for path in arrays:
             if paths.root_of(path) != "next_observations":
                 scanned.specs[path] = _spec(path, arrays, scanned.length)
-        _keep_small_arrays(scanned, arrays, self.allowance)
+        _keep_small_arrays(scanned, arrays, self.episodes.kept_bytes, self.allowance)
         self._verify(scanned, arrays, where)
         return scanned
 
@@ -259,8 +271,10 @@ def _next_difference(
     return largest
 
 
-def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Field], allowance: int) -> None:
-    """Keep each small array, or at least its final value, while the allowance lasts."""
+def _keep_small_arrays(
+    scanned: _Scanned, arrays: dict[str, Field], most_bytes: int, allowance: int
+) -> None:
+    """Keep each array of up to `most_bytes`, or its final value, while the allowance lasts."""
     # Beside decoding pictures, opening an episode again for its rows costs nothing.
     has_pictures = any(spec.is_image for spec in scanned.specs.values())
     length = scanned.length
@@ -268,18 +282,20 @@ def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Field], allowance: i
         array = arrays[path]
         if spec.encoding or spec.description.kind == "bytes":
             continue
-        room, row_bytes = min(allowance, _SMALL_BYTES), _row_bytes(array)
+        row_bytes = _row_bytes(array)
+        weight = _TEXT_WEIGHT if array.dtype == TEXT else 1
+        room = min(allowance // weight, most_bytes)
         if not has_pictures and (length + 1) * row_bytes <= room:
             values = array.read(0, array.shape[0])
             scanned.rows[path] = values[:length]
-            allowance -= len(values) * row_bytes
+            allowance -= len(values) * row_bytes * weight
             if spec.final_in == path:
                 scanned.finals[path] = values[length:]
                 continue
         if spec.final_in and row_bytes <= room:
             holder = arrays[spec.final_in]
             scanned.finals[path] = holder.read(len(holder) - 1, len(holder))
-            allowance -= row_bytes
+            allowance -= row_bytes * weight
 
 
 def _row_bytes(array: Field) -> int:
@@ -295,6 +311,8 @@ def _spans(array: Field) -> list[tuple[int, int]]:
 
 def _batch(episodes: list[_Scanned], where: str) -> Batch:
     flags = _end_to_end([episode.flags for episode in episodes])
+    rows = _end_to_end([episode.rows for episode in episodes])
+    finals = _end_to_end([episode.finals for episode in episodes])
     values = [episode.columns for episode in episodes]
     columns, missing = join_columns(values, [1] * len(episodes), where)
     available = chain.from_iterable(episode.available for episode in episodes)
@@ -303,8 +321,8 @@ def _batch(episodes: list[_Scanned], where: str) -> Batch:
         lengths=np.array([episode.length for episode in episodes]),
         specs=episodes[0].specs,
         available=tuple(dict.fromkeys(available)),
-        rows=_end_to_end([episode.rows for episode in episodes]),
-        finals=_end_to_end([episode.finals for episode in episodes]),
+        rows={path: ArrayField(values) for path, values in rows.items()},
+        finals={path: ArrayField(values) for path, values in finals.items()},
         flags={flag: np.flatnonzero(values) for flag, values in flags.items()},
         columns=columns,
         missing=missing,

@@ -14,6 +14,8 @@ from offlinekit.formats.format import Format, Holds, Probe, Written
 
 
 def detect(probe: Probe[FlatOptions]) -> bool:
+    if probe.hdf5 is None:
+        return False
     from offlinekit.formats.d4rl import files
 
     return files.detect(probe)

@@ -33,7 +33,7 @@ def detect(probe: Probe[FlatOptions]) -> bool:
 
     Episode marks, T+1 observations and an axis of environments are left to the `arrays` format.
     """
-    if probe.hdf5 is not None and (seal.record_of(probe.path) or {}).get("format") == "d4rl":
+    if (seal.record_of(probe.path) or {}).get("format") == "d4rl":
         return True
     if not probe.has("observations", "terminals") or probe.options.axes == "episodes,steps":
         return False

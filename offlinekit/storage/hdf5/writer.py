@@ -389,6 +389,8 @@ class _Target:
         offset = self.dataset.id.get_offset() if "dcpl" in options else None
         self.is_contiguous = offset is not None
         self.offset = offset or 0
+        if self.is_contiguous:
+            placing.reserve_room(self.sink.descriptor, self.offset, len(field) * field.row_bytes)
 
     def prepare(self, start: int, stop: int, keeps_written: bool) -> _Block:
         is_gzip_image = self.filter == "gzip" and self.field.kind == "image"

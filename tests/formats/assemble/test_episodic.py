@@ -8,7 +8,7 @@ from offlinekit.dataset.manifest import Source
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField
 from offlinekit.fields.meaning import Meaning
-from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble, scan
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble, episodic
 from offlinekit.formats.format import ReadOptions
 from tests.support.robomimic import counting_demos, write_demos
 
@@ -172,7 +172,7 @@ def test_skipping_is_not_advised_if_nothing_would_remain(count):
 def test_rows_are_the_same_in_any_order_whether_or_not_the_scan_kept_them(monkeypatch):
     episodes = [episode(steps, 10 * steps) for steps in (3, 1, 2)]
     kept = assembled(*episodes)
-    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
     for dataset in (kept, assembled(*episodes)):
         assert dataset["observations/x"][[5, 0, 3, 0, 2]].tolist() == [21, 30, 10, 30, 32]
         assert dataset.finals["observations/x"].values[[2, 0]].tolist() == [22, 33]

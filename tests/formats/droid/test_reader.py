@@ -12,7 +12,7 @@ import pytest
 import offlinekit
 from offlinekit.base.messages import DataError
 from offlinekit.edits import rotations
-from offlinekit.formats.assemble import scan
+from offlinekit.formats.assemble import episodic
 from tests.support import droid
 from tests.support.data import read_hdf5
 from tests.support.rules import assert_canonical, manifest_of
@@ -143,7 +143,7 @@ def test_a_bad_episode_stops_the_run_or_is_listed(tmp_path, run, spoil, reason):
 def test_arrays_read_again_from_their_files_are_the_same(tmp_path, monkeypatch):
     droid.write_tree(tmp_path / "tree", 7, 5)
     offlinekit.convert(tmp_path / "tree", tmp_path / "kept.hdf5")
-    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
     dataset = pickle.loads(pickle.dumps(offlinekit.open(tmp_path / "tree")))
     for name in ("first.hdf5", "second.hdf5"):
         offlinekit.save(dataset, tmp_path / name)

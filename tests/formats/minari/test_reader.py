@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import offlinekit
 from offlinekit import DataError
-from offlinekit.formats.assemble import scan
+from offlinekit.formats.assemble import episodic
 from tests.support.rules import assert_canonical
 
 
@@ -266,7 +266,7 @@ def test_members_that_minari_does_not_define_are_kept(create, caplog, monkeypatc
     folder = create({"infos": {"clock": [1, 2, 3]}})
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         file["episode_0"].update({"state/qpos": [4, 5, 6, 7], "clock": [8, 9, 10], "goal": [1, 2]})
-    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
     dataset = offlinekit.open(folder)
     assert with_final(dataset, "infos/state/qpos", 0).tolist() == [4, 5, 6, 7]
     assert dataset["infos/clock"][:].tolist() == [1, 2, 3]

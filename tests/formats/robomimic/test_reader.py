@@ -11,7 +11,7 @@ from PIL import Image
 
 import offlinekit
 from offlinekit.base.messages import DataError
-from offlinekit.formats.assemble import scan
+from offlinekit.formats.assemble import episodic
 from offlinekit.formats.robomimic import demos
 from tests.support import robomimic
 from tests.support.data import read_hdf5
@@ -193,7 +193,7 @@ def test_storage_does_not_change_the_result(tmp_path, write, monkeypatch, option
     expected = offlinekit.load(robomimic.write_demos(tmp_path / "clean.hdf5", clean))
     for members in clean.values():
         members["actions"] = members["actions"].astype(">f8")
-    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
     monkeypatch.setattr(demos, "_LARGE_BYTES", 1000)
     found = offlinekit.load(pickle.loads(pickle.dumps(offlinekit.open(write(clean, **options)))))
     assert found.keys() == expected.keys()
@@ -278,7 +278,7 @@ def test_unknown_names_are_listed_with_a_command_that_works(write, run):
 
 @pytest.mark.parametrize("theirs", ["obs/eef_pos,obs/gripper", "obs/*"])
 def test_map_joins_lists_and_globs(write, monkeypatch, theirs):
-    monkeypatch.setattr(scan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(episodic, "_KEPT_BYTES", 0)
     path = write(counting_demos([2, 1]))
     arrays = offlinekit.load(offlinekit.open(path, map={"observations": theirs}, drop="infos"))
     assert arrays["observations"].tolist() == [[0] * 4, [1] * 4, [100] * 4]
