@@ -3,10 +3,17 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 
+from offlinekit.base import runner
+from offlinekit.base.messages import DataError
 from offlinekit.checks import ends, frozen, motion, repeats, values
 from offlinekit.checks.finding import Finding, attempt
 from offlinekit.checks.values import Peers
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import paths
+from offlinekit.fields.field import ArrayField
+from offlinekit.fields.views import Described
+from offlinekit.storage.blocks import read_whole
+from offlinekit.storage.cache import room
 
 # Each search, with the codes that it gives.
 _OF_DATASET = (
@@ -38,6 +45,7 @@ _AMONG_PEERS = (
 
 def findings_in(dataset: Dataset, ignore: Collection[str] = ()) -> Iterator[Finding]:
     """Run the searches, and yield what they find but for the codes in `ignore`."""
+    dataset = _in_memory(dataset)
     groups = cache(partial(Peers.groups_of, dataset))
 
     def among_peers(search: Callable[[Peers], Iterator[Finding]]) -> Iterator[Finding]:
@@ -54,3 +62,22 @@ def findings_in(dataset: Dataset, ignore: Collection[str] = ()) -> Iterator[Find
         for finding in attempt(search, "unreadable"):
             if finding.code not in ignore:
                 yield finding
+
+
+def _in_memory(dataset: Dataset) -> Dataset:
+    """Load the numbers that most searches pass over, if there is room, so they are read once."""
+    fields = {
+        path: field
+        for path, field in dataset.fields.items()
+        if field.kind in ("float", "integer", "bool") and not paths.is_under(path, "infos")
+    }
+    size = sum(len(field) * field.row_bytes for field in fields.values())
+    if size > room() or runner.current().cluster:
+        return dataset
+    try:
+        arrays = read_whole(fields)
+    except DataError:
+        return dataset  # The searches say which episodes cannot be read.
+    return dataset.with_rows(
+        {path: Described(ArrayField(arrays[path]), fields[path].description) for path in fields}
+    )

@@ -208,8 +208,12 @@ def _cells(field: Field, channel_axis: int, span: tuple[int, int]) -> Array | Da
         return error
     frames = frames[..., None] if frames.ndim == 3 else np.moveaxis(frames, channel_axis + 1, 3)
     rows, columns = (np.linspace(0, n - 1, _CELLS * _PIXELS).astype(int) for n in frames.shape[1:3])
-    pixels = np.nan_to_num(frames[:, rows[:, None], columns].astype(np.float32), posinf=0, neginf=0)
-    cells = pixels.reshape(len(frames), _CELLS, _PIXELS, _CELLS, _PIXELS, -1).mean(axis=(2, 4))
+    pixels = frames.take(rows, axis=1).take(columns, axis=2).astype(np.float32)
+    if frames.dtype.kind == "f":
+        np.nan_to_num(pixels, copy=False, posinf=0, neginf=0)
+    # Down first and then across, which spares NumPy its slow way with several axes.
+    strips = pixels.reshape(len(frames) * _CELLS, _PIXELS, -1).sum(axis=1)
+    cells = strips.reshape(-1, _PIXELS, frames.shape[3]).sum(axis=1) / _PIXELS**2
     return np.asarray(cells.reshape(len(frames), -1))
 
 

@@ -315,14 +315,17 @@ def _fitted(samples: list[_Changes]) -> FloatArray:
     """Return the weights that predict the changes in actions from those in `_predictors`."""
     tables = [np.hstack([sample.predictors, sample.actions]) for sample in samples]
     largest = usual(np.array([np.abs(table).max(axis=0) for table in tables]))
-    rows = np.concatenate(tables)
-    # One spike would decide the weights, and make sound episodes look shifted.
-    is_usual = (np.abs(rows) <= _OUTLIER * largest) | (largest == 0)
-    rows = rows[is_usual.all(axis=1)]
-    inputs, actions = np.hsplit(rows, [samples[0].predictors.shape[1]])
-    scaled = _standardized(inputs)
-    gram = scaled.T @ scaled + 1e-4 * np.eye(scaled.shape[1])
-    weights: FloatArray = np.linalg.solve(gram, scaled.T @ actions) / _sizes(inputs).T
+    products = np.zeros((len(largest), len(largest)))
+    for table in tables:
+        # One spike would decide the weights, and make sound episodes look shifted.
+        rows = table[((np.abs(table) <= _OUTLIER * largest) | (largest == 0)).all(axis=1)]
+        products += rows.T @ rows
+    # Each predictor is scaled to length 1, so that the ridge holds them all back alike.
+    count = samples[0].predictors.shape[1]
+    sizes = np.sqrt(products.diagonal()[:count, None])
+    sizes[sizes == 0] = np.inf
+    gram = products[:count, :count] / sizes / sizes.T + 1e-4 * np.eye(count)
+    weights: FloatArray = np.linalg.solve(gram, products[:count, count:] / sizes) / sizes
     return weights
 
 
@@ -332,7 +335,7 @@ def _fits(changes: _Changes, weights: FloatArray) -> FloatArray:
     real = _padded(changes.actions, changes.lengths)
     # Long enough that no shift wraps around.
     size = 1 << (real.shape[2] + _LONGEST_LAG - 1).bit_length()
-    ours, theirs = (np.fft.rfft(_standardized(each, axis=2), size) for each in (predicted, real))
+    ours, theirs = (np.fft.rfft(_standardized(each), size) for each in (predicted, real))
     sums = np.fft.irfft((ours.conj() * theirs).sum(axis=1), size)
     moving_columns = real.any(axis=2).sum(axis=1, keepdims=True)
     fits: FloatArray = sums[:, np.arange(-_LONGEST_LAG, _LONGEST_LAG + 1)]
@@ -350,11 +353,7 @@ def _changes(rows: FloatArray) -> FloatArray:
     return rows[_CHANGE_STEPS:] - rows[:-_CHANGE_STEPS]
 
 
-def _standardized(rows: FloatArray, axis: int = 0) -> FloatArray:
-    return rows / _sizes(rows, axis)
-
-
-def _sizes(rows: FloatArray, axis: int = 0) -> FloatArray:
-    """Return each column's length as a vector; infinity for zeros, which so come to count for 0."""
-    sizes = np.linalg.norm(rows, axis=axis, keepdims=True)
-    return np.where(sizes > 0, sizes, np.inf)
+def _standardized(series: FloatArray) -> FloatArray:
+    """Scale each series, along the last axis, to length 1. One of zeros stays so."""
+    sizes = np.linalg.norm(series, axis=-1, keepdims=True)
+    return np.asarray(series / np.where(sizes > 0, sizes, np.inf))

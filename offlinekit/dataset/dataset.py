@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -14,7 +15,7 @@ from offlinekit.base.types import Array, BoolArray, FloatArray, IndexArray, Json
 from offlinekit.dataset import sides
 from offlinekit.dataset.manifest import Manifest
 from offlinekit.fields import paths, views
-from offlinekit.fields.field import Field
+from offlinekit.fields.field import BLOCK_BYTES, Field
 from offlinekit.fields.meaning import Meaning
 from offlinekit.fields.paths import REAL
 from offlinekit.fields.reduce import reduce_episodes
@@ -213,7 +214,8 @@ class Dataset:
         """
         if not -self.episodes <= index < self.episodes:
             raise IndexError(f"{self.name} has {self.episodes:,} episodes, so none is {index}")
-        return self._read_episode(self._all_transitions, index % self.episodes)
+        index %= self.episodes
+        return next(_episodes_in(self._all_transitions, self.offsets[index : index + 2]))
 
     def iter_episodes(self, fields: Iterable[str] | None = None) -> Iterator[dict[str, Array]]:
         """Read the episodes one at a time, as `episode` does.
@@ -222,11 +224,11 @@ class Dataset:
             fields: Names or globs of the fields to read. Default: all.
         """
         chosen = self.transitions(fields)
-        return (self._read_episode(chosen, index) for index in range(self.episodes))
-
-    def _read_episode(self, fields: Mapping[str, Field], index: int) -> dict[str, Array]:
-        start, stop = self.offsets[index : index + 2].tolist()
-        return {path: np.array(field.read(start, stop)) for path, field in fields.items()}
+        rows = BLOCK_BYTES // sum(field.row_bytes for field in chosen.values())
+        return chain.from_iterable(
+            _episodes_in(chosen, self.offsets[first : last + 1])
+            for first, last in views.blocks_of_parts(self.offsets, rows)
+        )
 
     @cached_property
     def _all_transitions(self) -> dict[str, Field]:
@@ -408,6 +410,13 @@ class Dataset:
             f"<Dataset {self.name}: {self.steps:,} steps in {self.episodes:,} episodes; "
             f"{listing(self.fields)}>"
         )
+
+
+def _episodes_in(fields: Mapping[str, Field], offsets: IndexArray) -> Iterator[dict[str, Array]]:
+    """Read consecutive episodes at once, and yield a copy of each."""
+    block = {path: field.read(int(offsets[0]), int(offsets[-1])) for path, field in fields.items()}
+    for start, stop in pairwise((offsets - offsets[0]).tolist()):
+        yield {path: rows[start:stop].copy() for path, rows in block.items()}
 
 
 def origin_columns(end: Array, source_episode: Array | None = None) -> dict[str, Array]:

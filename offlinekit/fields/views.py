@@ -44,6 +44,12 @@ def part_range(offsets: IndexArray, start: int, stop: int) -> tuple[int, int]:
     return first, int(offsets.searchsorted(stop, "left")) if stop > start else first
 
 
+def blocks_of_parts(offsets: IndexArray, rows: int) -> list[tuple[int, int]]:
+    """Return half-open ranges of whole parts: one starts at or after each multiple of `rows`."""
+    firsts = np.flatnonzero(np.diff(offsets[:-1] // max(1, rows), prepend=-1)).tolist()
+    return list(pairwise([*firsts, len(offsets) - 1]))
+
+
 def spread(values: Array, offsets: IndexArray, rows: IndexArray) -> Array:
     """Return, for each row, the value of the part in which it lies."""
     if np.ndim(rows) == 1 and len(rows) > _MANY_ROWS and not (rows[1:] < rows[:-1]).any():

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -139,9 +138,12 @@ def _prepared(
         masks = side.episode_masks.items()
         kept = {name: each for name, each in masks if each.any() or not splits.is_held_out(name)}
         side = replace(side, episode_masks=kept)
-    datasets = [side if shared.allow_nan else _refusing_nan(side)]
+    written = side if shared.allow_nan else _refusing_nan(side)
+    datasets = [written]
     if holds.statistics:
-        datasets.append(side if mask is None else _training_side(dataset, mask))
+        training = side if mask is None else _training_side(dataset, mask)
+        # A writer that gets one dataset twice can take its figures in the pass that writes it.
+        datasets.append(written if training is side else training)
     if format.holds and dataset.step_masks:
         own["field"] = _mask_arrays(dataset, own.get("field", {})) | own.get("field", {})
     return datasets, own
@@ -507,19 +509,13 @@ class Part:
     first_row: int
 
 
-def first_episodes(dataset: Dataset, steps: int) -> list[int]:
-    """Return where parts start: at the first episode at or after each multiple of `steps`."""
-    starts: list[int] = np.flatnonzero(np.diff(dataset.first_rows // steps, prepend=-1)).tolist()
-    return starts
-
-
 def write_parts(dataset: Dataset, write: Callable[[Part], Result], steps: int) -> list[Result]:
     """Call `write` on each part of about `steps` steps, and return its results in order.
 
     The parts do not depend on the number of workers. `write` and its results must be picklable. It
     must name its files by absolute paths, and may be called again for a part whose worker died.
     """
-    spans = list(pairwise([*first_episodes(dataset, max(1, steps)), dataset.episodes]))
+    spans = views.blocks_of_parts(dataset.offsets, steps)
     tasks = [(number, *span) for number, span in enumerate(spans)]
     work = partial(_write_part, dataset, write, len(tasks))
     return list(runner.anywhere(work, tasks, "Writing", holds_gil=True))

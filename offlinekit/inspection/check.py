@@ -5,7 +5,7 @@ the layout, and the digests.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -30,7 +30,7 @@ from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.digests import ChangedError, changed
 from offlinekit.formats.canonical.holders import HolderPlace
 from offlinekit.formats.canonical.reader import StoredFile, manifest_faults
-from offlinekit.formats.format import Probe, ReadOptions
+from offlinekit.formats.format import Probe
 from offlinekit.inspection.inputs import Input, Side, as_field, is_canonical
 from offlinekit.storage.hdf5.tree import Group, Hdf5File
 from offlinekit.storage.inputs import reading
@@ -78,7 +78,7 @@ def check(
             raise
         # No verdict is given on a file that was not read, so this cannot be ignored.
         return verdict(_why_unopened(source.probe, error))
-    found = _in_files(_canonical_inputs(opened))
+    found = _in_files(_hdf5_inputs(opened), _in_file_if_canonical)
     # The other searches rely on what the manifest says.
     if any(finding.field == "manifest" for finding in found):
         return verdict(found)
@@ -110,13 +110,15 @@ def _in_export(export: Side) -> Iterator[Finding]:
     yield from bad_values_in_export(arrays)
 
 
-def _in_files(stored: Sequence[Hdf5File]) -> list[Finding]:
+def _in_files(
+    stored: Sequence[Hdf5File], search: Callable[[Hdf5File], list[Finding]]
+) -> list[Finding]:
     label = "Checking files" if len(stored) > 1 else ""
-    return list(chain.from_iterable(runner.anywhere(_in_file, stored, label)))
+    return list(chain.from_iterable(runner.anywhere(search, stored, label, holds_gil=True)))
 
 
-def _canonical_inputs(dataset: Dataset) -> list[Hdf5File]:
-    """Return the canonical files, shards included, from which a dataset reads."""
+def _hdf5_inputs(dataset: Dataset) -> list[Hdf5File]:
+    """Return the HDF5 files, shards included, from which a dataset reads."""
     files: dict[Path, Hdf5File] = {}
     for source in dataset.inputs:
         if isinstance(source, Hdf5File):
@@ -124,7 +126,7 @@ def _canonical_inputs(dataset: Dataset) -> list[Hdf5File]:
         elif isinstance(source, HolderPlace):
             for path in source.files:
                 files.setdefault(path, Hdf5File(path, name=os.path.relpath(path)))
-    return [file for path, file in files.items() if is_canonical(Probe(path, ReadOptions()))]
+    return list(files.values())
 
 
 def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
@@ -138,7 +140,7 @@ def _why_unopened(probe: Probe, error: DataError) -> list[Finding]:
         if probe.path.is_dir():
             shards = sorted(probe.path.glob("shard-*.hdf5"))
             files = [Hdf5File(path, name=str(Path(probe.name, path.name))) for path in shards]
-        found = _in_files(files)
+        found = _in_files(files, _in_file)
         if not any(finding.message == fault.message for finding in found):
             code: Code = "digest-mismatch" if isinstance(fault, ChangedError) else "broken-format"
             found.append(Finding.of_error(code, fault))
@@ -162,6 +164,14 @@ _COLUMN_TYPES = {"episodes/expert": np.dtype(bool), "episodes/seed": np.dtype(np
 def _in_file(file: Hdf5File) -> list[Finding]:
     """Check one file, alone or a shard, whether or not it opens as a dataset."""
     return attempt(partial(_findings, file), "broken-format")
+
+
+def _in_file_if_canonical(file: Hdf5File) -> list[Finding]:
+    try:
+        is_ours = layout.is_canonical(file.root)
+    except DataError:
+        return []  # The search through its rows reports that.
+    return _in_file(file) if is_ours else []
 
 
 def _findings(file: Hdf5File) -> Iterator[Finding]:

@@ -120,11 +120,14 @@ def _marks_in_video(video: ClipFrames, frames: IndexArray) -> list[str]:
     if packets is None:
         return [""] * len(frames)
     by_stamp, so_far = {}, xxh3_128()
-    for number in packets.numbers:
+    numbers, settings = packets.numbers, repr(index.settings).encode()
+    places = index.packets[numbers.start : numbers.stop]
+    first = int(places[:, 0].min())
+    data = video.clip.read(first, int(places[:, :2].sum(axis=1).max()) - first).data
+    for number, (offset, size, stamp) in zip(numbers, places.tolist(), strict=True):
         if index.is_key[number]:
-            so_far = xxh3_128(repr(index.settings).encode())
-        offset, size, stamp = index.packets[number].tolist()
-        so_far.update(video.clip.read(offset, size).data)
+            so_far = xxh3_128(settings)
+        so_far.update(data[offset - first :][:size])
         by_stamp[stamp] = so_far.hexdigest()
     return [by_stamp[stamp] for stamp in index.stamps[frames].tolist()]
 

@@ -49,11 +49,15 @@ class Moments:
         low, high = (bound.astype(np.float64) for bound in (columns.min(1), columns.max(1)))
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
             return cls.of_some(columns, np.ones(columns.shape, bool))
-        values = columns.astype(np.float64)
-        # Rounding can leave the mean of a constant column just beside it.
-        mean = values.mean(axis=1).clip(low, high)
-        values -= mean[:, None]
-        squares = np.einsum("ij,ij->i", values, values)
+        mean, squares = np.empty((2, len(columns)))
+        step = max(1, _CACHE_VALUES // columns.shape[1])
+        for first in range(0, len(columns), step):
+            some = slice(first, first + step)
+            values = columns[some].astype(np.float64)
+            # Rounding can leave the mean of a constant column just beside it.
+            mean[some] = values.mean(axis=1).clip(low[some], high[some])
+            values -= mean[some, None]
+            squares[some] = np.einsum("ij,ij->i", values, values)
         return cls(np.full_like(zeros, columns.shape[1]), mean, squares, low, high, zeros, zeros)
 
     @classmethod
@@ -97,6 +101,16 @@ class Moments:
             self.nans + other.nans,
             self.infinities + other.infinities,
         )
+
+    def pooled(self, columns: int) -> "Moments":
+        """Merge entries that are parts of one column. Each column's parts follow each other."""
+        parts = Moments(*(each.reshape(columns, -1) for each in vars(self).values()))
+        count, low, high = parts.count.sum(axis=1), parts.low.min(axis=1), parts.high.max(axis=1)
+        mean = (parts.mean * (parts.count / np.maximum(count, 1)[:, None])).sum(axis=1)
+        mean = np.where(low == high, low, mean)
+        squares = parts.squares + parts.count * np.square(parts.mean - mean[:, None])
+        faults = parts.nans.sum(axis=1), parts.infinities.sum(axis=1)
+        return Moments(count, mean, squares.sum(axis=1), low, high, *faults)
 
     def figures(self) -> dict[str, Array]:
         """Return count, mean, std (ddof 0), min and max; NaN where a column has no finite value."""

@@ -212,10 +212,7 @@ def _jumps_over(state: Field, distance: float, columns: slice, span: tuple[int, 
 
 def first_copies(dataset: Dataset) -> IndexArray:
     """Return, for each episode, the first one that equals it: itself, unless it is a duplicate."""
-    observed = [dataset[path] for path in dataset.paths("observations")]
-    if any(field.kind != "image" for field in observed):
-        return _firsts(episode_hashes(dataset))
-    # Frames are decoded only for the episodes that their lengths and actions do not tell apart.
+    # Observations are read only for the episodes that their lengths and actions do not tell apart.
     firsts = _firsts(_hashes(dataset, [dataset[path] for path in dataset.paths("actions")]))
     alike = np.flatnonzero(np.bincount(firsts)[firsts] > 1)
     if len(alike):

@@ -17,6 +17,8 @@ PIECE_BYTES = 6 << 20
 # Decoding makes a piece of images slow however small it is, and several are held at once.
 _PIECE_BYTES_WITH_IMAGES = 1 << 20
 _NARROW_ROW_BYTES = 16 << 10
+# With more arrays in one piece, each would be read in stretches too short to pay for the call.
+_MOST_ARRAYS = 24
 
 
 def pieces_of(
@@ -28,7 +30,8 @@ def pieces_of(
 
     A piece takes the same stretch, such as the second tenth, of all the arrays that are not images,
     so an episode is opened once for them all. Each image array has pieces of its own, sorted in
-    among the others by how far through the dataset they start.
+    among the others by how far through the dataset they start. Hundreds of arrays that are stored
+    apart take turns, each with a longer stretch.
 
     Args:
         multiples: By name, a number of rows, such as a chunk's, at whose multiples spans start.
@@ -62,28 +65,35 @@ def _cut_together(
     if count == 0:
         return []
     pieces: list[list[Span]] = [[] for _ in range(count)]
-    for name, field in arrays.items():
-        rows = len(field)
-        multiple = multiples.get(name, 1)
-        if multiple == 1:
-            multiple = _stored_multiple(field, most=2 * rows // count)
-        even_starts = [rows * index // count for index in range(count)]
+    turns = min(count, math.ceil(len(arrays) / _MOST_ARRAYS))
+    for place, (name, field) in enumerate(arrays.items()):
+        rows, multiple = len(field), multiples.get(name, 1)
+        every = 1
+        if multiple == 1 and _is_free_of_order(field):
+            every = 1 if field.holds_gil else turns
+            multiple = _stored_multiple(field, most=2 * every * rows // count)
+        even_starts = [rows * index // count for index in range(0, count, every)]
         starts = [start - start % multiple for start in even_starts]
-        for piece, (start, stop) in zip(pieces, pairwise([*starts, rows]), strict=True):
+        for number, (start, stop) in enumerate(pairwise([*starts, rows])):
             if stop > start:
-                piece.append((name, start, stop))
+                pieces[min(number * every + place % every, count - 1)].append((name, start, stop))
     return pieces
+
+
+def _is_free_of_order(field: Field) -> bool:
+    """Whether it may be cut as suits its source, being narrow rows of numbers.
+
+    The order in which others are written shows in the output's bytes, which must not depend on how
+    the input is stored.
+    """
+    return field.is_numeric and field.kind != "image" and field.row_bytes <= _NARROW_ROW_BYTES
 
 
 def _stored_multiple(field: Field, most: int) -> int:
     """Return the rows in a chunk of the gzip array that a field is read from, if it is one.
 
-    A span that ends inside a chunk has it inflated by two threads, and copied once more. Only
-    narrow rows of numbers are cut this way: the order in which others are written shows in the
-    output's bytes, which must not depend on how the input is stored.
+    A span that ends inside a chunk has it inflated by two threads, and copied once more.
     """
-    if not field.is_numeric or field.kind == "image" or field.row_bytes > _NARROW_ROW_BYTES:
-        return 1
     for part in walk(field):
         if isinstance(part, GzipField):
             return part.chunk[0] if part.chunk[0] <= most else 1

@@ -53,9 +53,12 @@ def test_the_checksum_is_tfrecords():
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 300), min_size=1))
 def test_integers_survive_packing(numbers):
-    feature = records.integer_feature(np.array(numbers))
-    ((kind, start, stop),) = records.fields_in(feature, 0, len(feature))
-    assert (kind, records.integers(feature[start:stop]).tolist()) == (records.INTEGERS, numbers)
+    edges = np.array([0, len(numbers) // 2, len(numbers)])
+    lists = records.integer_lists(np.array(numbers), edges)
+    assert [records.integers(each).tolist() for each in lists] == [
+        numbers[: edges[1]],
+        numbers[edges[1] :],
+    ]
 
 
 def test_a_real_dataset_gives_its_figures_and_the_same_records_again(real, caplog):

@@ -67,9 +67,14 @@ class PackedFiles(Field):
         self.shape, self.dtype = (len(offsets) - 1,), TEXT
 
     def read(self, start: int, stop: int) -> Array:
-        return self.take(np.arange(start, stop))
+        edges = self.offsets[start : stop + 1]
+        data = self.data.read(int(edges[0]), int(edges[-1]))
+        spans = pairwise((edges - edges[0]).tolist())
+        return np.fromiter((data[low:high].tobytes() for low, high in spans), TEXT, stop - start)
 
     def take(self, rows: IndexArray) -> Array:
+        if len(rows) and (np.diff(rows) == 1).all():
+            return self.read(int(rows[0]), int(rows[-1]) + 1)
         spans = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
         return np.fromiter((self.data.read(*span).tobytes() for span in spans), TEXT, len(rows))
 

@@ -20,6 +20,7 @@ from offlinekit.base import runner
 from offlinekit.base.messages import DataError, Setting, UsageError, counted, log
 from offlinekit.base.types import Json, PathLike
 from offlinekit.dataset.dataset import Dataset
+from offlinekit.fields import views
 from offlinekit.formats.canonical import layout
 from offlinekit.formats.canonical.holders import is_unchanged
 from offlinekit.formats.canonical.plan import Plan
@@ -35,7 +36,6 @@ from offlinekit.formats.canonical.shards import (
     shard_name,
 )
 from offlinekit.formats.canonical.writer import require_readable, write_file
-from offlinekit.formats.export import first_episodes
 from offlinekit.storage import inputs, outputs
 from offlinekit.storage.hdf5.writer import hdf5_output
 from offlinekit.storage.inputs import digest_of_file, digest_of_lines
@@ -132,7 +132,7 @@ def _spans_around(dataset: Dataset, kept: list[Record], steps: int) -> list[tupl
 
     Between the kept shards, the cuts are those of a fresh run: an interruption has no say in them.
     """
-    cuts = {*first_episodes(dataset, steps), dataset.episodes}
+    cuts = {0, *(stop for _, stop in views.blocks_of_parts(dataset.offsets, steps))}
     is_kept = np.zeros(dataset.episodes, bool)
     for record in kept:
         is_kept[record.start : record.stop] = True

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base.messages import DataError, Setting
-from offlinekit.base.types import TEXT, Array, IndexArray, Json, Shape
+from offlinekit.base.types import TEXT, Array, Json, Shape
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import as_text, held
 from offlinekit.fields.field import ArrayField, Field
@@ -30,7 +30,7 @@ from offlinekit.storage.media.video import Frames, Video, read_header
 # An episode whose instruction changes has this column, for the reader to see.
 TASK_CHANGES = "attrs/task_changes"
 
-_MOST_HEADERS, _MOST_PAIRED_ROWS = 20_000, 2_000_000
+_MOST_HEADERS, _MOST_PAIRINGS = 20_000, 50_000
 _UNFINISHED = (
     "has no footer, so none of its episodes can be read. If it is a copy, copy it again. If the "
     "recorder crashed, they are lost."
@@ -189,7 +189,7 @@ class LeRobotEpisodes(Episodes):
         self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
         # Random batches come back to each video, and to each episode's frames of each camera.
         self._headers: cache.LruCache[Video] = cache.LruCache(_MOST_HEADERS)
-        self.paired: cache.LruCache[IndexArray] = cache.LruCache(_MOST_PAIRED_ROWS)
+        self.paired: cache.LruCache[tuple[str, views.Runs]] = cache.LruCache(_MOST_PAIRINGS)
         self.tasks = self._tasks()
         # For an episode whose frames another claims too: that one's number, by camera.
         self.rivals: dict[tuple[int, str], int] = {}
@@ -348,14 +348,10 @@ class _Episode(Episode):
 
     def _frames(self, camera: Feature) -> Field:
         try:
-            file = self._video_file(camera)
-            frames = self._source.video(file)
-            paired = self._source.paired.get(
-                (self._number, camera.key),
-                lambda: self._paired(camera, frames, file),
-                len(self._place.rows or frames),
+            file, paired = self._source.paired.get(
+                (self._number, camera.key), partial(self._paired, camera)
             )
-            return views.take(self._as_distances(camera, frames), paired)
+            return views.take(self._as_distances(camera, self._source.video(file)), paired)
         except DataError as error:
             raise DataError(
                 "{error} To go on without that camera, use {drop}.",
@@ -377,8 +373,10 @@ class _Episode(Episode):
             raise DataError(f"{self._where}: its video {file} is missing.")
         return file
 
-    def _paired(self, camera: Feature, frames: Frames, file: str) -> IndexArray:
-        """Return each row's frame. In version 3, an episode is a stretch of a longer video."""
+    def _paired(self, camera: Feature) -> tuple[str, views.Runs]:
+        """Return the video, and each row's frame. In version 3, episodes share a video."""
+        file = self._video_file(camera)
+        frames = self._source.video(file)
         fps, rows = self._meta.fps, len(self._rows)
         times, own = self.values("timestamp").astype(np.float64), range(len(frames))
         if times.shape != (rows,):
@@ -393,7 +391,7 @@ class _Episode(Episode):
                 f"{self._where} has {rows:,} rows, but {len(own):,} frames in {file}, and not one "
                 "at each row's time, so they cannot be paired."
             )
-        return own.start + paired
+        return file, views.Runs.of_rows(own.start + paired)
 
     def _as_distances(self, camera: Feature, frames: Frames) -> Field:
         """Older tools stored depth as ordinary video of 8 bits, which is read as it is."""

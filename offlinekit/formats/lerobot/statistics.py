@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +17,7 @@ from offlinekit.base.types import Array, IndexArray, Json, Shape
 from offlinekit.dataset.dataset import Dataset
 from offlinekit.fields import views
 from offlinekit.fields.field import BLOCK_BYTES, Field
-from offlinekit.formats.export import Part, first_episodes, write_parts
+from offlinekit.formats.export import Part, write_parts
 from offlinekit.formats.lerobot.features import Column, Features, features_of
 from offlinekit.formats.lerobot.times import rate_of
 from offlinekit.measure.columns import Moments
@@ -30,6 +30,7 @@ _SAMPLE_BYTES = 128 << 20
 _WHOLE_CAMERA_BYTES = 8 << 20
 _FRAME_STRIDE, _LEAST_FRAMES, _SIDE = 32, 8, 48
 _MOST_SAMPLED_PIXELS = 1 << 21
+_SORTED_VALUES = 1 << 18
 _TABLE_FILE_BYTES = 100 << 20
 # LeRobot finds a frame by a float32 time, which is too coarse from 1,024 s into a video.
 _VIDEO_SECONDS = 500
@@ -85,13 +86,28 @@ class Measurer:
                 episodes = [self._camera(key, *rows) for rows in pairwise(offsets.tolist())]
                 found = {name: np.array([each[name] for each in episodes]) for name in episodes[0]}
             else:
-                rows = arrays[key].reshape(len(arrays[key]), -1)
-                sample = rows[-offsets[0] % self._stride :: self._stride].T.copy()
-                _add(
-                    self.summaries, key, Summary(Moments.of(np.ascontiguousarray(rows.T)), [sample])
-                )
-                found = _by_episode(rows, offsets - offsets[0], quantiles=self._has_quantiles)
+                found = self._table(key, arrays[key], offsets)
             result[key] = _shaped(found, column) | {"count": np.diff(offsets)[:, None]}
+        return result
+
+    def _table(self, key: str, rows: Array, offsets: IndexArray) -> Figures:
+        """Return figures of the shape (episodes, columns). Episodes of one length go together."""
+        columns = rows.reshape(len(rows), -1).T.copy()
+        sample = np.ascontiguousarray(columns[:, -offsets[0] % self._stride :: self._stride])
+        lengths, width = np.diff(offsets), len(columns)
+        result: Figures = defaultdict(lambda: np.empty((len(lengths), width)))
+        totals = []
+        for length, episodes in views.grouped(lengths):
+            alike = columns
+            if len(episodes) < len(lengths):
+                alike = columns.take(offsets[episodes, None] - offsets[0] + np.arange(length), 1)
+            # There is now a row for each column in each episode.
+            alike = alike.reshape(-1, length)
+            moments = Moments.of(alike)
+            totals.append(moments.pooled(width))
+            for name, values in _figures(moments, [alike] if self._has_quantiles else []).items():
+                result[name][episodes] = values.reshape(width, -1).T
+        _add(self.summaries, key, Summary(reduce(Moments.merge, totals), [sample]))
         return result
 
     def _camera(self, key: str, start: int, stop: int) -> Figures:
@@ -104,28 +120,22 @@ class Measurer:
         squares = moments.squares * weight / np.maximum(moments.count, 1)
         weighted = replace(moments, count=np.full(len(values), weight), squares=squares)
         _add(self.summaries, key, Summary(weighted, [sample]))
-        return _figures(moments, values if self._has_quantiles else None)
+        return _figures(moments, [values] if self._has_quantiles else [])
 
 
-def _by_episode(rows: Array, offsets: IndexArray, *, quantiles: bool) -> Figures:
-    """Return figures of the shape (episodes, columns). Episodes of one length are done together."""
-    lengths, width = np.diff(offsets), rows.shape[1]
-    result: Figures = defaultdict(lambda: np.empty((len(lengths), width)))
-    for length, episodes in views.grouped(lengths):
-        steps = offsets[episodes, None] + np.arange(length)
-        columns = rows[steps].transpose(0, 2, 1).reshape(-1, length)
-        for name, values in _figures(Moments.of(columns), columns if quantiles else None).items():
-            result[name][episodes] = values.reshape(-1, width)
-    return result
-
-
-def _figures(moments: Moments, sample: Array | None) -> Figures:
-    """Return a number per column for each figure. Quantiles are taken if there is a `sample`."""
+def _figures(moments: Moments, samples: list[Array]) -> Figures:
+    """Return a number per column for each figure. Quantiles are taken if there are `samples`."""
     found = moments.figures()
     result = {name: found[name] for name in ("min", "max", "mean", "std")}
-    if sample is not None:
-        result |= zip(QUANTILES, _quantiles(sample), strict=True)
-    return result
+    if not samples:
+        return result
+    # A few columns at a time stay in the processor's cache.
+    step = max(1, _SORTED_VALUES // sum(sample.shape[1] for sample in samples))
+    quantiles = [
+        _quantiles(np.hstack([sample[first : first + step] for sample in samples]))
+        for first in range(0, len(samples[0]), step)
+    ]
+    return result | dict(zip(QUANTILES, np.hstack(quantiles), strict=True))
 
 
 def _shaped(found: Figures, column: Column) -> Figures:
@@ -173,7 +183,7 @@ def figures(summaries: Mapping[str, Summary], features: Features) -> Json:
     result = {}
     for key, summary in summaries.items():
         column, moments = features.columns[key], summary.moments
-        found = _shaped(_figures(moments, np.hstack(summary.samples)), column)
+        found = _shaped(_figures(moments, summary.samples), column)
         rows = moments.count
         if not _is_camera(column):
             rows = rows + moments.nans + moments.infinities
@@ -183,15 +193,18 @@ def figures(summaries: Mapping[str, Summary], features: Features) -> Json:
 
 
 def _quantiles(columns: Array) -> Array:
-    """Return NumPy's default quantiles of each column's finite values, in a third of its time."""
-    if columns.dtype.kind == "f":
-        columns = np.where(np.isfinite(columns), columns, np.nan)
-    ordered = np.sort(columns, axis=1)  # NaN comes last.
-    last = np.maximum(np.count_nonzero(ordered == ordered, axis=1) - 1, 0)[:, None]
+    """Sort columns in place, and return NumPy's default quantiles of their finite values."""
+    # For bytes, the stable sort is a radix sort, which is the quicker.
+    columns.sort(axis=1, kind="stable" if columns.itemsize == 1 else None)
+    last = np.full((len(columns), 1), columns.shape[1] - 1)
+    if not np.isfinite(columns[:, [0, -1]]).all():
+        is_finite = np.isfinite(columns)
+        columns = np.sort(np.where(is_finite, columns, np.nan), axis=1)  # NaN comes last.
+        last = np.maximum(is_finite.sum(axis=1, keepdims=True) - 1, 0)
     places = last * np.array([*QUANTILES.values()])
     below = places.astype(np.int64)
     low, high = (
-        np.take_along_axis(ordered, ranks, axis=1).astype(np.float64)
+        np.take_along_axis(columns, ranks, axis=1).astype(np.float64)
         for ranks in (below, np.minimum(below + 1, last))
     )
     return np.transpose(low + (high - low) * (places - below))
@@ -201,8 +214,7 @@ def stretches(part: Part, features: Features) -> Iterator[tuple[IndexArray, dict
     """Yield a few whole episodes at a time: the rows that bound them, and their tables."""
     tables = {key: column.values for key, column in features.plain.items()}
     row_bytes = sum(each.values.row_bytes for each in (features.plain | features.pictures).values())
-    firsts = first_episodes(part.dataset, max(1, BLOCK_BYTES // row_bytes))
-    for first, last in pairwise([*firsts, part.dataset.episodes]):
+    for first, last in views.blocks_of_parts(part.dataset.offsets, BLOCK_BYTES // row_bytes):
         offsets = part.first_row + part.dataset.offsets[first : last + 1]
         start, stop = int(offsets[0]), int(offsets[-1])
         yield offsets, {key: values.read(start, stop) for key, values in tables.items()}

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offlinekit.base import runner
 from offlinekit.base.messages import Message, Setting, counted, listing, log
 from offlinekit.base.types import TEXT, Array, IndexArray, Json, PathLike
 from offlinekit.dataset.dataset import Dataset
@@ -302,14 +303,18 @@ def _records(
     """Add some episodes to the videos, and return the columns of their records."""
     starts = offsets - offsets[0]
     numbers = arrays["episode_index"][starts[:-1]]
-    tasks = []
-    for start, stop in pairwise(starts.tolist()):
-        used = dict.fromkeys(arrays["task_index"][start:stop].tolist())
-        tasks.append([features.tasks[number] for number in used])
+    # Only the rows at which a task starts need a look.
+    changes = np.union1d(starts[:-1], np.flatnonzero(np.diff(arrays["task_index"])) + 1)
+    texts = [features.tasks[number] for number in arrays["task_index"][changes].tolist()]
+    spans = pairwise(changes.searchsorted(starts).tolist())
+    tasks = [list(dict.fromkeys(texts[first:last])) for first, last in spans]
     records = {"episode_index": numbers, "tasks": tasks, "length": np.diff(offsets)}
     records |= {"dataset_from_index": offsets[:-1], "dataset_to_index": offsets[1:]}
+    # Where the export has a single part, its cameras and episodes share the cores.
+    clips = list(product(videos, pairwise(offsets.tolist())))
+    encoded = runner.in_threads(lambda clip: clip[0].packets(*clip[1]), clips)
     for video in videos:
-        places = map(video.add, numbers.tolist(), offsets[:-1].tolist(), offsets[1:].tolist())
+        places = [video.add(number, next(encoded)) for number in numbers.tolist()]
         names = (f"videos/{video.key}{end}" for end in ("", "/from_timestamp", "/to_timestamp"))
         records |= zip(names, zip(*places, strict=True), strict=True)
     for key, figures in measurer.measure(offsets, arrays).items():
@@ -330,10 +335,13 @@ class _Videos:
         self._files = written.videos.setdefault(key, [])
         written.encoded[key] = 0
 
-    def add(self, episode: int, start: int, stop: int) -> tuple[int, float, float]:
+    def packets(self, start: int, stop: int) -> Packets:
+        """Return the rows of an episode as video. Any thread may call this."""
+        return self._video.packets(cameras.episode_of(self._frames, start, stop))
+
+    def add(self, episode: int, packets: Packets) -> tuple[int, float, float]:
         """Return which of this part's videos the episode is in, and from when until when."""
         version, rate = self._version, self._video.rate
-        packets = self._video.packets(cameras.episode_of(self._frames, start, stop))
         self._written.encoded[self.key] += not packets.is_copy
         if not version.shares_files:
             write_mp4(version.file(version.video_path, episode, self.key), [packets], rate)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from offlinekit.base import limits
-from offlinekit.base.types import TEXT, Array, Json, Shape
+from offlinekit.base.types import TEXT, Array, IndexArray, Json, Shape
 from offlinekit.fields.dtypes import as_byte_string
 from offlinekit.formats.rlds import records
 
@@ -79,18 +79,21 @@ class Feature:
             values = np.frombuffer(b"".join(items), self.dtype)
         return values.reshape(rows, *(() if self.is_image else self.shape))
 
-    def encode(self, values: Array) -> bytes:
-        """Return rows of numbers or text as a stored Feature message."""
-        if self.dtype == TEXT:
-            return records.bytes_feature(map(as_byte_string, values.flat))
+    def encode(self, values: Array, edges: IndexArray) -> list[bytes]:
+        """Return a stored list for each run of rows of numbers or text, given where runs meet."""
         if self.encoding in ("bytes", "zlib"):
-            rows = (values[row, ...].tobytes() for row in range(len(values)))
-            return records.bytes_feature(
-                map(zlib.compress, rows) if self.encoding == "zlib" else rows
-            )
+            rows = [values[row, ...].tobytes() for row in range(len(values))]
+            if self.encoding == "zlib":
+                rows = [zlib.compress(row) for row in rows]
+            return records.byte_lists(rows, edges)
+        flat, edges = values.ravel(), edges * math.prod(values.shape[1:])
+        if self.dtype == TEXT:
+            texts = flat.tolist()
+            encoded = {text: as_byte_string(text) for text in set(texts)}
+            return records.byte_lists(list(map(encoded.__getitem__, texts)), edges)
         if self.dtype.kind == "f":
-            return records.float_feature(values)
-        return records.integer_feature(values)
+            return records.float_lists(flat, edges)
+        return records.integer_lists(flat, edges)
 
     @classmethod
     def for_values(cls, key: str, shape: Shape, dtype: np.dtype[Any], kind: str) -> "Feature":

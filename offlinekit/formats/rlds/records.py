@@ -9,14 +9,16 @@ Every protobuf field here is a tag, a length and that many bytes, so no library 
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
 
 from offlinekit.base.messages import import_extra
-from offlinekit.base.types import Array
+from offlinekit.base.types import Array, IndexArray
+from offlinekit.fields import views
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 HEADER_BYTES, FOOTER_BYTES = 12, 4
@@ -90,34 +92,60 @@ def integers(stored: bytes) -> Array:
     return np.bitwise_or.reduceat(parts, starts).view(np.int64)
 
 
-def _field(number: int, content: bytes) -> bytes:
-    head, size = bytearray([number << 3 | 2]), len(content)
+@lru_cache(1 << 12)
+def _head(number: int, size: int) -> bytes:
+    """Return what stands before the `size` bytes of a field."""
+    head = bytearray([number << 3 | 2])
     while size >= 0x80:
         head.append(size & 0x7F | 0x80)
         size >>= 7
     head.append(size)
-    return bytes(head) + content
+    return bytes(head)
 
 
-def bytes_feature(items: Iterable[bytes]) -> bytes:
-    return _field(BYTES, b"".join(_field(1, item) for item in items))
+def byte_lists(items: Sequence[bytes], edges: IndexArray) -> list[bytes]:
+    """Return the content of a list for each run of items, given where the runs meet."""
+    # Every step of an episode usually has the same text.
+    fields = {item: _head(1, len(item)) + item for item in set(items)}
+    spans = pairwise(edges.tolist())
+    return [b"".join(map(fields.__getitem__, items[start:stop])) for start, stop in spans]
 
 
-def float_feature(values: Array) -> bytes:
-    return _field(FLOATS, _field(1, values.astype("<f4").tobytes()))
+def float_lists(values: Array, edges: IndexArray) -> list[bytes]:
+    """As `byte_lists`, for numbers along one axis."""
+    return _packed_lists(np.ascontiguousarray(values, "<f4"), edges)
 
 
-def integer_feature(values: Array) -> bytes:
+def integer_lists(values: Array, edges: IndexArray) -> list[bytes]:
+    """As `byte_lists`, for numbers along one axis."""
+    if values.min(initial=0) >= 0 and values.max(initial=0) < 0x80:
+        return _packed_lists(values.astype(np.uint8), edges)
     # A negative number is stored as its 64 bits, which take ten bytes.
-    bits = values.astype(np.int64).view(np.uint64).reshape(-1, 1)
-    most_bytes = max(1, -(-int(bits.max(initial=0)).bit_length() // 7))
+    bits = values.astype(np.int64).view(np.uint64)[:, None]
+    most_bytes = -(-int(bits.max()).bit_length() // 7)
     rests = bits >> (7 * np.arange(most_bytes, dtype=np.uint64))
     packed = ((rests & 0x7F) | (rests > 0x7F) * np.uint64(0x80)).astype(np.uint8)
     is_used = rests > 0
     is_used[:, 0] = True
-    return _field(INTEGERS, _field(1, packed[is_used].tobytes()))
+    return _packed_lists(packed[is_used], views.offsets_of(is_used.sum(axis=1))[edges])
 
 
-def example_of(features: Mapping[str, bytes]) -> bytes:
-    entries = (_field(1, key.encode()) + _field(2, each) for key, each in features.items())
-    return _field(1, b"".join(_field(1, entry) for entry in entries))
+def _packed_lists(packed: Array, edges: IndexArray) -> list[bytes]:
+    data, spans = packed.view(np.uint8).data, pairwise((edges * packed.itemsize).tolist())
+    return [_head(1, stop - start) + data[start:stop] for start, stop in spans]
+
+
+def example_of(lists: Iterable[tuple[str, int, bytes]]) -> bytes:
+    """Return an Example, given each key with the kind and the content of its list."""
+    parts = []
+    for key, kind, content in lists:
+        parts += [_entry_head(key, kind, len(content)), content]
+    return b"".join([_head(1, sum(map(len, parts))), *parts])
+
+
+@lru_cache(1 << 12)
+def _entry_head(key: str, kind: int, size: int) -> bytes:
+    """Return all that stands before a list of `size` bytes, in its entry of an Example."""
+    name, feature = key.encode(), _head(kind, size)
+    entry = _head(1, len(name)) + name + _head(2, len(feature) + size) + feature
+    return _head(1, len(entry) + size) + entry

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from offlinekit.base.messages import DataError, Message, Setting, UsageError, listing, log
-from offlinekit.base.types import TEXT, BoolArray, Json, PathLike
+from offlinekit.base.types import TEXT, BoolArray, IndexArray, Json, PathLike
 from offlinekit.dataset import splits as sides
 from offlinekit.dataset.dataset import Dataset, Variable
 from offlinekit.dataset.join import source_metadata
+from offlinekit.dataset.reduce import terminated
 from offlinekit.dataset.take import part_of
 from offlinekit.fields import paths, views
-from offlinekit.fields.field import Field
+from offlinekit.fields.field import BLOCK_BYTES, Field
 from offlinekit.fields.meaning import RECORDED
 from offlinekit.formats import export as exporting
 from offlinekit.formats import seal
@@ -41,9 +42,6 @@ _LIKE_VAL = ("valid", "validation")
 # Of decoded rows. Frames take about a tenth of that, so most shards are smaller.
 _SHARD_BYTES = 256 << 20
 _MOST_SHARDS = 2048
-
-# A field, and the start and stop of some of its rows.
-_Stretch = tuple[Field, int, int]
 
 
 @dataclass(frozen=True)
@@ -334,13 +332,11 @@ def _splits(dataset: Dataset, native: _Native) -> dict[str, BoolArray]:
 def _write_shard(folder: Path, plan: _Plan, split: str, part: Part) -> tuple[int, int]:
     """Return the number of episodes, and the bytes of their Examples."""
     dataset, size = part.dataset, 0
-    has_final = _has_final(dataset)
     with open(folder / shard_name(plan.name, split, part.number, part.count), "wb") as file:
-        for episode in range(dataset.episodes):
-            example = records.example_of(_features_of(dataset, episode, plan, has_final[episode]))
+        for example, length in zip(_examples(dataset, plan), dataset.lengths, strict=True):
             if len(example) > records.MOST_RECORD_BYTES:
                 raise DataError(
-                    f"{dataset.name}: an episode of {dataset.lengths[episode]:,} steps takes over "
+                    f"{dataset.name}: an episode of {length:,} steps takes over "
                     "2 GiB, which one RLDS record cannot hold. Use "
                     + Setting("image_codec", "jpeg")
                     + ", or smaller frames."
@@ -350,54 +346,67 @@ def _write_shard(folder: Path, plan: _Plan, split: str, part: Part) -> tuple[int
     return dataset.episodes, size
 
 
-def _features_of(dataset: Dataset, episode: int, plan: _Plan, has_final: bool) -> dict[str, bytes]:
-    start, stop = dataset.offsets[episode : episode + 2].tolist()
-    terminals = dataset["terminals"].read(start, stop)
-    # With no row added, the last step's own observation is the final one, and nothing is made up.
-    adds_row = plan.final_row and bool(terminals[-1] or has_final)
-    rows = np.arange(stop - start + adds_row)
-    flags = {
-        "is_first": rows == 0,
-        "is_last": rows == rows[-1],
-        # With a final row, the flag marks the state that the step led to.
-        "is_terminal": np.append(False, terminals)[: len(rows)] if plan.final_row else terminals,
-    }
-    encoded = {}
-    for name, feature in plan.features.items():
-        if not feature.is_per_step:
-            encoded[feature.key] = feature.encode(dataset.columns[name][episode : episode + 1])
-        elif name in flags:
-            encoded[feature.key] = feature.encode(flags[name])
-        else:
-            stretches = [(dataset[name], start, stop)]
-            if adds_row:
-                stretches.append(_final_row(dataset, name, episode))
-            encoded[feature.key] = _encoded(feature, plan.codecs.get(name), stretches)
-    return encoded
+def _examples(dataset: Dataset, plan: _Plan) -> Iterator[bytes]:
+    """Yield each episode's Example. They are read and encoded a block of episodes at a time."""
+    fields, offsets = _stored_rows(dataset, plan)
+    keys = [feature.key for feature in plan.features.values()]
+    kinds = [feature.list_kind for feature in plan.features.values()]
+    rows = BLOCK_BYTES // sum(field.row_bytes for field in fields.values())
+    for first, last in views.blocks_of_parts(offsets, rows):
+        start, stop = int(offsets[first]), int(offsets[last])
+        edges, lists = offsets[first : last + 1] - start, []
+        for name, feature in plan.features.items():
+            if not feature.is_per_step:
+                values = dataset.columns[name][first:last]
+                lists.append(feature.encode(values, np.arange(len(values) + 1)))
+            elif name in plan.codecs:
+                files = _files(fields[name], start, stop, plan.codecs[name])
+                lists.append(records.byte_lists(files, edges))
+            else:
+                lists.append(feature.encode(fields[name].read(start, stop), edges))
+        for contents in zip(*lists, strict=True):
+            yield records.example_of(zip(keys, kinds, contents, strict=True))
 
 
-def _encoded(feature: Feature, codec: Codec | None, stretches: list[_Stretch]) -> bytes:
-    if codec is None:
-        parts = [field.read(start, stop) for field, start, stop in stretches]
-        return feature.encode(np.concatenate(parts))
+def _files(frames: Field, start: int, stop: int, codec: Codec) -> list[bytes]:
+    # Frames that must be encoded are decoded a block at a time, as an episode's may not fit.
+    step = stop - start if codec.copies(frames) else frames.block_rows
     files = []
-    for field, start, stop in stretches:
-        # Frames that must be encoded are decoded a block at a time, as an episode's may not fit.
-        step = stop - start if codec.copies(field) else field.block_rows
-        for first in range(start, stop, step):
-            files += pictures.files_of(field, np.arange(first, min(first + step, stop)), codec)
-    return records.bytes_feature(files)
+    for first in range(start, stop, step):
+        files += pictures.files_of(frames, np.arange(first, min(first + step, stop)), codec)
+    return files
 
 
-def _final_row(dataset: Dataset, path: str, episode: int) -> _Stretch:
-    """Return where a field's extra row is: its final value, zeros, or its last row again."""
-    field, stop = dataset[path], int(dataset.offsets[episode + 1])
-    if path in dataset.finals and dataset.finals[path].known[episode]:
-        return dataset.finals[path].values, episode, episode + 1
+def _stored_rows(dataset: Dataset, plan: _Plan) -> tuple[dict[str, Field], IndexArray]:
+    """Return the fields and flags with any final rows put in, and where their episodes start."""
+    # With no row added, the last step's own observation is the final one, and nothing is made up.
+    is_longer = plan.final_row & (terminated(dataset) | _has_final(dataset))
+    offsets = views.offsets_of(dataset.lengths + is_longer)
+    terminals = views.true_rows(dataset["terminals"])
+    if plan.final_row:
+        # The flag then marks the state that the step led to.
+        terminals = terminals + 1 + (offsets - dataset.offsets)[dataset.episode_of(terminals)]
+    flagged = {"is_first": offsets[:-1], "is_last": offsets[1:] - 1, "is_terminal": terminals}
+    fields = {name: views.flags_at(rows, int(offsets[-1])) for name, rows in flagged.items()}
+    for path in dataset.paths("observations"):
+        fields[path] = _with_final_rows(dataset, path, is_longer)
+    return fields, offsets
+
+
+def _with_final_rows(dataset: Dataset, path: str, is_longer: BoolArray) -> Field:
+    """Give some episodes one more row of a field: its final value, zeros, or its last row again."""
+    starts = np.column_stack([dataset.first_rows, dataset.last_rows]).ravel()
+    lengths = np.column_stack([dataset.lengths, is_longer]).ravel()
+    field = views.take(dataset[path], views.Runs(starts, lengths))
+    last_rows = (dataset.lengths + is_longer).cumsum() - 1
     is_observed = paths.is_under(path, "observations/observation")
-    if is_observed or field.kind == "image" or not field.is_numeric:
-        return field, stop - 1, stop
-    return views.Constant((1, *field.row_shape), 0, field.dtype), 0, 1
+    if field.is_numeric and not (is_observed or field.kind == "image"):
+        field = views.filled(field, last_rows[is_longer], 0)
+    final = dataset.final(path)
+    known = np.flatnonzero(is_longer & final.known)
+    if len(known):
+        field = views.Patched(field, last_rows[known], views.take(final.values, known))
+    return field
 
 
 def _has_final(stored: Dataset) -> BoolArray:

@@ -202,6 +202,15 @@ class GzipField(CompressedField):
                 table[tuple(places.T)] = [(chunk.byte_offset, chunk.size) for chunk in plain]
         return table
 
+    def read(self, start: int, stop: int) -> Array:
+        streams = self._streams_of_frames(start, stop)
+        if streams is None:
+            return super().read(start, stop)
+        frames = [self._inflate(stream, row) for row, stream in enumerate(streams, start)]
+        data = frames[0] if len(frames) == 1 else bytearray().join(frames)
+        values = np.frombuffer(data, self.stored_dtype).reshape(-1, *self.row_shape)
+        return values.astype(self.dtype, copy=False)
+
     def _decode(self, box: Box) -> Array:
         band = box[0].start // self.chunk[0]
         table = self._table[band]
@@ -253,13 +262,16 @@ class GzipField(CompressedField):
         return DataError(f"{self.where}: {part} is damaged. Copy or download the file again.")
 
     def stored_frames(self, start: int, stop: int) -> list[bytes] | None:
+        streams = self._streams_of_frames(start, stop)
+        return None if streams is None else list(map(bytes, streams))
+
+    def _streams_of_frames(self, start: int, stop: int) -> list[memoryview] | None:
+        """Return each row as it is stored, if each is a plain chunk of its own."""
         by_frame = self.chunk == (1, *self.row_shape) and self.stored_dtype.isnative
         if self.shuffled or not by_frame or start == stop:
             return None
         places = self._table[start:stop].reshape(-1, 2)
-        if not places[:, 1].all():
-            return None
-        return [bytes(stream) for stream in self._streams(places)]
+        return self._streams(places) if places[:, 1].all() else None
 
 
 def _arrange(tiles: Array, out: Array) -> None:

@@ -104,6 +104,24 @@ def _framing_of(block: bytes) -> _Framing:
     return _Framing(struct.Struct(layout), tuple(prefixes), wanted)
 
 
+@lru_cache(256)
+def _framings(size: int) -> list[_Framing]:
+    """Return the list of the framings that were met last in blocks of this size, in any file."""
+    return []
+
+
+def _split(block: bytes) -> tuple[_Framing, tuple[bytes, ...]]:
+    """Return a block's framing, and each of its messages' prefix and body in turn."""
+    known = _framings(len(block))
+    for framing in known:
+        parts = framing.layout.unpack(block)
+        if parts[::2] == framing.prefixes:
+            return framing, parts
+    framing = _framing_of(block)
+    known[:] = [framing, *known[: _MOST_FRAMINGS - 1]]
+    return framing, framing.layout.unpack(block)
+
+
 class RawFile(Descriptor):
     """An open HDF5 file, as bytes."""
 
@@ -116,8 +134,6 @@ class RawFile(Descriptor):
         self._heap: tuple[int, dict[int, bytes]] = -1, {}
         # The address and the bytes of the last read. A structure's parts follow one another.
         self._window = 0, b""
-        # The framings that were met last, by the size of their block.
-        self._framings: dict[int, list[_Framing]] = {}
 
     @cached_property
     def root_header(self) -> Messages | None:
@@ -153,7 +169,7 @@ class RawFile(Descriptor):
         found: Messages = {}
         blocks = [(address + _HEADER.size, size)]
         for block in blocks:
-            framing, parts = self._split(self._structure(*block))
+            framing, parts = _split(self._structure(*block))
             remaining -= len(framing.prefixes)
             for kind, place in framing.wanted:
                 if kind == _CONTINUATION:
@@ -163,17 +179,6 @@ class RawFile(Descriptor):
                     found.setdefault(kind, []).append(parts[place])
         require(remaining == 0)
         return found
-
-    def _split(self, block: bytes) -> tuple[_Framing, tuple[bytes, ...]]:
-        """Return a block's framing, and each of its messages' prefix and body in turn."""
-        known = self._framings.get(len(block), [])
-        for framing in known:
-            parts = framing.layout.unpack(block)
-            if parts[::2] == framing.prefixes:
-                return framing, parts
-        framing = _framing_of(block)
-        self._framings[len(block)] = [framing, *known[: _MOST_FRAMINGS - 1]]
-        return framing, framing.layout.unpack(block)
 
     def links(self, symbol_table: bytes) -> Links:
         """List a group, all of whose members must be hard links, in order of their names."""
