@@ -12,6 +12,7 @@ def main():
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)}; default: all")
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each command")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with robomimic")
+    parser.add_argument("--shapes", nargs="+", choices=grid.SHAPES, help="only these, of the grid")
     options = parser.parse_args()
     unknown = set(options.jobs) - set(jobs)
     if unknown:

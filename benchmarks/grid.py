@@ -1,87 +1,30 @@
 """Looks for cliffs: every command, export and sampler, on every shape of input, by every route.
 
-Each cell is one run, in CPU seconds, beside the floor of its job (see `floors`). The shell and the
-pipe are whole processes, and so is their floor. Python is timed after the imports, as its floor is,
-and also on a tenth of the input. All the cells go to build/bench/grid.csv, the worst first.
+Each cell is in CPU seconds, beside the floor of its job (see `floors`). The shell, the pipe and the
+recipe are whole processes, and so is their floor. Python is timed after the imports, as its floor
+is, and also on a tenth of the input. A floor is the best of three runs, and so is a cell that
+misses. All the cells go to build/bench/grid.csv, the worst first.
 """
 
 import csv
+import operator
 import os
 import shlex
 import sys
-from functools import partial
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 import offlinekit
 from benchmarks import data, floors, timing
 from benchmarks.jobs import OFFLINEKIT, OUT, Row
+from benchmarks.shapes import SHAPES, inputs_of
 from offlinekit.training import UniformSampler, Windows
 
 # A cell that takes longer than this may take up to this many times its floor.
 SLOW_SECONDS, MOST_TIMES_FLOOR = 0.5, 3
 # Ten times the input may take this many times as long. Caches hold the smaller one better.
 MOST_GROWTH = 15
-
-
-def walks(episodes, length, widths={"observations": data.OBSERVED}):  # noqa: B006
-    """Random walks, which start anew in each episode."""
-    rng, steps = np.random.default_rng(episodes), episodes * length
-    arrays = {}
-    for path, width in widths.items():
-        moves = rng.standard_normal((episodes, length, width), np.float32) / 100
-        moves[:, 0] *= 500
-        arrays[path] = moves.cumsum(axis=1).reshape(steps, width)
-    return arrays | {
-        "actions": rng.uniform(-1, 1, (steps, data.ACTED)).astype(np.float32),
-        "rewards": rng.random(steps, np.float32),
-        "terminals": np.zeros(steps, bool),
-        "timeouts": np.arange(steps) % length == length - 1,
-    }
-
-
-def save(arrays, path, **options):
-    ends = np.flatnonzero(arrays["timeouts"]) + 1
-    dataset = offlinekit.from_arrays(arrays, lengths=np.diff(ends, prepend=0), fps=30)
-    offlinekit.save(dataset, path, **options)
-
-
-def many_fields(path, tenths):
-    save(walks(10 * tenths, 500, {f"observations/f{n}": 1 for n in range(200)}), path)
-
-
-def many_files(path, tenths):
-    path.mkdir()
-    arrays = walks(50 * tenths, 200)
-    for number in range(50 * tenths):
-        with h5py.File(path / f"episode_{number}.hdf5", "w") as file:
-            file.update({name: values[200 * number :][:200] for name, values in arrays.items()})
-
-
-def cameras(codec, path, tenths):
-    """Three cameras of 160 x 120 that pan over a pattern."""
-    arrays, rng = (
-        walks(tenths, 100, {"observations/state": data.OBSERVED}),
-        np.random.default_rng(0),
-    )
-    for number in range(3):
-        scene = rng.integers(256, size=(15, 160, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
-        frames = [scene[:, step : step + 160] for step in range(100 * tenths)]
-        arrays[f"observations/camera{number}"] = np.stack(frames)
-    save(arrays, path, image_codec=codec)
-
-
-SHAPES = {
-    "tiny": lambda path, tenths: save(walks(tenths, 50), path),
-    "short episodes": lambda path, tenths: save(walks(500 * tenths, 20), path),
-    "long episodes": lambda path, tenths: save(walks(4, 25_000 * tenths), path),
-    "200 fields": many_fields,
-    "500 files": many_files,
-    "200 shards": lambda path, tenths: save(walks(40 * tenths, 500), path, shard_size="1000steps"),
-    **{f"{codec} cameras": partial(cameras, codec) for codec in ("pixels", "jpeg", "h264", "av1")},
-}
 
 
 class Job(NamedTuple):
@@ -105,6 +48,10 @@ class Job(NamedTuple):
     @property
     def writes(self):
         return self.command not in ("info", "check", "diff")
+
+    @property
+    def gives_dataset(self):
+        return self.writes and self.command not in ("export", "report", "stats")
 
     def call(self, source):
         function = getattr(offlinekit, self.command)
@@ -131,35 +78,38 @@ COMMANDS = [
     Job("diff", {}, "read", is_double=True),
     Job("check", {}, "decode"),
     Job("report", {}, "decode"),
-    *(Job("export", {"to": to}, "unpack") for to in ("ted", "zarr")),
+    Job("export", {"to": "ted"}, "tensors"),
+    Job("export", {"to": "zarr"}, "unpack"),
     *(Job("export", {"to": to}, "group") for to in ("minari", "robomimic")),
 ]
 # These need one vector of observations.
 FLAT = [Job("absorb", {}, "copy"), *(Job("export", {"to": to}, "copy") for to in ("d4rl", "dice"))]
-LEROBOT, RLDS = (Job("export", {"to": to}, "copy") for to in ("lerobot", "rlds"))
+LEROBOT, RLDS = Job("export", {"to": "lerobot"}, "table"), Job("export", {"to": "rlds"}, "copy")
 
 
-def jobs_for(shape):
+def jobs_for(name):
     """Exports that would encode frames anew are left to the jobs on real footage."""
-    if shape.endswith("cameras"):
-        copying = {"jpeg cameras": [RLDS], "h264 cameras": [LEROBOT], "av1 cameras": [LEROBOT]}
-        return [*COMMANDS, *copying.get(shape, [])]
-    if shape == "200 fields":
-        return COMMANDS
-    # LeRobot needs a rate, which loose files do not state.
-    return [*COMMANDS, *FLAT, RLDS, *([] if shape == "500 files" else [LEROBOT])]
+    shape = SHAPES[name]
+    if shape.frames == "foreign":
+        return [job._replace(floor="pack") if job.floor == "copy" else job for job in COMMANDS]
+    if shape.frames:
+        copying = {"jpeg": [RLDS], "h264": [LEROBOT], "av1": [LEROBOT]}
+        return [*COMMANDS, *copying.get(shape.frames, [])]
+    if name in ("200 fields", "LeRobot"):  # Their observations are a group.
+        return [*COMMANDS, RLDS, *([LEROBOT] if name == "LeRobot" else [])]
+    return [*COMMANDS, *FLAT, RLDS, *([LEROBOT] if shape.states_rate else [])]
 
 
 def draw_transitions(source):
     dataset = offlinekit.open(source)
     sampler = UniformSampler(dataset, 256)
-    for _ in range(dataset.steps // 256):
+    for _ in range(0, dataset.steps, 256):
         sampler.sample()
 
 
 def draw_windows(source):
     windows, rng = Windows(source, seq_length=2), np.random.default_rng(0)
-    for _ in range(len(windows) // 256):
+    for _ in range(0, len(windows), 256):
         windows[rng.integers(len(windows), size=256)]
 
 
@@ -189,43 +139,67 @@ def in_python(function, *arguments):
     return max(sum(os.times()[:4]) - before, 0.01)  # The clock ticks a hundred times a second.
 
 
-def in_shell(job, source, *, is_piped):
-    words = job.words("-" if is_piped else source) + ([source] if job.is_double else [])
+def command_for(job, source, route):
+    """Return what runs a job by a route other than Python."""
+    words = job.words("-" if route == "pipe" else source) + ([source] if job.is_double else [])
     line = shlex.join(map(str, [OFFLINEKIT, *words])) + (' -o "$1"' if job.writes else "")
-    if is_piped:
+    if route == "pipe":
         line = f"{OFFLINEKIT} convert {shlex.quote(str(source))} -o - | {line}"
-    return timing.run(timing.shell(line, OUT)).cpu_seconds
+    if route != "recipe":
+        return timing.shell(line, OUT)
+    recipe = data.FOLDER / "grid.toml"
+    timing.run(timing.shell(line, recipe))
+    return [OFFLINEKIT, "run", recipe, "-o", OUT]
+
+
+def in_process(*command):
+    return timing.run(command).cpu_seconds
+
+
+def best(measure, *arguments):
+    return min(measure(*arguments) for _ in range(3))
+
+
+def python_cell(shape, name, function, floor):
+    def measured(tries):
+        small, whole = (tries(in_python, function, each) for each in inputs_of(shape))
+        return Cell(shape, name, "Python", whole, floor, whole / small)
+
+    cell = measured(operator.call)
+    return measured(best) if cell.is_cliff else cell
 
 
 def cells_of(shape):
-    make = data.made_once(SHAPES[shape])
-    tenth, source = (make(f"grid-{shape.replace(' ', '-')}-{size}", size) for size in (1, 10))
-    jobs = jobs_for(shape)
-    in_process, as_process = {}, {}
-    for floor in dict.fromkeys(job.floor for job in jobs):
-        in_process[floor] = in_python(getattr(floors, floor), source, OUT)
-        timing.remove(OUT)
-        as_process[floor] = timing.run([sys.executable, floors.__file__, floor, source, OUT])
+    jobs, arguments = jobs_for(shape), (inputs_of(shape)[1], OUT, SHAPES[shape].length)
 
+    def whole_floor(floor):
+        timing.remove(OUT)
+        return in_process(sys.executable, floors.__file__, floor, *arguments)
+
+    names = dict.fromkeys(job.floor for job in jobs)
+    after_imports = {name: best(in_python, getattr(floors, name), *arguments) for name in names}
+    with_imports = {name: best(whole_floor, name) for name in names}
     for job in jobs:
-        copies = 2 if job.is_double else 1
-        small, whole = (in_python(job.call, each) for each in (tenth, source))
-        floor = copies * in_process[job.floor]
-        yield Cell(shape, job.name, "Python", whole, floor, whole / small)
-        floor = as_process[job.floor].cpu_seconds + (copies - 1) * in_process[job.floor]
-        for route in ("shell", "pipe"):
-            seconds = in_shell(job, source, is_piped=route == "pipe")
-            yield Cell(shape, job.name, route, seconds, floor)
-    if not shape.endswith("cameras"):
-        floor = in_python(floors.gather, source)
-        for name, draw in (("UniformSampler", draw_transitions), ("Windows", draw_windows)):
-            small, whole = (in_python(draw, each) for each in (tenth, source))
-            yield Cell(shape, name, "Python", whole, floor, whole / small)
+        again = after_imports[job.floor] if job.is_double else 0
+        yield python_cell(shape, job.name, job.call, after_imports[job.floor] + again)
+        for route in ("shell", "pipe", *(["recipe"] if job.gives_dataset else [])):
+            command = command_for(job, arguments[0], route)
+            floor = with_imports[job.floor] + again
+            cell = Cell(shape, job.name, route, in_process(*command), floor)
+            yield cell._replace(seconds=best(in_process, *command)) if cell.is_cliff else cell
+
+    floor = best(in_python, floors.gather, *arguments)
+    if SHAPES[shape].frames:  # Each frame is drawn twice: once as a next observation.
+        floor += after_imports["decode"]
+    for name, draw in (("UniformSampler", draw_transitions), ("Windows", draw_windows)):
+        yield python_cell(shape, name, draw, floor)
 
 
 def grid(options):
     cells = []
-    for shape in SHAPES:  # The first, being tiny, does the imports.
+    for shape in dict.fromkeys(
+        ["tiny", *(options.shapes or SHAPES)]
+    ):  # The first does the imports.
         print(f"The grid: {shape}", file=sys.stderr)
         cells += cells_of(shape)
     cells.sort(key=lambda cell: (cell.is_cliff, cell.ratio), reverse=True)
