@@ -16,6 +16,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -207,18 +208,25 @@ def clear_all() -> None:
         cache.clear()
 
 
+# Python 3.11 has a lock in each `cached_property`, which a thread may hold at a fork. The parent
+# lists them: a child would copy every page of memory that it looked at on the way.
+_properties: dict[str, list[cached_property[Any]]] = {}
+
+
+def _list_properties() -> None:
+    for name in sys.modules.copy().keys() - _properties.keys():
+        module = sys.modules.get(name) if name.startswith("offlinekit.") else None
+        members = vars(module).copy().values() if module else ()
+        classes = [each for each in members if isinstance(each, type) and each.__module__ == name]
+        of_classes = chain.from_iterable(vars(each).values() for each in classes)
+        _properties[name] = [each for each in of_classes if isinstance(each, cached_property)]
+
+
 def _free_property_locks() -> None:
-    """Python 3.11 has a lock in each `cached_property`, which a thread may have held at a fork."""
-    classes: set[type] = set()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("offlinekit."):
-            classes.update(value for value in vars(module).values() if isinstance(value, type))
-    for kind in classes:
-        for member in vars(kind).values():
-            if isinstance(member, cached_property):
-                vars(member)["lock"] = threading.RLock()
+    for each in chain.from_iterable(_properties.values()):
+        vars(each)["lock"] = threading.RLock()
 
 
 if sys.version_info < (3, 12):
-    os.register_at_fork(after_in_child=_free_property_locks)
+    os.register_at_fork(before=_list_properties, after_in_child=_free_property_locks)
 os.register_at_fork(after_in_child=clear_all)

@@ -396,11 +396,15 @@ def regular_numbers(column: Any) -> Array | None:
     while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         if column.null_count:
             return None
-        sizes = np.unique(column.value_lengths())
-        if len(sizes) != 1:
+        if isinstance(column, pa.FixedSizeListArray):
+            edges = (column.offset + np.arange(len(column) + 1)) * column.type.list_size
+        else:
+            edges = column.offsets.to_numpy()
+        sizes = np.diff(edges)
+        if len(sizes) == 0 or sizes.min() != sizes.max():
             return None
         shape.append(int(sizes[0]))
-        column = column.flatten()
+        column = column.values[edges[0] : edges[-1]]  # `flatten` is slow to import.
     kind = column.type
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     if column.null_count or not is_number:

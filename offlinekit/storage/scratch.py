@@ -10,17 +10,19 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from offlinekit.base.messages import DataError
-from offlinekit.base.types import TEXT, Array, IndexArray
+from offlinekit.base.types import TEXT, Array, IndexArray, Shape
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import promoted
 from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
 from offlinekit.storage import cache, temporary
 from offlinekit.storage.inputs import StoredRows, raw_bytes, read_at, write_at
+
+_SHELF_FILE_BYTES, _LEAST_HANDED_IN_BYTES = 256 << 20, 512 << 10
 
 
 class ScratchFile:
@@ -50,6 +52,12 @@ class ScratchFile:
             write_at(self._descriptor, data, start)
         self.size = max(self.size, start + len(data))
         return start
+
+    def append(self, data: memoryview) -> int:
+        """Write where no other thread or fork does by this method. Return the offset."""
+        # They share the descriptor's position, and the system moves that for one at a time.
+        end = os.lseek(self._descriptor, len(data), os.SEEK_CUR)
+        return self.write(data, end - len(data))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if not read_at(self._descriptor, buffer, offset):
@@ -117,22 +125,57 @@ class ByteSpool(Field):
         return data
 
 
+class Ticket(NamedTuple):
+    """Where an array lies on a `Shelf`."""
+
+    offset: int
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
 class Shelf:
-    """Keeps arrays for later. Numbers that the memory budget cannot hold go to disk."""
+    """Keeps arrays for later. Numbers that the memory budget cannot hold go to disk.
+
+    Shelves share a file until it is large, since a process may hold thousands of them.
+    """
+
+    _latest: ClassVar[weakref.WeakValueDictionary[None, ScratchFile]] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self) -> None:
         self._file: ScratchFile | None = None
 
-    def put(self, rows: Array) -> Field:
-        in_memory = ArrayField(rows)
-        if rows.dtype == TEXT or rows.nbytes == 0:
-            return in_memory
-        if cache.reserve(in_memory, rows.nbytes):
-            return in_memory
+    def open(self) -> ScratchFile:
+        """Make the file now. Forks that start afterwards can `hand_in` arrays."""
         if self._file is None:
-            self._file = ScratchFile()
-        offset = self._file.write(raw_bytes(rows))
-        return _ShelvedRows(self._file, offset, rows.shape, rows.dtype)
+            latest = self._latest.get(None)
+            has_room = latest is not None and latest.size < _SHELF_FILE_BYTES
+            self._file = self._latest[None] = latest if latest and has_room else ScratchFile()
+        return self._file
+
+    def hand_in(self, rows: Array) -> Array | Ticket:
+        """Return what a fork is to send back for `put`. The file is quicker than its pipe."""
+        if self._file is None or rows.dtype == TEXT or rows.nbytes < _LEAST_HANDED_IN_BYTES:
+            return rows
+        return self._written(rows)
+
+    def put(self, rows: Array | Ticket) -> Field:
+        if isinstance(rows, np.ndarray):
+            in_memory = ArrayField(rows)
+            if rows.dtype == TEXT or rows.nbytes == 0 or cache.reserve(in_memory, rows.nbytes):
+                return in_memory
+            rows = self._written(rows)
+        file = self.open()
+        stored = _ShelvedRows(file, *rows)
+        file.size = max(file.size, rows.offset + len(stored) * stored.row_bytes)
+        return stored
+
+    def _written(self, rows: Array) -> Ticket:
+        return Ticket(self.open().append(raw_bytes(rows)), rows.shape, rows.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shelf, ()
 
 
 class _ShelvedRows(StoredRows):

@@ -117,8 +117,6 @@ class Episodes(ABC):
     batch_size = 32
     # How many episodes stay open between reads.
     most_open = 4
-    # An array up to this size is kept once it is checked: that costs less than opening it again.
-    kept_bytes = 128 << 10
 
     def __init__(self, where: str, names: Sequence[str]) -> None:
         self.where, self.names = where, names

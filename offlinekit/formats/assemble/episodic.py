@@ -1,6 +1,7 @@
 """Makes a dataset of a source's episodes: decides which are bad, and lays the rest end to end."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -34,7 +35,8 @@ from offlinekit.storage.scratch import Shelf
 # A run that a bad episode will stop still scans this many, to say how many others are bad.
 _SCANNED_BEFORE_STOPPING = 500
 # The scan keeps small arrays, so that each pass over them need not open every episode again.
-_KEPT_BYTES, _KEPT_EPISODE_BYTES = 1 << 30, 2 << 20
+# A batch's are in memory until it is done.
+_KEPT_BYTES, _KEPT_BATCH_BYTES = 1 << 30, 32 << 20
 _ESSENTIAL = ("observations", "actions", "rewards")
 
 
@@ -87,16 +89,18 @@ def assemble(
 def _scan(episodes: Episodes, options: ReadOptions, inputs: tuple[Input, ...]) -> Scan:
     indices = range(len(episodes.names))[: options.limit]
     size = episodes.batch_size
-    allowance = min(_KEPT_EPISODE_BYTES, _KEPT_BYTES // len(indices))
+    allowance = min(_KEPT_BYTES // len(indices), _KEPT_BATCH_BYTES // min(size, len(indices)))
     if runner.current().cluster:
         allowance = 0  # What is kept here would have to be sent to every worker.
     tasks = [indices[first : first + size] for first in indices[::size]]
     shared_stamp = " ".join(each.stamp for each in inputs)
-    scanner = Scanner(episodes, options, allowance, shared_stamp, sound_episodes.get())
     scan, shelf = Scan(), Shelf()
+    if allowance and len(tasks) > 1:
+        with suppress(DataError):  # With no temporary file, what fits in memory is kept.
+            shelf.open()
+    scanner = Scanner(episodes, options, allowance, shelf, shared_stamp, sound_episodes.get())
     for part in runner.anywhere(scanner, tasks, "Scanning episodes", holds_gil=True):
-        part.batches = [batch.shelved(shelf) for batch in part.batches]
-        scan.extend(part)
+        scan.extend(part, shelf)
         will_stop = options.on_error == "stop" and scan.bad
         if will_stop and scan.batches and scan.count >= _SCANNED_BEFORE_STOPPING:
             break

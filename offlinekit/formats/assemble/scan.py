@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, groupby
@@ -18,13 +17,15 @@ from offlinekit.base.types import TEXT, Array, BoolArray, IndexArray, Shape
 from offlinekit.dataset.columns import join_columns
 from offlinekit.fields import paths
 from offlinekit.fields.dtypes import as_flags, differing_rows, held
-from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
+from offlinekit.fields.field import BLOCK_BYTES, Field
 from offlinekit.fields.meaning import Meaning, default_kind
 from offlinekit.formats.assemble.episodes import Episodes, IncompleteError
 from offlinekit.formats.format import ReadOptions
 from offlinekit.storage.inputs import identity_of, noting_links, reading
 from offlinekit.storage.scratch import Shelf
 
+# Opening its episode again costs about as much as keeping an array of this size.
+_SMALL_BYTES = 64 << 10
 # Text that is kept must stay in memory, where there is less room than on disk.
 _TEXT_WEIGHT = 16
 _ROOTS = (*paths.ROOTS, "next_observations")
@@ -76,9 +77,9 @@ class Batch:
     specs: dict[str, Spec]
     # Every path that some episode has, including those that `keep` and `drop` leave out.
     available: tuple[str, ...]
-    # The small arrays, end to end, and the small final values.
-    rows: dict[str, Field]
-    finals: dict[str, Field]
+    # The small arrays, end to end, and the small final values. `Scan.extend` makes fields of them.
+    rows: dict[str, Any]
+    finals: dict[str, Any]
     # The rows of the batch at which each stored flag is set.
     flags: dict[str, IndexArray]
     columns: dict[str, Array]
@@ -90,16 +91,6 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.indices)
-
-    def shelved(self, shelf: Shelf) -> "Batch":
-        """Return it with its arrays on a shelf. With no room there, they are read when needed."""
-        rows, finals = {}, {}
-        with suppress(DataError):
-            rows = {path: shelf.put(each.read(0, len(each))) for path, each in self.rows.items()}
-            finals = {
-                path: shelf.put(each.read(0, len(each))) for path, each in self.finals.items()
-            }
-        return replace(self, rows=rows, finals=finals)
 
 
 @dataclass(eq=False)
@@ -114,12 +105,23 @@ class Scan:
     count: int = 0
     files: dict[str, int] = field(default_factory=dict)
 
-    def extend(self, other: "Scan") -> None:
-        self.batches += other.batches
+    def extend(self, other: "Scan", shelf: Shelf) -> None:
+        """Take in what a `Scanner` with that shelf found."""
+        self.batches += [_with_kept(batch, shelf.put) for batch in other.batches]
         self.bad |= other.bad
         self.incomplete |= other.incomplete
         self.count += other.count
         self.files |= other.files
+
+
+def _with_kept(batch: Batch, keep: Callable[[Any], Any]) -> Batch:
+    """Keep each of a batch's small arrays. With no room for them, they are read when needed."""
+    try:
+        rows = {path: keep(values) for path, values in batch.rows.items()}
+        finals = {path: keep(values) for path, values in batch.finals.items()}
+    except DataError:
+        rows, finals = {}, {}
+    return replace(batch, rows=rows, finals=finals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +130,7 @@ class Scanner:
 
     Attributes:
         allowance: How many bytes of each episode's small arrays may be kept.
+        shelf: Where they are kept.
         shared_stamp: Text that changes when the files that all the episodes share do.
         known_sound: The stamps of episodes that an earlier run read whole, without fault.
     """
@@ -135,6 +138,7 @@ class Scanner:
     episodes: Episodes
     options: ReadOptions
     allowance: int
+    shelf: Shelf
     shared_stamp: str
     known_sound: frozenset[int]
 
@@ -149,7 +153,8 @@ class Scanner:
             except DataError as error:
                 scan.bad[index] = error.message
         for _, alike in groupby(sound, lambda scanned: (scanned.specs, scanned.flags.keys())):
-            scan.batches.append(_batch(list(alike), self.episodes.where))
+            batch = _batch(list(alike), self.episodes.where)
+            scan.batches.append(_with_kept(batch, self.shelf.hand_in))
         return scan
 
     def _scan(self, index: int, scan: Scan) -> _Scanned:
@@ -173,7 +178,7 @@ class Scanner:
         for path in arrays:
             if paths.root_of(path) != "next_observations":
                 scanned.specs[path] = _spec(path, arrays, scanned.length)
-        _keep_small_arrays(scanned, arrays, self.episodes.kept_bytes, self.allowance)
+        _keep_small_arrays(scanned, arrays, self.allowance)
         self._verify(scanned, arrays, where)
         return scanned
 
@@ -271,10 +276,8 @@ def _next_difference(
     return largest
 
 
-def _keep_small_arrays(
-    scanned: _Scanned, arrays: dict[str, Field], most_bytes: int, allowance: int
-) -> None:
-    """Keep each array of up to `most_bytes`, or its final value, while the allowance lasts."""
+def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Field], allowance: int) -> None:
+    """Keep each small array, or at least its final value, while the allowance lasts."""
     # Beside decoding pictures, opening an episode again for its rows costs nothing.
     has_pictures = any(spec.is_image for spec in scanned.specs.values())
     length = scanned.length
@@ -284,7 +287,7 @@ def _keep_small_arrays(
             continue
         row_bytes = _row_bytes(array)
         weight = _TEXT_WEIGHT if array.dtype == TEXT else 1
-        room = min(allowance // weight, most_bytes)
+        room = min(allowance // weight, _SMALL_BYTES)
         if not has_pictures and (length + 1) * row_bytes <= room:
             values = array.read(0, array.shape[0])
             scanned.rows[path] = values[:length]
@@ -311,8 +314,6 @@ def _spans(array: Field) -> list[tuple[int, int]]:
 
 def _batch(episodes: list[_Scanned], where: str) -> Batch:
     flags = _end_to_end([episode.flags for episode in episodes])
-    rows = _end_to_end([episode.rows for episode in episodes])
-    finals = _end_to_end([episode.finals for episode in episodes])
     values = [episode.columns for episode in episodes]
     columns, missing = join_columns(values, [1] * len(episodes), where)
     available = chain.from_iterable(episode.available for episode in episodes)
@@ -321,8 +322,8 @@ def _batch(episodes: list[_Scanned], where: str) -> Batch:
         lengths=np.array([episode.length for episode in episodes]),
         specs=episodes[0].specs,
         available=tuple(dict.fromkeys(available)),
-        rows={path: ArrayField(values) for path, values in rows.items()},
-        finals={path: ArrayField(values) for path, values in finals.items()},
+        rows=_end_to_end([episode.rows for episode in episodes]),
+        finals=_end_to_end([episode.finals for episode in episodes]),
         flags={flag: np.flatnonzero(values) for flag, values in flags.items()},
         columns=columns,
         missing=missing,

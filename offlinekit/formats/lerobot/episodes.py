@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,7 +31,9 @@ from offlinekit.storage.media.video import Frames, Video, read_header
 # An episode whose instruction changes has this column, for the reader to see.
 TASK_CHANGES = "attrs/task_changes"
 
-_MOST_HEADERS, _MOST_PAIRINGS = 20_000, 50_000
+_MOST_HEADERS, _MOST_PAIRINGS, _MOST_TABLES = 20_000, 50_000, 8
+# What a decoded row group weighs in the cache beside its values. Few are wanted again.
+_GROUP_BYTES = 256 << 10
 _UNFINISHED = (
     "has no footer, so none of its episodes can be read. If it is a copy, copy it again. If the "
     "recorder crashed, they are lost."
@@ -119,23 +122,36 @@ class Table:
             stated = self._file.metadata
             sizes = [stated.row_group(n).num_rows for n in range(stated.num_row_groups)]
             self.columns: list[str] = self._file.schema_arrow.names
-        self.offsets = views.offsets_of(sizes)
+        self.offsets: list[int] = views.offsets_of(sizes).tolist()
         self._last: dict[str, tuple[int, Array]] = {}
 
     def read(self, key: str, start: int, stop: int) -> Array:
-        spans = views.overlaps(self.offsets, start, stop)
-        parts = [self._group(key, group)[low:high] for group, low, high in spans]
+        parts = []
+        for group in range(bisect_right(self.offsets, start) - 1, bisect_left(self.offsets, stop)):
+            first = self.offsets[group]
+            if self.offsets[group + 1] > first:
+                parts.append(self._group(key, group)[max(0, start - first) : stop - first])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _group(self, key: str, group: int) -> Array:
         with self._lock:
             if key not in self._last or self._last[key][0] != group:
-                where = f"{self.input.name}: {key}"
-                with reading(where):
-                    # pyarrow takes a dot for the way into a struct, and may bring more than `key`.
-                    table = self._file.read_row_group(group, [key], use_threads=False)
-                    self._last[key] = group, _as_array(table[key].combine_chunks(), where)
+                self._last[key] = group, self._recent_or_decoded(key, group)
             return self._last[key][1]
+
+    def _recent_or_decoded(self, key: str, group: int) -> Array:
+        """Threads read far apart in one column, and each comes back to its own group."""
+        name = Table, self.input.path, self.input.stamp, key, group
+        values: Array | None = cache.recent.pop(name)
+        if values is None:
+            where = f"{self.input.name}: {key}"
+            with reading(where):
+                # pyarrow takes a dot for the way into a struct, and may bring more than `key`.
+                table = self._file.read_row_group(group, [key], use_threads=False)
+                values = _as_array(table[key].combine_chunks(), where)
+        size = sum(map(len, values.flat)) if values.dtype == TEXT else values.nbytes
+        cache.recent.put(name, values, size + _GROUP_BYTES)
+        return values
 
 
 def _as_array(column: Any, where: str) -> Array:
@@ -175,8 +191,6 @@ class _Column(Field):
 
 
 class LeRobotEpisodes(Episodes):
-    batch_size = 16
-
     def __init__(
         self, meta: Meta, places: Sequence[Place], features: Sequence[Feature], read: Iterable[str]
     ) -> None:
@@ -185,7 +199,9 @@ class LeRobotEpisodes(Episodes):
         self.meta, self.places = meta, places
         self.features = {feature.path: feature for feature in features}
         self._cameras = [self.features[path] for path in read if self.features[path].is_video]
-        self._tables: cache.LruCache[Table] = cache.LruCache(2)
+        # A row group may hold a hundred episodes, and each worker that gets one decodes it all.
+        self.batch_size = 16 if self._cameras else 128
+        self._tables: cache.LruCache[Table] = cache.LruCache(_MOST_TABLES)
         self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
         # Random batches come back to each video, and to each episode's frames of each camera.
         self._headers: cache.LruCache[Video] = cache.LruCache(_MOST_HEADERS)
@@ -303,7 +319,7 @@ class _Episode(Episode):
 
     @property
     def _rows(self) -> range:
-        return self._place.rows or range(int(self._table.offsets[-1]))
+        return self._place.rows or range(self._table.offsets[-1])
 
     def length(self) -> int:
         return len(self._rows)

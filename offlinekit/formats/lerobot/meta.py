@@ -72,7 +72,7 @@ class Feature:
         """What is stated of a camera's files. Older datasets have it under another key."""
         return as_object(self.stated.get("video_info")) | as_object(self.stated.get("info"))
 
-    @property
+    @cached_property
     def is_depth(self) -> bool:
         return bool(self.facts.get("is_depth_map") or self.facts.get("video.is_depth_map"))
 

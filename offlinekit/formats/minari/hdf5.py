@@ -25,9 +25,8 @@ _LARGEST_VALUE_BYTES = 64 << 10
 
 
 class Hdf5Episodes(Episodes):
-    batch_size = 100
+    batch_size = 50
     most_open = 8
-    kept_bytes = 8 << 10
 
     def __init__(self, file: Hdf5File, description: Description, options: ReadOptions) -> None:
         matches = map(EPISODE_GROUP.fullmatch, file.root.names())

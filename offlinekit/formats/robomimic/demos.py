@@ -42,7 +42,6 @@ class Demos(Episodes):
     """
 
     most_open = 16
-    kept_bytes = 8 << 10
 
     def __init__(self, file: Hdf5File, options: DemoOptions, prefix: str = "") -> None:
         self.file, self.options = file, options

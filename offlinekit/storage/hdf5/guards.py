@@ -248,8 +248,9 @@ def is_hdf5(path: Path) -> bool:
     with open(path, "rb") as file:
         for offset in _SIGNATURE_OFFSETS:
             file.seek(offset)
-            if file.read(len(SIGNATURE)) == SIGNATURE:
-                return True
+            found = file.read(len(SIGNATURE))
+            if found in (SIGNATURE, b""):
+                return bool(found)
     return False
 
 

@@ -14,6 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any, Literal, cast
@@ -43,6 +44,8 @@ _PACKINGS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\xfd7zXZ": lzma.open,
 }
 _HEAD_BYTES = 1024
+# More than NumPy accepts, so that a longer header is refused without being read.
+_MOST_HEADER_BYTES = 64 << 10
 
 _PIECE_BYTES = 256 << 10
 # A compressed member is unpacked into memory up to this size, and into a scratch file above it.
@@ -273,17 +276,21 @@ def _read_npy(stream: IO[bytes], content: InputFile | Member) -> Any:
 
 
 def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
-    npy = np.lib.format
-    version = npy.read_magic(stream)
-    if version == (1, 0):
-        return npy.read_array_header_1_0(stream)
+    version = np.lib.format.read_magic(stream)
+    size = int.from_bytes(stream.read(2 if version == (1, 0) else 4), "little")
+    text = stream.read(min(size, _MOST_HEADER_BYTES))
     if version == (3, 0):
         # Version 3 is version 2 in UTF-8, and NumPy has no public reader for it. The header is a
         # Python literal, so escapes spell the same names.
-        text = stream.read(int.from_bytes(stream.read(4), "little")).decode()
-        escaped = text.encode("ascii", "backslashreplace")
-        stream = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
-    return npy.read_array_header_2_0(stream)
+        text = text.decode().encode("ascii", "backslashreplace")
+        size = len(text)
+    return _parsed_header(size.to_bytes(4, "little") + text)
+
+
+@lru_cache(4096)
+def _parsed_header(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
+    """Parsing one costs more than reading a short array, and the files of episodes repeat them."""
+    return np.lib.format.read_array_header_2_0(io.BytesIO(header))
 
 
 def _in_held_dtype(stored: Field, where: str) -> Any:
