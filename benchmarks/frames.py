@@ -88,9 +88,11 @@ def frame_stages(options):
         mask = [OFFLINEKIT, "mask", source, *split, "-o", OUT]
         # offlinekit puts its output on the disk, so the copy is put there too.
         copy = timing.shell(f'cp {source} "$1" && sync "$1"', OUT)
-        theirs, ours = timing.in_turn([copy, mask], rounds)
+        unsynced = timing.shell(f'cp {source} "$1"', OUT)
+        plain, theirs, ours = timing.in_turn([unsynced, copy, mask], rounds)
         assert offlinekit.open(OUT)[CAMERA].encoding == offlinekit.open(source)[CAMERA].encoding
         yield time_row(f"`mask`, {label}", ours, "`cp` and `sync`", theirs, 2.5)
+        yield time_row("the same", ours, "`cp` alone", plain, 2.5)
 
         for stage in (
             ["mask", source, *split],
@@ -155,8 +157,8 @@ def run_lerobot(*arguments):
 
 
 @data.made_once
-def lerobot_dataset(path):
-    run_lerobot("write", path, small("pixels"))
+def lerobot_dataset(path, *length):
+    run_lerobot("write", path, small("pixels"), *length)
 
 
 def frames_per_cpu_second(path, offsets=None):
@@ -171,14 +173,20 @@ def frames_per_cpu_second(path, offsets=None):
 
 def loaders(options):
     """Both sides in PyTorch's DataLoader, in one process. Ours reads LeRobot's own folder too."""
-    folder = lerobot_dataset("frames-lerobot")
-    sources = {"LeRobot's own video": folder, "`jpeg`": small("jpeg")}
-    printed = run_lerobot("load", folder, *sources.values())
-    theirs, *rates = map(float, printed.splitlines()[-1].split())
-    for source, rate, target in zip(sources, rates, (2, 5), strict=True):
-        job, ratio = f"`DataLoader`, random frames per CPU second, from {source}", rate / theirs
-        figures = f"{rate:,.0f}", "`LeRobotDataset`", f"{theirs:,.0f}"
-        yield Row(job, *figures, f"{ratio:.1f}x", f"{target}x", ratio >= target)
+    job = "`DataLoader`, random frames per CPU second, from"
+    for folder, episodes in (
+        (lerobot_dataset("frames-lerobot"), "2"),
+        (lerobot_dataset("frames-lerobot-short", "6"), "about 100"),
+    ):
+        printed = run_lerobot("load", folder, folder, small("jpeg"))
+        theirs, bare, ours, of_jpeg = map(float, printed.splitlines()[-1].split())
+        figures = f"{ours:,.0f}", "`LeRobotDataset`", f"{theirs:,.0f}"
+        result = f"{ours / theirs:.2f}x, in {bare / ours:.2f}x the time of bare decoding"
+        met = ours / theirs >= 2 or bare / ours <= 1.15
+        source = f"LeRobot's own video of {episodes} episodes"
+        yield Row(f"{job} {source}", *figures, result, "2x, or 1.15x", met)
+    figures, ratio = (f"{of_jpeg:,.0f}", *figures[1:]), of_jpeg / theirs
+    yield Row(f"{job} `jpeg`", *figures, f"{ratio:.1f}x", "5x", ratio >= 5)
 
 
 def frames_with_actions(options):

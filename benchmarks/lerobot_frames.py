@@ -1,15 +1,18 @@
 """LeRobot's side of `frames.py`, run by a Python that has LeRobot.
 
-python benchmarks/lerobot_frames.py write FOLDER FILE    # From a canonical file, with its defaults.
-python benchmarks/lerobot_frames.py read FOLDER          # Items of 2 frames and 16 actions.
-python benchmarks/lerobot_frames.py load FOLDER OURS...  # Frames through a DataLoader, each side's.
+write FOLDER FILE [LENGTH]  # From a canonical file, with its defaults, in episodes of that length.
+read FOLDER                 # Items of 2 frames and 16 actions.
+load FOLDER OURS...         # Frames through a DataLoader: LeRobot's, bare decoding, and ours.
 
 The last two print how many they got per CPU second.
 """
 
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
+import av
 import h5py
 import numpy as np
 import torch
@@ -23,7 +26,7 @@ PATHS = {
 }
 
 
-def write(folder, source):
+def write(folder, source, length=None):
     with h5py.File(source) as file:
         arrays = {key: file[path][:] for key, path in PATHS.items()}
         ends = file["episodes/length"][:].cumsum()
@@ -36,7 +39,7 @@ def write(folder, source):
     dataset = LeRobotDataset.create(NAME, 30, features, root=folder)
     for row in range(ends[-1]):
         dataset.add_frame({key: values[row] for key, values in arrays.items()} | {"task": "pick"})
-        if row + 1 in ends:
+        if row + 1 in ends or (length and (row + 1) % int(length) == 0):
             dataset.save_episode()
     dataset.finalize()
 
@@ -56,18 +59,44 @@ def read(folder):
     print(len(rows) / (time.process_time() - start))
 
 
+def decode_each_frame(folder):
+    """Return a function that decodes the frames in a random order, from packets in memory."""
+    (video,) = Path(folder).glob("videos/*/*/*.mp4")
+    with av.open(str(video)) as container:
+        stated = container.streams.video[0].codec_context
+        decoder = av.CodecContext.create(stated.name, "r")
+        decoder.extradata, decoder.thread_count = stated.extradata, 1
+        packets = [packet for packet in container.demux(video=0) if packet.size]
+    keys = np.maximum.accumulate([n * packet.is_keyframe for n, packet in enumerate(packets)])
+    converter = av.video.reformatter.VideoReformatter()
+
+    def decode():
+        for number in np.random.default_rng(0).permutation(len(packets)):
+            decoder.flush_buffers()
+            for packet in packets[keys[number] : number + 1]:
+                (frame,) = decoder.decode(packet)
+            converter.reformat(frame, format="rgb24").to_ndarray()
+
+    return decode
+
+
 def load(folder, *ours):
     from offlinekit.training import Windows
 
+    def one_epoch(dataset):
+        for _ in torch.utils.data.DataLoader(dataset, batch_size=32, shuffle=True):
+            pass
+
     torch.set_num_threads(1)
-    sides = [LeRobotDataset(NAME, root=folder, video_backend="torchcodec"), *map(Windows, ours)]
+    theirs = LeRobotDataset(NAME, root=folder, video_backend="torchcodec")
+    sides = [partial(one_epoch, theirs), decode_each_frame(folder)]
+    sides += [partial(one_epoch, Windows(each)) for each in ours]
     rates = [[] for _ in sides]
-    for _ in range(3):
-        for dataset, its_rates in zip(sides, rates, strict=True):
+    for _ in range(7):
+        for side, its_rates in zip(sides, rates, strict=True):
             start = time.process_time()
-            for _ in torch.utils.data.DataLoader(dataset, batch_size=32, shuffle=True):
-                pass
-            its_rates.append(len(dataset) / (time.process_time() - start))
+            side()
+            its_rates.append(len(theirs) / (time.process_time() - start))
     print(*map(np.median, rates))
 
 

@@ -403,8 +403,11 @@ class Relative(Edit):
 
     def _combined(self, values: Array, state: Array, sign: int) -> Array:
         state = state if self.state_shape else state[..., None]
+        # Adding -0.0 changes no number, not even the sign of a zero.
+        shifts = np.full((*state.shape[:-1], values.shape[-1]), -0.0)
+        shifts[..., list(self.columns)] = sign * state[..., list(self.state_columns)].astype("f8")
         result = values.astype(np.float64)
-        result[..., list(self.columns)] += sign * state[..., list(self.state_columns)].astype("f8")
+        result += shifts
         result[..., list(self.angles)] = rotations.wrapped(result[..., list(self.angles)])
         return result.astype(_floats(values), copy=False)
 

@@ -82,6 +82,9 @@ class Field(ABC):
         if len(rows) == 0:
             return self.empty(0)
         if (rows[1:] < rows[:-1]).any():
+            lowest, highest = int(rows.min()), int(rows.max())
+            if highest - lowest < len(rows) // 2:  # As in windows that overlap.
+                return self.read(lowest, highest + 1).take(rows - lowest, axis=0)
             ordered, positions = np.unique(rows, return_inverse=True)
             return self.take(ordered)[positions]
         result = self.empty(len(rows))

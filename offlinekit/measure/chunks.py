@@ -41,9 +41,7 @@ class _Chunks(Field):
         rows = (starts[:, None] + self._offsets).clip(
             *_ends_around(self._episodes, starts[:, None])
         )
-        # Neighbouring chunks share most of their rows, each of which is read once.
-        needed, places = np.unique(rows, return_inverse=True)
-        chunks = field.take(needed)[places.reshape(rows.shape)]
+        chunks = field.take(rows.ravel()).reshape(*rows.shape, *self.row_shape)
         for step, state in zip(self._relative, states, strict=True):
             chunks = step.subtract(chunks, state.take(starts)[:, None])
         return chunks.reshape(rows.size, *self.row_shape)[

@@ -64,8 +64,9 @@ def _cut_together(
     count = math.ceil(size / piece_bytes)
     if count == 0:
         return []
-    pieces: list[list[Span]] = [[] for _ in range(count)]
     turns = min(count, math.ceil(len(arrays) / _MOST_ARRAYS))
+    count = turns * math.ceil(count / turns)
+    pieces: list[list[Span]] = [[] for _ in range(count)]
     for place, (name, field) in enumerate(arrays.items()):
         rows, multiple = len(field), multiples.get(name, 1)
         every = 1
@@ -76,7 +77,7 @@ def _cut_together(
         starts = [start - start % multiple for start in even_starts]
         for number, (start, stop) in enumerate(pairwise([*starts, rows])):
             if stop > start:
-                pieces[min(number * every + place % every, count - 1)].append((name, start, stop))
+                pieces[number * every + place % every].append((name, start, stop))
     return pieces
 
 
