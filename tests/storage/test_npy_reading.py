@@ -23,6 +23,12 @@ CUBE = np.arange(60).reshape(5, 3, 4)
 SAVERS = [np.savez, np.savez_compressed]
 
 
+@pytest.fixture(autouse=True, params=["unpacked at once", "member by member"])
+def each_way(request, monkeypatch):
+    if request.param == "member by member":
+        monkeypatch.setattr(members, "_TINY_BYTES", 0)
+
+
 @pytest.fixture
 def streamed(monkeypatch):
     """Treat every compressed member as a large one."""

@@ -1,6 +1,8 @@
 """The rows of a source's episodes, as lazy fields."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +12,7 @@ from offlinekit.base.messages import DataError
 from offlinekit.base.types import Array, IndexArray
 from offlinekit.fields import views
 from offlinekit.fields.dtypes import promote, promoted
-from offlinekit.fields.field import Field, Route
+from offlinekit.fields.field import Field, Route, origins
 from offlinekit.fields.meaning import agreed
 from offlinekit.formats.assemble.episodes import Episode, Episodes
 from offlinekit.formats.assemble.scan import Batch, Scan
@@ -138,6 +140,14 @@ class EpisodeRows(Field):
         if self.below:
             return self.below[0].take(rows)
         values = self.empty(len(rows))
+        if self._passes_frames:
+            # Episodes that share a video are decoded in one go, and in order.
+            order = np.argsort(rows, kind="stable")
+            for origin, routes in groupby(origins(self, rows[order]), attrgetter("field")):
+                targets, _, frames = zip(*routes, strict=True)
+                with reading(self._store.episodes.where):
+                    values[order[np.concatenate(targets)]] = origin.take(np.concatenate(frames))
+            return values
         for episode, places, inner in views.split_rows(self._offsets, rows):
             with reading(self._store.place(episode)):
                 array, first = self._array(episode)

@@ -50,6 +50,11 @@ def pyav() -> ModuleType:
 
 
 @remembered
+def _packet_type() -> Any:
+    return pyav().Packet
+
+
+@remembered
 def _pyav_version() -> int:
     return int(pyav().__version__.partition(".")[0])
 
@@ -111,7 +116,7 @@ class Clip:
     def packet(self, number: int) -> Any:
         offset, size, stamp = self.index.packets[number].tolist()
         # A packet of FFmpeg's own making has the padding that its decoders read into.
-        packet = pyav().Packet(size)
+        packet = _packet_type()(size)
         packet.update(self.read(offset, size))
         packet.pts = stamp
         # Without this mark, FFmpeg adds a PNG frame to the one before it.

@@ -50,6 +50,8 @@ _MOST_HEADER_BYTES = 64 << 10
 _PIECE_BYTES = 256 << 10
 # A compressed member is unpacked into memory up to this size, and into a scratch file above it.
 _SMALL_BYTES = 32 << 20
+# An archive up to this size is unpacked at once: going back for each member would cost more.
+_TINY_BYTES = 256 << 10
 
 
 class Member:
@@ -64,11 +66,24 @@ class Member:
         self._lock, self._key = cache.Lock(), object()
         # Once they have been tested: where its bytes lie, and from which offset.
         self._place: tuple[InputFile | ScratchFile, int] | None = None
+        self._loaded: memoryview | None = None
+
+    def load(self) -> None:
+        """Unpack it now, and hold it. Any damage shows when it is read, as if it were not."""
+        with suppress(DataError), reading(self.name), self.open() as stream:
+            # Asking for one more byte brings it to the end, where the checksum is tested.
+            data = stream.read(self.size + 1)
+            self._loaded = memoryview(data) if len(data) == self.size else None
 
     def open(self) -> IO[bytes]:
+        if self._loaded is not None:
+            return io.BytesIO(self._loaded)
         return self.file.handle(zipfile.ZipFile).open(self.entry)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self._loaded is not None:
+            buffer[:] = self._loaded[offset : offset + len(buffer)]
+            return
         is_stored = self.entry.compress_type == zipfile.ZIP_STORED
         with self._lock:
             if not is_stored and self.size <= _SMALL_BYTES:
@@ -231,8 +246,9 @@ def _read_npz(file: InputFile, is_dropped: Callable[[str], bool]) -> dict[str, A
         raise DataError(
             f"{file.name}: the archive is cut short or damaged. Copy or download it again."
         )
-    tree = {}
-    for entry in file.handle(zipfile.ZipFile).infolist():
+    tree, entries = {}, file.handle(zipfile.ZipFile).infolist()
+    is_tiny = sum(entry.file_size for entry in entries) <= _TINY_BYTES
+    for entry in entries:
         if entry.is_dir():
             continue
         name = entry.filename.removesuffix(".npy")
@@ -241,6 +257,8 @@ def _read_npz(file: InputFile, is_dropped: Callable[[str], bool]) -> dict[str, A
             raise DataError(f"{file.name}: Excel workbooks are not read. Save the sheet as CSV.")
         if name == entry.filename:
             raise DataError(f"{member.name} is not an array, so this is no .npz. Unpack it first.")
+        if is_tiny:
+            member.load()
         try:
             with reading(member.name), member.open() as stream:
                 tree[name] = _read_npy(stream, member)
