@@ -33,6 +33,7 @@ def each_way(request, monkeypatch):
 def streamed(monkeypatch):
     """Treat every compressed member as a large one."""
     monkeypatch.setattr(members, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(members, "_TINY_BYTES", 0)
     monkeypatch.setattr(members, "_PIECE_BYTES", 1000)
 
 
