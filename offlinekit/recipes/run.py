@@ -301,10 +301,14 @@ def _parameters_of(recipe: Recipe, step: Step) -> str:
     """Return a line that names the parameters on which a step's options depend, if any."""
     if step.operation.name == "convert":
         return ""  # The fault is in the input.
+    switches = [name for name, each in recipe.parameters.items() if isinstance(each.default, bool)]
     names: list[str] = []
     for key, value in recipe.steps[step.name].items():
-        if key not in (INPUT, "when", "output"):
-            names += PLACEHOLDER.findall(str(value))
+        found = PLACEHOLDER.findall(str(value))
+        if key == "when":  # A switch that turns the step off is a way out too.
+            names += [name for name in found if name in switches]
+        elif key not in (INPUT, "output"):
+            names += found
     settings = [Setting("parameters", {name: "..."}) for name in dict.fromkeys(names)]
     return "\nThis step takes " + Message(", ").join(settings) if settings else ""
 

@@ -91,8 +91,19 @@ def test_shuffled_transitions_keep_their_next_observations(tmp_path, mark):
     prepared("iql", path, tmp_path / "out", scale_rewards=False)
     with h5py.File(tmp_path / "out/dataset.hdf5") as file:
         assert (file["next_observations"][:] == arrays["next_observations"]).all()
-    with pytest.raises(ok.DataError, match="independent transitions"):
+    with pytest.raises(ok.DataError, match=r"(?s)independent transitions.*scale_rewards"):
         prepared("iql", path, tmp_path / "out")
+
+
+def test_dice_is_refused_where_no_episode_is_known_to_start(tmp_path):
+    order = np.random.default_rng(0).permutation(150)
+    arrays = {name: rows[order] for name, rows in rollouts([40, 60, 50]).items()}
+    path = write_hdf5(tmp_path / "shuffled.hdf5", arrays)
+    mixed = {"expert": path, "offline": path, "expert_episodes": "all"}
+    for recipe, parameters in (("optidice", {"data": path}), ("smodice", mixed)):
+        with pytest.raises(ok.DataError, match="DICE needs states at which episodes start"):
+            ok.run(recipe, tmp_path / "out", parameters)
+    assert not (tmp_path / "out/dataset.hdf5").exists()
 
 
 def test_a_d4rl_dataset_and_its_conversion_give_the_papers_rows(tmp_path):
