@@ -103,6 +103,11 @@ def _sync(path):
     os.close(descriptor)
 
 
+def _sync_folder(folder):
+    for path in Path(folder).rglob("*"):
+        _sync(path)
+
+
 def _write(arrays, output):
     with h5py.File(output, "w") as file:
         file.update(arrays)
@@ -118,8 +123,14 @@ def pack(source, output, length=None):
     _write({name: _deflated(values) for name, values in read(source).items()}, output)
 
 
-def unpack(source, output, length=None):
-    _write(decode(source), output)
+def chunks(source, output, length=None):
+    """Write a Zarr store, with the library's own chunks and compressor."""
+    import zarr
+
+    root = zarr.open_group(output, mode="w", zarr_format=2)
+    for name, values in _per_step(decode(source))[1].items():
+        root.create_array(name, data=values)
+    _sync_folder(output)
 
 
 def group(source, output, length):
@@ -139,8 +150,7 @@ def tensors(source, output, length=None):
     os.mkdir(output)
     for number, values in enumerate([*arrays.values(), *following]):
         values.tofile(Path(output, str(number)))
-    for path in Path(output).iterdir():
-        _sync(path)
+    _sync_folder(output)
 
 
 def table(source, output, length=None):
@@ -161,12 +171,18 @@ def table(source, output, length=None):
     _write(videos, Path(output, "videos"))
 
 
+def batch_size(steps):
+    """A batch that is much of a tiny input would repeat rows, which are then decoded only once."""
+    return 256 if steps > 2000 else 10
+
+
 def gather(source, output=None, length=None):
     """Draw as many rows as there are, in batches, with their next observations."""
     (steps, arrays), rng = _per_step(decode(source)), np.random.default_rng(0)
     observed = [values for name, values in arrays.items() if name.startswith("observation")]
-    for _ in range(0, steps, 256):
-        rows = rng.integers(steps - 1, size=256)
+    size = batch_size(steps)
+    for _ in range(steps // size):
+        rows = rng.integers(steps - 1, size=size)
         for values in arrays.values():
             values.take(rows, axis=0)
         for values in observed:

@@ -79,7 +79,7 @@ COMMANDS = [
     Job("check", {}, "decode"),
     Job("report", {}, "decode"),
     Job("export", {"to": "ted"}, "tensors"),
-    Job("export", {"to": "zarr"}, "unpack"),
+    Job("export", {"to": "zarr"}, "chunks"),
     *(Job("export", {"to": to}, "group") for to in ("minari", "robomimic")),
 ]
 # These need one vector of observations.
@@ -102,15 +102,17 @@ def jobs_for(name):
 
 def draw_transitions(source):
     dataset = offlinekit.open(source)
-    sampler = UniformSampler(dataset, 256)
-    for _ in range(0, dataset.steps, 256):
+    size = floors.batch_size(dataset.steps)
+    sampler = UniformSampler(dataset, size)
+    for _ in range(dataset.steps // size):
         sampler.sample()
 
 
 def draw_windows(source):
     windows, rng = Windows(source, seq_length=2), np.random.default_rng(0)
-    for _ in range(0, len(windows), 256):
-        windows[rng.integers(len(windows), size=256)]
+    size = floors.batch_size(len(windows))
+    for _ in range(len(windows) // size):
+        windows[rng.integers(len(windows), size=size)]
 
 
 class Cell(NamedTuple):

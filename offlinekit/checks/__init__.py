@@ -13,7 +13,9 @@ from offlinekit.fields import paths
 from offlinekit.fields.field import ArrayField
 from offlinekit.fields.views import Described
 from offlinekit.storage.blocks import read_whole
-from offlinekit.storage.cache import room
+
+# A larger dataset is read in stretches so long that reading again costs no more than holding it.
+_MOST_LOADED_BYTES = 48 << 20
 
 # Each search, with the codes that it gives.
 _OF_DATASET = (
@@ -65,14 +67,14 @@ def findings_in(dataset: Dataset, ignore: Collection[str] = ()) -> Iterator[Find
 
 
 def _in_memory(dataset: Dataset) -> Dataset:
-    """Load the numbers that most searches pass over, if there is room, so they are read once."""
+    """Load the numbers that most searches pass over, if they are few, so they are read once."""
     fields = {
         path: field
         for path, field in dataset.fields.items()
         if field.kind in ("float", "integer", "bool") and not paths.is_under(path, "infos")
     }
     size = sum(len(field) * field.row_bytes for field in fields.values())
-    if size > room() or runner.current().cluster:
+    if size > _MOST_LOADED_BYTES or runner.current().cluster:
         return dataset
     try:
         arrays = read_whole(fields)

@@ -88,20 +88,22 @@ class Bands:
 
     def _band(self, number: int) -> "_Band":
         owner = _key_of(self._owner)
+        weight = max(self._bytes, _MOST_BYTES_ON_DISK // _MOST_BANDS_ON_DISK)
 
         def key(number: int) -> Hashable:
             return owner, self._name, number
 
         def make() -> _Band:
-            # Reading in order never comes back this far.
+            # Reading in order never comes back this far. A sampler does, and leaves rows unread.
             if self.is_large and key(number - 1) in _on_disk:
-                _on_disk.pop(key(number - 2))
+                earlier = _on_disk.pop(key(number - 2))
+                if earlier is not None and earlier.unread_rows > 0:
+                    _on_disk.put(key(number - 2), earlier, weight)
             return _Band(self._rows_of(number), self._slabs, on_disk=self.is_large)
 
         if not self.is_large:
             band: _Band = cache.recent.get(key(number), make, self._bytes)
             return band
-        weight = max(self._bytes, _MOST_BYTES_ON_DISK // _MOST_BANDS_ON_DISK)
         return _on_disk.get(key(number), make, weight)
 
 
@@ -130,9 +132,12 @@ class _Band:
         self._locks = [threading.Lock() for _ in slabs]
         self._writing = threading.Lock()
         self._file: ScratchFile | None = None
+        # Only roughly: a row that is read twice counts twice.
+        self.unread_rows = rows.stop - rows.start
 
     def read(self, start: int, out: Array, decode: Decode) -> None:
         """Fill `out` with the band's rows from `start` on."""
+        self.unread_rows -= len(out)
         # A slab that another thread is decoding is left for last.
         waiting = list(range(len(self._slabs)))
         while waiting:

@@ -71,6 +71,26 @@ def test_cameras_do_not_push_each_others_chunks_out(tmp_path, monkeypatch, compr
     np.testing.assert_array_equal(offlinekit.load(tmp_path / "out.hdf5")["observations/c"], frames)
 
 
+def test_a_band_is_let_go_only_once_its_rows_have_been_read(tmp_path, monkeypatch):
+    frames = write_cameras(tmp_path / "log.hdf5", "lzf")
+    decoded, decode = [], fields.CompressedField._decode
+
+    def counting(field, box):
+        decoded.append(str(box))
+        return decode(field, box)
+
+    monkeypatch.setattr(fields.CompressedField, "_decode", counting)
+    cache.clear_all()
+    root = Hdf5File(tmp_path / "log.hdf5").root
+    sampled, streamed = (fields.field_of(root[f"observations/{camera}"]) for camera in "ab")
+    for row in [3, 20, 40, 5, 21, 47]:
+        np.testing.assert_array_equal(sampled[row], frames[row])
+    assert list(Counter(decoded).values()) == [1] * (3 * 4)
+    for start in range(0, 48, 4):
+        streamed.read(start, start + 4)
+    assert len(bands._on_disk.keys()) == 3 + 2
+
+
 def test_bands_go_with_their_file_and_need_no_room_on_disk(tmp_path, monkeypatch):
     frames = write_cameras(tmp_path / "log.hdf5", "gzip")
     cache.clear_all()
