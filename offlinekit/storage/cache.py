@@ -118,14 +118,13 @@ _caches: weakref.WeakSet[LruCache[Any]] = weakref.WeakSet()
 # Weighed in bytes. Start each key with an object of your own, so that no other can equal it.
 recent: LruCache[Any] = LruCache(int(BUDGET_BYTES * _RECENT_SHARE))
 
-# Bytes, by the `id` of their owner.
-_reserved: dict[int, int] = {}
+_reserved_bytes = 0
 _reserving = Lock()
 
 
 def room() -> int:
     """Return how many bytes can still be reserved."""
-    return BUDGET_BYTES - recent.capacity - sum(_reserved.copy().values())
+    return BUDGET_BYTES - recent.capacity - _reserved_bytes
 
 
 def reserve(owner: object, size: int) -> bool:
@@ -133,10 +132,15 @@ def reserve(owner: object, size: int) -> bool:
     with _reserving:
         if size > room():
             return False
-        if id(owner) not in _reserved:
-            weakref.finalize(owner, _reserved.pop, id(owner), 0)
-        _reserved[id(owner)] = _reserved.get(id(owner), 0) + size
-        return True
+        _count_reserved(size)
+    weakref.finalize(owner, _count_reserved, -size)
+    return True
+
+
+def _count_reserved(size: int) -> None:
+    global _reserved_bytes
+    with _reserving:
+        _reserved_bytes += size
 
 
 class CachedField(Field):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import offlinekit
+from offlinekit.extend import ArrayEpisode, Episodes
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats.arrays.files import FileEpisodes
@@ -78,6 +79,18 @@ def test_kept_rows_are_right_wherever_they_lie(folder, monkeypatch, jobs, has_me
         first, second = offlinekit.open(folder), offlinekit.open(folder)
     for dataset in (first, second, pickle.loads(pickle.dumps(first))):
         assert_is_folder(dataset)
+
+
+def test_opening_episodes_decodes_no_final_frame():
+    frames = Watched(ArrayField(np.zeros((4, 8, 8, 3), np.uint8)))
+
+    class Filmed(Episodes):
+        def open(self, index):
+            return ArrayEpisode({"observations/camera": frames, "actions": np.ones(3)})
+
+    dataset = offlinekit.from_episodes(Filmed("log", ["run"]))
+    assert dataset.has_final().all()
+    assert frames.reads == []
 
 
 def test_many_shelves_hold_few_files_open(monkeypatch):

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import signal
@@ -31,9 +32,13 @@ def test_the_value_used_longest_ago_goes_first():
     assert pickle.loads(pickle.dumps(lru)).pop("huge") is None
 
 
+def leave_room(monkeypatch, size):
+    monkeypatch.setattr(cache, "BUDGET_BYTES", cache.BUDGET_BYTES - cache.room() + size)
+
+
 def test_fields_share_the_budget_and_give_it_back(monkeypatch):
-    monkeypatch.setattr(cache, "_reserved", {})
-    monkeypatch.setattr(cache, "BUDGET_BYTES", cache.recent.capacity + 150)
+    gc.collect()  # What earlier tests reserved must not come back in the middle of this one.
+    leave_room(monkeypatch, 150)
     bases = [Counting(np.arange(100, dtype="u1")) for _ in range(2)]
     fields = [cache.CachedField(base, 10) for base in bases]
     for _ in range(3):
@@ -72,9 +77,8 @@ def test_a_fork_gets_no_lock_that_another_thread_holds(held):
 
 @given(st.integers(0, 120), st.lists(st.lists(st.integers(0, 99), max_size=5), max_size=6))
 def test_any_reads_within_any_budget(monkeypatch, room, reads):
-    monkeypatch.setattr(cache, "_reserved", {})
     monkeypatch.setattr(cache, "recent", cache.LruCache(10))
-    monkeypatch.setattr(cache, "BUDGET_BYTES", 10 + room)
+    leave_room(monkeypatch, room)
     field = cache.CachedField(ArrayField(np.arange(100, dtype="u1")), 7)
     for rows in reads:
         assert field.take(np.array(rows, np.int64)).tolist() == rows

@@ -283,7 +283,7 @@ def _keep_small_arrays(scanned: _Scanned, arrays: dict[str, Field], allowance: i
     length = scanned.length
     for path, spec in scanned.specs.items():
         array = arrays[path]
-        if spec.encoding or spec.description.kind == "bytes":
+        if spec.is_image or spec.encoding or spec.description.kind == "bytes":
             continue
         row_bytes = _row_bytes(array)
         weight = _TEXT_WEIGHT if array.dtype == TEXT else 1
