@@ -15,10 +15,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import offlinekit
-from offlinekit.extend import ArrayEpisode, Episodes
+from offlinekit.dataset.manifest import Source
 from offlinekit.fields import views
 from offlinekit.fields.field import ArrayField, Field
 from offlinekit.formats.arrays.files import FileEpisodes
+from offlinekit.formats.assemble import ArrayEpisode, Episodes, assemble
+from offlinekit.formats.format import ReadOptions
 from offlinekit.formats.lerobot.episodes import Table
 from offlinekit.storage import blocks, cache, scratch
 from tests.support.data import rollouts
@@ -88,7 +90,7 @@ def test_opening_episodes_decodes_no_final_frame():
         def open(self, index):
             return ArrayEpisode({"observations/camera": frames, "actions": np.ones(3)})
 
-    dataset = offlinekit.from_episodes(Filmed("log", ["run"]))
+    dataset = assemble(Filmed("log", ["run"]), Source("log", "mine"), ReadOptions())
     assert dataset.has_final().all()
     assert frames.reads == []
 
