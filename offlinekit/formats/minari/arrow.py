@@ -18,6 +18,7 @@ from offlinekit.fields.field import Field
 from offlinekit.formats.assemble import Episode, Episodes
 from offlinekit.formats.minari import episode, layout
 from offlinekit.formats.minari.meta import Description, as_array
+from offlinekit.storage import cache
 from offlinekit.storage.inputs import read_json
 from offlinekit.storage.media.pictures import recognised
 
@@ -181,18 +182,22 @@ class _Table:
             self._parts.sort(key=lambda part: part.rows != BATCH_ROWS)
         self.rows = sum(part.rows for part in self._parts)
         self._columns: dict[str, Any] = {}
+        # pyarrow crashes if two threads read one parquet file at once.
+        self._lock = cache.Lock()
 
     def column(self, name: str) -> Any:
         import pyarrow as pa
 
-        if name not in self._columns:
-            chunks = []
-            for part in self._parts:
-                chunks += part.chunks(name)
-            column = pa.chunked_array(chunks)
-            column.validate(full=True)  # Arrow trusts the offsets in a file unless asked not to.
-            self._columns[name] = column
-        return self._columns[name]
+        with self._lock:
+            if name not in self._columns:
+                chunks = []
+                for part in self._parts:
+                    chunks += part.chunks(name)
+                column = pa.chunked_array(chunks)
+                # Arrow trusts the offsets in a file unless asked not to.
+                column.validate(full=True)
+                self._columns[name] = column
+            return self._columns[name]
 
 
 class _Batch:

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -145,6 +148,25 @@ def test_damaged_structure_is_an_error_or_leaves_the_steps_in_place(recorded, st
         except DataError:
             refused += 1
     assert refused
+
+
+def test_no_two_threads_read_one_parquet_file_at_once(recorded, monkeypatch):
+    monkeypatch.setattr("offlinekit.formats.assemble.episodic._KEPT_BYTES", 0)
+    dataset = offlinekit.open(recorded("0.5.3/parquet-v0"))
+    dataset["rewards"].read(0, 1)  # Now the threads share its first episode.
+    inside, most, read = [], [], pq.ParquetFile.read_row_group
+
+    def slowly(file, *arguments, **options):
+        inside.append(file)
+        most.append(len(inside))
+        time.sleep(0.02)
+        inside.pop()
+        return read(file, *arguments, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda field: field.read(0, 1), dataset.fields.values()))
+    assert max(most) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
