@@ -113,6 +113,12 @@ class Runs:
     def of_rows(cls, rows: IndexArray) -> "Runs":
         return cls(rows, np.ones(len(rows), np.int64))
 
+    @classmethod
+    def repeating_last(cls, offsets: IndexArray, is_repeated: BoolArray) -> "Runs":
+        """Return all the rows of some parts, with the last row twice in those that are marked."""
+        starts = np.column_stack([offsets[:-1], offsets[1:] - 1]).ravel()
+        return cls(starts, np.column_stack([np.diff(offsets), is_repeated]).ravel())
+
     def __len__(self) -> int:
         return int(self.offsets[-1])
 

@@ -120,9 +120,8 @@ def _with_loops(dataset: Dataset, style: Style) -> Dataset:
     No real step changes, so the edit log and what is derived from the rewards stay as they are.
     """
     is_terminated = dataset["terminals"].take(dataset.last_rows)
-    starts = np.stack([dataset.first_rows, dataset.last_rows], axis=1).ravel()
-    lengths = np.stack([dataset.lengths, is_terminated], axis=1).ravel()
-    result = with_steps(dataset, views.Runs(starts, lengths), dataset.lengths + is_terminated)
+    steps = views.Runs.repeating_last(dataset.offsets, is_terminated)
+    result = with_steps(dataset, steps, dataset.lengths + is_terminated)
     loops = result.last_rows[is_terminated]
     entering = loops - 1
     variables = {**result.variables, "absorbing": Variable(views.flags_at(loops, result.steps))}

@@ -22,7 +22,10 @@ from offlinekit.fields.field import BLOCK_BYTES, ArrayField, Field
 from offlinekit.storage import cache, temporary
 from offlinekit.storage.inputs import StoredRows, raw_bytes, read_at, write_at
 
-_SHELF_FILE_BYTES, _LEAST_HANDED_IN_BYTES = 256 << 20, 512 << 10
+# Shelves share a file until it has this size.
+_SHELF_FILE_BYTES = 256 << 20
+# A fork sends a smaller array back as it is, and a larger one through that file.
+_LEAST_HANDED_IN_BYTES = 512 << 10
 
 
 class ScratchFile:
@@ -54,7 +57,7 @@ class ScratchFile:
         return start
 
     def append(self, data: memoryview) -> int:
-        """Write where no other thread or fork does by this method. Return the offset."""
+        """Add bytes, safely beside other threads and forks that append. Return their offset."""
         # They share the descriptor's position, and the system moves that for one at a time.
         end = os.lseek(self._descriptor, len(data), os.SEEK_CUR)
         return self.write(data, end - len(data))
@@ -161,6 +164,7 @@ class Shelf:
         return self._written(rows)
 
     def put(self, rows: Array | Ticket) -> Field:
+        """Keep an array, or what `hand_in` gave, and return a field that reads it."""
         if isinstance(rows, np.ndarray):
             in_memory = ArrayField(rows)
             if rows.dtype == TEXT or rows.nbytes == 0 or cache.reserve(in_memory, rows.nbytes):

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,9 @@ from offlinekit.storage.media.video import Frames, Video, read_header
 # An episode whose instruction changes has this column, for the reader to see.
 TASK_CHANGES = "attrs/task_changes"
 
-_MOST_HEADERS, _MOST_PAIRINGS, _MOST_TABLES = 20_000, 50_000, 8
+_MOST_HEADERS, _MOST_TABLES = 20_000, 8
+# Pairings of rows with frames are weighed in runs of consecutive frames, and a few more for each.
+_MOST_PAIRED_RUNS, _RUNS_PER_PAIRING = 650_000, 12
 # What a decoded row group weighs in the cache beside its values. Few are wanted again.
 _GROUP_BYTES = 256 << 10
 _UNFINISHED = (
@@ -205,7 +207,7 @@ class LeRobotEpisodes(Episodes):
         self._videos: cache.LruCache[Frames] = cache.LruCache(3 * len(self._cameras))
         # Random batches come back to each video, and to each episode's frames of each camera.
         self._headers: cache.LruCache[Video] = cache.LruCache(_MOST_HEADERS)
-        self.paired: cache.LruCache[tuple[str, views.Runs]] = cache.LruCache(_MOST_PAIRINGS)
+        self.paired: cache.LruCache[tuple[str, views.Runs]] = cache.LruCache(_MOST_PAIRED_RUNS)
         self.tasks = self._tasks()
         # For an episode whose frames another claims too: that one's number, by camera.
         self.rivals: dict[tuple[int, str], int] = {}
@@ -364,9 +366,9 @@ class _Episode(Episode):
 
     def _frames(self, camera: Feature) -> Field:
         try:
-            file, paired = self._source.paired.get(
-                (self._number, camera.key), partial(self._paired, camera)
-            )
+            key = self._number, camera.key
+            file, paired = self._source.paired.pop(key) or self._paired(camera)
+            self._source.paired.put(key, (file, paired), len(paired.starts) + _RUNS_PER_PAIRING)
             return views.take(self._as_distances(camera, self._source.video(file)), paired)
         except DataError as error:
             raise DataError(

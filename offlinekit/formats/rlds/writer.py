@@ -395,9 +395,7 @@ def _stored_rows(dataset: Dataset, plan: _Plan) -> tuple[dict[str, Field], Index
 
 def _with_final_rows(dataset: Dataset, path: str, is_longer: BoolArray) -> Field:
     """Give some episodes one more row of a field: its final value, zeros, or its last row again."""
-    starts = np.column_stack([dataset.first_rows, dataset.last_rows]).ravel()
-    lengths = np.column_stack([dataset.lengths, is_longer]).ravel()
-    field = views.take(dataset[path], views.Runs(starts, lengths))
+    field = views.take(dataset[path], views.Runs.repeating_last(dataset.offsets, is_longer))
     last_rows = (dataset.lengths + is_longer).cumsum() - 1
     is_observed = paths.is_under(path, "observations/observation")
     if field.is_numeric and not (is_observed or field.kind == "image"):

@@ -69,7 +69,7 @@ class Member:
         self._loaded: memoryview | None = None
 
     def load(self) -> None:
-        """Unpack it now, and hold it. Any damage shows when it is read, as if it were not."""
+        """Unpack it into memory now. A damaged one is left, to be reported if it is read."""
         with suppress(DataError), reading(self.name), self.open() as stream:
             # Asking for one more byte brings it to the end, where the checksum is tested.
             data = stream.read(self.size + 1)
